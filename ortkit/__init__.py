@@ -1,0 +1,3 @@
+"""Run and benchmark ONNX models."""
+
+__version__ = "0.1.0"

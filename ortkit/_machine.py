@@ -1,0 +1,72 @@
+"""How much of the machine this process may really use."""
+
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+_ROOT = Path("/")
+_UNLIMITED_MEMORY = 1 << 60  # cgroup v1 spells "no limit" as a huge number
+
+
+def usable_cores() -> int:
+    """Physical cores within the affinity mask, capped by the container's CPU quota."""
+    quota = cpu_quota()
+    cores = _physical_cores()
+    # Rounding up would get the extra thread throttled, which stalls all of them.
+    return cores if quota is None else max(1, min(cores, int(quota)))
+
+
+def cpu_quota() -> float | None:
+    """The tightest cgroup CPU quota, in cores."""
+    quotas = []
+    for group in _cgroups("cpu"):
+        words = _words(group / "cpu.max") or [
+            *_words(group / "cpu.cfs_quota_us"),
+            *_words(group / "cpu.cfs_period_us"),
+        ]
+        if len(words) == 2 and all(word.isdigit() and int(word) for word in words):
+            quotas.append(int(words[0]) / int(words[1]))
+    return min(quotas, default=None)
+
+
+def memory_limit() -> int | None:
+    """The tightest cgroup memory limit, in bytes."""
+    limits = (
+        int(word)
+        for group in _cgroups("memory")
+        for word in _words(group / "memory.max") or _words(group / "memory.limit_in_bytes")
+        if word.isdigit()
+    )
+    return min((limit for limit in limits if limit < _UNLIMITED_MEMORY), default=None)
+
+
+def _physical_cores() -> int:
+    # Hyper-threads share a core's arithmetic units, so a thread on each gains nothing.
+    if sys.platform == "linux":
+        topology = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
+        allowed = os.sched_getaffinity(0)
+        return len({tuple(_words(_ROOT / topology.format(cpu))) or cpu for cpu in allowed})
+    else:
+        import psutil
+
+        cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
+        affinity = getattr(psutil.Process(), "cpu_affinity", None)  # macOS has none
+        return min(cores, len(affinity())) if affinity else cores
+
+
+def _cgroups(controller: str) -> Iterator[Path]:
+    """This process's cgroup folders and their ancestors, whose limits all apply."""
+    for line in _words(_ROOT / "proc/self/cgroup"):
+        controllers, _, path = line.partition(":")[2].partition(":")
+        if not controllers or controller in controllers.split(","):
+            group = Path(path.lstrip("/"))
+            for folder in (group, *group.parents):
+                yield _ROOT / "sys/fs/cgroup" / controllers / folder
+
+
+def _words(path: Path) -> list[str]:
+    try:
+        return path.read_text(errors="replace").split()
+    except OSError:
+        return []

@@ -1,0 +1,47 @@
+"""The errors that ortkit raises. Each message names the cause and, where there is one, the fix."""
+
+__all__ = [
+    "ClosedError",
+    "InputError",
+    "ModelError",
+    "OptionsError",
+    "OrtkitError",
+    "ProviderError",
+    "RunError",
+    "TensorError",
+]
+
+
+class OrtkitError(Exception):
+    """The base of every error that ortkit raises."""
+
+
+class ModelError(OrtkitError):
+    """A model cannot be found, read or loaded."""
+
+
+class OptionsError(OrtkitError, ValueError):
+    """An option, or a file of options, is not valid."""
+
+
+class ProviderError(OrtkitError):
+    """A provider is unknown, broken, cannot run here or cannot honour an option."""
+
+
+class InputError(OrtkitError, ValueError):
+    """What was passed in has the wrong name, type, dtype or shape."""
+
+
+class TensorError(InputError, BufferError):
+    """Memory cannot be imported, allocated or exported as asked.
+
+    It is a BufferError because that is how DLPack consumers recognise a refusal.
+    """
+
+
+class RunError(OrtkitError):
+    """The model failed while it ran."""
+
+
+class ClosedError(OrtkitError):
+    """An object was used after it was closed."""

@@ -1,0 +1,1 @@
+"""Finding and reading model files, and what a graph demands of its inputs."""

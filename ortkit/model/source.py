@@ -1,0 +1,135 @@
+"""From whatever names a model to the file or bytes that hold it."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeAlias
+
+from ortkit._text import format_names, printable, suggest
+from ortkit.errors import ModelError
+
+if TYPE_CHECKING:
+    import onnx
+
+ModelLike: TypeAlias = "str | os.PathLike[str] | bytes | onnx.ModelProto | ModelSource"
+
+_HUB_SCHEME = "hf://"
+_SUFFIXES = (".onnx", ".ort")
+_USUAL_PLACES = ("model.onnx", "onnx/model.onnx")
+_HEAD_BYTES = 512
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    """A model that was found: a file or bytes, and what to call it in messages."""
+
+    label: str
+    path: Path | None = None
+    data: bytes | None = field(default=None, repr=False)
+
+    def head(self) -> bytes:
+        """The first bytes, enough to tell what kind of file this is."""
+        if self.path is None:
+            return (self.data or b"")[:_HEAD_BYTES]
+        with self.path.open("rb") as file:
+            return file.read(_HEAD_BYTES)
+
+    @property
+    def is_ort_format(self) -> bool:
+        return self.head()[4:8] == b"ORTM"
+
+    def sha256(self) -> str:
+        """The digest of the model file itself, without any external weights."""
+        import hashlib
+
+        if self.path is None:
+            return hashlib.sha256(self.data or b"").hexdigest()
+        with self.path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def locate(model: ModelLike) -> ModelSource:
+    """Find a model given as a file, a folder, bytes, a ModelProto or an hf:// address."""
+    if isinstance(model, ModelSource):
+        return model
+    if isinstance(model, bytes | bytearray | memoryview):
+        return ModelSource("<bytes>", data=bytes(model))
+    if isinstance(model, str) and model.startswith(_HUB_SCHEME):
+        from ortkit.model.hub import download
+
+        return ModelSource(model, download(model.removeprefix(_HUB_SCHEME)))
+    if isinstance(model, str | os.PathLike):
+        path = _model_file(os.fspath(model))
+        # Not resolved: external weights lie beside a link, not beside its target.
+        return ModelSource(str(path), path.absolute())
+    if type(model).__name__ == "ModelProto":
+        return ModelSource("<ModelProto>", data=_serialize(model))
+    raise ModelError(
+        f"A model is a path, an hf:// address, bytes or an onnx.ModelProto, "
+        f"not {type(model).__name__}."
+    )
+
+
+def _serialize(model: onnx.ModelProto) -> bytes:
+    try:
+        return bytes(model.SerializeToString())
+    except Exception as error:
+        raise ModelError(
+            f"The ModelProto cannot be serialised ({error}). If it is over 2 GB, save it with "
+            "onnx.save(..., save_as_external_data=True) and pass the path."
+        ) from error
+
+
+def _model_file(name: str) -> Path:
+    if not name or "://" in name:
+        raise ModelError(
+            f"{name!r} does not name a model. Give a file, a folder or hf://org/repo/path."
+        )
+    try:
+        path = Path(name).expanduser()
+        if path.is_dir():
+            path = _model_in(path)
+        if not path.is_file():
+            raise ModelError(_why_missing(path))
+        path.open("rb").close()
+    except (OSError, RuntimeError) as error:
+        raise ModelError(f"Cannot read {printable(name)}: {error}.") from error
+    return path
+
+
+def _model_in(folder: Path) -> Path:
+    for place in _USUAL_PLACES:
+        if os.path.lexists(folder / place):
+            return folder / place
+    found = _models_under(folder, "*") or _models_under(folder, "*/*")
+    # A Hugging Face cache folder keeps its files two or three levels down.
+    found = found or _models_under(folder, "snapshots/**/*")
+    if len(found) == 1:
+        return found[0]
+    label = printable(str(folder))
+    if not found:
+        raise ModelError(f"{label} holds no .onnx or .ort file. Give the model's own path.")
+    choices = format_names(path.relative_to(folder).as_posix() for path in found)
+    raise ModelError(f"{label} holds several models. Give the path of one: {choices}.")
+
+
+def _models_under(folder: Path, pattern: str) -> list[Path]:
+    return sorted(
+        path
+        for path in folder.glob(pattern)
+        if path.suffix.lower() in _SUFFIXES and not path.name.startswith(".") and not path.is_dir()
+    )
+
+
+def _why_missing(path: Path) -> str:
+    label = printable(str(path))
+    if path.is_symlink() and not path.exists():
+        target = printable(str(path.readlink()))
+        return f"{label} is a link to {target}, which does not exist. Fetch the model again."
+    if path.exists():
+        return f"{label} is not a regular file. Give the path of an .onnx or .ort file."
+    neighbours = [other.name for other in _models_under(path.parent, "*")]
+    advice = suggest(path.name, neighbours) if neighbours else "Check the path."
+    return f"{label} does not exist. {advice}"

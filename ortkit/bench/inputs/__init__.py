@@ -1,0 +1,11 @@
+"""Valid inputs for a model, from the model alone or completed from what the user gave.
+
+`ports` reads the signature, `roles` and `dims` say what each input and free dim is for, `plan`
+turns a choice of sizes into arrays, and `search` tries choices until the model accepts one.
+"""
+
+from ortkit.bench.inputs.flags import InputFlags
+from ortkit.bench.inputs.search import find_workload
+from ortkit.bench.inputs.workload import InputNote, NotApplicable, Workload
+
+__all__ = ["InputFlags", "InputNote", "NotApplicable", "Workload", "find_workload"]

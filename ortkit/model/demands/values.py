@@ -1,0 +1,164 @@
+"""What an input's values are used for: indexing a table, measuring a dim, dividing, and so on."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import Any
+
+from onnx import NodeProto, TensorProto
+
+from ortkit.model.graph import Graph, attribute, operand
+
+# Operators whose first input's values reach the output unchanged, though perhaps rearranged.
+REARRANGING = frozenset(
+    {"Identity", "Cast", "CastLike", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose"}
+    | {"Expand", "Tile", "Slice", "Split", "Pad", "Compress", "ReverseSequence", "BodyInput"}
+    | {"Gather", "GatherElements", "GatherND", "ReduceMax", "Abs"}
+)
+# (operator, slot of the indices) -> slot of the table, for tables indexed along their first axis.
+_FUSED_TABLES = {
+    ("EmbedLayerNormalization", 0): 2,
+    ("EmbedLayerNormalization", 1): 4,
+    ("EmbedLayerNormalization", 8): 3,
+    ("QEmbedLayerNormalization", 0): 2,
+    ("QEmbedLayerNormalization", 1): 4,
+}
+_GATHER_AXES = {"Gather": "axis", "GatherElements": "axis", "GatherBlockQuantized": "gather_axis"}
+
+
+class ValueUse(Enum):
+    INDEX = auto()
+    MASK = auto()
+    POSITION = auto()
+    LENGTH = auto()
+    LAST_POSITION = auto()
+    POSITIVE = auto()
+    SHAPE = auto()
+
+
+_USES = {
+    **{(op, 1): ValueUse.INDEX for op in (*_GATHER_AXES, "GatherND", "ScatterElements")},
+    **{(op, 4): ValueUse.LENGTH for op in ("LSTM", "GRU", "RNN", "DynamicQuantizeLSTM")},
+    **{(op, 0): ValueUse.POSITIVE for op in ("Log", "Sqrt", "Reciprocal")},
+    ("Div", 1): ValueUse.POSITIVE,
+    ("Mod", 1): ValueUse.POSITIVE,
+    ("Resize", 2): ValueUse.POSITIVE,
+    ("Range", 1): ValueUse.LENGTH,
+    ("ReverseSequence", 1): ValueUse.LENGTH,
+    ("GroupQueryAttention", 5): ValueUse.LAST_POSITION,
+    ("GroupQueryAttention", 6): ValueUse.LENGTH,
+    ("EmbedLayerNormalization", 7): ValueUse.MASK,
+    ("EmbedLayerNormalization", 8): ValueUse.POSITION,
+    ("Attention", 3): ValueUse.MASK,
+    ("Reshape", 1): ValueUse.SHAPE,
+    ("Expand", 1): ValueUse.SHAPE,
+    ("Resize", 3): ValueUse.SHAPE,
+}
+
+
+@dataclass
+class Contents:
+    """The demands on one input's values."""
+
+    uses: set[ValueUse] = field(default_factory=set)
+    indices: range | None = None  # the values that fall inside every table that they index
+    compared_with: list[int] = field(default_factory=list)
+    keys: list[Any] = field(default_factory=list)  # the categories that an encoder knows
+
+
+def trace_contents(graph: Graph, name: str) -> Contents:
+    contents = Contents()
+    for node, slot, offset in _destinations(graph, name):
+        if use := _use(graph, node, slot):
+            contents.uses.add(use)
+        if rows := table_rows(graph, node, slot):
+            allowed = contents.indices or range(rows - offset)
+            contents.indices = range(max(allowed.start, -offset), min(allowed.stop, rows - offset))
+        if node.op_type == "Equal" and (value := _single(graph, node.input[1 - slot])) is not None:
+            contents.compared_with.append(value - offset)
+        contents.keys = contents.keys or _categories(node)
+    return contents
+
+
+def table_rows(graph: Graph, node: NodeProto, slot: int) -> int | None:
+    """The size of the constant table that `node` indexes with its input at `slot`."""
+    if (table := _FUSED_TABLES.get((node.op_type, slot))) is not None:
+        return _size(graph, operand(node, table), 0)
+    if node.op_type in _GATHER_AXES and slot == 1:
+        return _size(graph, node.input[0], attribute(node, _GATHER_AXES[node.op_type], 0))
+    if node.op_type == "GatherND" and slot == 1:
+        return _size(graph, node.input[0], 0)
+    if node.op_type == "OneHot" and slot == 0:
+        return _single(graph, node.input[1])
+    if node.op_type == "Equal":  # comparing with 0, 1, 2, ... is a one-hot encoding
+        values = graph.integers(node.input[1 - slot]) or ()
+        return len(values) if len(values) > 1 and values == tuple(range(len(values))) else None
+    return None
+
+
+def shift(graph: Graph, node: NodeProto, slot: int) -> int | None:
+    """The constant that `node` adds to its input at `slot`, if that is what it does."""
+    if node.op_type == "Add":
+        return _single(graph, node.input[1 - slot])
+    if node.op_type == "Sub" and slot == 0 and (amount := _single(graph, node.input[1])):
+        return -amount
+    return None
+
+
+def _destinations(graph: Graph, name: str) -> Iterator[tuple[NodeProto, int, int]]:
+    """Each node that sees the input's values, with the slot and the constant added on the way."""
+    pending, seen = [(name, 0)], {name}
+    while pending:
+        value, offset = pending.pop()
+        for node, slot in graph.readers(value):
+            yield node, slot, offset
+            added = 0 if _keeps_values(node, slot) else shift(graph, node, slot)
+            if added is not None:
+                outputs = [output for output in node.output if output and output not in seen]
+                seen.update(outputs)
+                pending.extend((output, offset + added) for output in outputs)
+
+
+def _keeps_values(node: NodeProto, slot: int) -> bool:
+    if node.op_type == "Cast" and attribute(node, "to") == TensorProto.BOOL:
+        return False
+    if node.op_type == "Where":
+        return slot > 0
+    return node.op_type == "Concat" or (node.op_type in REARRANGING and slot == 0)
+
+
+def _use(graph: Graph, node: NodeProto, slot: int) -> ValueUse | None:
+    if node.op_type == "Sub" and slot == 1 and _single(graph, node.input[0]) == 1:
+        return ValueUse.MASK
+    if node.op_type == "Cast" and attribute(node, "to") == TensorProto.BOOL:
+        return ValueUse.MASK
+    if node.op_type == "RotaryEmbedding" and slot == (1 if node.domain else 3):
+        return ValueUse.POSITION
+    if node.op_type in ("Less", "LessOrEqual", "Greater", "GreaterOrEqual"):
+        return ValueUse.LENGTH if _counts_up(graph, node.input[1 - slot]) else None
+    return _USES.get((node.op_type, slot))
+
+
+def _counts_up(graph: Graph, value: str) -> bool:
+    while (node := graph.producer(value)) and node.op_type in REARRANGING:
+        value = node.input[0]
+    return node is not None and node.op_type == "Range"
+
+
+def _categories(node: NodeProto) -> list[Any]:
+    """The keys of a label encoder, a one-hot encoder or a vectoriser."""
+    for each in node.attribute:
+        if each.name.startswith(("keys_", "cats_", "pool_")) or each.name.endswith("_vocabulary"):
+            texts = [text.decode(errors="replace") for text in each.strings]
+            return texts or [*each.ints, *each.floats]
+    return []
+
+
+def _single(graph: Graph, value: str) -> int | None:
+    values = graph.integers(value)
+    return values[0] if values and len(values) == 1 else None
+
+
+def _size(graph: Graph, table: str, axis: int) -> int | None:
+    shape = graph.constant_shape(table)
+    return shape[axis] if shape and -len(shape) <= axis < len(shape) else None

@@ -1,0 +1,167 @@
+"""A model's graph, indexed for tracing values through it. Weights are known by shape only."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx.inliner
+from google.protobuf.message import DecodeError
+from numpy.typing import NDArray
+
+from ortkit.model.source import ModelSource
+
+_MOST_VALUES_KEPT = 1024  # shapes, axes and ranges are needed by value; anything larger is a weight
+_CARRIES_CONSTANT = {"Identity", "Cast", "CastLike", "DequantizeLinear", "QuantizeLinear"}
+
+
+class Graph:
+    """The nodes of a model, subgraphs included, looked up by the values that they touch."""
+
+    def __init__(self, model: onnx.ModelProto) -> None:
+        self.model = model
+        self.nodes: list[onnx.NodeProto] = []
+        self._constants: dict[str, onnx.TensorProto] = {}
+        self._producers: dict[str, onnx.NodeProto] = {}
+        self._readers: defaultdict[str, list[tuple[onnx.NodeProto, int]]] = defaultdict(list)
+        for graph in _graphs(model.graph):
+            self._constants.update(_constants(graph))
+            for node in graph.node:
+                for each in (node, *_links_into_body(node)):
+                    self._add(each)
+        self.inputs = {
+            value.name: value.type
+            for value in model.graph.input
+            if value.name not in self._constants
+        }
+
+    def readers(self, value: str) -> list[tuple[onnx.NodeProto, int]]:
+        """The nodes that read `value`, each with the position at which it does."""
+        return self._readers.get(value, [])
+
+    def producer(self, value: str) -> onnx.NodeProto | None:
+        return self._producers.get(value)
+
+    def constant_shape(self, value: str) -> tuple[int, ...] | None:
+        """The shape of a constant, even one that is cast, dequantised or transposed first."""
+        value = self._origin(value)
+        if value in self._constants:
+            return tuple(self._constants[value].dims)
+        node = self.producer(value)
+        if node is None:
+            return None
+        if node.op_type == "Transpose" and (shape := self.constant_shape(node.input[0])):
+            return tuple(shape[axis] for axis in attribute(node, "perm", range(len(shape))[::-1]))
+        if node.op_type == "ConstantOfShape":
+            return self.integers(node.input[0])
+        return None
+
+    def constant(self, value: str) -> NDArray[Any] | None:
+        """The contents of a small constant."""
+        tensor = self._constants.get(self._origin(value))
+        if tensor is None or tensor.data_location == onnx.TensorProto.EXTERNAL:
+            return None
+        return onnx.numpy_helper.to_array(tensor)
+
+    def integers(self, value: str) -> tuple[int, ...] | None:
+        """The contents of a small constant, flattened, if they are all whole numbers."""
+        array = self.constant(value)
+        if array is None or array.dtype.kind not in "iuf" or not np.isfinite(array).all():
+            return None
+        whole = tuple(int(number) for number in array.flat)
+        return whole if np.array_equal(whole, array.ravel()) else None
+
+    def _origin(self, value: str) -> str:
+        while (node := self.producer(value)) and node.op_type in _CARRIES_CONSTANT:
+            value = node.input[0]
+        return value
+
+    def _add(self, node: onnx.NodeProto) -> None:
+        self.nodes.append(node)
+        for slot, name in enumerate(node.input):
+            self._readers[name].append((node, slot))
+        # A body may reuse an outer name. The first producer wins, so tracing back cannot loop.
+        for name in node.output:
+            if name and name not in self._readers:
+                self._producers.setdefault(name, node)
+
+
+def read_graph(source: ModelSource) -> Graph | None:
+    """The graph of a model, or None where there is none to read, as in an .ort file."""
+    if source.is_ort_format:
+        return None
+    try:
+        model = onnx.load_model_from_string(
+            source.path.read_bytes() if source.path else source.data or b""
+        )
+    except DecodeError:
+        return None
+    for graph in _graphs(model.graph):
+        for _, tensor in _constants(graph):
+            _drop_if_weight(tensor)
+    # Protobuf frees cleared fields only with their whole message, so keep a fresh copy.
+    model = onnx.load_model_from_string(model.SerializeToString())
+    return Graph(_inline_functions(model))
+
+
+def attribute(node: onnx.NodeProto, name: str, default: Any = None) -> Any:
+    for each in node.attribute:
+        if each.name == name:
+            return onnx.helper.get_attribute_value(each)
+    return default
+
+
+def operand(node: onnx.NodeProto, slot: int) -> str:
+    """The name of a node's input, or "" if it was left out."""
+    return str(node.input[slot]) if slot < len(node.input) else ""
+
+
+def _graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
+    yield graph
+    for node in graph.node:
+        for each in node.attribute:
+            if each.type == onnx.AttributeProto.GRAPH:
+                yield from _graphs(each.g)
+
+
+def _constants(graph: onnx.GraphProto) -> Iterator[tuple[str, onnx.TensorProto]]:
+    for tensor in graph.initializer:
+        yield tensor.name, tensor
+    for node in graph.node:
+        if node.op_type == "Constant" and node.attribute:
+            value = onnx.helper.get_attribute_value(node.attribute[0])
+            if isinstance(value, onnx.TensorProto):
+                yield node.output[0], value
+            elif node.attribute[0].name.startswith(("value_int", "value_float")):
+                yield node.output[0], onnx.numpy_helper.from_array(np.array(value))
+
+
+def _links_into_body(node: onnx.NodeProto) -> Iterator[onnx.NodeProto]:
+    """Stand-in nodes that join a loop's inputs to the names that its body gives them."""
+    if node.op_type in ("Loop", "Scan") and (body := attribute(node, "body")):
+        skipped = 2 if node.op_type == "Loop" else 0  # the trip count and the condition
+        for outer, inner in list(zip(node.input, body.input, strict=False))[skipped:]:
+            yield onnx.helper.make_node("BodyInput", [outer], [inner.name])
+
+
+def _drop_if_weight(tensor: onnx.TensorProto) -> None:
+    if math.prod(tensor.dims) > _MOST_VALUES_KEPT:
+        tensor.CopyFrom(
+            onnx.TensorProto(
+                name=tensor.name,
+                dims=tensor.dims,
+                data_type=tensor.data_type,
+                data_location=onnx.TensorProto.EXTERNAL,
+            )
+        )
+
+
+def _inline_functions(model: onnx.ModelProto) -> onnx.ModelProto:
+    try:
+        return onnx.inliner.inline_local_functions(model) if model.functions else model
+    except (RuntimeError, onnx.checker.ValidationError):
+        return model  # the functions stay opaque, and the rest of the graph still counts

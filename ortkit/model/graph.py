@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import math
 from collections import defaultdict
 from collections.abc import Iterator
@@ -10,12 +11,12 @@ from typing import Any
 import numpy as np
 import onnx
 import onnx.inliner
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
 from numpy.typing import NDArray
 
+from ortkit.model.skim import MOST_VALUES_KEPT, skim_model
 from ortkit.model.source import ModelSource
 
-_MOST_VALUES_KEPT = 1024  # shapes, axes and ranges are needed by value; anything larger is a weight
 _CARRIES_CONSTANT = {"Identity", "Cast", "CastLike", "DequantizeLinear", "QuantizeLinear"}
 
 
@@ -65,7 +66,8 @@ class Graph:
         tensor = self._constants.get(self._origin(value))
         if tensor is None or tensor.data_location == onnx.TensorProto.EXTERNAL:
             return None
-        return onnx.numpy_helper.to_array(tensor)
+        is_small = math.prod(tensor.dims) <= MOST_VALUES_KEPT
+        return onnx.numpy_helper.to_array(tensor) if is_small else None
 
     def integers(self, value: str) -> tuple[int, ...] | None:
         """The contents of a small constant, flattened, if they are all whole numbers."""
@@ -95,16 +97,10 @@ def read_graph(source: ModelSource) -> Graph | None:
     if source.is_ort_format:
         return None
     try:
-        model = onnx.load_model_from_string(
-            source.path.read_bytes() if source.path else source.data or b""
-        )
+        with source.path.open("rb") if source.path else io.BytesIO(source.data or b"") as file:
+            model = skim_model(file)
     except DecodeError:
         return None
-    for graph in _graphs(model.graph):
-        for _, tensor in _constants(graph):
-            _drop_if_weight(tensor)
-    # Protobuf frees cleared fields only with their whole message, so keep a fresh copy.
-    model = onnx.load_model_from_string(model.SerializeToString())
     return Graph(_inline_functions(model))
 
 
@@ -146,18 +142,6 @@ def _links_into_body(node: onnx.NodeProto) -> Iterator[onnx.NodeProto]:
         skipped = 2 if node.op_type == "Loop" else 0  # the trip count and the condition
         for outer, inner in list(zip(node.input, body.input, strict=False))[skipped:]:
             yield onnx.helper.make_node("BodyInput", [outer], [inner.name])
-
-
-def _drop_if_weight(tensor: onnx.TensorProto) -> None:
-    if math.prod(tensor.dims) > _MOST_VALUES_KEPT:
-        tensor.CopyFrom(
-            onnx.TensorProto(
-                name=tensor.name,
-                dims=tensor.dims,
-                data_type=tensor.data_type,
-                data_location=onnx.TensorProto.EXTERNAL,
-            )
-        )
 
 
 def _inline_functions(model: onnx.ModelProto) -> onnx.ModelProto:

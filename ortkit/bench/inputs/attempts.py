@@ -1,10 +1,11 @@
 """The plans to try, the likeliest first."""
 
 import itertools
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from ortkit.bench.inputs.dims import Dim, Kind
+from ortkit.bench.inputs.dims import EXTENTS, Dim, Kind
 from ortkit.bench.inputs.formulas import evaluate
 from ortkit.bench.inputs.plan import Plan
 from ortkit.bench.inputs.ports import Port
@@ -17,6 +18,8 @@ from ortkit.errors import InputError
 
 _LIKELY_RANKS = (2, 4, 3, 1, 0)
 _MOST_CHANGES = 3
+_SHORTEST_EXTENT = 8  # smaller numbers in an error are mostly axes and ranks
+_SIZE_IN_MESSAGE = re.compile(r"(?<![\w.:/-])\d{1,6}(?![\w/]|\.\d)")  # not "file.cc:12" or "Add_3"
 
 _Choice = Mapping[Kind | Role, int]  # how far down its list each kind of dim or of value goes
 
@@ -33,6 +36,19 @@ def plans(ports: Sequence[Port], request: Request, max_length: int | None) -> It
     if first_error and not streams:
         raise first_error
     return (plan for turn in itertools.zip_longest(*streams) for plan in turn if plan)
+
+
+def plans_from_message(rejected: Plan, message: str) -> Iterator[Plan]:
+    """Plans with the sizes that an error mentions, since it often names the one it expected."""
+    in_use = {size for shape in rejected.shapes().values() for size in shape}
+    numbers = dict.fromkeys(int(number) for number in _SIZE_IN_MESSAGE.findall(message))
+    guessed: dict[Kind, list[str]] = {}
+    for dim in rejected.signature.dims.values():
+        if dim.name in rejected.reasons and dim.kind is not Kind.BATCH and not dim.demanded:
+            guessed.setdefault(dim.kind, []).append(dim.name)
+    for size, (kind, names) in itertools.product(numbers, guessed.items()):
+        if size not in in_use and size >= (_SHORTEST_EXTENT if kind in EXTENTS else 1):
+            yield rejected.resized(dict.fromkeys(names, size), "named in the model's own error")
 
 
 def _with_ranks(ports: Sequence[Port], request: Request) -> Iterator[list[Port]]:
@@ -62,7 +78,8 @@ def _plans_for(signature: Signature, request: Request, pinned: dict[str, int]) -
     for each in signature.inputs:
         if each.name not in request.sources:
             counts[each.role] = VARIANTS.get(each.role, 1)
-    for choice in _choices(counts):
+    trusted = {Kind.BATCH} | {dim.kind for dim in options if dim.demanded}
+    for choice in _choices(counts, trusted):
         picks = {d.name: s[min(choice.get(d.kind, 0), len(s) - 1)] for d, s in options.items()}
         yield Plan(
             signature,
@@ -89,7 +106,7 @@ def _past_implied(signature: Signature, request: Request, pinned: dict[str, int]
     return tokens | dict.fromkeys(pasts, max(0, pinned[totals[0].name] - new))
 
 
-def _choices(counts: _Choice) -> Iterator[_Choice]:
+def _choices(counts: _Choice, trusted: set[Kind]) -> Iterator[_Choice]:
     """No change from the first guess, then each single change, then pairs, and so on."""
     for changes in range(_MOST_CHANGES + 1):
         choices = (
@@ -97,4 +114,6 @@ def _choices(counts: _Choice) -> Iterator[_Choice]:
             for knobs in itertools.combinations(counts, changes)
             for indices in itertools.product(*(range(1, counts[knob]) for knob in knobs))
         )
-        yield from sorted(choices, key=lambda choice: sum(choice.values()))
+        yield from sorted(
+            choices, key=lambda choice: (len(choice.keys() & trusted), sum(choice.values()))
+        )

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -78,7 +77,7 @@ def _to_numbers(array: NDArray[Any], port: Port, where: str) -> NDArray[Any]:
 
 def _misfits(array: NDArray[Any], port: Port) -> Any:
     if port.category == "float":
-        largest = float(ml_dtypes.finfo(port.dtype).max)
+        largest = float(port.limits.max)
         # Just past the largest value still rounds to it, as "-3.4028235e38" must.
         return np.isfinite(array) & (np.abs(array.astype(np.float64)) > largest * (1 + 1e-7))
     low, high = _bounds(port)
@@ -91,8 +90,7 @@ def _misfits(array: NDArray[Any], port: Port) -> Any:
 def _bounds(port: Port) -> tuple[int, int]:
     if port.category == "bool":
         return 0, 1
-    limits = ml_dtypes.iinfo(port.dtype)
-    return int(limits.min), int(limits.max)
+    return int(port.limits.min), int(port.limits.max)
 
 
 def _refuse_any(array: NDArray[Any], misfits: Any, port: Port, where: str) -> None:

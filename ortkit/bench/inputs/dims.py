@@ -19,6 +19,7 @@ class Kind(Enum):
     FRAMES = "time steps"
     SIDE = "an image side"
     GRID = "a side of a feature map or volume"
+    CLIP = "frames of a video"
     CHANNELS = "channels"
     FEATURES = "features"
     COUNT = "a count of unknown meaning"
@@ -32,6 +33,7 @@ class Evidence(IntEnum):
     POSITION = 0
     NAME = 1
     GRAPH = 2
+    STATED = 3  # the model's author called it the batch
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,7 @@ _BY_NAME = (
     (Kind.FRAMES, "frames?|time|timesteps?|len|length|^[tl]$"),
     (Kind.COUNT, "nodes|edges|points|keypoints|boxes|atoms|vertices"),
 )
+_MADE_UP_NAME = "dynamic axes"  # exporters build these from the name of the input
 _LENGTH_WORDS = "len|length|frames?|time"
 
 
@@ -61,11 +64,14 @@ def describe_dim(port: Port, role: Role, axis: int) -> Dim:
     """The free dim at `axis`, as far as this one input can tell."""
     declared = (port.shape or ())[axis]
     name = declared if isinstance(declared, str) else ""
-    if mentions(name, "batch|batchsize|bsz?"):
-        kind, evidence = Kind.BATCH, Evidence.GRAPH  # nothing outweighs the author's word
-    elif use := port.demands.layout.uses.get(axis):
-        kind, evidence = _kind_by_use(port, role, use), Evidence.GRAPH
-    elif named := _kind_by_name(port, role, axis, name):
+    meaning = "" if mentions(name, _MADE_UP_NAME) else name
+    named = _kind_by_name(port, role, axis, meaning)
+    use = port.demands.layout.uses.get(axis)
+    if mentions(meaning, "batch|batchsize|bsz?"):
+        kind, evidence = Kind.BATCH, Evidence.STATED
+    elif use and not (use is AxisUse.SPACE and named in (Kind.FEATURES, Kind.CLIP)):
+        kind, evidence = _kind_by_use(port, role, axis, use), Evidence.GRAPH
+    elif named:
         kind, evidence = named, Evidence.NAME
     else:
         kind, evidence = _kind_by_position(port, role, axis), Evidence.POSITION
@@ -73,15 +79,15 @@ def describe_dim(port: Port, role: Role, axis: int) -> Dim:
     return Dim(name or f"{port.name}[{axis}]", kind, evidence, demanded)
 
 
-def _kind_by_use(port: Port, role: Role, use: AxisUse) -> Kind:
+def _kind_by_use(port: Port, role: Role, axis: int, use: AxisUse) -> Kind:
     if use is AxisUse.BATCH:
         return Kind.BATCH
     if use is AxisUse.FEATURES:
         return Kind.CHANNELS if role is Role.PIXELS else Kind.FEATURES
     if use is AxisUse.SAMPLES and role is not Role.IDS:
         return Kind.SAMPLES
-    if use is AxisUse.SPACE and list(port.demands.layout.uses.values()).count(use) > 1:
-        return _side_kind(port)
+    if use is AxisUse.SPACE and (role is Role.PIXELS or _count(port, use, free=True) > 1):
+        return _side_kind(port, axis)
     return _length_kind(port, role)
 
 
@@ -94,7 +100,11 @@ def _kind_by_name(port: Port, role: Role, axis: int, name: str) -> Kind | None:
     if kind is Kind.FEATURES and mentions(name, _LENGTH_WORDS):  # as in "mel_length"
         kind = Kind.FRAMES
     if kind is Kind.SIDE:
-        return _side_kind(port)
+        return _side_kind(port, axis)
+    if kind is Kind.FRAMES and role is Role.PIXELS and port.rank > 4:
+        return Kind.CLIP
+    if kind in (Kind.TOKENS, Kind.FRAMES) and port.rank == 1 and role is Role.LENGTH:
+        return Kind.BATCH  # one length for each row
     if kind in (Kind.TOKENS, Kind.FRAMES) and role not in (Role.NUMBERS, Role.PIXELS):
         return _length_kind(port, role)
     return kind
@@ -112,7 +122,7 @@ def _kind_by_position(port: Port, role: Role, axis: int) -> Kind:
         return Kind.BATCH
     if role is Role.PIXELS:
         is_channels = port.rank > 3 and axis == _channel_axis(port)
-        return Kind.CHANNELS if is_channels else _side_kind(port)
+        return Kind.CHANNELS if is_channels else _side_kind(port, axis)
     if role in (Role.NUMBERS, Role.EMBEDDING) and axis == port.rank - 1:
         return Kind.FRAMES if port.rank > 2 and isinstance(shape[-2], int) else Kind.FEATURES
     return _length_kind(port, role)
@@ -122,7 +132,7 @@ def _state_kind(port: Port, role: Role, axis: int) -> Kind:
     """Recurrent state is [layers, batch, size]; a cache is [batch, heads, length, size]."""
     shape = port.shape or ()
     if role is Role.STATE:
-        is_batch = axis == 1 or (axis == 0 and isinstance(shape[1], int))
+        is_batch = axis == (1 if isinstance(shape[0], int) else 0)
         return Kind.BATCH if is_batch else Kind.FEATURES
     if axis == (1 if port.rank == 5 else 0):
         return Kind.BATCH
@@ -148,14 +158,23 @@ def _length_kind(port: Port, role: Role) -> Kind:
     return Kind.FRAMES if role in PAYLOADS or role is Role.STATE else Kind.COUNT
 
 
-def _side_kind(port: Port) -> Kind:
+def _side_kind(port: Port, axis: int) -> Kind:
     if port.rank < 4:
         return Kind.SIDE
-    axis = _channel_axis(port)
-    channels = port.demands.layout.sizes.get(axis, (port.shape or ())[axis : axis + 1])[0]
+    channel_axis = _channel_axis(port)
+    declared = (port.shape or ())[channel_axis]
+    channels = port.demands.layout.sizes.get(channel_axis, (declared,))[0]
+    if port.rank > 4 and channels != 3 and _count(port, AxisUse.SPACE) > 2:
+        return Kind.GRID
+    if port.rank > 4 and axis < port.rank - (3 if channel_axis == port.rank - 1 else 2):
+        return Kind.CLIP
     is_latent = isinstance(channels, int) and channels > 3 and port.category == "float"
-    is_volume = list(port.demands.layout.uses.values()).count(AxisUse.SPACE) > 2
-    return Kind.GRID if is_latent or is_volume else Kind.SIDE
+    return Kind.GRID if is_latent else Kind.SIDE
+
+
+def _count(port: Port, use: AxisUse, *, free: bool = False) -> int:
+    axes = (axis for axis, each in port.demands.layout.uses.items() if each is use)
+    return sum(not (free and isinstance((port.shape or ())[axis], int)) for axis in axes)
 
 
 def _channel_axis(port: Port) -> int:

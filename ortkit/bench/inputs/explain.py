@@ -4,6 +4,8 @@ import shlex
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
+import numpy as np
+
 from ortkit._text import format_shape, printable
 from ortkit.bench.inputs.dims import Dim, Evidence, Kind
 from ortkit.bench.inputs.plan import Plan
@@ -14,6 +16,7 @@ _MOST_LISTED = 3
 _LONGEST_CAUSE = 240
 _EVIDENCE = {
     Evidence.GRAPH: "by its use in the graph",
+    Evidence.STATED: "by its name",
     Evidence.NAME: "by its name",
     Evidence.POSITION: "by its place in the shape",
 }
@@ -91,9 +94,10 @@ def _broken_demands(plan: Plan) -> Iterator[str]:
     for each in plan.signature.inputs:
         indices = each.port.demands.contents.indices
         values = plan.request.given.get(each.name, plan.request.fills.get(each.name))
-        if indices and getattr(values, "size", 0) and each.port.category != "text":
-            if values.max() >= indices.stop or values.min() < indices.start:
-                yield f"Give {each.name!r} values from {indices.start} to {indices.stop - 1}."
+        if not indices or not isinstance(values, np.ndarray) or each.port.category == "text":
+            continue
+        if np.any((values >= indices.stop) | (values < indices.start)):
+            yield f"Give {each.name!r} values from {indices.start} to {indices.stop - 1}."
 
 
 def _advice(plan: Plan, message: str) -> str:

@@ -6,6 +6,7 @@ import re
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+import ml_dtypes
 import numpy as np
 import onnx
 
@@ -13,7 +14,8 @@ from ortkit.model.demands import Demands, find_demands
 from ortkit.model.graph import Graph
 
 if TYPE_CHECKING:
-    from ortkit.session import Session, TensorSpec
+    from ortkit.memory.spec import TensorSpec
+    from ortkit.session import Session
 
 # Names that exporters give to every free dim alike, so sharing one does not mean sharing a size.
 _PLACEHOLDERS = {"", "?", "-1", "*", "none", "null", "unk", "unknown", "dynamic", "dyn"}
@@ -46,6 +48,12 @@ class Port:
             return "bool"
         return "int" if "int" in self.dtype.name else "float"
 
+    @property
+    def limits(self) -> Any:
+        """The dtype's `iinfo` or `finfo`."""
+        describe: Any = ml_dtypes.iinfo if self.category == "int" else ml_dtypes.finfo
+        return describe(self.dtype)
+
 
 def read_ports(session: Session, graph: Graph | None) -> list[Port]:
     return [_port(name, spec, graph) for name, spec in session.inputs.items()]
@@ -62,21 +70,16 @@ def words(name: str) -> list[str]:
 
 
 def _port(name: str, spec: TensorSpec, graph: Graph | None) -> Port:
-    shape, dtype, has_text_keys = spec.shape, spec.dtype, True
-    if graph and name in graph.inputs:
-        declared = graph.inputs[name]
-        has_text_keys = declared.map_type.key_type == onnx.TensorProto.STRING
-        element = _element(declared)
-        dtype = onnx.helper.tensor_dtype_to_np_dtype(element.elem_type or onnx.TensorProto.FLOAT)
-        if not shape:  # the runtime reports none for containers, and cannot tell it from rank 0
-            shape = _declared_shape(element)
-    if spec.kind == "map":
-        shape = ()
+    shape = () if spec.kind == "map" else spec.shape
+    if spec.kind != "map" and not shape and graph and name in graph.inputs:
+        # The runtime has no shape for a sequence's items, and gives unknown rank as rank 0.
+        shape = _declared_shape(_element(graph.inputs[name]))
     if shape is not None:
         shape = tuple(_dim(dim) for dim in shape)
     rank = None if shape is None else len(shape)
     demands = find_demands(graph, name, rank) if graph else Demands()
-    return Port(name, np.dtype(dtype), shape, spec.kind, demands, has_text_keys)
+    has_text_keys = spec.key_dtype is None or spec.key_dtype.kind == "O"
+    return Port(name, spec.dtype, shape, spec.kind, demands, has_text_keys)
 
 
 def _element(declared: onnx.TypeProto) -> onnx.TypeProto.Tensor:
@@ -84,8 +87,6 @@ def _element(declared: onnx.TypeProto) -> onnx.TypeProto.Tensor:
         return _element(declared.optional_type.elem_type)
     if declared.HasField("sequence_type"):
         return _element(declared.sequence_type.elem_type)
-    if declared.HasField("map_type"):
-        return _element(declared.map_type.value_type)
     return declared.tensor_type
 
 

@@ -7,9 +7,9 @@ import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from ortkit.bench.inputs.attempts import plans
+from ortkit.bench.inputs.attempts import plans, plans_from_message
 from ortkit.bench.inputs.dims import Kind
-from ortkit.bench.inputs.explain import Rejection, describe_failure, describe_rejections
+from ortkit.bench.inputs.explain import Rejection, cause, describe_failure, describe_rejections
 from ortkit.bench.inputs.flags import InputFlags
 from ortkit.bench.inputs.memory import TooLarge
 from ortkit.bench.inputs.plan import Plan
@@ -28,6 +28,8 @@ if TYPE_CHECKING:
 
 MOST_ATTEMPTS = 100
 MOST_SEARCH_SECONDS = 60
+_ATTEMPTS_BEFORE_HINTS = 6
+_MOST_HINTS = 12
 # A whole benchmark runs several hundred items, or a few dozen calls if there is no batch dim.
 MOST_SECONDS_PER_ITEM = 0.4
 MOST_SECONDS_PER_CALL = 4.0
@@ -48,7 +50,7 @@ def find_workload(model: ModelSource, session: Session, flags: InputFlags) -> Wo
 def _first_accepted(attempts: Iterator[Plan], trial: Trial) -> tuple[Plan, float, list[Rejection]]:
     rejections: list[Rejection] = []
     deadline = time.monotonic() + MOST_SEARCH_SECONDS
-    for plan in itertools.islice(attempts, MOST_ATTEMPTS):
+    for plan in itertools.islice(_with_hints(attempts, rejections), MOST_ATTEMPTS):
         try:
             return plan, trial.seconds(trial.feeds(plan)), rejections
         except REJECTIONS as error:
@@ -60,6 +62,15 @@ def _first_accepted(attempts: Iterator[Plan], trial: Trial) -> tuple[Plan, float
         if time.monotonic() > deadline:
             break
     raise InputError(describe_failure(rejections)) from rejections[0][1]
+
+
+def _with_hints(attempts: Iterator[Plan], rejections: list[Rejection]) -> Iterator[Plan]:
+    """The likeliest plans, then those that the first rejection hints at, then the rest."""
+    yield from itertools.islice(attempts, _ATTEMPTS_BEFORE_HINTS)
+    plan, error = rejections[0]
+    if not isinstance(error, TooLarge):
+        yield from itertools.islice(plans_from_message(plan, cause(error)), _MOST_HINTS)
+    yield from attempts
 
 
 def _lighten(plan: Plan, seconds: float, trial: Trial) -> Plan:

@@ -57,6 +57,8 @@ class Signature:
     def __init__(self, ports: Sequence[Port], max_length: int | None = None) -> None:
         self.max_length = max_length
         self.inputs = _share_dims([_describe(port) for port in ports])
+        if any(each.batch_axis is not None for each in self.inputs):
+            self.inputs = [_as_column(each) for each in self.inputs]
         self.inputs = _share_dims([self._follow_subject(each) for each in self.inputs])
         self.dims = {dim.name: dim for each in self.inputs for dim in each.dims}
 
@@ -100,7 +102,8 @@ class Signature:
         if self._is_shared(own):
             return own
         if isinstance(model, int):
-            return replace(own, demanded=(model,))
+            is_vague = own.evidence is Evidence.POSITION
+            return replace(own, demanded=(model,)) if is_vague and model > 1 else own
         if own.name.startswith(f"{each.name}["):
             return model
         return replace(model, name=own.name)
@@ -109,10 +112,11 @@ class Signature:
         return any(dim in other.dims for other in self.inputs if other.role not in COMPANIONS)
 
     def _spans_past(self, each: Input) -> bool:
+        names = [each.name, *(dim.name for dim in each.dims[-1:])]
         return (
             each.role in (Role.MASK, Role.PADDING)
             and len(each.axes) > 1
-            and not mentions(each.name, _CROSS_ATTENTION)
+            and not any(mentions(name, _CROSS_ATTENTION) for name in names)
             and any(dim.kind is Kind.PAST for dim in _dims_of(self.inputs, Role.CACHE))
         )
 
@@ -124,6 +128,14 @@ def _describe(port: Port) -> Input:
         for axis, size in enumerate(port.shape or ())
     )
     return Input(port, role, axes)
+
+
+def _as_column(each: Input) -> Input:
+    """Beside batched inputs, a vector of unknown meaning has one number for each row."""
+    match each.role, each.axes:
+        case Role.NUMBERS, (Dim(kind=Kind.COUNT, evidence=Evidence.POSITION) as dim,):
+            return replace(each, axes=(replace(dim, kind=Kind.BATCH),))
+    return each
 
 
 def _dims_of(inputs: Sequence[Input], role: Role) -> Iterator[Dim]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from ortkit.bench.inputs.dims import Dim, Kind
+from ortkit.bench.inputs.dims import EXTENTS, Dim, Kind
 from ortkit.bench.inputs.roles import Role
 from ortkit.bench.inputs.signature import Signature
 
@@ -13,7 +13,8 @@ _USUAL = {
     Kind.SAMPLES: (48000, 16000, 512, 1024, 1536, 256, 32768, 160000, 480000),
     Kind.FRAMES: (256, 128, 100, 3000, 1500, 512, 1024, 64, 32, 16, 1),
     Kind.SIDE: (224, 256, 512, 640, 384, 320, 128, 448, 518, 336, 299, 416, 112, 96, 64, 32, 28),
-    Kind.GRID: (64, 32, 128, 96, 16, 14, 8, 7),
+    Kind.GRID: (64, 32, 128, 96, 16, 224, 256, 14, 8, 7),
+    Kind.CLIP: (16, 8, 32, 4, 2, 1),
     Kind.CHANNELS: (3, 1, 4, 2),
     Kind.FEATURES: (128, 80, 64, 256, 384, 512, 768, 1024, 40, 32, 16, 8, 4, 3, 2, 1),
     Kind.COUNT: (128, 16, 4, 3, 2, 1),
@@ -41,13 +42,19 @@ def candidates(dim: Dim, signature: Signature, pinned: Mapping[str, int]) -> dic
         if limit is not None and size > limit:
             sizes.setdefault(limit, f"the model has {signature.max_length} positions")
         else:
-            sizes.setdefault(size, "one item" if (dim.kind, size) == (Kind.BATCH, 1) else "usual")
+            sizes.setdefault(size, _why_usual(dim, size))
     return sizes
 
 
 def halved(size: int) -> int:
     """About half of `size`, as a power of two, which strides and windows divide evenly."""
     return 1 << max(0, (size * 3 // 5).bit_length() - 1)
+
+
+def _why_usual(dim: Dim, size: int) -> str:
+    if size == 1 and dim.kind in EXTENTS:
+        return "only 1, as the model rejected more"
+    return "one item" if size == 1 and dim.kind is Kind.BATCH else "a usual size"
 
 
 def _usual(dim: Dim, signature: Signature) -> tuple[int, ...]:

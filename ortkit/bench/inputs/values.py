@@ -5,7 +5,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -83,8 +82,8 @@ def _ids(order: Order) -> _Made:
 def _largest_whole(port: Port) -> int:
     """The largest number up to which the dtype holds every whole number."""
     if port.category == "int":
-        return int(ml_dtypes.iinfo(port.dtype).max)
-    return 1 << (int(ml_dtypes.finfo(port.dtype).nmant) + 1)
+        return int(port.limits.max)
+    return 1 << (int(port.limits.nmant) + 1)
 
 
 def _positions(order: Order) -> _Made:

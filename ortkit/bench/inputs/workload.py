@@ -123,9 +123,10 @@ def _shorter_sizes(plan: Plan) -> Iterator[dict[str, int]]:
     """Ways to cut about three quarters of the work, or failing that, half."""
     for kind in EXTENTS:
         names = [dim.name for dim in plan.signature.of_kind(kind) if dim.name in plan.sizes]
-        half = {name: halved(plan.sizes[name]) for name in names if plan.sizes[name] >= 4}
-        quarter = {name: max(2, size // 2) for name, size in half.items()}
-        if half:
+        sizes = {name: plan.sizes[name] for name in names if plan.sizes[name] >= 4}
+        half = {name: halved(size) for name, size in sizes.items()}
+        quarter = {name: max(2, size // 4) for name, size in sizes.items()}
+        if sizes:
             yield from (half, quarter) if kind in (Kind.SIDE, Kind.GRID) else (quarter, half)
 
 

@@ -95,8 +95,8 @@ def _findings(graph: Graph, node: NodeProto, slot: int, axes: Axes) -> Iterator[
         yield from _recurrent(graph, node, slot, axes)
     elif op in ("Add", "Sub", "Mul", "Div"):
         shape = graph.constant_shape(node.input[1 - slot]) or ()
-        for axis, size in zip(axes[::-1], shape[::-1], strict=False):
-            yield _Finding(axis, sizes=(size,) if size > 1 else ())
+        aligned = zip(axes[::-1], shape[::-1], strict=False)
+        yield from (_Finding(axis, sizes=(size,)) for axis, size in aligned if size > 1)
     elif slot > 0:
         return
     elif (op in CONVOLUTIONS or op in POOLS or op == "ConvTranspose") and len(axes) > 2:

@@ -5,6 +5,7 @@ accepts one size only.
 """
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from onnx import NodeProto
@@ -21,7 +22,7 @@ ELEMENTWISE = frozenset(
     | {"InstanceNormalization", "LayerNormalization", "Scaler", "Imputer"}
     | {"QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear"}
 )
-_PASSED_THROUGH = ELEMENTWISE | {"Flatten", "Reshape", "Transpose", "Concat"}
+_RESHAPES = ("Flatten", "Reshape", "Transpose")
 _MOST_EXTRA_TOKENS = 8  # class and register tokens have positions too
 
 
@@ -45,35 +46,51 @@ class _Grid:
 
 
 def fitting_sides(graph: Graph, first: NodeProto, axes: int) -> tuple[int, ...]:
-    """Likely lengths for each of the `axes` axes along which the node `first` slides."""
-    grid, flattened = _Grid(), False
-    node: NodeProto | None = first
-    while node is not None:
-        flattened |= node.op_type in ("Flatten", "Reshape", "Transpose")
+    """The length, if one is demanded, of each of the `axes` axes that `first` slides along."""
+    grid, reshaped_by = _Grid(), None
+    for node in _main_path(graph, first) if axes <= 2 else ():
         if node.op_type in CONVOLUTIONS or node.op_type in POOLS:
             grid.slide(graph, node)
-        elif flattened and (cells := _cells_expected(graph, node, grid.channels)) > 1:
-            side = math.floor(cells ** (1 / axes) + 1e-6)
-            if cells - side**axes > _MOST_EXTRA_TOKENS:
-                break
+        elif node.op_type in _RESHAPES:
+            reshaped_by = node
+        elif (
+            reshaped_by and grid.channels and (side := _side(graph, node, reshaped_by, grid, axes))
+        ):
             # The rounder size is the likelier, unless the windows overhang it.
             return (side * grid.stride + max(grid.margin, 0),)
-        elif node.op_type not in _PASSED_THROUGH:
+        elif node.op_type not in ELEMENTWISE and node.op_type != "Concat":
             break
-        node = _next(graph, node)
     return ()
 
 
-def _cells_expected(graph: Graph, node: NodeProto, channels: int) -> int:
+def _side(graph: Graph, node: NodeProto, reshaped_by: NodeProto, grid: _Grid, axes: int) -> int:
+    """The cells a side that the weights of `node` were made for, or 0."""
     shape = graph.constant_shape(operand(node, 1)) or ()
-    if len(shape) < 2 or not channels:
+    if len(shape) < 2:
         return 0
-    if node.op_type == "Add" and shape[-1] == channels:  # a position for each cell
-        return shape[-2]
-    if node.op_type in ("Gemm", "MatMul", "MatMulInteger"):
-        cells, left_over = divmod(shape[attribute(node, "transB", 0)], channels)
-        return 0 if left_over else cells
-    return 0
+    if node.op_type == "Add" and shape[-1] == grid.channels:  # a position for each cell
+        cells, spare = float(shape[-2]), _MOST_EXTRA_TOKENS
+    elif _is_dense_over_all(graph, node, reshaped_by):
+        cells, spare = shape[attribute(node, "transB", 0)] / grid.channels, 0
+    else:
+        return 0
+    side = math.isqrt(int(cells)) if axes == 2 else int(cells)
+    return side if side > 1 and cells - side**axes <= spare else 0
+
+
+def _is_dense_over_all(graph: Graph, node: NodeProto, reshaped_by: NodeProto) -> bool:
+    """Whether `node` takes the whole grid at once, and not a row or a cell at a time."""
+    if node.op_type not in ("MatMul", "MatMulInteger"):
+        return bool(node.op_type == "Gemm")
+    target = graph.constant_shape(operand(reshaped_by, 1))
+    return reshaped_by.op_type == "Flatten" or target == (2,)
+
+
+def _main_path(graph: Graph, first: NodeProto) -> Iterator[NodeProto]:
+    node: NodeProto | None = first
+    while node is not None:
+        yield node
+        node = _next(graph, node)
 
 
 def _next(graph: Graph, node: NodeProto) -> NodeProto | None:

@@ -32,10 +32,18 @@ def _limits(graph: Graph, node: NodeProto) -> Iterator[int]:
 def _sliced_size(graph: Graph, node: NodeProto) -> Iterator[int]:
     shape = graph.constant_shape(node.input[0])
     ends, axes = operand(node, 2), operand(node, 3)
-    if shape and ends and graph.constant(ends) is None:
+    if shape and ends and graph.constant(ends) is None and _holds_positions(graph, node, shape):
         for axis in (graph.integers(axes) or ()) if axes else (0,):
             if -len(shape) <= axis < len(shape):
                 yield shape[axis]
+
+
+def _holds_positions(graph: Graph, node: NodeProto, shape: tuple[int, ...]) -> bool:
+    """A plain vector does only if it counts up. Any other is a filter or a window."""
+    if len(shape) > 1:
+        return True
+    values = graph.integers(node.input[0])
+    return values is not None and values == tuple(range(len(values)))
 
 
 def _first_position(graph: Graph, value: str) -> int | None:

@@ -47,12 +47,11 @@ def _physical_cores() -> int:
         topology = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
         allowed = os.sched_getaffinity(0)
         return len({tuple(_words(_ROOT / topology.format(cpu))) or cpu for cpu in allowed})
-    else:
-        import psutil
+    import psutil
 
-        cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
-        affinity = getattr(psutil.Process(), "cpu_affinity", None)  # macOS has none
-        return min(cores, len(affinity())) if affinity else cores
+    cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
+    affinity = getattr(psutil.Process(), "cpu_affinity", None)  # macOS has none
+    return min(cores, len(affinity())) if affinity else cores
 
 
 def _cgroups(controller: str) -> Iterator[Path]:

@@ -1,0 +1,105 @@
+"""Descriptions of values and of the memory that they live in."""
+
+from __future__ import annotations
+
+import math
+import operator
+import sys
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+
+from ortkit._text import format_shape
+from ortkit.errors import TensorError
+from ortkit.memory.dtypes import DType, Element
+from ortkit.runtime import Place
+
+Shape: TypeAlias = tuple[int, ...]
+
+DLPACK_CPU = 1
+_MOST_DIMS = 32  # numpy 1's limit
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    """The shape and dtype of a value.
+
+    A dim is a size, a name, or None if nothing is known; `shape` is None if the rank is unknown.
+    Strings have dtype `object`. For a sequence or a map, `dtype` is that of its items, and
+    `key_dtype` is set for maps and for sequences of maps.
+    """
+
+    shape: tuple[int | str | None, ...] | None
+    dtype: DType
+    _: KW_ONLY
+    kind: Literal["tensor", "sequence", "map"] = "tensor"
+    optional: bool = False
+    key_dtype: DType | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "dtype", np.dtype(self.dtype))
+        if self.shape is not None:
+            object.__setattr__(self, "shape", tuple(self.shape))
+
+    def admits(self, shape: Sequence[int]) -> bool:
+        """Whether `shape` has this rank and these fixed dims."""
+        if self.shape is None:
+            return True
+        return len(shape) == len(self.shape) and all(
+            size == dim for size, dim in zip(shape, self.shape, strict=True) if isinstance(dim, int)
+        )
+
+    def __str__(self) -> str:
+        text = "string" if self.dtype.kind == "O" else self.dtype.name
+        if self.key_dtype is not None:
+            text = f"map from {'string' if self.key_dtype.kind == 'O' else 'int'} to {text}"
+        if self.kind == "sequence":
+            text = f"sequence of {text}"
+        elif self.kind == "tensor":
+            text = f"{text} {format_shape(self.shape)}"
+        return f"optional {text}" if self.optional else text
+
+
+@dataclass(frozen=True, kw_only=True)
+class MemoryInfo:
+    """One kind of memory on one device. Equal records mean that buffers can be shared."""
+
+    name: str
+    device_id: int = 0
+    vendor: str = ""
+    host_readable: bool = False
+    pinned: bool = False
+    device_type: Literal["cpu", "gpu", "npu"] = "gpu"
+    """With `vendor_id` and `device_id`, how the runtime identifies the device."""
+    vendor_id: int = 0
+    dlpack_type: int | None = None
+    """The DLDeviceType under which addresses may be exported, or None if they may not."""
+    allocator: Any = field(default=None, compare=False, repr=False)
+    """The OrtMemoryInfo to allocate from, for providers in a plugin library."""
+
+    @property
+    def place(self) -> Place:
+        if self.host_readable:
+            return Place()
+        return Place(self.device_type, self.vendor_id, self.device_id)
+
+
+HOST_MEMORY = MemoryInfo(name="Cpu", host_readable=True, device_type="cpu", dlpack_type=DLPACK_CPU)
+
+
+def checked_shape(shape: object, element: Element) -> Shape:
+    """A shape that a caller gave, as plain ints whose size in bytes cannot overflow."""
+    given: Any = (shape,) if isinstance(shape, int | np.integer) else shape
+    try:
+        dims = tuple(operator.index(dim) for dim in given)
+    except TypeError:
+        raise TensorError(f"A shape is a sequence of whole numbers, not {shape!r}.") from None
+    if any(dim < 0 for dim in dims):
+        raise TensorError(f"The shape {format_shape(dims)} has a negative dim. Give every size.")
+    if len(dims) > _MOST_DIMS:
+        raise TensorError(f"A shape has at most {_MOST_DIMS} dims, and this one has {len(dims)}.")
+    if math.prod(dim for dim in dims if dim) * element.itemsize > sys.maxsize:
+        raise TensorError(f"The shape {format_shape(dims)} overflows the address space.")
+    return dims

@@ -1,0 +1,58 @@
+"""Importing the runtime on first use, and reading its errors."""
+
+import functools
+import re
+from typing import Any
+
+from ortkit._text import printable
+from ortkit.errors import ProviderError
+
+CPU_RUNTIME_NAME = "CPUExecutionProvider"
+
+_OLDEST = (1, 24)
+_LONGEST_MESSAGE = 600
+_NOISE = (
+    r"\[ONNXRuntimeError\] : \d+ : \w+ : ",
+    r"\S+\.(?:cc|h|cpp):\d+ .*?\)(?: const)?(?: \[with .*?\])? (?=[A-Za-z\[(!])",  # C++ location
+    r"Error in execution: |Non-zero status code returned ",
+)
+
+
+@functools.cache
+def load() -> Any:
+    """The onnxruntime module, or a ProviderError that says how to get a working one."""
+    try:
+        import onnxruntime
+    except ImportError as error:
+        if isinstance(error, ModuleNotFoundError) and error.name == "onnxruntime":
+            raise ProviderError(
+                "ONNX Runtime is not installed. Run: pip install onnxruntime "
+                '(it is what the extra "ortkit[cpu]" installs)'
+            ) from None
+        raise _damaged(f"cannot be imported ({error})") from error
+    if not hasattr(onnxruntime, "InferenceSession"):
+        raise _damaged("is half removed, as happens when two of its wheels were installed")
+    if tuple(int(part) for part in onnxruntime.__version__.split(".")[:2]) < _OLDEST:
+        raise ProviderError(
+            f"ONNX Runtime {onnxruntime.__version__} is too old: ortkit needs 1.24 or later. "
+            "Run: pip install --upgrade onnxruntime"
+        )
+    return onnxruntime
+
+
+def explain(error: BaseException) -> str:
+    """The runtime's message on one line, without its status codes and C++ signatures."""
+    message = " ".join(str(error).split())
+    for noise in _NOISE:
+        message = re.sub(noise, "", message)
+    if len(message) > _LONGEST_MESSAGE:
+        half = _LONGEST_MESSAGE // 2
+        message = f"{message[:half]} ... {message[-half:]}"
+    return printable(message.rstrip(".")) or type(error).__name__
+
+
+def _damaged(how: str) -> ProviderError:
+    return ProviderError(
+        f"ONNX Runtime {how}. Uninstall every onnxruntime wheel, then install one, such as: "
+        "pip install --force-reinstall onnxruntime"
+    )

@@ -1,0 +1,75 @@
+"""Making and copying the runtime's own tensors."""
+
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+import numpy as np
+
+from ortkit.runtime.loader import load
+
+NativeValue: TypeAlias = Any
+"""An onnxruntime.OrtValue."""
+
+
+class Place(NamedTuple):
+    """A device as the runtime tells devices apart."""
+
+    kind: Literal["cpu", "gpu", "npu"] = "cpu"
+    vendor_id: int = 0
+    device_id: int = 0
+
+
+def over_array(array: np.ndarray[Any, Any], element_code: int) -> NativeValue:
+    """A value over the array's memory, which it keeps alive. The array must be C-contiguous."""
+    return load().OrtValue.ortvalue_from_numpy_with_onnx_type(array, element_code)
+
+
+def allocate(
+    shape: Sequence[int], element_code: int, place: Place, allocator: Any = None
+) -> NativeValue:
+    """A value in new memory, from an OrtMemoryInfo's `allocator` if there is one."""
+    runtime = load()
+    if allocator is not None:
+        return runtime.OrtValue.ortvalue_from_shape_and_type(
+            shape, element_code, memory_info=allocator
+        )
+    # The public call knows devices only by a few built-in names.
+    make = runtime.capi._pybind_state.OrtValue.ortvalue_from_shape_and_onnx_type
+    return runtime.OrtValue(make(shape, element_code, native_device(place)))
+
+
+def keep_alive(value: NativeValue, owner: object) -> None:
+    value.ortkit_owner = owner
+
+
+def is_value(candidate: object) -> bool:
+    return isinstance(candidate, load().OrtValue)
+
+
+def copy(source: NativeValue, target: NativeValue) -> None:
+    load().copy_tensors([source], [target])
+
+
+def native_device(place: Place) -> Any:
+    device = load().capi._pybind_state.OrtDevice
+    kind = getattr(device, place.kind)()
+    return device(kind, device.default_memory(), place.vendor_id, place.device_id)
+
+
+def to_vector(values: Sequence[NativeValue]) -> Any:
+    vector = load().capi._pybind_state.OrtValueVector()
+    for value in values:
+        vector.push_back(value._get_c_value())
+    return vector
+
+
+def from_vector(vector: Any) -> list[NativeValue]:
+    """Values that stay as they are, whatever later happens to `vector`."""
+    runtime = load()
+    # On 1.24 an element only points into its vector, which a binding goes on to overwrite.
+    values = []
+    for index in range(len(vector)):
+        kept = to_vector(())
+        kept.push_back(vector[index])
+        values.append(runtime.OrtValue(kept[0], kept))  # the second argument is only held
+    return values

@@ -15,9 +15,9 @@ if TYPE_CHECKING:
 
 ModelLike: TypeAlias = "str | os.PathLike[str] | bytes | onnx.ModelProto | ModelSource"
 
-_HUB_SCHEME = "hf://"
-_SUFFIXES = (".onnx", ".ort")
-_USUAL_PLACES = ("model.onnx", "onnx/model.onnx")
+HUB_SCHEME = "hf://"
+SUFFIXES = (".onnx", ".ort")
+USUAL_PLACES = ("model.onnx", "onnx/model.onnx")
 _HEAD_BYTES = 512
 
 
@@ -56,10 +56,10 @@ def locate(model: ModelLike) -> ModelSource:
         return model
     if isinstance(model, bytes | bytearray | memoryview):
         return ModelSource("<bytes>", data=bytes(model))
-    if isinstance(model, str) and model.startswith(_HUB_SCHEME):
+    if isinstance(model, str) and model.startswith(HUB_SCHEME):
         from ortkit.model.hub import download
 
-        return ModelSource(model, download(model.removeprefix(_HUB_SCHEME)))
+        return ModelSource(model, download(model))
     if isinstance(model, str | os.PathLike):
         path = _model_file(os.fspath(model))
         # Not resolved: external weights lie beside a link, not beside its target.
@@ -100,7 +100,7 @@ def _model_file(name: str) -> Path:
 
 
 def _model_in(folder: Path) -> Path:
-    for place in _USUAL_PLACES:
+    for place in USUAL_PLACES:
         if os.path.lexists(folder / place):
             return folder / place
     found = _models_under(folder, "*") or _models_under(folder, "*/*")
@@ -119,7 +119,7 @@ def _models_under(folder: Path, pattern: str) -> list[Path]:
     return sorted(
         path
         for path in folder.glob(pattern)
-        if path.suffix.lower() in _SUFFIXES and not path.name.startswith(".") and not path.is_dir()
+        if path.suffix.lower() in SUFFIXES and not path.name.startswith(".") and not path.is_dir()
     )
 
 

@@ -1,0 +1,111 @@
+"""Why a model will not load. The runtime says "Protobuf parsing failed" for most causes."""
+
+import re
+
+from ortkit import runtime
+from ortkit._text import format_names, printable
+from ortkit.errors import ModelError
+from ortkit.model.outline import MalformedError, TruncatedError, external_files, read_outline
+from ortkit.model.source import ModelSource
+
+_EXPORT = "Export the model to ONNX first."
+_IMPOSTORS = (
+    (
+        rb"version https://git-lfs",
+        "is a Git LFS pointer, not the model. Run `git lfs pull`, or download the file itself.",
+    ),
+    (
+        rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype|html|\?xml|head)",
+        "is an HTML or XML page, not a model. Download the raw file instead.",
+    ),
+    (rb"PK\x03\x04", f"is a zip archive, such as a PyTorch or Keras checkpoint. {_EXPORT}"),
+    (rb"\x1f\x8b", "is gzip-compressed. Unpack it first."),
+    (rb"\x80[\x02-\x05]", f"is a Python pickle. {_EXPORT}"),
+    (rb"\x89HDF", f"is an HDF5 file. {_EXPORT}"),
+    (rb"GGUF", f"is a GGUF file. {_EXPORT}"),
+    (rb"(?s).{4}TFL3", f"is a TensorFlow Lite file. {_EXPORT}"),
+    (rb'(?s).{4}\x00{4}\{"', f"is a safetensors file, which holds only weights. {_EXPORT}"),
+)
+_NOT_ONNX = "is not an ONNX model. Give the path of an .onnx or .ort file."
+_TRUNCATED = "is truncated. Download or copy it again."
+
+
+def diagnose(source: ModelSource, error: Exception) -> ModelError | None:
+    """The fault in the model itself that explains why loading it failed, if there is one."""
+    cause = _file_fault(source) or _runtime_complaint(source, error)
+    return ModelError(f"{printable(source.label)} {cause}") if cause else None
+
+
+def _file_fault(source: ModelSource) -> str | None:
+    head = source.head()
+    if not head:
+        return "is empty. Download or export it again."
+    if source.is_ort_format:
+        return None
+    for signature, cause in _IMPOSTORS:
+        if re.match(signature, head):
+            return cause
+    starts_like_onnx = head[0] == 0x08  # the tag of ir_version
+    try:
+        outline = read_outline(source)
+        if not (outline.has_graph and outline.opsets):
+            return _TRUNCATED if starts_like_onnx else _NOT_ONNX
+        return _missing_weights(source)
+    except TruncatedError:
+        return _TRUNCATED if starts_like_onnx else _NOT_ONNX
+    except MalformedError:
+        return "is damaged. Download or export it again." if starts_like_onnx else _NOT_ONNX
+
+
+def _missing_weights(source: ModelSource) -> str | None:
+    files = external_files(source)
+    if source.path is None:
+        if not files:
+            return None
+        return f"keeps its weights in {format_names(files)}. Pass the model's path, not its bytes."
+    folder = source.path.parent
+    if missing := [name for name in files if not (folder / name).is_file()]:
+        return (
+            f"keeps its weights in external data that is missing: {format_names(missing)}. "
+            f"Put it in {printable(str(folder))}."
+        )
+    for name in files:
+        if cause := _pointer_in_place_of(ModelSource(name, folder / name)):
+            return f"keeps its weights in {name!r}, which {cause}"
+    return None
+
+
+def _pointer_in_place_of(weights: ModelSource) -> str | None:
+    signature, cause = _IMPOSTORS[0]
+    return cause if weights.head().startswith(signature) else None
+
+
+def _runtime_complaint(source: ModelSource, error: Exception) -> str | None:
+    message = " ".join(str(error).split())
+    version = runtime.load().__version__
+    upgrade = "Upgrade ONNX Runtime, or"
+    if found := re.search(r"IR version: (\d+), max supported IR version: (\d+)", message):
+        opset = read_outline(source).opsets.get("ai.onnx")
+        return (
+            f"has IR version {found[1]} (opset {opset}), and ONNX Runtime {version} reads up to "
+            f"IR version {found[2]}. {upgrade} export with an older opset and "
+            f"ir_version={found[2]}."
+        )
+    if found := re.search(r"Opset (\d+) is under .* domain (\S+) is till opset (\d+)", message):
+        return (
+            f"uses opset {found[1]} of {printable(found[2])}, and ONNX Runtime {version} runs up "
+            f"to {found[3]}. {upgrade} export with opset {found[3]} or lower."
+        )
+    if found := re.search(r"(\S+?)(\(-?\d+\))? is not a registered function/op", message):
+        return (
+            f"uses the operator {printable(found[1])}, which ONNX Runtime does not have. "
+            "Give the library that defines it in op_libraries."
+        )
+    if re.search(r"(?i)external (data|initializer)", message):
+        return (
+            f"has external data that cannot be used: {runtime.explain(error)}. "
+            "Put whole copies of its weight files beside it."
+        )
+    if type(error).__name__ in ("InvalidProtobuf", "InvalidGraph") or "Load model" in message:
+        return f"is not a valid model: {runtime.explain(error)}. Export it again."
+    return None

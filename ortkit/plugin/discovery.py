@@ -1,0 +1,99 @@
+"""Finding provider plugins, and loading each only when it is wanted."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections.abc import Callable, Mapping
+from importlib.metadata import EntryPoint, entry_points
+from typing import NamedTuple
+
+from ortkit.errors import OrtkitError, ProviderError
+from ortkit.plugin.hooks import describe
+from ortkit.plugin.provider import Provider
+
+ENTRY_POINT_GROUP = "ortkit.providers"
+
+
+class _Candidate(NamedTuple):
+    load: Callable[[], object]
+    origin: Callable[[], str]  # lazy, as reading a distribution's metadata is slow
+
+
+class Registry:
+    """The providers of one engine. A broken plugin is set aside, and harms no other."""
+
+    def __init__(self, in_process: Mapping[str, object]) -> None:
+        self._in_process = dict(in_process)
+        self._loaded: dict[str, Provider | str] = {}
+        self._lock = threading.RLock()
+
+    @functools.cached_property
+    def _candidates(self) -> dict[str, list[_Candidate]]:
+        candidates: dict[str, list[_Candidate]] = {}
+        for entry in entry_points(group=ENTRY_POINT_GROUP):
+            candidate = _Candidate(entry.load, functools.partial(_distribution, entry))
+            candidates.setdefault(entry.name.lower(), []).append(candidate)
+        for name, plugin in self._in_process.items():
+            candidate = _Candidate(_constant(plugin), lambda: "Engine(providers=...)")
+            candidates.setdefault(name.lower(), []).append(candidate)
+        return candidates
+
+    def names(self) -> list[str]:
+        return sorted(self._candidates)
+
+    def origin(self, name: str) -> str:
+        return " and ".join(candidate.origin() for candidate in self._candidates[name])
+
+    def get(self, name: str) -> Provider:
+        """The provider registered under `name`, or a ProviderError with why it was set aside."""
+        with self._lock:
+            if name not in self._loaded:
+                self._loaded[name] = self._load(name)
+        loaded = self._loaded[name]
+        if isinstance(loaded, str):
+            raise ProviderError(loaded)
+        return loaded
+
+    def ranked(self) -> tuple[list[Provider], dict[str, str]]:
+        """Every working provider, highest priority first; and why the others were set aside."""
+        providers, set_aside = [], {}
+        for name in self.names():
+            try:
+                providers.append(self.get(name))
+            except ProviderError as error:
+                set_aside[name] = str(error)
+        return sorted(providers, key=lambda provider: -provider.info.priority), set_aside
+
+    def resolve(self, name: str) -> str | None:
+        """The registered name for a lower-case name, which may be the runtime's own."""
+        if name in self._candidates:
+            return name
+        for provider in self.ranked()[0]:
+            runtime_name = provider.info.runtime_name.lower()
+            short = runtime_name.removesuffix("executionprovider")
+            if name in (runtime_name, short, provider.info.name.lower()):
+                return provider.name
+        return None
+
+    def _load(self, name: str) -> Provider | str:
+        candidate, *rivals = self._candidates[name]
+        if rivals:
+            return (
+                f"Two plugins are named {name!r}: from {self.origin(name)}. Remove or rename one."
+            )
+        try:
+            return Provider(name, candidate.load())
+        except OrtkitError as error:
+            reason = str(error)
+        except (Exception, SystemExit) as error:
+            reason = f"Loading it raised {describe(error)}."
+        return f"The plugin {name!r} from {candidate.origin()} was set aside. {reason}"
+
+
+def _constant(plugin: object) -> Callable[[], object]:
+    return lambda: plugin
+
+
+def _distribution(entry: EntryPoint) -> str:
+    return f"{entry.dist.name} {entry.dist.version}" if entry.dist else entry.value

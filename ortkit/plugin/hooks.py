@@ -1,0 +1,94 @@
+"""One plugin's hooks: checked when it is registered, and fenced when they are called."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import pluggy
+
+from ortkit._text import printable, suggest
+from ortkit.errors import OrtkitError, ProviderError
+from ortkit.plugin import hookspecs
+
+_PREFIX = f"{hookspecs.PROJECT}_"
+_HOOK_NAMES = [name for name in vars(hookspecs) if name.startswith(_PREFIX)]
+
+
+class Hooks:
+    """Each plugin has a PluginManager to itself, so no other can answer or break its calls."""
+
+    def __init__(self, name: str, plugin: object) -> None:
+        self._name = name
+        manager = pluggy.PluginManager(hookspecs.PROJECT)
+        manager.add_hookspecs(hookspecs)
+        if inspect.isclass(plugin):
+            raise ProviderError("It is a class. Register a module or an instance.")
+        try:
+            manager.register(plugin, name)
+        except pluggy.PluginValidationError as error:
+            raise ProviderError(" ".join(str(error).split())) from error
+        self._callers: dict[str, Callable[..., Any]] = {}
+        self._functions: dict[str, Callable[..., Any]] = {}
+        for caller in manager.get_hookcallers(plugin) or ():
+            if not caller.has_spec() and all(i.optionalhook for i in caller.get_hookimpls()):
+                continue
+            implementation = _only_implementation(caller)
+            self._callers[caller.name] = caller
+            self._functions[caller.name] = _direct(implementation)
+        for hook in _HOOK_NAMES:
+            if hook not in self._callers and callable(getattr(plugin, hook, None)):
+                raise ProviderError(f"Its {hook} is not marked. Decorate it with @hookimpl.")
+
+    def __contains__(self, hook: str) -> bool:
+        return hook in self._callers
+
+    def prebound(self) -> Hooks:
+        """The same hooks, called without pluggy, whose dispatch is too slow for every run."""
+        twin = copy.copy(self)
+        twin._callers = self._functions
+        return twin
+
+    def call(self, hook: str, **arguments: object) -> Any:
+        """The hook's result, or None if the plugin does not implement it."""
+        caller = self._callers.get(hook)
+        if caller is None:
+            return None
+        try:
+            return caller(**arguments)
+        except OrtkitError:
+            raise
+        except (Exception, SystemExit) as error:
+            raise self.fault(hook, f"raised {describe(error)}") from error
+
+    def fault(self, hook: str, what: str) -> ProviderError:
+        return ProviderError(f"The hook {hook} of provider {self._name!r} {what}.")
+
+
+def describe(error: BaseException) -> str:
+    return printable(f"{type(error).__name__}: {error}".rstrip(". "))
+
+
+def _only_implementation(caller: pluggy.HookCaller) -> pluggy.HookImpl:
+    hook = caller.name
+    if not caller.has_spec():
+        raise ProviderError(f"There is no hook {hook!r}. {suggest(hook, _HOOK_NAMES)}")
+    implementation, *others = caller.get_hookimpls()
+    if others or implementation.wrapper or implementation.hookwrapper:
+        raise ProviderError(f"Its {hook} must be one plain function, not a wrapper or several.")
+    for argument in inspect.signature(implementation.function).parameters.values():
+        # pluggy passes only plain positional arguments, and silently leaves out the rest.
+        plain = argument.kind in (argument.POSITIONAL_ONLY, argument.POSITIONAL_OR_KEYWORD)
+        if not plain or argument.default is not argument.empty:
+            raise ProviderError(
+                f"The argument {argument.name!r} of its {hook} would never be passed. "
+                "Make it a plain argument: no default, and not keyword-only."
+            )
+    return implementation
+
+
+def _direct(implementation: pluggy.HookImpl) -> Callable[..., Any]:
+    function, names = implementation.function, implementation.argnames
+    return lambda **arguments: function(*[arguments[name] for name in names])

@@ -1,0 +1,239 @@
+"""Provider: one typed method for each hook, with its default and a check of its result."""
+
+from __future__ import annotations
+
+import copy as copying
+import dataclasses
+import os
+import threading
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, TypeVar
+
+import numpy as np
+
+from ortkit import runtime
+from ortkit.errors import ProviderError, TensorError
+from ortkit.memory import capsule, dlpack, pointer
+from ortkit.memory.buffer import Buffer
+from ortkit.memory.dtypes import Array
+from ortkit.memory.spec import HOST_MEMORY, MemoryInfo, TensorSpec
+from ortkit.options import Options
+from ortkit.plugin.hooks import Hooks
+from ortkit.plugin.records import API_VERSION, DeviceInfo, ProviderInfo, SessionConfig, Unavailable
+
+_Record = TypeVar("_Record")
+
+# By runtime name and not by engine: it is the native library that cannot be entered twice.
+_process_locks: dict[str, AbstractContextManager[Any]] = {}
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_process_locks.clear)
+
+
+class Provider:
+    """A plugin as the rest of the core sees it."""
+
+    def __init__(self, name: str, plugin: object) -> None:
+        self.name = name
+        self._hooks = Hooks(name, plugin)
+        self.info = self._checked_info()
+        self._memory: dict[tuple[int, bool], MemoryInfo] = {}
+        self._probed: tuple[DeviceInfo, ...] | Unavailable | None = None
+        self._lock: AbstractContextManager[Any] = nullcontext()
+        if self.info.concurrency == "process":
+            self._lock = _process_locks.setdefault(self.info.runtime_name, threading.RLock())
+
+    def prebound(self) -> Provider:
+        """This provider for use in every run, where it makes no pluggy call."""
+        twin = copying.copy(self)
+        twin._hooks = self._hooks.prebound()
+        return twin
+
+    def session_lock(self) -> AbstractContextManager[Any] | None:
+        """What the runs of one new session must hold, if anything."""
+        if self.info.concurrency == "shared":
+            return None
+        return self._lock if self.info.concurrency == "process" else threading.RLock()
+
+    def probe(self) -> tuple[DeviceInfo, ...] | Unavailable:
+        if self._probed is None:
+            with self._lock:
+                self._probed = self._probe()
+        return self._probed
+
+    def memory_info(self, device_id: int, pinned: bool = False) -> MemoryInfo:
+        if (device_id, pinned) not in self._memory:
+            memory = self._ask("ortkit_memory_info", MemoryInfo, device_id=device_id, pinned=pinned)
+            if pinned and not (memory and memory.pinned):
+                raise TensorError(f"Provider {self.name!r} has no pinned memory. Leave pinned off.")
+            self._memory[device_id, pinned] = memory or HOST_MEMORY
+        return self._memory[device_id, pinned]
+
+    def session_config(self, device_id: int, options: Options) -> SessionConfig:
+        config = self._ask(
+            "ortkit_session_config", SessionConfig, device_id=device_id, options=options
+        )
+        if config is None:
+            chosen = {"device_id": device_id} if device_id else {}
+            config = SessionConfig.from_options(
+                options, provider_options={**chosen, **options.provider_options}
+            )
+        return config
+
+    def attach(self, session_options: object, device_id: int, config: SessionConfig) -> bool:
+        """Whether the plugin added itself. If not, the runtime is to be asked for it by name."""
+        self._hooks.call(
+            "ortkit_attach", session_options=session_options, device_id=device_id, config=config
+        )
+        return "ortkit_attach" in self._hooks
+
+    def binding_config(self, device_id: int, options: Options) -> Mapping[str, str]:
+        entries = self._ask("ortkit_binding_config", dict, device_id=device_id, options=options)
+        return entries or {}
+
+    def allocate(self, device_id: int, spec: TensorSpec, pinned: bool = False) -> Buffer:
+        memory = self.memory_info(device_id, pinned)
+        with self._lock:
+            buffer = self._buffer(
+                "ortkit_allocate", memory, spec, device_id=device_id, spec=spec, pinned=pinned
+            )
+            return buffer or Buffer.allocate(spec, memory)
+
+    def import_host(self, device_id: int, array: Array) -> Buffer:
+        memory = self.memory_info(device_id)
+        buffer = self._buffer("ortkit_import_host", memory, array, device_id=device_id, array=array)
+        if buffer is not None:
+            return buffer
+        if memory.host_readable:
+            return Buffer.from_array(array, memory)
+        return self.duplicate(device_id, Buffer.from_array(array))
+
+    def import_dlpack(
+        self, device_id: int, source: object, copy: bool | None, stream: int | None = None
+    ) -> Buffer:
+        memory = self.memory_info(device_id)
+        arguments = {"device_id": device_id, "source": source, "copy": copy, "stream": stream}
+        buffer = self._buffer("ortkit_import_dlpack", memory, None, **arguments)
+        if buffer is not None:
+            return buffer
+        if memory.host_readable:
+            return dlpack.import_host(source, copy, memory)
+        if dlpack.is_on_host(source):
+            dlpack.refuse_copy(copy, "it is on the host, and would be uploaded")
+        return self.duplicate(device_id, dlpack.import_host(source))
+
+    def import_pointer(
+        self, device_id: int, address: int, spec: TensorSpec, owner: object, kind: str | None
+    ) -> Buffer:
+        memory = self.memory_info(device_id)
+        arguments = {"address": address, "spec": spec, "owner": owner, "kind": kind}
+        buffer = self._buffer(
+            "ortkit_import_pointer", memory, spec, device_id=device_id, **arguments
+        )
+        if buffer is not None:
+            return buffer
+        if kind is not None:
+            raise TensorError(f"Provider {self.name!r} has no pointers of kind {kind!r}.")
+        if not memory.host_readable:
+            raise TensorError(f"Provider {self.name!r} cannot import pointers. Use from_host.")
+        return pointer.import_host(address, spec, owner, memory)
+
+    def export_host(self, buffer: Buffer, out: Array) -> None:
+        if "ortkit_export_host" not in self._hooks:
+            self.copy(buffer, Buffer.from_array(out))
+            return
+        with self._lock:
+            self._hooks.call("ortkit_export_host", buffer=buffer, out=out)
+
+    def export_dlpack(self, buffer: Buffer, stream: int | None, versioned: bool) -> object:
+        hook = "ortkit_export_dlpack"
+        exported = self._hooks.call(hook, buffer=buffer, stream=stream, versioned=versioned)
+        if exported is None:
+            self.synchronize(buffer.memory.device_id)
+            return capsule.to_capsule(buffer, versioned)
+        if not capsule.is_capsule(exported):
+            raise self._hooks.fault(hook, f"returned {type(exported).__name__}, not a capsule")
+        return exported
+
+    def copy(self, source: Buffer, target: Buffer, stream: int | None = None) -> None:
+        assert (source.shape, source.element) == (target.shape, target.element)
+        if source.storage is not None and target.storage is not None:
+            np.copyto(target.storage, source.storage)
+        elif source.nbytes:
+            with self._lock:
+                self._copy_on_device(source, target, stream)
+
+    def duplicate(self, device_id: int, source: Buffer, stream: int | None = None) -> Buffer:
+        """A copy of `source` in new memory on the device."""
+        target = self.allocate(device_id, source.spec)
+        self.copy(source, target, stream)
+        return target
+
+    def synchronize(self, device_id: int, stream: int | None = None) -> None:
+        with self._lock:
+            self._hooks.call("ortkit_synchronize", device_id=device_id, stream=stream)
+
+    def _copy_on_device(self, source: Buffer, target: Buffer, stream: int | None) -> None:
+        if "ortkit_copy" in self._hooks:
+            self._hooks.call("ortkit_copy", source=source, target=target, stream=stream)
+            return
+        try:
+            runtime.values.copy(source.value, target.value)
+        except Exception as error:
+            raise TensorError(
+                f"Cannot copy from {source.memory.name} to {target.memory.name} memory: "
+                f"{runtime.explain(error)}."
+            ) from error
+
+    def _checked_info(self) -> ProviderInfo:
+        info = self._ask("ortkit_provider_info", ProviderInfo)
+        if info is None:
+            raise ProviderError("It lacks the required hook ortkit_provider_info.")
+        if not isinstance(info.api_version, int) or info.api_version > API_VERSION:
+            raise ProviderError(
+                f"It needs api_version {info.api_version}, and this ortkit has {API_VERSION}. "
+                "Upgrade ortkit."
+            )
+        if info.concurrency not in ("shared", "session", "process"):
+            raise ProviderError("Its concurrency must be 'shared', 'session' or 'process'.")
+        if not (isinstance(info.priority, int) and isinstance(info.runtime_name, str)):
+            raise ProviderError("Its priority must be an int, and its runtime_name a str.")
+        return info
+
+    def _probe(self) -> tuple[DeviceInfo, ...] | Unavailable:
+        built_in = runtime.load().get_available_providers()
+        found = self._hooks.call("ortkit_probe")
+        if found is None and self.info.runtime_name in built_in:
+            return (DeviceInfo(name=self.name),)
+        if found is None:
+            found = Unavailable(f"The installed ONNX Runtime has no {self.info.runtime_name}")
+        if isinstance(found, Unavailable):
+            return dataclasses.replace(found, fix=found.fix or self.info.install_hint)
+        if not (isinstance(found, Sequence) and all(isinstance(d, DeviceInfo) for d in found)):
+            raise self._hooks.fault("ortkit_probe", "must return DeviceInfos or an Unavailable")
+        return tuple(found) or Unavailable("It found no device", self.info.install_hint)
+
+    def _ask(self, hook: str, record: type[_Record], /, **arguments: object) -> _Record | None:
+        result = self._hooks.call(hook, **arguments)
+        if result is None or isinstance(result, record):
+            return result
+        raise self._hooks.fault(hook, f"returned {type(result).__name__}, not {record.__name__}")
+
+    def _buffer(
+        self,
+        hook: str,
+        memory: MemoryInfo,
+        like: TensorSpec | Array | None,
+        /,
+        **arguments: object,
+    ) -> Buffer | None:
+        """A hook's buffer, which must lie in `memory` and have the shape and dtype of `like`."""
+        with self._lock:
+            buffer = self._ask(hook, Buffer, **arguments)
+        if buffer is None:
+            return None
+        if buffer.memory != memory:
+            raise self._hooks.fault(hook, f"returned {buffer!r}, not one in {memory.name}")
+        if like is not None and (buffer.shape, buffer.dtype) != (like.shape, like.dtype):
+            raise self._hooks.fault(hook, f"returned {buffer!r}, not {like.dtype} {like.shape}")
+        return buffer

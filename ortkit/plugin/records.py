@@ -1,0 +1,100 @@
+"""The records that hooks return."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from ortkit.options import Options
+
+API_VERSION = 1
+
+# Options that mean something only where a provider does the work.
+_NEED_SUPPORT = {
+    "arena_limit": "it has no arena whose size can be limited",
+    "arena_extend": "it has no arena whose growth can be set",
+    "pinned": "it has no pinned memory",
+    "capture_graph": "it cannot capture graphs",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProviderInfo:
+    """What a provider is. Returning it must be quick, and must not touch a device."""
+
+    name: str
+    runtime_name: str
+    """The runtime's name for it, such as "XnnpackExecutionProvider"."""
+    api_version: int
+    priority: int = 0
+    """`provider="auto"` tries the highest first. The CPU has 10, so a plugin must opt in."""
+    concurrency: Literal["shared", "session", "process"] = "shared"
+    """Runs may overlap freely; or not within a session; or not at all, nor with copies."""
+    install_hint: str = ""
+    option_keys: Collection[str] | None = None
+    """The keys allowed in `Options.provider_options`. None passes any key through."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeviceInfo:
+    device_id: int = 0
+    name: str = ""
+    software: bool = False
+    """A GPU emulated on the CPU, which `provider="auto"` passes over."""
+
+
+@dataclass(frozen=True)
+class Unavailable:
+    """Why a provider has no device here, and what would give it one."""
+
+    reason: str
+    fix: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.reason.rstrip('.')}. {self.fix}".strip()
+
+
+@dataclass(frozen=True, kw_only=True)
+class SessionConfig:
+    """Options as the runtime's settings. Start from `from_options`."""
+
+    intra_threads: int
+    inter_threads: int
+    spin: bool | None = None
+    mem_arena: bool = True
+    mem_pattern: bool = True
+    device_arena: bool = False
+    """Whether the device has an arena that `Session.shrink_memory` should shrink."""
+    provider_options: Mapping[str, object] = field(default_factory=dict)
+    entries: Mapping[str, str] = field(default_factory=dict)
+    """For SessionOptions.add_session_config_entry."""
+    stream: int | None = None
+    """The stream that the session computes on, which its hooks then receive."""
+    unapplied: Mapping[str, str] = field(default_factory=dict)
+    """Fields of Options that the caller set and the provider cannot honour, each with why."""
+
+    @classmethod
+    def from_options(
+        cls, options: Options, *, honours: Collection[str] = (), **changes: Any
+    ) -> SessionConfig:
+        """The generic mapping, with `changes` on top.
+
+        Of `arena_limit`, `arena_extend`, `pinned` and `capture_graph`, those that are set and not
+        in `honours` are marked as unapplied.
+        """
+        unapplied = {
+            name: reason
+            for name, reason in _NEED_SUPPORT.items()
+            if getattr(options, name) and name not in honours
+        }
+        settings: dict[str, Any] = {
+            "intra_threads": options.intra_threads or 1,
+            "inter_threads": options.inter_threads or 1,
+            "spin": options.spin,
+            "mem_arena": options.mem_arena,
+            "provider_options": dict(options.provider_options),
+            **changes,
+            "unapplied": {**unapplied, **changes.get("unapplied", {})},
+        }
+        return cls(**settings)

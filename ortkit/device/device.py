@@ -1,0 +1,111 @@
+"""Device: the ways to get memory on one device of one provider."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from ortkit._text import format_shape
+from ortkit.device.tensor import Tensor
+from ortkit.errors import TensorError
+from ortkit.memory import dlpack, host, pointer
+from ortkit.memory.dtypes import STRING, Element, element_of
+from ortkit.memory.spec import MemoryInfo, TensorSpec, checked_shape
+from ortkit.plugin.provider import Provider
+from ortkit.plugin.records import DeviceInfo
+
+
+class Device:
+    """One device of one provider. Get it from `Engine.device` or `Session.device`."""
+
+    def __init__(self, provider: Provider, info: DeviceInfo) -> None:
+        self._provider = provider
+        self._id = info.device_id
+        self.info = info
+        self.memory_info: MemoryInfo = provider.memory_info(info.device_id)
+
+    @property
+    def name(self) -> str:
+        """What selects this device, such as "cpu", or "name:1" for a provider's second."""
+        return f"{self._provider.name}:{self._id}" if self._id else self._provider.name
+
+    def from_host(self, array: ArrayLike, shape: Sequence[int] | None = None) -> Tensor:
+        """Borrow a host array if the device can use it as it is, and otherwise copy it."""
+        data = host.normalized(host.as_array(array))
+        element = self._holdable(element_of(data.dtype))
+        if shape is not None:
+            dims = checked_shape(shape, element)
+            if math.prod(dims) != data.size:
+                raise TensorError(
+                    f"The shape {format_shape(dims)} has {math.prod(dims)} elements, and the "
+                    f"array has {data.size}."
+                )
+            data = data.reshape(dims)
+        return Tensor(self, self._provider.import_host(self._id, data))
+
+    def from_dlpack(self, source: object, copy: bool | None = None) -> Tensor:
+        """Import a DLPack producer or capsule.
+
+        `copy=None` copies only where it must, True always, and False never, raising instead.
+        """
+        if not isinstance(source, Tensor):
+            return Tensor(self, self._provider.import_dlpack(self._id, source, copy))
+        if source._open_buffer().memory != self.memory_info:
+            dlpack.refuse_copy(copy, f"it is on {source.device.name}")
+        elif not copy:
+            return source.to(self)
+        duplicate = self.empty(source.shape, source.dtype)
+        duplicate.copy_from(source)
+        return duplicate
+
+    def from_pointer(
+        self,
+        address: int,
+        shape: Sequence[int],
+        dtype: DTypeLike,
+        owner: object = None,
+        nbytes: int | None = None,
+        *,
+        kind: str | None = None,
+    ) -> Tensor:
+        """Borrow dense, C-ordered memory. `owner` lives as long as the last view or export.
+
+        `nbytes` is how much memory lies at `address`, to check the shape against. `kind` selects
+        among a provider's sorts of handle.
+        """
+        element = element_of(dtype)
+        dims = checked_shape(shape, element)
+        checked = pointer.checked_address(address, dims, element, nbytes)
+        if element.in_numpy and not np.dtype(dtype).isnative:
+            raise TensorError("A pointer's data must be in native byte order. Use from_host.")
+        spec = TensorSpec(dims, element.dtype)
+        return Tensor(self, self._provider.import_pointer(self._id, checked, spec, owner, kind))
+
+    def empty(self, shape: Sequence[int], dtype: DTypeLike, pinned: bool = False) -> Tensor:
+        """Allocate without initialising: on the device, or in its page-locked host memory."""
+        element = self._holdable(element_of(dtype))
+        spec = TensorSpec(checked_shape(shape, element), element.dtype)
+        return Tensor(self, self._provider.allocate(self._id, spec, pinned))
+
+    def synchronize(self) -> None:
+        """Wait for the work queued on the device."""
+        self._provider.synchronize(self._id)
+
+    def _holdable(self, element: Element) -> Element:
+        if element is STRING and not self.memory_info.host_readable:
+            raise TensorError(f"Strings cannot live on {self.name}. Feed them as numpy arrays.")
+        return element
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Device):
+            return NotImplemented
+        return (self.name, self.memory_info) == (other.name, other.memory_info)
+
+    def __hash__(self) -> int:
+        return hash(self.name)
+
+    def __repr__(self) -> str:
+        return f"<ortkit.Device {self.name}>"

@@ -1,0 +1,94 @@
+"""From `provider="auto"`, a name or a list to the device that will be used."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
+
+from ortkit import runtime
+from ortkit._text import suggest
+from ortkit.device.device import Device
+from ortkit.errors import ProviderError
+from ortkit.plugin.discovery import Registry
+from ortkit.plugin.records import Unavailable
+
+_Result = TypeVar("_Result")
+
+AUTO = "auto"
+_TYPO_SIMILARITY = 0.75
+
+
+class DeviceSelector:
+    def __init__(self, registry: Registry) -> None:
+        self._registry = registry
+        self._devices: dict[tuple[str, int], Device] = {}
+
+    def first_that_works(
+        self, wanted: str | Sequence[str], use: Callable[[Device, dict[str, str]], _Result]
+    ) -> _Result:
+        """Call `use` with each device in turn, and with why those before it were passed over.
+
+        A single name has no fallback: its ProviderError is raised as it is.
+        """
+        runtime.load()
+        if isinstance(wanted, str) and is_named(wanted):
+            return use(self.named(wanted), {})
+        passed_over: dict[str, str] = {}
+        for name, hardware_only in self._candidates(wanted, passed_over):
+            try:
+                return use(self.named(name, hardware_only), passed_over)
+            except ProviderError as error:
+                passed_over[name] = str(error)
+        reasons = "".join(f"\n  {name}: {reason}" for name, reason in passed_over.items())
+        raise ProviderError(f"No provider can run.{reasons or ' None is installed.'}")
+
+    def named(self, text: str, hardware_only: bool = False) -> Device:
+        """The device for "name" or "name:id"."""
+        name, colon, number = text.partition(":")
+        registered = self._registry.resolve(name)
+        if registered is None:
+            advice = suggest(name, self._registry.names())
+            raise ProviderError(f"There is no provider {name!r}. {advice}")
+        if colon and not (number.isascii() and number.isdigit()):
+            raise ProviderError(f"{text!r} must end in a device number, as in '{name}:0'.")
+        provider = self._registry.get(registered)
+        devices = provider.probe()
+        if isinstance(devices, Unavailable):
+            raise ProviderError(f"Provider {registered!r} cannot run. {devices}")
+        matching = [info for info in devices if not colon or info.device_id == int(number)]
+        if not matching:
+            ids = ", ".join(str(info.device_id) for info in devices)
+            raise ProviderError(f"Provider {registered!r} has no device {number}. It has {ids}.")
+        info = min(matching, key=lambda info: info.software)
+        if hardware_only and info.software:
+            raise ProviderError(f"Provider {registered!r} has only a software adapter.")
+        key = registered, info.device_id
+        return self._devices.get(key) or self._devices.setdefault(key, Device(provider, info))
+
+    def _candidates(
+        self, wanted: str | Sequence[str], passed_over: dict[str, str]
+    ) -> Iterator[tuple[str, bool]]:
+        names = [wanted] if isinstance(wanted, str) else wanted
+        for name in names:
+            self._refuse_typo(name)
+        for name in names:
+            if name == AUTO:
+                providers, set_aside = self._registry.ranked()
+                passed_over.update(set_aside)
+                yield from ((provider.name, True) for provider in providers)
+            else:
+                yield name, False
+
+    def _refuse_typo(self, text: str) -> None:
+        """A list may name a plugin that is not installed, but a near miss is surely a slip."""
+        name = text.partition(":")[0]
+        if name != AUTO and self._registry.resolve(name) is None:
+            import difflib
+
+            if difflib.get_close_matches(name, self._registry.names(), 1, _TYPO_SIMILARITY):
+                self.named(name)
+
+
+def is_named(wanted: str | Sequence[str]) -> bool:
+    """Whether the caller asked for one provider and no other."""
+    return isinstance(wanted, str) and wanted != AUTO

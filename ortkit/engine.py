@@ -1,0 +1,149 @@
+"""Engine: composes providers into devices, sessions and pools."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from typing import Any, TypeVar
+
+from ortkit._closing import Closeable
+from ortkit._machine import usable_cores
+from ortkit.device import Device
+from ortkit.device.selection import AUTO, DeviceSelector, is_named
+from ortkit.errors import OptionsError
+from ortkit.model.source import ModelLike, ModelSource, locate
+from ortkit.options import MOST_THREADS, Options
+from ortkit.plugin.discovery import Registry
+from ortkit.serving import Pool
+from ortkit.session import Session, loading
+
+_Child = TypeVar("_Child", bound=Closeable)
+
+
+class Engine(Closeable):
+    """The installed provider plugins, and the sessions and pools made with them.
+
+    `providers` adds plugins that have no entry point. Closing an engine closes what it made;
+    dropping it does not.
+    """
+
+    def __init__(self, providers: Mapping[str, object] | None = None) -> None:
+        if not isinstance(providers, Mapping | None):
+            raise OptionsError(
+                "providers maps names to plugins. To choose one, pass provider= to session()."
+            )
+        self._registry = Registry(providers or {})
+        self._selector = DeviceSelector(self._registry)
+        self._children: weakref.WeakSet[Closeable] = weakref.WeakSet()
+        self._lock = threading.RLock()
+        self._closed = False
+
+    def device(self, provider: str | Sequence[str] = AUTO) -> Device:
+        """The device that `provider` selects, written as in Options."""
+        self._check_open()
+        wanted = Options(provider=provider).provider
+        return self._selector.first_that_works(wanted, lambda device, _: device)
+
+    def session(
+        self, model: ModelLike, options: Options | None = None, **overrides: Any
+    ) -> Session:
+        """Load a model: a file, a folder, bytes, an onnx.ModelProto or hf://org/repo/path."""
+        options = self._options(options, overrides).replace(pool_size=1, devices=None)
+        return self._adopt(self._open(locate(model), options, options.provider, workers=1))
+
+    def pool(self, model: ModelLike, options: Options | None = None, **overrides: Any) -> Pool:
+        """Load a model for `pool_size` workers, spread over `devices` if those are given."""
+        options = self._options(options, overrides)
+        source = locate(model)
+        places: Sequence[str | Sequence[str]] = options.devices or [options.provider]
+        options = options.replace(pool_size=max(options.pool_size, len(places)))
+        with ExitStack() as undo:
+            sessions: list[Session] = []
+            for index, wanted in enumerate(places):
+                workers = len(range(index, options.pool_size, len(places)))
+                first = undo.enter_context(self._open(source, options, wanted, workers))
+                sessions.append(first)
+                for _ in range(workers - 1):
+                    shared = _shares_sessions(first.device)
+                    twin = (
+                        first if shared else self._open(source, first.options, first.device.name, 1)
+                    )
+                    sessions.append(undo.enter_context(twin))
+            effective = sessions[0].options
+            pool = self._adopt(Pool(sessions, effective))
+            undo.pop_all()
+        return pool
+
+    def close(self) -> None:
+        self._close(cancel=False)
+
+    @property
+    def closed(self) -> bool:
+        return self._closed
+
+    def __exit__(self, *exception: object) -> None:
+        self._close(cancel=isinstance(exception[1], KeyboardInterrupt))
+
+    def _close(self, *, cancel: bool) -> None:
+        with self._lock:
+            self._closed = True
+            children = list(self._children)
+        for child in children:
+            if isinstance(child, Pool):
+                child.close(cancel=cancel)
+            else:
+                child.close()
+
+    def _options(self, options: Options | None, overrides: Mapping[str, Any]) -> Options:
+        self._check_open()
+        if not isinstance(options, Options | None):
+            raise OptionsError(
+                f"options must be an ortkit.Options, not {type(options).__name__}. "
+                "Pass fields by name, or read a file with Options.load(path)."
+            )
+        return (options or Options()).replace(**overrides)
+
+    def _open(
+        self, source: ModelSource, options: Options, wanted: str | Sequence[str], workers: int
+    ) -> Session:
+        """A session on the first provider that works, for `workers` of the pool's workers."""
+
+        def open_on(device: Device, passed_over: Mapping[str, str]) -> Session:
+            fitted = _with_threads(options, workers, _shares_sessions(device))
+            effective, config, unapplied = loading.configure(
+                device, fitted, strict=is_named(wanted)
+            )
+            return Session(loading.load(source, device, effective, config), unapplied, passed_over)
+
+        return self._selector.first_that_works(wanted, open_on)
+
+    def _adopt(self, child: _Child) -> _Child:
+        with self._lock:
+            if self._closed:
+                child.close()
+                raise self._closed_error()
+            self._children.add(child)
+        return child
+
+
+def _shares_sessions(device: Device) -> bool:
+    # Where one lock covers the process, a second session would only cost memory.
+    return device._provider.info.concurrency != "session"
+
+
+def _with_threads(options: Options, workers: int, shared: bool) -> Options:
+    """Thread counts for one session, so that the whole pool fits the usable cores."""
+    sharing = workers if shared else 1
+    inter = options.inter_threads or 1
+    # Each caller computes too, and the callers of a session share its `intra - 1` other threads.
+    cores = usable_cores() * sharing // options.pool_size
+    intra = options.intra_threads or max(1, min(cores - sharing * inter + 1, MOST_THREADS))
+    total = (intra + inter - 2) * (options.pool_size // sharing)
+    if total > 2 * MOST_THREADS:
+        raise OptionsError(
+            f"This pool would start {total} threads, and the limit is {2 * MOST_THREADS}. "
+            "Lower pool_size or the thread counts."
+        )
+    return options.replace(intra_threads=intra, inter_threads=inter)

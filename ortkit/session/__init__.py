@@ -1,0 +1,7 @@
+"""Session, and the two ways to run one over reused buffers: Binding and Scratchpad."""
+
+from ortkit.session.binding import Binding
+from ortkit.session.scratchpad import Scratchpad
+from ortkit.session.session import Session
+
+__all__ = ["Binding", "Scratchpad", "Session"]

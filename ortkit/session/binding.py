@@ -1,0 +1,244 @@
+"""Binding: a session tied to fixed buffers, for the cheapest possible repeated run."""
+
+from __future__ import annotations
+
+import itertools
+import threading
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ortkit._closing import Closeable
+from ortkit._text import format_shape
+from ortkit.device import Tensor
+from ortkit.errors import InputError, RunError, TensorError
+from ortkit.memory import dlpack, host
+from ortkit.memory.buffer import Buffer
+from ortkit.memory.dtypes import Array
+from ortkit.memory.spec import Shape, TensorSpec
+from ortkit.runtime import NativeBinding
+from ortkit.session.bound_run import BoundRun, shapes_of
+from ortkit.session.feeds import Feeds, check_dtype, check_tensor
+from ortkit.session.loaded import LoadedModel
+from ortkit.session.signature import is_numeric_tensor
+
+
+class Binding(Closeable):
+    """Fixed inputs and outputs of one session. Make one with `Session.bind`.
+
+    It serves one caller at a time; a second waits.
+    """
+
+    def __init__(self, model: LoadedModel, feeds: Feeds, out: Mapping[str, Any]) -> None:
+        self._state: _State | None = _State(model, feeds, out)
+        self._lock = threading.Lock()
+
+    def run(self) -> None:
+        """Read the inputs as they are now, write the outputs, and wait for the device."""
+        state = self._state
+        if state is None:
+            raise self._closed_error()
+        with self._lock:
+            if state.settled is not None:
+                try:
+                    return state.settled.run()
+                except Exception:
+                    state.discard()  # the careful way finds out what went wrong
+            return state.run()
+
+    @property
+    def outputs(self) -> dict[str, Tensor]:
+        """The output buffers, on the session's device. The next run overwrites them."""
+        state = self._state
+        if state is None:
+            raise self._closed_error()
+        with self._lock:
+            return state.tensors()
+
+    def close(self) -> None:
+        self._state = None
+
+    @property
+    def closed(self) -> bool:
+        return self._state is None
+
+
+class _Given(NamedTuple):
+    """A caller's tensor."""
+
+    buffer: Buffer
+    array: Array | None = None
+    """Set if `buffer` is only a conversion of this array, to be made afresh for each run."""
+
+    def current(self) -> Buffer:
+        return self.buffer if self.array is None else Buffer.from_array(self.array)
+
+    def overlaps(self, other: _Given) -> bool:
+        mine, theirs = (g.buffer.storage if g.array is None else g.array for g in (self, other))
+        if mine is None or theirs is None:
+            return self.buffer.overlaps(other.buffer)
+        return bool(np.may_share_memory(mine, theirs))
+
+
+class _State:
+    """All that an open binding holds. A run under way keeps it, even if the binding is closed."""
+
+    def __init__(self, model: LoadedModel, feeds: Feeds, out: Mapping[str, Any]) -> None:
+        self._model = model
+        self._given_inputs, self._given_outputs = _read_buffers(model, feeds, out)
+        self._inputs = {name: self._on_device(given) for name, given in self._given_inputs.items()}
+        self._outputs = {
+            name: self._on_device(given) for name, given in self._given_outputs.items()
+        }
+        self._staging = model.new_blocks()
+        self._written = False
+        self.settled: NativeBinding | None = None
+        """The runtime's binding, once a run needs nothing else."""
+
+        names, device = model.signature.output_names, model.device
+        entries = device._provider.binding_config(device._id, model.options)
+        self._bound = BoundRun(model, names, device.memory_info, entries)
+        declared = self._bound.hints.declared(shapes_of(self._inputs))
+        self._check_given_shapes(declared)
+        for name in declared.keys() - self._outputs.keys():
+            self._outputs[name] = self._allocate(declared[name], name)
+
+    def run(self) -> None:
+        model, provider = self._model, self._model.provider
+        self._written = False
+        copied = self._upload()
+        others = self._bound.run(self._inputs, self._outputs)
+        for name in others.keys() & self._given_outputs.keys():
+            _check_fits(name, self._outputs[name].shape, others[name].shape)
+        for name, result in others.items():
+            if name not in self._outputs or self._outputs[name].shape != result.shape:
+                self._outputs[name] = self._allocate(result.shape, name)
+            provider.copy(result, self._outputs[name], model.stream)
+        copied |= self._download()
+        self._written = True
+        # Elsewhere the runtime copies some inputs when they are bound, so each run must bind anew.
+        if model.native.only_on_cpu and not (copied or others):
+            self.settled = self._bound.native
+
+    def discard(self) -> None:
+        self.settled = self._bound.native = None
+
+    def tensors(self) -> dict[str, Tensor]:
+        names = self._model.signature.output_names
+        if not self._written and len(self._given_outputs) < len(names):
+            raise RunError("This binding has no outputs yet. They come with a successful run().")
+        return {name: Tensor(self._model.device, self._outputs[name]) for name in names}
+
+    def _upload(self) -> bool:
+        model = self._model
+        model.wait_for_device()
+        staged = {n: g.current() for n, g in self._given_inputs.items() if self._is_staged(g)}
+        for name, buffer in self._staging.stage(staged).items():
+            model.provider.copy(buffer, self._inputs[name], model.stream)
+        return bool(staged)
+
+    def _download(self) -> bool:
+        model = self._model
+        staged = [item for item in self._given_outputs.items() if self._is_staged(item[1])]
+        for name, given in staged:
+            result = self._outputs[name]
+            if model.options.pinned and not given.buffer.memory.pinned:
+                result = self._staging.carve(name, result.spec)
+                model.provider.copy(self._outputs[name], result, model.stream)
+            model.provider.copy(result, given.buffer, model.stream)
+            if given.array is not None:
+                np.copyto(given.array, given.buffer.read())
+        model.wait_for_device()
+        return bool(staged)
+
+    def _is_staged(self, given: _Given) -> bool:
+        on_host = given.buffer.storage is not None
+        return given.array is not None or on_host != self._model.device.memory_info.host_readable
+
+    def _on_device(self, given: _Given) -> Buffer:
+        if not self._is_staged(given):
+            return given.buffer
+        return self._model.provider.allocate(self._model.device._id, given.buffer.spec)
+
+    def _allocate(self, shape: Shape, name: str) -> Buffer:
+        spec = TensorSpec(shape, self._model.signature.outputs[name].dtype)
+        return self._model.provider.allocate(self._model.device._id, spec)
+
+    def _check_given_shapes(self, declared: Mapping[str, Shape]) -> None:
+        """Refuse an `out` that the model would not fill. A declaration can be wrong, so ask."""
+        specs = self._model.signature.outputs
+        doubted = {
+            name: buffer.shape
+            for name, buffer in self._outputs.items()
+            if declared.get(name, buffer.shape) != buffer.shape
+            or not specs[name].admits(buffer.shape)
+        }
+        if not doubted:
+            return
+        self._upload()
+        try:
+            actual = dict(shapes_of(self._bound.run(self._inputs, {})))
+        except RunError:
+            actual = {}
+        for name, shape in doubted.items():
+            _check_fits(name, shape, actual.get(name, declared.get(name, specs[name].shape)))
+
+
+def _check_fits(name: str, given: Shape, needed: tuple[int | str | None, ...] | None) -> None:
+    if given != needed:
+        raise InputError(
+            f"Output {name!r} has shape {format_shape(needed)}, and its buffer has "
+            f"{format_shape(given)}. Pass one that fits, or leave it out of `out`."
+        )
+
+
+def _read_buffers(
+    model: LoadedModel, feeds: Feeds, out: Mapping[str, Any]
+) -> tuple[dict[str, _Given], dict[str, _Given]]:
+    signature = model.signature
+    signature.check_names(feeds)
+    if not isinstance(out, Mapping):
+        raise InputError(f"out is a dict from output names to buffers, not {type(out).__name__}.")
+    signature.select(out or None)
+    specs = {**{name: signature.feedable[name] for name in feeds}, **signature.outputs}
+    for name, spec in specs.items():
+        if not is_numeric_tensor(spec):
+            raise InputError(
+                f"{name!r} is {spec}, which has no fixed buffer to bind. Use run or scratchpad."
+            )
+
+    inputs, outputs = {}, {}
+    for name, value in feeds.items():
+        inputs[name] = _borrow(model, f"Input {name!r}", value)
+        check_tensor(f"Input {name!r}", signature.feedable[name], inputs[name].buffer)
+    for name, value in out.items():
+        outputs[name] = given = _borrow(model, f"Output {name!r}", value)
+        check_dtype(f"Output {name!r}", signature.outputs[name], given.buffer)
+        writable = given.buffer.access == "write" if given.array is None else value.flags.writeable
+        if not writable or np.isscalar(value):
+            raise TensorError(f"Output {name!r} is read-only, or may be. Pass a writable buffer.")
+
+    pairs = itertools.product(outputs.items(), inputs.items())
+    for (name, given), (other, rival) in (*pairs, *itertools.combinations(outputs.items(), 2)):
+        if given.overlaps(rival):
+            raise TensorError(f"Output {name!r} overlaps {other!r} in memory. Give it its own.")
+    return inputs, outputs
+
+
+def _borrow(model: LoadedModel, what: str, value: object) -> _Given:
+    """The caller's own memory: a copy would go stale without anyone noticing."""
+    if isinstance(value, np.ndarray) and value.flags.c_contiguous:
+        buffer = model.reader.buffer(what, value)
+        converted = buffer.element.packed or host.why_not_borrowable(value) is not None
+        return _Given(buffer, value.view(np.ndarray) if converted else None)
+    if not (
+        np.isscalar(value)
+        or dlpack.is_producer(value)
+        or hasattr(value, "__cuda_array_interface__")
+    ):
+        raise InputError(
+            f"{what} must be an array, a Tensor or a DLPack producer to be bound, "
+            f"not {type(value).__name__}."
+        )
+    return _Given(model.reader.buffer(what, value, copy=None if np.isscalar(value) else False))

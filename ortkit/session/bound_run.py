@@ -1,0 +1,92 @@
+"""One IO binding, run into given buffers where it can be and into the runtime's where not."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from ortkit.errors import OrtkitError
+from ortkit.memory.buffer import Buffer
+from ortkit.memory.spec import MemoryInfo
+from ortkit.runtime import NativeBinding, RunControl
+from ortkit.session.hints import InputShapes, ShapeHints
+from ortkit.session.loaded import LoadedModel
+
+
+def shapes_of(inputs: Mapping[str, Buffer]) -> InputShapes:
+    return tuple([(name, buffer.shape) for name, buffer in inputs.items()])
+
+
+class BoundRun:
+    """What Binding and Scratchpad share. It serves one caller at a time."""
+
+    def __init__(
+        self,
+        model: LoadedModel,
+        names: Sequence[str],
+        memory: MemoryInfo,
+        run_entries: Mapping[str, str] | None = None,
+    ) -> None:
+        """`names` are the outputs to compute, and `memory` is where they go."""
+        self.hints = ShapeHints(model.signature)
+        self.native: NativeBinding | None = None
+        self._model = model
+        self._names = names
+        self._memory = memory
+        self._run_entries = run_entries or {}
+
+    def run(
+        self,
+        inputs: Mapping[str, Buffer],
+        targets: Mapping[str, Buffer],
+        control: RunControl = None,
+    ) -> dict[str, Buffer]:
+        """Fill the targets that fit. Returns, in the runtime's memory, every other output."""
+        targets = {
+            name: buffer
+            for name, buffer in targets.items()
+            if self.hints.can_bind(name, buffer.shape)
+        }
+        try:
+            try:
+                others = self._attempt(inputs, targets, control)
+            except OrtkitError:
+                raise
+            except Exception:
+                if not targets:
+                    raise
+                # The runtime does not say reliably whether a target's shape was the trouble.
+                others = self._attempt(inputs, {}, control)
+                if all(others[name].shape == buffer.shape for name, buffer in targets.items()):
+                    self.hints.give_up(targets)
+        except OrtkitError:
+            raise
+        except Exception as error:
+            raise self._model.failure(error, dict(shapes_of(inputs))) from error
+        if others:
+            self.hints.learn(shapes_of(inputs), dict(shapes_of(others)))
+        return others
+
+    def release_inputs(self) -> None:
+        if self.native is not None:
+            self.native.clear_inputs()
+
+    def _attempt(
+        self, inputs: Mapping[str, Buffer], targets: Mapping[str, Buffer], control: RunControl
+    ) -> dict[str, Buffer]:
+        # A binding that has failed can abort the process, so it is put back only on success.
+        native, self.native = self.native, None
+        native = native or NativeBinding(self._model.native, self._run_entries)
+        for name, buffer in inputs.items():
+            native.bind_input(name, buffer.value)
+        for name in self._names:
+            native.bind_output(name, targets[name].value if name in targets else self._memory.place)
+        native.run(control)
+        others = {}
+        if len(targets) < len(self._names):
+            others = {
+                name: Buffer.from_value(value, self._memory)
+                for name, value in native.outputs().items()
+                if name not in targets
+            }
+        self.native = native
+        return others

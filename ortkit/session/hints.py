@@ -1,0 +1,62 @@
+"""Guesses at output shapes, so that outputs can be written straight into reused buffers."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import TypeAlias
+
+from ortkit.memory.spec import Shape
+from ortkit.session.signature import Signature
+
+InputShapes: TypeAlias = tuple[tuple[str, Shape], ...]
+
+_MOST_REMEMBERED = 256
+
+
+class ShapeHints:
+    """Shapes as declared or as seen before. A wrong guess costs one more run, once."""
+
+    def __init__(self, signature: Signature) -> None:
+        self._signature = signature
+        self._seen: dict[InputShapes, dict[str, Shape]] = {}
+        self._misdeclared: set[str] = set()
+        # The runtime never writes a bound output that is also an input.
+        self._unbindable = signature.outputs.keys() & signature.feedable.keys()
+
+    def can_bind(self, name: str, shape: Shape) -> bool:
+        """Whether it is worth handing the runtime a buffer of this shape for an output."""
+        return name not in self._unbindable and self._signature.outputs[name].admits(shape)
+
+    def predict(self, inputs: InputShapes) -> dict[str, Shape]:
+        return {**self.declared(inputs), **self._seen.get(inputs, {})}
+
+    def declared(self, inputs: InputShapes) -> dict[str, Shape]:
+        """The outputs whose every dim is fixed, or named after an input's."""
+        sizes: dict[int | str | None, int] = {}
+        for name, shape in inputs:
+            dims = self._signature.feedable[name].shape or ()
+            sizes.update(
+                (d, size) for d, size in zip(dims, shape, strict=False) if isinstance(d, str)
+            )
+        return {
+            name: tuple(dim if isinstance(dim, int) else sizes[dim] for dim in spec.shape)
+            for name, spec in self._signature.outputs.items()
+            if spec.shape is not None
+            and name not in self._misdeclared
+            and all(isinstance(dim, int) or dim in sizes for dim in spec.shape)
+        }
+
+    def learn(self, inputs: InputShapes, actual: Mapping[str, Shape]) -> None:
+        """Take note of the shapes that the runtime allocated."""
+        declared, seen = self.declared(inputs), self._seen.pop(inputs, {})
+        for name, shape in actual.items():
+            if declared.get(name, shape) != shape:
+                self._misdeclared.add(name)
+            if seen.get(name, shape) != shape:  # so it depends on values, or on chance
+                self._unbindable.add(name)
+        self._seen[inputs] = {**seen, **actual}
+        if len(self._seen) > _MOST_REMEMBERED:
+            del self._seen[next(iter(self._seen))]
+
+    def give_up(self, names: Iterable[str]) -> None:
+        self._unbindable.update(names)

@@ -1,0 +1,98 @@
+"""Scratchpad: runs whose outputs land in the same memory every time, whatever their shapes."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Sequence
+from typing import Any, cast
+
+from ortkit._closing import Closeable
+from ortkit.memory.buffer import Buffer
+from ortkit.memory.spec import HOST_MEMORY, Shape, TensorSpec
+from ortkit.runtime import RunControl
+from ortkit.session.bound_run import BoundRun, shapes_of
+from ortkit.session.feeds import Feeds
+from ortkit.session.hints import InputShapes
+from ortkit.session.loaded import LoadedModel
+from ortkit.session.signature import is_numeric_tensor
+
+
+class Scratchpad(Closeable):
+    """Grow-only output buffers for one session. Make one with `Session.scratchpad`.
+
+    It serves one caller at a time; a second waits.
+    """
+
+    def __init__(self, model: LoadedModel) -> None:
+        self._state: PadRunner | None = PadRunner(model, model.signature.output_names)
+        self._lock = threading.Lock()
+
+    def run(self, feeds: Feeds) -> dict[str, Any]:
+        """Every output, as arrays that are valid until this pad's next run.
+
+        They may be fed back to that run. Copy any that must last longer.
+        """
+        with self._lock:
+            return self._open_state().run(feeds)
+
+    @property
+    def nbytes(self) -> int:
+        """The size of the buffers held."""
+        return self._open_state().nbytes
+
+    def close(self) -> None:
+        self._state = None
+
+    @property
+    def closed(self) -> bool:
+        return self._state is None
+
+    def _open_state(self) -> PadRunner:
+        state = self._state
+        if state is None:
+            raise self._closed_error()
+        return state
+
+
+class PadRunner:
+    """All that an open pad holds. A run under way keeps it, even if the pad is closed."""
+
+    def __init__(self, model: LoadedModel, names: Sequence[str]) -> None:
+        signature = model.signature
+        self._model = model
+        self._names = names
+        self._bound = BoundRun(model, names, HOST_MEMORY)
+        self._bindable = all(map(is_numeric_tensor, signature.feedable.values())) and all(
+            is_numeric_tensor(signature.outputs[name]) for name in names
+        )
+        self.staging, self._outputs = model.new_blocks(), model.new_blocks()
+        self._targets: dict[str, Buffer] = {}
+        self._sized_for: InputShapes | None = None
+
+    @property
+    def nbytes(self) -> int:
+        return self.staging.nbytes + self._outputs.nbytes
+
+    def run(self, feeds: Feeds, control: RunControl = None) -> dict[str, Any]:
+        model = self._model
+        if not self._bindable:
+            return model.run(feeds, self._names, control)
+        inputs = cast("dict[str, Buffer]", self.staging.stage(model.reader.read(feeds)))
+        for name, buffer in inputs.items():
+            if self._outputs.holds(buffer):  # one of the last outputs, as recurrent state is
+                inputs[name] = Buffer.from_array(buffer.read().copy())
+        shapes = shapes_of(inputs)
+        if shapes != self._sized_for:
+            self._sized_for = None
+            predicted = self._bound.hints.predict(shapes)
+            self._targets = {n: self._carve(n, predicted[n]) for n in self._names if n in predicted}
+            self._sized_for = shapes
+        for name, result in self._bound.run(inputs, self._targets, control).items():
+            self._targets[name] = self._carve(name, result.shape)
+            model.provider.copy(result, self._targets[name])
+        self._bound.release_inputs()
+        return {name: self._targets[name].read() for name in self._names}
+
+    def _carve(self, name: str, shape: Shape) -> Buffer:
+        dtype = self._model.signature.outputs[name].dtype
+        return self._outputs.carve(name, TensorSpec(shape, dtype))

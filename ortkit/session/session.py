@@ -1,0 +1,108 @@
+"""Session: one model, ready to run on one device."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from types import MappingProxyType
+from typing import Any, TypeVar
+
+from ortkit._closing import Closeable
+from ortkit.device import Device
+from ortkit.memory.spec import TensorSpec
+from ortkit.options import Options
+from ortkit.runtime import CPU_RUNTIME_NAME, Place
+from ortkit.session.binding import Binding
+from ortkit.session.feeds import Feeds
+from ortkit.session.loaded import LoadedModel
+from ortkit.session.pinned import PinnedRunner
+from ortkit.session.scratchpad import Scratchpad
+
+_Child = TypeVar("_Child", bound=Closeable)
+
+
+class Session(Closeable):
+    """A loaded model. Make one with `Engine.session`. Any number of threads may run it."""
+
+    def __init__(
+        self, model: LoadedModel, unapplied: Mapping[str, str], fallbacks: Mapping[str, str]
+    ) -> None:
+        self._model = model
+        self._runner = PinnedRunner(model) if model.options.pinned else model
+        self._closed = False
+        self._children: weakref.WeakSet[Closeable] = weakref.WeakSet()
+        self._children_lock = threading.RLock()
+        self.device: Device = model.device
+        self.provider: str = model.provider.name
+        self.options: Options = model.options
+        """What took effect."""
+        self.unapplied: Mapping[str, str] = dict(unapplied)
+        """The options that the provider could not honour, each with why."""
+        self.fallbacks: Mapping[str, str] = dict(fallbacks)
+        """The providers that were passed over, each with why."""
+        self.inputs: Mapping[str, TensorSpec] = MappingProxyType(model.signature.inputs)
+        self.outputs: Mapping[str, TensorSpec] = MappingProxyType(model.signature.outputs)
+
+    def run(self, feeds: Feeds, outputs: Iterable[str] | None = None) -> dict[str, Any]:
+        """Run on arrays, Tensors or DLPack producers. The arrays returned are the caller's.
+
+        A sequence is a list, a map is a dict, and an empty optional is None.
+        """
+        return self._runner.run(feeds, outputs)
+
+    def run_tensors(self, feeds: Feeds, outputs: Iterable[str] | None = None) -> dict[str, Any]:
+        """As `run`, but each array is a Tensor left on the device, to feed to the next model."""
+        self._check_open()
+        return self._runner.run_tensors(feeds, outputs)
+
+    def bind(self, feeds: Feeds, out: Mapping[str, Any] | None = None) -> Binding:
+        """Tie the model to the caller's buffers. Outputs that `out` leaves out are allocated."""
+        self._check_open()
+        return self._adopt(Binding(self._model, feeds, {} if out is None else out))
+
+    def scratchpad(self) -> Scratchpad:
+        """A way to run that reuses its output buffers across calls and changing shapes."""
+        return self._adopt(Scratchpad(self._model))
+
+    def placement(self) -> dict[str, int]:
+        """How many nodes of the optimised graph run on each provider."""
+        self._check_open()
+        names = {CPU_RUNTIME_NAME: "cpu", self._model.provider.info.runtime_name: self.provider}
+        counts: Counter[str] = Counter()
+        for runtime_name, nodes in self._model.native.placement.items():
+            counts[names.get(runtime_name, runtime_name)] += nodes
+        return dict(counts)
+
+    def shrink_memory(self) -> None:
+        """Give back the arena memory that nothing is using."""
+        self._check_open()
+        config = self._model.config
+        arenas = [Place()] if config.mem_arena else []
+        if config.device_arena:
+            arenas.append(self.device.memory_info.place)
+        if arenas:
+            self._model.native.shrink(arenas)
+
+    def close(self) -> None:
+        """Close the session with its bindings and scratchpads. Runs under way finish."""
+        with self._children_lock:
+            self._closed = True
+            for child in list(self._children):
+                child.close()
+        self._model.native.close()
+        self._runner = self._model  # lets go of any page-locked memory
+
+    @property
+    def closed(self) -> bool:
+        return self._closed
+
+    def _adopt(self, child: _Child) -> _Child:
+        with self._children_lock:
+            self._check_open()
+            self._children.add(child)
+        return child
+
+    def __repr__(self) -> str:
+        return f"<ortkit.Session {'closed' if self._closed else 'on ' + self.device.name}>"

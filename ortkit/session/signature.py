@@ -1,0 +1,116 @@
+"""What a model takes and gives, and the errors for calls that do not match."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ortkit._text import format_names, format_shape, suggest
+from ortkit.errors import InputError, ModelError
+from ortkit.memory.dtypes import BY_RUNTIME_NAME, element_of
+from ortkit.memory.spec import Shape, TensorSpec
+from ortkit.model.outline import MalformedError, read_outline
+from ortkit.model.source import ModelSource
+from ortkit.runtime import NativeSession
+
+
+class Signature:
+    def __init__(self, native: NativeSession, source: ModelSource) -> None:
+        @functools.cache
+        def scalars() -> frozenset[str]:
+            try:
+                return frozenset() if source.is_ort_format else read_outline(source).scalars
+            except MalformedError:
+                return frozenset()
+
+        def specs(arguments: Iterable[tuple[str, str, list[Any]]]) -> dict[str, TensorSpec]:
+            # The runtime reports rank 0 and an unknown rank alike, so ask the file which it is.
+            return {
+                name: _spec(name, type_name, dims if dims or name in scalars() else None)
+                for name, type_name, dims in arguments
+            }
+
+        self.inputs = specs(native.inputs)
+        self.outputs = specs(native.outputs)
+        self.feedable = {**self.inputs, **specs(native.overridable)}
+        """The inputs, and the weights that a feed may replace."""
+        self.required = {name for name, spec in self.inputs.items() if not spec.optional}
+        self.output_names = tuple(self.outputs)
+        self.type_names = {name: kind for name, kind, _ in (*native.inputs, *native.overridable)}
+
+    def check_names(self, feeds: object) -> None:
+        if not isinstance(feeds, Mapping):
+            raise InputError(
+                f"Feeds are a dict from input names to values, not {type(feeds).__name__}. "
+                f"The inputs are {format_names(self.inputs)}."
+            )
+        for name in feeds:
+            if name not in self.feedable:
+                raise InputError(f"The model has no input {name!r}. {suggest(name, self.inputs)}")
+        if not self.required <= feeds.keys():
+            name = next(name for name in self.inputs if name in self.required - feeds.keys())
+            raise InputError(f"Input {name!r} is missing. It must be {self.inputs[name]}.")
+
+    def select(self, outputs: Iterable[str] | None) -> Sequence[str]:
+        """The output names that a caller asked for, each once."""
+        if outputs is None:
+            return self.output_names
+        single = isinstance(outputs, str) or not isinstance(outputs, Iterable)
+        names: list[Any] = [outputs] if single else list(outputs)
+        for name in names:
+            if not isinstance(name, str) or name not in self.outputs:
+                raise InputError(f"The model has no output {name!r}. {suggest(name, self.outputs)}")
+        if not names:
+            raise InputError("outputs is empty. Name at least one, or pass None for all.")
+        return tuple(dict.fromkeys(names))
+
+    def check_shared_dims(self, shapes: Mapping[str, Shape]) -> None:
+        """Raise if a named dim has two sizes.
+
+        This is for explaining a failed run: exporters often give unrelated dims one name, so a
+        disagreement alone is no reason to refuse.
+        """
+        first: dict[str, tuple[str, int]] = {}
+        for name, shape in shapes.items():
+            for dim, size in zip(self.feedable[name].shape or (), shape, strict=False):
+                if isinstance(dim, str) and first.setdefault(dim, (name, size))[1] != size:
+                    other, expected = first[dim]
+                    raise InputError(
+                        f"Input {name!r} has shape {format_shape(shape)}, so its {dim!r} is "
+                        f"{size}, but input {other!r} makes it {expected}. Give it one size."
+                    )
+
+
+def is_numeric_tensor(spec: TensorSpec) -> bool:
+    """Whether a value is always one block of memory, which is what IO binding can hold."""
+    return spec.kind == "tensor" and not spec.optional and spec.dtype.kind != "O"
+
+
+def is_beyond_numpy(spec: TensorSpec) -> bool:
+    """Whether the runtime fails to convert this dtype from and to an array."""
+    return not element_of(spec.dtype).in_numpy
+
+
+def _spec(name: str, type_name: str, dims: list[int | str | None] | None) -> TensorSpec:
+    """From a type such as "optional(seq(map(int64,tensor(float))))"."""
+    *wrappers, item = type_name.rstrip(")").replace(",", "(").split("(")
+    if item not in BY_RUNTIME_NAME or "sparse_tensor" in wrappers:
+        raise ModelError(f"{name!r} has the type {type_name}, which ortkit cannot pass. Cast it.")
+    optional = wrappers[0] == "optional"
+    outer = wrappers[1 if optional else 0]
+    key_dtype = None
+    if "map" in wrappers:
+        key_dtype = np.dtype(object if "string" in wrappers else np.int64)
+    shape = None
+    if outer == "tensor" and dims is not None:
+        shape = tuple(None if dim in ("", "?") else dim for dim in dims)
+    return TensorSpec(
+        shape,
+        BY_RUNTIME_NAME[item].dtype,
+        kind="tensor" if outer == "tensor" else "map" if outer == "map" else "sequence",
+        optional=optional,
+        key_dtype=key_dtype,
+    )

@@ -1,0 +1,1 @@
+"""The benchmark: sample inputs, scenarios, timing, statistics and reports."""

@@ -1,0 +1,93 @@
+"""Projecting what a case will cost from smaller runs, before anything large is allocated."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from time import perf_counter
+
+from ortkit._text import format_bytes
+from ortkit.bench.environment import free_memory_bytes, peak_rss_bytes, rss_bytes
+from ortkit.bench.timing import FEWEST_SAMPLES
+
+_SCENARIO_SECONDS = 60
+_DEFAULT_SHARE_OF_MEMORY = 0.5
+# Less growth than this tells little: it may be a fixed cost, or hidden by reuse of freed memory.
+_TELLING_BYTES = 64 << 20
+_SLOWEST_PROBE_SECONDS = 1
+_PROBE_GROWTH = 4
+
+
+@dataclass(frozen=True)
+class _Probe:
+    items: int
+    seconds: float
+    grown_bytes: int
+
+
+class Budget:
+    """Says whether a number of items is affordable, taking cost to grow in step with it.
+
+    `run` runs the model on that many items. It is only asked for sizes that are safe to try.
+    """
+
+    def __init__(
+        self, run: Callable[[int], object], items: int, first_run_ms: float, workers: int = 1
+    ) -> None:
+        self._run = run
+        self._workers = workers
+        self._first_items = items
+        self._probe = _Probe(items, first_run_ms / 1000, 0)
+        self._warm = False
+
+    def excess_time(self, items_per_round: int, callers: int = 1) -> str | None:
+        """Why cases that add up to so many items take too long to run unasked, if they do."""
+        calls = 1 + callers + max(FEWEST_SAMPLES, callers)  # a trial, the warm-up, the samples
+        items = items_per_round * calls
+        if self._seconds(items) > _SCENARIO_SECONDS and not self._warm:
+            # A first run can be far slower than the rest: some providers compile in it.
+            self._measure(self._probe.items)
+        if self._seconds(items) <= _SCENARIO_SECONDS:
+            return None
+        return f"it would take about {_duration(self._seconds(items))}"
+
+    def excess_memory(self, items: int, *, asked_for: bool) -> str | None:
+        """Why a call with so many items needs too much memory, if it does."""
+        limit = free_memory_bytes() * (1 if asked_for else _DEFAULT_SHARE_OF_MEMORY)
+        if self._probe.items == self._first_items < items:
+            self._measure(min(items, 2 * self._first_items))
+        while self._in_doubt(items, limit):
+            self._measure(min(items, _PROBE_GROWTH * self._probe.items))
+        if self._bytes(items) <= limit:
+            return None
+        return (
+            f"{items:,} items per call would need about {format_bytes(self._bytes(items))} of "
+            f"memory, and {format_bytes(free_memory_bytes())} is free"
+        )
+
+    def _seconds(self, items: int) -> float:
+        return self._probe.seconds * items / self._probe.items
+
+    def _bytes(self, items: int, unseen: int = 0) -> float:
+        added = max(1, self._probe.items - self._first_items)
+        return (self._probe.grown_bytes + unseen) / added * items * self._workers
+
+    def _in_doubt(self, items: int, limit: float) -> bool:
+        """Whether a larger probe could change the answer, and is cheap enough to run."""
+        return (
+            self._probe.items < items
+            and self._probe.grown_bytes < _TELLING_BYTES
+            and self._probe.seconds < _SLOWEST_PROBE_SECONDS
+            and self._bytes(items, unseen=_TELLING_BYTES) > limit
+        )
+
+    def _measure(self, items: int) -> None:
+        rss, peak, start = rss_bytes(), peak_rss_bytes(), perf_counter()
+        self._run(items)
+        seconds = perf_counter() - start
+        # An arena keeps what the run took. Without one, only a new peak shows it.
+        reached = peak_rss_bytes() if peak_rss_bytes() > peak else rss_bytes()
+        self._probe = _Probe(items, seconds, self._probe.grown_bytes + max(0, reached - rss))
+        self._warm = True
+
+
+def _duration(seconds: float) -> str:
+    return f"{seconds:.0f} seconds" if seconds < 120 else f"{seconds / 60:.0f} minutes"

@@ -1,0 +1,114 @@
+"""The benchmark's report, a stored format: keys may be added, but never changed or removed."""
+
+import json
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields, is_dataclass
+from typing import Any
+
+from ortkit.bench.inputs import InputNote
+
+SCHEMA = 1
+
+
+@dataclass(frozen=True)
+class Result:
+    """The timings of one case. Latencies are per call, whatever its number of items."""
+
+    scenario: str
+    case: str
+    path: str
+    items: int
+    iterations: int
+    min_ms: float
+    mean_ms: float
+    p50_ms: float
+    p90_ms: float
+    p95_ms: float
+    p99_ms: float
+    max_ms: float
+    items_per_s: float
+    samples_ms: tuple[float, ...]
+    round_sizes: tuple[int, ...]
+    allocated_bytes: int | None = None
+
+
+@dataclass(frozen=True)
+class Skip:
+    """A scenario that did not run or, when `part` names one, a case or path of it."""
+
+    scenario: str
+    reason: str
+    part: str | None = None
+
+
+@dataclass(frozen=True)
+class Finding:
+    """What a scenario concludes from its cases, as a sentence and as values."""
+
+    scenario: str
+    summary: str
+    values: Mapping[str, object] = field(default_factory=dict)
+    failed: bool = False
+
+
+@dataclass(frozen=True)
+class ModelFacts:
+    path: str
+    sha256: str
+
+
+@dataclass(frozen=True)
+class DeviceFacts:
+    name: str
+    software: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report:
+    """docs/benchmark.md says what each key means."""
+
+    schema: int = SCHEMA
+    created: str
+    complete: bool = False
+    stop_reason: str | None = None
+    model: ModelFacts
+    provider: str
+    device: DeviceFacts
+    placement: Mapping[str, int]
+    fallbacks: Mapping[str, str]
+    options: Mapping[str, object]
+    unapplied: Mapping[str, str]
+    settings: Mapping[str, object]
+    environment: Mapping[str, object]
+    inputs: tuple[InputNote, ...]
+    guesses: tuple[str, ...]
+    load_ms: float
+    first_run_ms: float
+    peak_rss_bytes: int
+    results: tuple[Result, ...] = ()
+    findings: tuple[Finding, ...] = ()
+    skipped: tuple[Skip, ...] = ()
+    warnings: tuple[str, ...] = ()
+
+    @property
+    def failed(self) -> bool:
+        return any(finding.failed for finding in self.findings)
+
+    def to_json(self) -> str:
+        return json.dumps(plain(self), indent=2, allow_nan=False) + "\n"
+
+
+def plain(value: Any) -> Any:
+    """`value` in the types that strict JSON has. A number that is not finite becomes null."""
+    if is_dataclass(value):
+        return {item.name: plain(getattr(value, item.name)) for item in fields(value)}
+    if isinstance(value, Mapping):
+        return {str(key): plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    if value is None or isinstance(value, int | str):
+        return value
+    return plain(value.tolist()) if hasattr(value, "tolist") else str(value)

@@ -1,0 +1,134 @@
+"""`coarse`: the model scores every candidate, against a Cascade with a cheap first stage."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ortkit._text import format_names
+from ortkit.bench.inputs import NotApplicable, Workload
+from ortkit.bench.report import Finding
+from ortkit.bench.scenarios.base import Case, Context, Outcome, or_not_applicable
+from ortkit.bench.scenarios.scoring import Scorer
+from ortkit.bench.settings import DEFAULT_CANDIDATES
+from ortkit.bench.target import Feeds, Target
+from ortkit.serving import Cascade
+
+
+@dataclass(frozen=True)
+class _Stage:
+    """A scorer, with all the candidates in the form that it takes."""
+
+    score: Scorer
+    candidates: Feeds
+
+
+def run_coarse(context: Context) -> Outcome:
+    settings, axes = context.settings, context.workload.batch_axes
+    count = settings.candidates or DEFAULT_CANDIDATES
+    context.require_batch_dim()
+    _cheap_inputs(context, context.workload.feeds())  # a reason found here costs least
+    context.admit(
+        count,
+        count + count // 4 + settings.keep,
+        asked_for=settings.candidates is not None,
+        flag="--candidates",
+    )
+    with or_not_applicable(f"the model fails on {count} candidates"):
+        rows = context.workload.feeds(count + 1)  # the last is the query
+        fine = _stage(context.target, rows, axes, count)
+        scores = fine.score(fine.candidates)
+    cheap_rows, cheap_label = _cheap_inputs(context, rows)
+    with or_not_applicable(f"the cheap stage ({cheap_label}) fails on {count} candidates"):
+        cheap = _stage(context.coarse_target or context.target, cheap_rows, axes, count)
+        cascade = Cascade(
+            # The cheap stage's inputs were made beforehand, like every other case's.
+            lambda _: cheap.score(cheap.candidates),
+            fine.score,
+            keep=settings.keep,
+            threshold=settings.keep,
+            batch_axes=axes,
+        )
+        kept = cascade.rank(fine.candidates).indices
+
+    full, cascaded = context.measure(
+        [
+            Case("full", count, lambda: np.argsort(-fine.score(fine.candidates))),
+            Case("cascade", count, partial(cascade.rank, fine.candidates)),
+        ]
+    )
+    finding = _finding(context, full.p50_ms / cascaded.p50_ms, cheap_label, scores, kept)
+    return Outcome([full, cascaded], [finding])
+
+
+def _cheap_inputs(context: Context, feeds: Feeds) -> tuple[Feeds, str]:
+    """The cheap stage's form of `feeds`, and what makes it cheap."""
+    if context.coarse_target is None:
+        try:
+            return context.workload.shorten(feeds)
+        except NotApplicable as reason:
+            raise NotApplicable(f"{reason}; give --coarse-model") from reason
+    specs = context.coarse_target.session.inputs
+    missing = [name for name, spec in specs.items() if name not in feeds and not spec.optional]
+    if missing:
+        raise NotApplicable(
+            f"--coarse-model needs {format_names(missing)}, but the model's inputs are "
+            f"{format_names(feeds)}"
+        )
+    return {name: feeds[name] for name in specs if name in feeds}, "--coarse-model"
+
+
+def _stage(target: Target, rows: Feeds, axes: Mapping[str, int], count: int) -> _Stage:
+    axes = {name: axis for name, axis in axes.items() if name in rows}
+    if not axes:
+        raise NotApplicable("none of the inputs has a row for each candidate")
+    query, candidates = _take(rows, axes, [count]), _take(rows, axes, list(range(count)))
+    return _Stage(Scorer(target, query, axes), candidates)
+
+
+def _take(feeds: Feeds, axes: Mapping[str, int], rows: list[int]) -> Feeds:
+    return {
+        name: np.take(value, rows, axes[name]) if name in axes else value
+        for name, value in feeds.items()
+    }
+
+
+def _finding(
+    context: Context, speedup: float, cheap_label: str, scores: NDArray[Any], kept: NDArray[Any]
+) -> Finding:
+    count, keep, generated = len(scores), len(kept), context.workload.generated
+    best = np.argsort(-scores, kind="stable")[:keep]
+    # By score, not by index: of two rows that tie, either one will do.
+    found = int(np.sum(scores[kept] >= scores[best[-1]]))
+    same_best = bool(scores[kept[0]] >= scores[best[0]])
+    ranked = bool(scores.min() < scores.max())
+
+    summary = f"The cascade has {speedup:.2f}x the speed of full (cheap stage: {cheap_label}). "
+    if ranked:
+        summary += (
+            f"It kept {found} of the model's best {keep} (chance: {keep * keep / count:.1f}) "
+            f"and {'ranked the same one' if same_best else 'ranked another'} first"
+        )
+        summary += _caveat(context.workload, count)
+    else:
+        summary += "Every candidate scored the same, so there is no ranking to agree with."
+    values = {
+        "speedup": speedup,
+        "cheap_stage": cheap_label,
+        "keep": keep,
+        "agreement": found / keep if ranked else None,
+        "same_best": same_best if ranked else None,
+        "generated_inputs": generated,
+    }
+    return Finding(context.scenario, summary, values)
+
+
+def _caveat(workload: Workload, count: int) -> str:
+    if workload.generated:
+        return ", on generated inputs, which say little about real ones."
+    if workload.items <= count:
+        return f", on repeats of {workload.items} rows. Give {count + 1} rows in --inputs."
+    return "."

@@ -1,0 +1,52 @@
+"""What to measure and how often, checked before any model is opened."""
+
+from dataclasses import dataclass
+
+from ortkit.errors import OptionsError
+
+ALL_SCENARIOS = "all"
+DEFAULT_BATCH_SIZES = (4, 8, 16)
+DEFAULT_CANDIDATES = 77
+DEFAULT_KEEP = 16
+
+MOST_ITERATIONS = 1_000_000
+MOST_CALLERS = 1024
+MOST_ITEMS = 1_000_000
+MOST_BATCH_SIZES = 64
+LARGEST_SEED = 2**32 - 1
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The benchmark's own flags. None leaves the choice to the runner, which may scale it down."""
+
+    scenarios: tuple[str, ...] = (ALL_SCENARIOS,)
+    iterations: int | None = None
+    warmup: int | None = None
+    callers: int | None = None
+    batch_sizes: tuple[int, ...] | None = None
+    candidates: int | None = None
+    keep: int = DEFAULT_KEEP
+    coarse_model: str | None = None
+
+    def __post_init__(self) -> None:
+        check_count("--iterations", self.iterations, 1, MOST_ITERATIONS)
+        check_count("--warmup", self.warmup, 0, MOST_ITERATIONS)
+        check_count("--callers", self.callers, 1, MOST_CALLERS)
+        check_count("--candidates", self.candidates, 2, MOST_ITEMS)
+        check_count("--keep", self.keep, 1, MOST_ITEMS)
+        if self.batch_sizes is not None:
+            check_count("The number of --batch-sizes", len(self.batch_sizes), 1, MOST_BATCH_SIZES)
+            for size in self.batch_sizes:
+                check_count("Each of --batch-sizes", size, 1, MOST_ITEMS)
+        candidates = self.candidates or DEFAULT_CANDIDATES
+        if self.keep >= candidates:
+            raise OptionsError(
+                f"--keep ({self.keep}) must be less than --candidates ({candidates}), or the "
+                "cascade has nothing to drop. Lower --keep or raise --candidates."
+            )
+
+
+def check_count(flag: str, count: int | None, least: int, most: int) -> None:
+    if count is not None and not least <= count <= most:
+        raise OptionsError(f"{flag} must be from {least} to {most:,}, not {count:,}.")

@@ -1,0 +1,80 @@
+"""From timed rounds to a report's results, and the doubts that a reader should have about them."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from ortkit.bench.report import Result
+from ortkit.bench.timing import Round
+
+# With fewer samples than this, a percentile is little more than the slowest one.
+_SAMPLES_NEEDED = {"p99": 100, "p95": 20, "p90": 10}
+_UNSTABLE_SPREAD = 0.25
+
+
+def summarize(scenario: str, case: str, path: str, items: int, rounds: Sequence[Round]) -> Result:
+    samples = [sample for round_ in rounds for sample in round_.samples_ms]
+    p50, p90, p95, p99 = (float(value) for value in np.percentile(samples, (50, 90, 95, 99)))
+    wall_s = sum(round_.wall_ms for round_ in rounds) / 1000
+    return Result(
+        scenario=scenario,
+        case=case,
+        path=path,
+        items=items,
+        iterations=len(samples),
+        min_ms=min(samples),
+        mean_ms=float(np.mean(samples)),
+        p50_ms=p50,
+        p90_ms=p90,
+        p95_ms=p95,
+        p99_ms=p99,
+        max_ms=max(samples),
+        items_per_s=items * len(samples) / max(wall_s, 1e-9),
+        samples_ms=tuple(samples),
+        round_sizes=tuple(len(round_.samples_ms) for round_ in rounds),
+    )
+
+
+def round_medians(result: Result) -> list[float]:
+    ends = np.cumsum(result.round_sizes)[:-1]
+    return [float(np.median(part)) for part in np.split(np.array(result.samples_ms), ends)]
+
+
+def spread(result: Result) -> float:
+    """How far the rounds disagree: the 10th to 90th percentile of their medians, over the 50th."""
+    low, middle, high = np.percentile(round_medians(result), (10, 50, 90))
+    return float((high - low) / middle) if middle else 0.0
+
+
+def doubts(results: Sequence[Result], callers: int) -> list[str]:
+    """At most one warning of each kind, however many cases it concerns."""
+    found = (_unstable(results), _too_few(results), _idle_callers(results, callers))
+    return [warning for warning in found if warning]
+
+
+def _unstable(results: Sequence[Result]) -> str | None:
+    unstable = [result for result in results if spread(result) > _UNSTABLE_SPREAD]
+    if not unstable:
+        return None
+    worst = max(unstable, key=spread)
+    return (
+        f"Timings are unstable in {len(unstable)} of {len(results)} cases: rounds differ by up to "
+        f"{spread(worst):.0%} ({worst.case}, {worst.path}). Is the machine busy?"
+    )
+
+
+def _too_few(results: Sequence[Result]) -> str | None:
+    short = [
+        f"{name} (needs {needed}) in {cases}"
+        for name, needed in _SAMPLES_NEEDED.items()
+        if (cases := sum(result.iterations < needed for result in results))
+    ]
+    if not short:
+        return None
+    return f"Too few samples for {', '.join(short)} of {len(results)} cases. Raise --iterations."
+
+
+def _idle_callers(results: Sequence[Result], callers: int) -> str | None:
+    if all(result.iterations >= callers for result in results):
+        return None
+    return f"With fewer --iterations than the {callers} callers, some callers never called."

@@ -1,0 +1,137 @@
+"""Timing calls: warm-up, interleaved rounds and concurrent callers. Knows nothing of models."""
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from time import perf_counter_ns
+from typing import TypeAlias
+
+Call: TypeAlias = Callable[[], object]
+
+FEWEST_SAMPLES = 3
+_ROUNDS = 10
+# A case is sampled until it has enough for a p99 or has used its time, whichever comes first.
+# One that gets there almost at once goes on for a moment, since more samples cost it nothing.
+_ENOUGH_SAMPLES, _CASE_MS = 100, 2000
+_MOST_SAMPLES, _QUICK_CASE_MS = 1000, 50
+_SLOWEST_ROUND_MS = 20_000  # beyond this, one sample has to do
+_WARMUP_CALLS, _WARMUP_MS = 10, 150
+
+
+@dataclass(frozen=True)
+class Round:
+    """An unbroken stretch of calls to one case."""
+
+    samples_ms: tuple[float, ...]
+    wall_ms: float
+
+
+_RunRound: TypeAlias = Callable[[Call, int], Round]
+
+
+def time_in_turn(
+    calls: Sequence[Call],
+    *,
+    iterations: int | None = None,
+    warmup: int | None = None,
+    callers: int = 1,
+    on_progress: Callable[[float], None] = lambda done: None,
+) -> list[list[Round]]:
+    """The rounds of each call, taken in turn so that a drifting machine slows all of them alike.
+
+    Each call gets `iterations` samples after `warmup` untimed calls by every caller.
+    Either one, if None, is chosen by the clock.
+    """
+    with _round_runner(callers) as run_round:
+        if warmup == 0 and iterations is None:
+            warmup = 1  # the count has to be chosen from something
+        paces = [_warm_up(run_round, call, warmup, callers) for call in calls]
+        count = iterations or choose_iterations(paces, callers)
+        sizes = _round_sizes(count, callers)
+        rounds: list[list[Round]] = [[] for _ in calls]
+        for number, size in enumerate(sizes):
+            # Going first pays for a cold cache, so that place is shared out too.
+            for offset in range(len(calls)):
+                index = (number + offset) % len(calls)
+                rounds[index].append(run_round(calls[index], size))
+            on_progress((number + 1) / len(sizes))
+        return rounds
+
+
+def choose_iterations(paces_ms: Sequence[float], callers: int) -> int:
+    """One count for all the cases, from the wall time that a call of each one takes."""
+    round_ms = max(sum(paces_ms), 1e-6)
+    mean_ms = round_ms / len(paces_ms)
+    count = max(
+        min(_ENOUGH_SAMPLES, int(_CASE_MS / mean_ms)),
+        min(_MOST_SAMPLES, int(_QUICK_CASE_MS / mean_ms)),
+        FEWEST_SAMPLES if round_ms < _SLOWEST_ROUND_MS else 1,
+    )
+    # A whole number of calls each: callers left idle at the end would lower the throughput.
+    return -(-count // callers) * callers
+
+
+def _warm_up(run_round: _RunRound, call: Call, warmup: int | None, callers: int) -> float:
+    """Returns the best wall time per call that was seen."""
+    best_ms, spent_ms = float("inf"), 0.0
+    for _ in range(_WARMUP_CALLS if warmup is None else warmup):
+        wall_ms = run_round(call, callers).wall_ms
+        best_ms, spent_ms = min(best_ms, wall_ms / callers), spent_ms + wall_ms
+        if warmup is None and spent_ms > _WARMUP_MS:
+            break
+    return best_ms
+
+
+def _round_sizes(count: int, callers: int) -> list[int]:
+    """`count` split into rounds, each a multiple of `callers` but for the last."""
+    waves, left_over = divmod(count, callers)
+    # Callers that make one call each never reach a steady state, so give them two or more.
+    rounds = max(1, min(_ROUNDS, waves if callers == 1 else waves // 2))
+    sizes = [(waves + number) // rounds * callers for number in range(rounds)]
+    sizes[-1] += left_over
+    return sizes
+
+
+@contextmanager
+def _round_runner(callers: int) -> Iterator[_RunRound]:
+    if callers == 1:
+        yield _run_alone
+        return
+    with ThreadPoolExecutor(callers, thread_name_prefix="ortkit-caller") as threads:
+        yield lambda call, count: _run_together(threads, callers, call, count)
+
+
+def _run_alone(call: Call, count: int) -> Round:
+    samples = _in_ms(_time_calls(call, count))
+    return Round(samples, sum(samples))
+
+
+def _run_together(threads: ThreadPoolExecutor, callers: int, call: Call, count: int) -> Round:
+    starting_line = threading.Barrier(callers)
+
+    def caller(number: int) -> list[tuple[int, int]]:
+        starting_line.wait()
+        return _time_calls(call, (count + number) // callers)
+
+    try:
+        futures = [threads.submit(caller, number) for number in range(callers)]
+        spans = [span for future in futures for span in future.result()]
+    finally:
+        starting_line.abort()  # frees the others if a thread could not be started
+    wall_ns = max(end for _, end in spans) - min(start for start, _ in spans)
+    return Round(_in_ms(spans), wall_ns / 1e6)
+
+
+def _time_calls(call: Call, count: int) -> list[tuple[int, int]]:
+    spans = []
+    for _ in range(count):
+        start = perf_counter_ns()
+        call()
+        spans.append((start, perf_counter_ns()))
+    return spans
+
+
+def _in_ms(spans: Sequence[tuple[int, int]]) -> tuple[float, ...]:
+    return tuple((end - start) / 1e6 for start, end in spans)

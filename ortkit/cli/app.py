@@ -1,0 +1,49 @@
+"""The list of commands, and the one place where a failure becomes a message and an exit status."""
+
+from typing import Annotated
+
+import typer
+
+import ortkit
+from ortkit.cli import bench
+from ortkit.cli.console import prepare_streams, print_json, print_problem
+from ortkit.cli.failures import describe, exit_status
+from ortkit.cli.supervisor import leave_if_work_is_stuck
+
+app = typer.Typer(
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command()(bench.bench)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"ortkit {ortkit.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    """Run and benchmark ONNX models. To try it: ortkit bench --demo"""
+
+
+def run(arguments: list[str]) -> int:
+    prepare_streams()
+    try:
+        status = app(arguments or ["--help"], prog_name="ortkit", standalone_mode=False) or 0
+    except Exception as error:
+        status, message = exit_status(error), describe(error)
+        print_problem(message)
+        # Read from the raw arguments, because a usage error leaves no parsed ones.
+        if "--json" in arguments:
+            print_json({"error": message})
+    leave_if_work_is_stuck(status)
+    return status

@@ -1,0 +1,179 @@
+"""`ortkit bench`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from ortkit._files import write_atomically
+from ortkit.cli import failures, flags
+from ortkit.cli.bench_view import print_report
+from ortkit.cli.console import Progress, print_json, print_problem
+from ortkit.cli.flags import option
+from ortkit.cli.supervisor import supervise
+from ortkit.errors import OptionsError
+
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from ortkit.bench.report import Report
+    from ortkit.bench.runner import Benchmark
+    from ortkit.model.source import ModelSource
+
+Model = Annotated[
+    str | None,
+    typer.Argument(
+        metavar="MODEL", help="A file, a folder or hf://org/repo/path.", show_default=False
+    ),
+]
+ModelDir = Annotated[str | None, option("--model-dir", "DIR", "A folder that holds the model.")]
+Demo = Annotated[bool, option("--demo", None, "Use a small transformer that is built on the spot.")]
+Scenarios = Annotated[
+    str, option("--scenario", "NAME", "all (the default), single, batch, coarse or scratchpad.")
+]
+BatchSizes = Annotated[
+    str | None, option("--batch-sizes", "N,N", "batch: items per call. Default: 4,8,16.")
+]
+Candidates = Annotated[
+    int | None, option("--candidates", "N", "coarse: rows to rank. Default: 77.")
+]
+Keep = Annotated[
+    int | None, option("--keep", "N", "coarse: rows that the model rescores. Default: 16.")
+]
+CoarseModel = Annotated[
+    str | None,
+    option("--coarse-model", "MODEL", "coarse: the cheap stage. Default: shortened inputs."),
+]
+
+
+def bench(
+    model: Model = None,
+    model_dir: ModelDir = None,
+    demo: Demo = False,
+    scenario: Scenarios = "all",
+    iterations: flags.Iterations = None,
+    warmup: flags.Warmup = None,
+    timeout: flags.Timeout = None,
+    batch_sizes: BatchSizes = None,
+    candidates: Candidates = None,
+    keep: Keep = None,
+    coarse_model: CoarseModel = None,
+    provider: flags.Provider = None,
+    pool_size: flags.PoolSize = None,
+    callers: flags.Callers = None,
+    intra_threads: flags.IntraThreads = None,
+    inter_threads: flags.InterThreads = None,
+    mem_arena: flags.MemArena = None,
+    pinned: flags.Pinned = None,
+    options_file: flags.OptionsFile = None,
+    dims: flags.Dims = None,
+    shapes: flags.Shapes = None,
+    values: flags.Values = None,
+    inputs: flags.Inputs = None,
+    save_inputs: flags.SaveInputs = None,
+    seed: flags.Seed = 0,
+    as_json: flags.Json = False,
+    output: flags.Output = None,
+) -> int:
+    """Time a model, on valid inputs worked out from the model alone."""
+    from ortkit.bench.inputs import InputFlags
+    from ortkit.bench.runner import Benchmark
+    from ortkit.bench.settings import DEFAULT_KEEP, LARGEST_SEED, Settings, check_count
+
+    _check_one_model(model, model_dir, demo)
+    check_count("--seed", seed, 0, LARGEST_SEED)
+    flags.check_timeout(timeout)
+    flags.check_writable("--output", output)
+    flags.check_writable("--save-inputs", save_inputs)
+    progress = Progress()
+    benchmark = Benchmark(
+        flags.session_options(
+            options_file,
+            provider=provider,
+            pool_size=pool_size,
+            intra_threads=intra_threads,
+            inter_threads=inter_threads,
+            mem_arena=mem_arena,
+            pinned=pinned,
+        ),
+        InputFlags(dims or (), shapes or (), values or (), inputs, seed),
+        Settings(
+            scenarios=flags.split_list("--scenario", scenario.lower()),
+            iterations=iterations,
+            warmup=warmup,
+            callers=callers,
+            batch_sizes=None
+            if batch_sizes is None
+            else flags.split_counts("--batch-sizes", batch_sizes),
+            candidates=candidates,
+            keep=DEFAULT_KEEP if keep is None else keep,
+            coarse_model=coarse_model,
+        ),
+        save_inputs=save_inputs,
+        progress=progress,
+    )
+
+    def work() -> Report:
+        source = _find_model(model if model is not None else model_dir, progress)
+        read = [source.path, options_file, Path(coarse_model) if coarse_model else None]
+        flags.check_distinct("--output", output, [*read, inputs, save_inputs])
+        flags.check_distinct("--save-inputs", save_inputs, read)
+        return benchmark.run(source)
+
+    report, status = _run(benchmark, lambda: supervise(work, progress, timeout))
+    return _deliver(report, as_json, output) or status
+
+
+def _check_one_model(model: str | None, model_dir: str | None, demo: bool) -> None:
+    given = (model is not None) + (model_dir is not None) + demo
+    if given != 1:
+        raise OptionsError(f"Give {'only ' if given else ''}one of MODEL, --model-dir and --demo.")
+
+
+def _find_model(name: str | None, progress: Progress) -> ModelSource:
+    from ortkit.model.source import locate
+
+    if name is None:
+        from ortkit.bench.demo import demo_model
+
+        return demo_model()
+    if name.startswith("hf://"):
+        progress("fetching the model")
+    return locate(name)
+
+
+def _run(benchmark: Benchmark, work: Callable[[], Report]) -> tuple[Report, int]:
+    """The report and the exit status. A failure is raised unless there is something to keep."""
+    try:
+        report = work()
+    except Exception as error:
+        message = failures.describe(error)
+        kept = benchmark.stopped(message)
+        if kept is None or not (kept.results or isinstance(error, failures.Stopped)):
+            raise
+        print_problem(message)
+        return kept, failures.exit_status(error)
+    for finding in report.findings:
+        if finding.failed:
+            print_problem(f"A check failed. {finding.summary}")
+    return report, failures.CHECK_FAILED if report.failed else failures.DONE
+
+
+def _deliver(report: Report, as_json: bool, output: Path | None) -> int:
+    """Saves and prints the report. A full disk must not cost the printed one too."""
+    from ortkit.bench.report import plain
+
+    status = failures.DONE
+    if output:
+        try:
+            write_atomically(output, report.to_json().encode())
+        except OSError as error:
+            print_problem(f"Cannot write --output {output}: {error.strerror or error}.")
+            status = failures.COULD_NOT_RUN
+    if as_json:
+        print_json(plain(report))
+    else:
+        print_report(report)
+    return status

@@ -1,0 +1,135 @@
+"""Flags that commands share, and the checks that can be made on them before any work starts."""
+
+from __future__ import annotations
+
+import math
+import os
+import tempfile
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from ortkit.errors import OptionsError
+
+if TYPE_CHECKING:
+    from ortkit.options import Options
+
+
+def option(name: str, metavar: str | None, help_text: str) -> Any:
+    return typer.Option(name, metavar=metavar, help=help_text, show_default=False)
+
+
+Provider = Annotated[
+    str | None, option("--provider", "NAME[,FALLBACK]", "Where to run. Default: auto.")
+]
+PoolSize = Annotated[int | None, option("--pool-size", "N", "Workers. Default: 1.")]
+IntraThreads = Annotated[
+    int | None, option("--intra-threads", "N", "Threads within an operator. Default: to fit.")
+]
+InterThreads = Annotated[
+    int | None, option("--inter-threads", "N", "Operators that may run at once. Default: 1.")
+]
+MemArena = Annotated[
+    bool | None,
+    option("--enable-mem-arena/--no-enable-mem-arena", None, "The host's arena. Default: on."),
+]
+Pinned = Annotated[
+    bool | None, option("--pinned/--no-pinned", None, "Transfer through page-locked memory.")
+]
+OptionsFile = Annotated[
+    Path | None, option("--options", "FILE.toml", "Saved Options. Flags override them.")
+]
+
+Dims = Annotated[list[str] | None, option("--dim", "NAME=N", "The size of a free dim. Repeatable.")]
+Shapes = Annotated[
+    list[str] | None, option("--shape", "INPUT=1x3x224x224", "An input's shape. Repeatable.")
+]
+Values = Annotated[
+    list[str] | None, option("--value", "INPUT=0.6,1,0.8", "An input's values. Repeatable.")
+]
+Inputs = Annotated[
+    Path | None, option("--inputs", "PATH", "Real inputs: .npz, JSON, or a folder of .npy or .pb.")
+]
+SaveInputs = Annotated[
+    Path | None, option("--save-inputs", "FILE.npz", "Save the inputs, for --inputs to read.")
+]
+Seed = Annotated[int, option("--seed", "N", "For generated inputs. Default: 0.")]
+
+Iterations = Annotated[
+    int | None, option("--iterations", "N", "Timed calls per case. Default: by the clock.")
+]
+Warmup = Annotated[
+    int | None, option("--warmup", "N", "Untimed calls before them. Default: by the clock.")
+]
+Callers = Annotated[
+    int | None, option("--callers", "N", "Threads that call at once. Default: --pool-size.")
+]
+Timeout = Annotated[
+    float | None, option("--timeout", "SECONDS", "Stop after this long, keeping what finished.")
+]
+Json = Annotated[bool, option("--json", None, "Print one JSON document and nothing else.")]
+Output = Annotated[Path | None, option("--output", "FILE", "Also write the JSON to a file.")]
+
+
+def session_options(file: Path | None, **flags: Any) -> Options:
+    """The file's options, or the defaults, under whichever flags were given."""
+    from ortkit.options import Options
+
+    given = {name: value for name, value in flags.items() if value is not None}
+    return (Options.load(file) if file else Options()).replace(**given)
+
+
+def split_list(flag: str, text: str) -> tuple[str, ...]:
+    words = tuple(text.replace(",", " ").split())
+    if not words:
+        raise OptionsError(f"{flag} is empty. Give one value, or several with commas between.")
+    return words
+
+
+def split_counts(flag: str, text: str) -> tuple[int, ...]:
+    words = split_list(flag, text)
+    try:
+        return tuple(int(word) for word in words)
+    except ValueError:
+        raise OptionsError(f"{flag} takes whole numbers such as 4,8,16, not {text!r}.") from None
+
+
+def check_timeout(seconds: float | None) -> None:
+    if seconds is not None and not 0 < seconds < math.inf:
+        raise OptionsError(f"--timeout must be a number of seconds above 0, not {seconds:g}.")
+
+
+def check_writable(flag: str, path: Path | None) -> None:
+    """Refuse now a path that would otherwise fail only when the work is done."""
+    if path is None:
+        return
+    try:
+        problem = _why_unwritable(path)
+    except (OSError, RuntimeError) as error:
+        problem = getattr(error, "strerror", None) or str(error)
+    if problem:
+        raise OptionsError(f"Cannot write {flag} {path}: {problem}. Give another path.")
+
+
+def check_distinct(flag: str, path: Path | None, others: Iterable[Path | None]) -> None:
+    """Refuse to write over a file that the same command reads or writes."""
+    if path and any(
+        other and os.path.realpath(path) == os.path.realpath(other) for other in others
+    ):
+        raise OptionsError(f"{flag} {path} would replace a file in use here. Give another path.")
+
+
+def _why_unwritable(path: Path) -> str | None:
+    if path.is_dir():
+        return "it is a folder"
+    if path.exists() and not os.access(path, os.W_OK):
+        return "it is read-only"
+    if path.exists() and not path.is_file():
+        return None  # a pipe or a device
+    folder = path.resolve().parent
+    if not folder.is_dir():
+        return "its folder does not exist"
+    tempfile.TemporaryFile(dir=folder).close()
+    return None

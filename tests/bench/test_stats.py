@@ -1,0 +1,44 @@
+import pytest
+
+from ortkit.bench.stats import doubts, round_medians, summarize
+from ortkit.bench.timing import Round
+
+
+def result(*rounds, case="batch=2"):
+    rounds = [Round(tuple(samples), sum(samples)) for samples in rounds]
+    return summarize("batch", case, "end_to_end", 2, rounds)
+
+
+def test_statistics_follow_from_the_samples():
+    summary = result(range(1, 51), range(51, 102))
+    assert (summary.min_ms, summary.mean_ms, summary.max_ms) == (1, 51, 101)
+    percentiles = (summary.p50_ms, summary.p90_ms, summary.p95_ms, summary.p99_ms)
+    assert percentiles == pytest.approx((51, 91, 96, 100))
+    assert summary.items_per_s == pytest.approx(2 / 0.051)
+    assert round_medians(summary) == [25.5, 76]
+
+
+def test_throughput_comes_from_wall_time():
+    summary = summarize("single", "batch=1", "end_to_end", 1, [Round((10, 10, 10, 10), 20)])
+    assert summary.items_per_s == 200
+
+
+def test_steady_and_plentiful_samples_draw_no_warning():
+    assert doubts([result(*[[10, 10.5] * 5] * 10)], callers=1) == []
+
+
+def test_drift_draws_one_warning_that_names_the_worst_case():
+    results = [result([10] * 50, [20] * 50), result([10] * 50, [40] * 50, case="batch=9")]
+    [warning] = doubts(results, callers=1)
+    assert "unstable in 2 of 2" in warning
+    assert "batch=9" in warning
+
+
+def test_few_samples_draw_one_warning():
+    [warning] = doubts([result([1] * 5), result([1] * 50), result([1] * 100)], callers=1)
+    assert "p99 (needs 100) in 2" in warning
+    assert "p90 (needs 10) in 1" in warning
+
+
+def test_callers_that_never_called_draw_a_warning():
+    assert "8 callers" in doubts([result([1] * 5)], callers=8)[-1]

@@ -1,0 +1,169 @@
+import hashlib
+import json
+import os
+
+import numpy as np
+import pytest
+
+import graphs
+import ortkit
+from graphs import node, tensor
+
+QUICK = ("--iterations", 2, "--warmup", 0)
+SINGLE = ("--scenario", "single", *QUICK)
+
+
+def test_the_demo_prints_all_four_scenarios_within_80_columns(cli):
+    ran = cli("bench", "--demo", *QUICK)
+    assert ran.status == 0
+    lines = ran.out.splitlines()
+    rows = [line.split()[0] for line in lines if "end_to_end  " in line or "compute  " in line]
+    assert rows == ["single"] * 2 + ["batch"] * 6 + ["coarse"] * 2 + ["scratchpad"] * 2
+    assert max(map(len, lines)) <= 80
+    assert ran.out.isascii()
+    assert "\x1b" not in ran.out + ran.err
+    for expected in ("p50 ms", "items/s", "sequence_length", "Too few samples"):
+        assert expected in ran.out
+    assert "scratchpad..." in ran.err
+
+
+def test_json_and_output_hold_the_same_report(cli, model_file, tmp_path):
+    ran = cli("bench", model_file, *QUICK, "--json", "--output", tmp_path / "report.json")
+    assert ran.status == 0
+    assert ran.json == json.loads((tmp_path / "report.json").read_text())
+    sha256 = hashlib.sha256(model_file.read_bytes()).hexdigest()
+    assert ran.json["model"] == {"path": str(model_file), "sha256": sha256}
+    assert ran.json["complete"]
+    assert min(ran.json[key] for key in ("load_ms", "first_run_ms", "peak_rss_bytes")) > 0
+
+
+def test_whatever_else_prints_stays_out_of_the_json(cli, model_file, monkeypatch):
+    original = ortkit.Session.run
+
+    def noisy(self, feeds):
+        print("from Python")
+        os.write(1, b"from C\n")
+        return original(self, feeds)
+
+    monkeypatch.setattr(ortkit.Session, "run", noisy)
+    ran = cli("bench", model_file, *SINGLE, "--json")
+    assert ran.json["complete"]
+    assert "from Python" in ran.err
+    assert "from C" in ran.err
+
+
+def test_flags_override_the_options_file(cli, model_file, tmp_path):
+    file = tmp_path / "options.toml"
+    ortkit.Options(intra_threads=2, inter_threads=2, mem_arena=False).save(file)
+    command = ("bench", "--model-dir", tmp_path, *SINGLE, "--json", "--options", file)
+    from_file = {"intra_threads": 2, "inter_threads": 2, "mem_arena": False}
+    assert cli(*command).json["options"].items() >= from_file.items()
+    options = cli(*command, "--intra-threads", 1, "--enable-mem-arena").json["options"]
+    assert options.items() >= {"intra_threads": 1, "inter_threads": 2, "mem_arena": True}.items()
+
+
+def test_an_option_that_was_not_applied_is_shown(cli, model_file):
+    ran = cli("bench", model_file, *SINGLE, "--pinned")
+    assert "pinned was not applied" in ran.out
+
+
+def test_saved_inputs_are_read_back(cli, tmp_path):
+    model = graphs.save(graphs.double(("batch", "length")), tmp_path / "model.onnx")
+    saved = tmp_path / "inputs.npz"
+    assert cli("bench", model, *SINGLE, "--dim", "length=5", "--save-inputs", saved).status == 0
+    assert np.load(saved)["x"].shape == (1, 5)
+    [note] = cli("bench", model, *SINGLE, "--inputs", saved, "--json").json["inputs"]
+    assert note["shape"] == [1, 5]
+
+
+def test_names_from_a_model_print_as_plain_text(cli, tmp_path):
+    name = "[/bold]\x1b[31m:smile:\r"
+    nodes = [node("Relu", [name], ["y"])]
+    proto = graphs.model(nodes, [tensor(name, ["batch", name])], [tensor("y", None)])
+    model = graphs.save(proto, tmp_path / "[red]model.onnx")
+    for ran in (cli("bench", model, *QUICK), cli("bench", model, "--shape", "other=1x2")):
+        assert r"[/bold]\x1b[31m:smile:\r" in ran.out + ran.err
+        assert not {"\x1b", "\r"} & set((ran.out + ran.err).replace("\r\n", "\n"))
+
+
+def test_a_wrong_scratchpad_is_exit_1(cli, model_file, monkeypatch):
+    monkeypatch.setattr(ortkit.Scratchpad, "run", lambda self, feeds: {"y": feeds["x"]})
+    ran = cli("bench", model_file, "--scenario", "scratchpad", *QUICK, "--json")
+    assert ran.status == 1
+    assert ran.json["findings"][0]["failed"]
+    assert "DIFFER" in ran.err
+
+
+def test_a_failure_part_way_keeps_what_had_finished(cli, model_file):
+    ran = cli("bench", model_file, "--scenario", "single,coarse", *QUICK, "--json")
+    assert ran.status == 2
+    assert (ran.json["complete"], len(ran.json["results"])) == (False, 2)
+    assert "coarse scenario cannot apply" in ran.json["stop_reason"]
+
+
+def test_a_fault_in_ortkit_itself_shows_no_traceback_unless_asked(cli, model_file, monkeypatch):
+    monkeypatch.setattr(ortkit.Session, "placement", lambda self: 1 / 0)
+    ran = cli("bench", model_file, *SINGLE)
+    assert ran.status == 2
+    assert "ZeroDivisionError" in ran.err
+    assert "Traceback" not in ran.err
+    monkeypatch.setenv("ORTKIT_TRACEBACK", "1")
+    assert "Traceback" in cli("bench", model_file, *SINGLE).err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("", "one of MODEL, --model-dir and --demo"),
+        ("model.onnx --demo", "only one of"),
+        ("modle.onnx", "Did you mean 'model.onnx'"),
+        ("empty.onnx", "empty"),
+        ("model.onnx --iteration 3", "--iterations"),
+        ("model.onnx --iterations many", "--iterations"),
+        ("model.onnx --iterations 0", "from 1 to 1,000,000"),
+        ("model.onnx --iterations 99999999999", "from 1 to 1,000,000"),
+        ("model.onnx --warmup -1", "--warmup must be from 0"),
+        ("model.onnx --callers 100000", "from 1 to 1,024"),
+        ("model.onnx --pool-size 0", "pool"),
+        ("model.onnx --pool-size 1000000", "pool"),
+        ("model.onnx --intra-threads 1000000", "intra"),
+        ("model.onnx --batch-sizes 4,0", "--batch-sizes must be from 1"),
+        ("model.onnx --batch-sizes 4,x", "whole numbers"),
+        ("model.onnx --batch-sizes ,", "is empty"),
+        ("model.onnx --candidates 10", "less than --candidates"),
+        ("model.onnx --keep 0", "--keep must be from 1"),
+        ("model.onnx --seed -1", "--seed must be from 0"),
+        ("model.onnx --timeout 0", "above 0"),
+        ("model.onnx --timeout nan", "above 0"),
+        ("model.onnx --scenario singel", "Did you mean 'single'"),
+        ("model.onnx --scenario coarse", "--coarse-model"),
+        ("model.onnx --coarse-model gone.onnx", "gone.onnx does not exist"),
+        ("model.onnx --provider cpuu", "Did you mean 'cpu'"),
+        ("model.onnx --options gone.toml", "gone.toml"),
+        ("model.onnx --dim m=2", "'m'"),
+        ("model.onnx --output gone/report.json", "folder does not exist"),
+        ("model.onnx --output .", "it is a folder"),
+        ("model.onnx --output model.onnx", "would replace"),
+        ("model.onnx --save-inputs gone/inputs.npz", "--save-inputs"),
+        ("--demo --batch-sizes 1000000", "is free"),
+        ("--demo --candidates 1000000", "is free"),
+    ],
+)
+def test_bad_input_is_exit_2_before_anything_is_timed(
+    cli, model_file, monkeypatch, arguments, message
+):
+    monkeypatch.chdir(model_file.parent)
+    monkeypatch.setattr("ortkit.bench.budget.free_memory_bytes", lambda: 1 << 30)
+    model_file.with_name("empty.onnx").touch()
+    ran = cli("bench", *arguments.split(), "--json")
+    assert ran.status == 2
+    assert message in ran.err
+    assert message in ran.json["error"]
+    assert "single..." not in ran.err
+    assert "Unexpected" not in ran.err
+
+
+def test_an_unknown_command_is_exit_2_with_nothing_on_stdout(cli):
+    ran = cli("bnech")
+    assert (ran.status, ran.out) == (2, "")
+    assert "ortkit --help" in ran.err

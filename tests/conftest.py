@@ -1,3 +1,4 @@
+import functools
 import os
 
 import pytest
@@ -6,6 +7,8 @@ import ortkit
 
 # ortkit loads the runtime on first use, so this comes before it.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
+DEVICE_MARKERS = ("cuda", "directml", "webgpu")
 
 
 @pytest.fixture
@@ -29,3 +32,36 @@ def hub_model():
             pytest.skip(str(error))
 
     return fetch
+
+
+@pytest.fixture(autouse=True)
+def _needs_device(request):
+    """Skips a test that is marked with a provider which cannot run here, saying why."""
+    for provider in DEVICE_MARKERS:
+        if request.node.get_closest_marker(provider) and (reason := why_unavailable(provider)):
+            pytest.skip(reason)
+
+
+@functools.cache
+def why_unavailable(provider):
+    try:
+        ortkit.Engine().device(provider)
+    except ortkit.ProviderError as error:
+        return str(error)
+    return None
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--require",
+        action="append",
+        default=[],
+        choices=DEVICE_MARKERS,
+        help="fail, instead of skipping, if this provider cannot run",
+    )
+
+
+def pytest_collection(session):
+    for provider in session.config.getoption("require"):
+        if reason := why_unavailable(provider):
+            raise pytest.UsageError(reason)

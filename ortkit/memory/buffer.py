@@ -17,6 +17,7 @@ Access: TypeAlias = Literal["write", "read", "unknown"]
 """Whether memory may be written. Producers of legacy DLPack capsules do not say."""
 
 _BYTES = np.dtype(np.uint8)
+_NEVER_READ = 256
 
 
 class Buffer:
@@ -65,9 +66,14 @@ class Buffer:
         memory: MemoryInfo = HOST_MEMORY,
         access: Access = "write",
     ) -> Buffer:
-        """Borrow host-readable memory, keeping `owner` alive."""
+        """Borrow what a pointer, or the runtime's handle, leads to, keeping `owner` alive."""
         element = element_of(spec.dtype)
         shape = checked_shape(spec.shape, element)
+        if not memory.host_readable:
+            # The runtime refuses NULL, which is all that an empty tensor may have.
+            value = values.over_pointer(address or _NEVER_READ, shape, element.code, memory.place)
+            values.keep_alive(value, owner)
+            return cls(shape, element, memory, value=value, access=access)
         layout = _storage_layout(shape, element)
         storage = host.alias(address, *layout, owner, readonly=access == "read")
         return cls(shape, element, memory, storage=storage, access=access)

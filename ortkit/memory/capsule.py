@@ -19,7 +19,7 @@ from ortkit.errors import TensorError
 from ortkit.memory import host
 from ortkit.memory.buffer import Access, Buffer
 from ortkit.memory.dtypes import BY_DLPACK, Element
-from ortkit.memory.spec import Shape, checked_shape
+from ortkit.memory.spec import Shape, TensorSpec, checked_shape
 
 MAX_VERSION = (1, 1)
 CAN_MAKE_VERSIONED = np.lib.NumpyVersion(np.__version__) >= "2.1.0"
@@ -74,7 +74,7 @@ _set_name = _python_api("PyCapsule_SetName", ctypes.c_int, c_char_p)
 _Deleter = ctypes.PYFUNCTYPE(None, pointer)
 
 
-class Exported(NamedTuple):
+class DLPackTensor(NamedTuple):
     """What a capsule held. The memory lives as long as `owner` does."""
 
     address: int
@@ -88,6 +88,10 @@ class Exported(NamedTuple):
     """Whether elements narrower than a byte take a byte each."""
     owner: object
 
+    @property
+    def spec(self) -> TensorSpec:
+        return TensorSpec(self.shape, self.element.dtype)
+
 
 def is_capsule(source: object) -> bool:
     return type(source).__name__ == "PyCapsule" and type(source).__module__ == "builtins"
@@ -98,7 +102,7 @@ def device_of(capsule: object) -> tuple[int, int]:
     return tensor.device_type, tensor.device_id
 
 
-def consume(capsule: object, *, legacy_access: Access) -> Exported:
+def consume(capsule: object, *, legacy_access: Access) -> DLPackTensor:
     """Take over a capsule's tensor. A capsule that is refused stays as it was."""
     name, managed = _open(capsule)
     tensor = managed.tensor
@@ -108,7 +112,7 @@ def consume(capsule: object, *, legacy_access: Access) -> Exported:
     flags = getattr(managed, "flags", 0)
     access: Access = "read" if flags & _READ_ONLY else "write"
     _set_name(capsule, _USED[name])
-    return Exported(
+    return DLPackTensor(
         address=(tensor.data or 0) + tensor.byte_offset,
         shape=shape,
         strides=strides,

@@ -9,9 +9,9 @@ import numpy as np
 from ortkit.errors import OrtkitError, TensorError
 from ortkit.memory import capsule, host
 from ortkit.memory.buffer import Buffer
-from ortkit.memory.capsule import Exported
+from ortkit.memory.capsule import DLPackTensor
 from ortkit.memory.dtypes import STRING, Array, element_of
-from ortkit.memory.spec import DLPACK_CPU, HOST_MEMORY, MemoryInfo, TensorSpec
+from ortkit.memory.spec import DLPACK_CPU, HOST_MEMORY, MemoryInfo
 
 _HOST_TYPES = (DLPACK_CPU, 3, 11)  # also the page-locked host memory of two GPU vendors
 
@@ -44,7 +44,7 @@ def is_on_host(source: object) -> bool:
     return device_of(source)[0] in _HOST_TYPES
 
 
-def take(source: Any, *, copy: bool | None = None, stream: int | None = None) -> Exported:
+def take(source: Any, *, copy: bool | None = None, stream: int | None = None) -> DLPackTensor:
     """Take over the memory of a producer or a capsule, on whatever device it is.
 
     The producer orders its pending work before `stream`. `copy=False` refuses a source that has
@@ -83,9 +83,8 @@ def import_host(
     if element.packed and not exported.padded:
         if exported.strides is not None:
             raise TensorError(f"Packed {element.dtype} must be contiguous. Make it so first.")
-        spec = TensorSpec(exported.shape, element.dtype)
         buffer = Buffer.from_address(
-            exported.address, spec, exported.owner, memory, exported.access
+            exported.address, exported.spec, exported.owner, memory, exported.access
         )
         return Buffer.from_array(buffer.read(), memory) if copy else buffer
     strides = exported.strides and [stride * element.itemsize for stride in exported.strides]

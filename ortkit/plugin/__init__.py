@@ -1,8 +1,10 @@
 """Everything that a provider plugin needs. docs/hooks.md is the reference."""
 
 from ortkit.memory.buffer import Buffer
-from ortkit.memory.capsule import to_capsule
+from ortkit.memory.capsule import DLPackTensor, to_capsule
+from ortkit.memory.dlpack import device_of as dlpack_device
 from ortkit.memory.dlpack import import_host as import_host_dlpack
+from ortkit.memory.dlpack import take as take_dlpack
 from ortkit.memory.pointer import import_host as import_host_pointer
 from ortkit.memory.spec import HOST_MEMORY, MemoryInfo, TensorSpec
 from ortkit.options import Options
@@ -12,6 +14,7 @@ from ortkit.plugin.records import DeviceInfo, ProviderInfo, SessionConfig, Unava
 __all__ = [
     "HOST_MEMORY",
     "Buffer",
+    "DLPackTensor",
     "DeviceInfo",
     "MemoryInfo",
     "Options",
@@ -19,8 +22,10 @@ __all__ = [
     "SessionConfig",
     "TensorSpec",
     "Unavailable",
+    "dlpack_device",
     "hookimpl",
     "import_host_dlpack",
     "import_host_pointer",
+    "take_dlpack",
     "to_capsule",
 ]

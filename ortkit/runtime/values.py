@@ -1,11 +1,12 @@
 """Making and copying the runtime's own tensors."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
-from ortkit.runtime.loader import load
+from ortkit.runtime.loader import CPU_RUNTIME_NAME, load
 
 NativeValue: TypeAlias = Any
 """An onnxruntime.OrtValue."""
@@ -22,6 +23,18 @@ class Place(NamedTuple):
 def over_array(array: np.ndarray[Any, Any], element_code: int) -> NativeValue:
     """A value over the array's memory, which it keeps alive. The array must be C-contiguous."""
     return load().OrtValue.ortvalue_from_numpy_with_onnx_type(array, element_code)
+
+
+def over_pointer(
+    address: int, shape: Sequence[int], element_code: int, place: Place
+) -> NativeValue:
+    """A value over a device's memory or handle, which the caller must keep alive.
+
+    Binding an output is the one route that takes every device and dtype on every version.
+    """
+    binding = _idle_session().io_binding()
+    binding._iobinding.bind_output("x", native_device(place), element_code, shape, address)
+    return from_vector(binding.get_outputs_as_ortvaluevector())[0]
 
 
 def allocate(
@@ -73,3 +86,13 @@ def from_vector(vector: Any) -> list[NativeValue]:
         kept.push_back(vector[index])
         values.append(runtime.OrtValue(kept[0], kept))  # the second argument is only held
     return values
+
+
+@functools.cache
+def _idle_session() -> Any:
+    """A session that is never run, of a graph with no nodes whose input "x" is its output."""
+    model = "08093a191201675a090a017812040a02080162090a017812040a02080142040a001011"
+    runtime = load()
+    options = runtime.SessionOptions()
+    options.intra_op_num_threads = options.inter_op_num_threads = 1
+    return runtime.InferenceSession(bytes.fromhex(model), options, [CPU_RUNTIME_NAME])

@@ -1,0 +1,86 @@
+"""The WebGPU provider, on the runtime's plugin library onnxruntime-ep-webgpu.
+
+Its memory is WGPUBuffer handles, which the host cannot read and DLPack cannot describe.
+"""
+
+from typing import Any
+
+from ortkit.plugin import (
+    Buffer,
+    DeviceInfo,
+    MemoryInfo,
+    ProviderInfo,
+    SessionConfig,
+    TensorSpec,
+    Unavailable,
+    hookimpl,
+)
+from ortkit_webgpu import _adapter, _library, _memory
+
+# Left out: keys that take a raw pointer or select a second context, whose buffers the shared
+# allocator cannot reach, and graph capture, which replays stale buffers under a plain run.
+_OPTION_KEYS = (
+    *_adapter.OPTION_KEYS,
+    "enableInt64",
+    "forceCpuNodeNames",
+    "kvCacheQuantizationBits",
+    "multiRotaryCacheConcatOffset",
+    "preferredLayout",
+)
+
+
+@hookimpl
+def ortkit_provider_info() -> ProviderInfo:
+    return ProviderInfo(
+        name="webgpu",
+        runtime_name=_library.RUNTIME_NAME,
+        api_version=1,
+        priority=20,
+        concurrency="process",
+        install_hint='Run: pip install "ortkit[webgpu]"',
+        option_keys=_OPTION_KEYS,
+    )
+
+
+@hookimpl
+def ortkit_probe() -> list[DeviceInfo] | Unavailable:
+    device = _library.find_device()
+    if isinstance(device, Unavailable):
+        return device
+    # The library picks the adapter itself, so there is one device however many GPUs there are.
+    if _library.is_software(device):
+        return [DeviceInfo(name="software adapter", software=True)]
+    return _adapter.why_unusable() or [DeviceInfo(name=_library.describe(device))]
+
+
+@hookimpl
+def ortkit_memory_info(pinned: bool) -> MemoryInfo | None:
+    return None if pinned else _library.memory()
+
+
+@hookimpl
+def ortkit_attach(session_options: Any, config: SessionConfig) -> None:
+    options = {key: _as_text(value) for key, value in config.provider_options.items()}
+    _adapter.start(options)
+    _library.attach(session_options, options)
+
+
+@hookimpl
+def ortkit_allocate(spec: TensorSpec) -> Buffer:
+    return _memory.allocate(spec)
+
+
+@hookimpl
+def ortkit_import_pointer(
+    address: int, spec: TensorSpec, owner: object, kind: str | None
+) -> Buffer | None:
+    return _memory.borrow(address, spec, owner) if kind is None else None
+
+
+@hookimpl
+def ortkit_synchronize() -> None:
+    _memory.wait()
+
+
+def _as_text(value: object) -> str:
+    return str(int(value) if isinstance(value, bool) else value)

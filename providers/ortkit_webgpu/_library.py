@@ -1,0 +1,92 @@
+"""The runtime's WebGPU plugin library: registered once, and the device that it offers."""
+
+import functools
+import importlib.util
+import sys
+import threading
+from collections.abc import Mapping
+from typing import Any
+
+from ortkit.errors import ProviderError
+from ortkit.plugin import MemoryInfo, Unavailable
+
+RUNTIME_NAME = "WebGpuExecutionProvider"
+DRIVER_FIX = (
+    "Install libvulkan1 and your GPU's Vulkan driver."
+    if sys.platform == "linux"
+    else "Install or update your GPU's driver."
+)
+
+_registration = threading.Lock()
+
+
+def find_device() -> Any:
+    """The library's OrtEpDevice, or an Unavailable. This starts no adapter."""
+    with _registration:
+        return _find_device()
+
+
+def is_software(device: Any) -> bool:
+    """With no GPU, the library can be told to offer itself on the CPU."""
+    return bool(device.device.type.name == "CPU")
+
+
+def describe(device: Any) -> str:
+    hardware = device.device
+    return hardware.metadata.get("Description") or f"{hardware.vendor} GPU".strip()
+
+
+@functools.cache
+def memory() -> MemoryInfo:
+    import onnxruntime
+
+    allocator = _usable_device().memory_info(onnxruntime.OrtDeviceMemoryType.DEFAULT)
+    return MemoryInfo(
+        name=allocator.name,
+        vendor=_usable_device().device.vendor,
+        vendor_id=allocator.device_vendor_id,
+        allocator=allocator,
+    )
+
+
+def attach(session_options: Any, options: Mapping[str, str]) -> None:
+    session_options.add_provider_for_devices([_usable_device()], dict(options))
+
+
+def _usable_device() -> Any:
+    device = find_device()
+    if isinstance(device, Unavailable):
+        raise ProviderError(f"Provider 'webgpu' cannot run. {device}")
+    return device
+
+
+@functools.cache
+def _find_device() -> Any:
+    # A second registration, even one that fails, crashes the next session. So this is cached,
+    # and it adopts a registration that the application has made.
+    if importlib.util.find_spec("onnxruntime_ep_webgpu") is None:
+        return Unavailable("The package onnxruntime-ep-webgpu is not installed")
+    import onnxruntime
+    import onnxruntime_ep_webgpu
+
+    if not _offered_devices():
+        try:
+            path = onnxruntime_ep_webgpu.get_library_path()
+            onnxruntime.register_execution_provider_library("ortkit_webgpu", path)
+        except Exception as error:
+            return Unavailable(
+                f"ONNX Runtime {onnxruntime.__version__} cannot load its library: {error}",
+                "Run: pip install --upgrade --force-reinstall onnxruntime-ep-webgpu",
+            )
+    if devices := _offered_devices():
+        return devices[0]
+    return Unavailable(
+        "It found no GPU",
+        f"{DRIVER_FIX} To test on a software adapter, set ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER=1.",
+    )
+
+
+def _offered_devices() -> list[Any]:
+    import onnxruntime
+
+    return [device for device in onnxruntime.get_ep_devices() if device.ep_name == RUNTIME_NAME]

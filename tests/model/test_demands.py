@@ -190,3 +190,14 @@ def test_a_truncated_file_has_no_graph(tmp_path):
     path = save(model([], [], [], {"w": zeros(200, 200)}), tmp_path / "m.onnx")
     path.write_bytes(path.read_bytes()[:-500])
     assert read_graph(locate(path)) is None
+
+
+def test_the_footprint_survives_a_reshape_that_inference_cannot_follow():
+    nodes = [
+        node("RandomUniform", [], ["random"], shape=[2]),
+        node("Cast", ["random"], ["shape"], to=TensorProto.INT64),
+        node("Reshape", ["x", "shape"], ["flat"]),
+        node("MatMul", ["flat", "wide"], ["y"]),
+    ]
+    graph = graph_of(nodes, {"wide": zeros(10, 990)}, dtype=np.float32)
+    assert largest_step_bytes(graph, {"x": (7, 10)}) == 7 * (10 + 990) * 4

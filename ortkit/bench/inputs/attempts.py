@@ -1,11 +1,10 @@
 """The plans to try, the likeliest first."""
 
 import itertools
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from ortkit.bench.inputs.dims import EXTENTS, Dim, Kind
+from ortkit.bench.inputs.dims import Dim, Kind
 from ortkit.bench.inputs.formulas import evaluate
 from ortkit.bench.inputs.plan import Plan
 from ortkit.bench.inputs.ports import Port
@@ -18,8 +17,6 @@ from ortkit.errors import InputError
 
 _LIKELY_RANKS = (2, 4, 3, 1, 0)
 _MOST_CHANGES = 3
-_SHORTEST_EXTENT = 8  # smaller numbers in an error are mostly axes and ranks
-_SIZE_IN_MESSAGE = re.compile(r"(?<![\w.:/-])\d{1,6}(?![\w/]|\.\d)")  # not "file.cc:12" or "Add_3"
 
 _Choice = Mapping[Kind | Role, int]  # how far down its list each kind of dim or of value goes
 
@@ -36,19 +33,6 @@ def plans(ports: Sequence[Port], request: Request, max_length: int | None) -> It
     if first_error and not streams:
         raise first_error
     return (plan for turn in itertools.zip_longest(*streams) for plan in turn if plan)
-
-
-def plans_from_message(rejected: Plan, message: str) -> Iterator[Plan]:
-    """Plans with the sizes that an error mentions, since it often names the one it expected."""
-    in_use = {size for shape in rejected.shapes().values() for size in shape}
-    numbers = dict.fromkeys(int(number) for number in _SIZE_IN_MESSAGE.findall(message))
-    guessed: dict[Kind, list[str]] = {}
-    for dim in rejected.signature.dims.values():
-        if dim.name in rejected.reasons and dim.kind is not Kind.BATCH and not dim.demanded:
-            guessed.setdefault(dim.kind, []).append(dim.name)
-    for size, (kind, names) in itertools.product(numbers, guessed.items()):
-        if size not in in_use and size >= (_SHORTEST_EXTENT if kind in EXTENTS else 1):
-            yield rejected.resized(dict.fromkeys(names, size), "named in the model's own error")
 
 
 def _with_ranks(ports: Sequence[Port], request: Request) -> Iterator[list[Port]]:

@@ -52,7 +52,7 @@ def describe_failure(rejections: Sequence[Rejection]) -> str:
         return f"The model takes no inputs, and failed to run: {cause(error)}"
     others = f", and {len(rejections) - 1} other guesses" if len(rejections) > 1 else ""
     lines = [f"The model rejected {describe_shapes(plan)}{others}: {cause(error)}"]
-    return "\n".join([*lines, *(list(_broken_demands(plan)) or [_advice(plan, str(error))])])
+    return "\n".join([*lines, *(list(broken_demands(plan)) or [_advice(plan, str(error))])])
 
 
 def cause(error: Exception) -> str:
@@ -80,7 +80,7 @@ def _difference(plan: Plan, accepted: Plan) -> str:
     return printable(_listed(changes))
 
 
-def _broken_demands(plan: Plan) -> Iterator[str]:
+def broken_demands(plan: Plan) -> Iterator[str]:
     """Where what the user gave goes against what the graph demands."""
     limit = plan.signature.max_length
     for dim in plan.signature.dims.values():

@@ -4,13 +4,21 @@ from __future__ import annotations
 
 import itertools
 import time
+from collections import deque
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from ortkit.bench.inputs.attempts import plans, plans_from_message
+from ortkit.bench.inputs.attempts import plans
 from ortkit.bench.inputs.dims import Kind
-from ortkit.bench.inputs.explain import Rejection, cause, describe_failure, describe_rejections
+from ortkit.bench.inputs.explain import (
+    Rejection,
+    broken_demands,
+    cause,
+    describe_failure,
+    describe_rejections,
+)
 from ortkit.bench.inputs.flags import InputFlags
+from ortkit.bench.inputs.hints import is_last_resort, plans_for_text_lines, plans_from_message
 from ortkit.bench.inputs.memory import TooLarge
 from ortkit.bench.inputs.plan import Plan
 from ortkit.bench.inputs.ports import read_ports
@@ -28,8 +36,9 @@ if TYPE_CHECKING:
 
 MOST_ATTEMPTS = 100
 MOST_SEARCH_SECONDS = 60
-_ATTEMPTS_BEFORE_HINTS = 6
-_MOST_HINTS = 12
+_ATTEMPTS_BEFORE_HINTS = 3
+_MOST_HINTS = 20
+_MOST_LAST_RESORTS = 3
 # A whole benchmark runs several hundred items, or a few dozen calls if there is no batch dim.
 MOST_SECONDS_PER_ITEM = 0.4
 MOST_SECONDS_PER_CALL = 4.0
@@ -50,7 +59,7 @@ def find_workload(model: ModelSource, session: Session, flags: InputFlags) -> Wo
 def _first_accepted(attempts: Iterator[Plan], trial: Trial) -> tuple[Plan, float, list[Rejection]]:
     rejections: list[Rejection] = []
     deadline = time.monotonic() + MOST_SEARCH_SECONDS
-    for plan in itertools.islice(_with_hints(attempts, rejections), MOST_ATTEMPTS):
+    for plan in _in_order(attempts, rejections):
         try:
             return plan, trial.seconds(trial.feeds(plan)), rejections
         except REJECTIONS as error:
@@ -59,18 +68,43 @@ def _first_accepted(attempts: Iterator[Plan], trial: Trial) -> tuple[Plan, float
             if isinstance(error, TooLarge) and not rejections and (has_set_sizes or not plan.sizes):
                 raise
             rejections.append((plan, error))
-        if time.monotonic() > deadline:
+        if time.monotonic() > deadline or any(broken_demands(plan)):
             break
     raise InputError(describe_failure(rejections)) from rejections[0][1]
 
 
-def _with_hints(attempts: Iterator[Plan], rejections: list[Rejection]) -> Iterator[Plan]:
-    """The likeliest plans, then those that the first rejection hints at, then the rest."""
-    yield from itertools.islice(attempts, _ATTEMPTS_BEFORE_HINTS)
-    plan, error = rejections[0]
-    if not isinstance(error, TooLarge):
-        yield from itertools.islice(plans_from_message(plan, cause(error)), _MOST_HINTS)
-    yield from attempts
+def _in_order(attempts: Iterator[Plan], rejections: list[Rejection]) -> Iterator[Plan]:
+    """The likeliest plans, those that their rejections hint at, the rest, and last resorts.
+
+    The caller adds to `rejections` before it asks for the next plan.
+    """
+    first = next(attempts)
+    yield first
+    others = list(itertools.islice(attempts, MOST_ATTEMPTS))
+    likely = [plan for plan in others if not is_last_resort(plan)]
+    last = [plan for plan in others if is_last_resort(plan)][:_MOST_LAST_RESORTS]
+    rest = itertools.chain(
+        likely[:_ATTEMPTS_BEFORE_HINTS],
+        plans_for_text_lines(first),
+        itertools.islice(_hinted(rejections), _MOST_HINTS),
+        likely[_ATTEMPTS_BEFORE_HINTS:],
+    )
+    yield from itertools.islice(rest, MOST_ATTEMPTS - 1 - len(last))
+    yield from last
+
+
+def _hinted(rejections: list[Rejection]) -> Iterator[Plan]:
+    """Plans that errors point to. Getting past one error often reveals the next."""
+    pending = deque(rejections)
+    tried = [plan.sizes for plan, _ in rejections]
+    while pending:
+        rejected, error = pending.popleft()
+        hints = () if isinstance(error, TooLarge) else plans_from_message(rejected, cause(error))
+        for plan in hints:
+            if plan.sizes not in tried:
+                tried.append(plan.sizes)
+                yield plan
+                pending.append(rejections[-1])
 
 
 def _lighten(plan: Plan, seconds: float, trial: Trial) -> Plan:

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from ortkit.bench.inputs.ports import Port, mentions
 from ortkit.bench.inputs.roles import Role
+from ortkit.model.demands import ValueUse
 
 _T = TypeVar("_T")
 _Made = tuple[Any, str]  # values that broadcast to the shape, and what they are
@@ -29,6 +30,7 @@ VARIANTS = {
     Role.SETTING: len(_SETTINGS),
     Role.LIMIT: len(_LIMITS),
     Role.FLAG: 2,
+    Role.SCALE: 2,
     Role.LENGTH: 2,
     Role.SHAPE: 2,
     Role.NUMBERS: 2,
@@ -69,7 +71,8 @@ def generate(role: Role, order: Order) -> tuple[NDArray[Any], str]:
 
 def _ids(order: Order) -> _Made:
     indices = order.port.demands.contents.indices
-    blind = range(order.pick(*_BLIND_ID_STOPS))
+    first = int(ValueUse.POSITIVE in order.port.demands.contents.uses)  # never divide by zero
+    blind = range(first, first + order.pick(*_BLIND_ID_STOPS))
     if indices and order.variant == 0:
         why = "the size of the table that they index"
     else:
@@ -135,6 +138,12 @@ def _one_of(values: tuple[int, ...], what: str) -> Callable[[Order], _Made]:
     return lambda order: (order.pick(*values), f"{what}, set to {order.pick(*values)}")
 
 
+def _scale(order: Order) -> _Made:
+    if order.variant and order.port.category == "float":
+        return 0.5, "a scale of 0.5"
+    return 1, "ones: a neutral scale"
+
+
 def _category(order: Order) -> _Made:
     keys = order.port.demands.contents.keys
     if order.port.kind == "map":
@@ -190,7 +199,7 @@ _MAKERS: dict[Role, Callable[[Order], _Made]] = {
     Role.STATE: lambda _: (0, "zeros: a fresh recurrent state"),
     Role.FLAG: _flag,
     Role.SAMPLE_RATE: _sample_rate,
-    Role.SCALE: lambda _: (1, "ones: a neutral scale"),
+    Role.SCALE: _scale,
     Role.THRESHOLD: lambda _: (0.5, "a threshold of 0.5"),
     Role.TIMESTEP: lambda _: (1, "a timestep of 1, which every schedule has"),
     Role.IMAGE_SIZE: _image_size,

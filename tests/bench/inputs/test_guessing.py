@@ -220,3 +220,28 @@ def test_a_heavy_model_gets_smaller_guesses_but_keeps_the_users(workload, encode
     assert shapes(found)[0] == (1, 16)
     assert any("halved" in guess for guess in found.guesses)
     assert shapes(workload(encoder, dims=["sequence=64"]))[0] == (1, 64)
+
+
+def test_a_divisor_is_never_zero(workload):
+    inputs = [tensor(name, [40, 40], I64) for name in "ab"]
+    proto = model([node("Div", ["a", "b"], ["y"])], inputs, [tensor("y", None, I64)])
+    assert workload(proto).feeds()["b"].min() == 1
+
+
+def test_a_strided_length_is_scaled_up_rather_than_broadcast_from_one(workload):
+    nodes = [
+        node("Slice", ["x", "zero", "end", "one", "two"], ["strided"]),
+        node("Add", ["strided", "w"], ["y"]),
+    ]
+    weights = {"zero": [0], "end": [10**9], "one": [1], "two": [2], "w": np.zeros(333, "f")}
+    proto = model(nodes, [tensor("x", [1, "time"])], [tensor("y", None)], weights)
+    assert shapes(workload(proto)) == [(1, 666)]
+
+
+def test_an_image_model_that_refuses_squares_gets_a_line_of_text(workload):
+    nodes = [
+        node("MaxPool", ["x"], ["row"], kernel_shape=[48, 1], strides=[48, 1]),
+        node("Squeeze", ["row", "two"], ["y"]),
+    ]
+    proto = model(nodes, [tensor("x", [1, 3, None, None])], [tensor("y", None)], {"two": [2]})
+    assert shapes(workload(proto)) == [(1, 3, 48, 320)]

@@ -1,8 +1,11 @@
+import math
 from pathlib import Path
 
 import numpy as np
 import onnx
 import pytest
+
+from ortkit.bench.inputs import search
 
 LIGHT_CLASSIFIERS = sorted((Path(onnx.__file__).parent / "backend/test/data/light").glob("*.onnx"))
 PIPER = "hf://rhasspy/piper-voices/en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
@@ -27,7 +30,8 @@ def test_minilm(workload, hub_model, file):
 
 
 @pytest.mark.download
-def test_piper_speaks_for_a_real_length(workload, engine, hub_model):
+def test_piper_speaks_for_a_real_length(workload, engine, hub_model, monkeypatch):
+    monkeypatch.setattr(search, "MOST_SECONDS_PER_ITEM", math.inf)  # however slow the machine
     path = hub_model(PIPER)
     feeds = first_guess(workload, path).feeds()
     assert feeds["input_lengths"] == feeds["input"].shape[1]

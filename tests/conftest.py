@@ -17,6 +17,17 @@ def engine():
         yield engine
 
 
+@pytest.fixture(params=["cpu", pytest.param("webgpu", marks=pytest.mark.webgpu)])
+def provider(request):
+    """Host memory, and real memory that the host cannot read."""
+    return request.param
+
+
+@pytest.fixture
+def cpu(engine):
+    return engine.device("cpu")
+
+
 @pytest.fixture(scope="session")
 def hub_model():
     """Fetches an hf:// model and gives its path. Offline it skips, but in CI it fails."""

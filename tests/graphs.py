@@ -44,3 +44,34 @@ def save(proto, path):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes(proto.SerializeToString())
     return path
+
+
+def nonzero():
+    """y = the indices at which x is not zero, so that y's shape depends on x's values."""
+    x, y = tensor("x", ["n"]), tensor("y", [1, None], np.int64)
+    return model([node("NonZero", ["x"], ["y"])], [x], [y])
+
+
+def lookup():
+    """y = table[x], which fails at run time for an index outside 0..2."""
+    x, y = tensor("x", ["n"], np.int64), tensor("y", ["n"])
+    return model([node("Gather", ["table", "x"], ["y"])], [x], [y], {"table": np.float32([5, 6, 7])})
+
+
+def countdown():
+    """y = x, after a Loop of as many steps as the input "steps" says."""
+    body = helper.make_graph(
+        [node("Identity", ["go"], ["again"]), node("Abs", ["before"], ["after"])],
+        "body",
+        [tensor("step", [], np.int64), tensor("go", [], bool), tensor("before", [1])],
+        [tensor("again", [], bool), tensor("after", [1])],
+    )
+    inputs = [tensor("steps", [], np.int64), tensor("x", [1])]
+    return model([node("Loop", ["steps", "", "x"], ["y"], body=body)], inputs, [tensor("y", [1])])
+
+
+def steps(count):
+    return {"steps": np.array(count, np.int64), "x": np.float32([1])}
+
+
+FOREVER = 2**62

@@ -10,6 +10,7 @@ from ortkit.memory.spec import HOST_MEMORY, MemoryInfo, TensorSpec
 from ortkit.options import Options
 from ortkit.plugin.hookspecs import hookimpl
 from ortkit.plugin.records import DeviceInfo, ProviderInfo, SessionConfig, Unavailable
+from ortkit.runtime import explain as explain_error
 
 __all__ = [
     "HOST_MEMORY",
@@ -23,6 +24,7 @@ __all__ = [
     "TensorSpec",
     "Unavailable",
     "dlpack_device",
+    "explain_error",
     "hookimpl",
     "import_host_dlpack",
     "import_host_pointer",

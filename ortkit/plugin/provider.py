@@ -5,10 +5,8 @@ from __future__ import annotations
 import copy as copying
 import dataclasses
 import os
-import threading
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
@@ -21,11 +19,12 @@ from ortkit.memory.spec import HOST_MEMORY, MemoryInfo, TensorSpec
 from ortkit.options import Options
 from ortkit.plugin.hooks import Hooks
 from ortkit.plugin.records import API_VERSION, DeviceInfo, ProviderInfo, SessionConfig, Unavailable
+from ortkit.runtime import NO_LOCK, DeviceLock, SerialLock
 
 _Record = TypeVar("_Record")
 
 # By runtime name and not by engine: it is the native library that cannot be entered twice.
-_process_locks: dict[str, AbstractContextManager[Any]] = {}
+_process_locks: dict[str, DeviceLock] = {}
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_process_locks.clear)
 
@@ -39,9 +38,9 @@ class Provider:
         self.info = self._checked_info()
         self._memory: dict[tuple[int, bool], MemoryInfo] = {}
         self._probed: tuple[DeviceInfo, ...] | Unavailable | None = None
-        self._lock: AbstractContextManager[Any] = nullcontext()
+        self._lock = NO_LOCK
         if self.info.concurrency == "process":
-            self._lock = _process_locks.setdefault(self.info.runtime_name, threading.RLock())
+            self._lock = _process_locks.setdefault(self.info.runtime_name, SerialLock())
 
     def prebound(self) -> Provider:
         """This provider for use in every run, where it makes no pluggy call."""
@@ -49,11 +48,9 @@ class Provider:
         twin._hooks = self._hooks.prebound()
         return twin
 
-    def session_lock(self) -> AbstractContextManager[Any] | None:
-        """What the runs of one new session must hold, if anything."""
-        if self.info.concurrency == "shared":
-            return None
-        return self._lock if self.info.concurrency == "process" else threading.RLock()
+    def session_lock(self) -> DeviceLock:
+        """What the runs of one new session must hold."""
+        return SerialLock() if self.info.concurrency == "session" else self._lock
 
     def probe(self) -> tuple[DeviceInfo, ...] | Unavailable:
         if self._probed is None:
@@ -82,9 +79,9 @@ class Provider:
 
     def attach(self, session_options: object, device_id: int, config: SessionConfig) -> bool:
         """Whether the plugin added itself. If not, the runtime is to be asked for it by name."""
-        self._hooks.call(
-            "ortkit_attach", session_options=session_options, device_id=device_id, config=config
-        )
+        arguments = {"session_options": session_options, "device_id": device_id, "config": config}
+        with self._lock:
+            self._hooks.call("ortkit_attach", **arguments)
         return "ortkit_attach" in self._hooks
 
     def binding_config(self, device_id: int, options: Options) -> Mapping[str, str]:
@@ -97,7 +94,7 @@ class Provider:
             buffer = self._buffer(
                 "ortkit_allocate", memory, spec, device_id=device_id, spec=spec, pinned=pinned
             )
-            return buffer or Buffer.allocate(spec, memory)
+            return buffer or self._guarded(Buffer.allocate(spec, memory))
 
     def import_host(self, device_id: int, array: Array) -> Buffer:
         memory = self.memory_info(device_id)
@@ -185,6 +182,11 @@ class Provider:
                 f"{runtime.explain(error)}."
             ) from error
 
+    def _guarded(self, buffer: Buffer) -> Buffer:
+        if buffer.storage is None:
+            self._lock.guard_release(buffer.value)
+        return buffer
+
     def _checked_info(self) -> ProviderInfo:
         info = self._ask("ortkit_provider_info", ProviderInfo)
         if info is None:
@@ -232,6 +234,7 @@ class Provider:
             buffer = self._ask(hook, Buffer, **arguments)
         if buffer is None:
             return None
+        self._guarded(buffer)
         if buffer.memory != memory:
             raise self._hooks.fault(hook, f"returned {buffer!r}, not one in {memory.name}")
         if like is not None and (buffer.shape, buffer.dtype) != (like.shape, like.dtype):

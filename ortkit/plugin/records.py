@@ -69,6 +69,8 @@ class SessionConfig:
     provider_options: Mapping[str, object] = field(default_factory=dict)
     entries: Mapping[str, str] = field(default_factory=dict)
     """For SessionOptions.add_session_config_entry."""
+    run_entries: Mapping[str, str] = field(default_factory=dict)
+    """For RunOptions.add_run_config_entry in every run. `ortkit_binding_config` adds to them."""
     stream: int | None = None
     """The stream that the session computes on, which its hooks then receive."""
     unapplied: Mapping[str, str] = field(default_factory=dict)

@@ -1,20 +1,24 @@
 """The core's only door to onnxruntime: its version differences and private names stay here."""
 
-from ortkit.runtime import session, values
+from ortkit.runtime import values
+from ortkit.runtime.lifecycle import end_thread_if_exiting
 from ortkit.runtime.loader import CPU_RUNTIME_NAME, explain, load
-from ortkit.runtime.session import NativeBinding, NativeSession, RunControl, new_control
+from ortkit.runtime.locks import NO_LOCK, DeviceLock, SerialLock
+from ortkit.runtime.session import NativeBinding, NativeSession, RunControl
 from ortkit.runtime.values import NativeValue, Place
 
 __all__ = [
     "CPU_RUNTIME_NAME",
+    "NO_LOCK",
+    "DeviceLock",
     "NativeBinding",
     "NativeSession",
     "NativeValue",
     "Place",
     "RunControl",
+    "SerialLock",
+    "end_thread_if_exiting",
     "explain",
     "load",
-    "new_control",
-    "session",
     "values",
 ]

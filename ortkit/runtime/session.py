@@ -1,34 +1,24 @@
-"""The runtime's session and IO binding, safe to close, to fork over and to exit under.
-
-Every native call that releases the GIL is made from this module, which is how the exit handler
-knows when they have all returned.
-"""
+"""The runtime's session and IO binding, safe to close, to fork over and to exit under."""
 
 from __future__ import annotations
 
-import atexit
 import ctypes
-import os
-import sys
-import threading
-import time
-import weakref
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import suppress
 from typing import Any, NoReturn, TypeAlias
 
 from ortkit.errors import ClosedError
-from ortkit.runtime import values
+from ortkit.runtime import lifecycle, values
 from ortkit.runtime.loader import CPU_RUNTIME_NAME, load
+from ortkit.runtime.locks import NO_LOCK, DeviceLock
 from ortkit.runtime.values import NativeValue, Place
 
 RunControl: TypeAlias = Any
 """An onnxruntime.RunOptions. Setting its `terminate` stops the runs that were given it."""
 
 _LOG_FATAL_ONLY = 4  # failures arrive as exceptions; the runtime need not print them too
-_live: weakref.WeakSet[NativeSession] = weakref.WeakSet()
-_exiting_thread: int | None = None
+_SHRINK_KEY = "memory.enable_memory_arena_shrinkage"
 
 
 class NativeSession:
@@ -39,32 +29,45 @@ class NativeSession:
         model: str | bytes,
         session_options: Any,
         providers: Sequence[tuple[str, Mapping[str, str]]] | None,
-        lock: AbstractContextManager[Any] | None = None,
+        lock: DeviceLock = NO_LOCK,
+        run_entries: Mapping[str, str] | None = None,
     ) -> None:
-        """`providers` is None if they are already on `session_options`. `lock` guards each call."""
-        end_thread_if_exiting()
+        """`providers` is None if they are already on `session_options`."""
+        lifecycle.end_thread_if_exiting()
         session_options.log_severity_level = _LOG_FATAL_ONLY
         session_options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
-        self.lock = lock or nullcontext()
-        with self.lock:
-            session = load().InferenceSession(model, session_options, providers, enable_fallback=0)
+        self.lock = lock
+        self._run_entries = run_entries or {}
+        self._control = self.new_control()
+        with lock:
+            self._adopt(
+                load().InferenceSession(model, session_options, providers, enable_fallback=0)
+            )
+        self._survives_fork = self.only_on_cpu and (
+            session_options.intra_op_num_threads == session_options.inter_op_num_threads == 1
+        )
+        lifecycle.track(self)
+
+    def _adopt(self, session: Any) -> None:
         self.providers: list[str] = session.get_providers()
+        self.only_on_cpu = self.providers == [CPU_RUNTIME_NAME]
         self.inputs = [_describe(argument) for argument in session.get_inputs()]
         self.outputs = [_describe(argument) for argument in session.get_outputs()]
         self.overridable = [_describe(item) for item in session.get_overridable_initializers()]
         self.placement: Counter[str] = Counter()
         for subgraph in session.get_provider_graph_assignment_info():
             self.placement[subgraph.ep_name] += len(subgraph.get_nodes())
-
-        self.only_on_cpu = self.providers == [CPU_RUNTIME_NAME]
-        self._survives_fork = self.only_on_cpu and (
-            session_options.intra_op_num_threads == session_options.inter_op_num_threads == 1
-        )
         # The C class takes the same calls as the public one, in half the time.
-        self._core = getattr(session, "_sess", session)
-        self._calls: Any = self._core if lock is None else _Guarded(self._core, lambda: lock)
-        self._control = new_control()
-        _live.add(self)
+        core = getattr(session, "_sess", session)
+        self._holder: _Guarded | None = self.lock.guard_release(_Guarded(core, self.lock))
+        self._calls: Any = core if self.lock is NO_LOCK else self._holder
+
+    def new_control(self, entries: Mapping[str, str] | None = None) -> RunControl:
+        control = load().RunOptions()
+        control.log_severity_level = _LOG_FATAL_ONLY
+        for key, value in {**self._run_entries, **(entries or {})}.items():
+            control.add_run_config_entry(key, value)
+        return control
 
     def run(
         self, names: Sequence[str], feeds: Mapping[str, Any], control: RunControl = None
@@ -80,86 +83,86 @@ class NativeSession:
         control: RunControl = None,
     ) -> list[NativeValue]:
         """Outputs as the runtime's values, allocated at `place`."""
-        fetched = values.to_vector(())
-        self._calls.run_with_ortvaluevector(
-            control or self._control,
-            list(feeds),
-            values.to_vector(list(feeds.values())),
-            names,
-            fetched,
-            [values.native_device(place)] * len(names),
-        )
-        return values.from_vector(fetched)
+        binding = NativeBinding(self)
+        for name, value in feeds.items():
+            binding.bind_input(name, value)
+        for name in names:
+            binding.bind_output(name, place)
+        binding.run(control)
+        return list(binding.outputs().values())
 
     def shrink(self, arenas: Sequence[Place]) -> None:
         # Arenas shrink only at the end of a run, so start one that stops before its first node.
-        control = new_control(
-            {
-                "memory.enable_memory_arena_shrinkage": ";".join(
-                    f"{place.kind}:{place.device_id}" for place in arenas
-                )
-            }
-        )
+        listed = ";".join(f"{place.kind}:{place.device_id}" for place in arenas)
+        control = self.new_control({_SHRINK_KEY: listed})
         control.terminate = True
-        run = self._calls.run
         with suppress(load().capi._pybind_state.Fail):
-            run([name for name, _, _ in self.outputs], {}, control)
+            self.run([name for name, _, _ in self.outputs], {}, control)
 
-    def keeper(self) -> object:
-        """What a device value from this session must hold: some die with their provider."""
-        return self._core
+    def check_usable(self) -> None:
+        _ = self._calls.run
 
     def close(self) -> None:
         """Refuse new calls. Those under way finish, and the last of them frees the session."""
         self._calls = _Refusing("This Session is closed. Make a new one.")
-        self._core = None
+        self._holder = None
 
-    def _disown(self) -> None:
+    def disown(self, *, parent_had_threads: bool) -> None:
         """In a forked child: never destroy the session, which would join threads that are gone."""
-        if self._core is None:
+        if self._holder is None:
             return
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._core))
-        if not (self._survives_fork and _threads_at_fork == 1):
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._holder))
+        if parent_had_threads or not self._survives_fork:
             self._calls = _Refusing(
                 "This Session was made before the process forked, and its threads did not come "
                 "along. Make it again in the child, or start workers with 'spawn'."
             )
 
-    def _stop_other_threads(self) -> None:
-        self._calls = _Guarded(self._calls, end_thread_if_exiting)
+    def stop_other_threads(self) -> None:
+        if not isinstance(self._calls, _Refusing):
+            self._calls = self._holder
         self._control.terminate = True
-        self._control = new_control()
+        self._control = self.new_control()
 
 
 class NativeBinding:
     """An IO binding. It holds its session and its values, which the runtime's does not."""
 
-    def __init__(self, session: NativeSession, run_entries: Mapping[str, str]) -> None:
-        self._session = session
-        self._control = new_control(run_entries) if run_entries else None
-        core = session._core
-        session._calls.run  # noqa: B018 - raises if the session can no longer be used
-        self._binding = load().capi._pybind_state.SessionIOBinding(core)
+    def __init__(
+        self, session: NativeSession, run_entries: Mapping[str, str] | None = None
+    ) -> None:
+        holder = session._holder
+        session.check_usable()
+        assert holder is not None
+        # Attributes are freed in this order, and the binding points into all that follow.
+        self._binding = load().capi._pybind_state.SessionIOBinding(holder.core)
         self._inputs: dict[str, NativeValue] = {}
         self._outputs: dict[str, NativeValue | Place] = {}
-        self._core = core
+        self._holder = holder
+        self._session = session
+        self._lock = session.lock
+        self._control = session.new_control(run_entries) if run_entries else None
+        self._lock.guard_release(self)
 
     def bind_input(self, name: str, value: NativeValue) -> None:
         """Bind a value. One that is not where its consumer runs is copied there now, once."""
-        with self._session.lock:
+        with self._lock:
             self._binding.bind_ortvalue_input(name, value._ortvalue)
         self._inputs[name] = value
 
     def bind_output(self, name: str, target: NativeValue | Place) -> None:
         """Bind a value to be written, or a place where the next run is to allocate one."""
         if isinstance(target, Place):
-            self._binding.bind_output(name, values.native_device(target))
-        else:
-            self._binding.bind_ortvalue_output(name, target._ortvalue)
+            with self._lock:
+                self._binding.bind_output(name, values.native_device(target))
+        elif self._outputs.get(name) is not target:
+            with self._lock:
+                self._binding.bind_ortvalue_output(name, target._ortvalue)
         self._outputs[name] = target
 
     def clear_inputs(self) -> None:
-        self._binding.clear_binding_inputs()
+        with self._lock:
+            self._binding.clear_binding_inputs()
         self._inputs.clear()
 
     def run(self, control: RunControl = None) -> None:
@@ -168,28 +171,16 @@ class NativeBinding:
         session._calls.run_with_iobinding(self._binding, control)
 
     def outputs(self) -> dict[str, NativeValue]:
-        """What the last run produced. Call it only after a run that succeeded."""
-        fetched = values.from_vector(self._binding.get_outputs())
-        return dict(zip(self._outputs, fetched, strict=True))
-
-    def __del__(self) -> None:
-        # The native binding must go before the session that it points into.
-        self._binding = None
-
-
-def new_control(entries: Mapping[str, str] | None = None) -> RunControl:
-    control = load().RunOptions()
-    control.log_severity_level = _LOG_FATAL_ONLY
-    for key, value in (entries or {}).items():
-        control.add_run_config_entry(key, value)
-    return control
-
-
-def end_thread_if_exiting() -> AbstractContextManager[None]:
-    """Quietly end a daemon thread that would be in native code when the interpreter stops."""
-    if _exiting_thread not in (None, threading.get_ident()):
-        raise SystemExit
-    return nullcontext()
+        """What the last run, which must have succeeded, allocated."""
+        allocated = {}
+        with self._lock:
+            for index, (name, target) in enumerate(self._outputs.items()):
+                if isinstance(target, Place):
+                    value = self._lock.guard_release(values.bound_output(self._binding, index))
+                    if target != Place():  # a device's allocator may die with its session
+                        values.keep_alive(value, self._holder)
+                    allocated[name] = value
+        return allocated
 
 
 def _describe(argument: Any) -> tuple[str, str, list[int | str | None]]:
@@ -197,18 +188,17 @@ def _describe(argument: Any) -> tuple[str, str, list[int | str | None]]:
 
 
 class _Guarded:
-    """A session whose every call is made inside a guard."""
+    """A session whose every call is made under its lock, and never by a daemon thread at exit."""
 
-    def __init__(self, calls: Any, guard: Callable[[], AbstractContextManager[Any]]) -> None:
-        self._calls = calls
-        self._guard = guard
+    def __init__(self, core: Any, lock: DeviceLock) -> None:
+        self.core = core
+        self._lock = lock
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
-        method = getattr(self._calls, name)
-
         def guarded(*arguments: Any) -> Any:
-            with self._guard():
-                return method(*arguments)
+            with self._lock:
+                lifecycle.end_thread_if_exiting()
+                return getattr(self.core, name)(*arguments)
 
         return guarded
 
@@ -221,34 +211,3 @@ class _Refusing:
 
     def __getattr__(self, name: str) -> NoReturn:
         raise ClosedError(self._reason)
-
-
-_threads_at_fork = 0
-
-
-def _before_fork() -> None:
-    global _threads_at_fork
-    _threads_at_fork = len(sys._current_frames())
-
-
-def _after_fork_in_child() -> None:
-    for session in list(_live):
-        session._disown()
-
-
-@atexit.register
-def _leave_native_code() -> None:
-    """A daemon thread that comes back from a run during finalisation aborts the process."""
-    global _exiting_thread
-    _exiting_thread = threading.get_ident()
-    for session in list(_live):
-        session._stop_other_threads()
-    while any(
-        thread != _exiting_thread and frame.f_globals is globals()
-        for thread, frame in sys._current_frames().items()
-    ):
-        time.sleep(0.002)
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_before_fork, after_in_child=_after_fork_in_child)

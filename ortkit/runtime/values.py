@@ -34,7 +34,7 @@ def over_pointer(
     """
     binding = _idle_session().io_binding()
     binding._iobinding.bind_output("x", native_device(place), element_code, shape, address)
-    return from_vector(binding.get_outputs_as_ortvaluevector())[0]
+    return bound_output(binding._iobinding, 0)
 
 
 def allocate(
@@ -52,7 +52,7 @@ def allocate(
 
 
 def keep_alive(value: NativeValue, owner: object) -> None:
-    value.ortkit_owner = owner
+    vars(value).setdefault("ortkit_owners", []).append(owner)
 
 
 def is_value(candidate: object) -> bool:
@@ -69,23 +69,18 @@ def native_device(place: Place) -> Any:
     return device(kind, device.default_memory(), place.vendor_id, place.device_id)
 
 
-def to_vector(values: Sequence[NativeValue]) -> Any:
-    vector = load().capi._pybind_state.OrtValueVector()
-    for value in values:
-        vector.push_back(value._get_c_value())
-    return vector
-
-
-def from_vector(vector: Any) -> list[NativeValue]:
-    """Values that stay as they are, whatever later happens to `vector`."""
+def bound_output(binding: Any, index: int) -> NativeValue:
+    """An output of a native binding, which stays as it is whatever happens to the binding."""
     runtime = load()
-    # On 1.24 an element only points into its vector, which a binding goes on to overwrite.
-    values = []
-    for index in range(len(vector)):
-        kept = to_vector(())
-        kept.push_back(vector[index])
-        values.append(runtime.OrtValue(kept[0], kept))  # the second argument is only held
-    return values
+    value = binding.get_outputs()[index]
+    kept = runtime.capi._pybind_state.OrtValueVector()
+    try:
+        # On 1.24 `value` only points into the binding, so put it in a vector of its own.
+        kept.push_back(value)
+    except (RuntimeError, ValueError):
+        # The versions that refuse some devices here are those that hand out copies anyway.
+        return runtime.OrtValue(value)
+    return runtime.OrtValue(kept[0], kept)  # the second argument is only held
 
 
 @functools.cache

@@ -12,8 +12,8 @@ from collections.abc import Iterable, Sequence
 from concurrent.futures import Future
 from typing import Any
 
-from ortkit import runtime
 from ortkit.errors import ClosedError
+from ortkit.runtime import RunControl
 from ortkit.session import Session
 from ortkit.session.feeds import Feeds
 
@@ -25,9 +25,10 @@ class Request:
         self.future: Future[dict[str, Any]] = Future()
         self._feeds = feeds
         self._outputs = outputs
-        self._control = runtime.new_control()
+        self._control: RunControl = None
 
     def serve(self, session: Session) -> None:
+        self._control = session._model.native.new_control()
         if not self.future.set_running_or_notify_cancel():
             return
         try:
@@ -40,7 +41,7 @@ class Request:
 
     def stop(self) -> None:
         """Drop the request if it is waiting, or end its run at the next node."""
-        if not self.future.cancel():
+        if not self.future.cancel():  # so it has started, and has its control
             self._control.terminate = True
 
 

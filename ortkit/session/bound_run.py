@@ -83,10 +83,7 @@ class BoundRun:
         native.run(control)
         others = {}
         if len(targets) < len(self._names):
-            others = {
-                name: Buffer.from_value(value, self._memory)
-                for name, value in native.outputs().items()
-                if name not in targets
-            }
+            for name, value in native.outputs().items():
+                others[name] = Buffer.from_value(value, self._memory)
         self.native = native
         return others

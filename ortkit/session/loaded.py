@@ -113,13 +113,13 @@ class LoadedModel:
                 source = source if isinstance(source, Buffer) else Buffer.from_value(value, memory)
                 buffer = self.provider.duplicate(self.device._id, source, self.stream)
             else:
-                buffer = Buffer.from_value(value, memory, self.native.keeper())
+                buffer = Buffer.from_value(value, memory)
             tensors[name] = Tensor(self.device, buffer)
         return tensors
 
     def failure(self, error: Exception, shapes: Mapping[str, Shape]) -> OrtkitError:
         """The error to raise for a run that the runtime gave up on."""
-        runtime.session.end_thread_if_exiting()
+        runtime.end_thread_if_exiting()
         try:
             self.signature.check_shared_dims(shapes)
         except OrtkitError as disagreement:

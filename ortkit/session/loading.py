@@ -73,7 +73,9 @@ def load(
         with warnings.catch_warnings():
             # A provider that the runtime lacks is an error below, not a warning and the CPU.
             warnings.filterwarnings("ignore", "Specified provider")
-            native = NativeSession(model, settings, by_name, provider.session_lock())
+            native = NativeSession(
+                model, settings, by_name, provider.session_lock(), config.run_entries
+            )
     except Exception as error:
         raise load_failure(source, device, error) from error
     check_attached(device, native.providers)

@@ -64,6 +64,8 @@ class Order:
 def generate(role: Role, order: Order) -> tuple[NDArray[Any], str]:
     """Values for an input, and a few words on what they are."""
     values, description = _MAKERS[role](order)
+    if isinstance(values, int) and order.port.category == "int":
+        values = min(values, _largest_whole(order.port))
     array = np.empty(order.shape, order.port.dtype)
     array[...] = values
     return array, description

@@ -80,6 +80,7 @@ def test_sizes_from_the_signature_alone(workload, accepting, inputs):
     ("name", "shape", "dtype", "expected"),
     [
         ("sr", [], I64, 16000),
+        ("sr", [], np.int8, 127),
         ("speed", [1], "f", [1]),
         ("token_type_ids", [1, 3], I64, [[0, 0, 0]]),
         ("position_ids", [1, 3], I64, [[0, 1, 2]]),

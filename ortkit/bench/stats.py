@@ -59,19 +59,21 @@ def _unstable(results: Sequence[Result]) -> str | None:
     worst = max(unstable, key=spread)
     return (
         f"Timings are unstable in {len(unstable)} of {len(results)} cases: rounds differ by up to "
-        f"{spread(worst):.0%} ({worst.case}, {worst.path}). Is the machine busy?"
+        f"{spread(worst):.0%} ({worst.scenario}: {worst.case}). Is the machine busy?"
     )
 
 
 def _too_few(results: Sequence[Result]) -> str | None:
-    short = [
-        f"{name} (needs {needed}) in {cases}"
-        for name, needed in _SAMPLES_NEEDED.items()
-        if (cases := sum(result.iterations < needed for result in results))
-    ]
+    short = [result.iterations for result in results if result.iterations < _SAMPLES_NEEDED["p99"]]
     if not short:
         return None
-    return f"Too few samples for {', '.join(short)} of {len(results)} cases. Raise --iterations."
+    needs = (
+        f"{name} needs {count}" for name, count in _SAMPLES_NEEDED.items() if min(short) < count
+    )
+    return (
+        f"Too few samples in {len(short)} of {len(results)} cases: {', '.join(needs)}. "
+        "Raise --iterations."
+    )
 
 
 def _idle_callers(results: Sequence[Result], callers: int) -> str | None:

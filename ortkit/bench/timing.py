@@ -12,6 +12,7 @@ Call: TypeAlias = Callable[[], object]
 
 FEWEST_SAMPLES = 3
 _ROUNDS = 10
+_ROUNDS_TOGETHER, _STEADY_CALLS = 3, 10
 # A case is sampled until it has enough for a p99 or has used its time, whichever comes first.
 # One that gets there almost at once goes on for a moment, since more samples cost it nothing.
 _ENOUGH_SAMPLES, _CASE_MS = 100, 2000
@@ -64,8 +65,9 @@ def choose_iterations(paces_ms: Sequence[float], callers: int) -> int:
     """One count for all the cases, from the wall time that a call of each one takes."""
     round_ms = max(sum(paces_ms), 1e-6)
     mean_ms = round_ms / len(paces_ms)
+    enough = max(_ENOUGH_SAMPLES, _ROUNDS_TOGETHER * _STEADY_CALLS * callers)
     count = max(
-        min(_ENOUGH_SAMPLES, int(_CASE_MS / mean_ms)),
+        min(enough, int(_CASE_MS / mean_ms)),
         min(_MOST_SAMPLES, int(_QUICK_CASE_MS / mean_ms)),
         FEWEST_SAMPLES if round_ms < _SLOWEST_ROUND_MS else 1,
     )
@@ -87,8 +89,10 @@ def _warm_up(run_round: _RunRound, call: Call, warmup: int | None, callers: int)
 def _round_sizes(count: int, callers: int) -> list[int]:
     """`count` split into rounds, each a multiple of `callers` but for the last."""
     waves, left_over = divmod(count, callers)
-    # Callers that make one call each never reach a steady state, so give them two or more.
-    rounds = max(1, min(_ROUNDS, waves if callers == 1 else waves // 2))
+    rounds = min(_ROUNDS, waves)
+    if callers > 1:
+        # Callers need several calls each to reach a steady state, so they get fewer, longer rounds.
+        rounds = max(1, min(_ROUNDS_TOGETHER, waves // 2), min(_ROUNDS, waves // _STEADY_CALLS))
     sizes = [(waves + number) // rounds * callers for number in range(rounds)]
     sizes[-1] += left_over
     return sizes

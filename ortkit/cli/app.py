@@ -1,5 +1,6 @@
 """The list of commands, and the one place where a failure becomes a message and an exit status."""
 
+from contextlib import suppress
 from typing import Annotated
 
 import typer
@@ -44,6 +45,7 @@ def run(arguments: list[str]) -> int:
         print_problem(message)
         # Read from the raw arguments, because a usage error leaves no parsed ones.
         if "--json" in arguments:
-            print_json({"error": message})
+            with suppress(OSError):
+                print_json({"error": message})
     leave_if_work_is_stuck(status)
     return status

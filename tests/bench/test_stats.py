@@ -36,8 +36,8 @@ def test_drift_draws_one_warning_that_names_the_worst_case():
 
 def test_few_samples_draw_one_warning():
     [warning] = doubts([result([1] * 5), result([1] * 50), result([1] * 100)], callers=1)
-    assert "p99 (needs 100) in 2" in warning
-    assert "p90 (needs 10) in 1" in warning
+    assert "in 2 of 3 cases: p99 needs 100, p95 needs 20, p90 needs 10." in warning
+    assert "p90" not in doubts([result([1] * 50)], callers=1)[0]
 
 
 def test_callers_that_never_called_draw_a_warning():

@@ -63,7 +63,15 @@ def test_a_count_is_chosen_even_with_no_warmup():
 
 @pytest.mark.parametrize(
     ("pace_ms", "callers", "count"),
-    [(0.01, 1, 1000), (5, 1, 100), (200, 1, 10), (200, 4, 12), (3000, 1, 3), (60_000, 1, 1)],
+    [
+        (0.01, 1, 1000),
+        (5, 1, 100),
+        (5, 8, 240),
+        (200, 1, 10),
+        (200, 4, 12),
+        (3000, 1, 3),
+        (60_000, 1, 1),
+    ],
 )
 def test_slower_cases_get_fewer_samples(pace_ms, callers, count):
     assert choose_iterations([pace_ms, pace_ms], callers) == count

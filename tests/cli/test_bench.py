@@ -1,6 +1,7 @@
 import hashlib
 import json
 import os
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ import pytest
 import graphs
 import ortkit
 from graphs import node, tensor
+from ortkit.plugin import DeviceInfo, ProviderInfo, Unavailable, hookimpl
 
 QUICK = ("--iterations", 2, "--warmup", 0)
 SINGLE = ("--scenario", "single", *QUICK)
@@ -65,6 +67,28 @@ def test_flags_override_the_options_file(cli, model_file, tmp_path):
 def test_an_option_that_was_not_applied_is_shown(cli, model_file):
     ran = cli("bench", model_file, *SINGLE, "--pinned")
     assert "pinned was not applied" in ran.out
+
+
+def test_a_fallback_and_a_software_adapter_are_shown(cli, model_file, monkeypatch):
+    def plugin(name, probed):
+        info = ProviderInfo(name=name, runtime_name="CPUExecutionProvider", api_version=1)
+        return SimpleNamespace(
+            ortkit_provider_info=hookimpl(lambda: info), ortkit_probe=hookimpl(lambda: probed)
+        )
+
+    providers = {
+        "absent": plugin("absent", Unavailable("No card")),
+        "emulated": plugin("emulated", [DeviceInfo(name="Emulator", software=True)]),
+    }
+    monkeypatch.setattr("ortkit.bench.runner.Engine", lambda: ortkit.Engine(providers))
+    command = ("bench", model_file, *SINGLE, "--provider", "absent,emulated")
+    report, text = cli(*command, "--json").json, cli(*command).out
+    assert report["provider"] == "emulated"
+    assert report["device"] == {"name": "Emulator", "software": True}
+    assert "No card" in report["fallbacks"]["absent"]
+    assert "software adapter" in report["warnings"][0]
+    assert "passed over absent" in text
+    assert "software adapter" in text
 
 
 def test_saved_inputs_are_read_back(cli, tmp_path):

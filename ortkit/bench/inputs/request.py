@@ -19,6 +19,7 @@ from ortkit.bench.inputs.flags import (
     split_assignments,
 )
 from ortkit.bench.inputs.ports import Port
+from ortkit.bench.inputs.roles import Role
 from ortkit.bench.inputs.signature import Input, Signature
 from ortkit.errors import InputError
 
@@ -64,7 +65,7 @@ def read_request(flags: InputFlags, ports: Sequence[Port]) -> Request:
 
 def bind(request: Request, signature: Signature) -> tuple[Request, dict[str, int]]:
     """The request with its values shaped to the inputs, and the sizes that it settles."""
-    pins = _Pins()
+    pins = _Pins(signature)
     for name, text in split_assignments("--dim", request.dims, signature.dims, "NAME=N").items():
         where = f"--dim {printable(name)}"
         pins.add(signature.dims[name], parse_size(text, where), where)
@@ -84,14 +85,20 @@ def bind(request: Request, signature: Signature) -> tuple[Request, dict[str, int
 class _Pins:
     """The sizes that the user settled, each with the flag that did."""
 
-    def __init__(self) -> None:
+    def __init__(self, signature: Signature) -> None:
+        # A decoder or a streaming model starts with nothing in its cache.
+        self._may_be_empty = {
+            dim.name
+            for each in signature.inputs
+            for dim in each.dims
+            if dim.kind is Kind.PAST
+            or (each.role in (Role.CACHE, Role.STATE) and dim.kind is not Kind.BATCH)
+        }
         self.sizes: dict[str, int] = {}
         self._origins: dict[str, str] = {}
 
     def add(self, dim: Dim, size: int, where: str) -> None:
-        # An empty past is how a decoder starts. Stored data may be empty for its own reasons.
-        may_be_empty = dim.kind is Kind.PAST or where.startswith("--inputs")
-        if size == 0 and (dim.kind is Kind.BATCH or not may_be_empty):
+        if size == 0 and dim.name not in self._may_be_empty:
             raise InputError(f"{where}: a size must be 1 or more, not 0.")
         origin = self._origins.setdefault(dim.name, where)
         if self.sizes.setdefault(dim.name, size) != size:

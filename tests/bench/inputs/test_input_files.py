@@ -107,6 +107,7 @@ def test_values_that_do_not_fit_are_refused(workload, tmp_path, values, dtype):
         ("in.json", None, "No such file|cannot find"),
         ("in.json", b"", "not valid JSON"),
         ("in.json", b"{}", "holds no inputs"),
+        ("in.json", b'{"ids": []}', "1 or more, not 0"),
         ("in.json", b"[1, 2]", "must be an object"),
         ("in.json", b'{"idz": [[1]]}', "Did you mean 'ids'"),
         ("in.json", b'{"ids": [[1]], "ids": [[2]]}', "given twice"),

@@ -1,0 +1,27 @@
+"""The conformance suite for provider plugins. It needs pytest: pip install "ortkit[test]"."""
+
+from ortkit.testing._exports import ExportTests
+from ortkit.testing._imports import ImportTests
+from ortkit.testing._options import OptionTests
+from ortkit.testing._ownership import OwnershipTests
+from ortkit.testing._running import RunTests
+from ortkit.testing._storage import StorageTests
+
+__all__ = ["ProviderConformance"]
+
+
+class ProviderConformance(
+    OptionTests, RunTests, OwnershipTests, ExportTests, ImportTests, StorageTests
+):
+    """What every provider must do. Subclass it in a file that pytest collects:
+
+        class TestMine(ProviderConformance):
+            provider = "mine"
+
+    A subclass may also set `plugin`, for one that has no entry point; `options`, the fields of
+    Options for every session; and `pointer_kind`, if `from_pointer` needs a `kind` to take back
+    a tensor's own `data_ptr`.
+
+    The device's memory info decides what is expected of it. Rare dtypes and device pointers may
+    be refused with a TensorError, which skips their tests; a refusal of anything else fails.
+    """

@@ -1,0 +1,112 @@
+"""Tests of every way to run a model, from one thread and from several."""
+
+from __future__ import annotations
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from ortkit.device import Device, Tensor
+from ortkit.engine import Engine
+from ortkit.memory.dtypes import Array
+from ortkit.session import Session
+from ortkit.testing import _samples
+from ortkit.testing._base import Base
+from ortkit.testing._expect import expect, expect_data
+from ortkit.testing._samples import affine, rows
+from ortkit.testing._storage import REQUIRED_DTYPES
+
+_THREADS, _ROUNDS = 4, 15
+
+
+class RunTests(Base):
+    def test_the_provider_does_the_work(self, session: Session, device: Device) -> None:
+        expect(session.device == device, f"The session is on {session.device}, not {device}.")
+        placement = session.placement()
+        expect(placement.get(session.provider), f"It ran neither Mul nor Add: {placement}.")
+
+    def test_run_takes_arrays_and_tensors(self, engine: Engine, device: Device) -> None:
+        session = self._open(engine, _samples.forked_model())
+        for count in (3, 1, 50):
+            x = rows(count)
+            for feed in (x, device.from_host(x), self._filled(device, x)):
+                outputs = session.run({"x": feed})
+                for name, wanted in _samples.forked(x).items():
+                    expect_data(outputs[name], wanted, f"Output {name!r} of run({feed!r:.60})")
+
+    def test_results_belong_to_the_caller(self, session: Session) -> None:
+        feeds = [{"x": rows(seed=seed)} for seed in range(3)]
+        results = [(session.run(feed), session.run_tensors(feed)) for feed in feeds]
+        for feed, (arrays, tensors) in zip(feeds, results, strict=True):
+            expect_data(arrays["y"], affine(feed["x"]), "run, after later runs")
+            expect_data(tensors["y"], affine(feed["x"]), "run_tensors, after later runs")
+
+    def test_run_tensors_chains_on_the_device(self, engine: Engine, session: Session) -> None:
+        middle = session.run_tensors({"x": rows()})["y"]
+        expect(middle.device == session.device, f"run_tensors gave {middle}.")
+        last = self._open(engine).run_tensors({"x": middle})["y"]
+        expect_data(last, affine(affine(rows())), "Two chained sessions")
+        expect_data(middle, affine(rows()), "An input, after its run")
+
+    @pytest.mark.filterwarnings("ignore:.*supports none of the nodes")
+    @pytest.mark.parametrize("dtype", REQUIRED_DTYPES)
+    def test_dtype_survives_a_run(self, engine: Engine, device: Device, dtype: str) -> None:
+        session = self._open(engine, _samples.identity_model(dtype))
+        x = (rows() % 3).astype(dtype)
+        expect_data(session.run({"x": device.from_host(x)})["y"], x, "Identity of a Tensor")
+        expect_data(session.run_tensors({"x": x})["y"], x, "Identity into a Tensor")
+
+    def test_pointers_can_be_run_from_and_into(self, session: Session, device: Device) -> None:
+        x, y = self._filled(device, rows()), self._filled(device, rows())
+        session.bind({"x": self._borrowed(x, x)}, out={"y": self._borrowed(y, y)}).run()
+        expect_data(y, affine(rows()), "A binding of raw pointers")
+
+    @pytest.mark.parametrize("target", ["host", "device", "omitted"])
+    @pytest.mark.parametrize("source", ["host", "device"])
+    def test_binding_reads_fresh_data(
+        self, session: Session, device: Device, source: str, target: str
+    ) -> None:
+        def buffer(where: str) -> Array | Tensor:
+            return rows() if where == "host" else self._filled(device, rows())
+
+        x, out = buffer(source), {} if target == "omitted" else {"y": buffer(target)}
+        binding = session.bind({"x": x}, out=out)
+        for seed in range(1, 5):
+            fresh = rows(seed=seed)
+            if isinstance(x, Tensor):
+                x.copy_from(fresh)
+            else:
+                np.copyto(x, fresh)
+            binding.run()
+            expect_data((out or binding.outputs)["y"], affine(fresh), f"Run {seed} of a binding")
+
+    def test_scratchpad_follows_changing_shapes(self, session: Session, device: Device) -> None:
+        pad = session.scratchpad()
+        for seed, count in enumerate((2, 2, 40, 1, 40)):
+            x = rows(count, seed)
+            feed = device.from_host(x) if seed % 2 else x
+            expect_data(pad.run({"x": feed})["y"], affine(x), f"A scratchpad run of {count} rows")
+
+    def test_pool_answers_each_request(self, engine: Engine, device: Device) -> None:
+        requests = [{"x": rows(1 + seed % 3, seed)} for seed in range(_ROUNDS)]
+        with engine.pool(_samples.affine_model(), **self._settings(pool_size=2)) as pool:
+            for request, outputs in zip(requests, pool.map(requests), strict=True):
+                expect_data(outputs["y"], affine(request["x"]), "A pool's result")
+
+    @pytest.mark.parametrize("sessions", ["shared", "separate"])
+    def test_threads_run_and_copy_at_once(
+        self, engine: Engine, session: Session, sessions: str
+    ) -> None:
+        """A crash here means that ProviderInfo.concurrency promises too much."""
+
+        def work(thread: int) -> None:
+            mine = session if sessions == "shared" else self._open(engine)
+            for turn in range(_ROUNDS):
+                x = rows(1 + thread, thread * _ROUNDS + turn)
+                y = mine.run_tensors({"x": mine.device.from_host(x)})["y"]
+                expect_data(y, affine(x), "run_tensors, beside other threads")
+                expect_data(mine.run({"x": x})["y"], affine(x), "run, beside other threads")
+
+        with ThreadPoolExecutor(_THREADS) as threads:
+            list(threads.map(work, range(_THREADS)))

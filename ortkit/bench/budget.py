@@ -36,15 +36,17 @@ class Budget:
         self._workers = workers
         self._first_items = items
         self._probe = _Probe(items, first_run_ms / 1000, 0)
-        self._warm = False
+        # The best seen, since some providers compile in the first run of each new shape.
+        self._seconds_per_item = self._probe.seconds / items
+        self._repeated = False
 
     def excess_time(self, items_per_round: int, callers: int = 1) -> str | None:
         """Why cases that add up to so many items take too long to run unasked, if they do."""
         calls = 1 + callers + max(FEWEST_SAMPLES, callers)  # a trial, the warm-up, the samples
         items = items_per_round * calls
-        if self._seconds(items) > _SCENARIO_SECONDS and not self._warm:
-            # A first run can be far slower than the rest: some providers compile in it.
-            self._measure(self._probe.items)
+        if self._seconds(items) > _SCENARIO_SECONDS and not self._repeated:
+            self._measure(self._probe.items)  # so far every run has been a first one
+            self._repeated = True
         if self._seconds(items) <= _SCENARIO_SECONDS:
             return None
         return f"it would take about {_duration(self._seconds(items))}"
@@ -64,7 +66,7 @@ class Budget:
         )
 
     def _seconds(self, items: int) -> float:
-        return self._probe.seconds * items / self._probe.items
+        return self._seconds_per_item * items
 
     def _bytes(self, items: int, unseen: int = 0) -> float:
         added = max(1, self._probe.items - self._first_items)
@@ -86,7 +88,7 @@ class Budget:
         # An arena keeps what the run took. Without one, only a new peak shows it.
         reached = peak_rss_bytes() if peak_rss_bytes() > peak else rss_bytes()
         self._probe = _Probe(items, seconds, self._probe.grown_bytes + max(0, reached - rss))
-        self._warm = True
+        self._seconds_per_item = min(self._seconds_per_item, seconds / items)
 
 
 def _duration(seconds: float) -> str:

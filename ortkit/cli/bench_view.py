@@ -41,9 +41,8 @@ def print_report(report: Report) -> None:
 
 
 def _provider(report: Report) -> Iterator[str]:
-    software = ", a software adapter" if report.device.software else ""
     nodes = ", ".join(f"{count:,} on {name}" for name, count in report.placement.items())
-    yield f"{report.provider} ({report.device.name}{software}); nodes: {nodes or 'none'}"
+    yield f"{report.provider} ({report.device.name}); nodes: {nodes or 'none'}"
     for name, reason in report.fallbacks.items():
         yield f"passed over {name}: {reason}"
 

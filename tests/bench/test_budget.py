@@ -42,8 +42,16 @@ def test_a_heavy_model_is_judged_without_running_the_large_case(budget_on):
     assert machine.sizes_run == [1]
 
 
-def test_a_slow_first_run_is_not_held_against_the_model(budget_on):
-    assert budget_on(Machine(), first_run_ms=30_000).excess_time(77) is None
+def test_compiling_each_new_shape_is_not_held_against_the_model(budget_on):
+    class Compiling(Machine):
+        def run(self, items):
+            self.now += 0 if items in (1, *self.sizes_run) else 30
+            super().run(items)
+
+    budget = budget_on(Compiling(), first_run_ms=30_000)
+    assert budget.excess_time(4) is None
+    assert budget.excess_memory(4, asked_for=False) is None
+    assert budget.excess_time(77) is None
 
 
 @pytest.mark.parametrize("arena", [True, False])

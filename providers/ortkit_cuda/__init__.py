@@ -1,0 +1,127 @@
+"""The CUDA provider. docs/cuda.md describes it.
+
+The runtime orders no streams, so two rules do: wait for other people's work before touching
+memory that they can see, and return only when our own is complete.
+
+Every machine imports this module, so the rest of the package is imported on first use.
+"""
+
+from __future__ import annotations
+
+import itertools
+from typing import TYPE_CHECKING
+
+from ortkit.plugin import (
+    Buffer,
+    DeviceInfo,
+    MemoryInfo,
+    Options,
+    ProviderInfo,
+    SessionConfig,
+    TensorSpec,
+    Unavailable,
+    hookimpl,
+    to_capsule,
+)
+from ortkit_cuda import settings
+
+if TYPE_CHECKING:
+    from ortkit_cuda.gpu import Gpu
+
+_RUNTIME_NAME = "CUDAExecutionProvider"
+_CONSUMER_ORDERS_ITSELF = -1  # as a DLPack stream
+
+_graph_ids = itertools.count(1)
+_gpus: dict[int, Gpu] = {}
+
+
+@hookimpl
+def ortkit_provider_info() -> ProviderInfo:
+    return ProviderInfo(
+        name="cuda",
+        runtime_name=_RUNTIME_NAME,
+        api_version=1,
+        priority=100,
+        install_hint='Run: pip install "onnxruntime-gpu[cuda,cudnn]" cuda-bindings',
+        option_keys=settings.OPTION_KEYS,
+    )
+
+
+@hookimpl
+def ortkit_probe() -> list[DeviceInfo] | Unavailable:
+    import onnxruntime
+
+    if _RUNTIME_NAME not in onnxruntime.get_available_providers():
+        return Unavailable(
+            "The installed ONNX Runtime was built without CUDA",
+            f"Run: pip uninstall {getattr(onnxruntime, 'package_name', '') or 'onnxruntime'}, "
+            'then: pip install "onnxruntime-gpu[cuda,cudnn]" cuda-bindings',
+        )
+    from ortkit_cuda.probe import probe
+
+    return probe(getattr(onnxruntime, "cuda_version", ""))
+
+
+@hookimpl
+def ortkit_memory_info(device_id: int, pinned: bool) -> MemoryInfo:
+    return settings.memory_info(device_id, pinned)
+
+
+@hookimpl
+def ortkit_session_config(device_id: int, options: Options) -> SessionConfig:
+    return settings.session_config(_gpu(device_id).context, options)
+
+
+@hookimpl
+def ortkit_binding_config(options: Options) -> dict[str, str]:
+    return {settings.GRAPH_ID: str(next(_graph_ids))} if options.capture_graph else {}
+
+
+@hookimpl
+def ortkit_allocate(device_id: int, spec: TensorSpec, pinned: bool) -> Buffer:
+    return _gpu(device_id).allocate(spec, pinned)
+
+
+@hookimpl
+def ortkit_import_dlpack(
+    device_id: int, source: object, copy: bool | None, stream: int | None
+) -> Buffer | None:
+    from ortkit_cuda import imports
+
+    return imports.from_producer(_gpu(device_id), source, copy, stream)
+
+
+@hookimpl
+def ortkit_import_pointer(
+    device_id: int, address: int, spec: TensorSpec, owner: object, kind: str | None
+) -> Buffer | None:
+    from ortkit_cuda import imports
+
+    return imports.from_pointer(_gpu(device_id), address, spec, owner) if kind is None else None
+
+
+@hookimpl
+def ortkit_export_dlpack(buffer: Buffer, stream: int | None, versioned: bool) -> object:
+    gpu = _gpu(buffer.memory.device_id)
+    if stream != _CONSUMER_ORDERS_ITSELF:
+        gpu.context.wait()
+    return to_capsule(gpu.lend(buffer), versioned)
+
+
+@hookimpl
+def ortkit_copy(source: Buffer, target: Buffer, stream: int | None) -> None:
+    on_device = source if target.memory.host_readable else target
+    _gpu(on_device.memory.device_id).copy(source, target, stream)
+
+
+@hookimpl
+def ortkit_synchronize(device_id: int, stream: int | None) -> None:
+    _gpu(device_id).context.wait(stream)
+
+
+def _gpu(device_id: int) -> Gpu:
+    if device_id not in _gpus:
+        from ortkit_cuda.gpu import Gpu
+
+        _gpus.setdefault(device_id, Gpu(device_id))
+    return _gpus[device_id]

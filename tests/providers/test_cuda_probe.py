@@ -1,0 +1,126 @@
+"""Why CUDA cannot run. Each case has a process to itself, as a library cannot be unloaded."""
+
+import json
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import onnxruntime
+import pytest
+
+import fake_cuda
+
+HAS_GPU_WHEEL = "CUDAExecutionProvider" in onnxruntime.get_available_providers()
+
+# No machine has the libraries of this version, whatever else is installed.
+PROBE_FOR_CUDA_99 = """
+from ortkit_cuda.probe import probe
+found = probe("99.0")
+print(json.dumps([d.name for d in found] if isinstance(found, list) else str(found)))
+"""
+LIBRARIES = ("cudart.so.99", "cublas.so.99", "cublasLt.so.99", "curand.so.10", "cudnn.so.9")
+CHOOSE_PROVIDERS = """
+import graphs, numpy as np, ortkit
+engine = ortkit.Engine()
+try:
+    engine.session(graphs.double(), provider="cuda")
+except ortkit.ProviderError as error:
+    reasons = [str(error)]
+for provider in ("auto", ["cuda", "cpu"]):
+    session = engine.session(graphs.double(), provider=provider)
+    assert session.provider != "cuda"
+    assert (session.run({"x": np.ones((1, 4), np.float32)})["y"] == 2).all()
+    reasons.append(session.fallbacks["cuda"])
+print(json.dumps(reasons))
+"""
+
+without_a_driver = pytest.mark.skipif(
+    sys.platform != "linux" or fake_cuda.has_real_driver(), reason="needs Linux with no driver"
+)
+
+
+def run(script, *, driver=None, site=None, **environment):
+    """What the script prints, as JSON. It may print nothing else, on either stream."""
+    if driver is not None:
+        pytest.importorskip("cuda.bindings")
+        script = f"import fake_cuda\nvars(fake_cuda.install()).update({driver})\n{script}"
+    folders = [Path(fake_cuda.__file__).parent, *([site] if site else [])]
+    inherited = {key: value for key, value in os.environ.items() if key != "CUDA_VISIBLE_DEVICES"}
+    result = subprocess.run(
+        [sys.executable, "-c", f"import json, sys\n{textwrap.dedent(script)}"],
+        env={**inherited, "PYTHONPATH": os.pathsep.join(map(str, folders)), **environment},
+        capture_output=True,
+        text=True,
+        timeout=60,
+    )
+    assert (result.returncode, result.stderr) == (0, "")
+    return json.loads(result.stdout)
+
+
+@pytest.mark.skipif(HAS_GPU_WHEEL, reason="needs a runtime without CUDA")
+def test_the_wrong_wheel_is_found_without_loading_anything():
+    script = """
+        import ortkit
+        try:
+            ortkit.Engine().device("cuda")
+        except ortkit.ProviderError as error:
+            print(json.dumps([str(error), [name for name in sys.modules if "cuda" in name]]))
+    """
+    reason, modules = run(script)
+    assert "built without CUDA" in reason
+    assert 'pip install "onnxruntime-gpu' in reason
+    assert sorted(modules) == ["ortkit_cuda", "ortkit_cuda.settings"]
+
+
+@without_a_driver
+@pytest.mark.parametrize(
+    ("driver", "environment", "expected"),
+    [
+        (None, {}, "no NVIDIA driver (libcuda.so.1). On a machine with an NVIDIA GPU, install"),
+        ({"failures": {"cuInit": 34}}, {}, "no NVIDIA driver"),
+        ({"failures": {"cuInit": 803}}, {}, "SYSTEM_DRIVER_MISMATCH. Check nvidia-smi"),
+        ({"devices": 0}, {}, "finds no GPU. Check that nvidia-smi"),
+        ({"devices": 0}, {"CUDA_VISIBLE_DEVICES": ""}, "CUDA_VISIBLE_DEVICES is ''"),
+        ({"devices": 1, "version": 12040}, {}, "up to 12.4, and this onnxruntime-gpu needs CUDA"),
+        ({"devices": 1, "version": 99000}, {}, "cannot load libcudart.so.99, libcublasLt.so.99"),
+    ],
+)
+def test_each_obstacle_has_its_own_finding(driver, environment, expected):
+    assert expected in run(PROBE_FOR_CUDA_99, driver=driver, **environment)
+
+
+@without_a_driver
+def test_missing_bindings_are_named():
+    script = f"sys.modules['cuda'] = None\n{PROBE_FOR_CUDA_99}"
+    assert "pip install cuda-bindings" in run(script, driver={"devices": 1})
+
+
+@without_a_driver
+def test_libraries_of_another_version_are_named(tmp_path):
+    fake_cuda.build_library(tmp_path / "nvidia/cuda_runtime/lib/libcudart.so.98")
+    finding = run(PROBE_FOR_CUDA_99, driver={"devices": 1, "version": 99000}, site=tmp_path)
+    assert "libcudart.so.98" in finding.partition("Other versions are installed")[2]
+
+
+@without_a_driver
+@pytest.mark.parametrize("folder", ["nvidia/cu99/lib", "torch/lib"])
+def test_libraries_are_found_where_pip_and_pytorch_put_them(tmp_path, folder):
+    for name in LIBRARIES:
+        fake_cuda.build_library(tmp_path / folder / f"lib{name}")
+    script = f"{PROBE_FOR_CUDA_99}\nimport ctypes\nctypes.CDLL('libcudart.so.99')"
+    names = run(script, driver={"devices": 2, "version": 99000}, site=tmp_path)
+    assert names == ["Fake GPU 0", "Fake GPU 1"]
+
+
+@without_a_driver
+@pytest.mark.skipif(not HAS_GPU_WHEEL, reason="needs onnxruntime-gpu")
+@pytest.mark.parametrize(
+    ("driver", "expected"),
+    [(None, "no NVIDIA driver"), ({"devices": 0}, "finds no GPU")],
+)
+def test_the_real_wheel_fails_when_named_and_otherwise_falls_back_quietly(driver, expected):
+    named, auto, listed = run(CHOOSE_PROVIDERS, driver=driver)
+    assert expected in named
+    assert named == auto == listed

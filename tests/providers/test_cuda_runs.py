@@ -1,0 +1,93 @@
+"""What runs wait for, over a fake driver. The CPU computes, as the fake's memory is the host's."""
+
+import numpy as np
+import pytest
+
+import fake_cuda
+import graphs
+import ortkit
+from fake_cuda import DLPackProducer, InterfaceProducer
+
+VALUES = np.arange(1, 13, dtype=np.float32).reshape(3, 4)
+fake = fake_cuda.driver
+equal = np.testing.assert_array_equal
+
+each_route = pytest.mark.parametrize(
+    "run",
+    [
+        lambda session, feeds: session.run(feeds)["y"],
+        lambda session, feeds: session.run_tensors(feeds)["y"].to_numpy(),
+        lambda session, feeds: session.scratchpad().run(feeds)["y"],
+    ],
+    ids=["run", "run_tensors", "scratchpad"],
+)
+
+
+@pytest.fixture
+def open_session(fake, engine, monkeypatch):
+    monkeypatch.setattr("ortkit_cuda._RUNTIME_NAME", "CPUExecutionProvider")
+    monkeypatch.setattr(ortkit.plugin.MemoryInfo, "place", ortkit.plugin.HOST_MEMORY.place)
+    fake.checks_copies = False  # the runtime's own outputs are unknown to it
+
+    def open_session(**options):
+        session = engine.session(graphs.double(), provider="cuda", **options)
+        session._model.native.only_on_cpu = False
+        return session
+
+    return open_session
+
+
+@each_route
+@pytest.mark.parametrize("producer", [DLPackProducer, InterfaceProducer])
+def test_a_run_waits_for_a_producer(fake, open_session, run, producer):
+    equal(run(open_session(), {"x": producer(fake, VALUES)}), 2 * VALUES)
+
+
+@each_route
+def test_a_run_waits_for_a_write_to_a_tensor(fake, open_session, run):
+    session, source = open_session(), DLPackProducer(fake, VALUES)
+    tensor = session.device.from_dlpack(source)
+    fake.queue(source.stream, lambda: source.array.fill(5))
+    equal(run(session, {"x": tensor}), 10)
+
+
+@pytest.mark.parametrize("own_stream", [False, True])
+def test_a_binding_waits_for_each_rewrite(fake, open_session, own_stream):
+    x, y = DLPackProducer(fake, VALUES), InterfaceProducer(fake, VALUES)
+    options = {"user_compute_stream": x.stream} if own_stream else {}
+    binding = open_session(provider_options=options).bind({"x": x}, out={"y": y})
+    for value in (1, 2, 3):
+        fake.queue(x.stream, lambda value=value: x.array.fill(value))
+        binding.run()
+        equal(y.array, 2 * value)
+
+
+def test_a_session_with_its_own_stream_waits_for_no_other(fake, open_session):
+    x = DLPackProducer(fake, VALUES)
+    binding = open_session(provider_options={"user_compute_stream": x.stream}).bind({"x": x})
+    unrelated = DLPackProducer(fake, VALUES)
+    binding.run()
+    assert not unrelated.array.any()
+
+
+def test_pinned_staging_is_allocated_once(fake, open_session):
+    session = open_session(pinned=True)
+    equal(session.run({"x": VALUES})["y"], 2 * VALUES)
+    held = {address: found.kind for address, found in fake.allocations.items()}
+    assert set(held.values()) == {"pinned"}
+    equal(session.run({"x": -VALUES})["y"], -2 * VALUES)
+    assert fake.allocations.keys() == held.keys()
+
+
+def test_outputs_leave_the_arena_that_a_captured_graph_writes_to(fake, open_session):
+    y = open_session(capture_graph=True).run_tensors({"x": VALUES})["y"]
+    assert y.data_ptr in fake.allocations
+    equal(y.to_numpy(), 2 * VALUES)
+
+
+def test_memory_lent_by_the_array_interface_survives_close(fake, engine):
+    source = InterfaceProducer(fake, VALUES)
+    tensor = engine.device("cuda").from_dlpack(source, copy=True)
+    address = tensor.__cuda_array_interface__["data"][0]
+    tensor.close()
+    assert engine.device("cuda").empty(VALUES.shape, np.float32).data_ptr != address

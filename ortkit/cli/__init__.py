@@ -6,6 +6,8 @@ from collections.abc import Sequence
 
 __all__ = ["main"]
 
+INHERITED_TELEMETRY_SWITCH = os.environ.get("ORT_DISABLE_TELEMETRY")  # before main() sets it
+
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status."""

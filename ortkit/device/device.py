@@ -21,20 +21,20 @@ from ortkit.plugin.records import DeviceInfo
 class Device:
     """One device of one provider. Get it from `Engine.device` or `Session.device`."""
 
-    def __init__(self, provider: Provider, info: DeviceInfo) -> None:
+    def __init__(self, provider: Provider, info: DeviceInfo, name: str) -> None:
         self._provider = provider
         self._id = info.device_id
+        self.name = name
+        """What selects this device, such as "cpu", or "name:1" for a provider's second."""
         self.info = info
         self.memory_info: MemoryInfo = provider.memory_info(info.device_id)
 
-    @property
-    def name(self) -> str:
-        """What selects this device, such as "cpu", or "name:1" for a provider's second."""
-        return f"{self._provider.name}:{self._id}" if self._id else self._provider.name
-
     def from_host(self, array: ArrayLike, shape: Sequence[int] | None = None) -> Tensor:
         """Borrow a host array if the device can use it as it is, and otherwise copy it."""
-        data = host.normalized(host.as_array(array))
+        if isinstance(array, np.ndarray | Tensor) or not dlpack.is_producer(array):
+            data = host.normalized(host.as_array(array))
+        else:
+            data = dlpack.import_host(array).read()
         element = self._holdable(element_of(data.dtype))
         if shape is not None:
             dims = checked_shape(shape, element)
@@ -82,7 +82,14 @@ class Device:
         if element.in_numpy and not np.dtype(dtype).isnative:
             raise TensorError("A pointer's data must be in native byte order. Use from_host.")
         spec = TensorSpec(dims, element.dtype)
-        return Tensor(self, self._provider.import_pointer(self._id, checked, spec, owner, kind))
+        lender = owner._open_buffer() if isinstance(owner, Tensor) else None
+        if lender is not None:
+            pointer.check_within(checked, spec, lender.address, lender.nbytes)
+            owner = lender  # which closing the Tensor does not let go of
+        buffer = self._provider.import_pointer(self._id, checked, spec, owner, kind)
+        if lender is not None and lender.access != "write":
+            buffer.access = lender.access
+        return Tensor(self, buffer)
 
     def empty(self, shape: Sequence[int], dtype: DTypeLike, pinned: bool = False) -> Tensor:
         """Allocate without initialising: on the device, or in its page-locked host memory."""

@@ -10,7 +10,7 @@ from ortkit._text import suggest
 from ortkit.device.device import Device
 from ortkit.errors import ProviderError
 from ortkit.plugin.discovery import Registry
-from ortkit.plugin.records import Unavailable
+from ortkit.plugin.records import DeviceInfo, Unavailable
 
 _Result = TypeVar("_Result")
 
@@ -21,7 +21,7 @@ _TYPO_SIMILARITY = 0.75
 class DeviceSelector:
     def __init__(self, registry: Registry) -> None:
         self._registry = registry
-        self._devices: dict[tuple[str, int], Device] = {}
+        self._devices: dict[str, Device] = {}
 
     def first_that_works(
         self, wanted: str | Sequence[str], use: Callable[[Device, dict[str, str]], _Result]
@@ -59,11 +59,14 @@ class DeviceSelector:
         if not matching:
             ids = ", ".join(str(info.device_id) for info in devices)
             raise ProviderError(f"Provider {registered!r} has no device {number}. It has {ids}.")
-        info = min(matching, key=lambda info: info.software)
+        info = _preferred(matching)
         if hardware_only and info.software:
             raise ProviderError(f"Provider {registered!r} has only a software adapter.")
-        key = registered, info.device_id
-        return self._devices.get(key) or self._devices.setdefault(key, Device(provider, info))
+        is_default = info.device_id == 0 and info is _preferred(devices)
+        label = registered if is_default else f"{registered}:{info.device_id}"
+        if label not in self._devices:
+            self._devices[label] = Device(provider, info, label)
+        return self._devices[label]
 
     def _candidates(
         self, wanted: str | Sequence[str], passed_over: dict[str, str]
@@ -87,6 +90,11 @@ class DeviceSelector:
 
             if difflib.get_close_matches(name, self._registry.names(), 1, _TYPO_SIMILARITY):
                 self.named(name)
+
+
+def _preferred(devices: Sequence[DeviceInfo]) -> DeviceInfo:
+    """The first that the provider lists, with real hardware before software."""
+    return min(devices, key=lambda info: info.software)
 
 
 def is_named(wanted: str | Sequence[str]) -> bool:

@@ -24,7 +24,7 @@ _DLPACK_CUDA, _DLPACK_UNKNOWN = 2, 12
 class Tensor(Closeable):
     """Dense, C-ordered memory on a device. Closing it never frees what a view or export uses."""
 
-    __slots__ = ("_buffer", "_device")
+    __slots__ = ("_buffer", "_device", "_lent")
 
     def __init__(self, device: Device, buffer: Buffer) -> None:
         self._device = device
@@ -168,7 +168,9 @@ class Tensor(Closeable):
             raise AttributeError("__cuda_array_interface__")
         if not buffer.element.in_numpy:
             raise AttributeError(f"__cuda_array_interface__ cannot describe {buffer.dtype}")
-        self._device.synchronize()  # which is what allows a stream of None
+        # Consumers hold only this object, so it holds an export that closing leaves alone. Making
+        # one waits for the device, which is what allows a stream of None.
+        self._lent = self._device._provider.export_dlpack(buffer, None, False)
         return {
             "version": 3,
             "shape": buffer.shape,
@@ -181,6 +183,10 @@ class Tensor(Closeable):
     def __repr__(self) -> str:
         what = "closed" if self._buffer is None else self._buffer.spec
         return f"<ortkit.Tensor {what} on {self._device.name}>"
+
+    @property
+    def _on_device(self) -> bool:
+        return self._open_buffer().storage is None
 
     def _open_buffer(self) -> Buffer:
         buffer = self._buffer

@@ -60,7 +60,9 @@ def take(source: Any, *, copy: bool | None = None, stream: int | None = None) ->
     try:
         try:
             exported = source.__dlpack__(max_version=capsule.MAX_VERSION, **ordering)
-        except TypeError:  # a producer from before DLPack 1.0
+        except TypeError as error:
+            if type(error) is not TypeError:  # a refusal, and not a producer from before 1.0
+                raise
             exported = source.__dlpack__(**ordering)
     except OrtkitError:
         raise

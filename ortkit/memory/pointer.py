@@ -12,8 +12,8 @@ import numpy as np
 from ortkit.errors import TensorError
 from ortkit.memory import host
 from ortkit.memory.buffer import Access, Buffer
-from ortkit.memory.dtypes import STRING, Element, element_of
-from ortkit.memory.spec import HOST_MEMORY, MemoryInfo, Shape, TensorSpec, checked_shape
+from ortkit.memory.dtypes import STRING, Element
+from ortkit.memory.spec import HOST_MEMORY, MemoryInfo, Shape, TensorSpec
 
 _ADDRESS_SPACE = 2 * (sys.maxsize + 1)
 _NULL_PAGE = 4096
@@ -48,20 +48,23 @@ def checked_address(address: Any, shape: Shape, element: Element, nbytes: int | 
     return int(address)
 
 
+def check_within(address: int, spec: TensorSpec, start: int, size: int) -> bool:
+    """Whether the address lies in an owner's memory. If so, the whole tensor must."""
+    left = start + size - address
+    if 0 <= left <= size and spec.nbytes > left:
+        raise TensorError(
+            f"The shape needs {spec.nbytes} bytes, and the owner has only {left} from that address."
+        )
+    return 0 <= left <= size
+
+
 def import_host(
     address: int, spec: TensorSpec, owner: object, memory: MemoryInfo = HOST_MEMORY
 ) -> Buffer:
     """Borrow host memory. An owner that exposes it is bounds-checked and cannot unmap it."""
     access: Access = "write"
     block = _exposed_block(owner)
-    if block is not None and 0 <= (offset := address - host.address_of(block)) <= block.size:
-        element = element_of(spec.dtype)
-        needed = element.nbytes(checked_shape(spec.shape, element))
-        if offset + needed > block.size:
-            raise TensorError(
-                f"The shape needs {needed} bytes, and the owner has only "
-                f"{block.size - offset} from that address."
-            )
+    if block is not None and check_within(address, spec, host.address_of(block), block.size):
         access = "write" if block.flags.writeable else "read"
         # A tuple frees from its end, so the owner can close once the export is gone.
         owner = (owner, block)

@@ -13,7 +13,7 @@ import numpy as np
 
 from ortkit._text import format_shape
 from ortkit.errors import TensorError
-from ortkit.memory.dtypes import DType, Element
+from ortkit.memory.dtypes import DType, Element, element_of
 from ortkit.runtime import Place
 
 Shape: TypeAlias = tuple[int, ...]
@@ -42,6 +42,12 @@ class TensorSpec:
         object.__setattr__(self, "dtype", np.dtype(self.dtype))
         if self.shape is not None:
             object.__setattr__(self, "shape", tuple(self.shape))
+
+    @property
+    def nbytes(self) -> int:
+        """The size in the runtime's layout, which packs int4 and its kin. Dims must be fixed."""
+        element = element_of(self.dtype)
+        return element.nbytes(checked_shape(self.shape, element))
 
     def admits(self, shape: Sequence[int]) -> bool:
         """Whether `shape` has this rank and these fixed dims."""
@@ -74,6 +80,8 @@ class MemoryInfo:
     device_type: Literal["cpu", "gpu", "npu"] = "gpu"
     """With `vendor_id` and `device_id`, how the runtime identifies the device."""
     vendor_id: int = 0
+    runtime_device_id: int | None = None
+    """The id that the runtime knows the device by, if that is not `device_id`."""
     dlpack_type: int | None = None
     """The DLDeviceType under which addresses may be exported, or None if they may not."""
     allocator: Any = field(default=None, compare=False, repr=False)
@@ -83,7 +91,8 @@ class MemoryInfo:
     def place(self) -> Place:
         if self.host_readable:
             return Place()
-        return Place(self.device_type, self.vendor_id, self.device_id)
+        known_as = self.device_id if self.runtime_device_id is None else self.runtime_device_id
+        return Place(self.device_type, self.vendor_id, known_as)
 
 
 HOST_MEMORY = MemoryInfo(name="Cpu", host_readable=True, device_type="cpu", dlpack_type=DLPACK_CPU)

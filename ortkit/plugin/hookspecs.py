@@ -60,6 +60,14 @@ def ortkit_attach(session_options: Any, device_id: int, config: SessionConfig) -
 
 
 @_hookspec
+def ortkit_after_load(device_id: int) -> None:
+    """React to an attempt to load a model, whether it worked or not.
+
+    Under `concurrency="process"`, no run comes between the two. Default: nothing.
+    """
+
+
+@_hookspec
 def ortkit_binding_config(device_id: int, options: Options) -> Mapping[str, str] | None:
     """Give the run options of one new Binding, such as the id of its captured graph.
 
@@ -100,6 +108,14 @@ def ortkit_import_pointer(
     """Borrow memory, keeping `owner` alive. `kind` tells apart the provider's sorts of handle.
 
     Default: a host pointer if the host can read the device's memory, and otherwise refused.
+    """
+
+
+@_hookspec
+def ortkit_adopt_output(device_id: int, buffer: Buffer) -> Buffer | None:
+    """Make an output that a session allocated on the device fit to keep and to feed to others.
+
+    Default: it is kept as it is.
     """
 
 

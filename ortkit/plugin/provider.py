@@ -5,7 +5,8 @@ from __future__ import annotations
 import copy as copying
 import dataclasses
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import TypeVar
 
 import numpy as np
@@ -77,6 +78,15 @@ class Provider:
             )
         return config
 
+    @contextmanager
+    def loading(self, device_id: int) -> Iterator[None]:
+        """Surrounds each attempt to load a model."""
+        with self._lock:
+            try:
+                yield
+            finally:
+                self._hooks.call("ortkit_after_load", device_id=device_id)
+
     def attach(self, session_options: object, device_id: int, config: SessionConfig) -> bool:
         """Whether the plugin added itself. If not, the runtime is to be asked for it by name."""
         arguments = {"session_options": session_options, "device_id": device_id, "config": config}
@@ -134,6 +144,11 @@ class Provider:
         if not memory.host_readable:
             raise TensorError(f"Provider {self.name!r} cannot import pointers. Use from_host.")
         return pointer.import_host(address, spec, owner, memory)
+
+    def adopt_output(self, device_id: int, buffer: Buffer) -> Buffer:
+        arguments = {"device_id": device_id, "buffer": buffer}
+        adopted = self._buffer("ortkit_adopt_output", buffer.memory, buffer.spec, **arguments)
+        return adopted or buffer
 
     def export_host(self, buffer: Buffer, out: Array) -> None:
         if "ortkit_export_host" not in self._hooks:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -71,6 +72,8 @@ class SessionConfig:
     """For SessionOptions.add_session_config_entry."""
     run_entries: Mapping[str, str] = field(default_factory=dict)
     """For RunOptions.add_run_config_entry in every run. `ortkit_binding_config` adds to them."""
+    guard: AbstractContextManager[Any] | None = None
+    """Held around the load and every run. It must be re-entrant, and usable from any thread."""
     stream: int | None = None
     """The stream that the session computes on, which its hooks then receive."""
     unapplied: Mapping[str, str] = field(default_factory=dict)

@@ -43,6 +43,7 @@ def load() -> Any:
 def explain(error: BaseException) -> str:
     """The runtime's message on one line, without its status codes and C++ signatures."""
     message = " ".join(str(error).split())
+    message = message.rpartition(" was false. ")[2] or message  # after a failed C++ check
     for noise in _NOISE:
         message = re.sub(noise, "", message)
     if len(message) > _LONGEST_MESSAGE:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 import weakref
 from collections import deque
+from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 _Holder = TypeVar("_Holder")
@@ -62,6 +63,31 @@ class SerialLock(DeviceLock):
                     self._garbage.popleft().clear()
             finally:
                 self._lock.release()
+
+
+class NestedLock(DeviceLock):
+    """A lock with a provider's own context manager inside it."""
+
+    def __init__(self, outer: DeviceLock, inner: AbstractContextManager[Any]) -> None:
+        self._outer = outer
+        self._inner = inner
+
+    def __enter__(self) -> None:
+        self._outer.__enter__()
+        try:
+            self._inner.__enter__()
+        except BaseException:
+            self._outer.__exit__()
+            raise
+
+    def __exit__(self, *exception: Any) -> None:
+        try:
+            self._inner.__exit__(*exception)
+        finally:
+            self._outer.__exit__()
+
+    def guard_release(self, holder: _Holder) -> _Holder:
+        return self._outer.guard_release(holder)
 
 
 NO_LOCK = DeviceLock()

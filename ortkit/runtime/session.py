@@ -59,6 +59,9 @@ class NativeSession:
             self.placement[subgraph.ep_name] += len(subgraph.get_nodes())
         # The C class takes the same calls as the public one, in half the time.
         core = getattr(session, "_sess", session)
+        if hasattr(core, "create_ortvalue_from_shape_and_onnx_type"):
+            # An arena never gives back its first region, so make that a small one.
+            core.create_ortvalue_from_shape_and_onnx_type([1], 1, values.native_device(Place()))
         self._holder: _Guarded | None = self.lock.guard_release(_Guarded(core, self.lock))
         self._calls: Any = core if self.lock is NO_LOCK else self._holder
 
@@ -128,9 +131,7 @@ class NativeSession:
 class NativeBinding:
     """An IO binding. It holds its session and its values, which the runtime's does not."""
 
-    def __init__(
-        self, session: NativeSession, run_entries: Mapping[str, str] | None = None
-    ) -> None:
+    def __init__(self, session: NativeSession) -> None:
         holder = session._holder
         session.check_usable()
         assert holder is not None
@@ -141,7 +142,6 @@ class NativeBinding:
         self._holder = holder
         self._session = session
         self._lock = session.lock
-        self._control = session.new_control(run_entries) if run_entries else None
         self._lock.guard_release(self)
 
     def bind_input(self, name: str, value: NativeValue) -> None:
@@ -167,8 +167,7 @@ class NativeBinding:
 
     def run(self, control: RunControl = None) -> None:
         session = self._session
-        control = control or self._control or session._control
-        session._calls.run_with_iobinding(self._binding, control)
+        session._calls.run_with_iobinding(self._binding, control or session._control)
 
     def outputs(self) -> dict[str, NativeValue]:
         """What the last run, which must have succeeded, allocated."""

@@ -52,7 +52,7 @@ def allocate(
 
 
 def keep_alive(value: NativeValue, owner: object) -> None:
-    vars(value).setdefault("ortkit_owners", []).append(owner)
+    value.__dict__.setdefault("ortkit_owners", []).append(owner)
 
 
 def is_value(candidate: object) -> bool:

@@ -96,9 +96,8 @@ class _State:
         self.settled: NativeBinding | None = None
         """The runtime's binding, once a run needs nothing else."""
 
-        names, device = model.signature.output_names, model.device
-        entries = device._provider.binding_config(device._id, model.options)
-        self._bound = BoundRun(model, names, device.memory_info, entries)
+        names = model.signature.output_names
+        self._bound = BoundRun(model, names, model.device.memory_info, fixed=True)
         declared = self._bound.hints.declared(shapes_of(self._inputs))
         self._check_given_shapes(declared)
         for name in declared.keys() - self._outputs.keys():
@@ -118,7 +117,7 @@ class _State:
         copied |= self._download()
         self._written = True
         # Elsewhere the runtime copies some inputs when they are bound, so each run must bind anew.
-        if model.native.only_on_cpu and not (copied or others):
+        if model.native.only_on_cpu and not (copied or others or self._bound.replay_control):
             self.settled = self._bound.native
 
     def discard(self) -> None:

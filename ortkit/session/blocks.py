@@ -8,7 +8,7 @@ from typing import TypeVar
 import numpy as np
 
 from ortkit.memory.buffer import Buffer
-from ortkit.memory.dtypes import STRING, Array, element_of
+from ortkit.memory.dtypes import STRING, Array
 from ortkit.memory.spec import TensorSpec
 from ortkit.plugin.provider import Provider
 
@@ -32,7 +32,7 @@ class Blocks:
 
     def carve(self, name: str, spec: TensorSpec) -> Buffer:
         """The front of a block, which is replaced by a larger one if it is too small."""
-        needed = element_of(spec.dtype).nbytes(spec.shape)  # type: ignore[arg-type]
+        needed = spec.nbytes
         block = self._blocks.get(name)
         if block is None or block.nbytes < needed:
             size = max(needed, 0 if block is None else int(block.nbytes * _GROWTH))

@@ -24,15 +24,21 @@ class BoundRun:
         model: LoadedModel,
         names: Sequence[str],
         memory: MemoryInfo,
-        run_entries: Mapping[str, str] | None = None,
+        *,
+        fixed: bool = False,
     ) -> None:
-        """`names` are the outputs to compute, and `memory` is where they go."""
+        """`names` are the outputs to compute, and `memory` is where they go.
+
+        `fixed` promises that the inputs stay at their addresses, so that runs may be replayed.
+        """
         self.hints = ShapeHints(model.signature)
         self.native: NativeBinding | None = None
         self._model = model
         self._names = names
         self._memory = memory
-        self._run_entries = run_entries or {}
+        self._fixed = fixed
+        self._replayed: list[Buffer] = []
+        self.replay_control: RunControl = None
 
     def run(
         self,
@@ -75,15 +81,26 @@ class BoundRun:
     ) -> dict[str, Buffer]:
         # A binding that has failed can abort the process, so it is put back only on success.
         native, self.native = self.native, None
-        native = native or NativeBinding(self._model.native, self._run_entries)
+        native = native or NativeBinding(self._model.native)
         for name, buffer in inputs.items():
             native.bind_input(name, buffer.value)
         for name in self._names:
             native.bind_output(name, targets[name].value if name in targets else self._memory.place)
-        native.run(control)
+        complete = len(targets) == len(self._names)
+        native.run(self._replaying(targets) if complete and self._fixed else control)
         others = {}
-        if len(targets) < len(self._names):
+        if not complete:
             for name, value in native.outputs().items():
                 others[name] = Buffer.from_value(value, self._memory)
         self.native = native
         return others
+
+    def _replaying(self, targets: Mapping[str, Buffer]) -> RunControl:
+        """The provider's run options. A captured graph holds addresses, so new ones ask again."""
+        buffers = [targets[name] for name in self._names]
+        if buffers != self._replayed:
+            model = self._model
+            entries = model.provider.binding_config(model.device._id, model.options)
+            self.replay_control = model.native.new_control(entries) if entries else None
+            self._replayed = buffers
+        return self.replay_control

@@ -40,6 +40,9 @@ class FeedReader:
             spec = self._signature.feedable[name]
             if value is not None or not spec.optional:
                 checked[name] = self._read(f"Input {name!r}", spec, value)
+        if any(isinstance(value, Tensor) and value._on_device for value in feeds.values()):
+            # Whoever it was exported to may still be writing it.
+            self._provider.synchronize(self._device._id, self._stream)
         return checked
 
     def buffer(self, what: str, value: object, copy: bool | None = None) -> Buffer:

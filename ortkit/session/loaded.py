@@ -108,12 +108,14 @@ class LoadedModel:
             raise self.failure(error, _shapes(checked)) from error
         tensors = {}
         for name, value in zip(names, fetched, strict=True):
-            if name in self._passed_through:
+            buffer = Buffer.from_value(value, memory)
+            if name in self._passed_through or self.options.capture_graph:
+                # Not the caller's to keep: it is a feed, or where a captured graph may write.
                 source = checked.get(name)
-                source = source if isinstance(source, Buffer) else Buffer.from_value(value, memory)
+                source = source if isinstance(source, Buffer) else buffer
                 buffer = self.provider.duplicate(self.device._id, source, self.stream)
             else:
-                buffer = Buffer.from_value(value, memory)
+                buffer = self.provider.adopt_output(self.device._id, buffer)
             tensors[name] = Tensor(self.device, buffer)
         return tensors
 

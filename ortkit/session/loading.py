@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -15,15 +16,14 @@ from ortkit.model.outline import MalformedError, read_outline
 from ortkit.model.source import ModelSource
 from ortkit.options import Options
 from ortkit.plugin.records import SessionConfig
-from ortkit.runtime import CPU_RUNTIME_NAME, NativeSession
+from ortkit.runtime import CPU_RUNTIME_NAME, NativeSession, NestedLock
 from ortkit.session.loaded import LoadedModel
 from ortkit.session.signature import Signature
 
-_LEVELS = {
+_LOWER_LEVELS = {
     "none": "ORT_DISABLE_ALL",
     "basic": "ORT_ENABLE_BASIC",
     "extended": "ORT_ENABLE_EXTENDED",
-    "all": "ORT_ENABLE_ALL",
 }
 _DEFAULTS = Options()
 
@@ -63,22 +63,20 @@ def load(
     source: ModelSource, device: Device, options: Options, config: SessionConfig
 ) -> LoadedModel:
     provider, runtime_name = device._provider, device._provider.info.runtime_name
-    _check_dims(source, options.dims)
-    settings = session_options(options, config)
-    by_name = None
-    if not provider.attach(settings, device._id, config):
-        by_name = [(runtime_name, {key: str(v) for key, v in config.provider_options.items()})]
+    check_dims(source, options.dims)
+    settings = runtime.load().SessionOptions()
+    apply_settings(settings, options, config)
+    by_name = attach(settings, device, config)
     model = (source.data or b"") if source.path is None else str(source.path)
     try:
-        with warnings.catch_warnings():
-            # A provider that the runtime lacks is an error below, not a warning and the CPU.
-            warnings.filterwarnings("ignore", "Specified provider")
-            native = NativeSession(
-                model, settings, by_name, provider.session_lock(), config.run_entries
-            )
+        with provider.loading(device._id), no_missing_provider_warning():
+            lock = provider.session_lock()
+            if config.guard is not None:
+                lock = NestedLock(lock, config.guard)
+            native = NativeSession(model, settings, by_name, lock, config.run_entries)
     except Exception as error:
-        raise load_failure(source, device, error) from error
-    check_attached(device, native.providers)
+        raise _load_failure(source, device, error) from error
+    _check_attached(device, native.providers)
     if native.placement and runtime_name not in native.placement:
         warnings.warn(
             f"Provider {provider.name!r} supports none of the nodes of {printable(source.label)}, "
@@ -89,7 +87,25 @@ def load(
     return LoadedModel(native, Signature(native, source), device, options, config)
 
 
-def check_attached(device: Device, attached: list[str]) -> None:
+def attach(
+    settings: Any, device: Device, config: SessionConfig
+) -> list[tuple[str, dict[str, str]]] | None:
+    """Let the plugin add its provider to `settings`, or else give the list that asks for it."""
+    if device._provider.attach(settings, device._id, config):
+        return None
+    as_text = {key: str(value) for key, value in config.provider_options.items()}
+    return [(device._provider.info.runtime_name, as_text)]
+
+
+@contextmanager
+def no_missing_provider_warning() -> Iterator[None]:
+    """For callers that check for themselves which providers started."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Specified provider")
+        yield
+
+
+def _check_attached(device: Device, attached: list[str]) -> None:
     info = device._provider.info
     if info.runtime_name not in attached:
         raise ProviderError(
@@ -98,7 +114,7 @@ def check_attached(device: Device, attached: list[str]) -> None:
         )
 
 
-def load_failure(source: ModelSource, device: Device, error: Exception) -> OrtkitError:
+def _load_failure(source: ModelSource, device: Device, error: Exception) -> OrtkitError:
     from ortkit.model.diagnosis import diagnose
 
     if fault := diagnose(source, error):
@@ -109,20 +125,17 @@ def load_failure(source: ModelSource, device: Device, error: Exception) -> Ortki
     return ProviderError(f"Provider {device._provider.name!r} cannot load {label}: {reason}.")
 
 
-def session_options(options: Options, config: SessionConfig, settings: Any = None) -> Any:
-    """An onnxruntime.SessionOptions for these options: a new one, or `settings` changed."""
+def apply_settings(settings: Any, options: Options, config: SessionConfig) -> None:
+    """Put options on an onnxruntime.SessionOptions, whose own defaults are those of Options."""
     onnxruntime = runtime.load()
-    settings = settings or onnxruntime.SessionOptions()
     settings.intra_op_num_threads = config.intra_threads
     settings.inter_op_num_threads = config.inter_threads
-    modes = onnxruntime.ExecutionMode
-    settings.execution_mode = (
-        modes.ORT_PARALLEL if config.inter_threads > 1 else modes.ORT_SEQUENTIAL
-    )
+    if config.inter_threads > 1:
+        settings.execution_mode = onnxruntime.ExecutionMode.ORT_PARALLEL
     settings.enable_cpu_mem_arena = config.mem_arena
-    settings.enable_mem_pattern = config.mem_pattern
-    level = _LEVELS[options.optimization]
-    settings.graph_optimization_level = getattr(onnxruntime.GraphOptimizationLevel, level)
+    settings.enable_mem_pattern &= config.mem_pattern
+    if level := _LOWER_LEVELS.get(options.optimization):
+        settings.graph_optimization_level = getattr(onnxruntime.GraphOptimizationLevel, level)
     entries = dict(config.entries)
     if config.spin is not None:
         for threads in ("intra_op", "inter_op"):
@@ -133,7 +146,6 @@ def session_options(options: Options, config: SessionConfig, settings: Any = Non
         settings.add_free_dimension_override_by_name(name, size)
     for library in options.op_libraries:
         _register_operators(settings, Path(library))
-    return settings
 
 
 def _register_operators(settings: Any, library: Path) -> None:
@@ -148,7 +160,7 @@ def _register_operators(settings: Any, library: Path) -> None:
         ) from error
 
 
-def _check_dims(source: ModelSource, dims: Mapping[str, int]) -> None:
+def check_dims(source: ModelSource, dims: Mapping[str, int]) -> None:
     """The runtime ignores a name that it does not find."""
     if not dims:
         return

@@ -1,0 +1,90 @@
+"""A drop-in for onnxruntime.InferenceSession: change the import, and nothing else."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+from ortkit import runtime
+from ortkit._machine import usable_cores
+from ortkit.device.selection import AUTO
+from ortkit.engine import Engine
+from ortkit.errors import ProviderError
+from ortkit.model.source import locate
+from ortkit.options import Options
+from ortkit.session import loading
+
+__all__ = ["InferenceSession"]
+
+_OPTIONS_VARIABLE = "ORTKIT_OPTIONS"
+_Base: Any = runtime.load().InferenceSession
+
+
+class InferenceSession(_Base):  # type: ignore[misc]
+    """The runtime's session, which never falls back to a provider that was not listed.
+
+    Threads default to the cores that the process may use. `options` is an Options or the path of
+    its file, by default $ORTKIT_OPTIONS; what it sets wins over `sess_options` and `providers`.
+    """
+
+    def __init__(
+        self,
+        path_or_bytes: str | bytes | os.PathLike[str],
+        sess_options: Any = None,
+        providers: Sequence[Any] | None = None,
+        provider_options: Sequence[dict[Any, Any]] | None = None,
+        *,
+        options: Options | str | os.PathLike[str] | None = None,
+        **keywords: Any,
+    ) -> None:
+        settings = sess_options or runtime.load().SessionOptions()
+        settings.intra_op_num_threads = settings.intra_op_num_threads or usable_cores()
+        required = _names(providers)
+        if options := options or os.environ.get(_OPTIONS_VARIABLE):
+            options = options if isinstance(options, Options) else Options.load(options)
+            loading.check_dims(locate(path_or_bytes), options.dims)
+            chosen = _apply(options, settings)
+            if chosen is not None:
+                (required, providers), provider_options = chosen, None
+        keywords["enable_fallback"] = 0
+        with loading.no_missing_provider_warning():
+            super().__init__(path_or_bytes, settings, providers, provider_options, **keywords)
+        _check_providers(required, self.get_providers())
+
+    def set_providers(self, providers: Any = None, provider_options: Any = None) -> None:
+        with loading.no_missing_provider_warning():
+            super().set_providers(providers, provider_options)
+        _check_providers(_names(providers), self.get_providers())
+
+
+def _apply(options: Options, settings: Any) -> tuple[list[str], Any] | None:
+    """Put options on `settings`. If they choose a provider, its name and the argument for it."""
+    chooses = options.provider != AUTO
+    device = Engine().device(options.provider if chooses else runtime.CPU_RUNTIME_NAME)
+    options = options.replace(
+        intra_threads=options.intra_threads or settings.intra_op_num_threads,
+        inter_threads=options.inter_threads or max(1, settings.inter_op_num_threads),
+        mem_arena=options.mem_arena and settings.enable_cpu_mem_arena,
+    )
+    # There is no `unapplied` here to list an option in, so each must hold.
+    options, config, _ = loading.configure(device, options, strict=True)
+    loading.apply_settings(settings, options, config)
+    if not chooses:
+        return None
+    return [device._provider.info.runtime_name], loading.attach(settings, device, config)
+
+
+def _names(providers: Sequence[Any] | None) -> list[str]:
+    return [entry if isinstance(entry, str) else entry[0] for entry in providers or ()]
+
+
+def _check_providers(listed: list[str], started: list[str]) -> None:
+    if not listed or listed[0] in started:
+        return
+    problem = f"ONNX Runtime could not start {listed[0]}"
+    fallback = next((name for name in listed if name in started), None)
+    if fallback is None:
+        raise ProviderError(f"{problem}, and would have run on the CPU. `ortkit doctor` says why.")
+    warnings.warn(f"{problem}, so {fallback} is used.", RuntimeWarning, stacklevel=3)

@@ -55,7 +55,9 @@ def nonzero():
 def lookup():
     """y = table[x], which fails at run time for an index outside 0..2."""
     x, y = tensor("x", ["n"], np.int64), tensor("y", ["n"])
-    return model([node("Gather", ["table", "x"], ["y"])], [x], [y], {"table": np.float32([5, 6, 7])})
+    return model(
+        [node("Gather", ["table", "x"], ["y"])], [x], [y], {"table": np.float32([5, 6, 7])}
+    )
 
 
 def countdown():

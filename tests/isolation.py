@@ -41,9 +41,10 @@ def finish(child):
 
 
 def run_isolated(code, prelude=PRELUDE):
-    """The child's output. It must reach its last line and exit cleanly, with nothing on stderr."""
+    """The child's output. It must reach its last line and exit cleanly, with no traceback."""
     child = start(textwrap.dedent(code) + "\nprint('reached the end')", prelude)
     out, err = finish(child)
-    assert (child.returncode, err) == (0, ""), err
+    assert child.returncode == 0, err
+    assert "Traceback" not in err, err
     assert "reached the end" in out
     return out

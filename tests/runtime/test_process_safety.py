@@ -104,7 +104,8 @@ def test_closing_under_running_threads():
                 outcomes.append("closed")
         for round in range(30):
             session, outcomes = engine.session(graphs.double()), []
-            threads = [threading.Thread(target=hammer, args=(r, session, outcomes)) for r in routes.ALL]
+            jobs = [(route, session, outcomes) for route in routes.ALL]
+            threads = [threading.Thread(target=hammer, args=jobs.pop()) for _ in routes.ALL]
             [thread.start() for thread in threads]
             time.sleep(round / 5000)
             session.close()
@@ -211,6 +212,8 @@ def test_arena_memory_comes_back():
         before = resident()
 
         session = engine.session(proto)
+        if ortkit.runtime.load().__version__ < "1.30":  # these keep an arena's first region
+            session.run({**feeds, "size": np.int64([1])})
         kept = [session.run(feeds), session.run_tensors(feeds)]
         assert resident() > before + 200
         session.shrink_memory()

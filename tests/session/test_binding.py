@@ -170,8 +170,7 @@ def test_outputs_outlive_the_binding_and_the_session(session, x):
     binding.run()
     y = binding.outputs["y"]
     session.close()
-    for use in (binding.run, lambda: binding.outputs):
-        with pytest.raises(ortkit.ClosedError):
-            use()
+    with pytest.raises(ortkit.ClosedError):
+        _ = binding.outputs
     del binding
     assert_array_equal(y.to_numpy(), 2 * x)

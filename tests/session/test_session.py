@@ -84,7 +84,9 @@ def test_steady_state_runs_make_no_pluggy_call(engine, provider, monkeypatch):
     feeds = [{"x": x} for x in (X, Legacy(X), session.device.from_host(X))]
     calls, call = [], pluggy.HookCaller.__call__
     monkeypatch.setattr(
-        pluggy.HookCaller, "__call__", lambda hook, **given: calls.append(hook) or call(hook, **given)
+        pluggy.HookCaller,
+        "__call__",
+        lambda hook, **given: calls.append(hook) or call(hook, **given),
     )
     for feed in feeds:
         for run in (session.run, session.run_tensors, pad.run):

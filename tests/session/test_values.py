@@ -139,7 +139,12 @@ def test_strings(engine, route, x):
 @unbound_routes
 @pytest.mark.parametrize(
     ("x", "message"),
-    [(["a", None], "Item 1 is NoneType"), (["a", 3], "is int"), ([b"\xff"], "UTF-8"), (["\ud800"], "UTF-8")],
+    [
+        (["a", None], "Item 1 is NoneType"),
+        (["a", 3], "is int"),
+        ([b"\xff"], "UTF-8"),
+        (["\ud800"], "UTF-8"),
+    ],
 )
 def test_what_is_not_text_is_refused(engine, route, x, message):
     session = engine.session(graphs.unary("Identity", ["n"], object))
@@ -251,7 +256,9 @@ def test_a_feed_may_replace_an_overridable_weight(engine, route):
 def test_a_wrong_declared_shape_still_gives_the_right_result(engine, provider, route, declared):
     inputs = [tensor("x", ["n"]), tensor("times", [None], np.int64)]
     nodes = [node("Expand", ["x", "times"], ["y"])]
-    session = engine.session(graphs.model(nodes, inputs, [tensor("y", declared)]), provider=provider)
+    session = engine.session(
+        graphs.model(nodes, inputs, [tensor("y", declared)]), provider=provider
+    )
     y = route(session, {"x": np.float32([7]), "times": np.int64([5])})["y"]
     assert y.tolist() == [7] * 5
 

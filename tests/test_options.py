@@ -1,0 +1,107 @@
+import dataclasses
+import pickle
+from pathlib import Path
+
+import pytest
+
+from ortkit import Options, OptionsError
+
+EVERYTHING = Options(
+    provider=["cuda:1", "cpu"],
+    intra_threads=4,
+    inter_threads=2,
+    spin=False,
+    mem_arena=False,
+    arena_limit=2**33,
+    arena_extend="exact",
+    pinned=True,
+    optimization="basic",
+    dims={"batch.size": 1, "sequence length": 128},
+    provider_options={"use_tf32": False, "cudnn_conv_algo_search": "HEURISTIC"},
+    op_libraries=[r"C:\ops\custom.dll"],
+    capture_graph=True,
+    pool_size=2,
+    devices=["cuda:0", "cuda:1"],
+)
+
+
+def test_a_version_1_file_still_opens():
+    assert Options.load(Path(__file__).parent / "samples" / "options-v1.toml") == EVERYTHING
+
+
+@pytest.mark.parametrize("options", [Options(), EVERYTHING])
+def test_files_and_pickles_round_trip(tmp_path, options):
+    options.save(tmp_path / "options.toml")
+    assert (tmp_path / "options.toml").read_text().startswith("version = 1\n")
+    assert Options.load(tmp_path / "options.toml") == options
+    assert {pickle.loads(pickle.dumps(options))} == {options}
+    assert [path.name for path in tmp_path.iterdir()] == ["options.toml"]
+
+
+def test_a_file_saved_on_windows_loads(tmp_path):
+    (tmp_path / "options.toml").write_bytes(b"\xef\xbb\xbfversion = 1\r\nintra_threads = 3\r\n")
+    assert Options.load(tmp_path / "options.toml") == Options(intra_threads=3)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"intra_thread = 2", r"no option 'intra_thread'\. Did you mean 'intra_threads'"),
+        (b"self = 2", "no option 'self'"),
+        (b"version = 2\nnew_field = 1", "format version 2.*Upgrade ortkit"),
+        (b"version = 'one'", "version must be 1"),
+        (b"intra_threads = ", "not valid TOML"),
+        (b"mem_arena = 'no'", "must be true or false"),
+        ("spin = true".encode("utf-16"), "not UTF-8"),
+    ],
+)
+def test_a_bad_file_is_named_with_its_fault(tmp_path, content, message):
+    (tmp_path / "bad.toml").write_bytes(content)
+    with pytest.raises(OptionsError, match=rf"bad\.toml.*{message}"):
+        Options.load(tmp_path / "bad.toml")
+
+
+def test_missing_places_are_errors(tmp_path):
+    with pytest.raises(OptionsError, match="Cannot read"):
+        Options.load(tmp_path / "absent.toml")
+    with pytest.raises(OptionsError, match="Cannot write"):
+        Options().save(tmp_path / "absent" / "options.toml")
+
+
+@pytest.mark.parametrize(
+    ("field", "value", "message"),
+    [
+        ("intra_threads", 0, "from 1 to 512"),
+        ("inter_threads", 10**9, "from 1 to 512"),
+        ("intra_threads", 2.0, "whole number"),
+        ("intra_threads", True, "whole number"),
+        ("pool_size", -1, "from 1 to 256"),
+        ("pool_size", None, "whole number"),
+        ("arena_limit", 0, "at least 1"),
+        ("optimization", "basics", "Did you mean 'basic'"),
+        ("dims", {"n": 0}, "at least 1"),
+        ("dims", [("n", 1)], "must map names"),
+        ("provider", [], "is empty"),
+        ("provider", "cuda,", "must be a name"),
+        ("provider_options", {"a": [1]}, "must be text"),
+    ],
+)
+def test_bad_values_are_refused(field, value, message):
+    with pytest.raises(OptionsError, match=f"{field}.*{message}"):
+        Options(**{field: value})
+
+
+def test_provider_spellings():
+    assert Options(provider="CUDA:1").provider == "cuda:1"
+    assert Options(provider="cuda, CPU") == Options(provider=["cuda", "cpu"])
+
+
+def test_options_cannot_change():
+    dims = {"n": 1}
+    options = Options(dims=dims)
+    dims["n"] = 2
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        options.pool_size = 2
+    with pytest.raises(TypeError, match="replace"):
+        options.dims["n"] = 3
+    assert options.dims == {"n": 1}

@@ -8,6 +8,7 @@ __all__ = [
     "OrtkitError",
     "ProviderError",
     "RunError",
+    "ShapeError",
     "TensorError",
 ]
 
@@ -37,6 +38,10 @@ class TensorError(InputError, BufferError):
 
     It is a BufferError because that is how DLPack consumers recognise a refusal.
     """
+
+
+class ShapeError(OrtkitError):
+    """Shapes cannot be inferred: a shape function failed, or the shapes contradict each other."""
 
 
 class RunError(OrtkitError):

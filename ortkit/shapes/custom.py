@@ -1,0 +1,103 @@
+"""Calling a custom operator's shape function for one node."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import onnx
+
+from ortkit._text import printable
+from ortkit.errors import ShapeError
+from ortkit.memory.dtypes import Array, DType, element_of
+from ortkit.shapes.context import Exchange, MisuseError, ShapeContext
+from ortkit.shapes.formula import UndecidedError
+from ortkit.shapes.operators import Operator
+from ortkit.shapes.protos import Attributes, declared_edge, node_name
+from ortkit.shapes.results import Edge
+
+
+class OperatorNode:
+    """A node with its Operator. `declared` holds the types that the model gives its values."""
+
+    def __init__(
+        self,
+        operator: Operator,
+        node: onnx.NodeProto,
+        declared: Mapping[str, onnx.TypeProto] | None = None,
+    ) -> None:
+        self.operator = operator
+        self.label = printable(f"Node {node_name(node)!r} ({operator})")
+        self.attributes = Attributes(node, operator.defaults)
+        self._output_names = tuple(node.output)
+        self._declared = [
+            declared_edge((declared or {}).get(name, onnx.TypeProto())) for name in node.output
+        ]
+
+    def infer(
+        self, inputs: Sequence[Edge | None], constants: Sequence[Array | None]
+    ) -> list[Edge | None]:
+        """The outputs, None for omitted ones. UndecidedError if the inputs say too little."""
+        exchange = Exchange(self.label, self.attributes, inputs, constants, self._output_names)
+        try:
+            self.operator.infer(ShapeContext(exchange))
+        except (UndecidedError, MisuseError):
+            raise
+        except Exception as error:
+            raise ShapeError(
+                f"{self.label}: its shape function raised {type(error).__name__}: {error}"
+            ) from error
+        finally:
+            exchange.is_open = False
+        return [
+            self._output(exchange, index) if name else None
+            for index, name in enumerate(self._output_names)
+        ]
+
+    def outputs_for(
+        self, arrays: Sequence[Array | None]
+    ) -> list[tuple[tuple[int, ...], DType] | None]:
+        """The shape and dtype of each output, for these inputs. Omitted ones are None."""
+        inputs = [None if a is None else Edge(a.shape, element_of(a.dtype).dtype) for a in arrays]
+        try:
+            outputs = self.infer(inputs, arrays)
+        except UndecidedError as error:
+            raise ShapeError(f"{self.label}: its outputs cannot be sized, as {error}.") from error
+        return [edge and self._concrete(index, edge) for index, edge in enumerate(outputs)]
+
+    def _output(self, exchange: Exchange, index: int) -> Edge:
+        declared = self._declared[index]
+        if index not in exchange.shapes and declared.kind in ("sequence", "map"):
+            return declared
+        first = exchange.inputs[0] if exchange.inputs else None
+        choices = (exchange.dtypes.get(index), declared.dtype, first.dtype if first else None)
+        edge = Edge(exchange.shapes.get(index), next((d for d in choices if d is not None), None))
+        if _contradicts(edge, declared):
+            raise ShapeError(
+                f"{self.label}: its shape function makes output {index} {edge}, but the model "
+                f"declares {self._output_names[index]!r} as {declared}. Correct one of them."
+            )
+        return replace(edge, optional=True) if declared.optional else edge
+
+    def _concrete(self, index: int, edge: Edge) -> tuple[tuple[int, ...], DType]:
+        shape = tuple(dim for dim in edge.shape or () if isinstance(dim, int))
+        if shape != edge.shape or edge.dtype is None:
+            method = "set_output_shape" if shape != edge.shape else "set_output_type"
+            raise ShapeError(
+                f"{self.label}: its shape function left output {index} as {edge}, and a kernel "
+                f"needs it in full. Call {method}({index}, ...)."
+            )
+        return shape, edge.dtype
+
+
+def _contradicts(edge: Edge, declared: Edge) -> bool:
+    if declared.kind not in ("tensor", None):
+        return True
+    if declared.dtype is not None and edge.dtype != declared.dtype:
+        return True
+    if edge.shape is None or declared.shape is None:
+        return False
+    return len(edge.shape) != len(declared.shape) or any(
+        isinstance(ours, int) and isinstance(theirs, int) and ours != theirs
+        for ours, theirs in zip(edge.shape, declared.shape, strict=True)
+    )

@@ -1,0 +1,82 @@
+"""What inference reports."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import KW_ONLY, dataclass
+from typing import Literal
+
+from ortkit._text import format_shape, printable
+from ortkit.memory.dtypes import DType
+from ortkit.shapes.formula import Dim
+
+
+@dataclass(frozen=True)
+class Edge:
+    """What is known of one value in a graph. Whatever is not known is None.
+
+    Only a tensor has a shape. For a sequence or a map, `dtype` is that of its items, and
+    `key_dtype` is set for maps and for sequences of maps. Strings have dtype `object`.
+    """
+
+    shape: tuple[Dim | None, ...] | None = None
+    dtype: DType | None = None
+    _: KW_ONLY
+    kind: Literal["tensor", "sequence", "map"] | None = "tensor"
+    optional: bool = False
+    key_dtype: DType | None = None
+
+    def __str__(self) -> str:
+        text = _dtype_text(self.dtype)
+        if self.key_dtype is not None:
+            text = f"map from {_dtype_text(self.key_dtype)} to {text}"
+        if self.kind == "sequence":
+            text = f"sequence of {text}"
+        elif self.shape is not None:
+            text += " " + format_shape(None if dim is None else str(dim) for dim in self.shape)
+        elif self.kind == "tensor":
+            text += " of unknown rank"
+        return f"optional {text}" if self.optional else text
+
+
+@dataclass(frozen=True)
+class Stop:
+    """A node at which something about the shapes ceases to be known."""
+
+    node: str
+    """Its name, or else that of its first output."""
+    op_type: str
+    reason: str
+
+    def __str__(self) -> str:
+        return printable(f"{self.op_type} node {self.node!r}: {self.reason}")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Shapes(Mapping[str, Edge]):
+    """The shape and dtype of each value of a model, by name, in every run that succeeds."""
+
+    _edges: Mapping[str, Edge]
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    stops: tuple[Stop, ...]
+    """In graph order. Nodes that merely pass on an unknown are not listed."""
+    value_dependent: frozenset[str]
+    """The values whose shapes depend on what the inputs hold, or on chance."""
+
+    def __getitem__(self, name: str) -> Edge:
+        return self._edges[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._edges)
+
+    def __len__(self) -> int:
+        return len(self._edges)
+
+    def __repr__(self) -> str:
+        outputs = ", ".join(f"{name!r}: {self[name]}" for name in self.outputs)
+        return f"<Shapes of {len(self)} values; {outputs}>"
+
+
+def _dtype_text(dtype: DType | None) -> str:
+    return "unknown type" if dtype is None else "string" if dtype.kind == "O" else dtype.name

@@ -10,12 +10,14 @@ from ortkit.errors import (
     OrtkitError,
     ProviderError,
     RunError,
+    ShapeError,
     TensorError,
 )
 from ortkit.memory.spec import TensorSpec
 from ortkit.options import Options
 from ortkit.serving import Cascade, Pool, Ranking
 from ortkit.session import Binding, Scratchpad, Session
+from ortkit.shapes import Operator, ShapeContext
 
 __version__ = "0.1.0"
 
@@ -27,6 +29,7 @@ __all__ = [
     "Engine",
     "InputError",
     "ModelError",
+    "Operator",
     "Options",
     "OptionsError",
     "OrtkitError",
@@ -36,6 +39,8 @@ __all__ = [
     "RunError",
     "Scratchpad",
     "Session",
+    "ShapeContext",
+    "ShapeError",
     "Tensor",
     "TensorError",
     "TensorSpec",

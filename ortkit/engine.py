@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any, TypeVar
 
@@ -17,8 +17,10 @@ from ortkit.model.source import ModelLike, ModelSource, locate
 from ortkit.options import MOST_THREADS, Options
 from ortkit.plugin.discovery import Registry
 from ortkit.plugin.extensions import Extensions
+from ortkit.plugin.operators import OperatorCatalog
 from ortkit.serving import Pool
-from ortkit.session import Session, loading
+from ortkit.session import Session, custom, loading
+from ortkit.shapes import Operator, Shapes
 
 _Child = TypeVar("_Child", bound=Closeable)
 
@@ -26,17 +28,22 @@ _Child = TypeVar("_Child", bound=Closeable)
 class Engine(Closeable):
     """The installed provider plugins, and the sessions and pools made with them.
 
-    `providers` adds plugins that have no entry point. Closing an engine closes what it made;
-    dropping it does not.
+    `providers` and `operators` add those that have no entry point. Closing an engine closes what
+    it made; dropping it does not.
     """
 
-    def __init__(self, providers: Mapping[str, object] | None = None) -> None:
+    def __init__(
+        self,
+        providers: Mapping[str, object] | None = None,
+        operators: Iterable[Operator] | None = None,
+    ) -> None:
         if not isinstance(providers, Mapping | None):
             raise OptionsError(
                 "providers maps names to plugins. To choose one, pass provider= to session()."
             )
         self._registry = Registry(providers or {})
         self._extensions = Extensions(self._registry)
+        self._operators = OperatorCatalog(operators or (), self._extensions)
         self._selector = DeviceSelector(self._registry)
         self._children: weakref.WeakSet[Closeable] = weakref.WeakSet()
         self._lock = threading.RLock()
@@ -78,6 +85,21 @@ class Engine(Closeable):
             undo.pop_all()
         return pool
 
+    def infer_shapes(
+        self,
+        model: ModelLike,
+        inputs: Mapping[str, Sequence[int | str | None]] | None = None,
+        dims: Mapping[str, int] | None = None,
+    ) -> Shapes:
+        """The shape and dtype of each value, without loading the weights or running the model.
+
+        `inputs` gives shapes to inputs, and `dims` sizes to named dims. The rest stay symbolic.
+        """
+        from ortkit.shapes.graph import infer  # imports onnx
+
+        self._check_open()
+        return infer(locate(model), self._operators.with_plugins(), inputs, dims)
+
     def close(self) -> None:
         self._close(cancel=False)
 
@@ -117,7 +139,8 @@ class Engine(Closeable):
             effective, config, unapplied = loading.configure(
                 device, fitted, strict=is_named(wanted)
             )
-            return Session(loading.load(source, device, effective, config), unapplied, passed_over)
+            model = custom.load(source, device, effective, config, self._operators)
+            return Session(model, unapplied, passed_over)
 
         return self._selector.first_that_works(wanted, open_on)
 

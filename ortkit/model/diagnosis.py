@@ -26,6 +26,7 @@ _IMPOSTORS = (
     (rb"(?s).{4}TFL3", f"is a TensorFlow Lite file. {_EXPORT}"),
     (rb'(?s).{4}\x00{4}\{"', f"is a safetensors file, which holds only weights. {_EXPORT}"),
 )
+_NO_OPERATOR = "not a registered function/op|No Op registered|Could not find an implementation"
 _NOT_ONNX = "is not an ONNX model. Give the path of an .onnx or .ort file."
 _TRUNCATED = "is truncated. Download or copy it again."
 
@@ -34,6 +35,11 @@ def diagnose(source: ModelSource, error: Exception) -> ModelError | None:
     """The fault in the model itself that explains why loading it failed, if there is one."""
     cause = _file_fault(source) or _runtime_complaint(source, error)
     return ModelError(f"{printable(source.label)} {cause}") if cause else None
+
+
+def lacks_operator(error: BaseException | None) -> bool:
+    """Whether the runtime refused a model because it cannot run one of its nodes."""
+    return re.search(_NO_OPERATOR, str(error)) is not None
 
 
 def _file_fault(source: ModelSource) -> str | None:
@@ -99,7 +105,7 @@ def _runtime_complaint(source: ModelSource, error: Exception) -> str | None:
     if found := re.search(r"(\S+?)(\(-?\d+\))? is not a registered function/op", message):
         return (
             f"uses the operator {printable(found[1])}, which ONNX Runtime does not have. "
-            "Give the library that defines it in op_libraries."
+            "Give the library that defines it in op_libraries, or an Operator with a kernel."
         )
     if re.search(r"(?i)external (data|initializer)", message):
         return (

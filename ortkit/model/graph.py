@@ -92,7 +92,7 @@ class Graph:
                 self._producers.setdefault(name, node)
 
 
-def read_graph(source: ModelSource) -> Graph | None:
+def read_graph(source: ModelSource, *, inline: bool = True) -> Graph | None:
     """The graph of a model, or None where there is none to read, as in an .ort file."""
     if source.is_ort_format:
         return None
@@ -101,7 +101,7 @@ def read_graph(source: ModelSource) -> Graph | None:
             model = skim_model(file)
     except DecodeError:
         return None
-    return Graph(_inline_functions(model))
+    return Graph(_inline_functions(model) if inline else model)
 
 
 def attribute(node: onnx.NodeProto, name: str, default: Any = None) -> Any:

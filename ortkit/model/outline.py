@@ -17,7 +17,7 @@ _Data: TypeAlias = bytes | mmap.mmap
 _Span: TypeAlias = tuple[int, int]
 
 # Field numbers are those of onnx.proto.
-_IR_VERSION, _GRAPH, _OPSET_IMPORT = 1, 7, 8
+_IR_VERSION, _GRAPH, _OPSET_IMPORT, _FUNCTIONS = 1, 7, 8, 25
 _INPUT, _OUTPUT = 11, 12
 _PATHS_TO_EXTERNAL_DATA = {
     "model": {7: "graph", 25: "function"},
@@ -70,6 +70,11 @@ def read_outline(source: ModelSource) -> Outline:
                         dim_names.update(dict.fromkeys(filter(None, names)))
         ir_version = _number(data, model, _IR_VERSION)
     return Outline(ir_version, opsets, bool(graphs), frozenset(scalars), tuple(dim_names))
+
+
+def has_functions(source: ModelSource) -> bool:
+    with _mapped(source) as data:
+        return any(_children(data, (0, len(data)), _FUNCTIONS))
 
 
 def external_files(source: ModelSource) -> list[str]:

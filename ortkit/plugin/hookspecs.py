@@ -16,6 +16,7 @@ from ortkit.memory.dtypes import Array
 from ortkit.memory.spec import MemoryInfo, TensorSpec
 from ortkit.options import Options
 from ortkit.plugin.records import DeviceInfo, ProviderInfo, SessionConfig, Unavailable
+from ortkit.shapes import Operator
 
 PROJECT = "ortkit"
 hookimpl = pluggy.HookimplMarker(PROJECT)
@@ -155,5 +156,5 @@ def ortkit_synchronize(device_id: int, stream: int | None) -> None:
 
 
 @_hookspec
-def ortkit_operators() -> Sequence[Any] | None:
-    """List custom operators, each an `ortkit.Operator`. It is called once per engine, if needed."""
+def ortkit_operators() -> Sequence[Operator] | None:
+    """List custom operators. It is called once per engine, if needed."""

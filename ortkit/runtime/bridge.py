@@ -22,7 +22,7 @@ def to_value(feed: Any, type_name: str) -> NativeValue:
             "The runtime cannot take a map in a run that returns a dtype that numpy lacks. "
             "Leave that output out with outputs=[...], or cast it to float in the model."
         )
-    declared = _parse(type_name)
+    declared = parse_type(type_name)
     if declared.HasField("optional_type"):
         declared = declared.optional_type.elem_type
     parts = feed if isinstance(feed, list) else [feed]
@@ -49,7 +49,7 @@ def from_value(value: NativeValue) -> Any:
 
 @functools.cache
 def _echo(type_name: str) -> NativeSession:
-    value = helper.make_value_info("value", _parse(type_name))
+    value = helper.make_value_info("value", parse_type(type_name))
     return _open(helper.make_model(helper.make_graph([], "bridge", [value], [value])))
 
 
@@ -60,14 +60,14 @@ def _open(model: ModelProto) -> NativeSession:
     return NativeSession(model.SerializeToString(), options, [(CPU_RUNTIME_NAME, {})])
 
 
-def _parse(type_name: str) -> TypeProto:
+def parse_type(type_name: str) -> TypeProto:
     """From a name such as "seq(map(string,tensor(float)))"."""
     kind, _, inner = type_name.removesuffix(")").partition("(")
     if kind == "seq":
-        return helper.make_sequence_type_proto(_parse(inner))
+        return helper.make_sequence_type_proto(parse_type(inner))
     if kind == "optional":
-        return helper.make_optional_type_proto(_parse(inner))
+        return helper.make_optional_type_proto(parse_type(inner))
     if kind == "map":
         key, _, item = inner.partition(",")
-        return helper.make_map_type_proto(TensorProto.DataType.Value(key.upper()), _parse(item))
+        return helper.make_map_type_proto(TensorProto.DataType.Value(key.upper()), parse_type(item))
     return helper.make_tensor_type_proto(TensorProto.DataType.Value(inner.upper()), None)

@@ -18,7 +18,7 @@ from ortkit.memory.buffer import Buffer
 from ortkit.memory.dtypes import Array
 from ortkit.memory.spec import Shape, TensorSpec
 from ortkit.runtime import NativeBinding
-from ortkit.session.bound_run import BoundRun, shapes_of
+from ortkit.session.bound_run import bound_run, shapes_of
 from ortkit.session.feeds import Feeds, check_dtype, check_tensor
 from ortkit.session.loaded import LoadedModel
 from ortkit.session.signature import is_numeric_tensor
@@ -97,11 +97,11 @@ class _State:
         """The runtime's binding, once a run needs nothing else."""
 
         names = model.signature.output_names
-        self._bound = BoundRun(model, names, model.device.memory_info, fixed=True)
-        declared = self._bound.hints.declared(shapes_of(self._inputs))
-        self._check_given_shapes(declared)
-        for name in declared.keys() - self._outputs.keys():
-            self._outputs[name] = self._allocate(declared[name], name)
+        self._bound = bound_run(model, names, model.device.memory_info, fixed=True)
+        hints, shapes = self._bound.hints, shapes_of(self._inputs)
+        self._check_given_shapes(hints.declared(shapes))
+        for name, shape in hints.predict(shapes, sized=self._outputs).items():
+            self._outputs[name] = self._allocate(shape, name)
 
     def run(self) -> None:
         model, provider = self._model, self._model.provider

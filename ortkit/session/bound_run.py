@@ -4,16 +4,24 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
+from ortkit.device import Tensor
 from ortkit.errors import OrtkitError
 from ortkit.memory.buffer import Buffer
 from ortkit.memory.spec import MemoryInfo
 from ortkit.runtime import NativeBinding, RunControl
-from ortkit.session.hints import InputShapes, ShapeHints
+from ortkit.session.hints import ShapeHints
+from ortkit.session.inferred import InputShapes
 from ortkit.session.loaded import LoadedModel
 
 
 def shapes_of(inputs: Mapping[str, Buffer]) -> InputShapes:
     return tuple([(name, buffer.shape) for name, buffer in inputs.items()])
+
+
+def bound_run(
+    model: LoadedModel, names: Sequence[str], memory: MemoryInfo, *, fixed: bool = False
+) -> BoundRun:
+    return (BoundRun if model.binds else _UnboundRun)(model, names, memory, fixed=fixed)
 
 
 class BoundRun:
@@ -31,7 +39,7 @@ class BoundRun:
 
         `fixed` promises that the inputs stay at their addresses, so that runs may be replayed.
         """
-        self.hints = ShapeHints(model.signature)
+        self.hints = ShapeHints(model.signature, names, model.inferred)
         self.native: NativeBinding | None = None
         self._model = model
         self._names = names
@@ -104,3 +112,14 @@ class BoundRun:
             self.replay_control = model.native.new_control(entries) if entries else None
             self._replayed = buffers
         return self.replay_control
+
+
+class _UnboundRun(BoundRun):
+    """For a model that fills no target, and leaves every output for the caller to copy."""
+
+    def _attempt(
+        self, inputs: Mapping[str, Buffer], targets: Mapping[str, Buffer], control: RunControl
+    ) -> dict[str, Buffer]:
+        feeds = {name: Tensor(self._model.device, buffer) for name, buffer in inputs.items()}
+        results = self._model.run(feeds, self._names, control)
+        return {name: Buffer.from_array(array) for name, array in results.items()}

@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
-from typing import TypeAlias
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from ortkit.memory.spec import Shape
+from ortkit.session.inferred import InferredShapes, InputShapes
 from ortkit.session.signature import Signature
-
-InputShapes: TypeAlias = tuple[tuple[str, Shape], ...]
 
 _MOST_REMEMBERED = 256
 
 
 class ShapeHints:
-    """Shapes as declared or as seen before. A wrong guess costs one more run, once."""
+    """Shapes as seen before, declared or inferred. A wrong guess costs one more run, once."""
 
-    def __init__(self, signature: Signature) -> None:
+    def __init__(
+        self, signature: Signature, names: Sequence[str], inferred: InferredShapes | None
+    ) -> None:
         self._signature = signature
+        self._names = names
+        self._inferred = inferred
+        self._misinferred: set[str] = set()
+        self._last_inferred: tuple[InputShapes, Mapping[str, Shape]] = ((), {})
         self._seen: dict[InputShapes, dict[str, Shape]] = {}
         self._misdeclared: set[str] = set()
         # The runtime never writes a bound output that is also an input.
@@ -27,8 +31,17 @@ class ShapeHints:
         """Whether it is worth handing the runtime a buffer of this shape for an output."""
         return name not in self._unbindable and self._signature.outputs[name].admits(shape)
 
-    def predict(self, inputs: InputShapes) -> dict[str, Shape]:
-        return {**self.declared(inputs), **self._seen.get(inputs, {})}
+    def predict(self, inputs: InputShapes, sized: Collection[str] = ()) -> dict[str, Shape]:
+        """The likely shapes of the outputs, other than those that the caller has `sized`."""
+        known = {**self.declared(inputs), **self._seen.get(inputs, {})}
+        names = [name for name in self._names if name not in sized]
+        missing = set(names).difference(known, self._unbindable, self._misinferred)
+        if missing and self._inferred is not None:
+            inferred = self._inferred.predict(inputs)
+            guesses = {name: inferred[name] for name in missing & inferred.keys()}
+            self._last_inferred = inputs, guesses
+            known |= guesses
+        return {name: known[name] for name in names if name in known}
 
     def declared(self, inputs: InputShapes) -> dict[str, Shape]:
         """The outputs whose every dim is fixed, or named after an input's."""
@@ -49,7 +62,10 @@ class ShapeHints:
     def learn(self, inputs: InputShapes, actual: Mapping[str, Shape]) -> None:
         """Take note of the shapes that the runtime allocated."""
         declared, seen = self.declared(inputs), self._seen.pop(inputs, {})
+        inferred = self._last_inferred[1] if self._last_inferred[0] == inputs else {}
         for name, shape in actual.items():
+            if inferred.get(name, shape) != shape:
+                self._misinferred.add(name)
             if declared.get(name, shape) != shape:
                 self._misdeclared.add(name)
             if seen.get(name, shape) != shape:  # so it depends on values, or on chance

@@ -18,6 +18,7 @@ from ortkit.plugin.records import SessionConfig
 from ortkit.runtime import NativeSession, NativeValue, Place, RunControl
 from ortkit.session.blocks import Blocks
 from ortkit.session.feeds import Checked, FeedReader, Feeds
+from ortkit.session.inferred import InferredShapes
 from ortkit.session.signature import Signature, is_beyond_numpy, is_numeric_tensor
 
 # An output that the runtime allocated keeps its whole arena alive, so it is copied out whenever
@@ -28,6 +29,10 @@ _COPIED_BYTES_PER_SECOND = 50e6
 
 class LoadedModel:
     """What a Session shares with its bindings and scratchpads."""
+
+    binds = True
+    """Whether the runtime can write outputs straight into given buffers."""
+    inferred: InferredShapes | None = None
 
     def __init__(
         self,

@@ -62,7 +62,16 @@ def configure(
 def load(
     source: ModelSource, device: Device, options: Options, config: SessionConfig
 ) -> LoadedModel:
-    provider, runtime_name = device._provider, device._provider.info.runtime_name
+    model = load_piece(source, source, device, options, config)
+    warn_if_all_on_cpu(source, device, model.native.placement)
+    return model
+
+
+def load_piece(
+    source: ModelSource, whole: ModelSource, device: Device, options: Options, config: SessionConfig
+) -> LoadedModel:
+    """Load `source`, which is all or part of `whole`, the model that errors are to describe."""
+    provider = device._provider
     check_dims(source, options.dims)
     settings = runtime.load().SessionOptions()
     apply_settings(settings, options, config)
@@ -75,16 +84,20 @@ def load(
                 lock = NestedLock(lock, config.guard)
             native = NativeSession(model, settings, by_name, lock, config.run_entries)
     except Exception as error:
-        raise _load_failure(source, device, error) from error
+        raise _load_failure(whole, device, error) from error
     _check_attached(device, native.providers)
-    if native.placement and runtime_name not in native.placement:
+    return LoadedModel(native, Signature(native, source), device, options, config)
+
+
+def warn_if_all_on_cpu(source: ModelSource, device: Device, placement: Mapping[str, int]) -> None:
+    provider = device._provider
+    if placement and provider.info.runtime_name not in placement:
         warnings.warn(
             f"Provider {provider.name!r} supports none of the nodes of {printable(source.label)}, "
             "so all of them run on the CPU.",
             RuntimeWarning,
             stacklevel=2,
         )
-    return LoadedModel(native, Signature(native, source), device, options, config)
 
 
 def attach(

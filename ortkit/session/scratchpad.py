@@ -10,9 +10,9 @@ from ortkit._closing import Closeable
 from ortkit.memory.buffer import Buffer
 from ortkit.memory.spec import HOST_MEMORY, Shape, TensorSpec
 from ortkit.runtime import RunControl
-from ortkit.session.bound_run import BoundRun, shapes_of
+from ortkit.session.bound_run import bound_run, shapes_of
 from ortkit.session.feeds import Feeds
-from ortkit.session.hints import InputShapes
+from ortkit.session.inferred import InputShapes
 from ortkit.session.loaded import LoadedModel
 from ortkit.session.signature import is_numeric_tensor
 
@@ -61,7 +61,7 @@ class PadRunner:
         signature = model.signature
         self._model = model
         self._names = names
-        self._bound = BoundRun(model, names, HOST_MEMORY)
+        self._bound = bound_run(model, names, HOST_MEMORY)
         self._bindable = all(map(is_numeric_tensor, signature.feedable.values())) and all(
             is_numeric_tensor(signature.outputs[name]) for name in names
         )
@@ -85,7 +85,7 @@ class PadRunner:
         if shapes != self._sized_for:
             self._sized_for = None
             predicted = self._bound.hints.predict(shapes)
-            self._targets = {n: self._carve(n, predicted[n]) for n in self._names if n in predicted}
+            self._targets = {name: self._carve(name, shape) for name, shape in predicted.items()}
             self._sized_for = shapes
         for name, result in self._bound.run(inputs, self._targets, control).items():
             self._targets[name] = self._carve(name, result.shape)

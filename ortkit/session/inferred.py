@@ -1,0 +1,97 @@
+"""Output shapes by inference, for the hints of one session's bindings and scratchpads."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import TypeAlias
+
+from ortkit.errors import OrtkitError
+from ortkit.memory.spec import Shape, TensorSpec
+from ortkit.model.source import ModelSource
+from ortkit.session.signature import Signature
+from ortkit.shapes import Operators
+from ortkit.shapes.formula import Dim
+
+InputShapes: TypeAlias = tuple[tuple[str, Shape], ...]
+_Question: TypeAlias = tuple[tuple[str, tuple[int | str, ...]], ...]
+
+_MOST_REMEMBERED = 256
+_MOST_INFERENCES = 8
+_LARGEST_MODEL_KEPT = 16 * 2**20  # bytes that have no file would be held as long as the session
+_LARGEST_OUTPUT = 2**30  # beyond this, a mistaken shape function could exhaust the memory
+
+
+class InferredShapes:
+    """The graph is walked once, for formulas that then serve every size.
+
+    Where formulas are not to be had it is walked for the sizes at hand, but only a few times.
+    """
+
+    def __init__(
+        self, source: ModelSource, signature: Signature, operators: Callable[[], Operators]
+    ) -> None:
+        self._source = source if len(source.data or b"") <= _LARGEST_MODEL_KEPT else None
+        self._signature = signature
+        self._operators = operators
+        self._answers: dict[_Question, dict[str, tuple[Dim, ...]]] = {}
+        self._unknowable: set[str] = set()
+        self._predictions: dict[InputShapes, dict[str, Shape]] = {}
+
+    def predict(self, inputs: InputShapes) -> Mapping[str, Shape]:
+        """The outputs whose shapes follow from these. It never raises."""
+        shapes = self._predictions.get(inputs)
+        if shapes is None:
+            shapes = self._evaluate(inputs, self._as_symbols(inputs))
+            if self._signature.outputs.keys() - shapes.keys() - self._unknowable:
+                shapes |= self._evaluate(inputs, inputs)
+            if len(self._predictions) >= _MOST_REMEMBERED:
+                self._predictions.clear()
+            self._predictions[inputs] = shapes
+        return shapes
+
+    def _as_symbols(self, inputs: InputShapes) -> _Question:
+        def symbols(name: str, rank: int) -> tuple[int | str, ...]:
+            dims = self._signature.feedable[name].shape or (None,) * rank
+            return tuple(f"{name}[{i}]" if dim is None else dim for i, dim in enumerate(dims))
+
+        return tuple((name, symbols(name, len(shape))) for name, shape in sorted(inputs))
+
+    def _evaluate(self, inputs: InputShapes, question: _Question) -> dict[str, Shape]:
+        actual = dict(inputs)
+        sizes = {
+            dim: size
+            for name, dims in question
+            for dim, size in zip(dims, actual[name], strict=False)
+            if isinstance(dim, str)
+        }
+        shapes = {}
+        for name, dims in self._answer(question).items():
+            with suppress(OrtkitError):  # a formula can be negative, or divide by zero
+                shape = tuple(d if isinstance(d, int) else d.evaluate(sizes) for d in dims)
+                if TensorSpec(shape, self._signature.outputs[name].dtype).nbytes <= _LARGEST_OUTPUT:
+                    shapes[name] = shape
+        return shapes
+
+    def _answer(self, question: _Question) -> dict[str, tuple[Dim, ...]]:
+        if question not in self._answers and len(self._answers) < _MOST_INFERENCES:
+            try:
+                self._answers[question] = self._infer(question)
+            except (Exception, SystemExit):  # these are hints, and the run goes on without them
+                self._source = None
+        return self._answers.get(question, {})
+
+    def _infer(self, question: _Question) -> dict[str, tuple[Dim, ...]]:
+        source = self._source
+        if source is None or source.is_ort_format:
+            return {}
+        from ortkit.shapes.graph import infer  # imports onnx
+
+        shapes = infer(source, self._operators(), inputs=dict(question))
+        self._unknowable |= shapes.value_dependent.intersection(shapes.outputs)
+        found = {name: shapes[name].shape for name in shapes.outputs}
+        return {
+            name: tuple(dim for dim in dims if dim is not None)
+            for name, dims in found.items()
+            if dims is not None and all(dim is not None for dim in dims)
+        }

@@ -1,0 +1,167 @@
+"""From a model with kernel nodes to a program of loaded pieces and kernels."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import onnx
+from onnx import ModelProto, NodeProto, ValueInfoProto, helper
+from onnx.external_data_helper import load_external_data_for_tensor
+
+from ortkit._text import printable
+from ortkit.device import Device
+from ortkit.errors import ModelError, OptionsError
+from ortkit.memory.dtypes import element_of
+from ortkit.memory.spec import TensorSpec
+from ortkit.model.cutting import Cut, Piece, has_picked, opset_versions
+from ortkit.model.diagnosis import diagnose
+from ortkit.model.flow import describe_node
+from ortkit.model.graph import read_graph
+from ortkit.model.source import ModelSource
+from ortkit.options import Options
+from ortkit.plugin.records import SessionConfig
+from ortkit.runtime import bridge
+from ortkit.session import loading
+from ortkit.session.kernels.kernel import Kernel
+from ortkit.session.kernels.staged import Program, Stage, StagedModel, StagedSession
+from ortkit.session.loaded import LoadedModel
+from ortkit.session.signature import Signature
+from ortkit.shapes import Operator, Operators
+from ortkit.shapes.operators import plain_domain
+from ortkit.shapes.protos import declared_edge
+
+_WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
+_STOP_SPINNING = "session.force_spinning_stop"
+
+
+def load(
+    source: ModelSource,
+    device: Device,
+    options: Options,
+    config: SessionConfig,
+    operators: Operators,
+) -> LoadedModel | None:
+    """The model with its kernels, or None if no node of it has one."""
+    skimmed = read_graph(source, inline=False)
+    if skimmed is None:
+        return None
+    opsets = opset_versions(skimmed.model)
+
+    def kernel_for(node: NodeProto) -> Operator | None:
+        found = operators.find(node.domain, node.op_type, opsets.get(plain_domain(node.domain), 1))
+        return found if found and found.kernel else None
+
+    def has_kernel(node: NodeProto) -> bool:
+        return kernel_for(node) is not None
+
+    if not has_picked(skimmed.model, has_kernel):
+        return None
+    if options.capture_graph:
+        raise OptionsError(
+            "A model with Python kernels cannot be captured. Leave capture_graph off."
+        )
+    loading.check_dims(source, options.dims)
+    builder = _Builder(
+        Cut(_read(source, options.dims), has_kernel), source, device, options, config
+    )
+    steps = [
+        builder.stage(step) if isinstance(step, Piece) else builder.kernel(step, kernel_for(step))
+        for step in builder.cut.steps
+    ]
+    program = Program(steps, builder.constants)
+    loading.warn_if_all_on_cpu(source, device, program.placement())
+    shell, cut = builder.shell().SerializeToString(), builder.cut
+    native = StagedSession(shell, cut.inputs, cut.overridable, program, config.run_entries)
+    signature = Signature(native, ModelSource(source.label, data=shell))
+    return StagedModel(native, signature, device, options, config)
+
+
+class _Builder:
+    """Makes the steps in order, as each needs the types that those before it turn out to give."""
+
+    def __init__(
+        self, cut: Cut, source: ModelSource, device: Device, options: Options, config: SessionConfig
+    ) -> None:
+        self.cut = cut
+        self._source = source
+        self._device = device
+        self._options = options.replace(dims={})  # they are already fixed in the graph
+        # Each piece has threads of its own, which must not spin while the next step works.
+        entries = {_STOP_SPINNING: "1", **config.entries}
+        if source.path is not None:
+            entries[_WEIGHTS_FOLDER] = str(source.path.parent)
+        self._config = dataclasses.replace(config, entries=entries)
+        self._known = dict(cut.inputs)
+        self.constants: dict[str, Any] = {}
+        if cut.constants.outputs:
+            # The runtime reads them, so that every kind of weight works as it does elsewhere.
+            self.constants = self.stage(cut.constants).run({}, None)
+
+    def stage(self, piece: Piece) -> Stage:
+        data = self.cut.model_of(piece, self._known).SerializeToString()
+        source = ModelSource(self._source.label, data=data)
+        model = loading.load_piece(source, self._source, self._device, self._options, self._config)
+        for name, type_name, _ in model.native.outputs:
+            value = _value_info(name, model.signature.outputs[name], type_name)
+            self._known.setdefault(name, value)
+        return Stage(model, piece.inputs, piece.outputs)
+
+    def kernel(self, node: NodeProto, operator: Operator | None) -> Kernel:
+        assert operator is not None
+        _read_external_attributes(node, self._source)
+        declared = {n: self.cut.declared[n].type for n in node.output if n in self.cut.declared}
+        edges = {name: declared_edge(self._known[name].type) for name in node.input if name}
+        fixed = {
+            n: self.constants[n]
+            for n in edges.keys() & self.constants.keys() - self.cut.inputs.keys()
+        }
+        for name, array in fixed.items():
+            edges[name] = dataclasses.replace(edges[name], shape=getattr(array, "shape", None))
+        kernel = Kernel(operator, node, declared, edges, fixed)
+        self._known.update({n: _value_info(n, spec) for n, spec in kernel.results.items()})
+        return kernel
+
+    def shell(self) -> ModelProto:
+        """A graph with no nodes that takes the model's inputs and outputs, and gives the latter."""
+        outputs = {
+            name: value if value.type.tensor_type.HasField("shape") else self._known[name]
+            for name, value in self.cut.outputs.items()
+        }
+        inputs = {**self.cut.inputs, **outputs, **self.cut.inputs}
+        shell = self.cut.model_of(Piece([], [], []), {})
+        shell.graph.input.extend(inputs.values())
+        shell.graph.output.extend(inputs[name] for name in outputs)
+        return shell
+
+
+def _read(source: ModelSource, dims: Mapping[str, int]) -> ModelProto:
+    """The model with `dims` fixed. External weights stay in their files."""
+    data = source.data or b"" if source.path is None else source.path.read_bytes()
+    model = onnx.load_model_from_string(data)
+    for value in (*model.graph.input, *model.graph.output):
+        for dim in value.type.tensor_type.shape.dim:
+            if dim.dim_param in dims:
+                dim.dim_value = dims[dim.dim_param]
+    return model
+
+
+def _read_external_attributes(node: NodeProto, source: ModelSource) -> None:
+    for tensor in (t for attribute in node.attribute for t in (attribute.t, *attribute.tensors)):
+        if tensor.data_location == tensor.EXTERNAL:
+            try:
+                if source.path is None:
+                    raise ValueError("the model has no folder")
+                load_external_data_for_tensor(tensor, str(source.path.parent))
+            except (ValueError, OSError, onnx.checker.ValidationError) as error:
+                problem = f"Cannot read an attribute of {describe_node(node)}: {error}."
+                raise diagnose(source, error) or ModelError(printable(problem)) from error
+
+
+def _value_info(name: str, spec: TensorSpec, type_name: str = "") -> ValueInfoProto:
+    if spec.kind != "tensor" or spec.optional:
+        return helper.make_value_info(name, bridge.parse_type(type_name))
+    # The runtime would trust a dim's name, and exporters give one name to unrelated dims.
+    shape = spec.shape and [dim if isinstance(dim, int) else None for dim in spec.shape]
+    return helper.make_tensor_value_info(name, element_of(spec.dtype).code, shape)

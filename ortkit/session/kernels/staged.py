@@ -1,0 +1,132 @@
+"""Pieces of a graph and kernels, run in turn, behind the face of one loaded model."""
+
+from __future__ import annotations
+
+import copy
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from ortkit import runtime
+from ortkit.device import Tensor
+from ortkit.errors import RunError
+from ortkit.memory.buffer import Buffer
+from ortkit.runtime import CPU_RUNTIME_NAME, NativeSession, Place, RunControl
+from ortkit.session.blocks import Blocks
+from ortkit.session.feeds import Checked, Feeds
+from ortkit.session.kernels.kernel import Kernel
+from ortkit.session.loaded import LoadedModel
+
+KERNEL_PLACEMENT = "python"
+
+
+class Stage(NamedTuple):
+    """A piece of the graph, loaded on the session's provider."""
+
+    model: LoadedModel
+    inputs: Sequence[str]
+    outputs: Sequence[str]
+
+    def run(self, values: Mapping[str, Any], control: RunControl) -> dict[str, Any]:
+        feeds = {name: values[name] for name in self.inputs if name in values}
+        return self.model.run(feeds, None, control)
+
+
+class Program(NamedTuple):
+    steps: Sequence[Stage | Kernel]
+    constants: Mapping[str, Any]
+
+    @property
+    def pieces(self) -> list[NativeSession]:
+        return [step.model.native for step in self.steps if isinstance(step, Stage)]
+
+    def placement(self) -> Counter[str]:
+        """Where the nodes of the pieces run."""
+        return sum((piece.placement for piece in self.pieces), Counter())
+
+    def run(self, feeds: Mapping[str, Any], names: Sequence[str], control: RunControl) -> list[Any]:
+        values = {**self.constants, **feeds}
+        borrowed = set(values)
+        for step, spent in self._schedule(names):
+            if control is not None and control.terminate:
+                raise RunError("The run was stopped.")
+            values.update(step.run(values, control))
+            for name in spent:
+                values.pop(name, None)
+        return [_copied(values[name]) if name in borrowed else values.get(name) for name in names]
+
+    def _schedule(self, names: Sequence[str]) -> list[tuple[Stage | Kernel, set[str]]]:
+        """The steps that `names` need, each with the values that are not needed after it."""
+        needed, schedule = set(names), []
+        for step in reversed(self.steps):
+            if not needed.isdisjoint(step.outputs):
+                schedule.append((step, {*step.inputs, *step.outputs} - needed))
+                needed.update(step.inputs)
+        return schedule[::-1]
+
+
+class StagedSession(NativeSession):
+    """Stands in for the session of the whole graph, which the runtime cannot load.
+
+    What it loads is a shell with no nodes, whose inputs are the model's inputs and outputs. That
+    is never run, but it describes them, and closes and forks as any session does.
+    """
+
+    def __init__(
+        self,
+        shell: bytes,
+        inputs: Collection[str],
+        overridable: Collection[str],
+        program: Program,
+        run_entries: Mapping[str, str],
+    ) -> None:
+        settings = runtime.load().SessionOptions()
+        settings.intra_op_num_threads = settings.inter_op_num_threads = 1
+        super().__init__(shell, settings, [(CPU_RUNTIME_NAME, {})], run_entries=run_entries)
+        self.overridable = [each for each in self.inputs if each[0] in overridable]
+        self.inputs = [e for e in self.inputs if e[0] in inputs and e[0] not in overridable]
+        self.placement = program.placement()
+        self.placement[KERNEL_PLACEMENT] = len(program.steps) - len(program.pieces)
+        self._program = program
+
+    def program(self) -> Program:
+        """A run under way keeps this, and so its pieces, even if the session is closed."""
+        program = self._program
+        self.check_usable()
+        return program
+
+    def shrink(self, arenas: Sequence[Place]) -> None:
+        for piece in self.program().pieces:
+            piece.shrink(arenas)
+
+    def close(self) -> None:
+        super().close()
+        self._program = Program((), {})
+
+
+class StagedModel(LoadedModel):
+    """Values pass from step to step through the host, which is where kernels need them."""
+
+    binds = False
+    native: StagedSession
+
+    def run(
+        self, feeds: Feeds, outputs: Iterable[str] | None = None, control: RunControl = None
+    ) -> dict[str, Any]:
+        program, names = self.native.program(), self.signature.select(outputs)
+        values = {name: self._unwrapped(feed) for name, feed in self.reader.read(feeds).items()}
+        return dict(zip(names, program.run(values, names, control), strict=True))
+
+    def run_tensors(
+        self, feeds: Feeds, outputs: Iterable[str] | None, staging: Blocks | None = None
+    ) -> dict[str, Any]:
+        return {name: self._as_tensors(item) for name, item in self.run(feeds, outputs).items()}
+
+    def _unwrapped(self, feed: Checked) -> Any:
+        if not isinstance(feed, Buffer):
+            return feed
+        return Tensor(self.device, feed) if feed.storage is None else feed.read()
+
+
+def _copied(value: Any) -> Any:
+    return value.to_numpy() if isinstance(value, Tensor) else copy.deepcopy(value)

@@ -59,6 +59,10 @@ class Page:
                 self._parts.append(Text.assemble((f"{label:{_LABEL_WIDTH - 1}} ", style), line))
                 label = ""
 
+    def command(self, label: str, line: str) -> None:
+        """A line to paste into a shell, which is never wrapped."""
+        self._parts.append(Text.assemble((f"{label:{_LABEL_WIDTH}}", "bold"), printable(line)))
+
     def table(self, labels: Sequence[str], numbers: Sequence[str], rows: list[list[str]]) -> None:
         """Columns of words, then columns of numbers."""
         table = Table(box=None, pad_edge=False)

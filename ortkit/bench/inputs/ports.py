@@ -56,7 +56,7 @@ class Port:
 
 
 def read_ports(session: Session, graph: Graph | None) -> list[Port]:
-    return [_port(name, spec, graph) for name, spec in session.inputs.items()]
+    return [read_port(name, spec, graph) for name, spec in session.inputs.items()]
 
 
 def mentions(name: str, pattern: str) -> bool:
@@ -69,7 +69,7 @@ def words(name: str) -> list[str]:
     return [word.lower() for word in _WORD.findall(name)]
 
 
-def _port(name: str, spec: TensorSpec, graph: Graph | None) -> Port:
+def read_port(name: str, spec: TensorSpec, graph: Graph | None) -> Port:
     shape = () if spec.kind == "map" else spec.shape
     if spec.kind != "map" and not shape and graph and name in graph.inputs:
         # The runtime has no shape for a sequence's items, and gives unknown rank as rank 0.

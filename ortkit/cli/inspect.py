@@ -1,0 +1,107 @@
+"""`ortkit inspect`."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from ortkit._text import format_bytes, format_shape
+from ortkit.cli import failures, flags
+from ortkit.cli.console import Page, Progress, print_json, print_problem
+from ortkit.cli.supervisor import supervise
+
+if TYPE_CHECKING:
+    from ortkit.inspection.contract import Contract, DimFacts, InputFacts, OutputFacts
+
+Model = Annotated[
+    str, typer.Argument(metavar="MODEL", help="A file, a folder or hf://org/repo/path.")
+]
+
+_MOST_STOPS_SHOWN = 3
+
+
+def inspect(model: Model, dims: flags.Dims = None, as_json: flags.Json = False) -> int:
+    """Show what a model takes and gives, without running it."""
+    from ortkit.engine import Engine
+    from ortkit.inspection import inspect_model
+    from ortkit.model.source import HUB_SCHEME, locate
+
+    progress = Progress()
+
+    def work() -> Contract:
+        if model.startswith(HUB_SCHEME):
+            progress("fetching the model")
+        with Engine() as engine:
+            return inspect_model(engine, locate(model), dims or ())
+
+    contract = supervise(work, progress)
+    if as_json:
+        print_json(dataclasses.asdict(contract))
+    else:
+        _print_contract(contract)
+    for problem in contract.problems:
+        print_problem(f"A check failed. {problem}")
+    return failures.CHECK_FAILED if contract.problems else failures.DONE
+
+
+def _print_contract(contract: Contract) -> None:
+    page = Page()
+    page.field("Model", [contract.model.path])
+    page.field("Format", [_format(contract)])
+    if weights := contract.parameters:
+        page.field("Parameters", [f"{weights.count:,} ({format_bytes(weights.bytes)})"])
+    page.gap()
+    page.field("Inputs", map(_input, contract.inputs))
+    page.field("Dims", map(_dim, contract.dims))
+    page.field("Outputs", map(_output, contract.outputs))
+    page.field("Stops at", _stops(contract), "bold yellow")
+    page.gap()
+    if counts := contract.operators:
+        listed = ", ".join(f"{name}:{count:,}" for name, count in counts.items())
+        page.field("Nodes", [f"{sum(counts.values()):,} in all; {listed}"])
+    page.gap()
+    page.field("Cannot load", [contract.load_error] if contract.load_error else [], "bold yellow")
+    if contract.bench_command:
+        page.command("To time it", contract.bench_command)
+    page.print()
+
+
+def _format(contract: Contract) -> str:
+    model = contract.model
+    if model.ir_version is None:
+        return "the runtime's own, of which only the declared inputs and outputs can be read"
+    opsets = ", ".join(f"{domain} {version}" for domain, version in model.opsets.items())
+    made_by = f"; made by {model.producer}" if model.producer else ""
+    return f"IR version {model.ir_version}; opsets {opsets}{made_by}"
+
+
+def _input(facts: InputFacts) -> str:
+    return f"{facts.name}: {facts.type}" + (f"; {facts.demand}" if facts.demand else "")
+
+
+def _dim(dim: DimFacts) -> str:
+    name = dim.name if dim.size is None else f"{dim.name} = {dim.size}"
+    limit = f"; at most {dim.max}" if dim.max else ""
+    fits = f"; the weights fit {' or '.join(map(str, dim.fits))}" if dim.fits else ""
+    return f"{name}: {dim.meaning}{limit}{fits}"
+
+
+def _output(facts: OutputFacts) -> str:
+    notes = [f"{facts.name}: {facts.type}"]
+    is_open = facts.shape is None or None in facts.shape
+    if is_open and facts.declared_shape not in (None, facts.shape):
+        notes.append(f"declared as {format_shape(facts.declared_shape)}")
+    if facts.shape_depends_on_values:
+        notes.append("its shape depends on values")
+    if facts.random:
+        notes.append("random from run to run")
+    return "; ".join(notes)
+
+
+def _stops(contract: Contract) -> Iterator[str]:
+    yield from map(str, contract.stops[:_MOST_STOPS_SHOWN])
+    if (more := len(contract.stops) - _MOST_STOPS_SHOWN) > 0:
+        yield f"and {more} more, which --json lists"

@@ -50,7 +50,7 @@ def ortkit_probe() -> list[DeviceInfo] | Unavailable:
     # The library picks the adapter itself, so there is one device however many GPUs there are.
     if _library.is_software(device):
         return [DeviceInfo(name="software adapter", software=True)]
-    return _adapter.why_unusable() or [DeviceInfo(name=_library.describe(device))]
+    return [DeviceInfo(name=_library.describe(device))]
 
 
 @hookimpl
@@ -75,6 +75,11 @@ def ortkit_import_pointer(
     address: int, spec: TensorSpec, owner: object, kind: str | None
 ) -> Buffer | None:
     return _memory.borrow(address, spec, owner) if kind is None else None
+
+
+@hookimpl
+def ortkit_copy(source: Buffer, target: Buffer) -> None:
+    _memory.copy(source, target)
 
 
 @hookimpl

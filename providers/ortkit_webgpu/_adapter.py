@@ -1,11 +1,12 @@
-"""The process's one WebGPU adapter: starting it, and waiting for it."""
+"""The process's one WebGPU adapter: started on first use, and left alone in a forked child."""
 
-import threading
+import ctypes
+import os
 from collections.abc import Mapping
 from typing import Any
 
 from ortkit.errors import ProviderError
-from ortkit.plugin import Unavailable
+from ortkit.plugin import explain_error
 from ortkit_webgpu import _library
 
 OPTION_KEYS = (
@@ -26,22 +27,24 @@ OPTION_KEYS = (
 _EMPTY_MODEL = "08093a191201675a090a017812040a02080162090a017812040a02080142040a001011"
 _LOG_FATAL_ONLY = 4
 
-_lock = threading.Lock()
+# The core calls every hook that gets here under the provider's lock.
 _session: Any = None  # the adapter lives as long as a session does
+_started_in = 0
 _started_with: dict[str, str] = {}
 
 
 def start(options: Mapping[str, str] | None = None) -> None:
     """Start the adapter through a session, which raises where an allocation would abort."""
-    global _session
+    global _session, _started_in
     wanted = {key: value for key, value in (options or {}).items() if key in OPTION_KEYS}
-    with _lock:
-        if _session is None:
-            opened = _open(wanted)
-            if isinstance(opened, Unavailable):
-                raise ProviderError(f"Provider 'webgpu' cannot run. {opened}")
-            _session = opened
-            _started_with.update(wanted)
+    if _session is None:
+        _session, _started_in = _open(wanted), os.getpid()
+        _started_with.update(wanted)
+    if _started_in != os.getpid():
+        raise ProviderError(
+            "WebGPU was started before this process forked, and its driver's threads did not come "
+            "along. Start workers with 'spawn', or fork before using it."
+        )
     for key, value in wanted.items():
         if _started_with.get(key) != value:
             raise ProviderError(
@@ -52,13 +55,6 @@ def start(options: Mapping[str, str] | None = None) -> None:
 
 def is_started() -> bool:
     return _session is not None
-
-
-def why_unusable() -> Unavailable | None:
-    """Try the driver, and let the adapter go again so that its options stay open."""
-    with _lock:
-        opened = _session or _open({})
-    return opened if isinstance(opened, Unavailable) else None
 
 
 def _open(options: Mapping[str, str]) -> Any:
@@ -74,4 +70,14 @@ def _open(options: Mapping[str, str]) -> Any:
         )
     except Exception as error:
         fix = f"Check the options {dict(options)}." if options else _library.DRIVER_FIX
-        return Unavailable(f"Its adapter did not start: {error}", fix)
+        reason = explain_error(error)
+        raise ProviderError(f"WebGPU cannot start its adapter: {reason}. {fix}") from error
+
+
+def _disown() -> None:
+    """Destroying the session at a forked child's exit would wait for threads that are gone."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(_session))
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_disown)

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ortkit.errors import ProviderError
-from ortkit.plugin import MemoryInfo, Unavailable
+from ortkit.plugin import MemoryInfo, Unavailable, explain_error
 
 RUNTIME_NAME = "WebGpuExecutionProvider"
 DRIVER_FIX = (
@@ -40,10 +40,11 @@ def describe(device: Any) -> str:
 def memory() -> MemoryInfo:
     import onnxruntime
 
-    allocator = _usable_device().memory_info(onnxruntime.OrtDeviceMemoryType.DEFAULT)
+    device = _usable_device()
+    allocator = device.memory_info(onnxruntime.OrtDeviceMemoryType.DEFAULT)
     return MemoryInfo(
         name=allocator.name,
-        vendor=_usable_device().device.vendor,
+        vendor="software" if is_software(device) else device.device.vendor,
         vendor_id=allocator.device_vendor_id,
         allocator=allocator,
     )
@@ -75,7 +76,7 @@ def _find_device() -> Any:
             onnxruntime.register_execution_provider_library("ortkit_webgpu", path)
         except Exception as error:
             return Unavailable(
-                f"ONNX Runtime {onnxruntime.__version__} cannot load its library: {error}",
+                f"ONNX Runtime cannot load its library: {explain_error(error)}",
                 "Run: pip install --upgrade --force-reinstall onnxruntime-ep-webgpu",
             )
     if devices := _offered_devices():

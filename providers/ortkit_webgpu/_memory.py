@@ -6,7 +6,7 @@ import os
 import numpy as np
 
 from ortkit.errors import TensorError
-from ortkit.plugin import Buffer, TensorSpec
+from ortkit.plugin import Buffer, TensorSpec, explain_error
 from ortkit_webgpu import _adapter, _library
 
 _WORD = TensorSpec((4,), np.dtype(np.uint8))
@@ -30,10 +30,20 @@ def borrow(handle: int, spec: TensorSpec, owner: object) -> Buffer:
     return Buffer.from_address(handle, spec, owner, _library.memory())
 
 
+def copy(source: Buffer, target: Buffer) -> None:
+    import onnxruntime
+
+    _adapter.start()
+    try:
+        onnxruntime.copy_tensors([source.value], [target.value])
+    except Exception as error:
+        raise TensorError(f"WebGPU cannot copy {source.spec}: {explain_error(error)}.") from error
+
+
 def wait() -> None:
     """A run only queues its work. The library has no fence, but a download queues behind it."""
     if _adapter.is_started():
-        _copy(*_fence())
+        copy(*_fence())
 
 
 @functools.cache
@@ -47,14 +57,8 @@ def _holds_data(buffer: Buffer) -> bool:
     written = np.frombuffer(os.urandom(4), np.uint8)
     read = ~written
     try:
-        _copy(Buffer.from_array(written), first_word)
-        _copy(first_word, Buffer.from_array(read))
-    except Exception:
+        copy(Buffer.from_array(written), first_word)
+        copy(first_word, Buffer.from_array(read))
+    except TensorError:
         return False
     return bool((read == written).all())
-
-
-def _copy(source: Buffer, target: Buffer) -> None:
-    import onnxruntime
-
-    onnxruntime.copy_tensors([source.value], [target.value])

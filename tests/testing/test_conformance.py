@@ -1,0 +1,81 @@
+"""The suite fails each faulty plugin, names the fault, and survives it."""
+
+import functools
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+
+# For each plugin: a word from the names of the tests to run, and what one of them must say.
+ON_HOST = {
+    "HostImportCopies": ("from_host", "Hidden copy"),
+    "DLPackImportCopies": ("from_dlpack", "Hidden copy"),
+    "DLPackImportNeverCopies": ("from_dlpack", "from_dlpack(copy=True), after its source changed"),
+    "PointerImportCopies": ("from_pointer", "Hidden copy"),
+    "PointerOwnerDropped": ("owner_lives", "Dropped owner"),
+    "PointerOwnerLeaked": ("owner_lives", "Leaked owner"),
+    "HostOwnerDropped": ("source_lives", "Dropped owner"),
+    "DLPackOwnerDropped": ("source_lives", "Dropped owner"),
+    "AllocationOwnerDropped": ("memory_info", "Dropped owner"),
+    "ExportFlipsTheLastBit": ("to_numpy", "wrong bytes"),
+    "ExportStopsAtOneMebibyte": ("size_survives", "wrong bytes in 3 of"),
+    "ReadableMemoryIsUnmapped": ("test", "False memory info"),
+    "HostMemoryPosesAsDevice": ("memory_info", "False memory info"),
+    "HostMemoryHasDeviceLabel": ("memory_info", "False memory info"),
+    "OptionIgnored": ("intra_threads", "intra_threads=2 is silently ignored"),
+    "RefusesMemory": ("test", "Not supported"),
+    "RefusesPointers": ("from_pointer", "Not supported"),
+    "HasNoDevice": ("memory_info", "There is no device"),
+}
+ON_DEVICE = {
+    "DeviceMemoryPosesAsHost": ("test", "False memory info"),
+    "DeviceBytesSwappedBothWays": ("run_takes", "wrong bytes"),
+    "DeviceExportCopies": ("dlpack_export", "must be refused"),
+    "DevicePointerOwnerDropped": ("owner_lives", "Dropped owner"),
+}
+
+
+@functools.cache
+def verdicts(marker):
+    """For each plugin, the message of each test that did not pass, or None for one that did."""
+    words = {name: word for name, (word, _) in (ON_HOST | ON_DEVICE).items()}
+    chosen = " or ".join(["TestMinimal", *(f"(Test{n} and {word})" for n, word in words.items())])
+    with tempfile.TemporaryDirectory() as folder:
+        report = Path(folder, "report.xml")
+        plugins = Path(__file__).with_name("faulty_plugins.py")
+        options = ["-q", "--tb=no", "-m", marker, "-k", chosen, f"--junitxml={report}"]
+        child = subprocess.run(
+            [sys.executable, "-m", "pytest", "-p", "no:cacheprovider", plugins, *options],
+            capture_output=True,
+            timeout=300,
+        )
+        assert child.returncode == pytest.ExitCode.TESTS_FAILED, child.stderr.decode()[-2000:]
+        found = {}
+        for case in ElementTree.parse(report).iter("testcase"):
+            messages = [problem.get("message") for problem in case]
+            plugin = case.get("classname").rpartition(".Test")[2]
+            found.setdefault(plugin, []).extend(messages or [None])
+        return found
+
+
+def test_a_plugin_with_only_the_required_hook_passes():
+    assert set(verdicts("not webgpu")["Minimal"]) == {None}
+
+
+@pytest.mark.parametrize("plugin", ON_HOST)
+def test_fault_is_caught(plugin):
+    assert ON_HOST[plugin][1] in "\n".join(filter(None, verdicts("not webgpu")[plugin]))
+
+
+@pytest.mark.webgpu
+@pytest.mark.parametrize("plugin", ON_DEVICE)
+def test_fault_on_a_device_is_caught(plugin):
+    assert ON_DEVICE[plugin][1] in "\n".join(filter(None, verdicts("webgpu")[plugin]))
+
+
+@pytest.mark.parametrize("plugin", ["RefusesMemory", "ReadableMemoryIsUnmapped"])
+def test_an_unusable_plugin_passes_nothing(plugin):
+    assert None not in verdicts("not webgpu")[plugin]

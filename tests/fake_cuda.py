@@ -26,9 +26,10 @@ LEGACY_STREAM = 1
 _FIRST_CONTEXT = 0xC000
 _HOST, _DEVICE = 1, 2
 _SOURCE = """
+#include <string.h>
 void *(*resolve)(const char *);
 int cuGetProcAddress_v2(const char *name, void **found, int version, long flags, void *status) {
-    *found = resolve(name);
+    *found = strcmp(name, "cuGetProcAddress") ? resolve(name) : (void *)cuGetProcAddress_v2;
     return 0;
 }
 """

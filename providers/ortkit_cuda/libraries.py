@@ -25,6 +25,8 @@ def preload(major: int) -> Unavailable | None:
     needed = {"cudart": major, "cublasLt": major, "cublas": major, "cudnn": _CUDNN}
     if not _WINDOWS:
         needed["curand"] = 10
+    if major == 12:
+        needed["cufft"] = 11
     folders = _folders()
     missing = {
         name: version
@@ -33,7 +35,7 @@ def preload(major: int) -> Unavailable | None:
     }
     if missing:
         return _explain(missing, major, folders)
-    # Only some models, and some versions of the runtime, need these.
+    # The runtime opens these when a model needs them.
     for name, version in (("nvrtc", major), ("cufft", major - 1)):
         load(_file_name(name, version), folders)
     if _WINDOWS:  # where cuDNN does not look beside itself for its own parts

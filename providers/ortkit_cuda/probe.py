@@ -49,6 +49,8 @@ def _devices(major: int) -> list[DeviceInfo] | Unavailable:
         if error.status == "NO_DEVICE":
             return _no_device()
         return Unavailable(str(error), "Check nvidia-smi. After a driver upgrade, reboot.")
+    except RuntimeError as error:  # how the bindings report a function that the driver lacks
+        return Unavailable(f"The NVIDIA driver is too old ({error})", "Upgrade the driver.")
     if supported[0] < major:
         return Unavailable(
             f"The NVIDIA driver runs CUDA up to {supported[0]}.{supported[1]}, and this "

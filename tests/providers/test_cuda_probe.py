@@ -81,6 +81,7 @@ def test_the_wrong_wheel_is_found_without_loading_anything():
         (None, {}, "no NVIDIA driver (libcuda.so.1). On a machine with an NVIDIA GPU, install"),
         ({"failures": {"cuInit": 34}}, {}, "no NVIDIA driver"),
         ({"failures": {"cuInit": 803}}, {}, "SYSTEM_DRIVER_MISMATCH. Check nvidia-smi"),
+        ({"_functions": {}}, {}, "driver is too old"),
         ({"devices": 0}, {}, "finds no GPU. Check that nvidia-smi"),
         ({"devices": 0}, {"CUDA_VISIBLE_DEVICES": ""}, "CUDA_VISIBLE_DEVICES is ''"),
         ({"devices": 1, "version": 12040}, {}, "up to 12.4, and this onnxruntime-gpu needs CUDA"),

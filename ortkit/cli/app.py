@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 import ortkit
-from ortkit.cli import bench
+from ortkit.cli import bench, doctor, providers
 from ortkit.cli.console import prepare_streams, print_json, print_problem
 from ortkit.cli.failures import describe, exit_status
 from ortkit.cli.supervisor import leave_if_work_is_stuck
@@ -18,6 +18,8 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command()(bench.bench)
+app.command()(providers.providers)
+app.command()(doctor.doctor)
 
 
 def _print_version(asked: bool) -> None:

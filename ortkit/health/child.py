@@ -1,0 +1,132 @@
+"""The tasks that run in a child process. Each notes what it finds as it goes, in case it dies."""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+
+from ortkit import runtime
+from ortkit.device import Device
+from ortkit.engine import Engine
+from ortkit.errors import OrtkitError, ProviderError, TensorError
+from ortkit.options import Options
+from ortkit.plugin.hooks import describe
+from ortkit.plugin.records import Unavailable
+
+_Note = Callable[..., None]
+
+_MODEL = """
+<ir_version: 8, opset_import: ["" : 17]>
+check (float[2, 4] x) => (float[2, 4] y) <float two = {2}, float one = {1}> {
+    twice = Mul(x, two)
+    y = Add(twice, one)
+}
+"""
+_OPTIONS_TO_TRY = {"arena_limit": 2**30, "arena_extend": "exact", "capture_graph": True}
+
+
+def main(journal: str, task: str, *arguments: str) -> None:
+    def note(**facts: object) -> None:
+        with Path(journal).open("a", encoding="utf-8") as file:
+            file.write(json.dumps(facts, default=str) + "\n")
+
+    try:
+        _TASKS[task](note, *arguments)
+    except OrtkitError as error:
+        note(error=str(error))
+    except Exception as error:
+        note(error=f"It raised {describe(error)}.")
+    note(stage="exiting", finished=True)
+
+
+def _load_runtime(note: _Note) -> None:
+    note(stage="being imported")
+    onnxruntime = runtime.load()
+    note(version=onnxruntime.__version__, built_with=onnxruntime.get_available_providers())
+
+
+def _describe_provider(note: _Note, name: str) -> list[Device]:
+    engine = Engine()
+    note(stage="being imported")
+    provider = engine._registry.get(name)
+    note(runtime_name=provider.info.runtime_name, stage="importing ONNX Runtime")
+    try:
+        runtime.load()
+    except ProviderError as error:
+        note(unavailable=str(error))
+        return []
+    note(stage="looking for devices")
+    found = provider.probe()
+    if isinstance(found, Unavailable):
+        note(unavailable=str(found))
+        return []
+    note(stage="describing its devices")
+    devices = [engine.device(f"{name}:{info.device_id}") for info in found]
+    note(devices=[_device_facts(device) for device in devices], abilities=_abilities(devices[0]))
+    return devices
+
+
+def _try_provider(note: _Note, name: str) -> None:
+    for device in _describe_provider(note, name):
+        note(stage=f"running a model on {device.name}")
+        _check_answer(device)
+
+
+def _device_facts(device: Device) -> dict[str, object]:
+    return {
+        "name": device.name,
+        "description": device.info.name,
+        "software": device.info.software,
+        "memory": device.memory_info.name,
+    }
+
+
+def _abilities(device: Device) -> dict[str, bool]:
+    provider, memory = device._provider, device.memory_info
+    plain = Options(intra_threads=1, inter_threads=1)
+    abilities = {
+        "host_readable": memory.host_readable,
+        "dlpack_export": memory.dlpack_type is not None,
+        "pointer_import": memory.host_readable or "ortkit_import_pointer" in provider._hooks,
+        "pinned": _has_pinned_memory(device),
+        "concurrent_runs": provider.info.concurrency != "process",
+    }
+    for name, value in _OPTIONS_TO_TRY.items():
+        config = provider.session_config(device._id, plain.replace(**{name: value}))
+        abilities[name] = name not in config.unapplied
+    return abilities
+
+
+def _has_pinned_memory(device: Device) -> bool:
+    try:
+        return device._provider.memory_info(device._id, pinned=True).pinned
+    except TensorError:
+        return False
+
+
+def _check_answer(device: Device) -> None:
+    """Run a tiny model on arrays, and then on the device's own memory."""
+    from onnx.parser import parse_model
+
+    x = np.arange(8, dtype=np.float32).reshape(2, 4)
+    with Engine().session(parse_model(_MODEL), provider=device.name, intra_threads=1) as session:
+        if not session.placement().get(session.provider):
+            raise ProviderError(f"{device.name} left the whole test model to the CPU.")
+        answers = {
+            "host arrays": session.run({"x": x})["y"],
+            "its own tensors": session.run_tensors({"x": device.from_host(x)})["y"].to_numpy(),
+        }
+    for route, y in answers.items():
+        if not np.array_equal(y, 2 * x + 1):
+            raise ProviderError(
+                f"{device.name} gave a wrong answer on {route}: {y.ravel().tolist()}, where "
+                f"{(2 * x + 1).ravel().tolist()} is right."
+            )
+
+
+_TASKS: dict[str, Callable[..., object]] = {
+    "runtime": _load_runtime,
+    "describe": _describe_provider,
+    "try": _try_provider,
+}

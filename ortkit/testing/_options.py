@@ -34,7 +34,8 @@ class OptionTests(Base):
     ) -> None:
         changes = {name: value, "dims": {"n": len(rows())}}  # graph capture needs fixed shapes
         # In a list, a provider reports what it cannot honour. Named, it refuses.
-        listed = self._settings(**changes) | {"provider": [self.provider]}
+        listed = self._settings(**changes)
+        listed["provider"] = [self.provider]
         session = engine.session(affine_model(), **listed)
         if name in session.unapplied:
             expect(session.unapplied[name], f"{name} is unapplied, and no reason is given.")

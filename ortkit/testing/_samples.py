@@ -38,7 +38,7 @@ def affine_model() -> bytes:
 
 
 def affine(x: Array) -> Array:
-    return 2 * x + 1
+    return np.asarray(2 * x + 1)
 
 
 @functools.cache

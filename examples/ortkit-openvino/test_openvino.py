@@ -1,0 +1,5 @@
+from ortkit.testing import ProviderConformance
+
+
+class TestOpenVino(ProviderConformance):
+    provider = "openvino"

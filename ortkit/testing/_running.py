@@ -33,7 +33,9 @@ class RunTests(Base):
             for feed in (x, device.from_host(x), self._filled(device, x)):
                 outputs = session.run({"x": feed})
                 for name, wanted in _samples.forked(x).items():
-                    expect_data(outputs[name], wanted, f"Output {name!r} of run({feed!r:.60})")
+                    what = f"Output {name!r} of a run on {type(feed).__name__}"
+                    # ONNX leaves the sign of a zero open. Adding zero makes it positive.
+                    expect_data(outputs[name] + 0, wanted + 0, what)
 
     def test_results_belong_to_the_caller(self, session: Session) -> None:
         feeds = [{"x": rows(seed=seed)} for seed in range(3)]

@@ -70,9 +70,13 @@ def renew(device_id: int) -> None:
     Every session takes its scratch memory from the newest one, and crashes once that is gone
     (microsoft/onnxruntime#22948). So the newest must be one that nobody can close.
     """
-    if device_id in _queues:
-        _queues[device_id].wait()  # queued work may be using the old one's scratch memory
+    older = _queues.get(device_id)
+    if older is not None:
+        older.wait()  # queued work may be using its scratch memory
     _queues[device_id] = Queue(device_id)
+    if older is None and device_id == 0:
+        # OrtValue.numpy() and update_inplace() fail until the runtime has made a value this way.
+        onnxruntime.OrtValue.ortvalue_from_shape_and_type([1], np.uint8, "dml", 0)
 
 
 def _kind(buffer: Buffer) -> str:

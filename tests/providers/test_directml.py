@@ -152,6 +152,13 @@ def test_ort_value_feeds_a_bare_session(device):
     np.testing.assert_array_equal(bare.run(None, {"x": value})[0], 2 * X)
 
 
+def test_ort_value_can_be_read_and_written_on_adapter_0(engine):
+    tensor = engine.device("directml:0").from_host(X)
+    np.testing.assert_array_equal(tensor.ort_value.numpy(), X)
+    tensor.ort_value.update_inplace(-X)
+    np.testing.assert_array_equal(tensor.to_numpy(), -X)
+
+
 def test_a_tensor_beyond_directmls_reach_is_refused(device):
     with pytest.raises(ortkit.TensorError, match="under 4 GiB"):
         device.empty((2**30,), np.float32)

@@ -12,6 +12,7 @@ from ortkit._machine import usable_cores
 from ortkit.device.selection import AUTO
 from ortkit.engine import Engine
 from ortkit.errors import ProviderError
+from ortkit.model.outline import outline_if_any
 from ortkit.model.source import locate
 from ortkit.options import Options
 from ortkit.session import loading
@@ -44,7 +45,8 @@ class InferenceSession(_Base):  # type: ignore[misc]
         required = _names(providers)
         if options := options or os.environ.get(_OPTIONS_VARIABLE):
             options = options if isinstance(options, Options) else Options.load(options)
-            loading.check_dims(locate(path_or_bytes), options.dims)
+            source = locate(path_or_bytes)
+            loading.check_dims(source, outline_if_any(source), options.dims)
             chosen = _apply(options, settings)
             if chosen is not None:
                 (required, providers), provider_options = chosen, None

@@ -1,4 +1,5 @@
 import functools
+import itertools
 import os
 
 import pytest
@@ -45,12 +46,12 @@ def hub_model():
     return fetch
 
 
-@pytest.fixture(autouse=True)
-def _needs_device(request):
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
     """Skips a test that is marked with a provider which cannot run here, saying why."""
-    for provider in DEVICE_MARKERS:
-        if request.node.get_closest_marker(provider) and (reason := why_unavailable(provider)):
-            pytest.skip(reason)
+    for item, provider in itertools.product(items, DEVICE_MARKERS):
+        if item.get_closest_marker(provider) and (reason := why_unavailable(provider)):
+            item.add_marker(pytest.mark.skip(reason))
 
 
 @functools.cache

@@ -19,13 +19,18 @@ def element_type(dtype):
 
 def model(nodes, inputs, outputs, weights=None, *, opset=17, domains=()):
     """A ModelProto. `weights` maps initializer names to arrays."""
-    initializers = [
-        numpy_helper.from_array(np.asarray(array), name) for name, array in (weights or {}).items()
-    ]
+    initializers = [_initializer(name, values) for name, values in (weights or {}).items()]
     graph = helper.make_graph(nodes, "test", inputs, outputs, initializers)
     opsets = [helper.make_opsetid("", opset), *(helper.make_opsetid(d, 1) for d in domains)]
     ir_version = 9 if opset < 21 else helper.find_min_ir_version_for(opsets[:1])
     return helper.make_model(graph, opset_imports=opsets, ir_version=ir_version)
+
+
+def _initializer(name, values):
+    array = np.asarray(values)
+    if array.dtype.kind == "i" and not hasattr(values, "dtype"):
+        array = array.astype(np.int64)  # numpy 1 makes Python's ints int32 on Windows
+    return numpy_helper.from_array(array, name)
 
 
 def unary(op_type, shape=("n", 4), dtype=np.float32, *, opset=17):

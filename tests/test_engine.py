@@ -47,6 +47,12 @@ def test_options_reach_the_runtime(engine, settings):
     assert session.options == options.replace(intra_threads=3, mem_arena=False)
 
 
+def test_memory_is_planned_only_where_the_plans_cannot_pile_up(engine, settings):
+    for shape, dims in (([2, 4], {}), (["n", 4], {"n": 2}), (["n", 4], {}), ([-1], {}), (None, {})):
+        engine.session(graphs.double(shape), provider="cpu", dims=dims)
+    assert [applied.enable_mem_pattern for applied in settings] == [True, True, False, False, False]
+
+
 def test_optimization_changes_the_graph(engine):
     nodes = [node("Identity", ["x"], ["a"]), node("Relu", ["a"], ["y"])]
     proto = graphs.model(nodes, [tensor("x", [1])], [tensor("y", [1])])

@@ -156,12 +156,7 @@ class Buffer:
         if self.element.packed:
             # The runtime takes only the shape and the address from it.
             array = host.alias(self.address, self.shape, _BYTES, array)
-        try:
-            return values.over_array(array, self.element.code)
-        except RuntimeError as error:
-            raise TensorError(
-                f"This ONNX Runtime has no {self.dtype} tensors ({explain(error)}). Upgrade it."
-            ) from error
+        return values.over_array(array, self.element.code)
 
     def __repr__(self) -> str:
         return f"<Buffer {self.dtype} {format_shape(self.shape)} in {self.memory.name}>"

@@ -5,8 +5,9 @@ import re
 from ortkit import runtime
 from ortkit._text import format_names, printable
 from ortkit.errors import ModelError
-from ortkit.model.outline import MalformedError, TruncatedError, external_files, read_outline
+from ortkit.model.outline import external_files, outline_if_any, read_outline
 from ortkit.model.source import ModelSource
+from ortkit.model.wire import MalformedError, TruncatedError
 
 _EXPORT = "Export the model to ONNX first."
 _IMPOSTORS = (
@@ -47,8 +48,7 @@ def _file_fault(source: ModelSource) -> str | None:
             return cause
     starts_like_onnx = head[0] == 0x08  # the tag of ir_version
     try:
-        outline = read_outline(source)
-        if not (outline.has_graph and outline.opsets):
+        if read_outline(source) is None:
             return _TRUNCATED if starts_like_onnx else _NOT_ONNX
         return _missing_weights(source)
     except TruncatedError:
@@ -85,7 +85,8 @@ def _runtime_complaint(source: ModelSource, error: Exception) -> str | None:
     version = runtime.load().__version__
     upgrade = "Upgrade ONNX Runtime, or"
     if found := re.search(r"IR version: (\d+), max supported IR version: (\d+)", message):
-        opset = read_outline(source).opsets.get("ai.onnx")
+        outline = outline_if_any(source)
+        opset = outline.opsets.get("ai.onnx") if outline else "unknown"
         return (
             f"has IR version {found[1]} (opset {opset}), and ONNX Runtime {version} reads up to "
             f"IR version {found[2]}. {upgrade} export with an older opset and "

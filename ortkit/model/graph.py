@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 import math
 from collections import defaultdict
 from collections.abc import Iterator
@@ -16,6 +15,7 @@ from numpy.typing import NDArray
 
 from ortkit.model.skim import MOST_VALUES_KEPT, skim_model
 from ortkit.model.source import ModelSource
+from ortkit.model.wire import MalformedError
 
 _CARRIES_CONSTANT = {"Identity", "Cast", "CastLike", "DequantizeLinear", "QuantizeLinear"}
 
@@ -97,9 +97,8 @@ def read_graph(source: ModelSource) -> Graph | None:
     if source.is_ort_format:
         return None
     try:
-        with source.path.open("rb") if source.path else io.BytesIO(source.data or b"") as file:
-            model = skim_model(file)
-    except DecodeError:
+        model = skim_model(source)
+    except (DecodeError, MalformedError):
         return None
     return Graph(_inline_functions(model))
 

@@ -6,8 +6,9 @@ from typing import Any
 
 from ortkit._text import format_names, printable, suggest
 from ortkit.errors import ModelError
-from ortkit.model.outline import MalformedError, external_files
+from ortkit.model.outline import external_files
 from ortkit.model.source import HUB_SCHEME, SUFFIXES, USUAL_PLACES, ModelSource
+from ortkit.model.wire import MalformedError
 
 
 def download(address: str) -> Path:

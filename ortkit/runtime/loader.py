@@ -14,6 +14,7 @@ _LONGEST_MESSAGE = 600
 _NOISE = (
     r"\[ONNXRuntimeError\] : \d+ : \w+ : ",
     r"\S+\.(?:cc|h|cpp):\d+ .*?\)(?: const)?(?: \[with .*?\])? (?=[A-Za-z\[(!])",  # C++ location
+    r"\S+\(\d+\)\\\S+ \(caller: \w+\) \w+\(\d+\) tid\(\w+\) ",  # the same on Windows
     r"Error in execution: |Non-zero status code returned ",
 )
 

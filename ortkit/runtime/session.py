@@ -169,6 +169,13 @@ class NativeBinding:
         session = self._session
         session._calls.run_with_iobinding(self._binding, control or session._control)
 
+    def run_on_arrays(self, feeds: Mapping[str, Any], control: RunControl = None) -> None:
+        """Bind arrays of numpy's own dtypes for one run. Only for a session that needs no lock."""
+        for name, array in feeds.items():
+            self._binding.bind_input(name, array)
+        self.run(control)
+        self._binding.clear_binding_inputs()
+
     def outputs(self) -> dict[str, NativeValue]:
         """What the last run, which must have succeeded, allocated."""
         allocated = {}

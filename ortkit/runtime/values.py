@@ -6,7 +6,8 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
-from ortkit.runtime.loader import CPU_RUNTIME_NAME, load
+from ortkit.errors import TensorError
+from ortkit.runtime.loader import CPU_RUNTIME_NAME, explain, load
 
 NativeValue: TypeAlias = Any
 """An onnxruntime.OrtValue."""
@@ -22,7 +23,10 @@ class Place(NamedTuple):
 
 def over_array(array: np.ndarray[Any, Any], element_code: int) -> NativeValue:
     """A value over the array's memory, which it keeps alive. The array must be C-contiguous."""
-    return load().OrtValue.ortvalue_from_numpy_with_onnx_type(array, element_code)
+    try:
+        return load().OrtValue.ortvalue_from_numpy_with_onnx_type(array, element_code)
+    except RuntimeError as error:
+        raise _unsupported(error) from error
 
 
 def over_pointer(
@@ -33,7 +37,10 @@ def over_pointer(
     Binding an output is the one route that takes every device and dtype on every version.
     """
     binding = _idle_session().io_binding()
-    binding._iobinding.bind_output("x", native_device(place), element_code, shape, address)
+    try:
+        binding._iobinding.bind_output("x", native_device(place), element_code, shape, address)
+    except RuntimeError as error:
+        raise _unsupported(error) from error
     return bound_output(binding._iobinding, 0)
 
 
@@ -81,6 +88,10 @@ def bound_output(binding: Any, index: int) -> NativeValue:
         # The versions that refuse some devices here are those that hand out copies anyway.
         return runtime.OrtValue(value)
     return runtime.OrtValue(kept[0], kept)  # the second argument is only held
+
+
+def _unsupported(error: RuntimeError) -> TensorError:
+    return TensorError(f"This ONNX Runtime lacks that dtype ({explain(error)}). Upgrade it.")
 
 
 @functools.cache

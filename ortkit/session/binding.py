@@ -17,7 +17,7 @@ from ortkit.memory import dlpack, host
 from ortkit.memory.buffer import Buffer
 from ortkit.memory.dtypes import Array
 from ortkit.memory.spec import Shape, TensorSpec
-from ortkit.runtime import NativeBinding
+from ortkit.runtime import NativeBinding, values
 from ortkit.session.bound_run import BoundRun, shapes_of
 from ortkit.session.feeds import Feeds, check_dtype, check_tensor
 from ortkit.session.loaded import LoadedModel
@@ -104,16 +104,12 @@ class _State:
             self._outputs[name] = self._allocate(declared[name], name)
 
     def run(self) -> None:
-        model, provider = self._model, self._model.provider
+        model = self._model
         self._written = False
         copied = self._upload()
-        others = self._bound.run(self._inputs, self._outputs)
-        for name in others.keys() & self._given_outputs.keys():
-            _check_fits(name, self._outputs[name].shape, others[name].shape)
-        for name, result in others.items():
-            if name not in self._outputs or self._outputs[name].shape != result.shape:
-                self._outputs[name] = self._allocate(result.shape, name)
-            provider.copy(result, self._outputs[name], model.stream)
+        with model.exclusive():
+            others = self._bound.run(self._inputs, self._outputs)
+            self._collect(others)
         copied |= self._download()
         self._written = True
         # Elsewhere the runtime copies some inputs when they are bound, so each run must bind anew.
@@ -136,6 +132,15 @@ class _State:
         for name, buffer in self._staging.stage(staged).items():
             model.provider.copy(buffer, self._inputs[name], model.stream)
         return bool(staged)
+
+    def _collect(self, results: Mapping[str, Buffer]) -> None:
+        """Copy outputs that the runtime allocated into the binding's own buffers."""
+        for name in results.keys() & self._given_outputs.keys():
+            _check_fits(name, self._outputs[name].shape, results[name].shape)
+        for name, result in results.items():
+            if name not in self._outputs or self._outputs[name].shape != result.shape:
+                self._outputs[name] = self._allocate(result.shape, name)
+            self._model.provider.copy(result, self._outputs[name], self._model.stream)
 
     def _download(self) -> bool:
         model = self._model
@@ -233,6 +238,7 @@ def _borrow(model: LoadedModel, what: str, value: object) -> _Given:
         return _Given(buffer, value.view(np.ndarray) if converted else None)
     if not (
         np.isscalar(value)
+        or values.is_value(value)
         or dlpack.is_producer(value)
         or hasattr(value, "__cuda_array_interface__")
     ):

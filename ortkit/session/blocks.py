@@ -39,13 +39,10 @@ class Blocks:
             block = self._blocks[name] = self._allocate(size)
         return Buffer.from_address(block.ctypes.data, spec, block)
 
-    def holds(self, buffer: Buffer) -> bool:
-        storage = buffer.storage
-        if storage is not None:
-            for block in self._blocks.values():
-                if np.may_share_memory(storage, block):
-                    return True
-        return False
+    def holds(self, array: Array) -> bool:
+        if array.flags.owndata:
+            return False
+        return any(np.may_share_memory(array, block) for block in self._blocks.values())
 
     def stage(self, feeds: Mapping[str, Buffer | _Other]) -> dict[str, Buffer | _Other]:
         """The feeds with each pageable host tensor moved to page-locked memory, if that is on."""

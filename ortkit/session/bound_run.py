@@ -6,13 +6,14 @@ from collections.abc import Mapping, Sequence
 
 from ortkit.errors import OrtkitError
 from ortkit.memory.buffer import Buffer
+from ortkit.memory.dtypes import Array
 from ortkit.memory.spec import MemoryInfo
 from ortkit.runtime import NativeBinding, RunControl
 from ortkit.session.hints import InputShapes, ShapeHints
 from ortkit.session.loaded import LoadedModel
 
 
-def shapes_of(inputs: Mapping[str, Buffer]) -> InputShapes:
+def shapes_of(inputs: Mapping[str, Buffer | Array]) -> InputShapes:
     return tuple([(name, buffer.shape) for name, buffer in inputs.items()])
 
 
@@ -53,21 +54,9 @@ class BoundRun:
             if self.hints.can_bind(name, buffer.shape)
         }
         try:
-            try:
-                others = self._attempt(inputs, targets, control)
-            except OrtkitError:
-                raise
-            except Exception:
-                if not targets:
-                    raise
-                # The runtime does not say reliably whether a target's shape was the trouble.
-                others = self._attempt(inputs, {}, control)
-                if all(others[name].shape == buffer.shape for name, buffer in targets.items()):
-                    self.hints.give_up(targets)
-        except OrtkitError:
-            raise
+            others = self._attempt_with_retry(inputs, targets, control)
         except Exception as error:
-            raise self._model.failure(error, dict(shapes_of(inputs))) from error
+            self._model.fail(error, inputs)
         if others:
             self.hints.learn(shapes_of(inputs), dict(shapes_of(others)))
         return others
@@ -75,6 +64,20 @@ class BoundRun:
     def release_inputs(self) -> None:
         if self.native is not None:
             self.native.clear_inputs()
+
+    def _attempt_with_retry(
+        self, inputs: Mapping[str, Buffer], targets: Mapping[str, Buffer], control: RunControl
+    ) -> dict[str, Buffer]:
+        try:
+            return self._attempt(inputs, targets, control)
+        except Exception as error:
+            # The runtime does not say reliably whether a target's shape was the trouble.
+            if not targets or isinstance(error, OrtkitError):
+                raise
+        others = self._attempt(inputs, {}, control)
+        if all(others[name].shape == buffer.shape for name, buffer in targets.items()):
+            self.hints.give_up(targets)
+        return others
 
     def _attempt(
         self, inputs: Mapping[str, Buffer], targets: Mapping[str, Buffer], control: RunControl

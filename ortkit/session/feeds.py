@@ -63,7 +63,12 @@ class FeedReader:
                     "Move it with tensor.to(session.device)."
                 )
             return buffer
-        if values.is_value(value) and value.is_tensor() and value.device_name() == "cpu":
+        if values.is_value(value):
+            if not (value.is_tensor() and value.device_name() == "cpu"):
+                raise TensorError(
+                    "Only an OrtValue on the host can be fed. Feed its Tensor, or wrap it with "
+                    "device.from_pointer."
+                )
             return Buffer.from_value(value, HOST_MEMORY)
         if dlpack.is_producer(value):
             if dlpack.is_on_host(value):

@@ -21,7 +21,7 @@ class ShapeHints:
         self._seen: dict[InputShapes, dict[str, Shape]] = {}
         self._misdeclared: set[str] = set()
         # The runtime never writes a bound output that is also an input.
-        self._unbindable = signature.outputs.keys() & signature.feedable.keys()
+        self._unbindable = set(signature.passed_through)
 
     def can_bind(self, name: str, shape: Shape) -> bool:
         """Whether it is worth handing the runtime a buffer of this shape for an output."""

@@ -4,18 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from time import perf_counter
-from typing import Any
+from typing import Any, NoReturn
 
-import numpy as np
+from numpy import ndarray
 
 from ortkit import runtime
 from ortkit.device import Device, Tensor
 from ortkit.errors import OrtkitError, RunError
 from ortkit.memory.buffer import Buffer
-from ortkit.memory.spec import HOST_MEMORY, Shape
+from ortkit.memory.spec import HOST_MEMORY
 from ortkit.options import Options
 from ortkit.plugin.records import SessionConfig
-from ortkit.runtime import NativeSession, NativeValue, Place, RunControl
+from ortkit.runtime import NO_LOCK, DeviceLock, NativeSession, NativeValue, Place, RunControl
 from ortkit.session.blocks import Blocks
 from ortkit.session.feeds import Checked, FeedReader, Feeds
 from ortkit.session.signature import Signature, is_beyond_numpy, is_numeric_tensor
@@ -46,45 +46,33 @@ class LoadedModel:
         self.provider = device._provider.prebound()
         self.reader = FeedReader(signature, device, self.provider, config.stream)
 
-        # The runtime checks an array's shape itself, unless a scalar was declared.
-        self._plain_dtypes = {
-            name: spec.dtype
-            for name, spec in signature.inputs.items()
-            if is_numeric_tensor(spec) and not is_beyond_numpy(spec)
-        }
-        self._scalars = frozenset(n for n, spec in signature.inputs.items() if spec.shape == ())
-        self._input_count = len(signature.inputs)
-        outputs = signature.outputs
-        self._beyond_numpy = {name for name, spec in outputs.items() if is_beyond_numpy(spec)}
-        self._passed_through = outputs.keys() & signature.feedable.keys()
+        self._numpy_outputs = not any(map(is_beyond_numpy, signature.outputs.values()))
 
     def run(
         self, feeds: Feeds, outputs: Iterable[str] | None = None, control: RunControl = None
     ) -> dict[str, Any]:
-        names = self.signature.output_names if outputs is None else self.signature.select(outputs)
-        by_value = self._beyond_numpy and not self._beyond_numpy.isdisjoint(names)
-        checked = None if not by_value and self._is_plain(feeds) else self.reader.read(feeds)
+        """The hot path: each call and attribute here shows in benchmarks/overhead.py."""
+        signature = self.signature
+        names = signature.output_names if outputs is None else signature.select(outputs)
         started = perf_counter()
-        try:
-            if checked is None:
+        if self._numpy_outputs and signature.is_plain(feeds):
+            try:
                 results = self.native.run(names, feeds, control)
-            elif by_value:
-                fetched = self._run_values(names, checked, Place(), control)
-                results = [_from_value(value) for value in fetched]
-            else:
-                results = self.native.run(names, _as_native(checked), control)
-        except OrtkitError:
-            raise
-        except Exception as error:
-            if checked is None:
-                checked = self.reader.read(feeds)  # raises if a shape was the trouble
-            raise self.failure(error, _shapes(checked)) from error
-        cheap = _ALWAYS_COPIED_BYTES + (perf_counter() - started) * _COPIED_BYTES_PER_SECOND
+            except Exception as error:
+                # Reading the feeds raises if one of their shapes was the trouble.
+                self.fail(error, self.reader.read(feeds))
+        else:
+            results = self._run_checked(names, self.reader.read(feeds), control)
         owned = {}
-        for name, result in zip(names, results):  # noqa: B905 - `strict` is slow
-            if type(result) is not np.ndarray:
+        for name in names:
+            result = results.pop(0)
+            if type(result) is not ndarray:
                 result = _owned_items(result)
-            elif result.nbytes <= cheap or name in self._passed_through:
+            elif (
+                result.nbytes <= _ALWAYS_COPIED_BYTES
+                or result.nbytes <= (perf_counter() - started) * _COPIED_BYTES_PER_SECOND
+                or name in signature.passed_through
+            ):
                 result = result.copy()
             owned[name] = result
         return owned
@@ -100,33 +88,28 @@ class LoadedModel:
         checked = self.reader.read(feeds)
         if staging is not None:
             checked = staging.stage(checked)
-        try:
-            fetched = self._run_values(names, checked, memory.place)
-        except OrtkitError:
-            raise
-        except Exception as error:
-            raise self.failure(error, _shapes(checked)) from error
-        tensors = {}
-        for name, value in zip(names, fetched, strict=True):
-            buffer = Buffer.from_value(value, memory)
-            if name in self._passed_through or self.options.capture_graph:
-                # Not the caller's to keep: it is a feed, or where a captured graph may write.
-                source = checked.get(name)
-                source = source if isinstance(source, Buffer) else buffer
-                buffer = self.provider.duplicate(self.device._id, source, self.stream)
-            else:
-                buffer = self.provider.adopt_output(self.device._id, buffer)
-            tensors[name] = Tensor(self.device, buffer)
-        return tensors
+        with self.exclusive():
+            try:
+                fetched = self._run_values(names, checked, memory.place)
+            except Exception as error:
+                self.fail(error, checked)
+            return {
+                name: Tensor(self.device, self._to_keep(name, value, checked))
+                for name, value in zip(names, fetched, strict=True)
+            }
 
-    def failure(self, error: Exception, shapes: Mapping[str, Shape]) -> OrtkitError:
-        """The error to raise for a run that the runtime gave up on."""
+    def exclusive(self) -> DeviceLock:
+        """To hold from a run until its outputs have left memory that a captured graph writes."""
+        return self.native.lock if self.options.capture_graph else NO_LOCK
+
+    def fail(self, error: Exception, feeds: Mapping[str, Checked]) -> NoReturn:
+        """Raise the OrtkitError for a run that did not finish."""
         runtime.end_thread_if_exiting()
-        try:
-            self.signature.check_shared_dims(shapes)
-        except OrtkitError as disagreement:
-            return disagreement
-        return RunError(f"The model failed {_as_clause(runtime.explain(error))}.")
+        if isinstance(error, OrtkitError):
+            raise error
+        shapes = {name: feed.shape for name, feed in feeds.items() if isinstance(feed, Buffer)}
+        self.signature.check_shared_dims(shapes)
+        raise RunError(f"The model failed {_as_clause(runtime.explain(error))}.") from error
 
     def wait_for_device(self) -> None:
         if not self.device.memory_info.host_readable:
@@ -135,19 +118,25 @@ class LoadedModel:
     def new_blocks(self) -> Blocks:
         return Blocks(self.provider, self.device._id, pinned=self.options.pinned)
 
-    def _is_plain(self, feeds: Any) -> bool:
-        """Whether the feeds can go to the runtime as they are. Most calls end here."""
-        if type(feeds) is not dict or len(feeds) != self._input_count:
-            return False
-        dtypes = self._plain_dtypes
-        for name, value in feeds.items():
-            if (
-                type(value) is not np.ndarray
-                or value.dtype is not dtypes.get(name)
-                or not value.flags.aligned
-            ):
-                return False
-        return not (self._scalars and any(feeds[name].ndim for name in self._scalars))
+    def _to_keep(self, name: str, value: NativeValue, feeds: Mapping[str, Checked]) -> Buffer:
+        """A device output in memory that is the caller's alone."""
+        output = Buffer.from_value(value, self.device.memory_info)
+        if name in self.signature.passed_through or self.options.capture_graph:
+            feed = feeds.get(name)
+            source = feed if isinstance(feed, Buffer) else output
+            return self.provider.duplicate(self.device._id, source, self.stream)
+        return self.provider.adopt_output(self.device._id, output)
+
+    def _run_checked(
+        self, names: Sequence[str], checked: Mapping[str, Checked], control: RunControl
+    ) -> list[Any]:
+        outputs = self.signature.outputs
+        try:
+            if self._numpy_outputs or not any(is_beyond_numpy(outputs[name]) for name in names):
+                return self.native.run(names, _as_native(checked), control)
+            return list(map(_from_value, self._run_values(names, checked, Place(), control)))
+        except Exception as error:
+            self.fail(error, checked)
 
     def _run_values(
         self,
@@ -171,7 +160,7 @@ class LoadedModel:
         """Arrays as Tensors: numbers on the device, and strings on the host."""
         if isinstance(result, list):
             return [self._as_tensors(item) for item in result]
-        if not isinstance(result, np.ndarray):
+        if not isinstance(result, ndarray):
             return result
         if result.dtype.kind == "O":
             return Tensor(self.device, Buffer.from_array(result))
@@ -199,12 +188,8 @@ def _from_value(value: NativeValue) -> Any:
 def _owned_items(result: Any) -> Any:
     """A sequence's arrays can be the very ones that were fed."""
     if isinstance(result, list):
-        return [item.copy() if isinstance(item, np.ndarray) else item for item in result]
+        return [item.copy() if isinstance(item, ndarray) else item for item in result]
     return result
-
-
-def _shapes(checked: Mapping[str, Checked]) -> dict[str, Shape]:
-    return {name: value.shape for name, value in checked.items() if isinstance(value, Buffer)}
 
 
 def _as_clause(message: str) -> str:

@@ -12,7 +12,7 @@ from ortkit import runtime
 from ortkit._text import printable, suggest
 from ortkit.device import Device
 from ortkit.errors import ModelError, OptionsError, OrtkitError, ProviderError
-from ortkit.model.outline import MalformedError, read_outline
+from ortkit.model.outline import Outline, outline_if_any
 from ortkit.model.source import ModelSource
 from ortkit.options import Options
 from ortkit.plugin.records import SessionConfig
@@ -63,8 +63,11 @@ def load(
     source: ModelSource, device: Device, options: Options, config: SessionConfig
 ) -> LoadedModel:
     provider, runtime_name = device._provider, device._provider.info.runtime_name
-    check_dims(source, options.dims)
+    outline = outline_if_any(source)
+    check_dims(source, outline, options.dims)
     settings = runtime.load().SessionOptions()
+    # The runtime keeps a memory plan for every input shape that it sees, for ever.
+    settings.enable_mem_pattern = _has_one_shape(outline, options.dims)
     apply_settings(settings, options, config)
     by_name = attach(settings, device, config)
     model = (source.data or b"") if source.path is None else str(source.path)
@@ -84,7 +87,7 @@ def load(
             RuntimeWarning,
             stacklevel=2,
         )
-    return LoadedModel(native, Signature(native, source), device, options, config)
+    return LoadedModel(native, Signature(native, outline), device, options, config)
 
 
 def attach(
@@ -160,16 +163,20 @@ def _register_operators(settings: Any, library: Path) -> None:
         ) from error
 
 
-def check_dims(source: ModelSource, dims: Mapping[str, int]) -> None:
+def check_dims(source: ModelSource, outline: Outline | None, dims: Mapping[str, int]) -> None:
     """The runtime ignores a name that it does not find."""
-    if not dims:
-        return
-    if source.is_ort_format:
+    if dims and source.is_ort_format:
         raise OptionsError("The dims of an .ort file cannot be fixed. Use its .onnx original.")
-    try:
-        outline = read_outline(source)
-    except MalformedError:
-        return  # loading explains it
-    for name in dims:
-        if outline.has_graph and name not in outline.dim_names:
-            raise OptionsError(f"The model has no dim {name!r}. {suggest(name, outline.dim_names)}")
+    if outline is not None:
+        declared = (dim for shape in outline.inputs.values() for dim in shape or ())
+        names = dict.fromkeys(dim for dim in declared if isinstance(dim, str))
+        for name in dims:
+            if name not in names:
+                raise OptionsError(f"The model has no dim {name!r}. {suggest(name, names)}")
+
+
+def _has_one_shape(outline: Outline | None, dims: Mapping[str, int]) -> bool:
+    return outline is not None and all(
+        shape is not None and all(isinstance(dim, int) or dim in dims for dim in shape)
+        for shape in outline.inputs.values()
+    )

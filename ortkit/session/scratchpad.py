@@ -9,7 +9,7 @@ from typing import Any, cast
 from ortkit._closing import Closeable
 from ortkit.memory.buffer import Buffer
 from ortkit.memory.spec import HOST_MEMORY, Shape, TensorSpec
-from ortkit.runtime import RunControl
+from ortkit.runtime import NO_LOCK, RunControl
 from ortkit.session.bound_run import BoundRun, shapes_of
 from ortkit.session.feeds import Feeds
 from ortkit.session.hints import InputShapes
@@ -68,18 +68,39 @@ class PadRunner:
         self.staging, self._outputs = model.new_blocks(), model.new_blocks()
         self._targets: dict[str, Buffer] = {}
         self._sized_for: InputShapes | None = None
+        self._repeatable = False
 
     @property
     def nbytes(self) -> int:
         return self.staging.nbytes + self._outputs.nbytes
 
     def run(self, feeds: Feeds, control: RunControl = None) -> dict[str, Any]:
-        model = self._model
         if not self._bindable:
-            return model.run(feeds, self._names, control)
+            return self._model.run(feeds, self._names, control)
+        if not self._repeat(feeds, control):
+            self._run_afresh(feeds, control)
+        return {name: self._targets[name].read() for name in self._names}
+
+    def _repeat(self, feeds: Feeds, control: RunControl) -> bool:
+        """The steady state: plain arrays of the last run's shapes. False if that did not do."""
+        native = self._bound.native
+        if not (native and self._repeatable and self._model.signature.is_plain(feeds)):
+            return False
+        if shapes_of(feeds) != self._sized_for or any(map(self._outputs.holds, feeds.values())):
+            return False
+        try:
+            native.run_on_arrays(feeds, control)
+        except Exception:
+            self._bound.native = None  # running afresh finds out what went wrong
+            return False
+        return True
+
+    def _run_afresh(self, feeds: Feeds, control: RunControl) -> None:
+        model, self._repeatable = self._model, False
         inputs = cast("dict[str, Buffer]", self.staging.stage(model.reader.read(feeds)))
         for name, buffer in inputs.items():
-            if self._outputs.holds(buffer):  # one of the last outputs, as recurrent state is
+            # One of the last outputs, as recurrent state is, would be overwritten as it is read.
+            if buffer.storage is not None and self._outputs.holds(buffer.storage):
                 inputs[name] = Buffer.from_array(buffer.read().copy())
         shapes = shapes_of(inputs)
         if shapes != self._sized_for:
@@ -87,11 +108,12 @@ class PadRunner:
             predicted = self._bound.hints.predict(shapes)
             self._targets = {n: self._carve(n, predicted[n]) for n in self._names if n in predicted}
             self._sized_for = shapes
-        for name, result in self._bound.run(inputs, self._targets, control).items():
+        others = self._bound.run(inputs, self._targets, control)
+        for name, result in others.items():
             self._targets[name] = self._carve(name, result.shape)
             model.provider.copy(result, self._targets[name])
         self._bound.release_inputs()
-        return {name: self._targets[name].read() for name in self._names}
+        self._repeatable = model.native.lock is NO_LOCK and not (others or model.options.pinned)
 
     def _carve(self, name: str, shape: Shape) -> Buffer:
         dtype = self._model.signature.outputs[name].dtype

@@ -2,34 +2,28 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from numpy import ndarray
 
 from ortkit._text import format_names, format_shape, suggest
 from ortkit.errors import InputError, ModelError
 from ortkit.memory.dtypes import BY_RUNTIME_NAME, element_of
 from ortkit.memory.spec import Shape, TensorSpec
-from ortkit.model.outline import MalformedError, read_outline
-from ortkit.model.source import ModelSource
+from ortkit.model.outline import Outline
 from ortkit.runtime import NativeSession
 
 
 class Signature:
-    def __init__(self, native: NativeSession, source: ModelSource) -> None:
-        @functools.cache
-        def scalars() -> frozenset[str]:
-            try:
-                return frozenset() if source.is_ort_format else read_outline(source).scalars
-            except MalformedError:
-                return frozenset()
+    def __init__(self, native: NativeSession, outline: Outline | None) -> None:
+        declared = {**outline.outputs, **outline.inputs} if outline else {}
 
         def specs(arguments: Iterable[tuple[str, str, list[Any]]]) -> dict[str, TensorSpec]:
             # The runtime reports rank 0 and an unknown rank alike, so ask the file which it is.
             return {
-                name: _spec(name, type_name, dims if dims or name in scalars() else None)
+                name: _spec(name, type_name, dims if dims or declared.get(name) == () else None)
                 for name, type_name, dims in arguments
             }
 
@@ -40,6 +34,32 @@ class Signature:
         self.required = {name for name, spec in self.inputs.items() if not spec.optional}
         self.output_names = tuple(self.outputs)
         self.type_names = {name: kind for name, kind, _ in (*native.inputs, *native.overridable)}
+        self.passed_through = self.outputs.keys() & self.feedable.keys()
+        """Outputs that are also inputs, for which the runtime hands back the feed itself."""
+        self._plain_dtypes = {
+            name: spec.dtype
+            for name, spec in self.inputs.items()
+            if is_numeric_tensor(spec) and not is_beyond_numpy(spec)
+        }
+        self._scalars = [name for name, spec in self.inputs.items() if spec.shape == ()]
+
+    def is_plain(self, feeds: Any) -> bool:
+        """Whether the feeds can go to the runtime as they are, as those of most calls can.
+
+        The runtime checks shapes itself, except where a scalar is declared.
+        """
+        if type(feeds) is not dict or len(feeds) != len(self.inputs):
+            return False
+        dtypes = self._plain_dtypes
+        for name, value in feeds.items():
+            if type(value) is not ndarray or value.dtype is not dtypes.get(name):
+                return False
+            if not value.flags.aligned:
+                return False
+        for name in self._scalars:  # noqa: SIM110 - a generator would slow every call
+            if feeds[name].ndim:
+                return False
+        return True
 
     def check_names(self, feeds: object) -> None:
         if not isinstance(feeds, Mapping):

@@ -1,4 +1,3 @@
-import io
 
 import numpy as np
 import onnx
@@ -179,7 +178,7 @@ def test_external_weights_are_not_opened(tmp_path):
 def test_skimming_drops_large_tensors_and_nothing_else():
     large = node("Constant", [], ["c"], value=numpy_helper.from_array(zeros(300, 300)))
     proto = model([large], [], [tensor("c", None)], {"w": zeros(200, 200), "axes": ints(1, -2)})
-    skimmed = skim_model(io.BytesIO(proto.SerializeToString()))
+    skimmed = skim_model(locate(proto))
     for weight in (proto.graph.node[0].attribute[0].t, proto.graph.initializer[0]):
         weight.ClearField("raw_data")
         weight.data_location = TensorProto.EXTERNAL

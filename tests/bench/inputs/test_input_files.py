@@ -104,7 +104,7 @@ def test_values_that_do_not_fit_are_refused(workload, tmp_path, values, dtype):
 @pytest.mark.parametrize(
     ("name", "data", "message"),
     [
-        ("in.json", None, "No such file|cannot find"),
+        ("in.json", None, "No such file|cannot find|not found"),
         ("in.json", b"", "not valid JSON"),
         ("in.json", b"{}", "holds no inputs"),
         ("in.json", b'{"ids": []}', "1 or more, not 0"),

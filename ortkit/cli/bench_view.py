@@ -43,8 +43,10 @@ def print_report(report: Report) -> None:
 def _provider(report: Report) -> Iterator[str]:
     nodes = ", ".join(f"{count:,} on {name}" for name, count in report.placement.items())
     yield f"{report.provider} ({report.device.name}); nodes: {nodes or 'none'}"
+    # "auto" passes over several on most machines, so only the cause is shown, without the fix.
     for name, reason in report.fallbacks.items():
-        yield f"passed over {name}: {reason}"
+        cause = reason.removeprefix(f"Provider {name!r} cannot run. ").split(". ")[0]
+        yield f"passed over {name}: {cause}"
 
 
 def _options(report: Report) -> Iterator[str]:

@@ -17,6 +17,10 @@ DRIVER_FIX = (
     else "Install or update your GPU's driver."
 )
 
+# Older runtimes do not say which nodes the library took. Before 1.30 they cannot run on raw
+# handles, and 1.26 cannot load its kernels at all.
+_OLDEST_RUNTIME = (1, 31)
+
 _registration = threading.Lock()
 
 
@@ -70,6 +74,12 @@ def _find_device() -> Any:
     import onnxruntime
     import onnxruntime_ep_webgpu
 
+    if tuple(int(part) for part in onnxruntime.__version__.split(".")[:2]) < _OLDEST_RUNTIME:
+        oldest = ".".join(map(str, _OLDEST_RUNTIME))
+        return Unavailable(
+            f"It needs ONNX Runtime {oldest} or later, and this is {onnxruntime.__version__}",
+            f'Run: pip install "onnxruntime>={oldest}"',
+        )
     if not _offered_devices():
         try:
             path = onnxruntime_ep_webgpu.get_library_path()

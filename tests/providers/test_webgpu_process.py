@@ -37,6 +37,16 @@ def test_importing_the_plugin_loads_no_runtime():
 
 
 @pytest.mark.webgpu
+def test_a_runtime_that_is_too_old_is_refused():
+    out = run("""
+        import onnxruntime
+        onnxruntime.__version__ = "1.30.0"
+        print(refused(engine.device, "webgpu"))
+    """)
+    assert 'pip install "onnxruntime>=1.31"' in out
+
+
+@pytest.mark.webgpu
 def test_engines_and_threads_share_one_registration():
     run("""
         from concurrent.futures import ThreadPoolExecutor

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 import ortkit
-from ortkit.cli import bench, inspect
+from ortkit.cli import bench, doctor, inspect, providers
 from ortkit.cli.console import prepare_streams, print_json, print_problem
 from ortkit.cli.failures import describe, exit_status
 from ortkit.cli.supervisor import leave_if_work_is_stuck
@@ -19,6 +19,8 @@ app = typer.Typer(
 )
 app.command()(bench.bench)
 app.command()(inspect.inspect)
+app.command()(providers.providers)
+app.command()(doctor.doctor)
 
 
 def _print_version(asked: bool) -> None:

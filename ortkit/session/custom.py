@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ortkit.device import Device
 from ortkit.errors import ModelError, ProviderError
-from ortkit.model.outline import MalformedError, has_functions, read_outline
+from ortkit.model.outline import outline_if_any
 from ortkit.model.source import ModelSource
 from ortkit.options import Options
 from ortkit.plugin.operators import OperatorCatalog
@@ -52,9 +52,5 @@ def load(
 def _may_use_kernels(source: ModelSource, operators: Operators) -> bool:
     """Whether the model could hold a node that has a kernel. Most are ruled out without onnx."""
     domains = {operator.domain or "ai.onnx" for operator in operators if operator.kernel}
-    if not domains or source.is_ort_format:
-        return False
-    try:
-        return not domains.isdisjoint(read_outline(source).opsets) or has_functions(source)
-    except MalformedError:
-        return False
+    outline = outline_if_any(source) if domains else None
+    return outline is not None and (outline.has_functions or not domains.isdisjoint(outline.opsets))

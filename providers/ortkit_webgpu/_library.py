@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ortkit.errors import ProviderError
-from ortkit.plugin import MemoryInfo, Unavailable
+from ortkit.plugin import MemoryInfo, Unavailable, explain_error
 
 RUNTIME_NAME = "WebGpuExecutionProvider"
 DRIVER_FIX = (
@@ -16,6 +16,10 @@ DRIVER_FIX = (
     if sys.platform == "linux"
     else "Install or update your GPU's driver."
 )
+
+# Older runtimes do not say which nodes the library took. Before 1.30 they cannot run on raw
+# handles, and 1.26 cannot load its kernels at all.
+_OLDEST_RUNTIME = (1, 31)
 
 _registration = threading.Lock()
 
@@ -40,10 +44,11 @@ def describe(device: Any) -> str:
 def memory() -> MemoryInfo:
     import onnxruntime
 
-    allocator = _usable_device().memory_info(onnxruntime.OrtDeviceMemoryType.DEFAULT)
+    device = _usable_device()
+    allocator = device.memory_info(onnxruntime.OrtDeviceMemoryType.DEFAULT)
     return MemoryInfo(
         name=allocator.name,
-        vendor=_usable_device().device.vendor,
+        vendor="software" if is_software(device) else device.device.vendor,
         vendor_id=allocator.device_vendor_id,
         allocator=allocator,
     )
@@ -69,13 +74,19 @@ def _find_device() -> Any:
     import onnxruntime
     import onnxruntime_ep_webgpu
 
+    if tuple(int(part) for part in onnxruntime.__version__.split(".")[:2]) < _OLDEST_RUNTIME:
+        oldest = ".".join(map(str, _OLDEST_RUNTIME))
+        return Unavailable(
+            f"It needs ONNX Runtime {oldest} or later, and this is {onnxruntime.__version__}",
+            f'Run: pip install "onnxruntime>={oldest}"',
+        )
     if not _offered_devices():
         try:
             path = onnxruntime_ep_webgpu.get_library_path()
             onnxruntime.register_execution_provider_library("ortkit_webgpu", path)
         except Exception as error:
             return Unavailable(
-                f"ONNX Runtime {onnxruntime.__version__} cannot load its library: {error}",
+                f"ONNX Runtime cannot load its library: {explain_error(error)}",
                 "Run: pip install --upgrade --force-reinstall onnxruntime-ep-webgpu",
             )
     if devices := _offered_devices():

@@ -19,6 +19,7 @@ from ortkit.model.cutting import Cut, Piece, has_picked, opset_versions
 from ortkit.model.diagnosis import diagnose
 from ortkit.model.flow import describe_node
 from ortkit.model.graph import read_graph
+from ortkit.model.outline import outline_if_any
 from ortkit.model.source import ModelSource
 from ortkit.options import Options
 from ortkit.plugin.records import SessionConfig
@@ -62,7 +63,7 @@ def load(
         raise OptionsError(
             "A model with Python kernels cannot be captured. Leave capture_graph off."
         )
-    loading.check_dims(source, options.dims)
+    loading.check_dims(source, outline_if_any(source), options.dims)
     builder = _Builder(
         Cut(_read(source, options.dims), has_kernel), source, device, options, config
     )
@@ -74,7 +75,7 @@ def load(
     loading.warn_if_all_on_cpu(source, device, program.placement())
     shell, cut = builder.shell().SerializeToString(), builder.cut
     native = StagedSession(shell, cut.inputs, cut.overridable, program, config.run_entries)
-    signature = Signature(native, ModelSource(source.label, data=shell))
+    signature = Signature(native, outline_if_any(ModelSource(source.label, data=shell)))
     return StagedModel(native, signature, device, options, config)
 
 

@@ -15,7 +15,10 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 RUNNABLE = [
     "README.md",
-    *(f"docs/{name}.md" for name in ("getting-started", "migrating", "options", "tensors")),
+    *(
+        f"docs/{name}.md"
+        for name in ("getting-started", "migrating", "options", "shapes", "tensors")
+    ),
 ]
 
 

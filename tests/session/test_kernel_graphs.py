@@ -267,3 +267,15 @@ def test_a_broken_graph(nodes, reason):
 def test_a_shape_function_alone_does_not_make_a_node_run():
     with pytest.raises(ortkit.ModelError, match="op_libraries"):
         load(sandwich(), operator(None, op_type="Repeat"))
+
+
+def test_too_many_threads_over_all_the_pieces():
+    nodes = [node("Identity", ["x"], ["v0"]), node("Identity", ["v40"], ["y"])]
+    for step in range(40):
+        nodes += [
+            custom("Mix", [f"v{step}"], [f"m{step}"]),
+            node("Neg", [f"m{step}"], [f"v{step + 1}"]),
+        ]
+    assert_array_equal(run(model(nodes), intra_threads=1), X)
+    with pytest.raises(ortkit.OptionsError, match="41 pieces"):
+        load(model(nodes), intra_threads=200)

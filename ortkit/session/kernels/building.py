@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -21,7 +22,7 @@ from ortkit.model.flow import describe_node
 from ortkit.model.graph import read_graph
 from ortkit.model.outline import outline_if_any
 from ortkit.model.source import ModelSource
-from ortkit.options import Options
+from ortkit.options import MOST_THREADS, Options
 from ortkit.plugin.records import SessionConfig
 from ortkit.runtime import bridge
 from ortkit.session import loading
@@ -48,35 +49,45 @@ def load(
     skimmed = read_graph(source, inline=False)
     if skimmed is None:
         return None
-    opsets = opset_versions(skimmed.model)
-
-    def kernel_for(node: NodeProto) -> Operator | None:
-        found = operators.find(node.domain, node.op_type, opsets.get(plain_domain(node.domain), 1))
-        return found if found and found.kernel else None
+    kernel_for = functools.partial(_kernel_for, operators, opset_versions(skimmed.model))
 
     def has_kernel(node: NodeProto) -> bool:
         return kernel_for(node) is not None
 
     if not has_picked(skimmed.model, has_kernel):
         return None
-    if options.capture_graph:
-        raise OptionsError(
-            "A model with Python kernels cannot be captured. Leave capture_graph off."
-        )
     loading.check_dims(source, outline_if_any(source), options.dims)
-    builder = _Builder(
-        Cut(_read(source, options.dims), has_kernel), source, device, options, config
-    )
+    cut = Cut(_read(source, options.dims), has_kernel)
+    _check_options(options, config, pieces=sum(isinstance(step, Piece) for step in cut.steps))
+    builder = _Builder(cut, source, device, options, config)
     steps = [
         builder.stage(step) if isinstance(step, Piece) else builder.kernel(step, kernel_for(step))
-        for step in builder.cut.steps
+        for step in cut.steps
     ]
     program = Program(steps, builder.constants)
     loading.warn_if_all_on_cpu(source, device, program.placement())
-    shell, cut = builder.shell().SerializeToString(), builder.cut
+    shell = builder.shell().SerializeToString()
     native = StagedSession(shell, cut.inputs, cut.overridable, program, config.run_entries)
     signature = Signature(native, outline_if_any(ModelSource(source.label, data=shell)))
     return StagedModel(native, signature, device, options, config)
+
+
+def _kernel_for(
+    operators: Operators, opsets: Mapping[str, int], node: NodeProto
+) -> Operator | None:
+    found = operators.find(node.domain, node.op_type, opsets.get(plain_domain(node.domain), 1))
+    return found if found and found.kernel else None
+
+
+def _check_options(options: Options, config: SessionConfig, pieces: int) -> None:
+    if options.capture_graph:
+        raise OptionsError("Python kernels cannot be captured. Leave capture_graph off.")
+    threads = pieces * (config.intra_threads + config.inter_threads - 2)
+    if threads > 2 * MOST_THREADS:
+        raise OptionsError(
+            f"Kernels cut this model into {pieces} pieces, which would start {threads} threads, "
+            f"and the limit is {2 * MOST_THREADS}. Lower the thread counts."
+        )
 
 
 class _Builder:
@@ -114,10 +125,8 @@ class _Builder:
         _read_external_attributes(node, self._source)
         declared = {n: self.cut.declared[n].type for n in node.output if n in self.cut.declared}
         edges = {name: declared_edge(self._known[name].type) for name in node.input if name}
-        fixed = {
-            n: self.constants[n]
-            for n in edges.keys() & self.constants.keys() - self.cut.inputs.keys()
-        }
+        is_fixed = self.constants.keys() - self.cut.overridable
+        fixed = {name: self.constants[name] for name in edges if name in is_fixed}
         for name, array in fixed.items():
             edges[name] = dataclasses.replace(edges[name], shape=getattr(array, "shape", None))
         kernel = Kernel(operator, node, declared, edges, fixed)
@@ -130,7 +139,7 @@ class _Builder:
             name: value if value.type.tensor_type.HasField("shape") else self._known[name]
             for name, value in self.cut.outputs.items()
         }
-        inputs = {**self.cut.inputs, **outputs, **self.cut.inputs}
+        inputs = self.cut.inputs | {n: v for n, v in outputs.items() if n not in self.cut.inputs}
         shell = self.cut.model_of(Piece([], [], []), {})
         shell.graph.input.extend(inputs.values())
         shell.graph.output.extend(inputs[name] for name in outputs)
@@ -139,7 +148,7 @@ class _Builder:
 
 def _read(source: ModelSource, dims: Mapping[str, int]) -> ModelProto:
     """The model with `dims` fixed. External weights stay in their files."""
-    data = source.data or b"" if source.path is None else source.path.read_bytes()
+    data = source.path.read_bytes() if source.path else source.data or b""
     model = onnx.load_model_from_string(data)
     for value in (*model.graph.input, *model.graph.output):
         for dim in value.type.tensor_type.shape.dim:

@@ -85,8 +85,8 @@ class StagedSession(NativeSession):
         super().__init__(shell, settings, [(CPU_RUNTIME_NAME, {})], run_entries=run_entries)
         self.overridable = [each for each in self.inputs if each[0] in overridable]
         self.inputs = [e for e in self.inputs if e[0] in inputs and e[0] not in overridable]
-        self.placement = program.placement()
-        self.placement[KERNEL_PLACEMENT] = len(program.steps) - len(program.pieces)
+        kernels = len(program.steps) - len(program.pieces)
+        self.placement = program.placement() + Counter({KERNEL_PLACEMENT: kernels})
         self._program = program
 
     def program(self) -> Program:

@@ -158,7 +158,12 @@ def unknown() -> Dim:
 
 def is_known(dim: Dim) -> bool:
     """Whether `dim` follows from the named dims alone."""
-    return isinstance(dim, int) or all(atom.kind == "name" for atom in dim._symbols)
+    return isinstance(dim, int) or not unknowns_in(dim)
+
+
+def unknowns_in(dim: Dim) -> frozenset[Atom]:
+    symbols = () if isinstance(dim, int) else dim._symbols
+    return frozenset(atom for atom in symbols if atom.kind == "unknown")
 
 
 def as_dim(number: object) -> Dim:

@@ -69,6 +69,21 @@ def declared_edge(declared: onnx.TypeProto) -> Edge:
     return Edge(kind=None)
 
 
+def tensor_types(outer: onnx.TypeProto) -> Iterator[onnx.TypeProto.Tensor]:
+    """The tensor type at the heart of a type, if there is one."""
+    match outer.WhichOneof("value"):
+        case "tensor_type":
+            yield outer.tensor_type
+        case "sequence_type" | "optional_type" as kind:
+            yield from tensor_types(getattr(outer, kind).elem_type)
+        case "map_type":
+            yield from tensor_types(outer.map_type.value_type)
+
+
+def bodies(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
+    return (each.g for each in node.attribute if each.HasField("g"))
+
+
 def fixed_size(dim: onnx.TensorShapeProto.Dimension) -> int | None:
     """Some exporters write -1 for a free dim."""
     return dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else None

@@ -1,0 +1,191 @@
+"""Operators that broadcast or rearrange, where onnx has no formula for symbolic dims."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ortkit.shapes.algebra import broadcast_shapes, ceil_divide, is_equal, maximum, unless_zero
+from ortkit.shapes.formula import Dim, UndecidedError, product, unknown
+from ortkit.shapes.rules.call import Call, Dims, ShapeRule
+
+_NUMPY_BROADCASTING_SINCE = 7
+
+
+def same(call: Call) -> list[Dims]:
+    return [call.shape()]
+
+
+def elementwise(call: Call) -> list[Dims]:
+    if call.opset < _NUMPY_BROADCASTING_SINCE and call.get("broadcast"):
+        return same(call)
+    return [broadcast_shapes(*map(call.shape, range(len(call.inputs))))]
+
+
+def matmul(call: Call) -> list[Dims]:
+    return [matmul_shape(call.shape(0), call.shape(1))]
+
+
+def matmul_shape(left: list[Dim], right: list[Dim]) -> list[Dim]:
+    columns = right[-1:] if len(right) > 1 else []
+    return [*broadcast_shapes(left[:-2], right[:-2]), *left[-2:-1], *columns]
+
+
+def _einsum(call: Call) -> list[Dims]:
+    operands, arrow, result = call.get("equation").replace(" ", "").partition("->")
+    sizes: dict[str, list[list[Dim]]] = {}
+    for index, term in enumerate(operands.replace("...", ".").split(",")):
+        dims = call.shape(index)
+        spread = len(dims) - len(term) + 1
+        for label in term:
+            width = spread if label == "." else 1
+            sizes.setdefault(label, []).append(dims[:width])
+            dims = dims[width:]
+    implied = sorted(label for label, uses in sizes.items() if label == "." or len(uses) == 1)
+    labels = result.replace("...", ".") if arrow else implied
+    return [[dim for label in labels for dim in broadcast_shapes(*sizes.get(label, []))]]
+
+
+def _reshape(call: Call) -> list[Dims]:
+    target = [_target_dim(call, *entry) for entry in enumerate(_required(call, 1, "shape"))]
+    if -1 in target:
+        others = [dim for dim in target if dim != -1]
+        rest = None if None in others else _remainder(call.input(0).shape, others)
+        target[target.index(-1)] = rest
+    return [target]
+
+
+def _target_dim(call: Call, axis: int, wanted: Dim | None) -> Any:
+    """A 0 copies the input's dim, and so does a formula at the sizes where it comes to 0."""
+    if wanted is None or wanted == -1:
+        return wanted
+    if not call.is_size(wanted):
+        return None
+    shape = call.input(0).shape
+    if call.get("allowzero") or (shape is not None and axis >= len(shape)):
+        return wanted
+    return unless_zero(wanted, unknown() if shape is None else shape[axis])
+
+
+def _remainder(shape: tuple[Dim, ...] | None, others: list[Dim]) -> Dim | None:
+    if shape is None or 0 in others:
+        return None
+    dims, divisors = list(shape), []
+    for dim in others:  # cancelling first spares dividing one sum by another
+        if dim in dims:
+            dims.remove(dim)
+        else:
+            divisors.append(dim)
+    return product(dims) // product(divisors)
+
+
+def _flatten(call: Call) -> list[Dims]:
+    shape, axis = call.shape(), call.get("axis", 1)
+    return [[product(shape[:axis]), product(shape[axis:])]]
+
+
+def _squeeze(call: Call) -> list[Dims]:
+    shape = call.shape()
+    if axes := call.numbers(1, "axes"):
+        dropped = {range(len(shape))[axis] for axis in axes}
+        return [[dim for axis, dim in enumerate(shape) if axis not in dropped]]
+    if any(is_equal(dim, 1) is None for dim in shape):
+        raise UndecidedError("its rank depends on which symbolic dims are 1")
+    return [[dim for dim in shape if dim != 1]]
+
+
+def concat(call: Call) -> list[Dims]:
+    shapes = [call.shape(index) for index in range(len(call.inputs))]
+    columns = list(zip(*shapes, strict=True))
+    shape = [min(column, key=lambda dim: not isinstance(dim, int)) for column in columns]
+    shape[call.axis(1)] = sum(columns[call.axis(1)])
+    return [shape]
+
+
+def _split(call: Call) -> list[Dims]:
+    shape, axis, count = call.shape(), call.axis(0), call.output_count
+    if not (sizes := call.argument(1, "split")):
+        # Without num_outputs the parts must be equal.
+        part = ceil_divide(shape[axis], count) if call.get("num_outputs") else shape[axis] // count
+        last = shape[axis] - part * (count - 1) if call.get("num_outputs") else part
+        sizes = [*[part] * (count - 1), last]
+    return [[*shape[:axis], size, *shape[axis + 1 :]] for size in sizes]
+
+
+def _expand(call: Call) -> list[Dims]:
+    target = [unknown() if dim is None else dim for dim in _required(call, 1)]
+    return [broadcast_shapes(call.shape(), target)]
+
+
+def _tile(call: Call) -> list[Dims]:
+    pairs = zip(call.shape(), _required(call, 1), strict=True)
+    return [[None if times is None else dim * times for dim, times in pairs]]
+
+
+def _pad(call: Call) -> list[Dims]:
+    shape: list[Any] = call.shape()
+    pads, axes = _required(call, 1, "pads"), call.numbers(3) or range(len(shape))
+    for axis, before, after in zip(axes, pads[: len(axes)], pads[len(axes) :], strict=True):
+        shape[axis] = None if before is None or after is None else shape[axis] + before + after
+    return [shape]
+
+
+def _range(call: Call) -> list[Dims]:
+    start, limit, step = (call.items(index).item() for index in range(3))
+    if not isinstance(step, int) or start is None or limit is None:
+        raise UndecidedError("its bounds are not known")
+    span = limit - start if step > 0 else start - limit
+    return [[ceil_divide(span if call.is_size(span) else maximum(span, 0), abs(step))]]
+
+
+def _top_k(call: Call) -> list[Dims]:
+    shape: list[Any] = call.shape()
+    (shape[call.axis(-1)],) = _required(call, 1, "k")
+    return [shape, shape]
+
+
+def _one_hot(call: Call) -> list[Dims]:
+    shape, (depth,) = call.shape(), _required(call, 1)
+    axis = call.axis(-1, len(shape) + 1)
+    return [[*shape[:axis], int(depth) if isinstance(depth, float) else depth, *shape[axis:]]]
+
+
+def _depth_to_space(call: Call) -> list[Dims]:
+    (batch, channels, height, width), block = call.shape(), call.get("blocksize")
+    return [[batch, channels // block**2, height * block, width * block]]
+
+
+def _space_to_depth(call: Call) -> list[Dims]:
+    (batch, channels, height, width), block = call.shape(), call.get("blocksize")
+    return [[batch, channels * block**2, height // block, width // block]]
+
+
+def _required(call: Call, index: int, attribute: str = "") -> list[Any]:
+    if (items := call.argument(index, attribute)) is None:
+        raise UndecidedError(f"it lacks input {index}")
+    return items
+
+
+_ELEMENTWISE = """Add Sub Mul Div Mod Pow And Or Xor BitShift BitwiseAnd BitwiseOr BitwiseXor Equal
+    Less LessOrEqual Greater GreaterOrEqual Max Min Mean Sum Where StringConcat"""
+
+RULES: dict[str, ShapeRule] = {
+    **dict.fromkeys(_ELEMENTWISE.split(), elementwise),
+    "Concat": concat,
+    "ConstantOfShape": lambda call: [_required(call, 0)],
+    "DepthToSpace": _depth_to_space,
+    "Einsum": _einsum,
+    "Expand": _expand,
+    "Flatten": _flatten,
+    "MatMul": matmul,
+    "MatMulInteger": matmul,
+    "OneHot": _one_hot,
+    "Pad": _pad,
+    "QLinearMatMul": lambda call: matmul(call.select(0, 3)),
+    "Range": _range,
+    "Reshape": _reshape,
+    "SpaceToDepth": _space_to_depth,
+    "Split": _split,
+    "Squeeze": _squeeze,
+    "Tile": _tile,
+    "TopK": _top_k,
+}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterator
+from itertools import chain
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -15,12 +16,13 @@ from ortkit.cli.supervisor import supervise
 
 if TYPE_CHECKING:
     from ortkit.inspection.contract import Contract, DimFacts, InputFacts, OutputFacts
+    from ortkit.shapes import Stop
 
 Model = Annotated[
     str, typer.Argument(metavar="MODEL", help="A file, a folder or hf://org/repo/path.")
 ]
 
-_MOST_STOPS_SHOWN = 3
+_MOST_STOPS_SHOWN = 5
 
 
 def inspect(model: Model, dims: flags.Dims = None, as_json: flags.Json = False) -> int:
@@ -54,9 +56,9 @@ def _print_contract(contract: Contract) -> None:
     if weights := contract.parameters:
         page.field("Parameters", [f"{weights.count:,} ({format_bytes(weights.bytes)})"])
     page.gap()
-    page.field("Inputs", map(_input, contract.inputs))
+    page.field("Inputs", chain.from_iterable(map(_input, contract.inputs)))
     page.field("Dims", map(_dim, contract.dims))
-    page.field("Outputs", map(_output, contract.outputs))
+    page.field("Outputs", chain.from_iterable(map(_output, contract.outputs)))
     page.field("Stops at", _stops(contract), "bold yellow")
     page.gap()
     if counts := contract.operators:
@@ -78,8 +80,10 @@ def _format(contract: Contract) -> str:
     return f"IR version {model.ir_version}; opsets {opsets}{made_by}"
 
 
-def _input(facts: InputFacts) -> str:
-    return f"{facts.name}: {facts.type}" + (f"; {facts.demand}" if facts.demand else "")
+def _input(facts: InputFacts) -> Iterator[str]:
+    yield f"{facts.name}: {facts.type}"
+    if facts.demand:
+        yield f"  {facts.demand}"
 
 
 def _dim(dim: DimFacts) -> str:
@@ -89,19 +93,23 @@ def _dim(dim: DimFacts) -> str:
     return f"{name}: {dim.meaning}{limit}{fits}"
 
 
-def _output(facts: OutputFacts) -> str:
-    notes = [f"{facts.name}: {facts.type}"]
+def _output(facts: OutputFacts) -> Iterator[str]:
+    yield f"{facts.name}: {facts.type}"
     is_open = facts.shape is None or None in facts.shape
     if is_open and facts.declared_shape not in (None, facts.shape):
-        notes.append(f"declared as {format_shape(facts.declared_shape)}")
+        yield f"  declared as {format_shape(facts.declared_shape)}"
     if facts.shape_depends_on_values:
-        notes.append("its shape depends on values")
+        yield "  its shape depends on values, not only on the input shapes"
     if facts.random:
-        notes.append("random from run to run")
-    return "; ".join(notes)
+        yield "  random: it differs from run to run"
 
 
 def _stops(contract: Contract) -> Iterator[str]:
-    yield from map(str, contract.stops[:_MOST_STOPS_SHOWN])
-    if (more := len(contract.stops) - _MOST_STOPS_SHOWN) > 0:
+    """One of each sort, as a model of many layers stops in the same way in each."""
+    first_of_sort: dict[tuple[str, str], Stop] = {}
+    for stop in contract.stops:
+        first_of_sort.setdefault((stop.op_type, stop.reason), stop)
+    shown = list(first_of_sort.values())[:_MOST_STOPS_SHOWN]
+    yield from map(str, shown)
+    if more := len(contract.stops) - len(shown):
         yield f"and {more} more, which --json lists"

@@ -17,7 +17,6 @@ from ortkit.memory.spec import TensorSpec
 from ortkit.model.demands import ValueUse, find_max_length
 from ortkit.model.graph import Graph
 
-_POSITIONED = (Kind.TOKENS, Kind.PAST, Kind.TOTAL, Kind.FRAMES)
 _DEMANDS = {
     ValueUse.MASK: "a mask of 0s and 1s",
     ValueUse.LAST_POSITION: "each row's last position",
@@ -66,16 +65,25 @@ class Inputs:
             )
 
     def dims(self) -> list[DimFacts]:
+        positioned = self._positioned_dim()
         return [
             DimFacts(
                 name=dim.name,
                 meaning=_meaning(dim),
                 size=self.sizes.get(dim.name),
-                max=self._signature.max_length if dim.kind in _POSITIONED else None,
+                max=self._signature.max_length if dim == positioned else None,
                 fits=dim.demanded,
             )
             for dim in self._signature.dims.values()
         ]
+
+    def _positioned_dim(self) -> Dim | None:
+        """The dim that the table of positions bounds, unless that could be one of several."""
+        lengths = set(self._signature.of_kind(Kind.TOKENS, Kind.FRAMES))
+        if len(lengths) > 1:
+            of_ids = (each.dims for each in self._signature.inputs if each.role is Role.IDS)
+            lengths &= {dim for dims in of_ids for dim in dims}
+        return lengths.pop() if len(lengths) == 1 else None
 
     def _size(self, name: str, text: str) -> int:
         where = f"--dim {printable(name)}"

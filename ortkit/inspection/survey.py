@@ -16,9 +16,11 @@ from ortkit.inspection import census
 from ortkit.inspection.contract import Contract, DimFacts, Dims, ModelFacts, OutputFacts
 from ortkit.inspection.inputs import Inputs
 from ortkit.memory.spec import TensorSpec
+from ortkit.model import flow
 from ortkit.model.graph import Graph, read_graph
 from ortkit.model.source import ModelSource
 from ortkit.shapes import Edge, Shapes
+from ortkit.shapes.graph import ShapeGraph
 from ortkit.shapes.protos import declared_edge, fixed_size
 
 _LARGEST_MODEL_LOADED = 256 * 2**20  # beyond this, seeing whether it loads would take too long
@@ -32,11 +34,12 @@ def inspect_model(engine: Engine, source: ModelSource, dim_flags: Sequence[str] 
     top = graph.model.graph
     inputs = Inputs(dict(_input_specs(graph)), graph, dim_flags)
     problems = list(_out_of_range(inputs.dims()))
+    inference = ShapeGraph(source, engine._operators.with_plugins())
     try:
-        shapes = engine.infer_shapes(source, inputs.shapes())
+        shapes = inference.infer(inputs.shapes())
     except ShapeError as error:
-        shapes = Shapes({}, (), (), (), frozenset())
         problems.append(str(error))
+        shapes = inference.infer(inputs.shapes(), strict=False)
     random = census.random_values(graph, shapes.value_dependent)
     parameters = census.count_parameters(top)
     load_error = _load_error(engine, source) if parameters.bytes <= _LARGEST_MODEL_LOADED else None
@@ -84,11 +87,13 @@ def _from_session(engine: Engine, source: ModelSource, dim_flags: Sequence[str])
 
 
 def _model_facts(source: ModelSource, model: onnx.ModelProto) -> ModelFacts:
+    used = {node.domain or "ai.onnx" for node in flow.all_nodes(model.graph.node)}
+    opsets = {entry.domain or "ai.onnx": entry.version for entry in model.opset_import}
     return ModelFacts(
         path=source.label,
         producer=f"{model.producer_name} {model.producer_version}".strip(),
         ir_version=model.ir_version,
-        opsets={entry.domain or "ai.onnx": entry.version for entry in model.opset_import},
+        opsets={name: opsets[name] for name in opsets if name in used or name == "ai.onnx"},
     )
 
 
@@ -107,10 +112,9 @@ def _input_specs(graph: Graph) -> Iterator[tuple[str, TensorSpec]]:
 
 
 def _output(value: onnx.ValueInfoProto, shapes: Shapes, random: Collection[str]) -> OutputFacts:
-    edge, declared = shapes.get(value.name), declared_edge(value.type)
-    if edge is None or edge.dtype is None:
-        shape = edge.shape if edge else None
-        edge = replace(declared, shape=shape)
+    edge = shapes[value.name]
+    if edge.dtype is None:
+        edge = replace(declared_edge(value.type), shape=edge.shape)
     return OutputFacts(
         name=value.name,
         type=str(edge),

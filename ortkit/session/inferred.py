@@ -90,8 +90,11 @@ class InferredShapes:
         shapes = infer(source, self._operators(), inputs=dict(question))
         self._unknowable |= shapes.value_dependent.intersection(shapes.outputs)
         found = {name: shapes[name].shape for name in shapes.outputs}
-        return {
+        known = {
             name: tuple(dim for dim in dims if dim is not None)
             for name, dims in found.items()
             if dims is not None and all(dim is not None for dim in dims)
         }
+        if all(isinstance(dim, int) for _, dims in question for dim in dims):
+            self._unknowable |= found.keys() - known.keys()  # other sizes would fare no better
+        return known

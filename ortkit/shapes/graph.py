@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import io
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
@@ -16,6 +15,7 @@ from ortkit._text import printable
 from ortkit.errors import ModelError
 from ortkit.model.skim import MOST_VALUES_KEPT, skim_model
 from ortkit.model.source import ModelSource
+from ortkit.model.wire import MalformedError
 from ortkit.shapes.formula import is_known
 from ortkit.shapes.functions import opsets_of
 from ortkit.shapes.inputs import InputShapes, input_values
@@ -91,9 +91,8 @@ def _read(source: ModelSource) -> onnx.ModelProto:
     if source.is_ort_format:
         raise ModelError(f"{label} is in ORT format. Infer shapes from the original .onnx file.")
     try:
-        with source.path.open("rb") if source.path else io.BytesIO(source.data or b"") as file:
-            model = skim_model(file)
-    except (DecodeError, RecursionError) as error:
+        model = skim_model(source)
+    except (DecodeError, MalformedError, RecursionError) as error:
         raise ModelError(
             f"{label} cannot be read: it is damaged, is not an ONNX model, or nests its bodies "
             "deeper than protobuf allows, which is about 30 levels."

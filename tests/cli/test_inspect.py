@@ -50,6 +50,13 @@ def test_the_contract(inspect):
     assert report["operators"] == {"Add": 1, "Flatten": 1, "Gather": 1, "Shape": 1, "Slice": 1}
 
 
+def test_a_limit_is_not_put_on_a_length_that_it_may_not_concern(inspect):
+    proto = embedder()
+    proto.graph.input.append(tensor("encoder_states", ["batch", "encoder_tokens", 8]))
+    dims = inspect(proto, "--json").json["dims"]
+    assert [dim["max"] for dim in dims] == [None, 32, None]
+
+
 def test_the_printed_command_runs(cli, inspect):
     ran = inspect(embedder(), "--dim", "tokens=5")
     *lines, last = ran.out.splitlines()
@@ -108,6 +115,14 @@ def test_a_plugins_operators_count(inspect, tmp_path, monkeypatch):
     )
     report = inspect(operators.sandwich(), "--json").json
     assert (report["outputs"][0]["shape"], report["load_error"]) == (["n", 12], None)
+
+
+def test_shapes_that_contradict_each_other_fail_the_check(inspect):
+    inputs = [tensor("a", ["n"]), tensor("b", [3])]
+    proto = graphs.model([node("Add", ["a", "b"], ["y"], name="sum")], inputs, [tensor("y", None)])
+    ran = inspect(proto, "--dim", "n=2", "--json")
+    assert (ran.status, ran.json["bench_command"]) == (1, None)
+    assert "'sum'" in ran.json["problems"][0]
 
 
 def test_names_are_plain_text(inspect):

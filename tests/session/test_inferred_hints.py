@@ -75,6 +75,13 @@ def test_without_a_formula_the_cost_is_bounded(allocations, inferences):
     assert len(session._model.inferred._predictions) <= 256
 
 
+def test_inference_that_gives_nothing_is_not_tried_again(inferences):
+    pad = with_rule(lambda ctx: None).scratchpad()
+    for count in range(5):
+        pad.run(rows(count))
+    assert len(inferences) == 2  # with symbols, and with sizes
+
+
 @pytest.mark.parametrize("route", [routes.bind, routes.scratchpad])
 @pytest.mark.parametrize(
     "infer",

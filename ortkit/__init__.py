@@ -1,5 +1,7 @@
 """Run ONNX models safely, and the same way on every device."""
 
+from typing import TYPE_CHECKING
+
 from ortkit.device import Device, Tensor
 from ortkit.engine import Engine
 from ortkit.errors import (
@@ -17,7 +19,9 @@ from ortkit.memory.spec import TensorSpec
 from ortkit.options import Options
 from ortkit.serving import Cascade, Pool, Ranking
 from ortkit.session import Binding, Scratchpad, Session
-from ortkit.shapes import Operator, ShapeContext
+
+if TYPE_CHECKING:
+    from ortkit.shapes import Operator, ShapeContext
 
 __version__ = "0.1.0"
 
@@ -45,3 +49,13 @@ __all__ = [
     "TensorError",
     "TensorSpec",
 ]
+
+if not TYPE_CHECKING:  # a type checker would take this to mean that any name exists
+
+    def __getattr__(name: str) -> object:
+        """Only a program that defines operators pays for importing these."""
+        if name not in ("Operator", "ShapeContext"):
+            raise AttributeError(f"module 'ortkit' has no attribute {name!r}")
+        from ortkit import shapes
+
+        return getattr(shapes, name)

@@ -6,7 +6,7 @@ import threading
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from ortkit._closing import Closeable
 from ortkit._machine import usable_cores
@@ -20,7 +20,9 @@ from ortkit.plugin.extensions import Extensions
 from ortkit.plugin.operators import OperatorCatalog
 from ortkit.serving import Pool
 from ortkit.session import Session, custom, loading
-from ortkit.shapes import Operator, Shapes
+
+if TYPE_CHECKING:
+    from ortkit.shapes import Operator, Shapes
 
 _Child = TypeVar("_Child", bound=Closeable)
 
@@ -43,7 +45,7 @@ class Engine(Closeable):
             )
         self._registry = Registry(providers or {})
         self._extensions = Extensions(self._registry)
-        self._operators = OperatorCatalog(operators or (), self._extensions)
+        self._operators = OperatorCatalog(operators, self._extensions)
         self._selector = DeviceSelector(self._registry)
         self._children: weakref.WeakSet[Closeable] = weakref.WeakSet()
         self._lock = threading.RLock()

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import threading
-from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from ortkit.errors import OrtkitError, ProviderError
 from ortkit.plugin.discovery import PluginGroup, Registry
@@ -15,8 +14,7 @@ ENTRY_POINT_GROUP = "ortkit.extensions"
 _Item = TypeVar("_Item")
 
 
-@dataclass(frozen=True)
-class Contributions(Generic[_Item]):
+class Contributions(NamedTuple, Generic[_Item]):
     """Every plugin's answer to one hook."""
 
     items: list[tuple[str, _Item]]

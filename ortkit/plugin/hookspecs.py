@@ -7,7 +7,7 @@ value may return None to get the default behaviour instead.
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pluggy
 
@@ -16,7 +16,9 @@ from ortkit.memory.dtypes import Array
 from ortkit.memory.spec import MemoryInfo, TensorSpec
 from ortkit.options import Options
 from ortkit.plugin.records import DeviceInfo, ProviderInfo, SessionConfig, Unavailable
-from ortkit.shapes import Operator
+
+if TYPE_CHECKING:
+    from ortkit.shapes import Operator
 
 PROJECT = "ortkit"
 hookimpl = pluggy.HookimplMarker(PROJECT)

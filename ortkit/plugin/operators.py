@@ -1,22 +1,34 @@
-"""The custom operators of one engine: those that it was given, and those of its plugins."""
+"""The custom operators of one engine: those that it was given, and those of its plugins.
+
+The shapes package is imported late, so that an engine that needs no operator never pays for it.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 from ortkit.errors import OptionsError
 from ortkit.plugin.extensions import Extensions
-from ortkit.shapes import Operator, Operators
-from ortkit.shapes.operators import plain_domain
+
+if TYPE_CHECKING:
+    from ortkit.shapes import Operator, Operators
 
 
 class OperatorCatalog:
-    def __init__(self, given: Iterable[Operator], extensions: Extensions) -> None:
-        if not isinstance(given, Iterable):
+    def __init__(self, given: Iterable[Operator] | None, extensions: Extensions) -> None:
+        if not isinstance(given, Iterable | None):
             raise OptionsError(f"operators is a list of ortkit.Operators, not {given!r:.60}.")
-        self.given = Operators(given)
+        self.given = tuple(given or ())
         self._extensions = extensions
+        if self.given:
+            self.without_plugins()  # refuses a bad one now
+
+    def without_plugins(self) -> Operators:
+        from ortkit.shapes import Operators
+
+        return Operators(self.given)
 
     def with_plugins(self) -> Operators:
         """Every operator. This imports the plugins, over which those that were given win."""
@@ -28,6 +40,8 @@ class OperatorCatalog:
 
     @cached_property
     def _merged(self) -> tuple[Operators, list[str]]:
+        from ortkit.shapes import Operator, Operators
+
         found = self._extensions.collect("ortkit_operators", Operator)
         plugged, reasons = Operators(), list(found.set_aside.values())
         taken = {_identity(operator) for operator in self.given}
@@ -42,4 +56,4 @@ class OperatorCatalog:
 
 
 def _identity(operator: Operator) -> tuple[str, str]:
-    return plain_domain(operator.domain), operator.op_type
+    return operator.domain or "ai.onnx", operator.op_type

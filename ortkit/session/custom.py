@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
 from ortkit.device import Device
 from ortkit.errors import ModelError, ProviderError
 from ortkit.model.outline import outline_if_any
@@ -12,7 +15,9 @@ from ortkit.plugin.records import SessionConfig
 from ortkit.session import loading
 from ortkit.session.inferred import InferredShapes
 from ortkit.session.loaded import LoadedModel
-from ortkit.shapes import Operators
+
+if TYPE_CHECKING:
+    from ortkit.shapes import Operator
 
 
 def load(
@@ -44,12 +49,12 @@ def load(
         if model := with_kernels():
             return model
         raise type(error)("\n".join([str(error), *catalog.set_aside()])) from error.__cause__
-    operators = catalog.with_plugins if options.op_libraries else lambda: catalog.given
+    operators = catalog.with_plugins if options.op_libraries else catalog.without_plugins
     model.inferred = InferredShapes(source, model.signature, operators)
     return model
 
 
-def _may_use_kernels(source: ModelSource, operators: Operators) -> bool:
+def _may_use_kernels(source: ModelSource, operators: Iterable[Operator]) -> bool:
     """Whether the model could hold a node that has a kernel. Most are ruled out without onnx."""
     domains = {operator.domain or "ai.onnx" for operator in operators if operator.kernel}
     outline = outline_if_any(source) if domains else None

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from typing import TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
 from ortkit.errors import OrtkitError
 from ortkit.memory.spec import Shape, TensorSpec
 from ortkit.model.source import ModelSource
 from ortkit.session.signature import Signature
-from ortkit.shapes import Operators
-from ortkit.shapes.formula import Dim
+
+if TYPE_CHECKING:
+    from ortkit.shapes import Operators
+    from ortkit.shapes.formula import Dim
 
 InputShapes: TypeAlias = tuple[tuple[str, Shape], ...]
 _Question: TypeAlias = tuple[tuple[str, tuple[int | str, ...]], ...]

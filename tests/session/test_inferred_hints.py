@@ -106,10 +106,13 @@ def test_a_model_file_that_is_gone_fails_no_run(engine, tmp_path):
 def test_a_session_that_needs_no_inference_imports_none(tmp_path):
     path = graphs.save(graphs.double(), tmp_path / "model.onnx")
     code = f"""
-        unused = ortkit.Operator("com.example", "Unused", print, kernel=print)
-        session = ortkit.Engine(operators=[unused]).session({str(path)!r})
-        for route in routes.ALL:
-            route(session, {{"x": np.ones((2, 4), np.float32)}})
+        def use(engine):
+            for route in routes.ALL:
+                route(engine.session({str(path)!r}), {{"x": np.ones((2, 4), np.float32)}})
+
+        use(ortkit.Engine())
+        assert "ortkit.shapes" not in sys.modules
+        use(ortkit.Engine(operators=[ortkit.Operator("other", "Unused", print, kernel=print)]))
         assert not {{"onnx", "ortkit.shapes.graph", "ortkit.session.kernels"}} & sys.modules.keys()
     """
     run_isolated(code, "import sys, numpy as np, ortkit, routes\n")

@@ -95,13 +95,14 @@ def _model_facts(source: ModelSource, model: onnx.ModelProto) -> ModelFacts:
 def _input_specs(graph: Graph) -> Iterator[tuple[str, TensorSpec]]:
     """Without their shapes, which `Inputs` reads from the graph."""
     for name, declared in graph.inputs.items():
-        edge = declared_edge(declared)
-        if edge.kind is None or edge.dtype is None:
+        outer = declared_edge(declared)
+        edge, optional = outer.inner or outer, outer.inner is not None
+        if edge.kind is None or edge.kind == "optional" or edge.dtype is None:
             raise ModelError(f"Input {name!r} has no type that ortkit can pass. Export it again.")
         yield (
             name,
             TensorSpec(
-                None, edge.dtype, kind=edge.kind, optional=edge.optional, key_dtype=edge.key_dtype
+                None, edge.dtype, kind=edge.kind, optional=optional, key_dtype=edge.key_dtype
             ),
         )
 

@@ -6,7 +6,6 @@ import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
 
-from ortkit._text import format_shape
 from ortkit.shapes.formula import (
     Atom,
     Bounds,
@@ -69,9 +68,9 @@ def unless_zero(size: Dim, fallback: Dim) -> Dim:
 def broadcast(*dims: Dim) -> Dim:
     """The size to which `dims` broadcast, in any run in which they do."""
     sizes = [dim for dim in _flatten("broadcast", dims) if dim != 1]
-    numbers = [size for size in sizes if isinstance(size, int)]
+    numbers: list[Dim] = [size for size in sizes if isinstance(size, int)]
     if len(numbers) > 1:
-        raise UndecidedError(f"the sizes {format_shape(numbers)} do not broadcast")
+        raise UndecidedError(f"the sizes {numbers} do not broadcast")
     kept = numbers or _without_redundant(sizes, _is_one_only_with) or [1]
     # Not max alone: 0 with 1 gives 0.
     return _combine("broadcast", "(max({0})*min(1, {0}))", kept, (0, math.inf), broadcast)

@@ -123,7 +123,7 @@ class ShapeContext:
         edge = self._input(method, index)
         if edge.kind not in ("tensor", None):
             raise self._misuse(
-                f"input {index} is a {edge.kind}, and only a tensor has a shape. "
+                f"input {index} is of the kind {edge.kind!r}, and only a tensor has a shape. "
                 f"Check input_edge({index}).kind first."
             )
         if edge.shape is None:

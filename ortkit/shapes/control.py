@@ -50,7 +50,8 @@ def _loop(call: Call, bodies: Bodies) -> list[Value]:
         _stacked(item if runs else _even_if_never_run(item, declared.type), 0, steps)
         for item, declared in gathered
     ]
-    return [*final, *stacks]
+    stops_by_values = results[0].is_fed
+    return [replace(each, varies=each.varies or stops_by_values) for each in (*final, *stacks)]
 
 
 def _scan(call: Call, bodies: Bodies) -> list[Value]:

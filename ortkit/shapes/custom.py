@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 
 import onnx
 
@@ -63,11 +62,11 @@ class OperatorNode:
             outputs = self.infer(inputs, arrays)
         except UndecidedError as error:
             raise ShapeError(f"{self.label}: its outputs cannot be sized, as {error}.") from error
-        return [edge and self._concrete(index, edge) for index, edge in enumerate(outputs)]
+        return [self._concrete(index, edge) if edge else None for index, edge in enumerate(outputs)]
 
     def _output(self, exchange: Exchange, index: int) -> Edge:
         declared = self._declared[index]
-        if index not in exchange.shapes and declared.kind in ("sequence", "map"):
+        if index not in exchange.shapes and declared.kind not in ("tensor", None):
             return declared
         first = exchange.inputs[0] if exchange.inputs else None
         choices = (exchange.dtypes.get(index), declared.dtype, first.dtype if first else None)
@@ -77,7 +76,7 @@ class OperatorNode:
                 f"{self.label}: its shape function makes output {index} {edge}, but the model "
                 f"declares {self._output_names[index]!r} as {declared}. Correct one of them."
             )
-        return replace(edge, optional=True) if declared.optional else edge
+        return edge
 
     def _concrete(self, index: int, edge: Edge) -> tuple[tuple[int, ...], DType]:
         shape = tuple(dim for dim in edge.shape or () if isinstance(dim, int))

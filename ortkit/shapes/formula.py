@@ -100,12 +100,6 @@ class Formula:
     def __index__(self) -> int:
         raise UndecidedError(f"{self} is symbolic, and a number is needed")
 
-    def __bool__(self) -> bool:
-        low, high = bounds(self)
-        if low <= 0 <= high:
-            raise UndecidedError(f"{self} may or may not be 0")
-        return True
-
     def __add__(self, other: Dim) -> Dim:
         return self._apply(_add, self, other)
 

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping
 
 import onnx
 
+from ortkit.model.flow import bodies
 from ortkit.shapes.operators import plain_domain
-from ortkit.shapes.protos import bodies
 
 
 def opsets_of(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import io
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,19 +14,20 @@ from google.protobuf.message import DecodeError  # type: ignore[import-untyped, 
 
 from ortkit._text import printable
 from ortkit.errors import ModelError
+from ortkit.model.flow import all_nodes, bodies
 from ortkit.model.skim import MOST_VALUES_KEPT, skim_model
 from ortkit.model.source import ModelSource
 from ortkit.shapes.formula import is_known
 from ortkit.shapes.functions import opsets_of
 from ortkit.shapes.inputs import InputShapes, input_values
 from ortkit.shapes.operators import Operators, plain_domain
-from ortkit.shapes.protos import bodies
 from ortkit.shapes.results import Edge, Shapes
 from ortkit.shapes.value import Value
 from ortkit.shapes.walk import Pass, Scope
 
 _OVERRIDABLE_SINCE = 4  # the IR version from which an initializer listed as an input can be fed
-_VISITS_PER_NODE = 500
+_VISITS_PER_NODE = 500  # functions are visited at each call, and loops until their shapes settle
+_SPARE_VISITS = 10_000
 
 
 class ShapeGraph:
@@ -44,8 +45,8 @@ class ShapeGraph:
             for each in model.graph.input
             if model.ir_version >= _OVERRIDABLE_SINCE or each.name not in self._defaults
         }
-        nodes = [node for top in (model.graph, *model.functions) for node in _nodes(top.node)]
-        self._most_visits = _VISITS_PER_NODE * len(nodes)
+        nodes = [node for top in (model.graph, *model.functions) for node in all_nodes(top.node)]
+        self._most_visits = _VISITS_PER_NODE * len(nodes) + _SPARE_VISITS
         if source.path:
             _load_small_tensors(model.graph, nodes, source.path.parent)
 
@@ -61,7 +62,8 @@ class ShapeGraph:
         start = input_values(
             self._inputs, {} if inputs is None else inputs, {} if dims is None else dims
         )
-        shared = Pass(self._operators, self._functions, strict, self._most_visits)
+        without_rank = frozenset(name for name, value in start.items() if value.lacks_rank)
+        shared = Pass(self._operators, self._functions, strict, self._most_visits, without_rank)
         scope = Scope(shared, opsets_of(self._model.opset_import))
         scope.walk(graph, start)
         outputs = tuple(each.name for each in graph.output)
@@ -101,13 +103,6 @@ def _read(source: ModelSource) -> onnx.ModelProto:
     if not model.HasField("graph"):
         raise ModelError(f"{label} holds no graph, so it is not an ONNX model.")
     return model
-
-
-def _nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
-    for node in nodes:
-        yield node
-        for body in bodies(node):
-            yield from _nodes(body.node)
 
 
 def _load_small_tensors(graph: onnx.GraphProto, nodes: list[onnx.NodeProto], folder: Path) -> None:

@@ -32,6 +32,9 @@ class GuardedFormula(Formula):
     def __ge__(self, other: Dim) -> bool:
         return not self < other
 
+    def __bool__(self) -> bool:
+        return self != 0
+
     def __hash__(self) -> int:
         raise UndecidedError(f"{self} is symbolic, so it cannot be looked up")
 

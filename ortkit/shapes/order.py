@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 
 import onnx
 
-from ortkit.shapes.protos import bodies
+from ortkit.model.flow import reads
 
 
 def in_order(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
@@ -22,13 +22,4 @@ def in_order(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
         elif index not in reached:
             reached.add(index)
             pending.append((index, True))
-            pending += [(producers[n], False) for n in _reads(listed[index]) if n in producers]
-
-
-def _reads(node: onnx.NodeProto) -> Iterator[str]:
-    yield from node.input
-    for body in bodies(node):
-        own = {each.name for each in (*body.input, *body.initializer)}
-        own.update(name for inner in body.node for name in inner.output)
-        yield from (name for inner in body.node for name in _reads(inner) if name not in own)
-        yield from (each.name for each in body.output if each.name not in own)
+            pending += [(producers[n], False) for n in reads(listed[index]) if n in producers]

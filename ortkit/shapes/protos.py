@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from typing import Any
 
 import onnx
@@ -58,7 +57,8 @@ def declared_edge(declared: onnx.TypeProto) -> Edge:
             shape = tuple(map(fixed_size, tensor.shape.dim)) if tensor.HasField("shape") else None
             return Edge(shape, dtype_of(tensor.elem_type))
         case "optional_type":
-            return replace(declared_edge(declared.optional_type.elem_type), optional=True)
+            inner = declared_edge(declared.optional_type.elem_type)
+            return Edge(None, inner.dtype, kind="optional", key_dtype=inner.key_dtype, inner=inner)
         case "sequence_type":
             item = declared_edge(declared.sequence_type.elem_type)
             return Edge(None, item.dtype, kind="sequence", key_dtype=item.key_dtype)
@@ -78,10 +78,6 @@ def tensor_types(outer: onnx.TypeProto) -> Iterator[onnx.TypeProto.Tensor]:
             yield from tensor_types(getattr(outer, kind).elem_type)
         case "map_type":
             yield from tensor_types(outer.map_type.value_type)
-
-
-def bodies(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
-    return (each.g for each in node.attribute if each.HasField("g"))
 
 
 def fixed_size(dim: onnx.TensorShapeProto.Dimension) -> int | None:

@@ -15,18 +15,21 @@ from ortkit.shapes.formula import Dim
 class Edge:
     """What is known of one value in a graph. Whatever is not known is None.
 
-    Only a tensor has a shape. For a sequence or a map, `dtype` is that of its items, and
+    Only a tensor has a shape. For the other kinds, `dtype` is that of their items, and
     `key_dtype` is set for maps and for sequences of maps. Strings have dtype `object`.
     """
 
     shape: tuple[Dim | None, ...] | None = None
     dtype: DType | None = None
     _: KW_ONLY
-    kind: Literal["tensor", "sequence", "map"] | None = "tensor"
-    optional: bool = False
+    kind: Literal["tensor", "sequence", "map", "optional"] | None = "tensor"
     key_dtype: DType | None = None
+    inner: Edge | None = None
+    """What an optional holds when it is not empty."""
 
     def __str__(self) -> str:
+        if self.inner is not None:
+            return f"optional {self.inner}"
         text = _dtype_text(self.dtype)
         if self.key_dtype is not None:
             text = f"map from {_dtype_text(self.key_dtype)} to {text}"
@@ -36,7 +39,7 @@ class Edge:
             text += " " + format_shape(None if dim is None else str(dim) for dim in self.shape)
         elif self.kind == "tensor":
             text += " of unknown rank"
-        return f"optional {text}" if self.optional else text
+        return text
 
 
 @dataclass(frozen=True)

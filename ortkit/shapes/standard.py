@@ -7,7 +7,7 @@ node by node, it sees only what has been proved, and none of the shapes that a m
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import onnx
 
@@ -60,7 +60,8 @@ class OnnxInference:
             found = onnx.shape_inference.infer_node_outputs(schema, node, types, data, {}, imports)
         except _REFUSALS as error:
             raise UndecidedError(f"onnx rejects it: {' '.join(str(error).split())}") from None
-        return [self.value_of(found[name]) if name in found else Value() for name in node.output]
+        outputs = [self.value_of(found[name]) if name in found else Value() for name in node.output]
+        return [_without_false_zeros(output, given.values()) for output in outputs]
 
     def type_of(self, value: Value) -> onnx.TypeProto:
         if value.container is not None:
@@ -81,3 +82,13 @@ class OnnxInference:
         name = self._names.setdefault(dim, f"d{len(self._names)}")
         self._dims[name] = dim
         return name
+
+
+def _without_false_zeros(output: Value, inputs: Iterable[Value]) -> Value:
+    """A rule in onnx that forgets to check for a symbolic dim reads it as 0."""
+    if output.shape is None or 0 not in output.shape:
+        return output
+    dims = [dim for value in inputs for dim in value.shape or ()]
+    if 0 in dims or all(isinstance(dim, int) for dim in dims):
+        return output
+    return tensor(output.element, (None if dim == 0 else dim for dim in output.shape))

@@ -39,6 +39,10 @@ class Value:
         return bool(self.element) or self.container is not None
 
     @property
+    def lacks_rank(self) -> bool:
+        return self.shape is None and self.container is None
+
+    @property
     def is_exact(self) -> bool:
         """Whether it is a tensor whose shape follows from the named dims."""
         return self.shape is not None and all(map(is_known, self.shape))

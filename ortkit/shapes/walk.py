@@ -39,6 +39,7 @@ class Pass:
     functions: Mapping[tuple[str, str, str], onnx.FunctionProto]
     strict: bool
     visits_left: int
+    inputs_without_rank: frozenset[str]
     onnx: OnnxInference = field(default_factory=OnnxInference)
     stops: dict[tuple[str, str], Stop] = field(default_factory=dict)
     inner_values: dict[str, Value] = field(default_factory=dict)
@@ -143,7 +144,7 @@ class Scope:
             return [rules.apply(lambda _: _constant(node), call)]
         if schema and schema.has_type_and_shape_inference_function:
             outputs = self.shared.onnx.outputs(schema, node, inputs, self.opsets)
-            return outputs if domain else rules.refine(op_type, call, outputs)
+            return rules.refine(op_type, call, outputs)
         if (extra := rules.extra_outputs(domain, op_type, call)) is None:
             raise UndecidedError("it has no shape function; give it one with an ortkit.Operator")
         return extra
@@ -154,7 +155,8 @@ class Scope:
         edges = [value.edge() if value else None for value in inputs]
         constants = [value.constant if value else None for value in inputs]
         outputs = OperatorNode(operator, node, self.declared).infer(edges, constants)
-        return [_from_edge(edge) for edge in outputs]
+        is_fed = dependence.is_fed(node.op_type, inputs)
+        return [_from_edge(edge, is_fed) for edge in outputs]
 
     def _call_function(
         self, function: onnx.FunctionProto, node: onnx.NodeProto, inputs: list[Value | None]
@@ -186,11 +188,12 @@ class Scope:
             if not value.is_typed:
                 declared = typed(self.declared.get(name))
                 value = replace(value, element=declared.element, container=declared.container)
-            flags = {
-                "is_fed": (is_fed or value.is_fed) and value.constant is None,
-                "varies": (varies or value.varies) and not value.is_exact,
-            }
-            self._set(name, replace(value, **flags))
+            value = replace(
+                value,
+                is_fed=(is_fed or value.is_fed) and value.constant is None,
+                varies=(varies or value.varies) and not value.is_exact,
+            )
+            self._set(name, value)
         if is_open and (why := self._why_open(node, given, reason, by_values)):
             stop = Stop(node_name(node), qualified_name(node.domain, node.op_type), why)
             self.shared.stops.setdefault((stop.node, stop.op_type), stop)
@@ -199,7 +202,9 @@ class Scope:
         self, node: onnx.NodeProto, given: list[Value], reason: str | None, by_values: bool
     ) -> str | None:
         """Why an output is unknown, or None if that is reported elsewhere."""
-        if any(value.shape is None and value.container is None for value in given):
+        if names := self.shared.inputs_without_rank.intersection(node.input):
+            return f"the model does not declare the rank of {min(names)!r}; give its shape"
+        if any(value.lacks_rank for value in given):
             return None
         if reason:
             return reason
@@ -213,7 +218,7 @@ class Scope:
 def _is_open(output: Value, inputs: Sequence[Value]) -> bool:
     """Whether a tensor has an unknown that its node did not get from its inputs."""
     if output.shape is None:
-        return output.container is None
+        return output.lacks_rank
     unknown = [dim for dim in output.shape if not is_known(dim)]
     if not unknown:
         return False
@@ -222,10 +227,12 @@ def _is_open(output: Value, inputs: Sequence[Value]) -> bool:
     return any(not unknowns_in(dim) <= inherited for dim in unknown)
 
 
-def _from_edge(edge: Edge | None) -> Value:
-    if edge is None or edge.kind != "tensor" or edge.optional:
+def _from_edge(edge: Edge | None, is_fed: bool) -> Value:
+    if edge is None or edge.kind != "tensor":
         return Value()  # the declared type fills it in
-    return tensor(0 if edge.dtype is None else element_of(edge.dtype).code, edge.shape)
+    value = tensor(0 if edge.dtype is None else element_of(edge.dtype).code, edge.shape)
+    # A shape function sees every dim, so a size that it cannot give must come from values.
+    return replace(value, varies=is_fed and None in (edge.shape or ()))
 
 
 def _constant(node: onnx.NodeProto) -> Value:

@@ -6,13 +6,13 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from ortkit.shapes.formula import UndecidedError
-from ortkit.shapes.rules import extras, layout, slicing, windows
+from ortkit.shapes.rules import extras, layout, models, slicing, windows
 from ortkit.shapes.rules.call import Call
 from ortkit.shapes.rules.contents import with_contents
 from ortkit.shapes.value import Value, tensor
 
 _T = TypeVar("_T")
-_REFINEMENTS = {**layout.RULES, **slicing.RULES, **windows.RULES}
+_REFINEMENTS = {**layout.RULES, **models.RULES, **slicing.RULES, **windows.RULES}
 
 
 def refine(op_type: str, call: Call, outputs: list[Value]) -> list[Value]:
@@ -30,7 +30,7 @@ def refine(op_type: str, call: Call, outputs: list[Value]) -> list[Value]:
 def extra_outputs(domain: str, op_type: str, call: Call) -> Sequence[Value] | None:
     """The first outputs of an operator that onnx cannot infer, or None if there is no rule."""
     rule = extras.RULES.get(domain, {}).get(op_type)
-    return None if rule is None else apply(rule, call)
+    return None if rule is None else with_contents(op_type, call, apply(rule, call))
 
 
 def apply(rule: Callable[[Call], _T], call: Call) -> _T:

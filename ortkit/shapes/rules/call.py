@@ -44,7 +44,7 @@ class Call:
 
     def axis(self, default: int, rank: int | None = None) -> int:
         """The attribute `axis`, counted from the front of input 0."""
-        return range(len(self.shape()) if rank is None else rank)[self.get("axis", default)]
+        return range(len(self.shape()) if rank is None else rank)[int(self.get("axis", default))]
 
     def get(self, attribute: str, default: Any = None) -> Any:
         return self.attributes.get(attribute, default)

@@ -6,6 +6,7 @@ import math
 import operator
 from collections.abc import Callable
 from dataclasses import replace
+from fractions import Fraction
 from functools import partial, reduce
 from typing import Any, TypeAlias
 
@@ -35,7 +36,7 @@ def with_contents(op_type: str, call: Call, outputs: list[Value]) -> list[Value]
             if op_type == "Split":
                 return _split(call, outputs)
             return [_holding(outputs[0], _RULES[op_type](call, _followed_shape(outputs[0])))]
-    except (UndecidedError, ArithmeticError, LookupError, ValueError):
+    except (UndecidedError, ArithmeticError, LookupError, TypeError, ValueError):
         return outputs  # not known, or the run itself would fail
 
 
@@ -80,20 +81,13 @@ def _elementwise(function: Callable[..., Any], call: Call, _: object) -> Array:
     return _each(function, *map(call.items, range(len(call.inputs))))
 
 
-def _divide(top: Any, bottom: Any) -> Any:
-    if isinstance(top, float):
-        return top / bottom
-    if isinstance(top, int) and isinstance(bottom, int):  # rounds towards zero
-        return abs(top) // abs(bottom) * (-1 if (top < 0) != (bottom < 0) else 1)
-    return None
-
-
 def _quotient(call: Call, shape: object) -> Array:
     def divide(top: Any, bottom: Any) -> Any:
-        is_symbolic = isinstance(top, Formula) or isinstance(bottom, Formula)
-        if is_symbolic and call.is_size(top) and call.is_size(bottom):
-            return top // bottom
-        return _divide(top, bottom)
+        if isinstance(top, float):
+            return top / bottom
+        if isinstance(top, int) and isinstance(bottom, int):  # rounds towards zero
+            return math.trunc(Fraction(top, bottom))
+        return top // bottom if call.is_size(top) and call.is_size(bottom) else None
 
     return _elementwise(divide, call, shape)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from ortkit.model.flow import RANDOM_OPERATORS
 from ortkit.shapes.value import Value
 
 _BY_EVERY_INPUT = """BlackmanWindow ConstantOfShape HammingWindow HannWindow ImageDecoder
@@ -13,9 +14,8 @@ _DECIDING = {
     **dict.fromkeys(_BY_EVERY_INPUT.split(), slice(None)),
     **dict.fromkeys(_BY_LATER_INPUTS.split(), slice(1, None)),
     "If": slice(1),
-    "Loop": slice(None),
+    "Loop": slice(2),
 }
-_RANDOM = ("Bernoulli", "Multinomial", "Random")  # how their names begin
 
 
 def is_sized_by_values(op_type: str, inputs: Sequence[Value | None]) -> bool:
@@ -27,4 +27,4 @@ def is_fed(op_type: str, inputs: Sequence[Value | None]) -> bool:
     """Whether the outputs' contents depend on those of the model's inputs, or on chance."""
     if op_type in ("Shape", "Size"):
         return any(value.varies for value in inputs if value)
-    return op_type.startswith(_RANDOM) or any(value.is_fed for value in inputs if value)
+    return op_type in RANDOM_OPERATORS or any(value.is_fed for value in inputs if value)

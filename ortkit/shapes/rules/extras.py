@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 from onnx import TensorProto
 
-from ortkit.shapes.formula import Dim, UndecidedError, product
-from ortkit.shapes.rules import layout, windows
+from ortkit.shapes.formula import Dim
+from ortkit.shapes.rules import layout, models, windows
 from ortkit.shapes.rules.call import Call, Dims, ShapeRule
 from ortkit.shapes.value import Value, tensor
 
@@ -43,6 +43,10 @@ def _in_either_layout(rule: ShapeRule, channels_last: int = 0) -> ShapeRule:
         return [[shape[0], *shape[2:], shape[1]] for shape in results]
 
     return shapes
+
+
+def _comparison(call: Call) -> list[Value]:
+    return [tensor(TensorProto.BOOL, *layout.elementwise(call))]
 
 
 def _layer_norm(call: Call) -> list[Value]:
@@ -135,23 +139,15 @@ def _upsample_blocks(call: Call) -> list[Dims]:
     return [[a * b for a, b in zip(call.shape(), call.attributes["scales"], strict=True)]]
 
 
-def _regression(attribute: str) -> Rule:
-    def shapes(call: Call) -> list[Dims]:
-        rows: Any = product(call.shape()[:-1])
-        if len(call.shape()) > 2:
-            raise UndecidedError("its input has more than two dims")
-        return [[rows, call.get(attribute, 1)]]
-
-    return _floats(shapes)
-
-
 _same = _like(0, layout.same)
 _SAME_SHAPE = """BiasAdd BiasGelu BiasSoftmax FastGelu Gelu Inverse QLinearLeakyRelu QLinearSigmoid
     QLinearSoftmax QuickGelu RotaryEmbedding Trilu GroupNorm"""
 
 RULES: dict[str, dict[str, Rule]] = {
     "": {
+        "GreaterOrEqual": _comparison,
         "GroupNormalization": _same,
+        "LessOrEqual": _comparison,
         "LayerNormalization": _layer_norm,  # the runtime also uses it before opset 17
         "MeanVarianceNormalization": _same,
         "MemcpyFromHost": _same,
@@ -160,10 +156,11 @@ RULES: dict[str, dict[str, Rule]] = {
     },
     "ai.onnx.ml": {
         "Imputer": _same,
-        "LinearRegressor": _regression("targets"),
+        "LinearRegressor": _floats(models.regression),
         "Normalizer": _floats(layout.same),
-        "SVMRegressor": _regression(""),
+        "SVMRegressor": _floats(models.regression),
         "Scaler": _floats(layout.same),
+        "TreeEnsembleRegressor": _floats(models.regression),
     },
     "com.microsoft": {
         **dict.fromkeys(_SAME_SHAPE.split(), _same),

@@ -131,7 +131,7 @@ def _pad(call: Call) -> list[Dims]:
 
 def _range(call: Call) -> list[Dims]:
     start, limit, step = (call.items(index).item() for index in range(3))
-    if not isinstance(step, int) or start is None or limit is None:
+    if not isinstance(step, int) or start is None or limit is None:  # onnx does floats
         raise UndecidedError("its bounds are not known")
     span = limit - start if step > 0 else start - limit
     return [[ceil_divide(span if call.is_size(span) else maximum(span, 0), abs(step))]]
@@ -141,6 +141,11 @@ def _top_k(call: Call) -> list[Dims]:
     shape: list[Any] = call.shape()
     (shape[call.axis(-1)],) = _required(call, 1, "k")
     return [shape, shape]
+
+
+def _gather_nd(call: Call) -> list[Dims]:
+    *outer, depth = call.shape(1)
+    return [[*outer, *call.shape()[call.get("batch_dims", 0) + int(depth) :]]]
 
 
 def _one_hot(call: Call) -> list[Dims]:
@@ -176,6 +181,7 @@ RULES: dict[str, ShapeRule] = {
     "Einsum": _einsum,
     "Expand": _expand,
     "Flatten": _flatten,
+    "GatherND": _gather_nd,
     "MatMul": matmul,
     "MatMulInteger": matmul,
     "OneHot": _one_hot,

@@ -128,6 +128,7 @@ RULES: dict[str, ShapeRule] = {
     "Conv": conv,
     "ConvInteger": conv,
     "ConvTranspose": _conv_transpose,
+    "DeformConv": conv,
     "LpPool": pool,
     "MaxPool": pool,
     "QLinearConv": lambda call: conv(call.select(0, 3)),

@@ -110,7 +110,7 @@ class Scope:
         self.sizes.maps[0].update(dict.fromkeys(value.shape or ()))
 
     def _visit(self, node: onnx.NodeProto) -> None:
-        inputs = [self._read(name) for name in node.input]
+        inputs = [self.values.get(name, Value()) if name else None for name in node.input]
         reason = None
         try:
             outputs = list(self._infer(node, inputs))
@@ -123,10 +123,6 @@ class Scope:
         outputs += [Value()] * (len(node.output) - len(outputs))
         named = {name: value for name, value in zip(node.output, outputs, strict=False) if name}
         self._record(node, inputs, named, reason)
-
-    def _read(self, name: str) -> Value | None:
-        # An input that a function's caller omitted is absent from its scope.
-        return self.values.get(name, None if self.in_function else Value()) if name else None
 
     def _infer(self, node: onnx.NodeProto, inputs: list[Value | None]) -> Sequence[Value]:
         domain, op_type = plain_domain(node.domain), node.op_type

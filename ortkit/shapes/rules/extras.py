@@ -88,6 +88,14 @@ def _packed_matmul(call: Call) -> list[Dims]:
     return [[*call.shape()[:-1], call.attributes["N"]]]
 
 
+def _packed_gather(call: Call) -> list[Dims]:
+    table = call.shape()
+    if call.input(0).element == TensorProto.UINT8:  # several items share each byte
+        table[-1] *= 8 // call.get("bits", 4)
+    axis = range(len(table))[call.get("gather_axis", 0)]
+    return [[*table[:axis], *call.shape(1), *table[axis + 1 :]]]
+
+
 def _attention(call: Call) -> list[Dims]:
     batch, length, _ = call.shape()
     sizes = call.get("qkv_hidden_sizes")
@@ -172,6 +180,7 @@ RULES: dict[str, dict[str, Rule]] = {
         "FusedConv": _like(0, windows.conv),
         "FusedGemm": _like(0, _gemm),
         "FusedMatMul": _like(0, _fused_matmul),
+        "GatherBlockQuantized": _like(2, _packed_gather),
         "GemmFastGelu": _like(0, layout.matmul),
         "GroupQueryAttention": _like(0, _group_query_attention),
         "MatMulBnb4": _like(0, _packed_matmul),

@@ -1,4 +1,4 @@
-"""The conformance suite for provider plugins. It needs pytest: pip install "ortkit[test]"."""
+"""The conformance suite for provider plugins. It needs pytest."""
 
 from ortkit.testing._exports import ExportTests
 from ortkit.testing._imports import ImportTests

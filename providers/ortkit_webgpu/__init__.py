@@ -37,7 +37,7 @@ def ortkit_provider_info() -> ProviderInfo:
         api_version=1,
         priority=20,
         concurrency="process",
-        install_hint='Run: pip install "ortkit[webgpu]"',
+        install_hint="Run: pip install onnxruntime-ep-webgpu",
         option_keys=_OPTION_KEYS,
     )
 

@@ -29,7 +29,7 @@ def test_without_the_package_it_says_what_to_install():
         sys.modules["onnxruntime_ep_webgpu"] = None
         print(refused(engine.device, "webgpu"))
     """)
-    assert 'pip install "ortkit[webgpu]"' in out
+    assert "pip install onnxruntime-ep-webgpu" in out
 
 
 def test_importing_the_plugin_loads_no_runtime():

@@ -24,7 +24,7 @@ _Choice = Mapping[Kind | Role, int]  # how far down its list each kind of dim or
 def plans(ports: Sequence[Port], request: Request, max_length: int | None) -> Iterator[Plan]:
     """Every plausible plan. Where ranks are unknown, each guess at them takes its turn."""
     streams, first_error = [], None
-    for ranked in _with_ranks(ports, request):
+    for ranked in _with_ranks(_named_apart(ports, request), request):
         signature = Signature(ranked, max_length)
         try:
             streams.append(_plans_for(signature, *bind(request, signature)))
@@ -35,10 +35,29 @@ def plans(ports: Sequence[Port], request: Request, max_length: int | None) -> It
     return (plan for turn in itertools.zip_longest(*streams) for plan in turn if plan)
 
 
+def _named_apart(ports: Sequence[Port], request: Request) -> list[Port]:
+    """Unname the dims that the user's shapes show to differ from their namesakes.
+
+    Exporters reuse names such as "height" for unrelated dims, and the runtime never compares them.
+    """
+    sizes: dict[str, int] = {}
+    apart = []
+    for port in ports:
+        dims, given = list(port.shape or ()), request.shape(port) or ()
+        for axis in range(1, len(dims)) if len(given) == len(dims) else ():
+            if (
+                isinstance(name := dims[axis], str)
+                and sizes.setdefault(name, given[axis]) != given[axis]
+            ):
+                dims[axis] = None
+        apart.append(replace(port, shape=tuple(dims)) if dims else port)
+    return apart
+
+
 def _with_ranks(ports: Sequence[Port], request: Request) -> Iterator[list[Port]]:
     def known_rank(port: Port) -> int | None:
-        given = request.rank(port)
-        return port.demands.layout.rank if given is None else given
+        given = request.shape(port)
+        return port.demands.layout.rank if given is None else len(given)
 
     is_open = any(port.shape is None and known_rank(port) is None for port in ports)
     for guess in _LIKELY_RANKS if is_open else _LIKELY_RANKS[:1]:

@@ -22,6 +22,7 @@ class Kind(Enum):
     CLIP = "frames of a video"
     CHANNELS = "channels"
     FEATURES = "features"
+    PARTS = "parts of one item"
     COUNT = "a count of unknown meaning"
 
 
@@ -54,6 +55,7 @@ _BY_NAME = (
     (Kind.FEATURES, "features?|feats?|hidden|mels?|bins|heads?|embed(ding)?"),
     (Kind.TOKENS, "seq|seqlen|sequence|tokens?|phonemes?|text|words?|chars?"),
     (Kind.FRAMES, "frames?|time|timesteps?|len|length|^[tl]$"),
+    (Kind.PARTS, "choices|codebooks|quantizers|views|crops|tiles|(num|n) images"),
     (Kind.COUNT, "nodes|edges|points|keypoints|boxes|atoms|vertices"),
 )
 _MADE_UP_NAME = "dynamic axes"  # exporters build these from the name of the input
@@ -71,6 +73,8 @@ def describe_dim(port: Port, role: Role, axis: int) -> Dim:
         kind, evidence = Kind.BATCH, Evidence.STATED
     elif use and not (use is AxisUse.SPACE and named in (Kind.FEATURES, Kind.CLIP)):
         kind, evidence = _kind_by_use(port, role, axis, use), Evidence.GRAPH
+        if named is Kind.FRAMES and kind in (Kind.SIDE, Kind.GRID):  # a spectrogram, not a picture
+            kind, evidence = named, Evidence.NAME
     elif named:
         kind, evidence = named, Evidence.NAME
     else:
@@ -99,6 +103,8 @@ def _kind_by_name(port: Port, role: Role, axis: int, name: str) -> Kind | None:
     kind = next((kind for kind, pattern in _BY_NAME if mentions(name, pattern)), None)
     if kind is Kind.FEATURES and mentions(name, _LENGTH_WORDS):  # as in "mel_length"
         kind = Kind.FRAMES
+    if kind is Kind.PARTS and axis == 0 and role is Role.PIXELS:
+        return Kind.BATCH
     if kind is Kind.SIDE:
         return _side_kind(port, axis)
     if kind is Kind.FRAMES and role is Role.PIXELS and port.rank > 4:

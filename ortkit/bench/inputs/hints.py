@@ -30,6 +30,18 @@ def plans_for_text_lines(rejected: Plan) -> Iterator[Plan]:
         yield rejected.resized(dict(zip(sides, line, strict=True)), "shaped like a line of text")
 
 
+def plans_with_equal_lengths(rejected: Plan) -> Iterator[Plan]:
+    """Ids and features may run side by side, though their lengths are named apart."""
+    open_dims = _open_dims(rejected)
+    tokens, names = open_dims.get(Kind.TOKENS), []
+    # A number for each step, such as a pitch, looks like a row of features.
+    for kind in (Kind.FRAMES, Kind.FEATURES):
+        if tokens and kind in open_dims:
+            names += open_dims[kind]
+            sizes = dict.fromkeys(names, rejected.sizes[tokens[0]])
+            yield rejected.resized(sizes, f"the same as {tokens[0]}")
+
+
 def is_last_resort(plan: Plan) -> bool:
     """Whether a length was guessed as 1, which broadcasting lets through where it is wrong."""
     lengths = plan.signature.of_kind(Kind.TOKENS, Kind.FRAMES)

@@ -78,6 +78,8 @@ def _port(name: str, spec: TensorSpec, graph: Graph | None) -> Port:
         shape = tuple(_dim(dim) for dim in shape)
     rank = None if shape is None else len(shape)
     demands = find_demands(graph, name, rank) if graph else Demands()
+    if shape and demands.layout.is_broadcast:  # so its dims need not match their namesakes
+        shape = tuple(dim if isinstance(dim, int) else None for dim in shape)
     has_text_keys = spec.key_dtype is None or spec.key_dtype.kind == "O"
     return Port(name, spec.dtype, shape, spec.kind, demands, has_text_keys)
 

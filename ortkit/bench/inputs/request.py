@@ -34,11 +34,11 @@ class Request:
     sources: dict[str, str] = field(default_factory=dict)
     from_file: frozenset[str] = frozenset()
 
-    def rank(self, port: Port) -> int | None:
+    def shape(self, port: Port) -> tuple[int, ...] | None:
         if port.name in self.shapes:
-            return len(self.shapes[port.name])
+            return self.shapes[port.name]
         if port.name in self.given and port.kind == "tensor":
-            return int(self.given[port.name].ndim)
+            return tuple(self.given[port.name].shape)
         return None
 
 

@@ -15,6 +15,7 @@ class Role(Enum):
     LENGTH = auto()
     LAST_POSITION = auto()
     PAST_LENGTH = auto()
+    OFFSETS = auto()  # where each row starts, in an input that holds them end to end
     CACHE = auto()
     STATE = auto()
     FLAG = auto()
@@ -59,6 +60,7 @@ _BY_NAME = (
     (Role.SETTING, "min|beams|return sequences", _INT, range(2)),
     (Role.LIMIT, "max|top ?k|k", _INT, range(2)),
     (Role.PAST_LENGTH, f"(past|cached?|processed).* ({_LENGTH})|offset|start pos", _INT, range(3)),
+    (Role.OFFSETS, "offsets", _INT, (1,)),
     (Role.SCALE, "scales?|speed|temperature|penalty|alpha|pace|factor|strength", _NUMBER, range(3)),
     (Role.THRESHOLD, "thresh(old)?|top p|ratio|iou|conf(idence)?", _FLOAT, range(2)),
     (Role.LENGTH, f"{_LENGTH}|num (frames|samples|tokens)", _INT, range(3)),
@@ -67,6 +69,7 @@ _BY_NAME = (
     (Role.CACHE, "past|pkv|kv|(key|value|k|v) cache|cache (key|value|k|v)", _FLOAT, range(3, 6)),
     (Role.EMBEDDING, "hidden states?|embed(s|dings?)?|emb|style|speaker|spk", _FLOAT, _ANY_RANK),
     (Role.STATE, "states?|cached?|hidden|cell|^(initial |init )?[hc][nx]?( in)?$", _FLOAT, (3, 4)),
+    (Role.STATE, "states?|cached?", _FLOAT, (5,)),
     (Role.WAVEFORM, "audio|wave?|waveforms?|speech|pcm|signal|input values", _NUMBER, (1, 2)),
     (Role.PIXELS, "images?|img|pixels?", _NUMBER, range(3, 6)),
 )
@@ -86,6 +89,11 @@ def find_role(port: Port) -> Role:
     if port.demands.layout.is_state:
         return Role.STATE
     named = _role_by_name(port)
+    if port.demands.layout.is_broadcast:
+        return named or Role.STATE
+    is_fraction = port.category == "float" and ValueUse.FRACTION in port.demands.contents.uses
+    if named is Role.LENGTH and is_fraction:
+        return Role.SCALE
     # The graph shows that these index a table or bound a range, but only the name says why.
     if named in (Role.SEGMENTS, Role.POSITIONS, Role.PAST_LENGTH, Role.TIMESTEP, Role.LIMIT):
         return named

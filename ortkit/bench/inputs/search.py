@@ -18,7 +18,12 @@ from ortkit.bench.inputs.explain import (
     describe_rejections,
 )
 from ortkit.bench.inputs.flags import InputFlags
-from ortkit.bench.inputs.hints import is_last_resort, plans_for_text_lines, plans_from_message
+from ortkit.bench.inputs.hints import (
+    is_last_resort,
+    plans_for_text_lines,
+    plans_from_message,
+    plans_with_equal_lengths,
+)
 from ortkit.bench.inputs.memory import TooLarge
 from ortkit.bench.inputs.plan import Plan
 from ortkit.bench.inputs.ports import read_ports
@@ -84,6 +89,7 @@ def _in_order(attempts: Iterator[Plan], rejections: list[Rejection]) -> Iterator
     likely = [plan for plan in others if not is_last_resort(plan)]
     last = [plan for plan in others if is_last_resort(plan)][:_MOST_LAST_RESORTS]
     rest = itertools.chain(
+        plans_with_equal_lengths(first),
         likely[:_ATTEMPTS_BEFORE_HINTS],
         plans_for_text_lines(first),
         itertools.islice(_hinted(rejections), _MOST_HINTS),

@@ -17,6 +17,7 @@ _USUAL = {
     Kind.CLIP: (16, 8, 32, 4, 2, 1),
     Kind.CHANNELS: (3, 1, 4, 2),
     Kind.FEATURES: (128, 80, 64, 256, 384, 512, 768, 1024, 40, 32, 16, 8, 4, 3, 2, 1),
+    Kind.PARTS: (4, 8, 2, 1, 3, 9, 12, 16, 32),
     Kind.COUNT: (128, 16, 4, 3, 2, 1),
 }
 # The least that is still worth timing, for the kinds that a heavy model has cut down.

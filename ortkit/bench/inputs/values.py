@@ -111,6 +111,11 @@ def _last_position(order: Order) -> _Made:
     return order.past + sum(order.extents[-1:]) - 1, "the position of the last token"
 
 
+def _offsets(order: Order) -> _Made:
+    (rows,), total = order.shape, sum(order.extents[-1:])
+    return np.arange(rows) * total // rows, f"offsets that share out {order.subject} evenly"
+
+
 def _image_size(order: Order) -> _Made:
     height, width = order.extents[-2:] if len(order.extents) > 1 else (224, 224)
     return order.along_last_axis((height, width, 1)), f"the image's size, {height} by {width}"
@@ -197,6 +202,7 @@ _MAKERS: dict[Role, Callable[[Order], _Made]] = {
     Role.LENGTH: _length,
     Role.LAST_POSITION: _last_position,
     Role.PAST_LENGTH: lambda order: (order.past, f"{order.past}, the length of the past"),
+    Role.OFFSETS: _offsets,
     Role.CACHE: lambda order: (_embedding(order)[0], "random past keys or values"),
     Role.STATE: lambda _: (0, "zeros: a fresh recurrent state"),
     Role.FLAG: _flag,

@@ -20,7 +20,7 @@ from ortkit.bench.inputs.trial import REJECTIONS, Trial
 from ortkit.errors import InputError, OrtkitError
 
 # Inputs whose values state the size of another input.
-_MEASURES = (Role.LENGTH, Role.LAST_POSITION, Role.PAST_LENGTH, Role.SHAPE)
+_MEASURES = (Role.LENGTH, Role.LAST_POSITION, Role.PAST_LENGTH, Role.OFFSETS, Role.SHAPE)
 
 
 @dataclass(frozen=True)

@@ -34,6 +34,7 @@ class Layout:
     uses: dict[int, AxisUse] = field(default_factory=dict)
     sizes: dict[int, tuple[int, ...]] = field(default_factory=dict)  # that fit the weights
     is_state: bool = False
+    is_broadcast: bool = False  # the graph expands it to whatever shape it needs
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,8 @@ class _Finding:
 def trace_layout(graph: Graph, name: str, rank: int | None) -> Layout:
     layout = Layout(_demanded_rank(graph, name) if rank is None else rank)
     start: Axes = tuple(range(layout.rank or 0))
+    if len(start) > 3 and {(n.op_type, slot) for n, slot in graph.readers(name)} == {("Expand", 0)}:
+        return Layout(layout.rank, sizes=dict.fromkeys(range(len(start)), (1,)), is_broadcast=True)
     pending, seen = deque([(name, start)]), {name}
     while pending:  # breadth first, so that the nearest layer has the say
         value, axes = pending.popleft()
@@ -132,7 +135,11 @@ def _sliding(graph: Graph, node: NodeProto, axes: Axes) -> Iterator[_Finding]:
         channels = (weights[0] if transposed else weights[1] * attribute(node, "group", 1),)
     yield _Finding(axes[0], AxisUse.BATCH)
     yield _Finding(axes[1], AxisUse.FEATURES, channels)
-    is_sound = len(axes) == 3 and channels in ((1,), (2,))
+    # Some exporters write a 1-D convolution as a 2-D one, over an axis added for the purpose.
+    is_line = len(axes) == 3 or (
+        len(axes) == 4 and (None, 1) in zip(axes[2:], weights[2:], strict=False)
+    )
+    is_sound = is_line and channels in ((1,), (2,))
     sides = fitting_sides(graph, node, len(axes) - 2)
     for axis in axes[2:]:
         yield _Finding(axis, AxisUse.SAMPLES if is_sound else AxisUse.SPACE, sides)
@@ -165,6 +172,8 @@ def _move(graph: Graph, node: NodeProto, slot: int, axes: Axes) -> Axes:
         return (*[None] * max(len(shape or ()) - len(axes) for shape in shapes), *axes)
     if op == "Concat":
         return _forget(axes, (attribute(node, "axis", 0),))
+    if op == "Reshape" and slot == 0:
+        return _with_unit_axes(axes, _target_shape(graph, node))
     return _rearrange(graph, node, axes) if slot == 0 and axes else ()
 
 
@@ -186,6 +195,23 @@ def _rearrange(graph: Graph, node: NodeProto, axes: Axes) -> Axes:
     if op in _PRODUCTS:
         return _forget(axes, (-1,))
     return axes if op == "Pad" else ()
+
+
+def _target_shape(graph: Graph, reshape: NodeProto) -> list[int | None]:
+    """The sizes that a Reshape asks for, with None for those that are computed at run time."""
+    target = operand(reshape, 1)
+    joined = graph.producer(target)
+    if not joined or joined.op_type != "Concat":
+        return list(graph.integers(target) or ())
+    return [size for piece in joined.input for size in graph.integers(piece) or (None,)]
+
+
+def _with_unit_axes(axes: Axes, target: list[int | None]) -> Axes:
+    """`axes` after a reshape, if all that it does is add axes of size 1."""
+    kept, old = [size for size in target if size != 1], iter(axes)
+    if not len(axes) == len(kept) < len(target) or any(size and size > 1 for size in kept):
+        return ()
+    return tuple(None if size == 1 else next(old) for size in target)
 
 
 def _remove(axes: Axes, indices: tuple[int, ...]) -> Axes:

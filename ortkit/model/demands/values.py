@@ -33,6 +33,7 @@ class ValueUse(Enum):
     LENGTH = auto()
     LAST_POSITION = auto()
     POSITIVE = auto()
+    FRACTION = auto()  # of a dim
     SHAPE = auto()
 
 
@@ -124,7 +125,7 @@ def _keeps_values(node: NodeProto, slot: int) -> bool:
         return False
     if node.op_type == "Where":
         return slot > 0
-    return node.op_type == "Concat" or (node.op_type in REARRANGING and slot == 0)
+    return node.op_type == "Concat" or (node.op_type in {*REARRANGING, "Clip"} and slot == 0)
 
 
 def _use(graph: Graph, node: NodeProto, slot: int) -> ValueUse | None:
@@ -135,14 +136,16 @@ def _use(graph: Graph, node: NodeProto, slot: int) -> ValueUse | None:
     if node.op_type == "RotaryEmbedding" and slot == (1 if node.domain else 3):
         return ValueUse.POSITION
     if node.op_type in ("Less", "LessOrEqual", "Greater", "GreaterOrEqual"):
-        return ValueUse.LENGTH if _counts_up(graph, node.input[1 - slot]) else None
+        return ValueUse.LENGTH if _comes_from(graph, node.input[1 - slot], "Range") else None
+    if node.op_type == "Mul" and _comes_from(graph, node.input[1 - slot], "Shape"):
+        return ValueUse.FRACTION
     return _USES.get((node.op_type, slot))
 
 
-def _counts_up(graph: Graph, value: str) -> bool:
+def _comes_from(graph: Graph, value: str, op_type: str) -> bool:
     while (node := graph.producer(value)) and node.op_type in REARRANGING:
         value = node.input[0]
-    return node is not None and node.op_type == "Range"
+    return node is not None and node.op_type == op_type
 
 
 def _categories(node: NodeProto) -> list[Any]:

@@ -1,5 +1,7 @@
 """Pieces of the messages that people read."""
 
+import sys
+import warnings
 from collections.abc import Iterable
 
 _MOST_CHOICES_LISTED = 12
@@ -15,6 +17,14 @@ def suggest(word: object, choices: Iterable[str]) -> str:
     if nearest := difflib.get_close_matches(str(word).casefold(), by_folded, n=1):
         return f"Did you mean {by_folded[nearest[0]]!r}?"
     return f"Choose from {format_names(by_folded.values())}."
+
+
+def warn_caller(message: str) -> None:
+    """A RuntimeWarning that points at the first line outside ortkit."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] == "ortkit":
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, RuntimeWarning, stacklevel=level)
 
 
 def printable(text: str) -> str:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import os
-import warnings
 from collections.abc import Sequence
+from itertools import compress
 from typing import Any
 
 from ortkit import runtime
 from ortkit._machine import usable_cores
+from ortkit._text import warn_caller
 from ortkit.device.selection import AUTO
 from ortkit.engine import Engine
 from ortkit.errors import ProviderError
@@ -27,7 +28,7 @@ class InferenceSession(_Base):  # type: ignore[misc]
     """The runtime's session, which never falls back to a provider that was not listed.
 
     Threads default to the cores that the process may use. `options` is an Options or the path of
-    its file, by default $ORTKIT_OPTIONS; what it sets wins over `sess_options` and `providers`.
+    its file, by default $ORTKIT_OPTIONS; its fields that are not at their defaults win.
     """
 
     def __init__(
@@ -51,13 +52,12 @@ class InferenceSession(_Base):  # type: ignore[misc]
             if chosen is not None:
                 (required, providers), provider_options = chosen, None
         keywords["enable_fallback"] = 0
-        with loading.no_missing_provider_warning():
-            super().__init__(path_or_bytes, settings, providers, provider_options, **keywords)
+        available = _only_available(providers, provider_options)
+        super().__init__(path_or_bytes, settings, *available, **keywords)
         _check_providers(required, self.get_providers())
 
     def set_providers(self, providers: Any = None, provider_options: Any = None) -> None:
-        with loading.no_missing_provider_warning():
-            super().set_providers(providers, provider_options)
+        super().set_providers(*_only_available(providers, provider_options))
         _check_providers(_names(providers), self.get_providers())
 
 
@@ -65,6 +65,7 @@ def _apply(options: Options, settings: Any) -> tuple[list[str], Any] | None:
     """Put options on `settings`. If they choose a provider, its name and the argument for it."""
     chooses = options.provider != AUTO
     device = Engine().device(options.provider if chooses else runtime.CPU_RUNTIME_NAME)
+    mode = None if options.inter_threads else settings.execution_mode
     options = options.replace(
         intra_threads=options.intra_threads or settings.intra_op_num_threads,
         inter_threads=options.inter_threads or max(1, settings.inter_op_num_threads),
@@ -73,6 +74,8 @@ def _apply(options: Options, settings: Any) -> tuple[list[str], Any] | None:
     # There is no `unapplied` here to list an option in, so each must hold.
     options, config, _ = loading.configure(device, options, strict=True)
     loading.apply_settings(settings, options, config)
+    if mode is not None:
+        settings.execution_mode = mode
     if not chooses:
         return None
     return [device._provider.info.runtime_name], loading.attach(settings, device, config)
@@ -82,6 +85,18 @@ def _names(providers: Sequence[Any] | None) -> list[str]:
     return [entry if isinstance(entry, str) else entry[0] for entry in providers or ()]
 
 
+def _only_available(providers: Any, provider_options: Any) -> tuple[Any, Any]:
+    """The arguments without what this build lacks, of which the runtime would only warn."""
+    available = runtime.load().get_available_providers()
+    kept = [name in available for name in _names(providers)]
+    if all(kept):
+        return providers, provider_options
+    if not any(kept):
+        _check_providers(_names(providers), [])
+    options = provider_options and list(compress(provider_options, kept))
+    return list(compress(providers, kept)), options
+
+
 def _check_providers(listed: list[str], started: list[str]) -> None:
     if not listed or listed[0] in started:
         return
@@ -89,4 +104,4 @@ def _check_providers(listed: list[str], started: list[str]) -> None:
     fallback = next((name for name in listed if name in started), None)
     if fallback is None:
         raise ProviderError(f"{problem}, and would have run on the CPU. `ortkit doctor` says why.")
-    warnings.warn(f"{problem}, so {fallback} is used.", RuntimeWarning, stacklevel=3)
+    warn_caller(f"{problem}, so {fallback} is used.")

@@ -16,6 +16,7 @@ from ortkit.errors import OptionsError
 from ortkit.model.source import ModelLike, ModelSource, locate
 from ortkit.options import MOST_THREADS, Options
 from ortkit.plugin.discovery import Registry
+from ortkit.runtime import unlocked_after_fork
 from ortkit.serving import Pool
 from ortkit.session import Session, loading
 
@@ -30,14 +31,15 @@ class Engine(Closeable):
     """
 
     def __init__(self, providers: Mapping[str, object] | None = None) -> None:
-        if not isinstance(providers, Mapping | None):
+        providers = {} if providers is None else providers
+        if not (isinstance(providers, Mapping) and all(isinstance(key, str) for key in providers)):
             raise OptionsError(
                 "providers maps names to plugins. To choose one, pass provider= to session()."
             )
-        self._registry = Registry(providers or {})
+        self._registry = Registry(providers)
         self._selector = DeviceSelector(self._registry)
         self._children: weakref.WeakSet[Closeable] = weakref.WeakSet()
-        self._lock = threading.RLock()
+        self._lock = unlocked_after_fork(threading.RLock())
         self._closed = False
 
     def device(self, provider: str | Sequence[str] = AUTO) -> Device:
@@ -50,8 +52,10 @@ class Engine(Closeable):
         self, model: ModelLike, options: Options | None = None, **overrides: Any
     ) -> Session:
         """Load a model: a file, a folder, bytes, an onnx.ModelProto or hf://org/repo/path."""
-        options = self._options(options, overrides).replace(pool_size=1, devices=None)
-        return self._adopt(self._open(locate(model), options, options.provider, workers=1))
+        options = self._options(options, overrides)
+        wanted = options.devices[0] if options.devices else options.provider
+        options = options.replace(pool_size=1, devices=None)
+        return self._adopt(self._open(locate(model), options, wanted, workers=1))
 
     def pool(self, model: ModelLike, options: Options | None = None, **overrides: Any) -> Pool:
         """Load a model for `pool_size` workers, spread over `devices` if those are given."""
@@ -103,7 +107,9 @@ class Engine(Closeable):
                 f"options must be an ortkit.Options, not {type(options).__name__}. "
                 "Pass fields by name, or read a file with Options.load(path)."
             )
-        return (options or Options()).replace(**overrides)
+        options = (options or Options()).replace(**overrides)
+        _check_devices_fit_provider(options)
+        return options
 
     def _open(
         self, source: ModelSource, options: Options, wanted: str | Sequence[str], workers: int
@@ -126,6 +132,19 @@ class Engine(Closeable):
                 raise self._closed_error()
             self._children.add(child)
         return child
+
+
+def _check_devices_fit_provider(options: Options) -> None:
+    if options.devices is None or options.provider == AUTO:
+        return
+    wanted = [options.provider] if isinstance(options.provider, str) else options.provider
+    named, spread = (
+        {name.partition(":")[0] for name in names} for names in (wanted, options.devices)
+    )
+    if named.isdisjoint(spread):
+        raise OptionsError(
+            f"provider is {options.provider!r}, and devices names only others. Leave one out."
+        )
 
 
 def _shares_sessions(device: Device) -> bool:

@@ -171,9 +171,17 @@ def test_a_pool_spreads_over_devices():
         assert len(engine.pool(graphs.double(), devices=["cpu", "other"]).sessions) == 2
 
 
+def test_devices_are_never_ignored(engine):
+    with pytest.raises(ortkit.ProviderError, match="no device 7"):
+        engine.session(graphs.double(), devices=["cpu:7"])
+    with pytest.raises(ortkit.OptionsError, match="devices names only others"):
+        engine.pool(graphs.double(), provider="cuda", devices=["cpu"])
+
+
 def test_closing_an_engine_closes_what_it_made_but_dropping_it_does_not():
     with ortkit.Engine() as engine:
         made = [engine.session(graphs.double()), engine.pool(graphs.double())]
+        made.append(engine.session(graphs.double()).scratchpad())
         dropped = weakref.ref(engine.session(graphs.double()))
         assert dropped() is None
     for use in (lambda: engine.session(graphs.double()), engine.device):

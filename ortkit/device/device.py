@@ -12,7 +12,7 @@ from ortkit._text import format_shape
 from ortkit.device.tensor import Tensor
 from ortkit.errors import TensorError
 from ortkit.memory import dlpack, host, pointer
-from ortkit.memory.dtypes import STRING, Element, element_of
+from ortkit.memory.dtypes import STRING, Array, Element, element_of
 from ortkit.memory.spec import MemoryInfo, TensorSpec, checked_shape
 from ortkit.plugin.provider import Provider
 from ortkit.plugin.records import DeviceInfo
@@ -31,10 +31,7 @@ class Device:
 
     def from_host(self, array: ArrayLike, shape: Sequence[int] | None = None) -> Tensor:
         """Borrow a host array if the device can use it as it is, and otherwise copy it."""
-        if isinstance(array, np.ndarray | Tensor) or not dlpack.is_producer(array):
-            data = host.normalized(host.as_array(array))
-        else:
-            data = dlpack.import_host(array).read()
+        data = _host_data(array)
         element = self._holdable(element_of(data.dtype))
         if shape is not None:
             dims = checked_shape(shape, element)
@@ -116,3 +113,19 @@ class Device:
 
     def __repr__(self) -> str:
         return f"<ortkit.Device {self.name}>"
+
+
+def _host_data(source: object) -> Array:
+    """An array that the runtime can read, which is writable only if its source is known to be."""
+    if isinstance(source, Tensor):
+        buffer = source._open_buffer()
+        if buffer.storage is None:
+            return source.to_numpy()
+    elif isinstance(source, np.ndarray) or not dlpack.is_producer(source):
+        return host.normalized(host.as_array(source))
+    else:
+        buffer = dlpack.import_host(source)
+    data = buffer.read()
+    if buffer.access != "write":
+        data.flags.writeable = False
+    return data

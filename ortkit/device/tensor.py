@@ -86,7 +86,7 @@ class Tensor(Closeable):
         buffer = self._open_buffer()
         if buffer.memory == device.memory_info:
             return Tensor(device, buffer)
-        return device.from_host(np.asarray(self))
+        return device.from_host(self)
 
     def copy_from(self, source: object) -> None:
         """Overwrite this tensor with an array, Tensor or DLPack producer of its shape and dtype."""

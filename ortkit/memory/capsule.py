@@ -144,7 +144,7 @@ def to_capsule(buffer: Buffer, versioned: bool) -> object:
     tensor.code, tensor.bits = element.dlpack_code, element.bits
     tensor.device_type = memory.dlpack_type
     tensor.device_id = 0 if memory.host_readable else memory.device_id
-    if versioned and buffer.access == "read":
+    if versioned and buffer.access != "write":
         managed.flags |= _READ_ONLY
     return capsule
 

@@ -104,7 +104,7 @@ class _Lender:
 
 def _as_text(array: Array) -> Array:
     """Any of numpy's string layouts as `str` objects, the only one that the runtime gets right."""
-    texts = np.empty(array.size, object)
+    texts = empty((array.size,), STRING.dtype)
     for index, item in enumerate(array.reshape(-1).tolist()):
         if not isinstance(item, str | bytes):
             raise TensorError(

@@ -63,6 +63,8 @@ def import_host(
 ) -> Buffer:
     """Borrow host memory. An owner that exposes it is bounds-checked and cannot unmap it."""
     access: Access = "write"
+    if isinstance(owner, np.ndarray) and not owner.flags.writeable:
+        access = "read"
     block = _exposed_block(owner)
     if block is not None and check_within(address, spec, host.address_of(block), block.size):
         access = "write" if block.flags.writeable else "read"
@@ -73,6 +75,8 @@ def import_host(
 
 def _exposed_block(owner: Any) -> np.ndarray[Any, np.dtype[np.uint8]] | None:
     """The owner's bytes, held as an export, which stops it from closing or resizing."""
+    if getattr(owner, "closed", None) is True or getattr(owner, "buf", ...) is None:
+        raise TensorError("The owner is closed, so its memory is gone. Open it again.")
     try:
         if isinstance(owner, np.ndarray) and owner.flags.forc:
             return owner.ravel(order="K").view(np.uint8)

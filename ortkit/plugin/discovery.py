@@ -11,6 +11,7 @@ from typing import NamedTuple
 from ortkit.errors import OrtkitError, ProviderError
 from ortkit.plugin.hooks import describe
 from ortkit.plugin.provider import Provider
+from ortkit.runtime import unlocked_after_fork
 
 ENTRY_POINT_GROUP = "ortkit.providers"
 
@@ -26,7 +27,7 @@ class Registry:
     def __init__(self, in_process: Mapping[str, object]) -> None:
         self._in_process = dict(in_process)
         self._loaded: dict[str, Provider | str] = {}
-        self._lock = threading.RLock()
+        self._lock = unlocked_after_fork(threading.RLock())
 
     @functools.cached_property
     def _candidates(self) -> dict[str, list[_Candidate]]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy as copying
 import dataclasses
-import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TypeVar
@@ -26,8 +25,6 @@ _Record = TypeVar("_Record")
 
 # By runtime name and not by engine: it is the native library that cannot be entered twice.
 _process_locks: dict[str, DeviceLock] = {}
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_process_locks.clear)
 
 
 class Provider:
@@ -100,6 +97,7 @@ class Provider:
 
     def allocate(self, device_id: int, spec: TensorSpec, pinned: bool = False) -> Buffer:
         memory = self.memory_info(device_id, pinned)
+        self._lock.sweep()
         with self._lock:
             buffer = self._buffer(
                 "ortkit_allocate", memory, spec, device_id=device_id, spec=spec, pinned=pinned

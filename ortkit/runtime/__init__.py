@@ -1,7 +1,7 @@
 """The core's only door to onnxruntime: its version differences and private names stay here."""
 
 from ortkit.runtime import values
-from ortkit.runtime.lifecycle import end_thread_if_exiting
+from ortkit.runtime.lifecycle import end_thread_if_exiting, unlocked_after_fork
 from ortkit.runtime.loader import CPU_RUNTIME_NAME, explain, load
 from ortkit.runtime.locks import NO_LOCK, DeviceLock, NestedLock, SerialLock
 from ortkit.runtime.session import NativeBinding, NativeSession, RunControl
@@ -21,5 +21,6 @@ __all__ = [
     "end_thread_if_exiting",
     "explain",
     "load",
+    "unlocked_after_fork",
     "values",
 ]

@@ -42,8 +42,6 @@ def to_value(feed: Any, type_name: str) -> NativeValue:
 
 def from_value(value: NativeValue) -> Any:
     """What `run` would have returned for a value that is not a numeric tensor."""
-    if not value.has_value():
-        return None
     return _echo(value.data_type()).run(["value"], {"value": value})[0]
 
 

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import atexit
+import ctypes
 import os
 import sys
 import threading
 import time
 import weakref
-from typing import Protocol
+from types import FrameType
+from typing import Any, Protocol, TypeVar
 
 
 class Tracked(Protocol):
@@ -17,13 +19,29 @@ class Tracked(Protocol):
     def stop_other_threads(self) -> None: ...
 
 
-_live: weakref.WeakSet[Tracked] = weakref.WeakSet()
+_Item = TypeVar("_Item")
+
+_sessions: weakref.WeakSet[Tracked] = weakref.WeakSet()
+_to_leak: weakref.WeakSet[Any] = weakref.WeakSet()
+_to_unlock: weakref.WeakSet[Any] = weakref.WeakSet()
 _exiting_thread: int | None = None
 _threads_at_fork = 0
 
 
 def track(session: Tracked) -> None:
-    _live.add(session)
+    _sessions.add(session)
+
+
+def leaked_after_fork(holder: _Item) -> _Item:
+    """A forked child must never free this: its destructor needs threads that are gone."""
+    _to_leak.add(holder)
+    return holder
+
+
+def unlocked_after_fork(lock: _Item) -> _Item:
+    """In a forked child, the thread that held this lock is not there to release it."""
+    _to_unlock.add(lock)
+    return lock
 
 
 def end_thread_if_exiting() -> None:
@@ -32,11 +50,11 @@ def end_thread_if_exiting() -> None:
         raise SystemExit
 
 
-def _snapshot() -> list[Tracked]:
+def _snapshot(items: weakref.WeakSet[_Item]) -> list[_Item]:
     while True:
         try:
-            return list(_live)
-        except RuntimeError:  # another thread made a session meanwhile
+            return list(items)
+        except RuntimeError:  # another thread added one meanwhile
             continue
 
 
@@ -46,7 +64,10 @@ def _before_fork() -> None:
 
 
 def _after_fork_in_child() -> None:
-    for session in _snapshot():
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(list(_to_leak)))
+    for lock in _to_unlock:
+        lock._at_fork_reinit()
+    for session in _sessions:
         session.disown(parent_had_threads=_threads_at_fork > 1)
 
 
@@ -55,14 +76,20 @@ def _leave_native_code() -> None:
     """A daemon thread that comes back from a run during finalisation aborts the process."""
     global _exiting_thread
     _exiting_thread = threading.get_ident()
-    for session in _snapshot():
+    for session in _snapshot(_sessions):
         session.stop_other_threads()
-    # Every call that releases the GIL inside the runtime is made from that module.
     while any(
-        thread != _exiting_thread and frame.f_globals.get("__name__") == "ortkit.runtime.session"
+        thread != _exiting_thread and _is_in_the_runtime(frame)
         for thread, frame in sys._current_frames().items()
     ):
         time.sleep(0.002)
+
+
+def _is_in_the_runtime(frame: FrameType | None) -> bool:
+    """Every load and run is called from one module."""
+    while frame is not None and frame.f_globals.get("__name__") != "ortkit.runtime.session":
+        frame = frame.f_back
+    return frame is not None
 
 
 if hasattr(os, "register_at_fork"):

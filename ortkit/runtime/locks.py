@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-import threading
+import _thread
 import weakref
 from collections import deque
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
+
+from ortkit.runtime import lifecycle
 
 _Holder = TypeVar("_Holder")
 
@@ -24,45 +26,40 @@ class DeviceLock:
         """Have what `holder` holds be freed under this lock, once `holder` is collected."""
         return holder
 
+    def sweep(self) -> None:
+        """Free what was collected while the lock was busy, if it is free now."""
 
-class SerialLock(DeviceLock):
+
+class SerialLock(_thread.RLock, DeviceLock):  # type: ignore[misc]
     """A re-entrant lock. Freeing device memory enters the provider too, so it covers that.
 
-    The collector can run anywhere and must never wait, so what it frees while the lock is busy
-    is left for the thread that has the lock.
+    It is entered and left in C, where Ctrl-C cannot come between the two and leave it held. The
+    collector can run anywhere and must never wait, so what it frees while the lock is busy stays
+    until the next `sweep`.
     """
 
     def __init__(self) -> None:
-        self._lock = threading.RLock()
-        self._depth = 0
         self._garbage: deque[dict[str, Any]] = deque()
-
-    def __enter__(self) -> None:
-        self._lock.acquire()
-        self._depth += 1
-
-    def __exit__(self, *exception: object) -> None:
-        self._depth -= 1
-        self._lock.release()
-        self._sweep()
+        lifecycle.unlocked_after_fork(self)
 
     def guard_release(self, holder: _Holder) -> _Holder:
         weakref.finalize(holder, self._discard, vars(holder)).atexit = False
-        return holder
+        return lifecycle.leaked_after_fork(holder)
+
+    def sweep(self) -> None:
+        if not self._garbage or self._is_owned():  # type: ignore[attr-defined]
+            return
+        try:
+            if self.acquire(blocking=False):
+                while self._garbage:
+                    self._garbage.popleft().clear()
+        finally:
+            if self._is_owned():  # type: ignore[attr-defined]
+                self.release()
 
     def _discard(self, attributes: dict[str, Any]) -> None:
         self._garbage.append(attributes)
-        self._sweep()
-
-    def _sweep(self) -> None:
-        while self._garbage and self._lock.acquire(blocking=False):
-            try:
-                if self._depth:  # this very thread is inside the provider, and sweeps on leaving
-                    return
-                if self._garbage:
-                    self._garbage.popleft().clear()
-            finally:
-                self._lock.release()
+        self.sweep()
 
 
 class NestedLock(DeviceLock):
@@ -77,17 +74,20 @@ class NestedLock(DeviceLock):
         try:
             self._inner.__enter__()
         except BaseException:
-            self._outer.__exit__()
+            self._outer.__exit__(None, None, None)
             raise
 
     def __exit__(self, *exception: Any) -> None:
         try:
             self._inner.__exit__(*exception)
         finally:
-            self._outer.__exit__()
+            self._outer.__exit__(None, None, None)
 
     def guard_release(self, holder: _Holder) -> _Holder:
         return self._outer.guard_release(holder)
+
+    def sweep(self) -> None:
+        self._outer.sweep()
 
 
 NO_LOCK = DeviceLock()

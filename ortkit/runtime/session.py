@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import ctypes
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NoReturn, TypeAlias
 
@@ -62,7 +61,8 @@ class NativeSession:
         if hasattr(core, "create_ortvalue_from_shape_and_onnx_type"):
             # An arena never gives back its first region, so make that a small one.
             core.create_ortvalue_from_shape_and_onnx_type([1], 1, values.native_device(Place()))
-        self._holder: _Guarded | None = self.lock.guard_release(_Guarded(core, self.lock))
+        holder = self.lock.guard_release(_Guarded(core, self.lock))
+        self._holder: _Guarded | None = lifecycle.leaked_after_fork(holder)
         self._calls: Any = core if self.lock is NO_LOCK else self._holder
 
     def new_control(self, entries: Mapping[str, str] | None = None) -> RunControl:
@@ -111,11 +111,8 @@ class NativeSession:
         self._holder = None
 
     def disown(self, *, parent_had_threads: bool) -> None:
-        """In a forked child: never destroy the session, which would join threads that are gone."""
-        if self._holder is None:
-            return
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._holder))
-        if parent_had_threads or not self._survives_fork:
+        """In a forked child, refuse calls unless it is certain that they need no lost thread."""
+        if self._holder is not None and (parent_had_threads or not self._survives_fork):
             self._calls = _Refusing(
                 "This Session was made before the process forked, and its threads did not come "
                 "along. Make it again in the child, or start workers with 'spawn'."
@@ -177,15 +174,14 @@ class NativeBinding:
         self._binding.clear_binding_inputs()
 
     def outputs(self) -> dict[str, NativeValue]:
-        """What the last run, which must have succeeded, allocated."""
+        """What the last run, which must have succeeded, allocated. An empty optional is None."""
         allocated = {}
         with self._lock:
             for index, (name, target) in enumerate(self._outputs.items()):
                 if isinstance(target, Place):
-                    value = self._lock.guard_release(values.bound_output(self._binding, index))
+                    value = allocated[name] = values.bound_output(self._binding, index)
                     if target != Place():  # a device's allocator may die with its session
-                        values.keep_alive(value, self._holder)
-                    allocated[name] = value
+                        values.keep_alive(self._lock.guard_release(value), self._holder)
         return allocated
 
 
@@ -200,13 +196,19 @@ class _Guarded:
         self.core = core
         self._lock = lock
 
-    def __getattr__(self, name: str) -> Callable[..., Any]:
-        def guarded(*arguments: Any) -> Any:
+    def run(self, *arguments: Any) -> Any:
+        return self._call("run", arguments)
+
+    def run_with_iobinding(self, *arguments: Any) -> None:
+        self._call("run_with_iobinding", arguments)
+
+    def _call(self, name: str, arguments: tuple[Any, ...]) -> Any:
+        try:
             with self._lock:
                 lifecycle.end_thread_if_exiting()
                 return getattr(self.core, name)(*arguments)
-
-        return guarded
+        finally:
+            self._lock.sweep()
 
 
 class _Refusing:

@@ -80,6 +80,8 @@ def bound_output(binding: Any, index: int) -> NativeValue:
     """An output of a native binding, which stays as it is whatever happens to the binding."""
     runtime = load()
     value = binding.get_outputs()[index]
+    if not value.has_value():
+        return None
     kept = runtime.capi._pybind_state.OrtValueVector()
     try:
         # On 1.24 `value` only points into the binding, so put it in a vector of its own.

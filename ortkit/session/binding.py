@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import threading
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,7 +18,7 @@ from ortkit.memory import dlpack, host
 from ortkit.memory.buffer import Buffer
 from ortkit.memory.dtypes import Array
 from ortkit.memory.spec import Shape, TensorSpec
-from ortkit.runtime import NativeBinding, values
+from ortkit.runtime import NativeBinding, unlocked_after_fork, values
 from ortkit.session.bound_run import BoundRun, shapes_of
 from ortkit.session.feeds import Feeds, check_dtype, check_tensor
 from ortkit.session.loaded import LoadedModel
@@ -30,9 +31,12 @@ class Binding(Closeable):
     It serves one caller at a time; a second waits.
     """
 
-    def __init__(self, model: LoadedModel, feeds: Feeds, out: Mapping[str, Any]) -> None:
+    def __init__(
+        self, session: Closeable, model: LoadedModel, feeds: Feeds, out: Mapping[str, Any]
+    ) -> None:
+        self._session = session  # so that its engine can still close this
         self._state: _State | None = _State(model, feeds, out)
-        self._lock = threading.Lock()
+        self._lock = unlocked_after_fork(threading.Lock())
 
     def run(self) -> None:
         """Read the inputs as they are now, write the outputs, and wait for the device."""
@@ -101,7 +105,8 @@ class _State:
         declared = self._bound.hints.declared(shapes_of(self._inputs))
         self._check_given_shapes(declared)
         for name in declared.keys() - self._outputs.keys():
-            self._outputs[name] = self._allocate(declared[name], name)
+            with suppress(TensorError):  # a hint that is too large to allocate is likely wrong
+                self._outputs[name] = self._allocate(declared[name], name)
 
     def run(self) -> None:
         model = self._model

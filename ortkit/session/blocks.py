@@ -39,6 +39,9 @@ class Blocks:
             block = self._blocks[name] = self._allocate(size)
         return Buffer.from_address(block.ctypes.data, spec, block)
 
+    def drop(self, name: str) -> None:
+        del self._blocks[name]
+
     def holds(self, array: Array) -> bool:
         if array.flags.owndata:
             return False

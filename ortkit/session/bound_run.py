@@ -48,17 +48,18 @@ class BoundRun:
         control: RunControl = None,
     ) -> dict[str, Buffer]:
         """Fill the targets that fit. Returns, in the runtime's memory, every other output."""
+        shapes = shapes_of(inputs)
         targets = {
             name: buffer
             for name, buffer in targets.items()
-            if self.hints.can_bind(name, buffer.shape)
+            if self.hints.can_bind(shapes, name, buffer.shape)
         }
         try:
             others = self._attempt_with_retry(inputs, targets, control)
         except Exception as error:
             self._model.fail(error, inputs)
         if others:
-            self.hints.learn(shapes_of(inputs), dict(shapes_of(others)))
+            self.hints.learn(shapes, dict(shapes_of(others)))
         return others
 
     def release_inputs(self) -> None:

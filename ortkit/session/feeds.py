@@ -16,7 +16,7 @@ from ortkit.memory.buffer import Buffer
 from ortkit.memory.dtypes import STRING, Array, element_of
 from ortkit.memory.spec import HOST_MEMORY, TensorSpec
 from ortkit.plugin.provider import Provider
-from ortkit.runtime import values
+from ortkit.runtime import NativeValue, values
 from ortkit.session.signature import Signature
 
 Feeds: TypeAlias = Mapping[str, Any]
@@ -64,12 +64,7 @@ class FeedReader:
                 )
             return buffer
         if values.is_value(value):
-            if not (value.is_tensor() and value.device_name() == "cpu"):
-                raise TensorError(
-                    "Only an OrtValue on the host can be fed. Feed its Tensor, or wrap it with "
-                    "device.from_pointer."
-                )
-            return Buffer.from_value(value, HOST_MEMORY)
+            return _host_value(value)
         if dlpack.is_producer(value):
             if dlpack.is_on_host(value):
                 return dlpack.import_host(value, copy)
@@ -86,8 +81,8 @@ class FeedReader:
             return [
                 self._item(f"{what}, item {index},", spec, item) for index, item in enumerate(value)
             ]
-        if spec.dtype.kind == "O" and isinstance(value, list | tuple):
-            value = np.array(value, dtype=object)  # an empty list has no other dtype to go by
+        if spec.dtype.kind == "O" and isinstance(value, list | tuple) and not value:
+            value = np.empty(0, object)  # numpy would take an empty list for floats
         buffer = self.buffer(what, value)
         check_tensor(what, spec, buffer)
         return buffer
@@ -100,6 +95,18 @@ class FeedReader:
         if not buffer.element.in_numpy:
             raise InputError(f"{what} is {buffer.dtype}, which the runtime takes in no sequence.")
         return np.asarray(Tensor(self._device, buffer))
+
+
+def _host_value(value: NativeValue) -> Buffer:
+    numeric = value.has_value() and value.is_tensor() and value.data_type() != "tensor(string)"
+    if not (numeric and value.device_name() == "cpu"):
+        raise TensorError(
+            "Only an OrtValue of numbers on the host can be fed. Feed its Tensor, or wrap it with "
+            "device.from_pointer."
+        )
+    buffer = Buffer.from_value(value, HOST_MEMORY)
+    buffer.access = "unknown"  # an OrtValue may lie over read-only memory, and does not say
+    return buffer
 
 
 def check_tensor(what: str, spec: TensorSpec, buffer: Buffer) -> None:

@@ -23,8 +23,11 @@ class ShapeHints:
         # The runtime never writes a bound output that is also an input.
         self._unbindable = set(signature.passed_through)
 
-    def can_bind(self, name: str, shape: Shape) -> bool:
+    def can_bind(self, inputs: InputShapes, name: str, shape: Shape) -> bool:
         """Whether it is worth handing the runtime a buffer of this shape for an output."""
+        # The runtime lets either of these pass for the other, so a wrong guess would go unseen.
+        if shape in ((), (1,)) and self._seen.get(inputs, {}).get(name) != shape:
+            return False
         return name not in self._unbindable and self._signature.outputs[name].admits(shape)
 
     def predict(self, inputs: InputShapes) -> dict[str, Shape]:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from time import perf_counter
 from typing import Any, NoReturn
 
@@ -10,7 +12,7 @@ from numpy import ndarray
 
 from ortkit import runtime
 from ortkit.device import Device, Tensor
-from ortkit.errors import OrtkitError, RunError
+from ortkit.errors import ClosedError, OrtkitError, RunError
 from ortkit.memory.buffer import Buffer
 from ortkit.memory.spec import HOST_MEMORY
 from ortkit.options import Options
@@ -46,6 +48,7 @@ class LoadedModel:
         self.provider = device._provider.prebound()
         self.reader = FeedReader(signature, device, self.provider, config.stream)
 
+        self._arena_is_lent = False
         self._numpy_outputs = not any(map(is_beyond_numpy, signature.outputs.values()))
 
     def run(
@@ -62,7 +65,8 @@ class LoadedModel:
                 # Reading the feeds raises if one of their shapes was the trouble.
                 self.fail(error, self.reader.read(feeds))
         else:
-            results = self._run_checked(names, self.reader.read(feeds), control)
+            checked = self.reader.read(feeds)  # held to the end, as results may point into it
+            results = self._run_checked(names, checked, control)
         owned = {}
         for name in names:
             result = results.pop(0)
@@ -74,6 +78,8 @@ class LoadedModel:
                 or name in signature.passed_through
             ):
                 result = result.copy()
+            else:
+                self._arena_is_lent = True
             owned[name] = result
         return owned
 
@@ -97,6 +103,19 @@ class LoadedModel:
                 name: Tensor(self.device, self._to_keep(name, value, checked))
                 for name, value in zip(names, fetched, strict=True)
             }
+
+    def close(self) -> None:
+        # A result that was left in the arena should not keep all the rest of it alive.
+        if self._arena_is_lent and self.config.mem_arena:
+            with suppress(ClosedError):
+                self.native.shrink([Place()])
+        self.native.close()
+
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        # The collector must never wait for a lock.
+        if not is_finalizing() and self.native.lock is NO_LOCK:
+            with suppress(SystemExit):
+                self.close()
 
     def exclusive(self) -> DeviceLock:
         """To hold from a run until its outputs have left memory that a captured graph writes."""
@@ -178,7 +197,9 @@ def _native_feed(value: Checked) -> Any:
 
 
 def _from_value(value: NativeValue) -> Any:
-    if value.has_value() and value.is_tensor() and value.data_type() != "tensor(string)":
+    if value is None:
+        return None
+    if value.is_tensor() and value.data_type() != "tensor(string)":
         return Buffer.from_value(value, HOST_MEMORY).read()
     from ortkit.runtime import bridge
 

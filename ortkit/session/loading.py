@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import warnings
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from ortkit import runtime
-from ortkit._text import printable, suggest
+from ortkit._text import printable, suggest, warn_caller
 from ortkit.device import Device
 from ortkit.errors import ModelError, OptionsError, OrtkitError, ProviderError
 from ortkit.model.outline import Outline, outline_if_any
@@ -70,9 +68,11 @@ def load(
     settings.enable_mem_pattern = _has_one_shape(outline, options.dims)
     apply_settings(settings, options, config)
     by_name = attach(settings, device, config)
+    if by_name is not None:  # or the runtime would warn, and load the whole model on the CPU
+        _check_attached(device, runtime.load().get_available_providers())
     model = (source.data or b"") if source.path is None else str(source.path)
     try:
-        with provider.loading(device._id), no_missing_provider_warning():
+        with provider.loading(device._id):
             lock = provider.session_lock()
             if config.guard is not None:
                 lock = NestedLock(lock, config.guard)
@@ -81,11 +81,9 @@ def load(
         raise _load_failure(source, device, error) from error
     _check_attached(device, native.providers)
     if native.placement and runtime_name not in native.placement:
-        warnings.warn(
+        warn_caller(
             f"Provider {provider.name!r} supports none of the nodes of {printable(source.label)}, "
-            "so all of them run on the CPU.",
-            RuntimeWarning,
-            stacklevel=2,
+            "so all of them run on the CPU."
         )
     return LoadedModel(native, Signature(native, outline), device, options, config)
 
@@ -98,14 +96,6 @@ def attach(
         return None
     as_text = {key: str(value) for key, value in config.provider_options.items()}
     return [(device._provider.info.runtime_name, as_text)]
-
-
-@contextmanager
-def no_missing_provider_warning() -> Iterator[None]:
-    """For callers that check for themselves which providers started."""
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Specified provider")
-        yield
 
 
 def _check_attached(device: Device, attached: list[str]) -> None:

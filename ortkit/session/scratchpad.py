@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any, cast
 
 from ortkit._closing import Closeable
+from ortkit.errors import TensorError
 from ortkit.memory.buffer import Buffer
 from ortkit.memory.spec import HOST_MEMORY, Shape, TensorSpec
-from ortkit.runtime import NO_LOCK, RunControl
+from ortkit.runtime import NO_LOCK, RunControl, unlocked_after_fork
 from ortkit.session.bound_run import BoundRun, shapes_of
 from ortkit.session.feeds import Feeds
 from ortkit.session.hints import InputShapes
@@ -23,9 +25,10 @@ class Scratchpad(Closeable):
     It serves one caller at a time; a second waits.
     """
 
-    def __init__(self, model: LoadedModel) -> None:
+    def __init__(self, session: Closeable, model: LoadedModel) -> None:
+        self._session = session  # so that its engine can still close this
         self._state: PadRunner | None = PadRunner(model, model.signature.output_names)
-        self._lock = threading.Lock()
+        self._lock = unlocked_after_fork(threading.Lock())
 
     def run(self, feeds: Feeds) -> dict[str, Any]:
         """Every output, as arrays that are valid until this pad's next run.
@@ -102,14 +105,20 @@ class PadRunner:
             # One of the last outputs, as recurrent state is, would be overwritten as it is read.
             if buffer.storage is not None and self._outputs.holds(buffer.storage):
                 inputs[name] = Buffer.from_array(buffer.read().copy())
-        shapes = shapes_of(inputs)
+        shapes, held = shapes_of(inputs), self._outputs.nbytes
         if shapes != self._sized_for:
             self._sized_for = None
-            predicted = self._bound.hints.predict(shapes)
-            self._targets = {n: self._carve(n, predicted[n]) for n in self._names if n in predicted}
+            self._targets = {}
+            for name, shape in self._bound.hints.predict(shapes).items():
+                with suppress(TensorError):  # a hint that is too large to allocate is likely wrong
+                    if name in self._names:
+                        self._targets[name] = self._carve(name, shape)
             self._sized_for = shapes
+        grown = self._outputs.nbytes > held
         others = self._bound.run(inputs, self._targets, control)
         for name, result in others.items():
+            if grown and name in self._targets and self._targets[name].shape != result.shape:
+                self._outputs.drop(name)  # it was sized by a wrong hint
             self._targets[name] = self._carve(name, result.shape)
             model.provider.copy(result, self._targets[name])
         self._bound.release_inputs()

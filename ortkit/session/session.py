@@ -13,7 +13,7 @@ from ortkit._closing import Closeable
 from ortkit.device import Device
 from ortkit.memory.spec import TensorSpec
 from ortkit.options import Options
-from ortkit.runtime import CPU_RUNTIME_NAME, Place
+from ortkit.runtime import CPU_RUNTIME_NAME, Place, unlocked_after_fork
 from ortkit.session.binding import Binding
 from ortkit.session.feeds import Feeds
 from ortkit.session.loaded import LoadedModel
@@ -33,7 +33,7 @@ class Session(Closeable):
         self._runner = PinnedRunner(model) if model.options.pinned else model
         self._closed = False
         self._children: weakref.WeakSet[Closeable] = weakref.WeakSet()
-        self._children_lock = threading.RLock()
+        self._children_lock = unlocked_after_fork(threading.RLock())
         self.device: Device = model.device
         self.provider: str = model.provider.name
         self.options: Options = model.options
@@ -60,11 +60,11 @@ class Session(Closeable):
     def bind(self, feeds: Feeds, out: Mapping[str, Any] | None = None) -> Binding:
         """Tie the model to the caller's buffers. Outputs that `out` leaves out are allocated."""
         self._check_open()
-        return self._adopt(Binding(self._model, feeds, {} if out is None else out))
+        return self._adopt(Binding(self, self._model, feeds, {} if out is None else out))
 
     def scratchpad(self) -> Scratchpad:
         """A way to run that reuses its output buffers across calls and changing shapes."""
-        return self._adopt(Scratchpad(self._model))
+        return self._adopt(Scratchpad(self, self._model))
 
     def placement(self) -> dict[str, int]:
         """How many nodes of the optimised graph run on each provider."""
@@ -91,7 +91,7 @@ class Session(Closeable):
             self._closed = True
             for child in list(self._children):
                 child.close()
-        self._model.native.close()
+        self._model.close()
         self._runner = self._model  # lets go of any page-locked memory
 
     @property

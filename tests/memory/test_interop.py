@@ -85,11 +85,15 @@ def test_jax_both_ways(cpu, jnp, name):
     assert (theirs == source).all()
 
 
-def test_jax_arrays_are_fed_but_never_written(engine, jnp):
+def test_jax_arrays_are_fed_but_never_written(engine, cpu, jnp):
     session = engine.session(graphs.double())
     assert_array_equal(routes.bind(session, {"x": jnp.asarray(X)})["y"], 2 * X)
     with pytest.raises(ortkit.TensorError, match="read-only"):
         session.bind({"x": X}, out={"y": jnp.zeros((2, 4))})
+    for tensor in (cpu.from_host(jnp.zeros((2, 4))), cpu.from_dlpack(jnp.zeros((2, 4)))):
+        assert not np.from_dlpack(tensor).flags.writeable
+        with pytest.raises(ortkit.TensorError, match="read-only"):
+            tensor.copy_from(X)
 
 
 def test_pyarrow(engine, cpu):

@@ -44,8 +44,11 @@ def test_a_mapping_cannot_be_closed_under_a_tensor(cpu):
     with pytest.raises(BufferError):
         mapped.close()
     assert tensor.to_numpy().tolist() == [7, 0, 0, 0]
+    address = tensor.data_ptr
     tensor.close()
     mapped.close()
+    with pytest.raises(ortkit.TensorError, match="owner is closed"):
+        cpu.from_pointer(address, (4,), np.int32, mapped)
 
 
 def test_shared_memory_as_input_and_output(engine, cpu):

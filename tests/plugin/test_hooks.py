@@ -124,7 +124,9 @@ def test_memory_dropped_while_the_lock_is_held_is_freed_after_it():
     holders[0].memory = Memory()
     with lock, ThreadPoolExecutor(1) as other:
         other.submit(holders.clear).result()
+        lock.sweep()
         assert freed == []
+    lock.sweep()
     assert freed == [threading.current_thread()]
 
 

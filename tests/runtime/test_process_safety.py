@@ -76,6 +76,8 @@ def test_memory_mapped_read_only_is_never_written(tmp_path):
             assert all(route(session, dict(x=x))["y"].sum() == -4 for route in routes.ALL)
             refused(session.bind, dict(x=array.copy()), dict(y=x))
         refused(by_pointer.copy_from, array)
+        refused(session.bind, dict(x=array.copy()), dict(y=by_pointer.ort_value))
+        refused(cpu.from_pointer(array.ctypes.data, (1, 4), "f4", array[:, ::2]).copy_from, array)
         refused(by_pointer.to_numpy, out=array)
     """)
 
@@ -128,6 +130,19 @@ def test_exit_while_daemon_threads_run(count):
     """)
 
 
+def test_exit_while_a_daemon_thread_loads():
+    run_isolated("""
+        model = graphs.countdown().SerializeToString()
+        engine.session(model)
+        def forever():
+            while True:
+                engine.session(model)
+        for _ in range(4):
+            threading.Thread(target=forever, daemon=True).start()
+        time.sleep(0.1)
+    """)
+
+
 def test_exit_handlers_that_run_later_can_still_use_a_session():
     early = "import atexit; atexit.register(lambda: print(session.run(graphs.steps(1))['y']))\n"
     code = "import graphs, ortkit; session = ortkit.Engine().session(graphs.countdown())"
@@ -166,6 +181,46 @@ def test_ctrl_c_ends_a_pool_run_that_would_not(wait):
     _, err = finish(child)
     assert child.returncode == -signal.SIGINT
     assert err.rstrip().endswith("KeyboardInterrupt")
+
+
+@needs_signals
+def test_ctrl_c_never_leaves_a_provider_locked():
+    run_isolated("""
+        import signal
+        from plugins import plugin
+        engine = ortkit.Engine({"serial": plugin(concurrency="process")})
+        session = engine.session(graphs.double(), provider="serial")
+        feeds = {"x": np.ones((1, 4), np.float32)}
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        for attempt in range(1000):
+            try:
+                signal.setitimer(signal.ITIMER_REAL, (100 + attempt % 97) / 1e6)
+                while True:
+                    session.run(feeds)
+            except KeyboardInterrupt:
+                pass
+        other = threading.Thread(target=session.run, args=(feeds,))
+        other.start()
+        other.join()
+    """)
+
+
+@needs_fork
+def test_a_fork_while_another_thread_is_in_a_binding():
+    run_isolated("""
+        import warnings
+        warnings.simplefilter("ignore", DeprecationWarning)
+        session, endless = engine.session(graphs.countdown()), graphs.steps(graphs.FOREVER)
+        pad = session.scratchpad()
+        runs = [session.bind(endless).run, lambda: pad.run(endless)]
+        for run in runs:
+            threading.Thread(target=run, daemon=True).start()
+        time.sleep(0.2)
+        if not (child := os.fork()):
+            assert all("forked" in refused(run) for run in runs)
+            sys.exit(0)
+        assert os.waitpid(child, 0)[1] == 0
+    """)
 
 
 @needs_fork
@@ -226,6 +281,18 @@ def test_arena_memory_comes_back():
         session.close()
         assert resident() < before + 50
         assert [np.asarray(result["y"]).item() for result in kept] == [3] * 4
+
+        # A result that is too large to be copied out, from a session that is merely dropped.
+        nodes += [node("Expand", ["x", "length"], ["long"])]
+        inputs += [tensor("length", [1], np.int64)]
+        proto = graphs.model(nodes, inputs, [tensor(name, None) for name in ("y", "long")])
+        session, small = engine.session(proto), {**feeds, "size": np.int64([1])}
+        session.run({**small, "length": np.int64([1])})
+        session.run({**feeds, "length": np.int64([1])})
+        kept = session.run({**small, "length": np.int64([200_000])})
+        assert resident() > before + 200
+        del session
+        assert resident() < before + 50 and kept["long"].min() == 3
     """)
 
 

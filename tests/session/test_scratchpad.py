@@ -79,6 +79,14 @@ def test_what_it_remembers_is_bounded(engine):
     assert len(pad._state._bound.hints._seen) <= 256
 
 
+def test_a_wrong_hint_does_not_leave_a_large_buffer(engine):
+    inputs = [tensor("x", ["n"]), tensor("times", [None], np.int64)]
+    proto = graphs.model([node("Expand", ["x", "times"], ["y"])], inputs, [tensor("y", ["n", "n"])])
+    pad = engine.session(proto).scratchpad()
+    assert pad.run({"x": np.ones(1000, np.float32), "times": np.int64([1, 1])})["y"].nbytes == 4000
+    assert pad.nbytes == 4000
+
+
 def test_it_does_not_keep_the_feeds(pad):
     x = rows(2).copy()
     alive = weakref.ref(x)

@@ -241,6 +241,38 @@ def test_an_input_or_a_weight_that_is_also_an_output(engine, provider, route):
         assert_array_equal(fed, X)
 
 
+@unbound_routes
+def test_a_converted_feed_outlives_the_results_that_point_into_it(engine, route):
+    x = np.arange(100_000).astype(">f4")
+    assert_array_equal(route(echo(engine, tensor("x", ["n"])), {"x": x})["x"], x)
+    items = helper.make_value_info("x", helper.make_sequence_type_proto(FLOATS))
+    assert_array_equal(route(echo(engine, items), {"x": [x, x]})["x"], [x, x])
+
+
+@unbound_routes
+def test_an_empty_optional_beside_bfloat16(engine, route):
+    nodes = [
+        node("Cast", ["x"], ["narrow"], to=TensorProto.BFLOAT16),
+        node("Optional", [], ["nothing"], type=FLOATS),
+    ]
+    nothing = helper.make_value_info("nothing", helper.make_optional_type_proto(FLOATS))
+    outputs = [tensor("narrow", None, ml_dtypes.bfloat16), nothing]
+    result = route(engine.session(graphs.model(nodes, [tensor("x", None)], outputs)), {"x": X})
+    assert (result["nothing"], result["narrow"].astype(float).tolist()) == (None, X.tolist())
+
+
+@all_routes
+@pytest.mark.parametrize(
+    ("declared", "x", "times"),
+    [([1], np.float32(7), ()), (["n", "n"], np.ones(10**7, np.float32), (1,))],
+    ids=["a scalar declared as [1]", "too large to allocate"],
+)
+def test_declarations_that_the_runtime_cannot_check(engine, route, declared, x, times):
+    inputs = [tensor("x", ["n"] * x.ndim), tensor("times", [None], np.int64)]
+    proto = graphs.model([node("Expand", ["x", "times"], ["y"])], inputs, [tensor("y", declared)])
+    assert route(engine.session(proto), {"x": x, "times": np.int64(times)})["y"].shape == x.shape
+
+
 @all_routes
 def test_a_feed_may_replace_an_overridable_weight(engine, route):
     x, w, y = tensor("x", ["n", 4]), tensor("w", []), tensor("y", ["n", 4])

@@ -8,6 +8,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 from ortkit.errors import OrtkitError, ProviderError
 from ortkit.plugin.discovery import PluginGroup, Registry
 from ortkit.plugin.hooks import Hooks
+from ortkit.runtime import unlocked_after_fork
 
 ENTRY_POINT_GROUP = "ortkit.extensions"
 
@@ -30,7 +31,7 @@ class Extensions:
         self._providers = providers
         self._extensions = PluginGroup(ENTRY_POINT_GROUP, _checked_hooks, {})
         self._collected: dict[str, Contributions[Any]] = {}
-        self._lock = threading.RLock()
+        self._lock = unlocked_after_fork(threading.RLock())
 
     def collect(self, hook: str, record: type[_Item]) -> Contributions[_Item]:
         """Call `hook`, which lists `record`s, once on each plugin."""

@@ -6,8 +6,8 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import TYPE_CHECKING, TypeAlias
 
-from ortkit.errors import OrtkitError
-from ortkit.memory.spec import Shape, TensorSpec
+from ortkit.errors import ShapeError
+from ortkit.memory.spec import Shape
 from ortkit.model.source import ModelSource
 from ortkit.session.signature import Signature
 
@@ -21,7 +21,6 @@ _Question: TypeAlias = tuple[tuple[str, tuple[int | str, ...]], ...]
 _MOST_REMEMBERED = 256
 _MOST_INFERENCES = 8
 _LARGEST_MODEL_KEPT = 16 * 2**20  # bytes that have no file would be held as long as the session
-_LARGEST_OUTPUT = 2**30  # beyond this, a mistaken shape function could exhaust the memory
 
 
 class InferredShapes:
@@ -69,10 +68,8 @@ class InferredShapes:
         }
         shapes = {}
         for name, dims in self._answer(question).items():
-            with suppress(OrtkitError):  # a formula can be negative, or divide by zero
-                shape = tuple(d if isinstance(d, int) else d.evaluate(sizes) for d in dims)
-                if TensorSpec(shape, self._signature.outputs[name].dtype).nbytes <= _LARGEST_OUTPUT:
-                    shapes[name] = shape
+            with suppress(ShapeError):  # a formula can divide by zero
+                shapes[name] = tuple(d if isinstance(d, int) else d.evaluate(sizes) for d in dims)
         return shapes
 
     def _answer(self, question: _Question) -> dict[str, tuple[Dim, ...]]:

@@ -162,7 +162,7 @@ def test_a_sequence_passes_beside_a_kernel_but_not_into_one():
         ]
 
     assert_array_equal(run(model(nodes("x"))), np.vstack([X, X]))
-    with pytest.raises(ortkit.ModelError, match="tensors only, and 'items' is a sequence"):
+    with pytest.raises(ortkit.ModelError, match="tensors only, and 'items' has the type sequence"):
         load(model(nodes("items")))
 
 

@@ -87,7 +87,7 @@ class Kernel:
             if edge.kind != "tensor":
                 raise ModelError(
                     f"{self._node.label}: a Python kernel takes and gives tensors only, and "
-                    f"{name!r} is a {edge}. Convert it in the graph."
+                    f"{name!r} has the type {edge}. Convert it in the graph."
                 )
             if edge.dtype is None:
                 raise ShapeError(

@@ -58,6 +58,8 @@ def _scan(call: Call, bodies: Bodies) -> list[Value]:
     if call.opset < _SCAN_WITHOUT_BATCH_SINCE:
         raise UndecidedError("Scan is followed from opset 9 on")
     body, count = call.attributes["body"], len(call.inputs) - call.attributes["num_scan_inputs"]
+    if not 0 <= count < len(call.inputs):
+        raise UndecidedError("its num_scan_inputs does not fit its inputs")
     axes = call.get("scan_input_axes") or [0] * (len(call.inputs) - count)
     items, steps = [], None
     for index, axis in enumerate(axes, count):

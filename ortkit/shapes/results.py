@@ -57,7 +57,7 @@ class Stop:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Shapes(Mapping[str, Edge]):
-    """The shape and dtype of each value of a model, by name, in every run that succeeds."""
+    """The shape and dtype of each value of a model, by name, in every valid run."""
 
     _edges: Mapping[str, Edge]
     inputs: tuple[str, ...]

@@ -152,7 +152,8 @@ def generate(g, x, rank):
 
 def select(g, x, rank):
     if g.pick(True, False):
-        return g.add("TopK", x, g.number(1, 2), outputs=2, axis=g.axis(rank))
+        table = g.add("Pad", g.add("Flatten", x), [0, 0, 1, 1])  # 1.24 crashes on an empty one
+        return g.add("TopK", table, g.number(1, 2), outputs=2, axis=g.axis(2))
     return g.add("Cast", g.add("NonZero", x), to=1)
 
 
@@ -169,8 +170,9 @@ def window(g, x, rank):
 
 
 def resize(g, x, rank):
-    scales = np.float32([g.pick(1, 1, 2, 0.5, 0.7, 1.5) for _ in range(rank)])
-    return g.add("Resize", x, "", *g.pick([scales], ["", g.numbers(rank, 1, 3)]))
+    table = g.add("Flatten", x)  # the runtime aborts if a run gives Resize an unexpected rank
+    scales = np.float32([g.pick(1, 2, 0.5, 0.7, 1.5) for _ in range(2)])
+    return g.add("Resize", table, "", *g.pick([scales], ["", g.numbers(2, 1, 3)]))
 
 
 def branch(g, x, rank):

@@ -40,8 +40,19 @@ def runs_of(graph):
             values = run(feeds)
         except REFUSALS:
             continue
-        yield symbolic, values, sizes
+        arrays = {**graph.weights, **feeds, **values}
+        if not any(breaks_the_standard(node, arrays) for node in model.graph.node):
+            yield symbolic, values, sizes
         yield infer(model, {name: array.shape for name, array in feeds.items()}), values, {}
+
+
+def breaks_the_standard(node, arrays):
+    """The runtime lets these two pass on empty tensors. Formulas do not describe such runs."""
+    attributes = {each.name: each.i for each in node.attribute}
+    if node.op_type == "Concat":
+        others = {tuple(np.delete(arrays[name].shape, attributes["axis"])) for name in node.input}
+        return len(others) > 1
+    return attributes.get("allowzero") and {0, -1} <= set(arrays[node.input[1]])
 
 
 @pytest.mark.slow

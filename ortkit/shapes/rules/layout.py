@@ -178,6 +178,7 @@ RULES: dict[str, ShapeRule] = {
     "Concat": concat,
     "ConstantOfShape": lambda call: [_required(call, 0)],
     "DepthToSpace": _depth_to_space,
+    "Dropout": lambda call: same(call) * 2,
     "Einsum": _einsum,
     "Expand": _expand,
     "Flatten": _flatten,

@@ -41,7 +41,7 @@ class TensorError(InputError, BufferError):
 
 
 class ShapeError(OrtkitError):
-    """Shapes cannot be inferred: a shape function failed, or the shapes contradict each other."""
+    """Shapes cannot be inferred: a shape function failed, or contradicts the model."""
 
 
 class RunError(OrtkitError):

@@ -71,7 +71,7 @@ class Contract:
     operators: dict[str, int]
     stops: list[Stop]
     problems: list[str]
-    """Checks that failed: the shapes contradict each other, or a --dim is out of range."""
+    """Checks that failed: a shape function did, or a --dim does not fit the graph."""
     load_error: str | None
     bench_command: str | None
     """None if it is known that it would not run."""

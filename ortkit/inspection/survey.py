@@ -23,6 +23,7 @@ from ortkit.shapes import Edge, Shapes
 from ortkit.shapes.graph import ShapeGraph
 from ortkit.shapes.protos import declared_edge, fixed_size
 
+_REJECTED = "onnx rejects it"
 _LARGEST_MODEL_LOADED = 256 * 2**20  # beyond this, seeing whether it loads would take too long
 
 
@@ -40,6 +41,8 @@ def inspect_model(engine: Engine, source: ModelSource, dim_flags: Sequence[str] 
     except ShapeError as error:
         problems.append(str(error))
         shapes = inference.infer(inputs.shapes(), strict=False)
+    if inputs.sizes:  # without any, onnx may merely be stricter than the runtime
+        problems += [str(stop) for stop in shapes.stops if stop.reason.startswith(_REJECTED)]
     random = census.random_values(graph, shapes.value_dependent)
     parameters = census.count_parameters(top)
     load_error = _load_error(engine, source) if parameters.bytes <= _LARGEST_MODEL_LOADED else None

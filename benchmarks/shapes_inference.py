@@ -35,12 +35,8 @@ def with_runtime_tool(model):
 
     # It saves the model in the working folder when it gives up.
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
-        try:
-            return outputs_of(SymbolicShapeInference.infer_shapes(model, auto_merge=True))
-        except Exception as error:
-            if "Incomplete" not in str(error):
-                raise
-            return outputs_of(model)  # an honest "unknown"
+        inferred = SymbolicShapeInference.infer_shapes(model, auto_merge=True)
+    return outputs_of(inferred or model)  # None is how it declines a model
 
 
 def with_onnx_shape_inference(model):

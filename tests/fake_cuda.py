@@ -281,10 +281,24 @@ class DLPackProducer(Producer):
 
     def capsule(self):
         capsule = self.array.__dlpack__()
-        get = ctypes.PYFUNCTYPE(c_void_p, ctypes.py_object, c_char_p)
-        tensor = get(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor")
-        (c_int * 2).from_address(tensor + 8)[:] = self.__dlpack_device__()
+        (c_int * 2).from_address(_tensor_in(capsule) + 8)[:] = self.__dlpack_device__()
         return capsule
+
+
+class UnsignedStrideProducer(DLPackProducer):
+    """As CuPy 14.2, which makes a stride unsigned before dividing it by the item size."""
+
+    def capsule(self):
+        capsule = super().capsule()
+        strides = POINTER(c_uint64).from_address(_tensor_in(capsule) + 32)
+        for axis, step in enumerate(self.array.strides):
+            strides[axis] = step % 2**64 // self.array.itemsize
+        return capsule
+
+
+def _tensor_in(capsule):
+    get = ctypes.PYFUNCTYPE(c_void_p, ctypes.py_object, c_char_p)
+    return get(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor")
 
 
 class InterfaceProducer(Producer):

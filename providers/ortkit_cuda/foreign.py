@@ -35,7 +35,7 @@ class Foreign(NamedTuple):
         return cls(
             tensor.address,
             tensor.shape,
-            tensor.strides and tuple(step * element.itemsize for step in tensor.strides),
+            tensor.strides and tuple(_signed(step * element.itemsize) for step in tensor.strides),
             element.dtype,
             tensor.device[1],
             tensor.access,
@@ -94,6 +94,11 @@ class Foreign(NamedTuple):
         if self.padded or not self.dtype.isnative:
             return f"the runtime lays out {self.dtype} differently"
         return None
+
+
+def _signed(step: int) -> int:
+    """Wrapped as C would. CuPy 14.2 exports negative strides that are right only then."""
+    return (step + 2**63) % 2**64 - 2**63
 
 
 def _unless_dense(strides: Any, shape: tuple[int, ...], itemsize: int) -> tuple[int, ...] | None:

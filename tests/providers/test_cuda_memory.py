@@ -106,6 +106,14 @@ def test_import_borrows_and_waits_for_the_producer(fake, device, producer, kind)
     equal(source.array, VALUES)
 
 
+@pytest.mark.parametrize("dtype", [np.uint8, np.float16, np.float32, np.int64])
+def test_cupys_negative_strides_are_read_as_it_means_them(fake, device, dtype):
+    source = fake_cuda.UnsignedStrideProducer(
+        fake, VALUES.astype(dtype), view=lambda array: array[::-1, ::2]
+    )
+    equal(device.from_dlpack(source).to_numpy(), source.expected)
+
+
 def test_import_waits_for_no_other_stream(fake, device):
     unrelated = DLPackProducer(fake, VALUES)
     device.from_dlpack(DLPackProducer(fake, VALUES))

@@ -46,9 +46,10 @@ class Provider:
         twin._hooks = self._hooks.prebound()
         return twin
 
-    def session_lock(self) -> DeviceLock:
+    def session_lock(self, config: SessionConfig) -> DeviceLock:
         """What the runs of one new session must hold."""
-        return SerialLock() if self.info.concurrency == "session" else self._lock
+        serial = config.serial or self.info.concurrency == "session"
+        return SerialLock() if serial and self._lock is NO_LOCK else self._lock
 
     def probe(self) -> tuple[DeviceInfo, ...] | Unavailable:
         if self._probed is None:

@@ -72,6 +72,8 @@ class SessionConfig:
     """For SessionOptions.add_session_config_entry."""
     run_entries: Mapping[str, str] = field(default_factory=dict)
     """For RunOptions.add_run_config_entry in every run. `ortkit_binding_config` adds to them."""
+    serial: bool = False
+    """Whether this session's runs must take turns, whatever the provider's `concurrency`."""
     guard: AbstractContextManager[Any] | None = None
     """Held around the load and every run. It must be re-entrant, and usable from any thread."""
     stream: int | None = None

@@ -3,7 +3,7 @@
 from ortkit.runtime import values
 from ortkit.runtime.lifecycle import end_thread_if_exiting, unlocked_after_fork
 from ortkit.runtime.loader import CPU_RUNTIME_NAME, explain, load
-from ortkit.runtime.locks import NO_LOCK, DeviceLock, NestedLock, SerialLock
+from ortkit.runtime.locks import NO_LOCK, DeviceLock, SerialLock
 from ortkit.runtime.session import NativeBinding, NativeSession, RunControl
 from ortkit.runtime.values import NativeValue, Place
 
@@ -14,7 +14,6 @@ __all__ = [
     "NativeBinding",
     "NativeSession",
     "NativeValue",
-    "NestedLock",
     "Place",
     "RunControl",
     "SerialLock",

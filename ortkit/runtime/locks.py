@@ -5,7 +5,6 @@ from __future__ import annotations
 import _thread
 import weakref
 from collections import deque
-from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 from ortkit.runtime import lifecycle
@@ -60,34 +59,6 @@ class SerialLock(_thread.RLock, DeviceLock):  # type: ignore[misc]
     def _discard(self, attributes: dict[str, Any]) -> None:
         self._garbage.append(attributes)
         self.sweep()
-
-
-class NestedLock(DeviceLock):
-    """A lock with a provider's own context manager inside it."""
-
-    def __init__(self, outer: DeviceLock, inner: AbstractContextManager[Any]) -> None:
-        self._outer = outer
-        self._inner = inner
-
-    def __enter__(self) -> None:
-        self._outer.__enter__()
-        try:
-            self._inner.__enter__()
-        except BaseException:
-            self._outer.__exit__(None, None, None)
-            raise
-
-    def __exit__(self, *exception: Any) -> None:
-        try:
-            self._inner.__exit__(*exception)
-        finally:
-            self._outer.__exit__(None, None, None)
-
-    def guard_release(self, holder: _Holder) -> _Holder:
-        return self._outer.guard_release(holder)
-
-    def sweep(self) -> None:
-        self._outer.sweep()
 
 
 NO_LOCK = DeviceLock()

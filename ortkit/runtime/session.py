@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from typing import Any, NoReturn, TypeAlias
 
 from ortkit.errors import ClosedError
@@ -30,15 +30,18 @@ class NativeSession:
         providers: Sequence[tuple[str, Mapping[str, str]]] | None,
         lock: DeviceLock = NO_LOCK,
         run_entries: Mapping[str, str] | None = None,
+        guard: AbstractContextManager[Any] = NO_LOCK,
     ) -> None:
         """`providers` is None if they are already on `session_options`."""
         lifecycle.end_thread_if_exiting()
         session_options.log_severity_level = _LOG_FATAL_ONLY
         session_options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
-        self.lock = lock
+        # Entered side by side: Ctrl-C could leave the lock held inside a wrapper of the two.
+        self.lock, self.guard = lock, guard
+        self.unguarded = lock is guard is NO_LOCK
         self._run_entries = run_entries or {}
         self._control = self.new_control()
-        with lock:
+        with lock, guard:
             self._adopt(
                 load().InferenceSession(model, session_options, providers, enable_fallback=0)
             )
@@ -61,9 +64,9 @@ class NativeSession:
         if hasattr(core, "create_ortvalue_from_shape_and_onnx_type"):
             # An arena never gives back its first region, so make that a small one.
             core.create_ortvalue_from_shape_and_onnx_type([1], 1, values.native_device(Place()))
-        holder = self.lock.guard_release(_Guarded(core, self.lock))
+        holder = self.lock.guard_release(_Guarded(core, self.lock, self.guard))
         self._holder: _Guarded | None = lifecycle.leaked_after_fork(holder)
-        self._calls: Any = core if self.lock is NO_LOCK else self._holder
+        self._calls: Any = core if self.unguarded else self._holder
 
     def new_control(self, entries: Mapping[str, str] | None = None) -> RunControl:
         control = load().RunOptions()
@@ -138,27 +141,27 @@ class NativeBinding:
         self._outputs: dict[str, NativeValue | Place] = {}
         self._holder = holder
         self._session = session
-        self._lock = session.lock
+        self._lock, self._guard = session.lock, session.guard
         self._lock.guard_release(self)
 
     def bind_input(self, name: str, value: NativeValue) -> None:
         """Bind a value. One that is not where its consumer runs is copied there now, once."""
-        with self._lock:
+        with self._lock, self._guard:
             self._binding.bind_ortvalue_input(name, value._ortvalue)
         self._inputs[name] = value
 
     def bind_output(self, name: str, target: NativeValue | Place) -> None:
         """Bind a value to be written, or a place where the next run is to allocate one."""
         if isinstance(target, Place):
-            with self._lock:
+            with self._lock, self._guard:
                 self._binding.bind_output(name, values.native_device(target))
         elif self._outputs.get(name) is not target:
-            with self._lock:
+            with self._lock, self._guard:
                 self._binding.bind_ortvalue_output(name, target._ortvalue)
         self._outputs[name] = target
 
     def clear_inputs(self) -> None:
-        with self._lock:
+        with self._lock, self._guard:
             self._binding.clear_binding_inputs()
         self._inputs.clear()
 
@@ -176,7 +179,7 @@ class NativeBinding:
     def outputs(self) -> dict[str, NativeValue]:
         """What the last run, which must have succeeded, allocated. An empty optional is None."""
         allocated = {}
-        with self._lock:
+        with self._lock, self._guard:
             for index, (name, target) in enumerate(self._outputs.items()):
                 if isinstance(target, Place):
                     value = allocated[name] = values.bound_output(self._binding, index)
@@ -192,9 +195,9 @@ def _describe(argument: Any) -> tuple[str, str, list[int | str | None]]:
 class _Guarded:
     """A session whose every call is made under its lock, and never by a daemon thread at exit."""
 
-    def __init__(self, core: Any, lock: DeviceLock) -> None:
+    def __init__(self, core: Any, lock: DeviceLock, guard: AbstractContextManager[Any]) -> None:
         self.core = core
-        self._lock = lock
+        self._lock, self._guard = lock, guard
 
     def run(self, *arguments: Any) -> Any:
         return self._call("run", arguments)
@@ -204,7 +207,7 @@ class _Guarded:
 
     def _call(self, name: str, arguments: tuple[Any, ...]) -> Any:
         try:
-            with self._lock:
+            with self._lock, self._guard:
                 lifecycle.end_thread_if_exiting()
                 return getattr(self.core, name)(*arguments)
         finally:

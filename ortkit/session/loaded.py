@@ -113,12 +113,12 @@ class LoadedModel:
 
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         # The collector must never wait for a lock.
-        if not is_finalizing() and self.native.lock is NO_LOCK:
+        if not is_finalizing() and self.native.unguarded:
             with suppress(SystemExit):
                 self.close()
 
     def exclusive(self) -> DeviceLock:
-        """To hold from a run until its outputs have left memory that a captured graph writes."""
+        """To hold while a run has inputs or outputs in memory that a captured graph writes."""
         return self.native.lock if self.options.capture_graph else NO_LOCK
 
     def fail(self, error: Exception, feeds: Mapping[str, Checked]) -> NoReturn:
@@ -153,7 +153,8 @@ class LoadedModel:
         try:
             if self._numpy_outputs or not any(is_beyond_numpy(outputs[name]) for name in names):
                 return self.native.run(names, _as_native(checked), control)
-            return list(map(_from_value, self._run_values(names, checked, Place(), control)))
+            with self.exclusive():
+                return list(map(_from_value, self._run_values(names, checked, Place(), control)))
         except Exception as error:
             self.fail(error, checked)
 

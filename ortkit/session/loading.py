@@ -14,7 +14,7 @@ from ortkit.model.outline import Outline, outline_if_any
 from ortkit.model.source import ModelSource
 from ortkit.options import Options
 from ortkit.plugin.records import SessionConfig
-from ortkit.runtime import CPU_RUNTIME_NAME, NativeSession, NestedLock
+from ortkit.runtime import CPU_RUNTIME_NAME, NO_LOCK, NativeSession
 from ortkit.session.loaded import LoadedModel
 from ortkit.session.signature import Signature
 
@@ -73,10 +73,8 @@ def load(
     model = (source.data or b"") if source.path is None else str(source.path)
     try:
         with provider.loading(device._id):
-            lock = provider.session_lock()
-            if config.guard is not None:
-                lock = NestedLock(lock, config.guard)
-            native = NativeSession(model, settings, by_name, lock, config.run_entries)
+            lock, guard = provider.session_lock(config), config.guard or NO_LOCK
+            native = NativeSession(model, settings, by_name, lock, config.run_entries, guard)
     except Exception as error:
         raise _load_failure(source, device, error) from error
     _check_attached(device, native.providers)

@@ -11,7 +11,7 @@ from ortkit._closing import Closeable
 from ortkit.errors import TensorError
 from ortkit.memory.buffer import Buffer
 from ortkit.memory.spec import HOST_MEMORY, Shape, TensorSpec
-from ortkit.runtime import NO_LOCK, RunControl, unlocked_after_fork
+from ortkit.runtime import RunControl, unlocked_after_fork
 from ortkit.session.bound_run import BoundRun, shapes_of
 from ortkit.session.feeds import Feeds
 from ortkit.session.hints import InputShapes
@@ -81,7 +81,8 @@ class PadRunner:
         if not self._bindable:
             return self._model.run(feeds, self._names, control)
         if not self._repeat(feeds, control):
-            self._run_afresh(feeds, control)
+            with self._model.exclusive():
+                self._run_afresh(feeds, control)
         return {name: self._targets[name].read() for name in self._names}
 
     def _repeat(self, feeds: Feeds, control: RunControl) -> bool:
@@ -122,7 +123,7 @@ class PadRunner:
             self._targets[name] = self._carve(name, result.shape)
             model.provider.copy(result, self._targets[name])
         self._bound.release_inputs()
-        self._repeatable = model.native.lock is NO_LOCK and not (others or model.options.pinned)
+        self._repeatable = model.native.unguarded and not (others or model.options.pinned)
 
     def _carve(self, name: str, shape: Shape) -> Buffer:
         dtype = self._model.signature.outputs[name].dtype

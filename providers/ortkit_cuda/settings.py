@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from typing import TYPE_CHECKING
 
 from ortkit.errors import OptionsError
@@ -69,7 +68,8 @@ def session_config(context: Context, options: Options) -> SessionConfig:
         honours=("arena_limit", "arena_extend", "pinned", "capture_graph"),
         provider_options=values,
         stream=stream,
-        guard=_OneAtATime(context) if one_stream else context,
+        serial=bool(one_stream),
+        guard=context,
         run_entries={GRAPH_ID: _NO_GRAPH} if options.capture_graph else {},
         # A captured graph goes on using memory that the arena believes to be free.
         device_arena=not options.capture_graph,
@@ -114,25 +114,3 @@ def _stream(context: Context, text: str) -> int | None:
             "Make it on that device."
         )
     return int(text)
-
-
-class _OneAtATime:
-    """A context that one thread at a time may enter."""
-
-    def __init__(self, context: Context) -> None:
-        self._context = context
-        self._lock = threading.RLock()
-
-    def __enter__(self) -> None:
-        self._lock.acquire()
-        try:
-            self._context.__enter__()
-        except BaseException:
-            self._lock.release()
-            raise
-
-    def __exit__(self, *exception: object) -> None:
-        try:
-            self._context.__exit__()
-        finally:
-            self._lock.release()

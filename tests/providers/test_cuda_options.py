@@ -1,7 +1,5 @@
 """Options as the runtime's settings, over a fake driver."""
 
-import threading
-
 import pytest
 
 import fake_cuda
@@ -96,16 +94,6 @@ def test_a_run_restores_the_callers_context(fake):
 
 
 def test_runs_on_one_stream_take_turns(fake):
-    guard, order = config(capture_graph=True).guard, []
-
-    def second_run():
-        with guard:
-            order.append("second")
-
-    thread = threading.Thread(target=second_run)
-    with guard, guard:
-        thread.start()
-        thread.join(0.05)
-        order.append("first")
-    thread.join()
-    assert order == ["first", "second"]
+    assert config(capture_graph=True).serial
+    assert config(provider_options={"user_compute_stream": fake.new_stream()}).serial
+    assert not config().serial

@@ -1,5 +1,7 @@
 """What runs wait for, over a fake driver. The CPU computes, as the fake's memory is the host's."""
 
+import threading
+
 import numpy as np
 import pytest
 
@@ -7,6 +9,7 @@ import fake_cuda
 import graphs
 import ortkit
 from fake_cuda import DLPackProducer, InterfaceProducer
+from isolation import run_isolated
 
 VALUES = np.arange(1, 13, dtype=np.float32).reshape(3, 4)
 fake = fake_cuda.driver
@@ -91,3 +94,38 @@ def test_memory_lent_by_the_array_interface_survives_close(fake, engine):
     address = tensor.__cuda_array_interface__["data"][0]
     tensor.close()
     assert engine.device("cuda").empty(VALUES.shape, np.float32).data_ptr != address
+
+
+def test_a_serial_session_runs_one_call_at_a_time(fake, open_session):
+    session, order = open_session(capture_graph=True), []
+    thread = threading.Thread(target=lambda: (session.run({"x": VALUES}), order.append("second")))
+    with session._model.exclusive():
+        thread.start()
+        thread.join(0.05)
+        order.append("first")
+    thread.join()
+    assert order == ["first", "second"]
+
+
+def test_ctrl_c_never_leaves_a_session_of_one_stream_locked(fake):
+    run_isolated("""
+        import contextlib, signal, fake_cuda, ortkit_cuda
+        fake_cuda.install().reset(devices=1)
+        ortkit_cuda._RUNTIME_NAME = "CPUExecutionProvider"
+        ortkit.runtime.load().cuda_version = ""
+        # The fake is Python called from C, where an interrupt would be lost.
+        from ortkit_cuda.driver import Context
+        Context.__enter__ = Context.__exit__ = lambda *arguments: None
+        session = engine.session(graphs.double(), provider="cuda", capture_graph=True)
+        feeds = {"x": np.ones((1, 4), np.float32)}
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        for attempt in range(1000):
+            with contextlib.suppress(KeyboardInterrupt):
+                signal.setitimer(signal.ITIMER_REAL, (100 + attempt % 97) / 1e6)
+                while True:
+                    session.run(feeds)
+        other = threading.Thread(target=session.run, args=(feeds,), daemon=True)
+        other.start()
+        other.join(30)
+        assert not other.is_alive()
+    """)

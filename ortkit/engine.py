@@ -16,6 +16,7 @@ from ortkit.errors import OptionsError
 from ortkit.model.source import ModelLike, ModelSource, locate
 from ortkit.options import MOST_THREADS, Options
 from ortkit.plugin.discovery import Registry
+from ortkit.plugin.extensions import Extensions
 from ortkit.serving import Pool
 from ortkit.session import Session, loading
 
@@ -35,6 +36,7 @@ class Engine(Closeable):
                 "providers maps names to plugins. To choose one, pass provider= to session()."
             )
         self._registry = Registry(providers or {})
+        self._extensions = Extensions(self._registry)
         self._selector = DeviceSelector(self._registry)
         self._children: weakref.WeakSet[Closeable] = weakref.WeakSet()
         self._lock = threading.RLock()

@@ -1,4 +1,4 @@
-"""Finding provider plugins, and loading each only when it is wanted."""
+"""Finding plugins, and loading each only when it is wanted."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import functools
 import threading
 from collections.abc import Callable, Mapping
 from importlib.metadata import EntryPoint, entry_points
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 from ortkit.errors import OrtkitError, ProviderError
 from ortkit.plugin.hooks import describe
@@ -14,24 +14,30 @@ from ortkit.plugin.provider import Provider
 
 ENTRY_POINT_GROUP = "ortkit.providers"
 
+_Plugin = TypeVar("_Plugin")
+
 
 class _Candidate(NamedTuple):
     load: Callable[[], object]
     origin: Callable[[], str]  # lazy, as reading a distribution's metadata is slow
 
 
-class Registry:
-    """The providers of one engine. A broken plugin is set aside, and harms no other."""
+class PluginGroup(Generic[_Plugin]):
+    """The plugins of one entry-point group. A broken one is set aside, and harms no other."""
 
-    def __init__(self, in_process: Mapping[str, object]) -> None:
+    def __init__(
+        self, group: str, wrap: Callable[[str, object], _Plugin], in_process: Mapping[str, object]
+    ) -> None:
+        self._group = group
+        self._wrap = wrap
         self._in_process = dict(in_process)
-        self._loaded: dict[str, Provider | str] = {}
+        self._loaded: dict[str, _Plugin | str] = {}
         self._lock = threading.RLock()
 
     @functools.cached_property
     def _candidates(self) -> dict[str, list[_Candidate]]:
         candidates: dict[str, list[_Candidate]] = {}
-        for entry in entry_points(group=ENTRY_POINT_GROUP):
+        for entry in entry_points(group=self._group):
             candidate = _Candidate(entry.load, functools.partial(_distribution, entry))
             candidates.setdefault(entry.name.lower(), []).append(candidate)
         for name, plugin in self._in_process.items():
@@ -45,8 +51,8 @@ class Registry:
     def origin(self, name: str) -> str:
         return " and ".join(candidate.origin() for candidate in self._candidates[name])
 
-    def get(self, name: str) -> Provider:
-        """The provider registered under `name`, or a ProviderError with why it was set aside."""
+    def get(self, name: str) -> _Plugin:
+        """The plugin registered under `name`, or a ProviderError with why it was set aside."""
         with self._lock:
             if name not in self._loaded:
                 self._loaded[name] = self._load(name)
@@ -55,15 +61,43 @@ class Registry:
             raise ProviderError(loaded)
         return loaded
 
-    def ranked(self) -> tuple[list[Provider], dict[str, str]]:
-        """Every working provider, highest priority first; and why the others were set aside."""
-        providers, set_aside = [], {}
+    def load_all(self) -> tuple[dict[str, _Plugin], dict[str, str]]:
+        """Every working plugin, and why the others were set aside, both by name."""
+        working, set_aside = {}, {}
         for name in self.names():
             try:
-                providers.append(self.get(name))
+                working[name] = self.get(name)
             except ProviderError as error:
                 set_aside[name] = str(error)
-        return sorted(providers, key=lambda provider: -provider.info.priority), set_aside
+        return working, set_aside
+
+    def setting_aside(self, name: str, reason: str) -> str:
+        return f"The plugin {name!r} from {self.origin(name)} was set aside. {reason}"
+
+    def _load(self, name: str) -> _Plugin | str:
+        candidate, *rivals = self._candidates[name]
+        if rivals:
+            return (
+                f"Two plugins are named {name!r}: from {self.origin(name)}. Remove or rename one."
+            )
+        try:
+            return self._wrap(name, candidate.load())
+        except OrtkitError as error:
+            return self.setting_aside(name, str(error))
+        except (Exception, SystemExit) as error:
+            return self.setting_aside(name, f"Loading it raised {describe(error)}.")
+
+
+class Registry(PluginGroup[Provider]):
+    """The providers of one engine."""
+
+    def __init__(self, in_process: Mapping[str, object]) -> None:
+        super().__init__(ENTRY_POINT_GROUP, Provider, in_process)
+
+    def ranked(self) -> tuple[list[Provider], dict[str, str]]:
+        """Every working provider, highest priority first; and why the others were set aside."""
+        providers, set_aside = self.load_all()
+        return sorted(providers.values(), key=lambda provider: -provider.info.priority), set_aside
 
     def resolve(self, name: str) -> str | None:
         """The registered name for a lower-case name, which may be the runtime's own."""
@@ -75,20 +109,6 @@ class Registry:
             if name in (runtime_name, short, provider.info.name.lower()):
                 return provider.name
         return None
-
-    def _load(self, name: str) -> Provider | str:
-        candidate, *rivals = self._candidates[name]
-        if rivals:
-            return (
-                f"Two plugins are named {name!r}: from {self.origin(name)}. Remove or rename one."
-            )
-        try:
-            return Provider(name, candidate.load())
-        except OrtkitError as error:
-            reason = str(error)
-        except (Exception, SystemExit) as error:
-            reason = f"Loading it raised {describe(error)}."
-        return f"The plugin {name!r} from {candidate.origin()} was set aside. {reason}"
 
 
 def _constant(plugin: object) -> Callable[[], object]:

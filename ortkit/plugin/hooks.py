@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import copy
 import inspect
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Collection
+from typing import Any, TypeVar
 
 import pluggy
 
 from ortkit._text import printable, suggest
 from ortkit.errors import OrtkitError, ProviderError
 from ortkit.plugin import hookspecs
+
+_Item = TypeVar("_Item")
 
 _PREFIX = f"{hookspecs.PROJECT}_"
 _HOOK_NAMES = [name for name in vars(hookspecs) if name.startswith(_PREFIX)]
@@ -20,8 +22,9 @@ _HOOK_NAMES = [name for name in vars(hookspecs) if name.startswith(_PREFIX)]
 class Hooks:
     """Each plugin has a PluginManager to itself, so no other can answer or break its calls."""
 
-    def __init__(self, name: str, plugin: object) -> None:
-        self._name = name
+    def __init__(self, name: str, plugin: object, role: str = "provider") -> None:
+        self.plugin = plugin
+        self._owner = f"{role} {name!r}"
         manager = pluggy.PluginManager(hookspecs.PROJECT)
         manager.add_hookspecs(hookspecs)
         if inspect.isclass(plugin):
@@ -45,6 +48,9 @@ class Hooks:
     def __contains__(self, hook: str) -> bool:
         return hook in self._callers
 
+    def __len__(self) -> int:
+        return len(self._callers)
+
     def prebound(self) -> Hooks:
         """The same hooks, called without pluggy, whose dispatch is too slow for every run."""
         twin = copy.copy(self)
@@ -63,8 +69,17 @@ class Hooks:
         except (Exception, SystemExit) as error:
             raise self.fault(hook, f"raised {describe(error)}") from error
 
+    def listed(self, hook: str, record: type[_Item]) -> list[_Item]:
+        """The result of a hook that returns a list of `record`s."""
+        items = self.call(hook)
+        if items is None:
+            return []
+        if not (isinstance(items, Collection) and all(isinstance(i, record) for i in items)):
+            raise self.fault(hook, f"must return a list of {record.__name__}s")
+        return list(items)
+
     def fault(self, hook: str, what: str) -> ProviderError:
-        return ProviderError(f"The hook {hook} of provider {self._name!r} {what}.")
+        return ProviderError(f"The hook {hook} of {self._owner} {what}.")
 
 
 def describe(error: BaseException) -> str:

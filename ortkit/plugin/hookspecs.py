@@ -1,4 +1,4 @@
-"""The hooks that a provider may implement. Only the first is required.
+"""The hooks that a plugin may implement. Only the first is required, and only of a provider.
 
 An implementation names just the arguments that it needs, without defaults. One that returns a
 value may return None to get the default behaviour instead.
@@ -149,3 +149,11 @@ def ortkit_synchronize(device_id: int, stream: int | None) -> None:
 
     Default: nothing, as the runtime waits at the end of each run.
     """
+
+
+# These may also come from an extension: a plugin in the entry-point group "ortkit.extensions".
+
+
+@_hookspec
+def ortkit_operators() -> Sequence[Any] | None:
+    """List custom operators, each an `ortkit.Operator`. It is called once per engine, if needed."""

@@ -1,5 +1,4 @@
 import sys
-import textwrap
 from types import SimpleNamespace
 
 import numpy as np
@@ -8,7 +7,7 @@ import pytest
 import graphs
 import ortkit
 from ortkit.plugin import hookimpl
-from plugins import plugin
+from plugins import installer, plugin
 
 X = np.ones((1, 4), np.float32)
 WHOLE_PROVIDER = """
@@ -22,18 +21,7 @@ def ortkit_provider_info():
 
 @pytest.fixture
 def install(tmp_path, monkeypatch):
-    """Installs a distribution with one provider entry point, as pip would."""
-    monkeypatch.syspath_prepend(tmp_path)
-
-    def install(distribution, source, name="outside"):
-        (tmp_path / f"{distribution}.py").write_text(textwrap.dedent(source))
-        info = tmp_path / f"{distribution}-1.0.dist-info"
-        info.mkdir()
-        (info / "METADATA").write_text(f"Name: {distribution}\nVersion: 1.0\n")
-        (info / "entry_points.txt").write_text(f"[ortkit.providers]\n{name} = {distribution}\n")
-        monkeypatch.delitem(sys.modules, distribution, raising=False)
-
-    return install
+    return installer(tmp_path, monkeypatch, "ortkit.providers")
 
 
 def test_an_entry_point_is_loaded_only_when_it_is_wanted(install, engine):

@@ -52,7 +52,8 @@ class Engine(Closeable):
         self, model: ModelLike, options: Options | None = None, **overrides: Any
     ) -> Session:
         """Load a model: a file, a folder, bytes, an onnx.ModelProto or hf://org/repo/path."""
-        options = self._options(options, overrides).replace(pool_size=1, devices=None)
+        options = self._options(options, overrides)
+        options = options.replace(pool_size=1, devices=None, batching=None)
         return self._adopt(self._open(locate(model), options, options.provider, workers=1))
 
     def pool(self, model: ModelLike, options: Options | None = None, **overrides: Any) -> Pool:
@@ -74,7 +75,7 @@ class Engine(Closeable):
                     )
                     sessions.append(undo.enter_context(twin))
             effective = sessions[0].options
-            pool = self._adopt(Pool(sessions, effective))
+            pool = self._adopt(Pool(sessions, effective, source))
             undo.pop_all()
         return pool
 

@@ -2,10 +2,12 @@
 
 __all__ = [
     "ClosedError",
+    "DeadlineError",
     "InputError",
     "ModelError",
     "OptionsError",
     "OrtkitError",
+    "OverloadedError",
     "ProviderError",
     "RunError",
     "TensorError",
@@ -41,6 +43,14 @@ class TensorError(InputError, BufferError):
 
 class RunError(OrtkitError):
     """The model failed while it ran."""
+
+
+class OverloadedError(OrtkitError):
+    """A pool's queue is full, and its options say to refuse requests rather than wait."""
+
+
+class DeadlineError(OrtkitError, TimeoutError):
+    """A request was not answered within its timeout."""
 
 
 class ClosedError(OrtkitError):

@@ -1,8 +1,9 @@
-"""Options: how to run a model, as plain data, and its TOML form."""
+"""Options and Batching: how to run a model, as plain data, and its TOML form."""
 
 from __future__ import annotations
 
 import dataclasses
+import math
 import operator
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -20,6 +21,21 @@ FORMAT_VERSION = 1
 MOST_THREADS = 512
 MOST_WORKERS = 256
 _LARGEST_INT = 2**63 - 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Batching:
+    """How a pool merges waiting requests into one run. docs/serving.md describes each field."""
+
+    max_batch: int = 8
+    max_delay_ms: float = 2.0
+    pad: Mapping[str, int | float | str] = field(default_factory=dict)
+    verify: bool = True
+    tolerance: float = 1e-4
+
+    def __post_init__(self) -> None:
+        for name, check in _BATCHING_CHECKS.items():
+            object.__setattr__(self, name, check(name, getattr(self, name)))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,6 +57,9 @@ class Options:
     capture_graph: bool = False
     pool_size: int = 1
     devices: Sequence[str] | None = None
+    queue_size: int = 1024
+    overload: Literal["wait", "error"] = "wait"
+    batching: Batching | None = None
 
     def __post_init__(self) -> None:
         for option in dataclasses.fields(self):
@@ -79,6 +98,8 @@ class Options:
         import tomli_w
 
         table = {name: value for name, value in vars(self).items() if value is not None}
+        if self.batching:
+            table["batching"] = vars(self.batching)
         try:
             text = tomli_w.dumps({"version": FORMAT_VERSION, **table})
             write_atomically(Path(path), text.encode())
@@ -128,6 +149,13 @@ def _count(most: int) -> _Check:
     return check
 
 
+def _amount(name: str, value: Any) -> float:
+    is_number = isinstance(value, int | float | np.integer | np.floating)
+    if isinstance(value, bool) or not is_number or not 0 <= value <= _LARGEST_INT:
+        raise OptionsError(f"{name} must be a finite number from 0, not {value!r}.")
+    return float(value)
+
+
 def _switch(name: str, value: Any) -> bool:
     if not isinstance(value, bool | np.bool_):
         raise OptionsError(f"{name} must be true or false, not {value!r}.")
@@ -156,6 +184,24 @@ def _scalar(name: str, value: Any) -> str | int | float:
     if not isinstance(value, str | int | float):
         raise OptionsError(f"{name} must be text, a number, true or false, not {value!r}.")
     return value
+
+
+def _fill(name: str, value: Any) -> str | int | float:
+    fill = _scalar(name, value.item() if isinstance(value, np.generic) else value)
+    if isinstance(fill, float) and math.isnan(fill):
+        raise OptionsError(f"{name} cannot be NaN, which would spread through any mask. Try 0.")
+    return fill
+
+
+def _batching(name: str, value: Any) -> Batching:
+    if isinstance(value, Batching):
+        return value
+    if not isinstance(value, Mapping):
+        raise OptionsError(f"{name} must be an ortkit.Batching or None, not {value!r}.")
+    for key in value:
+        if key not in _BATCHING_CHECKS:
+            raise OptionsError(f"{name} has no field {key!r}. {suggest(key, _BATCHING_CHECKS)}")
+    return Batching(**value)
 
 
 def _texts(name: str, value: Any) -> tuple[str, ...]:
@@ -194,4 +240,14 @@ _CHECKS: dict[str, _Check] = {
     "capture_graph": _switch,
     "pool_size": _count(MOST_WORKERS),
     "devices": _device_names,
+    "queue_size": _count(_LARGEST_INT),
+    "overload": _one_of("wait", "error"),
+    "batching": _batching,
+}
+_BATCHING_CHECKS: dict[str, _Check] = {
+    "max_batch": _count(_LARGEST_INT),
+    "max_delay_ms": _amount,
+    "pad": _table_of(_fill),
+    "verify": _switch,
+    "tolerance": _amount,
 }

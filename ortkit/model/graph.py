@@ -29,7 +29,7 @@ class Graph:
         self._constants: dict[str, onnx.TensorProto] = {}
         self._producers: dict[str, onnx.NodeProto] = {}
         self._readers: defaultdict[str, list[tuple[onnx.NodeProto, int]]] = defaultdict(list)
-        for graph in _graphs(model.graph):
+        for graph in graphs_within(model.graph):
             self._constants.update(_constants(graph))
             for node in graph.node:
                 for each in (node, *_links_into_body(node)):
@@ -116,12 +116,12 @@ def operand(node: onnx.NodeProto, slot: int) -> str:
     return str(node.input[slot]) if slot < len(node.input) else ""
 
 
-def _graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
+def graphs_within(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
     yield graph
     for node in graph.node:
         for each in node.attribute:
             if each.type == onnx.AttributeProto.GRAPH:
-                yield from _graphs(each.g)
+                yield from graphs_within(each.g)
 
 
 def _constants(graph: onnx.GraphProto) -> Iterator[tuple[str, onnx.TensorProto]]:

@@ -2,5 +2,6 @@
 
 from ortkit.serving.cascade import Cascade, Ranking
 from ortkit.serving.pool import Pool
+from ortkit.serving.stats import PoolStats
 
-__all__ = ["Cascade", "Pool", "Ranking"]
+__all__ = ["Cascade", "Pool", "PoolStats", "Ranking"]

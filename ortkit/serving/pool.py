@@ -2,69 +2,114 @@
 
 from __future__ import annotations
 
-import sys
 import weakref
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from numbers import Real
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from ortkit._closing import Closeable
 from ortkit.device import Tensor
-from ortkit.errors import ClosedError, OrtkitError
+from ortkit.errors import ClosedError, InputError, OrtkitError
 from ortkit.memory import dlpack
+from ortkit.model.source import ModelSource
 from ortkit.options import Options
+from ortkit.serving.request import Request
+from ortkit.serving.stats import Meter, PoolStats
 from ortkit.session import Session
 from ortkit.session.feeds import Feeds
 
 if TYPE_CHECKING:
-    from concurrent.futures import Future
-
-    from ortkit.serving.workers import Request
+    from ortkit.serving.future import PoolFuture
 
 _AHEAD_PER_WORKER = 2  # enough that no worker idles while `map`'s consumer takes a result
 
 
 class Pool(Closeable):
-    """Workers over one model. Make one with `Engine.pool`."""
+    """Workers over one model. Make one with `Engine.pool`.
 
-    def __init__(self, sessions: Sequence[Session], options: Options) -> None:
-        from ortkit.serving import workers  # concurrent.futures is slow to import
+    A request that has no answer `timeout` seconds after it was made ends with a DeadlineError.
+    """
+
+    def __init__(self, sessions: Sequence[Session], options: Options, source: ModelSource) -> None:
+        from ortkit.serving.workers import Workers  # concurrent.futures is slow to import
 
         self.sessions: tuple[Session, ...] = tuple(sessions)
         """Each worker's session. Workers that share weights have the same one."""
         self.options = options
         """What took effect."""
-        self._request = workers.Request
-        self._workers = workers.Workers(sessions)
+        self._meter = Meter()
+        self._ahead = _AHEAD_PER_WORKER * len(sessions)
+        batcher = None
+        if options.batching:
+            from ortkit.serving.batching import Batcher
+
+            batcher = Batcher(options.batching, sessions, source, self._meter)
+            self._ahead = min(self._ahead * batcher.grouping.reach, options.queue_size)
+        self._workers = Workers(sessions, options.queue_size, self._meter, batcher)
         weakref.finalize(self, self._workers.stop).atexit = False
 
-    def run(self, feeds: Feeds, outputs: Iterable[str] | None = None) -> dict[str, Any]:
+    def run(
+        self, feeds: Feeds, outputs: Iterable[str] | None = None, *, timeout: float | None = None
+    ) -> dict[str, Any]:
         """As `Session.run`, on the next free worker. Ctrl-C stops the request."""
-        return _result(self._submit(feeds, outputs))
+        request = self._request(feeds, outputs)
+        self._workers.submit(request, self.options.overload, _checked(timeout))
+        try:
+            return request.result()
+        except BaseException:
+            self._workers.cancel(request)
+            raise
 
-    def submit(self, feeds: Feeds, outputs: Iterable[str] | None = None) -> Future[dict[str, Any]]:
+    def submit(
+        self, feeds: Feeds, outputs: Iterable[str] | None = None, *, timeout: float | None = None
+    ) -> PoolFuture:
         """Queue a request. Host arrays are copied, so the caller may reuse them at once."""
-        return self._submit(_snapshot(feeds), outputs).future
+        request = self._request(_snapshot(feeds), outputs)
+        future = self._workers.new_future(request)
+        admitted = self._workers.submit(request, self.options.overload, _checked(timeout))
+        if admitted and not self._workers.is_own_thread():
+            try:
+                admitted.wait()
+            except BaseException:
+                self._workers.cancel(request)
+                raise
+        return future
 
-    async def run_async(self, feeds: Feeds, outputs: Iterable[str] | None = None) -> dict[str, Any]:
-        """As `submit`, awaited. Cancelling the task stops the request."""
+    async def run_async(
+        self, feeds: Feeds, outputs: Iterable[str] | None = None, *, timeout: float | None = None
+    ) -> dict[str, Any]:
+        """As `submit`, awaited. It never blocks the loop. Cancelling the task stops the request."""
         import asyncio
 
-        request = self._submit(_snapshot(feeds), outputs)
+        request = self._request(_snapshot(feeds), outputs)
+        future = self._workers.new_future(request)
+        self._workers.submit(request, self.options.overload, _checked(timeout))
         try:
-            return await asyncio.wrap_future(request.future)
+            return await asyncio.wrap_future(future)
         except asyncio.CancelledError:
-            request.stop()
+            self._workers.cancel(request)
+            if (task := asyncio.current_task()) and not task.cancelling() and self.closed:
+                raise ClosedError("The Pool was closed before this request ran.") from None
             raise
 
     def map(
-        self, requests: Iterable[Feeds], outputs: Iterable[str] | None = None
+        self,
+        requests: Iterable[Feeds],
+        outputs: Iterable[str] | None = None,
+        *,
+        timeout: float | None = None,
     ) -> Iterator[dict[str, Any]]:
-        """Results in the order of `requests`, which is read only a few items ahead."""
+        """Results in the order of `requests`, which is read only a few runs ahead."""
         self._check_open()
-        return self._map(requests, self.sessions[0]._model.signature.select(outputs))
+        names = self.sessions[0]._model.signature.select(outputs)
+        return self._map(requests, None if outputs is None else names, _checked(timeout))
+
+    def stats(self) -> PoolStats:
+        """What the pool has done so far. A closed pool still answers."""
+        return self._workers.stats()
 
     def close(self, *, cancel: bool = False) -> None:
         """Wait for the requests already made or, under `cancel`, stop them."""
@@ -80,40 +125,45 @@ class Pool(Closeable):
     def __exit__(self, *exception: object) -> None:
         self.close(cancel=isinstance(exception[1], KeyboardInterrupt))
 
-    def _submit(self, feeds: Feeds, outputs: Iterable[str] | None) -> Request:
-        request = self._request(feeds, list(outputs) if isinstance(outputs, list) else outputs)
-        self._workers.submit(request)
-        return request
+    def _request(self, feeds: Feeds, outputs: Iterable[str] | None) -> Request:
+        if outputs is not None and isinstance(outputs, Iterable) and not isinstance(outputs, str):
+            outputs = tuple(outputs)
+        return Request(feeds, outputs, self._meter)
 
-    def _map(self, requests: Iterable[Feeds], names: Sequence[str]) -> Iterator[dict[str, Any]]:
+    def _map(
+        self, requests: Iterable[Feeds], names: Sequence[str] | None, timeout: float | None
+    ) -> Iterator[dict[str, Any]]:
         ahead: deque[Request] = deque()
         try:
             for feeds in requests:
-                ahead.append(self._submit(_snapshot(feeds), names))
-                if len(ahead) >= _AHEAD_PER_WORKER * len(self.sessions):
-                    yield _result(ahead.popleft())
+                ahead.append(Request(_snapshot(feeds), names, self._meter))
+                self._workers.submit(ahead[-1], "wait", timeout)
+                if len(ahead) >= self._ahead:
+                    yield ahead[0].result()
+                    ahead.popleft()
             while ahead:
-                yield _result(ahead.popleft())
+                yield ahead[0].result()
+                ahead.popleft()
         finally:
-            for request in ahead:
-                request.stop()
+            # The collector may get here under the queue's lock, so leave them for workers to skip.
+            for request in reversed(ahead):
+                request.end(None, "cancelled")
 
 
-def _result(request: Request) -> dict[str, Any]:
-    try:
-        return request.future.result()
-    except BaseException:
-        request.stop()
-        if request.future.cancelled() and not isinstance(sys.exception(), KeyboardInterrupt):
-            raise ClosedError("The Pool was closed before this request ran.") from None
-        raise
+def _checked(timeout: float | None) -> float | None:
+    if timeout is None:
+        return None
+    given: object = timeout
+    if isinstance(given, bool) or not isinstance(given, Real) or not timeout >= 0:
+        raise InputError(f"timeout must be a number of seconds from 0, or None, not {timeout!r}.")
+    return float(timeout)
 
 
 def _snapshot(value: Any) -> Any:
     """`value` with its host data copied. What is not understood is left for the run to refuse."""
     if isinstance(value, np.ndarray):
         return value.copy()
-    if isinstance(value, Mapping):
+    if type(value) is dict or isinstance(value, Mapping):
         return {key: _snapshot(item) for key, item in value.items()}
     if isinstance(value, list):
         return [_snapshot(item) for item in value]

@@ -4,110 +4,155 @@ from __future__ import annotations
 
 import atexit
 import os
-import queue
 import sys
 import threading
 import weakref
-from collections.abc import Iterable, Sequence
-from concurrent.futures import Future
-from typing import Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
-from ortkit.errors import ClosedError
-from ortkit.runtime import RunControl
+from ortkit.errors import ClosedError, DeadlineError, OverloadedError, RunError
+from ortkit.serving.backlog import Backlog, WhenFull
+from ortkit.serving.deadlines import Deadlines
+from ortkit.serving.future import PoolFuture
+from ortkit.serving.request import Request, detached, serve_alone
+from ortkit.serving.stats import Meter, PoolStats
 from ortkit.session import Session
-from ortkit.session.feeds import Feeds
+
+if TYPE_CHECKING:
+    from ortkit.serving.batching import Batcher
 
 _running: weakref.WeakSet[Workers] = weakref.WeakSet()
-
-
-class Request:
-    def __init__(self, feeds: Feeds, outputs: Iterable[str] | None) -> None:
-        self.future: Future[dict[str, Any]] = Future()
-        self._feeds = feeds
-        self._outputs = outputs
-        self._control: RunControl = None
-
-    def serve(self, session: Session) -> None:
-        self._control = session._model.native.new_control()
-        if not self.future.set_running_or_notify_cancel():
-            return
-        try:
-            result = session._runner.run(self._feeds, self._outputs, self._control)
-        except BaseException as error:
-            stopped = ClosedError("This request was stopped before it finished.")
-            self.future.set_exception(stopped if self._control.terminate else error)
-        else:
-            self.future.set_result(result)
-
-    def stop(self) -> None:
-        """Drop the request if it is waiting, or end its run at the next node."""
-        if not self.future.cancel():  # so it has started, and has its control
-            self._control.terminate = True
 
 
 class Workers:
     """One thread per session entry, all taking from one queue."""
 
-    def __init__(self, sessions: Sequence[Session]) -> None:
-        self.stopping = False
+    def __init__(
+        self, sessions: Sequence[Session], queue_size: int, meter: Meter, batcher: Batcher | None
+    ) -> None:
         self._pid = os.getpid()
-        self._queue: queue.SimpleQueue[Request | None] = queue.SimpleQueue()
-        self._unfinished: set[Request] = set()
-        self._lock = threading.RLock()  # a finaliser may call `stop` from anywhere
+        self._meter = meter
+        self._batcher = batcher
+        self._backlog = Backlog(queue_size, len(sessions), batcher.grouping if batcher else None)
+        self._deadlines = Deadlines(self._expire)
+        self._at_work = len(sessions)
         # Daemons, so that an idle pool does not keep the process alive; exit drains them.
         self._threads = [
-            threading.Thread(target=self._work, args=(session,), name="ortkit-pool", daemon=True)
-            for session in sessions
+            threading.Thread(target=self._work, args=worker, name="ortkit-pool", daemon=True)
+            for worker in enumerate(sessions)
         ]
         for thread in self._threads:
             thread.start()
         _running.add(self)
 
-    def submit(self, request: Request) -> None:
+    @property
+    def stopping(self) -> bool:
+        return self._backlog.closed
+
+    def submit(
+        self, request: Request, when_full: WhenFull, timeout: float | None
+    ) -> threading.Event | None:
+        """Queue a request without blocking. If there is no room yet, the event says when."""
         if self._pid != os.getpid():
-            raise ClosedError(
-                "This Pool was made before the process forked, and its threads did not come "
-                "along. Make it again in the child."
-            )
-        with self._lock:
-            if self.stopping:
-                raise ClosedError("This Pool is closed. Make a new one.")
-            self._unfinished.add(request)
-            self._queue.put(request)
+            raise _forked()
+        if self._batcher and not self.stopping:
+            try:
+                self._batcher.prepare(request)
+            except Exception as error:  # it fails where it would have without batching
+                request.start()
+                request.answer(detached(error))
+                return None
+        try:
+            admitted = self._backlog.put(request, when_full)
+        except OverloadedError:
+            request.end(None, "rejected")
+            raise
+        if timeout is not None:
+            self._deadlines.watch(request, timeout)
+        return admitted
+
+    def new_future(self, request: Request) -> PoolFuture:
+        reference = weakref.ref(request)  # a future that is kept must not keep the feeds
+
+        def withdraw() -> None:
+            if self._pid == os.getpid() and (held := reference()):
+                self._backlog.withdraw(held)
+
+        request.future = PoolFuture(withdraw)
+        return request.future
+
+    def cancel(self, request: Request) -> None:
+        """Drop a request if it is waiting, or end its run at the next node."""
+        if request.future is not None:
+            request.future.cancel()
+        self._backlog.withdraw(request)
+        request.end(ClosedError("The Pool was closed before this request finished."), "cancelled")
+
+    def stats(self) -> PoolStats:
+        if self._pid != os.getpid():
+            raise _forked()
+        return self._meter.read(len(self._backlog))
 
     def stop(self, *, cancel: bool = False) -> None:
         """Take no more requests. Those already taken are served, unless `cancel`."""
         if self._pid != os.getpid():
-            self.stopping = True
+            self._backlog.closed = True
             return
-        with self._lock:
-            if not self.stopping:
-                self.stopping = True
-                for _ in self._threads:
-                    self._queue.put(None)
+        self._backlog.close()
         if cancel:
             # Waiting requests go first, or a worker that is set free would start one.
-            requests = self._unfinished.copy()
-            for request in sorted(requests, key=lambda request: request.future.running()):
-                request.stop()
+            for request in self._backlog.unfinished():
+                self.cancel(request)
+
+    def is_own_thread(self) -> bool:
+        """Whether the caller is a future's callback, which must not wait for the pool."""
+        return threading.current_thread() in (*self._threads, self._deadlines.thread)
 
     def join(self) -> bool:
-        """Wait for the threads. A worker, as in a future's callback, cannot: it gets False."""
-        if threading.current_thread() in self._threads:
+        """Wait for the threads. One of them cannot: it gets False."""
+        if self.is_own_thread():
             return False
         try:
             for thread in self._threads:
                 thread.join()
+            if (clock := self._deadlines.thread) and clock.is_alive():
+                clock.join()
         except BaseException:
             self.stop(cancel=True)
             raise
         return True
 
-    def _work(self, session: Session) -> None:
-        while (request := self._queue.get()) is not None:
-            request.serve(session)
-            self._unfinished.discard(request)
-            del request  # or its feeds and results would live until the next one
+    def _expire(self, request: Request, timeout: float) -> None:
+        self._backlog.withdraw(request)
+        late = f"This request had no answer within its timeout of {timeout:g} s, and was dropped."
+        request.end(DeadlineError(late), "timed_out")
+
+    def _work(self, worker: int, session: Session) -> None:
+        while requests := self._backlog.take(worker):
+            self._serve(requests, session)
+            del requests  # or their feeds and results would live until the next ones
+        with self._meter.lock:
+            self._at_work -= 1
+            is_last = not self._at_work
+        if is_last:
+            self._deadlines.close()
+
+    def _serve(self, requests: Sequence[Request], session: Session) -> None:
+        try:
+            if self._batcher:
+                self._batcher.serve(requests, session)
+            elif (answer := serve_alone(requests[0], session, self._meter)) is not None:
+                requests[0].answer(answer)
+        except BaseException as error:  # such as a MemoryError; the worker must live on
+            for request in requests:
+                request.answer(RunError(f"The Pool could not serve this request: {error!r}."))
+
+
+def _forked() -> ClosedError:
+    return ClosedError(
+        "This Pool was made before the process forked, and its threads did not come along. "
+        "Make it again in the child."
+    )
 
 
 @atexit.register

@@ -87,7 +87,7 @@ def test_close_can_cancel(engine):
     running, waiting = pool.submit(steps(FOREVER)), pool.submit(steps(FOREVER))
     with ThreadPoolExecutor(1) as threads:
         blocked = threads.submit(pool.run, steps(1))
-        wait_until(lambda: running.running() and len(pool._workers._unfinished) == 3)
+        wait_until(lambda: running.running() and pool.stats().waiting == 2)
         pool.close(cancel=True)
     assert waiting.cancelled()
     assert all(isinstance(f.exception(), ortkit.ClosedError) for f in (running, blocked))

@@ -1,0 +1,76 @@
+"""A batch: requests stacked into one set of feeds."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Sequence
+from itertools import accumulate, pairwise
+
+import numpy as np
+
+from ortkit.memory.dtypes import Array
+from ortkit.serving.batching.forms import contents
+from ortkit.serving.batching.layout import Layout, Stacked
+from ortkit.serving.request import Request
+
+
+class Batch:
+    def __init__(self, requests: Sequence[Request], layout: Layout) -> None:
+        """The requests must have forms with one key."""
+        self.requests = requests
+        self.layout = layout
+        self.forms = forms = [request.form for request in requests if request.form]
+        ends = list(accumulate([form.rows for form in forms], initial=0))
+        self.places = [slice(start, end) for start, end in pairwise(ends)]
+        """Where each request's rows lie."""
+        self.rows = ends[-1]
+        self.sizes: tuple[int, ...] = tuple(map(max, *[form.sizes for form in forms]))
+        """What the padded dims are padded to."""
+        self.cells = self.rows * math.prod(self.sizes)
+        self.padded = [index for index, form in enumerate(forms) if form.sizes != self.sizes]
+        """The requests that were padded, by index."""
+        self.feeds: dict[str, Array] = {
+            name: self._stack(name, layout.stacked[name]) if name in layout.stacked else value
+            for name, value in requests[0].feeds.items()
+        }
+
+    @property
+    def padding(self) -> int:
+        """The cells that hold no request's data."""
+        return self.cells - sum(f.rows * f.width for f in self.forms) if self.padded else 0
+
+    def wanted(self) -> list[str]:
+        """The outputs that any request asks for."""
+        return list(dict.fromkeys(name for form in self.forms for name in form.outputs))
+
+    def row_contents(self, index: int) -> tuple[Hashable, ...]:
+        """For each row of a request, a value that only rows with the same data share."""
+        feeds, form = self.requests[index].feeds, self.forms[index]
+        parts = [
+            feeds[name].swapaxes(0, stacked.axis)
+            for name, stacked in self.layout.stacked.items()
+            if name in feeds
+        ]
+        return tuple(
+            (form.sizes, *(contents(part[row : row + 1]) for part in parts))
+            for row in range(form.rows)
+        )
+
+    def _stack(self, name: str, stacked: Stacked) -> Array:
+        arrays: list[Array] = [request.feeds[name] for request in self.requests]
+        if not (self.padded and stacked.padded):
+            return np.concatenate(arrays, stacked.axis)
+        shape = list(arrays[0].shape)
+        shape[stacked.axis] = self.rows
+        for axis, dim in stacked.padded.items():
+            shape[axis] = self.sizes[dim]
+        merged = np.empty(shape, arrays[0].dtype)
+        for array, place in zip(arrays, self.places, strict=True):
+            where = [slice(size) for size in array.shape]
+            where[stacked.axis] = place
+            merged[tuple(where)] = array
+            for axis, fill in stacked.fills.items():
+                where[axis] = slice(array.shape[axis], None)
+                merged[tuple(where)] = fill
+                where[axis] = slice(None)  # the next axis's padding takes in the corner
+        return merged

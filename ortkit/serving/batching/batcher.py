@@ -1,0 +1,118 @@
+"""Serving a group of requests in one run, or alone where that could change an answer."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Sequence
+from contextlib import suppress
+from time import perf_counter
+
+from ortkit.model.source import ModelSource
+from ortkit.options import Batching
+from ortkit.serving.batching.batch import Batch
+from ortkit.serving.batching.forms import FormReader
+from ortkit.serving.batching.grouping import Grouping
+from ortkit.serving.batching.layout import Layout, find_layout
+from ortkit.serving.batching.splitting import Splitter, part
+from ortkit.serving.batching.verifier import MismatchError, Verifier
+from ortkit.serving.request import Answer, Request, run_for, serve_alone
+from ortkit.serving.stats import Meter
+from ortkit.session import Session
+
+_UNBEATABLE_FILL = 1e4  # padding this far out is taken to be chosen so that no data loses to it
+_TO_THE_CALLER_OF_POOL = 4
+
+
+class Batcher:
+    def __init__(
+        self, batching: Batching, sessions: Sequence[Session], source: ModelSource, meter: Meter
+    ) -> None:
+        signature = sessions[0]._model.signature
+        self._meter = meter
+        self._layout = layout = find_layout(signature, batching.pad)
+        obstacles = {**_findings(source, layout, batching), **layout.rowless}
+        self._mergeable = [name for name in signature.outputs if name not in obstacles]
+        self._forms = FormReader(layout, sessions[0], self._mergeable)
+        self._verifier = Verifier(batching, Splitter(signature, layout.dims), meter)
+        self.grouping = Grouping(batching, len(sessions), meter)
+        if obstacles:
+            name, meter.solo_reason = next(iter(obstacles.items()))
+            which = f"Requests for {name!r}" if self._mergeable else "Requests"
+            message = f"{which} will run one at a time: {meter.solo_reason}."
+            warnings.warn(message, RuntimeWarning, stacklevel=_TO_THE_CALLER_OF_POOL)
+
+    def prepare(self, request: Request) -> None:
+        """Check a request and give it its form, on its caller's thread."""
+        request.feeds, request.form = self._forms.read(request.feeds, request.outputs)
+
+    def serve(self, requests: Sequence[Request], session: Session) -> None:
+        if len(requests) > 1 and self._serve_merged(Batch(requests, self._layout), session):
+            return
+        for request in requests:
+            if (answer := self._alone(request, session)) is not None:
+                request.answer(answer)
+
+    def _serve_merged(self, batch: Batch, session: Session) -> bool:
+        """False if the requests have yet to be run alone."""
+        check = self._verifier.plan(batch, session)
+        # A check looks at every output: a label can hide a change that its scores would show.
+        names = self._mergeable if check.indices else batch.wanted()
+        started = perf_counter()
+        merged = run_for(batch.requests, session, batch.feeds, names)
+        if not isinstance(merged, dict):
+            if merged is not None:
+                self._recover(batch, merged, session)
+            return True
+        self.grouping.costs.add(batch.cells, perf_counter() - started)
+        try:
+            cuts = self._verifier.approve(batch, merged, check, session)
+        except MismatchError as mismatch:
+            self._stop_merging(str(mismatch))
+            return False
+        if cuts is None or not self.grouping.enabled:  # another worker may have found a mismatch
+            return False
+        self._meter.count_run(batch.rows, batch.cells, batch.padding)
+        for index, request in enumerate(batch.requests):
+            request.answer(part(merged, cuts, index, batch.forms[index].outputs))
+        return True
+
+    def _recover(self, batch: Batch, error: BaseException, session: Session) -> None:
+        """After a merged run failed, find out whose fault that was."""
+        answers = [self._alone(request, session) for request in batch.requests]
+        if all(isinstance(answer, dict) for answer in answers):
+            self._stop_merging(f"requests that succeed alone fail when merged ({error})")
+        for request, answer in zip(batch.requests, answers, strict=True):
+            if answer is not None:
+                request.answer(answer)
+
+    def _alone(self, request: Request, session: Session) -> Answer | None:
+        started = perf_counter()
+        answer = serve_alone(request, session, self._meter)
+        if type(answer) is dict and (form := request.form):
+            self.grouping.costs.add(form.rows * form.width, perf_counter() - started)
+        return answer
+
+    def _stop_merging(self, reason: str) -> None:
+        with self._meter.lock:
+            if not self.grouping.enabled:
+                return
+            self.grouping.enabled = False
+            self._meter.solo_reason = reason
+        with suppress(RuntimeWarning):  # made an error, it has no caller here to be raised to
+            message = f"Batching has stopped, and requests now run one at a time: {reason}."
+            warnings.warn(message, RuntimeWarning, stacklevel=1)
+
+
+def _findings(source: ModelSource, layout: Layout, batching: Batching) -> dict[str, str]:
+    """The outputs that the graph shows merging would change, each with why."""
+    if not batching.verify:
+        return {}
+    from ortkit.model.coupling import find_coupling  # onnx is slow to import
+
+    rows = {name: stacked.axis for name, stacked in layout.stacked.items()}
+    padded = [
+        dim
+        for dim, fill in batching.pad.items()
+        if isinstance(fill, str) or abs(fill) < _UNBEATABLE_FILL
+    ]
+    return find_coupling(source, rows, padded)

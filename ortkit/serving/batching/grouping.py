@@ -1,0 +1,113 @@
+"""Which waiting requests share a run, and how long to wait for more."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Iterator, Sequence
+from itertools import islice
+from time import perf_counter
+
+from ortkit.options import Batching
+from ortkit.serving.batching.forms import Form
+from ortkit.serving.request import Request
+from ortkit.serving.stats import Meter
+
+_BATCHES_SEARCHED = 8  # how far down the queue to look for batch-mates
+_BATCHES_SORTED = 4  # how many `map` keeps queued, so that some are alike in length
+_MOST_WASTE = 0.5
+_FADING = 0.99
+_RUNS_BEFORE_FITTING = 8
+_UNKNOWN_OVERHEAD = 1e12
+
+
+class RunCosts:
+    """A line through recent runs: their time is a fixed overhead, and so much for each cell."""
+
+    def __init__(self) -> None:
+        self.seconds = math.inf
+        """What the last run took."""
+        self._sums: Sequence[float] = (0, 0, 0, 0, 0)
+
+    def add(self, cells: int, seconds: float) -> None:
+        self.seconds = seconds
+        terms = (1, cells, seconds, cells * cells, cells * seconds)
+        self._sums = [old * _FADING + new for old, new in zip(self._sums, terms, strict=True)]
+
+    def overhead(self) -> float:
+        """How many cells take as long as starting one more run does."""
+        n, x, y, xx, xy = self._sums
+        slope = n * xy - x * y
+        if n < _RUNS_BEFORE_FITTING or slope <= 0:
+            return _UNKNOWN_OVERHEAD
+        return (y * xx - x * xy) / slope
+
+
+class Grouping:
+    """Every run starts from the oldest request, so none starves, whatever its length."""
+
+    def __init__(self, batching: Batching, workers: int, meter: Meter) -> None:
+        self.costs = RunCosts()
+        self.enabled = True
+        self.reach = batching.max_batch * (_BATCHES_SORTED if batching.pad else 1)
+        """How many waiting requests a worker needs in order to choose well."""
+        self._most_rows = batching.max_batch
+        self._delay = batching.max_delay_ms / 1000
+        self._workers = workers
+        self._meter = meter
+
+    def patience(self, waiting: Collection[Request]) -> float:
+        if len(waiting) >= self._most_rows:
+            return 0
+        oldest = next(iter(waiting))
+        # Waiting for longer than a run takes would cost more than it could save.
+        left = oldest.arrived + min(self._delay, self.costs.seconds) - perf_counter()
+        rows = sum(form.rows for _, form in self._alike(waiting))
+        return left if 0 < rows < self._most_rows else 0
+
+    def choose(self, waiting: Collection[Request]) -> Sequence[Request]:
+        alike = self._alike(waiting)
+        if len(waiting) == 1 or not (first := next(alike, None)):
+            return (next(iter(waiting)),)
+        # One worker that took everything would leave the others idle.
+        share = math.ceil((len(waiting) + self._meter.running) / self._workers)
+        if first[1].sizes:
+            return self._nearest(*first, list(alike), share)
+        chosen, room = [first[0]], self._most_rows - first[1].rows
+        for request, form in alike:
+            if room <= 0 or len(chosen) >= share:
+                break
+            if form.rows <= room:
+                chosen.append(request)
+                room -= form.rows
+        return chosen
+
+    def _alike(self, waiting: Collection[Request]) -> Iterator[tuple[Request, Form]]:
+        """The oldest request, if it can be merged, and those that it can be merged with."""
+        oldest = next(iter(waiting)).form
+        if self.enabled and oldest is not None and (key := oldest.key) is not None:
+            for request in islice(waiting, min(len(waiting), self._most_rows * _BATCHES_SEARCHED)):
+                if (form := request.form) is not None and form.key == key:
+                    yield request, form
+
+    def _nearest(
+        self, oldest: Request, own: Form, others: list[tuple[Request, Form]], share: int
+    ) -> list[Request]:
+        """Add the nearest in length, each if that lowers the cost of a useful cell."""
+        others.sort(key=lambda other: abs(other[1].width - own.width))
+        # A noisy fit must not rule out all padding.
+        overhead = max(self.costs.overhead(), own.width / 8)
+        chosen, rows, sizes = [oldest], own.rows, own.sizes
+        useful = own.rows * own.width
+        best = (overhead + useful) / useful
+        for request, form in others:
+            if rows >= self._most_rows or len(chosen) >= share:
+                break
+            grown = tuple(map(max, sizes, form.sizes))
+            cells = (rows + form.rows) * math.prod(grown)
+            gained = useful + form.rows * form.width
+            cost = (overhead + cells) / gained
+            fits = rows + form.rows <= self._most_rows
+            if fits and cost <= best and gained >= cells * (1 - _MOST_WASTE):
+                chosen.append(request)
+                rows, sizes, useful, best = rows + form.rows, grown, gained, cost
+        return chosen

@@ -1,0 +1,109 @@
+"""Cutting a merged run's outputs into each request's own.
+
+Exporters name the dims of outputs carelessly, so what each axis follows is learnt from solo runs.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from ortkit._text import format_shape
+from ortkit.memory.spec import Shape
+from ortkit.serving.batching.batch import Batch
+from ortkit.serving.request import Outputs
+from ortkit.session.signature import Signature
+
+# What an axis follows: the rows, nothing, or (from 0 up) the padded dim with that index.
+_ROWS, _NOTHING = -1, -2
+
+Cuts: TypeAlias = dict[str, list[tuple[slice, ...]]]
+"""For each output, where each request's part lies."""
+
+
+class Splitter:
+    def __init__(self, signature: Signature, dims: Sequence[str]) -> None:
+        self.is_as_declared = True
+        """False once an axis is free, yet not named after the input dim that it seems to follow."""
+        self._signature = signature
+        self._dims = dims
+        self._lock = threading.Lock()
+        self._roles: dict[str, list[set[int]]] = {}  # those that no solo run has ruled out
+
+    def learn(self, batch: Batch, merged: Outputs, index: int, solo: Outputs) -> str | None:
+        """Take in one request's solo results. Gives the reason if no cut could yield them."""
+        form = batch.forms[index]
+        known = {_ROWS: (batch.rows, form.rows)}
+        known.update(enumerate(zip(batch.sizes, form.sizes, strict=True)))
+        with self._lock:
+            for name, result in merged.items():
+                whole, own = _shape(result), _shape(solo[name])
+                roles = [
+                    {role for role, seen in known.items() if seen == sizes}
+                    | ({_NOTHING} if sizes[0] == sizes[1] else set())
+                    for sizes in zip(whole, own, strict=False)
+                ]
+                before = self._roles.get(name, roles)
+                roles = [new & old for new, old in zip(roles, before, strict=False)]
+                same_rank = len(whole) == len(own) == len(before)
+                if not (same_rank and all(roles) and any(_ROWS in each for each in roles)):
+                    return (
+                        f"output {name!r} cannot be split: it is {format_shape(whole)} for "
+                        f"{batch.rows} merged rows, and {format_shape(own)} for {form.rows} alone"
+                    )
+                self._roles[name] = roles
+            self.is_as_declared = all(map(self._is_declared, self._roles))
+        return None
+
+    def cuts(self, batch: Batch, merged: Outputs) -> Cuts | None:
+        """None if what has been learnt does not fit these results, or leaves a doubt."""
+        cuts = {}
+        for name, result in merged.items():
+            shape, roles = _shape(result), self._roles.get(name)
+            if roles is None or len(roles) != len(shape):
+                return None
+            axes = []
+            for size, possible in zip(shape, roles, strict=True):
+                first, *others = (_slices(batch, size, role) for role in possible)
+                if first is None or any(other != first for other in others):
+                    return None
+                axes.append(first)
+            cuts[name] = list(zip(*axes, strict=True))
+        return cuts
+
+    def _is_declared(self, name: str) -> bool:
+        declared, roles = self._signature.outputs[name].shape, self._roles[name]
+        unpadded = {d for spec in self._signature.inputs.values() for d in spec.shape or ()}
+        unpadded -= {None, *self._dims}
+        if declared is None or len(declared) != len(roles):
+            return roles == [{_ROWS}]
+        return all(
+            _ROWS in possible
+            or (dim in self._dims and self._dims.index(dim) in possible)
+            or (_NOTHING in possible and (isinstance(dim, int) or dim in unpadded))
+            for dim, possible in zip(declared, roles, strict=True)
+        )
+
+
+def part(merged: Outputs, cuts: Cuts, index: int, names: Sequence[str]) -> Outputs:
+    """One request's outputs, copied: a view would lead to its batch-mates' and keep them alive."""
+    own = {}
+    for name in names:
+        result, where = merged[name], cuts[name][index]
+        own[name] = result[where[0]] if type(result) is list else result[where].copy()
+    return own
+
+
+def _shape(result: Any) -> Shape:
+    return (len(result),) if isinstance(result, list) else np.shape(result)
+
+
+def _slices(batch: Batch, size: int, role: int) -> list[slice] | None:
+    if role == _ROWS:
+        return batch.places if size == batch.rows else None
+    if role == _NOTHING:
+        return [slice(size)] * len(batch.forms)
+    return [slice(form.sizes[role]) for form in batch.forms] if size == batch.sizes[role] else None

@@ -1,0 +1,76 @@
+"""Comparing a merged run with solo runs, before any of its results is given out."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+
+from ortkit.options import Batching
+from ortkit.serving.batching.batch import Batch
+from ortkit.serving.batching.comparison import Comparison
+from ortkit.serving.batching.evidence import Check, Evidence
+from ortkit.serving.batching.splitting import Cuts, Splitter, part
+from ortkit.serving.request import Outputs, run_for
+from ortkit.serving.stats import Meter
+from ortkit.session import Session
+
+
+class MismatchError(Exception):
+    """Merging changed an answer. The message says how."""
+
+
+class Verifier:
+    def __init__(self, batching: Batching, splitter: Splitter, meter: Meter) -> None:
+        self._compares = batching.verify
+        self._splitter = splitter
+        self._meter = meter
+        self._evidence = Evidence()
+        self._comparison = Comparison(batching.tolerance)
+
+    def plan(self, batch: Batch, session: Session) -> Check:
+        if not self._compares:
+            return Check()
+        exact = not self._splitter.is_as_declared
+        return self._evidence.needed(batch, session.device.name, exact_lengths=exact)
+
+    def approve(self, batch: Batch, merged: Outputs, check: Check, session: Session) -> Cuts | None:
+        """How to split `merged`, or None if that is in doubt. Raises MismatchError."""
+        cuts = self._splitter.cuts(batch, merged)
+        if cuts is not None and not check.indices:
+            return cuts
+        indices = range(len(batch.requests)) if cuts is None else check.indices
+        rows = {index: batch.row_contents(index) for index in indices}
+        solos = self._run_alone(batch, rows, list(merged), session)
+        for index, solo in solos.items():
+            if fault := self._splitter.learn(batch, merged, index, solo):
+                raise MismatchError(fault)
+        cuts = self._splitter.cuts(batch, merged)
+        if cuts is None or not self._compares:
+            return cuts
+        with self._meter.lock:
+            self._meter.verified += len(solos)
+        for index, solo in solos.items():
+            if fault := self._comparison.difference(part(merged, cuts, index, list(solo)), solo):
+                raise MismatchError(f"{fault}{' and padded' if index in batch.padded else ''}")
+        if len(solos) == len(indices):
+            self._evidence.add(batch, check, rows)
+        return cuts
+
+    def _run_alone(
+        self,
+        batch: Batch,
+        rows: dict[int, tuple[Hashable, ...]],
+        names: Sequence[str],
+        session: Session,
+    ) -> dict[int, Outputs]:
+        """The solo results of those requests whose callers still wait. Equal ones share a run."""
+        solos: dict[int, Outputs] = {}
+        by_contents: dict[Hashable, Outputs] = {}
+        for index, held in rows.items():
+            request = batch.requests[index]
+            solo = by_contents.get(held) or run_for((request,), session, request.feeds, names)
+            if solo is None or request.done:  # its caller may have reused its arrays by now
+                continue
+            if isinstance(solo, BaseException):
+                raise MismatchError("a request that fails alone succeeds when merged with others")
+            solos[index] = by_contents[held] = solo
+        return solos

@@ -1,0 +1,148 @@
+"""A request, which ends exactly once, and the runs that serve requests."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from threading import Lock
+from time import perf_counter
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from ortkit.runtime import RunControl
+from ortkit.serving.stats import Meter, Outcome
+from ortkit.session import Session
+from ortkit.session.feeds import Feeds
+
+if TYPE_CHECKING:
+    from ortkit.serving.batching.forms import Form
+    from ortkit.serving.future import PoolFuture
+
+Outputs: TypeAlias = dict[str, Any]
+Answer: TypeAlias = Outputs | BaseException
+
+_LONGEST_SLEEP = 0.1 if os.name == "nt" else -1  # there, Ctrl-C does not interrupt a lock
+
+
+class Request:
+    """One call's way through a pool. Only `submit` pays for a Future, which is slow to use."""
+
+    __slots__ = (
+        "__weakref__",
+        "_answer",
+        "_ended",
+        "_meter",
+        "_started",
+        "arrived",
+        "done",
+        "feeds",
+        "form",
+        "future",
+        "outputs",
+        "run",
+    )
+
+    def __init__(self, feeds: Feeds, outputs: Any, meter: Meter) -> None:
+        self.arrived = perf_counter()
+        self.feeds = feeds
+        self.outputs = outputs
+        self.form: Form | None = None
+        """Set if the request can be merged with others."""
+        self.future: PoolFuture | None = None
+        self.run: tuple[RunControl, Sequence[Request]] | None = None
+        """While the runtime works on it: how to stop that, and all whom it would stop."""
+        self.done = False
+        self._meter = meter
+        self._started: float | None = None
+        self._ended = Lock()
+        self._ended.acquire()
+
+    def start(self) -> bool:
+        """Whether it is still wanted. Whoever takes it off the queue calls this, once."""
+        if self.future is not None and not self.future.set_running_or_notify_cancel():
+            self.end(None, "cancelled")
+        with self._meter.lock:
+            if self.done:
+                return False
+            self._started = perf_counter()
+            self._meter.running += 1
+        return True
+
+    def answer(self, answer: Answer) -> None:
+        self.end(answer, "completed" if type(answer) is dict else "failed")
+
+    def end(self, answer: Answer | None, outcome: Outcome) -> None:
+        """Give the caller this answer, unless it has one. A cancelled future takes None."""
+        meter, now = self._meter, perf_counter()
+        with meter.lock:
+            if self.done:
+                return
+            self.done = True
+            started = self._started
+            if started is None:
+                started = now
+            else:
+                meter.running -= 1
+            meter.outcomes[outcome] += 1
+            if outcome == "completed":
+                meter.queue_seconds += started - self.arrived
+                meter.compute_seconds += now - started
+        if (run := self.run) and all(request.done for request in run[1]):
+            run[0].terminate = True
+        if self.future is None:
+            self._answer = answer
+            self._ended.release()
+        elif answer is not None:
+            with suppress(BaseException):  # a callback's SystemExit is not the pool's concern
+                self.future._settle(answer, started - self.arrived, now - started)
+
+    def result(self) -> Outputs:
+        """Wait for the answer to a request that has no future."""
+        while not self._ended.acquire(True, _LONGEST_SLEEP):
+            pass
+        answer, self._answer = self._answer, None
+        if isinstance(answer, dict):
+            return answer
+        assert answer is not None
+        try:
+            raise answer
+        finally:
+            del answer  # or the error and this frame would hold each other
+
+
+def run_for(
+    requests: Sequence[Request], session: Session, feeds: Feeds, outputs: Iterable[str] | None
+) -> Answer | None:
+    """Run the model for as long as any of the requests still waits. None if none does."""
+    control = session._model.native.new_control()
+    run = control, requests
+    for request in requests:
+        request.run = run
+    try:
+        if all(request.done for request in requests):
+            return None
+        return session._runner.run(feeds, outputs, control)
+    except BaseException as error:
+        return None if control.terminate else detached(error)
+    finally:
+        for request in requests:
+            request.run = None
+
+
+def serve_alone(request: Request, session: Session, meter: Meter) -> Answer | None:
+    """The answer of a run of its own, counted but not yet given. None if it is not wanted."""
+    answer = run_for((request,), session, request.feeds, request.outputs)
+    if type(answer) is dict:
+        form = request.form
+        meter.count_run(*((form.rows, form.rows * form.width) if form else (1,)))
+    return answer
+
+
+def detached(error: BaseException) -> BaseException:
+    """`error` without its tracebacks, whose frames lead to other callers' data."""
+    pending: list[BaseException | None] = [error]
+    while pending:
+        if (link := pending.pop()) is not None and link.__traceback__ is not None:
+            link.__traceback__ = None
+            pending += [link.__cause__, link.__context__]
+    return error

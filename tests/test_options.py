@@ -2,9 +2,10 @@ import dataclasses
 import pickle
 from pathlib import Path
 
+import numpy as np
 import pytest
 
-from ortkit import Options, OptionsError
+from ortkit import Batching, Options, OptionsError
 
 EVERYTHING = Options(
     provider=["cuda:1", "cpu"],
@@ -23,13 +24,27 @@ EVERYTHING = Options(
     pool_size=2,
     devices=["cuda:0", "cuda:1"],
 )
+SERVING = Options(
+    queue_size=64,
+    overload="error",
+    batching=Batching(
+        max_batch=16,
+        max_delay_ms=0.5,
+        pad={"sequence length": 0, "frames": -np.inf, "words": "<pad>"},
+        verify=False,
+        tolerance=0.001,
+    ),
+)
 
 
-def test_a_version_1_file_still_opens():
-    assert Options.load(Path(__file__).parent / "samples" / "options-v1.toml") == EVERYTHING
+@pytest.mark.parametrize(
+    ("name", "options"), [("options-v1.toml", EVERYTHING), ("options-v1-serving.toml", SERVING)]
+)
+def test_a_version_1_file_still_opens(name, options):
+    assert Options.load(Path(__file__).parent / "samples" / name) == options
 
 
-@pytest.mark.parametrize("options", [Options(), EVERYTHING])
+@pytest.mark.parametrize("options", [Options(), EVERYTHING, SERVING, Options(batching={})])
 def test_files_and_pickles_round_trip(tmp_path, options):
     options.save(tmp_path / "options.toml")
     assert (tmp_path / "options.toml").read_text().startswith("version = 1\n")
@@ -52,6 +67,7 @@ def test_a_file_saved_on_windows_loads(tmp_path):
         (b"version = 'one'", "version must be 1"),
         (b"intra_threads = ", "not valid TOML"),
         (b"mem_arena = 'no'", "must be true or false"),
+        (b"[batching]\nmax_bach = 2", r"no field 'max_bach'\. Did you mean 'max_batch'"),
         ("spin = true".encode("utf-16"), "not UTF-8"),
     ],
 )
@@ -84,11 +100,32 @@ def test_missing_places_are_errors(tmp_path):
         ("provider", [], "is empty"),
         ("provider", "cuda,", "must be a name"),
         ("provider_options", {"a": [1]}, "must be text"),
+        ("queue_size", 0, "at least 1"),
+        ("overload", "drop", "Choose from"),
+        ("batching", True, "must be an ortkit.Batching"),
     ],
 )
 def test_bad_values_are_refused(field, value, message):
     with pytest.raises(OptionsError, match=f"{field}.*{message}"):
         Options(**{field: value})
+
+
+@pytest.mark.parametrize(
+    ("field", "value", "message"),
+    [
+        ("max_batch", 0, "at least 1"),
+        ("max_delay_ms", -1, "finite number from 0"),
+        ("max_delay_ms", np.inf, "finite number from 0"),
+        ("tolerance", np.nan, "finite number from 0"),
+        ("pad", ["length"], "must map names"),
+        ("pad", {"length": None}, "must be text, a number"),
+        ("pad", {"length": np.nan}, "cannot be NaN"),
+        ("verify", "no", "true or false"),
+    ],
+)
+def test_bad_batching_is_refused(field, value, message):
+    with pytest.raises(OptionsError, match=f"{field}.*{message}"):
+        Batching(**{field: value})
 
 
 def test_provider_spellings():

@@ -133,8 +133,8 @@ def serve_alone(request: Request, session: Session, meter: Meter) -> Answer | No
     """The answer of a run of its own, counted but not yet given. None if it is not wanted."""
     answer = run_for((request,), session, request.feeds, request.outputs)
     if type(answer) is dict:
-        form = request.form
-        meter.count_run(*((form.rows, form.rows * form.width) if form else (1,)))
+        rows, width = (request.form.rows, request.form.width) if request.form else (1, 1)
+        meter.count_run(rows, rows * width)
     return answer
 
 

@@ -25,6 +25,8 @@ class PoolStats:
     mean_queue_ms: float
     mean_compute_ms: float
     batch_sizes: Mapping[int, int]
+    cells: int
+    padded_cells: int
     padding_waste: float
     verified: int
     solo_reason: str | None
@@ -43,7 +45,7 @@ class Meter:
         self._batch_sizes: Counter[int] = Counter()
         self._cells = self._padding = 0
 
-    def count_run(self, rows: int, cells: int = 0, padding: int = 0) -> None:
+    def count_run(self, rows: int, cells: int, padding: int = 0) -> None:
         with self.lock:
             self._batch_sizes[rows] += 1
             self._cells += cells
@@ -63,6 +65,8 @@ class Meter:
                 mean_queue_ms=self.queue_seconds * to_mean_ms,
                 mean_compute_ms=self.compute_seconds * to_mean_ms,
                 batch_sizes=dict(sorted(self._batch_sizes.items())),
+                cells=self._cells,
+                padded_cells=self._padding,
                 padding_waste=self._padding / max(1, self._cells),
                 verified=self.verified,
                 solo_reason=self.solo_reason,

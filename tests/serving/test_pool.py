@@ -2,7 +2,6 @@ import asyncio
 import gc
 import itertools
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -11,6 +10,7 @@ import pytest
 import graphs
 import ortkit
 from graphs import FOREVER, steps
+from pools import wait_until
 
 
 def request(value):
@@ -21,16 +21,9 @@ def answer(outputs):
     return outputs["y"][0, 0] / 2
 
 
-def wait_until(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.001)
-
-
-@pytest.fixture
-def pool(engine, provider):
-    return engine.pool(graphs.double(), provider=provider, pool_size=2)
+@pytest.fixture(params=[None, ortkit.Batching()], ids=["alone", "batched"])
+def pool(engine, provider, request):
+    return engine.pool(graphs.double(), provider=provider, pool_size=2, batching=request.param)
 
 
 def test_each_caller_gets_its_own_answer(pool):
@@ -64,7 +57,7 @@ def test_map_is_lazy_ordered_and_safe_with_a_reused_buffer(pool):
     results = pool.map(requests())
     assert taken == []
     assert [answer(outputs) for outputs in itertools.islice(results, 20)] == list(range(20))
-    assert len(taken) <= 24
+    assert len(taken) <= (52 if pool.options.batching else 24)
 
 
 def test_a_bad_request_fails_alone(pool):

@@ -15,31 +15,29 @@ from ortkit.serving.stats import Meter
 _BATCHES_SEARCHED = 8  # how far down the queue to look for batch-mates
 _BATCHES_SORTED = 4  # how many `map` keeps queued, so that some are alike in length
 _MOST_WASTE = 0.5
-_FADING = 0.99
-_RUNS_BEFORE_FITTING = 8
-_UNKNOWN_OVERHEAD = 1e12
+_LEAST_SPREAD = 4  # runs closer in size than this factor differ mostly by noise
+_UNLIMITED = 1e12
 
 
 class RunCosts:
-    """A line through recent runs: their time is a fixed overhead, and so much for each cell."""
+    """Fits the time of a run as a fixed overhead, and so much for each cell."""
 
     def __init__(self) -> None:
         self.seconds = math.inf
         """What the last run took."""
-        self._sums: Sequence[float] = (0, 0, 0, 0, 0)
+        self.overhead = _UNLIMITED
+        """How many cells take as long as starting one more run does."""
+        self._fastest: dict[int, tuple[float, int]] = {}  # by size; noise only ever adds time
 
     def add(self, cells: int, seconds: float) -> None:
         self.seconds = seconds
-        terms = (1, cells, seconds, cells * cells, cells * seconds)
-        self._sums = [old * _FADING + new for old, new in zip(self._sums, terms, strict=True)]
-
-    def overhead(self) -> float:
-        """How many cells take as long as starting one more run does."""
-        n, x, y, xx, xy = self._sums
-        slope = n * xy - x * y
-        if n < _RUNS_BEFORE_FITTING or slope <= 0:
-            return _UNKNOWN_OVERHEAD
-        return (y * xx - x * xy) / slope
+        size = cells.bit_length()
+        if (seconds, cells) < self._fastest.get(size, (math.inf, 0)):
+            self._fastest = {**self._fastest, size: (seconds, cells)}
+            (base, fewest), *runs = sorted(self._fastest.values())
+            slopes = ((t - base) / (n - fewest) for t, n in runs if n >= _LEAST_SPREAD * fewest)
+            slope = min(slopes, default=0)
+            self.overhead = base / slope - fewest if slope else _UNLIMITED
 
 
 class Grouping:
@@ -95,7 +93,7 @@ class Grouping:
         """Add the nearest in length, each if that lowers the cost of a useful cell."""
         others.sort(key=lambda other: abs(other[1].width - own.width))
         # A noisy fit must not rule out all padding.
-        overhead = max(self.costs.overhead(), own.width / 8)
+        overhead = max(self.costs.overhead, own.width / 2)
         chosen, rows, sizes = [oldest], own.rows, own.sizes
         useful = own.rows * own.width
         best = (overhead + useful) / useful

@@ -1,0 +1,229 @@
+"""Models whose answers merging would change: callers get solo results, and one warning."""
+
+import warnings
+
+import numpy as np
+import pytest
+
+import graphs
+import ortkit
+from graphs import model, node, tensor
+from ortkit import Batching
+from pools import assert_as_if_alone, largest_batch, together
+
+PADDED = Batching(pad={"length": 0})
+ROWS, SEQUENCES = ["n", 4], ["n", "length"]
+CONSTANTS = {
+    "zero": [0],
+    "one": [1],
+    "back": [-1],
+    "least": [-(2**62)],
+    "ten": [10],
+    "row": [1, 4],
+    "fifty": np.float32(50),
+    "nought": np.float32(0),
+    "window": np.ones((1, 1, 3), np.float32),
+}
+rng = np.random.default_rng(0)
+
+# Einsum is not among the operators that the graph check knows.
+COLUMN_SUMS = node("Einsum", ["x"], ["sums"], equation="ij->j")
+PLUS_COLUMN_SUMS = [COLUMN_SUMS, node("Add", ["x", "sums"], ["y"])]
+TIMES_SHAPE = [node("Cast", ["size"], ["by"], to=1), node("Mul", ["x", "by"], ["y"])]
+
+
+def build(nodes, shape=ROWS, declared=None):
+    used = {name: value for name, value in CONSTANTS.items() if any(name in n.input for n in nodes)}
+    return model(nodes, [tensor("x", shape)], [tensor("y", declared)], used)
+
+
+def rows(count):
+    return [{"x": row} for row in rng.standard_normal((count, 1, 4), np.float32)]
+
+
+def sequences(lengths):
+    return [{"x": rng.uniform(1, 2, (1, length)).astype(np.float32)} for length in lengths]
+
+
+def assert_stops(pool, requests, reason, outputs=None):
+    with pytest.warns(RuntimeWarning, match=f"Batching has stopped.*{reason}") as caught:
+        assert_as_if_alone(pool, requests, outputs)
+    merged = {size: runs for size, runs in pool.stats().batch_sizes.items() if size > 1}
+    assert_as_if_alone(pool, requests, outputs)
+    assert merged == {size: runs for size, runs in pool.stats().batch_sizes.items() if size > 1}
+    assert len(caught) == 1
+    assert pool.stats().solo_reason in str(caught[0].message)
+
+
+@pytest.mark.parametrize(
+    ("nodes", "reason"),
+    [
+        (PLUS_COLUMN_SUMS, "changes by"),
+        ([node("Slice", ["x", "back", "least", "zero", "back"], ["y"])], "changes by"),
+        ([node("Trilu", ["x"], ["y"])], "changes by"),
+        ([node("Shape", ["x"], ["size"], end=1), *TIMES_SHAPE], "changes by"),
+        ([node("Concat", ["x", "x"], ["y"], axis=0)], "cannot be split"),
+        ([node("NonZero", ["x"], ["at"]), node("Cast", ["at"], ["y"], to=1)], "cannot be split"),
+        ([node("Reshape", ["x", "row"], ["r"]), node("Add", ["x", "r"], ["y"])], "fail when"),
+    ],
+)
+def test_coupling_that_the_graph_check_misses(engine, nodes, reason):
+    assert_stops(engine.pool(build(nodes), batching=Batching()), rows(24), reason)
+
+
+def test_coupling_that_the_graph_shows(engine):
+    nodes = [
+        node("DynamicQuantizeLinear", ["x"], ["q", "scale", "offset"]),
+        node("DequantizeLinear", ["q", "scale", "offset"], ["y"]),
+    ]
+    with pytest.warns(RuntimeWarning, match="one at a time: its DynamicQuantizeLinear") as caught:
+        pool = engine.pool(build(nodes), batching=Batching())
+    assert [warning.filename for warning in caught] == [__file__]
+    assert_as_if_alone(pool, rows(16))
+    assert largest_batch(pool) == 1
+
+
+def test_only_requests_for_a_coupled_output_run_alone(engine):
+    nodes = [node("Neg", ["x"], ["y"]), node("ReduceSum", ["x"], ["total"], keepdims=0)]
+    proto = model(nodes, [tensor("x", ROWS)], [tensor("y", ROWS), tensor("total", [])])
+    with pytest.warns(RuntimeWarning, match="Requests for 'total'"):
+        pool = engine.pool(proto, batching=Batching())
+    assert_as_if_alone(pool, rows(16), [None, ["y"]] * 8)
+    assert pool.stats().batch_sizes[8] == 1
+
+
+def test_random_results_that_the_graph_check_misses(engine):
+    weights = {"half": np.float32(0.5), "training": np.True_}
+    dropout = node("Dropout", ["x", "half", "training"], ["y"])
+    proto = model([dropout], [tensor("x", ROWS)], [tensor("y", ROWS)], weights)
+    pool = engine.pool(proto, batching=Batching())
+    with pytest.warns(RuntimeWarning, match="Batching has stopped"):
+        together(pool, rows(16))
+    assert largest_batch(pool) == 1
+
+
+def test_identical_rows_are_no_evidence(engine):
+    first = node("Slice", ["x", "zero", "one"], ["first"])
+    pool = engine.pool(build([first, node("Max", ["x", "first"], ["y"])]), batching=Batching())
+    for feeds in rows(30):
+        assert_as_if_alone(pool, [feeds, {"x": feeds["x"].repeat(2, 0)}] * 2)
+    assert pool.stats().verified == 120
+    assert_stops(pool, rows(8), "changes by")
+
+
+@pytest.mark.parametrize(
+    ("nodes", "spoiler"),
+    [
+        ([node("Relu", ["over"], ["spill"])], 1000),
+        ([node("Mul", ["over", "nought"], ["spill"])], np.nan),
+    ],
+)
+def test_coupling_that_only_unfamiliar_values_bring_out(engine, nodes, spoiler):
+    over = node("Sub", ["sums", "fifty"], ["over"])
+    proto = build([COLUMN_SUMS, over, *nodes, node("Add", ["x", "spill"], ["y"])])
+    pool, requests = engine.pool(proto, batching=Batching()), rows(8)
+    assert_as_if_alone(pool, rows(200))
+    requests[3]["x"][0, 0] = spoiler
+    assert_stops(pool, requests, "changes")
+
+
+def test_coupling_that_a_shared_input_switches_on(engine):
+    nodes = [COLUMN_SUMS, node("Where", ["mix", "sums", "x"], ["y"])]
+    proto = model(nodes, [tensor("x", ROWS), tensor("mix", [], bool)], [tensor("y", ROWS)])
+    pool = engine.pool(proto, batching=Batching())
+    assert_as_if_alone(pool, [{**feeds, "mix": np.False_} for feeds in rows(200)])
+    assert_stops(pool, [{**feeds, "mix": np.True_} for feeds in rows(8)], "changes by")
+
+
+def test_checks_go_on_as_a_sample(engine):
+    pool = engine.pool(graphs.double(), batching=Batching(max_batch=2))
+    familiar = [{"x": np.float32([[-5, 5, index / 1000, 0]])} for index in range(1000)]
+    together(pool, familiar[:100])
+    before = pool.stats().verified
+    together(pool, familiar)
+    together(pool, familiar)
+    assert 5 < pool.stats().verified - before < 100
+
+
+def test_outputs_that_nobody_asked_for_are_checked_too(engine):
+    nodes = [*PLUS_COLUMN_SUMS, node("Greater", ["y", "fifty"], ["label"])]
+    outputs = [tensor("y", ROWS), tensor("label", ROWS, bool)]
+    proto = model(nodes, [tensor("x", ROWS)], outputs, {"fifty": CONSTANTS["fifty"]})
+    assert_stops(engine.pool(proto, batching=Batching()), rows(8), "'y'", [["label"]] * 8)
+
+
+@pytest.mark.parametrize(
+    ("nodes", "reason"),
+    [
+        ([node("ReduceMean", ["x"], ["y"], axes=[1])], "and padded"),
+        ([node("Softmax", ["x"], ["y"])], "and padded"),
+        ([node("Slice", ["x", "back", "least", "one", "back"], ["y"])], "and padded"),
+        ([node("Unsqueeze", ["x", "one"], ["u"]), node("Conv", ["u", "window"], ["y"])], "split"),
+    ],
+)
+def test_padding_needs_evidence_of_its_own(engine, nodes, reason):
+    pool = engine.pool(build(nodes, SEQUENCES), batching=PADDED)
+    assert_as_if_alone(pool, sequences([12] * 200))
+    assert largest_batch(pool) == 8
+    assert_stops(pool, sequences([12, 11] * 4), reason)
+
+
+def test_padding_that_matters_only_at_some_lengths(engine):
+    nodes = [node("Slice", ["x", "zero", "ten", "one"], ["y"])]  # the first ten
+    pool = engine.pool(build(nodes, SEQUENCES, ["n", "length"]), batching=PADDED)
+    assert_as_if_alone(pool, sequences(rng.integers(10, 20, 400)))
+    assert pool.stats().padding_waste
+    assert_stops(pool, sequences([9, 10]), "cannot be split")
+
+
+def test_padding_that_matters_only_for_some_values(engine):
+    pool = engine.pool(build([node("Hardmax", ["x"], ["y"])], SEQUENCES), batching=PADDED)
+    assert_as_if_alone(pool, sequences(rng.integers(10, 16, 400)))
+    requests = sequences([12, 14])
+    requests[0]["x"] *= -1
+    assert_stops(pool, requests, "and padded")
+
+
+def test_padding_does_not_rescue_a_request_that_is_too_short(engine):
+    nodes = [node("Gather", ["x", "ten"], ["y"], axis=1)]
+    pool = engine.pool(build(nodes, SEQUENCES), batching=PADDED)
+    assert_as_if_alone(pool, sequences(rng.integers(11, 16, 200)))
+    with pytest.warns(RuntimeWarning, match="fails alone"):
+        good, short = together(pool, sequences([12, 10]))
+    assert good.result()
+    assert isinstance(short.exception(), ortkit.RunError)
+
+
+@pytest.mark.parametrize(("tolerance", "largest"), [(1e-4, 1), (0.1, 8)])
+def test_the_tolerance_is_relative_to_small_outputs(engine, tolerance, largest):
+    nodes = [COLUMN_SUMS, node("Mul", ["x", "large"], ["own"]), node("Add", ["own", "sums"], ["y"])]
+    proto = model(nodes, [tensor("x", ROWS)], [tensor("y", ROWS)], {"large": np.float32(1000)})
+    pool = engine.pool(proto, batching=Batching(tolerance=tolerance))
+    with warnings.catch_warnings(action="error"):  # which must not cost a caller its answer
+        futures = together(pool, [{"x": feeds["x"] * 1e-12} for feeds in rows(16)])
+    assert all(future.result() for future in futures)
+    assert largest_batch(pool) == largest
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_checks_can_be_turned_off(engine):
+    proto = build([node("Softmax", ["x"], ["y"], axis=0)])
+    pool = engine.pool(proto, batching=Batching(verify=False))
+    results = [future.result()["y"] for future in together(pool, rows(8))]
+    np.testing.assert_allclose(np.sum(results, axis=0), 1, rtol=1e-5)
+    assert pool.stats().verified == 0
+
+
+@pytest.mark.download
+@pytest.mark.parametrize(("file", "merges"), [("model", True), ("model_quantized", False)])
+def test_minilm(engine, hub_model, file, merges):
+    path = hub_model(f"hf://Xenova/all-MiniLM-L6-v2/onnx/{file}.onnx")
+    tokens = [rng.integers(1000, 30000, (1, length)) for length in rng.integers(8, 20, 64)]
+    requests = [
+        {"input_ids": ids, "attention_mask": ids * 0 + 1, "token_type_ids": ids * 0}
+        for ids in tokens
+    ]
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        pool = engine.pool(path, batching=Batching(pad={"sequence_length": 0}))
+        assert_as_if_alone(pool, requests)
+    assert (largest_batch(pool) > 1, len(caught)) == (merges, int(not merges))

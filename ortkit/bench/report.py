@@ -82,6 +82,7 @@ class Report:
     settings: Mapping[str, object]
     environment: Mapping[str, object]
     inputs: tuple[InputNote, ...]
+    shapes: tuple[str, ...] = ()
     guesses: tuple[str, ...]
     load_ms: float
     first_run_ms: float

@@ -1,6 +1,6 @@
 """One benchmark from end to end: open the model, find its inputs, run the scenarios."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
 from functools import partial
@@ -9,14 +9,15 @@ from typing import TypeAlias
 
 from ortkit.bench.budget import Budget
 from ortkit.bench.environment import describe_environment, peak_rss_bytes
-from ortkit.bench.inputs import InputFlags, NotApplicable, Workload, find_workload
+from ortkit.bench.inputs import InputFlags, Mix, NotApplicable, Workload, find_mix
 from ortkit.bench.report import DeviceFacts, ModelFacts, Report, Skip, plain
-from ortkit.bench.scenarios import Context, Outcome, Scenario, select
+from ortkit.bench.scenarios import Context, Outcome, Scenario
+from ortkit.bench.scenarios.selection import BUILT_IN, select
 from ortkit.bench.settings import Settings
 from ortkit.bench.stats import doubts
 from ortkit.bench.target import Target, open_target
 from ortkit.engine import Engine
-from ortkit.errors import InputError, RunError
+from ortkit.errors import InputError, OptionsError, RunError
 from ortkit.model.source import ModelSource, locate
 from ortkit.options import Options
 
@@ -36,36 +37,38 @@ class Benchmark:
         settings: Settings,
         *,
         save_inputs: Path | None = None,
-        extra_scenarios: Sequence[Scenario] = (),
         progress: Progress = lambda stage, done: None,
     ) -> None:
-        self._options = options
+        # Arrivals at a fixed rate cannot wait for room in the queue: more are on their way.
+        self._options = options.replace(overload="error") if settings.rates else options
         self._inputs = inputs
         self._settings = settings
         self._save_inputs = save_inputs
-        self._scenarios = select(settings.scenarios, extra_scenarios)
         self._progress = progress
         self._so_far: tuple[Report, int] | None = None  # replaced whole, never changed
 
     def run(self, model: ModelSource) -> Report:
         with Engine() as engine:
+            scenarios = self._select(engine)
             self._progress("loading the model", 0)
-            target = open_target(engine, model, self._options, self._settings.callers)
+            callers, serves = self._settings.callers, any(each.serves for each in scenarios)
+            target = open_target(engine, model, self._options, callers, with_pool=serves)
             coarse_target = self._open_coarse_model(engine)
 
             self._progress("finding inputs", 0)
-            workload = find_workload(model, target.session, self._inputs)
+            mix = find_mix(model, target.session, self._inputs)
             if self._save_inputs:
-                workload.save(self._save_inputs)
-            report = self._begin_report(model, target, workload)
+                mix.save(self._save_inputs)
+            report = self._begin_report(model, target, mix)
             self._so_far = report, target.callers
 
-            budget = self._budget(target, workload)
-            context_for = partial(Context, target, coarse_target, workload, self._settings, budget)
-            for scenario in self._scenarios:
-                self._progress(scenario.name, 0)
-                context = context_for(scenario.name, partial(self._progress, scenario.name))
-                report = _extended(report, self._run_scenario(scenario, context))
+            base = partial(Context, target, coarse_target, mix, self._settings, self._inputs.seed)
+            contexts = {
+                shape: partial(base, workload, self._budget(target, workload, scenarios))
+                for shape, workload in mix.workloads.items()
+            }
+            for outcome in self._outcomes(scenarios, contexts):
+                report = _extended(report, outcome)
                 self._so_far = report, target.callers
         return _finished(report, target.callers, stop_reason=None)
 
@@ -73,14 +76,31 @@ class Benchmark:
         """The scenarios finished so far, marked incomplete. None until the model has run once."""
         return self._so_far and _finished(*self._so_far, stop_reason=reason)
 
+    def _select(self, engine: Engine) -> list[Scenario]:
+        scenarios = select(self._settings.scenarios, engine._extensions)
+        if self._settings.rates and all(each in BUILT_IN for each in scenarios):
+            raise OptionsError("None of these scenarios takes --rate. Add --scenario server.")
+        return scenarios
+
+    def _outcomes(
+        self, scenarios: Sequence[Scenario], contexts: Mapping[str, Callable[..., Context]]
+    ) -> Iterator[Outcome]:
+        for scenario in scenarios:
+            shapes = {"": next(iter(contexts.values()))} if scenario.serves else contexts
+            for shape, context_for in shapes.items():
+                progress = partial(self._progress, f"{scenario.name} {shape}".strip())
+                progress(0)
+                outcome = self._run_scenario(scenario, context_for(scenario.name, progress))
+                yield _labelled(outcome, shape) if shape else outcome
+
     def _open_coarse_model(self, engine: Engine) -> Target | None:
         if self._settings.coarse_model is None:
             return None
-        options = self._options.replace(dims={})  # they name the other model's dims
+        options = self._options.replace(dims={}, batching=None)  # they name the other model's dims
         model = locate(self._settings.coarse_model)
         return open_target(engine, model, options, self._settings.callers)
 
-    def _budget(self, target: Target, workload: Workload) -> Budget:
+    def _budget(self, target: Target, workload: Workload, scenarios: Sequence[Scenario]) -> Budget:
         """Also refuses at once a size that was asked for and cannot fit."""
         budget = Budget(
             lambda items: target.session.run(workload.feeds(items)),
@@ -88,7 +108,7 @@ class Benchmark:
             workload.first_run_ms,
             len(target.sessions),
         )
-        running = {scenario.name for scenario in self._scenarios}
+        running = {scenario.name for scenario in scenarios}
         if "batch" in running and self._settings.batch_sizes:
             _require_room(budget, "--batch-sizes", max(self._settings.batch_sizes))
         if "coarse" in running and self._settings.candidates:
@@ -97,16 +117,19 @@ class Benchmark:
 
     def _run_scenario(self, scenario: Scenario, context: Context) -> Outcome:
         try:
-            return scenario.run(context)
+            outcome = scenario.run(context)
         except NotApplicable as reason:
             if scenario.name in self._settings.scenarios:
                 raise NotApplicable(
                     f"The {scenario.name} scenario cannot apply: {str(reason).rstrip('.')}."
                 ) from reason
             return Outcome([], skipped=[Skip(scenario.name, str(reason))])
+        if not isinstance(outcome, Outcome):
+            raise OptionsError(f"The {scenario.name} scenario must return an Outcome.")
+        return outcome
 
-    def _begin_report(self, model: ModelSource, target: Target, workload: Workload) -> Report:
-        session = target.session
+    def _begin_report(self, model: ModelSource, target: Target, mix: Mix) -> Report:
+        session, workload = target.session, mix.first
         device = DeviceFacts(session.device.info.name, session.device.info.software)
         return Report(
             created=datetime.now(UTC).isoformat(timespec="seconds"),
@@ -120,7 +143,8 @@ class Benchmark:
             settings=plain(self._settings) | {"callers": target.callers, "seed": self._inputs.seed},
             environment=describe_environment(),
             inputs=workload.notes,
-            guesses=workload.guesses,
+            shapes=tuple(filter(None, mix.shares)),
+            guesses=mix.guesses,
             load_ms=target.load_ms,
             first_run_ms=workload.first_run_ms,
             peak_rss_bytes=peak_rss_bytes(),
@@ -135,6 +159,23 @@ def _require_room(budget: Budget, flag: str, items: int) -> None:
         return  # the scenario will find this too, and say why
     if excess:
         raise InputError(f"{excess}. Lower {flag}.")
+
+
+def _labelled(outcome: Outcome, shape: str) -> Outcome:
+    """The outcome with each part saying which of several shapes it is about."""
+    return Outcome(
+        [replace(result, case=f"{result.case} {shape}") for result in outcome.results],
+        [
+            replace(
+                each, summary=f"{shape}: {each.summary}", values={**each.values, "shape": shape}
+            )
+            for each in outcome.findings
+        ],
+        skipped=[
+            replace(skip, part=f"{skip.part or ''} {shape}".strip()) for skip in outcome.skipped
+        ],
+        warnings=[f"{shape}: {warning}" for warning in outcome.warnings],
+    )
 
 
 def _extended(report: Report, outcome: Outcome) -> Report:

@@ -13,6 +13,8 @@ MOST_ITERATIONS = 1_000_000
 MOST_CALLERS = 1024
 MOST_ITEMS = 1_000_000
 MOST_BATCH_SIZES = 64
+MOST_RATES = 64
+SLOWEST_RATE, FASTEST_RATE = 0.001, 1_000_000
 LARGEST_SEED = 2**32 - 1
 
 
@@ -28,6 +30,7 @@ class Settings:
     candidates: int | None = None
     keep: int = DEFAULT_KEEP
     coarse_model: str | None = None
+    rates: tuple[float, ...] | None = None
 
     def __post_init__(self) -> None:
         check_count("--iterations", self.iterations, 1, MOST_ITERATIONS)
@@ -39,11 +42,23 @@ class Settings:
             check_count("The number of --batch-sizes", len(self.batch_sizes), 1, MOST_BATCH_SIZES)
             for size in self.batch_sizes:
                 check_count("Each of --batch-sizes", size, 1, MOST_ITEMS)
+        if self.rates is not None:
+            _check_rates(self.rates)
         candidates = self.candidates or DEFAULT_CANDIDATES
         if self.keep >= candidates:
             raise OptionsError(
                 f"--keep ({self.keep}) must be less than --candidates ({candidates}), or the "
                 "cascade has nothing to drop. Lower --keep or raise --candidates."
+            )
+
+
+def _check_rates(rates: tuple[float, ...]) -> None:
+    check_count("The number of rates in --rate", len(rates), 1, MOST_RATES)
+    for rate in rates:
+        if not SLOWEST_RATE <= rate <= FASTEST_RATE:
+            raise OptionsError(
+                f"--rate must be from {SLOWEST_RATE} to {FASTEST_RATE:,} requests a second, "
+                f"not {rate:g}."
             )
 
 

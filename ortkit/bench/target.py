@@ -12,6 +12,7 @@ from ortkit.bench.timing import Call
 from ortkit.engine import Engine
 from ortkit.model.source import ModelSource
 from ortkit.options import Options
+from ortkit.serving import Pool
 from ortkit.session import Session
 
 Feeds: TypeAlias = Mapping[str, Any]
@@ -27,6 +28,7 @@ class Target:
     options: Options
     callers: int
     load_ms: float
+    pool: Pool | None = None
 
     @property
     def session(self) -> Session:
@@ -34,16 +36,24 @@ class Target:
 
 
 def open_target(
-    engine: Engine, model: ModelSource, options: Options, callers: int | None = None
+    engine: Engine,
+    model: ModelSource,
+    options: Options,
+    callers: int | None = None,
+    *,
+    with_pool: bool = False,
 ) -> Target:
+    """`with_pool` opens a pool even for a lone caller, whose own calls still go round it."""
     callers = callers or options.pool_size
     engine.device(options.provider)  # importing the runtime and the plugin is no part of loading
+    alone = options.pool_size == callers == 1 and not (options.devices or options.batching)
     start = perf_counter()
-    if options.pool_size == 1 and callers == 1 and not options.devices:
+    if alone and not with_pool:
         session = engine.session(model, options)
         return Target(session.run, [session], session.options, callers, _ms_since(start))
     pool = engine.pool(model, options)
-    return Target(pool.run, pool.sessions[:callers], pool.options, callers, _ms_since(start))
+    run = pool.sessions[0].run if alone else pool.run
+    return Target(run, pool.sessions[:callers], pool.options, callers, _ms_since(start), pool)
 
 
 def on_a_free_worker(calls: Sequence[Call], callers: int) -> Call:

@@ -31,7 +31,16 @@ Model = Annotated[
 ModelDir = Annotated[str | None, option("--model-dir", "DIR", "A folder that holds the model.")]
 Demo = Annotated[bool, option("--demo", None, "Use a small transformer that is built on the spot.")]
 Scenarios = Annotated[
-    str, option("--scenario", "NAME", "all (the default), single, batch, coarse or scratchpad.")
+    str,
+    option(
+        "--scenario",
+        "NAME",
+        "single, batch, coarse, scratchpad, all four (all, the default), server or a plugin's.",
+    ),
+]
+Rates = Annotated[
+    str | None,
+    option("--rate", "R[,R]", "server: arrivals a second. Default: --callers call in turn."),
 ]
 BatchSizes = Annotated[
     str | None, option("--batch-sizes", "N,N", "batch: items per call. Default: 4,8,16.")
@@ -60,9 +69,16 @@ def bench(
     candidates: Candidates = None,
     keep: Keep = None,
     coarse_model: CoarseModel = None,
+    rate: Rates = None,
     provider: flags.Provider = None,
     pool_size: flags.PoolSize = None,
     callers: flags.Callers = None,
+    queue_size: flags.QueueSize = None,
+    batching: flags.BatchingSwitch = None,
+    max_batch: flags.MaxBatch = None,
+    max_delay_ms: flags.MaxDelay = None,
+    pads: flags.Pads = None,
+    verify: flags.Verify = None,
     intra_threads: flags.IntraThreads = None,
     inter_threads: flags.InterThreads = None,
     mem_arena: flags.MemArena = None,
@@ -87,16 +103,20 @@ def bench(
     flags.check_timeout(timeout)
     flags.check_writable("--output", output)
     flags.check_writable("--save-inputs", save_inputs)
+    options = flags.session_options(
+        options_file,
+        provider=provider,
+        pool_size=pool_size,
+        queue_size=queue_size,
+        intra_threads=intra_threads,
+        inter_threads=inter_threads,
+        mem_arena=mem_arena,
+        pinned=pinned,
+    )
     progress = Progress()
     benchmark = Benchmark(
-        flags.session_options(
-            options_file,
-            provider=provider,
-            pool_size=pool_size,
-            intra_threads=intra_threads,
-            inter_threads=inter_threads,
-            mem_arena=mem_arena,
-            pinned=pinned,
+        flags.with_batching(
+            options, batching, pads, max_batch=max_batch, max_delay_ms=max_delay_ms, verify=verify
         ),
         InputFlags(dims or (), shapes or (), values or (), inputs, seed),
         Settings(
@@ -110,6 +130,7 @@ def bench(
             candidates=candidates,
             keep=DEFAULT_KEEP if keep is None else keep,
             coarse_model=coarse_model,
+            rates=None if rate is None else flags.split_rates(rate),
         ),
         save_inputs=save_inputs,
         progress=progress,

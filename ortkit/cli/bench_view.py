@@ -23,6 +23,9 @@ def print_report(report: Report) -> None:
     page.field("Start-up", [_start_up(report)])
     page.gap()
     page.field("Inputs", _inputs(report))
+    page.field(
+        "Shapes", [f"{', '.join(report.shapes)}; Inputs shows the first"] if report.shapes else []
+    )
     page.field("Guesses", report.guesses)
     page.gap()
     if report.results:
@@ -57,6 +60,9 @@ def _options(report: Report) -> Iterator[str]:
         for name, value in report.options.items()
         if name in _ALWAYS_SHOWN or (name != "provider" and value != defaults.get(name))
     }
+    if isinstance(batching := shown.get("batching"), dict):
+        del shown["batching"]
+        shown |= batching
     shown["callers"] = report.settings["callers"]
     yield " ".join(f"{name}={_option_value(value)}" for name, value in shown.items())
     for name, reason in report.unapplied.items():
@@ -64,6 +70,8 @@ def _options(report: Report) -> Iterator[str]:
 
 
 def _option_value(value: object) -> object:
+    if isinstance(value, dict):
+        return ",".join(f"{name}:{item}" for name, item in value.items()) or "none"
     return ("on" if value else "off") if isinstance(value, bool) else value
 
 

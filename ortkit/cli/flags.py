@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import math
 import os
+import re
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -38,11 +41,30 @@ MemArena = Annotated[
 Pinned = Annotated[
     bool | None, option("--pinned/--no-pinned", None, "Transfer through page-locked memory.")
 ]
+QueueSize = Annotated[
+    int | None, option("--queue-size", "N", "Requests that may wait. Default: 1024.")
+]
+BatchingSwitch = Annotated[
+    bool | None,
+    option("--batching/--no-batching", None, "Merge waiting requests. The next four imply it."),
+]
+MaxBatch = Annotated[int | None, option("--max-batch", "N", "Rows in a merged run. Default: 8.")]
+MaxDelay = Annotated[
+    float | None, option("--max-delay-ms", "MS", "Longest wait for batch-mates. Default: 2.")
+]
+Pads = Annotated[
+    list[str] | None, option("--pad", "DIM[=FILL]", "A dim to pad, by default with 0. Repeatable.")
+]
+Verify = Annotated[
+    bool | None, option("--verify/--no-verify", None, "Check merged runs against solo ones.")
+]
 OptionsFile = Annotated[
     Path | None, option("--options", "FILE.toml", "Saved Options. Flags override them.")
 ]
 
-Dims = Annotated[list[str] | None, option("--dim", "NAME=N", "The size of a free dim. Repeatable.")]
+Dims = Annotated[
+    list[str] | None, option("--dim", "NAME=N[,N]", "A free dim's size or sizes. Repeatable.")
+]
 Shapes = Annotated[
     list[str] | None, option("--shape", "INPUT=1x3x224x224", "An input's shape. Repeatable.")
 ]
@@ -81,6 +103,32 @@ def session_options(file: Path | None, **flags: Any) -> Options:
     return (Options.load(file) if file else Options()).replace(**given)
 
 
+def with_batching(
+    options: Options, switch: bool | None, pads: Sequence[str] | None, **flags: Any
+) -> Options:
+    """`options` under whichever batching flags were given."""
+    from ortkit.options import Batching
+
+    given = {name: value for name, value in flags.items() if value is not None}
+    if pads:
+        given["pad"] = dict(map(_split_pad, pads))
+    if switch is False:
+        if given:
+            raise OptionsError("--no-batching contradicts the other batching flags. Drop one.")
+        return options.replace(batching=None)
+    if not (switch or given):
+        return options
+    return options.replace(batching=replace(options.batching or Batching(), **given))
+
+
+def _split_pad(text: str) -> tuple[str, int | float | str]:
+    name, _, fill = text.rpartition("=") if "=" in text else (text, "", "0")
+    for number in (int, float):
+        with suppress(ValueError):
+            return name.strip(), number(fill)
+    return name.strip(), fill
+
+
 def split_list(flag: str, text: str) -> tuple[str, ...]:
     words = tuple(text.replace(",", " ").split())
     if not words:
@@ -94,6 +142,16 @@ def split_counts(flag: str, text: str) -> tuple[int, ...]:
         return tuple(int(word) for word in words)
     except ValueError:
         raise OptionsError(f"{flag} takes whole numbers such as 4,8,16, not {text!r}.") from None
+
+
+def split_rates(text: str) -> tuple[float, ...]:
+    words = split_list("--rate", text)
+    try:
+        if any(re.match(r"0\d", word) for word in words):  # 1,000 is not 1 and 0
+            raise ValueError
+        return tuple(dict.fromkeys(float(word) for word in words))
+    except ValueError:
+        raise OptionsError(f"--rate takes numbers such as 50,200,1000, not {text!r}.") from None
 
 
 def check_timeout(seconds: float | None) -> None:

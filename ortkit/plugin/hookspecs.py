@@ -157,3 +157,8 @@ def ortkit_synchronize(device_id: int, stream: int | None) -> None:
 @_hookspec
 def ortkit_operators() -> Sequence[Any] | None:
     """List custom operators, each an `ortkit.Operator`. It is called once per engine, if needed."""
+
+
+@_hookspec
+def ortkit_scenarios() -> Sequence[Any] | None:
+    """List benchmark scenarios, each an `ortkit.bench.scenarios.Scenario`."""

@@ -11,15 +11,14 @@ from ortkit.bench import budget
 from ortkit.bench.demo import demo_model
 from ortkit.bench.inputs import InputFlags, NotApplicable
 from ortkit.bench.runner import Benchmark
-from ortkit.bench.scenarios import Case, Outcome, Scenario
 from ortkit.bench.settings import Settings
 from ortkit.model.source import locate
 
 
-def bench(model, *scenarios, options=None, extra=(), **settings):
+def bench(model, *scenarios, options=None, **settings):
     settings = Settings(scenarios or ("all",), **{"iterations": 2, "warmup": 0} | settings)
     options = options or ortkit.Options()
-    return Benchmark(options, InputFlags(), settings, extra_scenarios=extra).run(locate(model))
+    return Benchmark(options, InputFlags(), settings).run(locate(model))
 
 
 def cases(report):
@@ -195,13 +194,3 @@ def test_default_cases_that_take_too_long_are_skipped_until_asked_for(monkeypatc
         ("scratchpad", None)
     }
     assert len(bench(first_column(), "scratchpad").results) == 2
-
-
-def test_a_registered_scenario_runs_by_name_and_stays_out_of_all():
-    def run(context):
-        feeds = context.feeds(3)
-        return Outcome(context.measure([Case("three", 3, lambda: context.target.run(feeds))]))
-
-    extra = [Scenario("mine", run)]
-    assert cases(bench(graphs.double(), "mine", extra=extra)) == [("mine", "three", "end_to_end")]
-    assert "mine" not in {result.scenario for result in bench(graphs.double(), extra=extra).results}

@@ -64,6 +64,31 @@ def test_flags_override_the_options_file(cli, model_file, tmp_path):
     assert options.items() >= {"intra_threads": 1, "inter_threads": 2, "mem_arena": True}.items()
 
 
+def test_batching_flags_change_only_their_own_part_of_the_options_file(cli, tmp_path):
+    model = graphs.save(graphs.double(("batch", "length")), tmp_path / "model.onnx")
+    ortkit.Options(batching=ortkit.Batching(max_batch=3)).save(tmp_path / "options.toml")
+
+    def batching(*flags):
+        return cli("bench", model, *SINGLE, "--json", *flags).json["options"]["batching"]
+
+    saved = ("--options", tmp_path / "options.toml")
+    changed = batching(*saved, "--pad", "length=-1", "--max-delay-ms", 0.5, "--no-verify")
+    expected = {"max_batch": 3, "max_delay_ms": 0.5, "pad": {"length": -1}, "verify": False}
+    assert changed.items() >= expected.items()
+    assert batching(*saved, "--no-batching") is None
+    assert batching("--batching")["max_batch"] == 8
+    assert batching("--pad", "length")["pad"] == {"length": 0}
+
+
+def test_the_server_scenario_prints_within_80_columns(cli):
+    flags = "--scenario server --rate 2000 --dim sequence_length=4,8 --pad sequence_length"
+    ran = cli("bench", "--demo", *flags.split(), "--iterations", 20)
+    assert ran.status == 0
+    assert max(map(len, ran.out.splitlines())) <= 80
+    for expected in ("rate=2000  queue", "max_batch=8", "sequence_length=4, sequence_length=8"):
+        assert expected in ran.out
+
+
 def test_an_option_that_was_not_applied_is_shown(cli, model_file):
     ran = cli("bench", model_file, *SINGLE, "--pinned")
     assert "pinned was not applied" in ran.out
@@ -165,6 +190,21 @@ def test_a_fault_in_ortkit_itself_shows_no_traceback_unless_asked(cli, model_fil
         ("model.onnx --provider cpuu", "Did you mean 'cpu'"),
         ("model.onnx --options gone.toml", "gone.toml"),
         ("model.onnx --dim m=2", "'m'"),
+        ("model.onnx --dim n=2,0", "1 or more"),
+        ("model.onnx --dim n=1,024", "not a size"),
+        ("model.onnx --dim n=" + "1," * 64 + "1", "limit is 64"),
+        ("model.onnx --dim n=1,2 --save-inputs inputs.npz", "one shape"),
+        ("model.onnx --scenario sever", "Did you mean 'server'"),
+        ("model.onnx --rate 10", "Add --scenario server"),
+        ("model.onnx --scenario server --rate 0", "--rate must be from"),
+        ("model.onnx --scenario server --rate nan", "--rate must be from"),
+        ("model.onnx --scenario server --rate fast", "takes numbers"),
+        ("model.onnx --scenario server --rate 1,500,000", "takes numbers"),
+        ("model.onnx --queue-size 0", "queue_size"),
+        ("model.onnx --max-batch 0", "max_batch"),
+        ("model.onnx --max-delay-ms -1", "max_delay_ms"),
+        ("model.onnx --pad lenght", "'lenght'"),
+        ("model.onnx --no-batching --max-batch 4", "contradicts"),
         ("model.onnx --output gone/report.json", "folder does not exist"),
         ("model.onnx --output .", "it is a folder"),
         ("model.onnx --output model.onnx", "would replace"),

@@ -5,7 +5,16 @@ turns a choice of sizes into arrays, and `search` tries choices until the model 
 """
 
 from ortkit.bench.inputs.flags import InputFlags
+from ortkit.bench.inputs.mix import Mix, find_mix
 from ortkit.bench.inputs.search import find_workload
 from ortkit.bench.inputs.workload import InputNote, NotApplicable, Workload
 
-__all__ = ["InputFlags", "InputNote", "NotApplicable", "Workload", "find_workload"]
+__all__ = [
+    "InputFlags",
+    "InputNote",
+    "Mix",
+    "NotApplicable",
+    "Workload",
+    "find_mix",
+    "find_workload",
+]

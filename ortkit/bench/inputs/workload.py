@@ -21,6 +21,7 @@ from ortkit.errors import InputError, OrtkitError
 
 # Inputs whose values state the size of another input.
 _MEASURES = (Role.LENGTH, Role.LAST_POSITION, Role.PAST_LENGTH, Role.SHAPE)
+_SEED_BITS = 32
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,20 @@ class Workload:
         if not self.batch_axes:
             raise NotApplicable("the model has no free batch dim")
         return self._trial.feeds(_with_items(self._plan, items))
+
+    def request(self, number: int) -> dict[str, Any]:
+        """One of many callers' feeds: values of its own, or one row of --inputs."""
+        request = self._plan.request
+        seed = request.seed + (number << _SEED_BITS)
+        rows = {
+            name: np.take(value, [number % value.shape[axis]], axis)
+            for name, value in request.given.items()
+            if (axis := self.batch_axes.get(name)) is not None
+        }
+        if not request.from_file & rows.keys():
+            return replace(self._plan, request=replace(request, seed=seed)).feeds()
+        request = replace(request, seed=seed, given=request.given | rows)
+        return _with_items(replace(self._plan, request=request), 1).feeds()
 
     def shorten(self, feeds: Mapping[str, Any]) -> tuple[dict[str, Any], str]:
         """The same rows, cut along a free dim other than the batch, and what was cut."""

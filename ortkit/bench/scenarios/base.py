@@ -1,17 +1,20 @@
 """What a scenario is given, and what it gives back."""
 
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 
 from ortkit.bench.budget import Budget
-from ortkit.bench.inputs import NotApplicable, Workload
+from ortkit.bench.inputs import Mix, NotApplicable, Workload
 from ortkit.bench.report import Finding, Result, Skip
 from ortkit.bench.settings import Settings
 from ortkit.bench.stats import summarize
 from ortkit.bench.target import Feeds, Target
-from ortkit.bench.timing import Call, time_in_turn
-from ortkit.errors import InputError, RunError
+from ortkit.bench.timing import Call, Round, time_in_turn
+from ortkit.errors import InputError, OptionsError, RunError
+from ortkit.serving import Pool
+from ortkit.session import Session
 
 END_TO_END = "end_to_end"
 COMPUTE = "compute"
@@ -31,23 +34,45 @@ class Case:
 
 @dataclass(frozen=True)
 class Outcome:
+    """What a scenario adds to the report."""
+
     results: Sequence[Result]
     findings: Sequence[Finding] = ()
+    _: KW_ONLY
     skipped: Sequence[Skip] = ()
     warnings: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
 class Context:
-    """The model, its inputs and the means to time them, as one scenario sees them."""
+    """The model, its inputs and the means to time them, as one scenario sees them.
+
+    Only the members that docs/scenarios.md lists are for plugins.
+    """
 
     target: Target
     coarse_target: Target | None
-    workload: Workload
+    mix: Mix
     settings: Settings
+    seed: int
+    workload: Workload
     budget: Budget
     scenario: str
     on_progress: Callable[[float], None]
+
+    @property
+    def session(self) -> Session:
+        return self.target.session
+
+    @property
+    def pool(self) -> Pool:
+        if self.target.pool is None:
+            raise OptionsError(f"The {self.scenario} scenario has no pool. It needs serves=True.")
+        return self.target.pool
+
+    @property
+    def callers(self) -> int:
+        return self.target.callers
 
     def require_batch_dim(self) -> None:
         if not self.workload.batch_axes:
@@ -66,14 +91,18 @@ class Context:
         if excess:
             raise NotApplicable(excess if asked_for else f"{excess}; {flag} runs it anyway")
 
-    def feeds(self, items: int) -> Feeds:
+    def feeds(self, items: int | None = None) -> Feeds:
         """So many items, which the model has just been seen to accept; or NotApplicable."""
-        if items == self.workload.items:
+        if items in (None, self.workload.items):
             return self.workload.feeds()
         with or_not_applicable(f"the model fails on {items} items per call"):
             feeds = self.workload.feeds(items)
             self.target.run(feeds)
         return feeds
+
+    def requests(self) -> Sequence[Feeds]:
+        """The feeds of many callers: all different, and in each of the shapes that --dim lists."""
+        return self.mix.requests()
 
     def measure(self, cases: Sequence[Case]) -> list[Result]:
         """Times the cases in turn, as the flags ask."""
@@ -89,6 +118,21 @@ class Context:
             for case, rounds in zip(cases, timings, strict=True)
         ]
 
+    def record(
+        self,
+        case: str,
+        samples_ms: Sequence[float],
+        wall_ms: float,
+        *,
+        items: int = 1,
+        path: str = END_TO_END,
+    ) -> Result:
+        """The result of calls that the scenario timed itself, over `wall_ms` in all."""
+        if not len(samples_ms):
+            raise NotApplicable(f"{case} has no samples")
+        samples = tuple(map(float, samples_ms))
+        return summarize(self.scenario, case, path, items, [Round(samples, wall_ms)])
+
 
 @dataclass(frozen=True)
 class Scenario:
@@ -96,6 +140,15 @@ class Scenario:
 
     name: str
     run: Callable[[Context], Outcome]
+    _: KW_ONLY
+    serves: bool = False
+    """Whether it gets a pool and runs once on all shapes together. Otherwise, once for each."""
+
+    def __post_init__(self) -> None:
+        if not re.fullmatch(r"[a-z0-9_-]+", self.name):
+            raise OptionsError(
+                f"A scenario cannot be named {self.name!r}. Use a-z, 0-9, '-' and '_'."
+            )
 
 
 @contextmanager

@@ -11,8 +11,7 @@ from isolation import run_isolated
 from ortkit.bench.demo import demo_model
 from ortkit.bench.inputs import InputFlags
 from ortkit.bench.runner import Benchmark
-from ortkit.bench.server import load
-from ortkit.bench.server.verdict import is_growing
+from ortkit.bench.server import load, verdict
 from ortkit.bench.settings import Settings
 from ortkit.model.source import locate
 from ortkit.runtime import NativeSession
@@ -97,6 +96,16 @@ def test_a_late_sender_counts_in_the_latency_and_proves_nothing(monkeypatch):
 
 
 @pytest.mark.parametrize(
+    ("count", "delay_ms", "sustained"), [(100, 20, True), (100, 900, None), (5, 1, None)]
+)
+def test_a_steady_delay_is_sustained_only_in_a_run_long_enough_to_tell(count, delay_ms, sustained):
+    steady = load.Load(None, [{}] * count)
+    steady.due[:] = steady.sent[:] = 10 * np.arange(count)
+    steady.queue[:], steady.compute[:], steady.answered[:] = 0, delay_ms, steady.due + delay_ms
+    assert verdict._verdict(steady, 100, 1000 * count / steady.answered[-1])[0] is sustained
+
+
+@pytest.mark.parametrize(
     ("delays", "growing"),
     [
         (np.full(100, 500.0), False),
@@ -107,7 +116,7 @@ def test_a_late_sender_counts_in_the_latency_and_proves_nothing(monkeypatch):
     ids=["slow but steady", "one hiccup", "2% behind", "20% behind"],
 )
 def test_only_a_lasting_rise_is_a_backlog(delays, growing):
-    assert is_growing(10.0 * np.arange(100), delays) is growing
+    assert verdict.is_growing(10.0 * np.arange(100), delays) is growing
 
 
 def test_without_a_rate_each_caller_waits_for_its_answer(monkeypatch):

@@ -42,6 +42,10 @@ class Load:
         self._error: BaseException | None = None
         self._start = 0.0
 
+    @property
+    def served(self) -> NDArray[np.bool_]:
+        return np.asarray(np.isfinite(self.answered))
+
     def send_on_schedule(self, due: Times, callers: int, progress: Callable[[float], None]) -> None:
         """No request waits for another's answer, so a slow pool cannot lower the rate."""
         self.due[:] = due

@@ -11,42 +11,39 @@ from ortkit.bench.server.load import Load, Times
 
 _BACKLOG_GROWTH = 0.05  # milliseconds of added waiting for each millisecond of arrivals
 _FEWEST_FOR_A_TREND = 8
+_SHARE_OF_RATE = 0.9  # below 1, since the wall time runs on until the last answer
 _LATE_MS, _LATE_SHARE = 1, 0.1  # a mean lag above both is more than a timer's own error
 
 
 def judge(
     context: Context, case: str, rate: float | None, load: Load, before: PoolStats
 ) -> Outcome:
-    served = ~np.isnan(load.answered)
-    due, answered = load.due[served], load.answered[served]
-    latency, lag = answered - due, load.sent - load.due
-    queue, compute = load.queue[served], load.compute[served]
-    wall_ms = max(float(answered.max()), 1000 * len(served) / rate if rate else 0)
-    results = [
-        context.record(case, samples.tolist(), wall_ms, path=path)
-        for path, samples in (("end_to_end", latency), ("queue", queue), ("compute", compute))
-    ]
-    rejected = int(np.sum(~served))
-    pool_kept_up = not rejected and not is_growing(due, queue + compute)
-    sender_kept_up = not is_growing(load.due, lag)
+    served = load.served
+    lag = load.sent - load.due
+    wall_ms = max(float(load.answered[served].max()), 1000 * len(served) / rate if rate else 0)
+    paths = {"end_to_end": load.answered - load.due, "queue": load.queue, "compute": load.compute}
+    whole, queue, compute = (
+        context.record(case, times[served].tolist(), wall_ms, path=path)
+        for path, times in paths.items()
+    )
+    sustained, verdict = _verdict(load, rate, whole.items_per_s)
     values = {
         "case": case,
         "rate": rate,
+        "sustained": sustained,
         "sent": len(served),
-        "rejected": rejected,
-        "sent_per_s": 1000 * len(served) / float(load.sent.max()),
-        "answered_per_s": results[0].items_per_s,
-        "sustained": _sustained(pool_kept_up, sender_kept_up) if rate else None,
+        "rejected": int(np.sum(~served)),
+        "sent_per_s": _sent_per_s(load),
+        "answered_per_s": whole.items_per_s,
         "mean_lag_ms": float(lag[served].mean()),
-        "mean_queue_ms": results[1].mean_ms,
-        "mean_compute_ms": results[2].mean_ms,
+        "mean_queue_ms": queue.mean_ms,
+        "mean_compute_ms": compute.mean_ms,
         **_batches(before, context.pool.stats()),
     }
-    summary = f"{case}: {_verdict(values)} {_split(values, results[0].mean_ms)}"
-    warnings = [_lateness(case, lag, results[0].mean_ms)] if rate else []
-    return Outcome(
-        results, [Finding("server", summary, values)], warnings=[*filter(None, warnings)]
-    )
+    summary = f"{case}: {verdict}{_figures(values, whole.mean_ms)}"
+    lateness = _lateness(case, lag, whole.mean_ms)
+    finding = Finding("server", summary, values)
+    return Outcome([whole, queue, compute], [finding], warnings=[lateness] if lateness else [])
 
 
 def is_growing(due: Times, delays: Times) -> bool:
@@ -59,9 +56,25 @@ def is_growing(due: Times, delays: Times) -> bool:
     return bool(last - first > max(first, _LATE_MS, _BACKLOG_GROWTH * between))
 
 
-def _sustained(pool_kept_up: bool, sender_kept_up: bool) -> bool | None:
-    """A pool that was never offered the rate has not shown that it can take it."""
-    return None if pool_kept_up and not sender_kept_up else pool_kept_up
+def _verdict(load: Load, rate: float | None, answered_per_s: float) -> tuple[bool | None, str]:
+    """Whether the pool sustained the rate, or None if this load cannot tell; and that in words."""
+    sent, rejected = len(load.sent), np.sum(~load.served)
+    refusals = f"The pool refused {rejected:,} of {sent:,} requests, which the times leave out. "
+    if rate is None:
+        return None, refusals if rejected else ""
+    if rejected:
+        return False, f"NOT sustained. {refusals}"
+    if is_growing(load.due, load.queue + load.compute):
+        return False, "NOT sustained: the backlog kept growing. "
+    if is_growing(load.due, load.sent - load.due):
+        return None, f"NOT tested: only {_sent_per_s(load):,.1f} a second could be sent. "
+    if sent < _FEWEST_FOR_A_TREND or answered_per_s < _SHARE_OF_RATE * rate:
+        return None, "NOT tested: the run was too short to tell. Raise --iterations. "
+    return True, "Sustained. "
+
+
+def _sent_per_s(load: Load) -> float:
+    return 1000 * len(load.sent) / float(load.sent.max())
 
 
 def _batches(before: PoolStats, after: PoolStats) -> dict[str, Any]:
@@ -75,27 +88,9 @@ def _batches(before: PoolStats, after: PoolStats) -> dict[str, Any]:
     }
 
 
-def _verdict(values: dict[str, Any]) -> str:
-    answered = f"answered {values['answered_per_s']:,.1f} requests a second"
-    if values["rejected"]:
-        return (
-            f"NOT sustained. The queue filled, and the pool refused {values['rejected']:,} of "
-            f"{values['sent']:,} requests, which the latencies leave out. It {answered}."
-        )
-    if values["rate"] is None:
-        return f"The pool {answered}."
-    if values["sustained"] is None:
-        return (
-            f"NOT tested. Only {values['sent_per_s']:,.1f} requests a second could be sent from "
-            f"this process, and the pool {answered}."
-        )
-    if not values["sustained"]:
-        return f"NOT sustained. The pool {answered}, and its backlog grew throughout the run."
-    return f"Sustained. The pool {answered}."
-
-
-def _split(values: dict[str, Any], mean_ms: float) -> str:
+def _figures(values: dict[str, Any], mean_ms: float) -> str:
     text = (
+        f"The pool answered {values['answered_per_s']:,.1f} requests a second. "
         f"Of a mean {mean_ms:,.2f} ms, {values['mean_queue_ms']:,.2f} was queueing and "
         f"{values['mean_compute_ms']:,.2f} compute."
     )

@@ -1,0 +1,240 @@
+"""Batch inference on Ray Data, which does the scheduling. docs/ray.md is the manual."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import sys
+import tempfile
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ortkit._machine import usable_cores
+from ortkit._text import format_shape, printable, suggest
+from ortkit.engine import Engine
+from ortkit.errors import InputError, ModelError, OrtkitError, RunError
+from ortkit.memory.dtypes import Array
+from ortkit.model.outline import MalformedError, external_files
+from ortkit.model.source import ModelLike, ModelSource, locate
+from ortkit.options import Options
+from ortkit.session import Session
+
+__all__ = ["Predictor", "StoredModel", "put"]
+
+
+@dataclass(frozen=True)
+class StoredModel:
+    """A model in Ray's object store. `put` makes one, and `Predictor` takes it."""
+
+    _label: str
+    _file_name: str
+    _files: Mapping[str, Any] = field(repr=False)  # ObjectRefs, by path within the model's folder
+
+
+def put(model: ModelLike) -> StoredModel:
+    """Copy a model and its external weights to Ray's object store, where any node can get them."""
+    source = locate(model)
+    if source.path is None:
+        return StoredModel(source.label, "model", {"model": _ray().put(source.data)})
+    folder = source.path.parent
+    names = [source.path.name, *_weight_files(source, folder)]
+    files = {name: _ray().put(_contents(folder / name)) for name in names}
+    return StoredModel(source.label, source.path.name, files)
+
+
+class Predictor:
+    """A class for `Dataset.map_batches`: columns feed the inputs of the same names.
+
+    Each batch comes back with a column for each of `outputs`, by default all, and with the columns
+    in `keep`, by default those that are not inputs. Other keywords override `options`.
+    """
+
+    def __init__(
+        self,
+        model: StoredModel | ModelLike,
+        options: Options | None = None,
+        *,
+        outputs: Iterable[str] | None = None,
+        keep: Iterable[str] | None = None,
+        **overrides: Any,
+    ) -> None:
+        engine = Engine()
+        options = _within_reservation(engine._options(options, overrides))
+        with _on_this_node(model) as source:
+            self.session: Session = engine.session(source, options)
+        self._outputs = self.session._model.signature.select(outputs)
+        self._keep = None if keep is None else [keep] if isinstance(keep, str) else list(keep)
+
+    def __call__(self, batch: Mapping[str, Array]) -> dict[str, Array]:
+        if not isinstance(batch, Mapping):
+            raise InputError(
+                f"A batch is a dict of arrays, not {type(batch).__name__}. "
+                'Pass batch_format="numpy" to map_batches.'
+            )
+        kept = self._kept(batch)
+        columns = {
+            name: _column(batch, name, f"the input {name!r}")
+            for name, spec in self.session.inputs.items()
+            if name in batch or not spec.optional
+        }
+        rows = max(map(len, batch.values()), default=0)
+        nested = [name for name, column in columns.items() if _holds_arrays(column)]
+        if not nested:
+            return kept | self._run(columns, rows)
+        return kept | self._run_by_shape(columns, nested, rows)
+
+    def _kept(self, batch: Mapping[str, Array]) -> dict[str, Array]:
+        names = self._keep
+        if names is None:
+            names = [name for name in batch if name not in self.session.inputs]
+        for name in names:
+            if name in self._outputs:
+                raise InputError(
+                    f"The output {name!r} would replace the column of that name. "
+                    "Rename the column, or list the others in keep."
+                )
+        return {name: _column(batch, name, f"{name!r} in keep") for name in names}
+
+    def _run(self, feeds: Mapping[str, Array], rows: int) -> dict[str, Array]:
+        results = self.session.run(feeds, self._outputs)
+        return {name: _as_column(name, value, rows) for name, value in results.items()}
+
+    def _run_by_shape(
+        self, columns: Mapping[str, Array], nested: Sequence[str], rows: int
+    ) -> dict[str, Array]:
+        """Rows of one shape run together. Padding them all to one could change their answers."""
+        cells = {name: [_dense(name, cell) for cell in columns[name]] for name in nested}
+        groups = defaultdict(list)
+        for row in range(rows):
+            groups[tuple(cells[name][row].shape for name in nested)].append(row)
+        answers = {name: np.empty(rows, object) for name in self._outputs}
+        for group in groups.values():
+            feeds = {name: column[group] for name, column in columns.items()}
+            feeds |= {name: np.stack([cells[name][row] for row in group]) for name in nested}
+            for name, column in self._run(feeds, len(group)).items():
+                for row, answer in zip(group, column, strict=True):
+                    answers[name][row] = answer
+        return {name: self._typed(name, column) for name, column in answers.items()}
+
+    def _typed(self, name: str, cells: Array) -> Array:
+        """Dense if the model fixes a row's shape, so that every batch has one type of column."""
+        spec = self.session.outputs[name]
+        is_fixed = spec.shape is not None and all(isinstance(dim, int) for dim in spec.shape[1:])
+        is_dense = is_fixed and len({np.shape(cell) for cell in cells}) == 1
+        return np.array(list(cells), spec.dtype) if is_dense else cells
+
+
+def _ray() -> Any:
+    try:
+        return importlib.import_module("ray")
+    except ImportError:
+        raise OrtkitError(
+            'Ray is not installed. Run: pip install "ray[data]" '
+            '(it is what the extra "ortkit[ray]" installs)'
+        ) from None
+
+
+def _actor_context() -> Any:
+    """Ray's context inside an actor, and otherwise None. Asking outside one could start Ray."""
+    ray = sys.modules.get("ray")
+    if ray is None or not ray.is_initialized():
+        return None
+    context = ray.get_runtime_context()
+    return context if context.get_actor_id() else None
+
+
+def _within_reservation(options: Options) -> Options:
+    """Ray does not confine an actor to its CPUs, so by default each would use the whole node."""
+    context = _actor_context()
+    if context is None or options.intra_threads is not None:
+        return options
+    cores = min(int(context.get_assigned_resources().get("CPU", 0)), usable_cores())
+    return options.replace(intra_threads=max(1, cores - (options.inter_threads or 1) + 1))
+
+
+def _weight_files(source: ModelSource, folder: Path) -> list[str]:
+    try:
+        names = [] if source.is_ort_format else external_files(source)
+    except MalformedError:
+        return []  # loading explains it
+    for name in names:
+        where = f"{printable(source.label)} keeps weights in {name!r}"
+        if Path(name).anchor or os.pardir in Path(name).parts:
+            raise ModelError(f"{where}, outside its own folder. Save them beside the model.")
+        if not (folder / name).is_file():
+            raise ModelError(f"{where}, which is missing. Put it in {printable(str(folder))}.")
+    return names
+
+
+def _contents(path: Path) -> Array | bytes:
+    """Mapped, so that Ray copies it straight from the file and actors read it without a copy."""
+    try:
+        return np.asarray(np.memmap(path, np.uint8, "r")) if path.stat().st_size else b""
+    except OSError as error:
+        raise ModelError(f"Cannot read {printable(str(path))}: {error.strerror}.") from error
+
+
+@contextmanager
+def _on_this_node(model: StoredModel | ModelLike) -> Iterator[ModelSource]:
+    """The model, while it loads. Files go at once after that: a killed actor cannot clean up."""
+    if not isinstance(model, StoredModel):
+        yield _located(model)
+        return
+    with tempfile.TemporaryDirectory(prefix="ortkit-", ignore_cleanup_errors=True) as folder:
+        for name, reference in model._files.items():
+            path = Path(folder, name)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(_ray().get(reference))
+        yield ModelSource(model._label, Path(folder, model._file_name))
+
+
+def _located(model: ModelLike) -> ModelSource:
+    try:
+        return locate(model)
+    except ModelError as error:
+        if _actor_context() is None:
+            raise
+        raise ModelError(
+            f"{error} If only the driver can reach the model, pass ortkit.ray.put(model) instead."
+        ) from None
+
+
+def _column(batch: Mapping[str, Array], name: str, what: str) -> Array:
+    if name not in batch:
+        raise InputError(f"The batch has no column for {what}. {suggest(name, batch)}")
+    return np.asarray(batch[name])
+
+
+def _holds_arrays(column: Array) -> bool:
+    """Whether each cell is an object of its own, which is how Ray hands over a column of lists."""
+    is_flat = column.dtype == object and column.ndim == 1
+    return is_flat and not all(isinstance(cell, str | bytes) for cell in column)
+
+
+def _dense(name: str, cell: Any) -> Array:
+    """A cell as one array, even if it is a list of lists."""
+    if cell is None:
+        raise InputError(f"The column {name!r} has a null. Fill it, or filter out its row.")
+    array = np.asarray(cell, object if isinstance(cell, str | bytes) else None)
+    if not _holds_arrays(array):
+        return array
+    items = [_dense(name, item) for item in array]
+    if len({item.shape for item in items}) > 1:
+        raise InputError(f"A cell of {name!r} has lists of several lengths. Give them one length.")
+    return np.stack(items)
+
+
+def _as_column(name: str, value: Any, rows: int) -> Array:
+    column = np.fromiter(value, object) if isinstance(value, list) else np.asarray(value)
+    if column.shape[:1] != (rows,):
+        raise RunError(
+            f"The output {name!r} has shape {format_shape(column.shape)}, so it has no row for "
+            f"each of the batch's {rows}. List the others in outputs."
+        )
+    return column

@@ -145,7 +145,7 @@ def _infer_dims(model: onnx.ModelProto, batch_axes: Mapping[str, int]) -> dict[s
         dims = value.type.tensor_type.shape.dim
         if batch_axes.get(value.name, len(dims)) < len(dims):
             dims[batch_axes[value.name]].dim_param = _ROWS
-    with suppress(onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
+    with suppress(onnx.shape_inference.InferenceError, onnx.checker.ValidationError, RuntimeError):
         marked = onnx.shape_inference.infer_shapes(marked, data_prop=True)
     return {
         value.name: [dim.dim_param for dim in value.type.tensor_type.shape.dim]

@@ -156,6 +156,13 @@ def test_dims_with_no_name_or_a_made_up_one_can_be_the_batch(make):
     assert largest_batch(pool) == 8
 
 
+def test_a_nameless_state_is_merged_along_its_free_axis(make):
+    inputs = [tensor("x", [None, 4]), tensor("state", [2, None, 4])]
+    pool = make(model([node("Add", ["x", "state"], ["y"])], inputs, [tensor("y", [2, None, 4])]))
+    assert_as_if_alone(pool, [{**feeds, "state": noise(2, 1, 4)} for feeds in rows(8)])
+    assert largest_batch(pool) == 8
+
+
 def test_each_request_gets_the_outputs_that_it_named(make):
     nodes = [node("Neg", ["x"], ["y"]), node("Abs", ["x"], ["z"])]
     pool = make(model(nodes, [tensor("x", ["n", 4])], [tensor(name, ["n", 4]) for name in "yz"]))

@@ -176,6 +176,19 @@ def test_padding_that_matters_only_at_some_lengths(engine):
     assert_stops(pool, sequences([9, 10]), "cannot be split")
 
 
+def test_padding_that_matters_only_past_a_threshold(engine):
+    nodes = [
+        node("Shape", ["x"], ["length"], start=1),
+        node("Greater", ["length", "ten"], ["size"]),
+        *TIMES_SHAPE,
+    ]
+    pool = engine.pool(build(nodes, SEQUENCES, SEQUENCES), batching=PADDED)
+    for _ in range(30):
+        assert_as_if_alone(pool, sequences([9, 10]))
+    assert pool.stats().verified < 60
+    assert_stops(pool, sequences([9, 11]), "and padded")
+
+
 def test_padding_that_matters_only_for_some_values(engine):
     pool = engine.pool(build([node("Hardmax", ["x"], ["y"])], SEQUENCES), batching=PADDED)
     assert_as_if_alone(pool, sequences(rng.integers(10, 16, 400)))

@@ -16,7 +16,7 @@ from ortkit.serving.batching.forms import contents
 
 _TRIAL_ROWS, _TRIAL_RUNS = 16, 4
 _RUNS_PER_SAMPLE = 32
-_MOST_TRAITS_KEPT = 16384
+_MOST_KINDS_KEPT = 16384
 _LARGEST_SWITCH = 4  # a shared feed of so few values may choose what the model does
 _STRIDES = 8  # a strided layer treats lengths differently by their remainder
 
@@ -36,41 +36,60 @@ class _Trial:
             self.is_over = len(self.rows) >= _TRIAL_ROWS and self.runs >= _TRIAL_RUNS
 
 
+@dataclass
+class _Traits:
+    """A coarse description of batches or of padded requests."""
+
+    kinds: set[Hashable] = field(default_factory=set)
+    records: dict[Hashable, int] = field(default_factory=dict)
+    """The greatest size of each sort, since a threshold can lie anywhere."""
+
+    def covers(self, other: _Traits) -> bool:
+        return other.kinds <= self.kinds and all(
+            size <= self.records.get(sort, -math.inf) for sort, size in other.records.items()
+        )
+
+    def add(self, other: _Traits) -> None:
+        self.kinds |= other.kinds
+        for sort, size in other.records.items():
+            self.records[sort] = max(size, self.records.get(sort, size))
+
+
 @dataclass(frozen=True)
 class Check:
     """The requests of a batch to run alone, by index, and what their agreement would show."""
 
     indices: Sequence[int] = ()
-    traits: frozenset[Hashable] = frozenset()
+    traits: _Traits = field(default_factory=_Traits)
 
 
 class Evidence:
     """What merging has been seen to leave unchanged.
 
-    A model may couple rows, or feel padding, only at some sizes or values. So each batch and each
-    padded request is described by coarse traits, and one that shows a new trait is checked.
+    A model may couple rows, or feel padding, only at some sizes or values. So a batch or a padded
+    request is checked if it has a trait that no checked one had.
     """
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._merging, self._padding = _Trial(), _Trial()
-        self._traits: set[Hashable] = set()
+        self._seen = _Traits()
         self._random = random.Random()
 
     def needed(self, batch: Batch, device: str, *, exact_lengths: bool) -> Check:
-        traits = {device, *_batch_traits(batch)}
-        everyone = not (self._merging.is_over and traits <= self._traits)
+        traits = _batch_traits(batch, device)
+        everyone = not (self._merging.is_over and self._seen.covers(traits))
         indices = []
         for index in batch.padded:
-            own = set(_padding_traits(batch, index, exact_lengths))
-            if everyone or not (self._padding.is_over and own <= self._traits):
+            own = _padding_traits(batch, index, exact_lengths)
+            if everyone or not (self._padding.is_over and self._seen.covers(own)):
                 indices.append(index)
-                traits |= own
+                traits.add(own)
         if everyone:
-            return Check(range(len(batch.requests)), frozenset(traits))
+            return Check(range(len(batch.requests)), traits)
         if not indices and self._random.random() * _RUNS_PER_SAMPLE < 1:
             indices.append(self._random.choice(batch.padded or range(len(batch.requests))))
-        return Check(indices, frozenset(traits))
+        return Check(indices, traits)
 
     def add(self, batch: Batch, check: Check, rows: Mapping[int, Sequence[Hashable]]) -> None:
         """Record that the check passed. `rows` has the contents of the requests that it took."""
@@ -83,32 +102,39 @@ class Evidence:
         with self._lock:
             self._merging.add(telling)
             self._padding.add({row for index in batch.padded for row in own.get(index, ())})
-            if len(self._traits) > _MOST_TRAITS_KEPT:
-                self._traits = set()
-            self._traits |= check.traits
+            if len(self._seen.kinds) > _MOST_KINDS_KEPT:
+                self._seen = _Traits()
+            self._seen.add(check.traits)
 
 
-def _batch_traits(batch: Batch) -> Iterator[Hashable]:
+def _batch_traits(batch: Batch, device: str) -> _Traits:
+    traits = _Traits({device})
     for name, array in batch.feeds.items():
         for axis, size in enumerate(array.shape):
-            yield name, axis, size.bit_length()
+            traits.kinds.add((name, axis, size.bit_length()))
+            traits.records[name, axis] = size
         if name not in batch.layout.stacked and array.size <= _LARGEST_SWITCH:
-            yield name, contents(array)
+            traits.kinds.add((name, contents(array)))
         else:
-            yield from ((name, *end) for end in _range(array))
+            traits.kinds.update((name, *end) for end in _range(array))
+    return traits
 
 
-def _padding_traits(batch: Batch, index: int, exact_lengths: bool) -> Iterator[Hashable]:
+def _padding_traits(batch: Batch, index: int, exact_lengths: bool) -> _Traits:
+    traits = _Traits()
     sizes = zip(batch.forms[index].sizes, batch.sizes, strict=True)
     for dim, (size, padded) in enumerate(sizes):
-        if size < padded:
-            exact = exact_lengths or size < _STRIDES
-            yield dim, "length", size if exact else -size.bit_length()
-            yield dim, "remainder", size % _STRIDES
-            yield dim, "padding", (padded - size).bit_length()
+        if added := padded - size:
+            traits.kinds |= {
+                (dim, "length", size.bit_length(), size if exact_lengths else None),
+                (dim, "remainder", size % _STRIDES),
+                (dim, "padding", added.bit_length()),
+            }
+            traits.records |= {(dim, "padding"): added, (dim, "shortness"): -size}
     for name, array in batch.requests[index].feeds.items():
         if (stacked := batch.layout.stacked.get(name)) and stacked.padded:
-            yield from ((name, "padded", *end) for end in _range(array))
+            traits.kinds.update((name, "padded", *end) for end in _range(array))
+    return traits
 
 
 def _range(array: Array) -> Iterator[tuple[str, Hashable]]:

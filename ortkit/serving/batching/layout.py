@@ -85,6 +85,16 @@ def _batch_axes(signature: Signature, padded: tuple[str, ...]) -> dict[str, int]
     if not axes:
         inputs = "; ".join(f"{name!r} is {spec}" for name, spec in signature.inputs.items())
         raise _refusal(f"no input has a free batch dim ({inputs or 'it has no inputs'})")
+    return axes if batch else {**_only_free_axes(signature), **axes}
+
+
+def _only_free_axes(signature: Signature) -> dict[str, int]:
+    """Where no dim is named, a recurrent state's one free axis is its batch, though not first."""
+    axes = {}
+    for name, spec in signature.inputs.items():
+        free = {axis: dim for axis, dim in enumerate(spec.shape or ()) if not isinstance(dim, int)}
+        if len(free) == 1 and _is_nameless(*free.values()):
+            (axes[name],) = free
     return axes
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any, TypeVar
 
@@ -66,16 +66,9 @@ class Engine(Closeable):
             sessions: list[Session] = []
             for index, wanted in enumerate(places):
                 workers = len(range(index, options.pool_size, len(places)))
-                first = undo.enter_context(self._open(source, options, wanted, workers))
-                sessions.append(first)
-                for _ in range(workers - 1):
-                    shared = _shares_sessions(first.device)
-                    twin = (
-                        first if shared else self._open(source, first.options, first.device.name, 1)
-                    )
-                    sessions.append(undo.enter_context(twin))
-            effective = sessions[0].options
-            pool = self._adopt(Pool(sessions, effective, source))
+                for session in self._open_for_each(source, options, wanted, workers):
+                    sessions.append(undo.enter_context(session))
+            pool = self._adopt(Pool(sessions, sessions[0].options, source))
             undo.pop_all()
         return pool
 
@@ -121,6 +114,18 @@ class Engine(Closeable):
             return Session(loading.load(source, device, effective, config), unapplied, passed_over)
 
         return self._selector.first_that_works(wanted, open_on)
+
+    def _open_for_each(
+        self, source: ModelSource, options: Options, wanted: str | Sequence[str], workers: int
+    ) -> Iterator[Session]:
+        """A session for each worker on one device: the same one, where the provider allows."""
+        first = self._open(source, options, wanted, workers)
+        if _shares_sessions(first.device):
+            yield from [first] * workers
+        else:
+            yield first
+            for _ in range(workers - 1):
+                yield self._open(source, first.options, first.device.name, workers=1)
 
     def _adopt(self, child: _Child) -> _Child:
         with self._lock:

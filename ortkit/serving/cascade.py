@@ -10,7 +10,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ortkit._text import format_shape, suggest
-from ortkit.errors import InputError, OptionsError, RunError
+from ortkit.errors import InputError, OptionsError, RunError, TensorError
+from ortkit.memory import host
 from ortkit.memory.dtypes import Array
 
 Stage: TypeAlias = Callable[[Mapping[str, Any]], ArrayLike]
@@ -51,6 +52,8 @@ class Cascade:
 
     def rank(self, feeds: Mapping[str, Any], always: Iterable[int] = ()) -> Ranking:
         """Rank the best `keep` rows and those in `always`; or all, if `threshold` or fewer."""
+        if not isinstance(feeds, Mapping):
+            raise InputError(f"Feeds are a dict from names to values, not {type(feeds).__name__}.")
         axes, count = self._layout(feeds)
         forced = _checked_rows(always, count)
         rows = np.arange(count)
@@ -59,7 +62,7 @@ class Cascade:
         if count > self._threshold:
             best = _best_first(_scores("coarse", self._coarse, feeds, count))[: self._keep]
             rows = np.union1d(best, forced)
-            kept = {name: np.take(np.asarray(feeds[name]), rows, axes[name]) for name in axes}
+            kept = {name: np.take(_array(name, feeds[name]), rows, axes[name]) for name in axes}
             feeds = {**feeds, **kept}
         scores = _scores("fine", self._fine, feeds, len(rows))
         order = _best_first(scores)
@@ -69,14 +72,14 @@ class Cascade:
         """The feeds that hold candidates, each with its axis, and how many they hold."""
         axes = self._batch_axes
         if axes is None:
-            leading = {name: np.shape(value)[:1] for name, value in feeds.items()}
+            leading = {name: _shape(name, value)[:1] for name, value in feeds.items()}
             many = [name for name, size in leading.items() if size not in ((), (1,))]
             axes = dict.fromkeys(many or [name for name, size in leading.items() if size], 0)
         counts = {}
         for name, axis in axes.items():
             if name not in feeds:
                 raise InputError(f"batch_axes names no feed with {name!r}. {suggest(name, feeds)}")
-            shape = np.shape(feeds[name])
+            shape = _shape(name, feeds[name])
             if not -len(shape) <= axis < len(shape):
                 raise InputError(f"Feed {name!r} has shape {format_shape(shape)}: no axis {axis}.")
             counts[name] = shape[axis]
@@ -88,7 +91,20 @@ class Cascade:
         return axes, next(iter(counts.values()))
 
 
+def _array(name: str, value: Any) -> Array:
+    try:
+        return host.as_array(value)
+    except TensorError as error:
+        raise TensorError(f"Feed {name!r}: {error}") from error
+
+
+def _shape(name: str, value: Any) -> tuple[int, ...]:
+    return tuple(value.shape) if hasattr(value, "shape") else _array(name, value).shape
+
+
 def _checked_rows(always: Iterable[int], count: int) -> Array:
+    if not isinstance(always, Iterable) or getattr(always, "shape", None) == ():
+        raise InputError(f"always must be a list of row indices, such as [0], not {always!r}.")
     rows = list(always)
     for row in rows:
         if isinstance(row, bool) or not isinstance(row, int | np.integer) or not 0 <= row < count:
@@ -97,7 +113,11 @@ def _checked_rows(always: Iterable[int], count: int) -> Array:
 
 
 def _scores(which: str, stage: Stage, feeds: Mapping[str, Any], count: int) -> Array:
-    scores = np.asarray(stage(feeds))
+    returned = stage(feeds)
+    try:
+        scores = host.as_array(returned)
+    except TensorError as error:
+        raise RunError(f"The {which} stage must return one number for each row. {error}") from error
     if (
         scores.dtype.kind in "OUSc"
         or scores.size != count

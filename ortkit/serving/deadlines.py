@@ -6,20 +6,21 @@ import heapq
 import itertools
 import threading
 import weakref
-from collections.abc import Callable
 from time import perf_counter
 
+from ortkit.errors import DeadlineError
+from ortkit.serving.backlog import Backlog
 from ortkit.serving.request import Request
 
 _FEWEST_SWEPT = 256
 
 
 class Deadlines:
-    """Calls `expire` on each request that outlasts its timeout. Its thread starts when needed."""
+    """Ends each request that outlasts its timeout. Its thread starts when first needed."""
 
-    def __init__(self, expire: Callable[[Request, float], None]) -> None:
+    def __init__(self, backlog: Backlog) -> None:
         self.thread: threading.Thread | None = None
-        self._expire = expire
+        self._backlog = backlog
         self._changed = threading.Condition()
         self._heap: list[tuple[float, int, float, weakref.ref[Request]]] = []
         self._tie_breaks = itertools.count()
@@ -53,7 +54,9 @@ class Deadlines:
         while due := self._next_due():
             timeout, reference = due
             if (request := reference()) and not request.done:
-                self._expire(request, timeout)
+                self._backlog.withdraw(request)
+                late = f"This request had no answer within its timeout of {timeout:g} s."
+                request.end(DeadlineError(late), "timed_out")
             del request
 
     def _next_due(self) -> tuple[float, weakref.ref[Request]] | None:

@@ -8,23 +8,17 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from numbers import Real
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from ortkit._closing import Closeable
-from ortkit.device import Tensor
-from ortkit.errors import ClosedError, InputError, OrtkitError
-from ortkit.memory import dlpack
+from ortkit.errors import ClosedError, InputError
 from ortkit.model.source import ModelSource
 from ortkit.options import Options
-from ortkit.serving.request import Request
-from ortkit.serving.stats import Meter, PoolStats
+from ortkit.serving.stats import PoolStats
 from ortkit.session import Session
 from ortkit.session.feeds import Feeds
 
 if TYPE_CHECKING:
     from ortkit.serving.future import PoolFuture
-
-_AHEAD_PER_WORKER = 2  # enough that no worker idles while `map`'s consumer takes a result
+    from ortkit.serving.request import Request
 
 
 class Pool(Closeable):
@@ -34,28 +28,21 @@ class Pool(Closeable):
     """
 
     def __init__(self, sessions: Sequence[Session], options: Options, source: ModelSource) -> None:
-        from ortkit.serving.workers import Workers  # concurrent.futures is slow to import
+        from ortkit.serving.workers import Workers  # slow to import, and a session needs none of it
 
         self.sessions: tuple[Session, ...] = tuple(sessions)
         """Each worker's session. Workers that share weights have the same one."""
         self.options = options
         """What took effect."""
-        self._meter = Meter()
-        self._ahead = _AHEAD_PER_WORKER * len(sessions)
-        batcher = None
-        if options.batching:
-            from ortkit.serving.batching import Batcher
-
-            batcher = Batcher(options.batching, sessions, source, self._meter)
-            self._ahead = min(self._ahead * batcher.grouping.reach, options.queue_size)
-        self._workers = Workers(sessions, options.queue_size, self._meter, batcher)
+        self._workers = Workers(sessions, options, source)
         weakref.finalize(self, self._workers.stop).atexit = False
 
     def run(
         self, feeds: Feeds, outputs: Iterable[str] | None = None, *, timeout: float | None = None
     ) -> dict[str, Any]:
         """As `Session.run`, on the next free worker. Ctrl-C stops the request."""
-        request = self._request(feeds, outputs)
+        self._workers.check_may_wait()
+        request = self._workers.new_request(feeds, outputs, copy=False)
         self._workers.submit(request, self.options.overload, _checked(timeout))
         try:
             return request.result()
@@ -67,7 +54,7 @@ class Pool(Closeable):
         self, feeds: Feeds, outputs: Iterable[str] | None = None, *, timeout: float | None = None
     ) -> PoolFuture:
         """Queue a request. Host arrays are copied, so the caller may reuse them at once."""
-        request = self._request(_snapshot(feeds), outputs)
+        request = self._workers.new_request(feeds, outputs, copy=True)
         future = self._workers.new_future(request)
         admitted = self._workers.submit(request, self.options.overload, _checked(timeout))
         if admitted and not self._workers.is_own_thread():
@@ -84,7 +71,7 @@ class Pool(Closeable):
         """As `submit`, awaited. It never blocks the loop. Cancelling the task stops the request."""
         import asyncio
 
-        request = self._request(_snapshot(feeds), outputs)
+        request = self._workers.new_request(feeds, outputs, copy=True)
         future = self._workers.new_future(request)
         self._workers.submit(request, self.options.overload, _checked(timeout))
         try:
@@ -104,6 +91,8 @@ class Pool(Closeable):
     ) -> Iterator[dict[str, Any]]:
         """Results in the order of `requests`, which is read only a few runs ahead."""
         self._check_open()
+        if isinstance(requests, Mapping) or not _is_iterable(requests):
+            raise InputError(f"map takes an iterable of feeds, not one {type(requests).__name__}.")
         names = self.sessions[0]._model.signature.select(outputs)
         return self._map(requests, None if outputs is None else names, _checked(timeout))
 
@@ -113,10 +102,7 @@ class Pool(Closeable):
 
     def close(self, *, cancel: bool = False) -> None:
         """Wait for the requests already made or, under `cancel`, stop them."""
-        self._workers.stop(cancel=cancel)
-        if self._workers.join():
-            for session in self.sessions:
-                session.close()
+        self._workers.close(cancel=cancel)
 
     @property
     def closed(self) -> bool:
@@ -125,20 +111,16 @@ class Pool(Closeable):
     def __exit__(self, *exception: object) -> None:
         self.close(cancel=isinstance(exception[1], KeyboardInterrupt))
 
-    def _request(self, feeds: Feeds, outputs: Iterable[str] | None) -> Request:
-        if outputs is not None and isinstance(outputs, Iterable) and not isinstance(outputs, str):
-            outputs = tuple(outputs)
-        return Request(feeds, outputs, self._meter)
-
     def _map(
         self, requests: Iterable[Feeds], names: Sequence[str] | None, timeout: float | None
     ) -> Iterator[dict[str, Any]]:
+        self._workers.check_may_wait()
         ahead: deque[Request] = deque()
         try:
             for feeds in requests:
-                ahead.append(Request(_snapshot(feeds), names, self._meter))
+                ahead.append(self._workers.new_request(feeds, names, copy=True))
                 self._workers.submit(ahead[-1], "wait", timeout)
-                if len(ahead) >= self._ahead:
+                if len(ahead) >= self._workers.appetite:
                     yield ahead[0].result()
                     ahead.popleft()
             while ahead:
@@ -159,20 +141,5 @@ def _checked(timeout: float | None) -> float | None:
     return float(timeout)
 
 
-def _snapshot(value: Any) -> Any:
-    """`value` with its host data copied. What is not understood is left for the run to refuse."""
-    if isinstance(value, np.ndarray):
-        return value.copy()
-    if type(value) is dict or isinstance(value, Mapping):
-        return {key: _snapshot(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_snapshot(item) for item in value]
-    try:
-        if isinstance(value, Tensor):
-            buffer = value._open_buffer()
-            return Tensor(value.device, buffer) if buffer.storage is None else value.to_numpy()
-        if dlpack.is_producer(value) and dlpack.is_on_host(value):
-            return dlpack.import_host(value, copy=True).read()
-    except OrtkitError:
-        pass
-    return value
+def _is_iterable(value: object) -> bool:
+    return isinstance(value, Iterable) or hasattr(value, "__getitem__")  # as a torch Dataset is

@@ -10,7 +10,7 @@ from time import perf_counter
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from ortkit.runtime import RunControl
-from ortkit.serving.stats import Meter, Outcome
+from ortkit.serving.meter import Meter, Outcome
 from ortkit.session import Session
 from ortkit.session.feeds import Feeds
 

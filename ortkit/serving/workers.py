@@ -7,34 +7,50 @@ import os
 import sys
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
-from ortkit.errors import ClosedError, DeadlineError, OverloadedError, RunError
+from ortkit.errors import ClosedError, InputError, OverloadedError, RunError
+from ortkit.model.source import ModelSource
+from ortkit.options import Options
 from ortkit.serving.backlog import Backlog, WhenFull
 from ortkit.serving.deadlines import Deadlines
 from ortkit.serving.future import PoolFuture
+from ortkit.serving.meter import Meter
 from ortkit.serving.request import Request, detached, serve_alone
-from ortkit.serving.stats import Meter, PoolStats
+from ortkit.serving.snapshot import snapshot
+from ortkit.serving.stats import PoolStats
 from ortkit.session import Session
+from ortkit.session.feeds import Feeds
 
 if TYPE_CHECKING:
     from ortkit.serving.batching import Batcher
 
+_AHEAD_PER_WORKER = 2  # enough that no worker idles while `map`'s consumer takes a result
 _running: weakref.WeakSet[Workers] = weakref.WeakSet()
 
 
 class Workers:
     """One thread per session entry, all taking from one queue."""
 
-    def __init__(
-        self, sessions: Sequence[Session], queue_size: int, meter: Meter, batcher: Batcher | None
-    ) -> None:
+    def __init__(self, sessions: Sequence[Session], options: Options, source: ModelSource) -> None:
         self._pid = os.getpid()
-        self._meter = meter
-        self._batcher = batcher
-        self._backlog = Backlog(queue_size, len(sessions), batcher.grouping if batcher else None)
-        self._deadlines = Deadlines(self._expire)
+        self._sessions = sessions
+        self._closes_sessions = False
+        self._reader = sessions[0]._model.reader
+        self._meter = Meter()
+        self._batcher: Batcher | None = None
+        self.appetite = _AHEAD_PER_WORKER * len(sessions)
+        """How many requests must be under way to keep every worker busy."""
+        grouping = None
+        if options.batching:
+            from ortkit.serving import batching
+
+            self._batcher = batching.Batcher(options.batching, sessions, source, self._meter)
+            grouping = self._batcher.grouping
+            self.appetite = min(self.appetite * grouping.reach, options.queue_size + len(sessions))
+        self._backlog = Backlog(options.queue_size, len(sessions), grouping)
+        self._deadlines = Deadlines(self._backlog)
         self._at_work = len(sessions)
         # Daemons, so that an idle pool does not keep the process alive; exit drains them.
         self._threads = [
@@ -71,6 +87,11 @@ class Workers:
             self._deadlines.watch(request, timeout)
         return admitted
 
+    def new_request(self, feeds: Feeds, outputs: Iterable[str] | None, *, copy: bool) -> Request:
+        if outputs is not None and isinstance(outputs, Iterable) and not isinstance(outputs, str):
+            outputs = tuple(outputs)
+        return Request(snapshot(feeds, self._reader) if copy else feeds, outputs, self._meter)
+
     def new_future(self, request: Request) -> PoolFuture:
         reference = weakref.ref(request)  # a future that is kept must not keep the feeds
 
@@ -104,14 +125,27 @@ class Workers:
             for request in self._backlog.unfinished():
                 self.cancel(request)
 
+    def close(self, *, cancel: bool) -> None:
+        """Stop, and close the sessions. A callback cannot wait, so the last worker does that."""
+        self._closes_sessions = True
+        self.stop(cancel=cancel)
+        if not self.is_own_thread():
+            self.join()
+            self._release_sessions()
+
+    def check_may_wait(self) -> None:
+        if self.is_own_thread():
+            raise InputError(
+                "A future's callback runs on its Pool's thread, and would wait for itself. "
+                "Use submit there, with another callback."
+            )
+
     def is_own_thread(self) -> bool:
         """Whether the caller is a future's callback, which must not wait for the pool."""
-        return threading.current_thread() in (*self._threads, self._deadlines.thread)
+        current = threading.current_thread()
+        return current in self._threads or current is self._deadlines.thread
 
-    def join(self) -> bool:
-        """Wait for the threads. One of them cannot: it gets False."""
-        if self.is_own_thread():
-            return False
+    def join(self) -> None:
         try:
             for thread in self._threads:
                 thread.join()
@@ -120,12 +154,10 @@ class Workers:
         except BaseException:
             self.stop(cancel=True)
             raise
-        return True
 
-    def _expire(self, request: Request, timeout: float) -> None:
-        self._backlog.withdraw(request)
-        late = f"This request had no answer within its timeout of {timeout:g} s, and was dropped."
-        request.end(DeadlineError(late), "timed_out")
+    def _release_sessions(self) -> None:
+        for session in self._sessions if self._closes_sessions else ():
+            session.close()
 
     def _work(self, worker: int, session: Session) -> None:
         while requests := self._backlog.take(worker):
@@ -136,6 +168,7 @@ class Workers:
             is_last = not self._at_work
         if is_last:
             self._deadlines.close()
+            self._release_sessions()
 
     def _serve(self, requests: Sequence[Request], session: Session) -> None:
         try:

@@ -62,6 +62,7 @@ def test_feeds_without_candidates_are_passed_whole():
     [
         (lambda feeds: feeds["x"][1:], "one number for each of its 40 rows"),
         (lambda feeds: {"y": feeds["x"]}, "one number"),
+        (lambda feeds: [[1], [1, 2]], "one number"),
         (lambda feeds: np.where(feeds["x"] == 7, np.nan, 0), "NaN"),
     ],
 )
@@ -76,3 +77,19 @@ def test_bad_arguments():
     for row in (40, -1, 1.0):
         with pytest.raises(ortkit.InputError, match="from 0 to 39"):
             Cascade(Stage(), Stage()).rank({"x": VALUES}, always=[row])
+    rank = Cascade(Stage(), Stage()).rank
+    for always in (0, None, np.array(0)):
+        with pytest.raises(ortkit.InputError, match="list of row indices"):
+            rank({"x": VALUES}, always)
+    with pytest.raises(ortkit.InputError, match="not list"):
+        rank([VALUES])
+    with pytest.raises(ortkit.InputError, match="Feed 'x'"):
+        rank({"x": [np.ones(2), np.ones(3)]})
+
+
+def test_text_reaches_the_fine_stage_unchanged():
+    def fine(feeds):
+        assert feeds["x"].tolist() == ["b\0"]
+        return [1]
+
+    assert Cascade(lambda _: [0, 1], fine, 1, 0).rank({"x": ["a", "b\0"]}).indices == [1]

@@ -1,3 +1,4 @@
+import array
 import asyncio
 import gc
 import itertools
@@ -10,7 +11,7 @@ import pytest
 import graphs
 import ortkit
 from graphs import FOREVER, steps
-from pools import wait_until
+from pools import held, wait_until
 
 
 def request(value):
@@ -64,6 +65,43 @@ def test_a_bad_request_fails_alone(pool):
     bad, good = pool.submit({"x": np.ones(3)}), pool.submit(request(1))
     assert isinstance(bad.exception(), ortkit.InputError)
     assert answer(good.result()) == 1
+
+
+def test_every_kind_of_host_feed_is_copied(engine, cpu):
+    class Lender:
+        def __array__(self, dtype=None, copy=None):
+            return x
+
+    x, plain = np.float32([1, 1]), array.array("f", [1, 1])
+    pool, tensor = engine.pool(graphs.double(["n"])), cpu.from_host(x)
+    feeds = [x, tensor, tensor.ort_value, memoryview(x), Lender(), (x[:1].reshape(()),) * 2, plain]
+    with held(pool, {"x": x}):
+        futures = [pool.submit({"x": feed}) for feed in feeds]
+        x[:] = plain[0] = 7
+    assert [future.result()["y"].tolist() for future in futures] == [[2, 2]] * len(feeds)
+
+
+def test_what_cannot_be_a_request_is_refused(pool):
+    huge = np.broadcast_to(request(1)["x"], (10**14, 4))
+    assert isinstance(pool.submit({"x": huge}).exception(), ortkit.OrtkitError)
+    for requests in (5, request(1)):
+        with pytest.raises(ortkit.InputError, match="iterable of feeds"):
+            pool.map(requests)
+
+
+def test_a_callback_may_close_its_pool_but_not_wait_for_it(engine):
+    def callback(_):
+        for wait in (pool.run, lambda feeds: next(pool.map([feeds]))):
+            with pytest.raises(ortkit.InputError, match="callback"):
+                wait(steps(1))
+        pool.close()
+
+    pool = engine.pool(graphs.countdown())
+    with held(pool, steps(1)):
+        pool.submit(steps(1)).add_done_callback(callback)
+        last = pool.submit(steps(1))
+    assert last.result()["y"] == 1
+    wait_until(lambda: pool.sessions[0].closed)
 
 
 def test_close_drains(engine):

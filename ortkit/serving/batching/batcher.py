@@ -15,12 +15,12 @@ from ortkit.serving.batching.grouping import Grouping
 from ortkit.serving.batching.layout import Layout, find_layout
 from ortkit.serving.batching.splitting import Splitter, part
 from ortkit.serving.batching.verifier import MismatchError, Verifier
+from ortkit.serving.meter import Meter
 from ortkit.serving.request import Answer, Request, run_for, serve_alone
-from ortkit.serving.stats import Meter
 from ortkit.session import Session
 
 _UNBEATABLE_FILL = 1e4  # padding this far out is taken to be chosen so that no data loses to it
-_TO_THE_CALLER_OF_POOL = 4
+_TO_THE_CALLER_OF_POOL = 5
 
 
 class Batcher:

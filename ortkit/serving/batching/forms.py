@@ -9,11 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from ortkit.device import Tensor
-from ortkit.memory import dlpack
 from ortkit.memory.buffer import Buffer
 from ortkit.memory.dtypes import Array
 from ortkit.serving.batching.layout import Layout
+from ortkit.serving.snapshot import is_on_device
 from ortkit.session import Session
 from ortkit.session.feeds import Feeds
 
@@ -48,7 +47,7 @@ class FormReader:
         form = self._recall(feeds, outputs)
         if form is not None:
             arrays = dict(feeds)
-        elif isinstance(feeds, Mapping) and any(map(_is_on_device, feeds.values())):
+        elif isinstance(feeds, Mapping) and any(map(is_on_device, feeds.values())):
             return feeds, None
         else:
             names = self._signature.select(outputs)
@@ -113,11 +112,3 @@ class FormReader:
 def contents(array: Array) -> Hashable:
     """Equal for arrays of one shape and dtype that hold the same bits, NaNs included."""
     return tuple(array.flat) if array.dtype.kind == "O" else array.tobytes()
-
-
-def _is_on_device(value: Any) -> bool:
-    if isinstance(value, Tensor):
-        return not value.closed and value._on_device
-    if dlpack.is_producer(value):
-        return not dlpack.is_on_host(value)
-    return hasattr(value, "__cuda_array_interface__")

@@ -9,8 +9,8 @@ from time import perf_counter
 
 from ortkit.options import Batching
 from ortkit.serving.batching.forms import Form
+from ortkit.serving.meter import Meter
 from ortkit.serving.request import Request
-from ortkit.serving.stats import Meter
 
 _BATCHES_SEARCHED = 8  # how far down the queue to look for batch-mates
 _BATCHES_SORTED = 4  # how many `map` keeps queued, so that some are alike in length

@@ -9,8 +9,8 @@ from ortkit.serving.batching.batch import Batch
 from ortkit.serving.batching.comparison import Comparison
 from ortkit.serving.batching.evidence import Check, Evidence
 from ortkit.serving.batching.splitting import Cuts, Splitter, part
+from ortkit.serving.meter import Meter
 from ortkit.serving.request import Outputs, run_for
-from ortkit.serving.stats import Meter
 from ortkit.session import Session
 
 

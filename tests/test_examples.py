@@ -44,3 +44,4 @@ def test_parquet_goes_through_ray(example):
     require_ray()
     out = example("ray_parquet.py")
     assert "Wrote 64 vectors of 384 numbers" in out
+    assert "sprained ankle" in out

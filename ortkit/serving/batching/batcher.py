@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import os
 import warnings
 from collections.abc import Sequence
 from contextlib import suppress
-from time import perf_counter
+from time import perf_counter, thread_time
 
 from ortkit.model.source import ModelSource
 from ortkit.options import Batching
@@ -35,6 +36,9 @@ class Batcher:
         self._forms = FormReader(layout, sessions[0], self._mergeable)
         self._verifier = Verifier(batching, Splitter(signature, layout.dims), meter)
         self.grouping = Grouping(batching, len(sessions), meter)
+        # A thread's own time leaves out its waits for a core, but Windows counts it too coarsely.
+        on_host = os.name != "nt" and all(each._model.native.only_on_cpu for each in sessions)
+        self._clock = thread_time if on_host else perf_counter
         if obstacles:
             name, meter.solo_reason = next(iter(obstacles.items()))
             which = f"Requests for {name!r}" if self._mergeable else "Requests"
@@ -57,13 +61,13 @@ class Batcher:
         check = self._verifier.plan(batch, session)
         # A check looks at every output: a label can hide a change that its scores would show.
         names = self._mergeable if check.indices else batch.wanted()
-        started = perf_counter()
+        started = self._clock()
         merged = run_for(batch.requests, session, batch.feeds, names)
         if not isinstance(merged, dict):
             if merged is not None:
                 self._recover(batch, merged, session)
             return True
-        self.grouping.costs.add(batch.cells, perf_counter() - started)
+        self.grouping.costs.add(batch.cells, self._clock() - started)
         try:
             cuts = self._verifier.approve(batch, merged, check, session)
         except MismatchError as mismatch:
@@ -86,10 +90,10 @@ class Batcher:
                 request.answer(answer)
 
     def _alone(self, request: Request, session: Session) -> Answer | None:
-        started = perf_counter()
+        started = self._clock()
         answer = serve_alone(request, session, self._meter)
         if type(answer) is dict and (form := request.form):
-            self.grouping.costs.add(form.rows * form.width, perf_counter() - started)
+            self.grouping.costs.add(form.rows * form.width, self._clock() - started)
         return answer
 
     def _stop_merging(self, reason: str) -> None:

@@ -35,8 +35,8 @@ class RunCosts:
         if (seconds, cells) < self._fastest.get(size, (math.inf, 0)):
             self._fastest = {**self._fastest, size: (seconds, cells)}
             (base, fewest), *runs = sorted(self._fastest.values())
-            slopes = ((t - base) / (n - fewest) for t, n in runs if n >= _LEAST_SPREAD * fewest)
-            slope = min(slopes, default=0)
+            slopes = [(t - base) / (n - fewest) for t, n in runs if n >= _LEAST_SPREAD * fewest]
+            slope = sorted(slopes)[len(slopes) // 2] if slopes else 0
             self.overhead = base / slope - fewest if slope else _UNLIMITED
 
 

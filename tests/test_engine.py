@@ -47,6 +47,12 @@ def test_options_reach_the_runtime(engine, settings):
     assert session.options == options.replace(intra_threads=3, mem_arena=False)
 
 
+def test_memory_is_planned_only_where_the_plans_cannot_pile_up(engine, settings):
+    for shape, dims in (([2, 4], {}), (["n", 4], {"n": 2}), (["n", 4], {}), ([-1], {}), (None, {})):
+        engine.session(graphs.double(shape), provider="cpu", dims=dims)
+    assert [applied.enable_mem_pattern for applied in settings] == [True, True, False, False, False]
+
+
 def test_optimization_changes_the_graph(engine):
     nodes = [node("Identity", ["x"], ["a"]), node("Relu", ["a"], ["y"])]
     proto = graphs.model(nodes, [tensor("x", [1])], [tensor("y", [1])])
@@ -165,9 +171,17 @@ def test_a_pool_spreads_over_devices():
         assert len(engine.pool(graphs.double(), devices=["cpu", "other"]).sessions) == 2
 
 
+def test_devices_are_never_ignored(engine):
+    with pytest.raises(ortkit.ProviderError, match="no device 7"):
+        engine.session(graphs.double(), devices=["cpu:7"])
+    with pytest.raises(ortkit.OptionsError, match="devices names only others"):
+        engine.pool(graphs.double(), provider="cuda", devices=["cpu"])
+
+
 def test_closing_an_engine_closes_what_it_made_but_dropping_it_does_not():
     with ortkit.Engine() as engine:
         made = [engine.session(graphs.double()), engine.pool(graphs.double())]
+        made.append(engine.session(graphs.double()).scratchpad())
         dropped = weakref.ref(engine.session(graphs.double()))
         assert dropped() is None
     for use in (lambda: engine.session(graphs.double()), engine.device):

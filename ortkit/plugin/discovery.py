@@ -11,6 +11,7 @@ from typing import Generic, NamedTuple, TypeVar
 from ortkit.errors import OrtkitError, ProviderError
 from ortkit.plugin.hooks import describe
 from ortkit.plugin.provider import Provider
+from ortkit.runtime import unlocked_after_fork
 
 ENTRY_POINT_GROUP = "ortkit.providers"
 
@@ -32,7 +33,7 @@ class PluginGroup(Generic[_Plugin]):
         self._wrap = wrap
         self._in_process = dict(in_process)
         self._loaded: dict[str, _Plugin | str] = {}
-        self._lock = threading.RLock()
+        self._lock = unlocked_after_fork(threading.RLock())
 
     @functools.cached_property
     def _candidates(self) -> dict[str, list[_Candidate]]:

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import warnings
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from ortkit import runtime
-from ortkit._text import printable, suggest
+from ortkit._text import printable, suggest, warn_caller
 from ortkit.device import Device
 from ortkit.errors import ModelError, OptionsError, OrtkitError, ProviderError
-from ortkit.model.outline import MalformedError, read_outline
+from ortkit.model.outline import Outline, outline_if_any
 from ortkit.model.source import ModelSource
 from ortkit.options import Options
 from ortkit.plugin.records import SessionConfig
@@ -63,13 +61,18 @@ def load(
     source: ModelSource, device: Device, options: Options, config: SessionConfig
 ) -> LoadedModel:
     provider, runtime_name = device._provider, device._provider.info.runtime_name
-    check_dims(source, options.dims)
+    outline = outline_if_any(source)
+    check_dims(source, outline, options.dims)
     settings = runtime.load().SessionOptions()
+    # The runtime keeps a memory plan for every input shape that it sees, for ever.
+    settings.enable_mem_pattern = _has_one_shape(outline, options.dims)
     apply_settings(settings, options, config)
     by_name = attach(settings, device, config)
+    if by_name is not None:  # or the runtime would warn, and load the whole model on the CPU
+        _check_attached(device, runtime.load().get_available_providers())
     model = (source.data or b"") if source.path is None else str(source.path)
     try:
-        with provider.loading(device._id), no_missing_provider_warning():
+        with provider.loading(device._id):
             lock = provider.session_lock()
             if config.guard is not None:
                 lock = NestedLock(lock, config.guard)
@@ -78,13 +81,11 @@ def load(
         raise _load_failure(source, device, error) from error
     _check_attached(device, native.providers)
     if native.placement and runtime_name not in native.placement:
-        warnings.warn(
+        warn_caller(
             f"Provider {provider.name!r} supports none of the nodes of {printable(source.label)}, "
-            "so all of them run on the CPU.",
-            RuntimeWarning,
-            stacklevel=2,
+            "so all of them run on the CPU."
         )
-    return LoadedModel(native, Signature(native, source), device, options, config)
+    return LoadedModel(native, Signature(native, outline), device, options, config)
 
 
 def attach(
@@ -95,14 +96,6 @@ def attach(
         return None
     as_text = {key: str(value) for key, value in config.provider_options.items()}
     return [(device._provider.info.runtime_name, as_text)]
-
-
-@contextmanager
-def no_missing_provider_warning() -> Iterator[None]:
-    """For callers that check for themselves which providers started."""
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Specified provider")
-        yield
 
 
 def _check_attached(device: Device, attached: list[str]) -> None:
@@ -160,16 +153,20 @@ def _register_operators(settings: Any, library: Path) -> None:
         ) from error
 
 
-def check_dims(source: ModelSource, dims: Mapping[str, int]) -> None:
+def check_dims(source: ModelSource, outline: Outline | None, dims: Mapping[str, int]) -> None:
     """The runtime ignores a name that it does not find."""
-    if not dims:
-        return
-    if source.is_ort_format:
+    if dims and source.is_ort_format:
         raise OptionsError("The dims of an .ort file cannot be fixed. Use its .onnx original.")
-    try:
-        outline = read_outline(source)
-    except MalformedError:
-        return  # loading explains it
-    for name in dims:
-        if outline.has_graph and name not in outline.dim_names:
-            raise OptionsError(f"The model has no dim {name!r}. {suggest(name, outline.dim_names)}")
+    if outline is not None:
+        declared = (dim for shape in outline.inputs.values() for dim in shape or ())
+        names = dict.fromkeys(dim for dim in declared if isinstance(dim, str))
+        for name in dims:
+            if name not in names:
+                raise OptionsError(f"The model has no dim {name!r}. {suggest(name, names)}")
+
+
+def _has_one_shape(outline: Outline | None, dims: Mapping[str, int]) -> bool:
+    return outline is not None and all(
+        shape is not None and all(isinstance(dim, int) or dim in dims for dim in shape)
+        for shape in outline.inputs.values()
+    )

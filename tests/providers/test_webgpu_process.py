@@ -29,11 +29,21 @@ def test_without_the_package_it_says_what_to_install():
         sys.modules["onnxruntime_ep_webgpu"] = None
         print(refused(engine.device, "webgpu"))
     """)
-    assert 'pip install "ortkit[webgpu]"' in out
+    assert "pip install onnxruntime-ep-webgpu" in out
 
 
 def test_importing_the_plugin_loads_no_runtime():
     run("import ortkit_webgpu; assert not any('onnxruntime' in name for name in sys.modules)")
+
+
+@pytest.mark.webgpu
+def test_a_runtime_that_is_too_old_is_refused():
+    out = run("""
+        import onnxruntime
+        onnxruntime.__version__ = "1.30.0"
+        print(refused(engine.device, "webgpu"))
+    """)
+    assert 'pip install "onnxruntime>=1.31"' in out
 
 
 @pytest.mark.webgpu

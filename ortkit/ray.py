@@ -20,8 +20,9 @@ from ortkit._text import format_shape, printable, suggest
 from ortkit.engine import Engine
 from ortkit.errors import InputError, ModelError, OrtkitError, RunError
 from ortkit.memory.dtypes import Array
-from ortkit.model.outline import MalformedError, external_files
+from ortkit.model.outline import external_files
 from ortkit.model.source import ModelLike, ModelSource, locate
+from ortkit.model.wire import MalformedError
 from ortkit.options import Options
 from ortkit.session import Session
 

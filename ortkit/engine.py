@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any, TypeVar
 
@@ -16,6 +16,7 @@ from ortkit.errors import OptionsError
 from ortkit.model.source import ModelLike, ModelSource, locate
 from ortkit.options import MOST_THREADS, Options
 from ortkit.plugin.discovery import Registry
+from ortkit.plugin.extensions import Extensions
 from ortkit.runtime import unlocked_after_fork
 from ortkit.serving import Pool
 from ortkit.session import Session, loading
@@ -37,6 +38,7 @@ class Engine(Closeable):
                 "providers maps names to plugins. To choose one, pass provider= to session()."
             )
         self._registry = Registry(providers)
+        self._extensions = Extensions(self._registry)
         self._selector = DeviceSelector(self._registry)
         self._children: weakref.WeakSet[Closeable] = weakref.WeakSet()
         self._lock = unlocked_after_fork(threading.RLock())
@@ -54,7 +56,7 @@ class Engine(Closeable):
         """Load a model: a file, a folder, bytes, an onnx.ModelProto or hf://org/repo/path."""
         options = self._options(options, overrides)
         wanted = options.devices[0] if options.devices else options.provider
-        options = options.replace(pool_size=1, devices=None)
+        options = options.replace(pool_size=1, devices=None, batching=None)
         return self._adopt(self._open(locate(model), options, wanted, workers=1))
 
     def pool(self, model: ModelLike, options: Options | None = None, **overrides: Any) -> Pool:
@@ -67,16 +69,9 @@ class Engine(Closeable):
             sessions: list[Session] = []
             for index, wanted in enumerate(places):
                 workers = len(range(index, options.pool_size, len(places)))
-                first = undo.enter_context(self._open(source, options, wanted, workers))
-                sessions.append(first)
-                for _ in range(workers - 1):
-                    shared = _shares_sessions(first.device)
-                    twin = (
-                        first if shared else self._open(source, first.options, first.device.name, 1)
-                    )
-                    sessions.append(undo.enter_context(twin))
-            effective = sessions[0].options
-            pool = self._adopt(Pool(sessions, effective))
+                for session in self._open_for_each(source, options, wanted, workers):
+                    sessions.append(undo.enter_context(session))
+            pool = self._adopt(Pool(sessions, sessions[0].options, source))
             undo.pop_all()
         return pool
 
@@ -124,6 +119,18 @@ class Engine(Closeable):
             return Session(loading.load(source, device, effective, config), unapplied, passed_over)
 
         return self._selector.first_that_works(wanted, open_on)
+
+    def _open_for_each(
+        self, source: ModelSource, options: Options, wanted: str | Sequence[str], workers: int
+    ) -> Iterator[Session]:
+        """A session for each worker on one device: the same one, where the provider allows."""
+        first = self._open(source, options, wanted, workers)
+        if _shares_sessions(first.device):
+            yield from [first] * workers
+        else:
+            yield first
+            for _ in range(workers - 1):
+                yield self._open(source, first.options, first.device.name, workers=1)
 
     def _adopt(self, child: _Child) -> _Child:
         with self._lock:

@@ -1,8 +1,8 @@
+import array
 import asyncio
 import gc
 import itertools
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -11,6 +11,7 @@ import pytest
 import graphs
 import ortkit
 from graphs import FOREVER, steps
+from pools import held, wait_until
 
 
 def request(value):
@@ -21,16 +22,9 @@ def answer(outputs):
     return outputs["y"][0, 0] / 2
 
 
-def wait_until(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.001)
-
-
-@pytest.fixture
-def pool(engine, provider):
-    return engine.pool(graphs.double(), provider=provider, pool_size=2)
+@pytest.fixture(params=[None, ortkit.Batching()], ids=["alone", "batched"])
+def pool(engine, provider, request):
+    return engine.pool(graphs.double(), provider=provider, pool_size=2, batching=request.param)
 
 
 def test_each_caller_gets_its_own_answer(pool):
@@ -64,13 +58,50 @@ def test_map_is_lazy_ordered_and_safe_with_a_reused_buffer(pool):
     results = pool.map(requests())
     assert taken == []
     assert [answer(outputs) for outputs in itertools.islice(results, 20)] == list(range(20))
-    assert len(taken) <= 24
+    assert len(taken) <= (52 if pool.options.batching else 24)
 
 
 def test_a_bad_request_fails_alone(pool):
     bad, good = pool.submit({"x": np.ones(3)}), pool.submit(request(1))
     assert isinstance(bad.exception(), ortkit.InputError)
     assert answer(good.result()) == 1
+
+
+def test_every_kind_of_host_feed_is_copied(engine, cpu):
+    class Lender:
+        def __array__(self, dtype=None, copy=None):
+            return x
+
+    x, plain = np.float32([1, 1]), array.array("f", [1, 1])
+    pool, tensor = engine.pool(graphs.double(["n"])), cpu.from_host(x)
+    feeds = [x, tensor, tensor.ort_value, memoryview(x), Lender(), (x[:1].reshape(()),) * 2, plain]
+    with held(pool, {"x": x}):
+        futures = [pool.submit({"x": feed}) for feed in feeds]
+        x[:] = plain[0] = 7
+    assert [future.result()["y"].tolist() for future in futures] == [[2, 2]] * len(feeds)
+
+
+def test_what_cannot_be_a_request_is_refused(pool):
+    huge = np.broadcast_to(request(1)["x"], (10**14, 4))
+    assert isinstance(pool.submit({"x": huge}).exception(), ortkit.OrtkitError)
+    for requests in (5, request(1)):
+        with pytest.raises(ortkit.InputError, match="iterable of feeds"):
+            pool.map(requests)
+
+
+def test_a_callback_may_close_its_pool_but_not_wait_for_it(engine):
+    def callback(_):
+        for wait in (pool.run, lambda feeds: next(pool.map([feeds]))):
+            with pytest.raises(ortkit.InputError, match="callback"):
+                wait(steps(1))
+        pool.close()
+
+    pool = engine.pool(graphs.countdown())
+    with held(pool, steps(1)):
+        pool.submit(steps(1)).add_done_callback(callback)
+        last = pool.submit(steps(1))
+    assert last.result()["y"] == 1
+    wait_until(lambda: pool.sessions[0].closed)
 
 
 def test_close_drains(engine):
@@ -87,7 +118,7 @@ def test_close_can_cancel(engine):
     running, waiting = pool.submit(steps(FOREVER)), pool.submit(steps(FOREVER))
     with ThreadPoolExecutor(1) as threads:
         blocked = threads.submit(pool.run, steps(1))
-        wait_until(lambda: running.running() and len(pool._workers._unfinished) == 3)
+        wait_until(lambda: running.running() and pool.stats().waiting == 2)
         pool.close(cancel=True)
     assert waiting.cancelled()
     assert all(isinstance(f.exception(), ortkit.ClosedError) for f in (running, blocked))

@@ -1,0 +1,149 @@
+"""Which merged requests to compare with solo runs: the first, the unfamiliar, and a sample."""
+
+from __future__ import annotations
+
+import math
+import random
+import threading
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from ortkit.memory.dtypes import Array
+from ortkit.serving.batching.batch import Batch
+from ortkit.serving.batching.forms import contents
+
+_TRIAL_ROWS, _TRIAL_RUNS = 16, 4
+_RUNS_PER_SAMPLE = 32
+_MOST_KINDS_KEPT = 16384
+_LARGEST_SWITCH = 4  # a shared feed of so few values may choose what the model does
+_STRIDES = 8  # a strided layer treats lengths differently by their remainder
+
+
+@dataclass
+class _Trial:
+    """The distinct rows that came through a merge unchanged, and in how many runs."""
+
+    rows: set[int] = field(default_factory=set)
+    runs: int = 0
+    is_over: bool = False
+
+    def add(self, rows: set[int]) -> None:
+        if not (self.is_over or rows <= self.rows):
+            self.rows |= rows
+            self.runs += 1
+            self.is_over = len(self.rows) >= _TRIAL_ROWS and self.runs >= _TRIAL_RUNS
+
+
+@dataclass
+class _Traits:
+    """A coarse description of batches or of padded requests."""
+
+    kinds: set[Hashable] = field(default_factory=set)
+    records: dict[Hashable, int] = field(default_factory=dict)
+    """The greatest size of each sort, since a threshold can lie anywhere."""
+
+    def covers(self, other: _Traits) -> bool:
+        return other.kinds <= self.kinds and all(
+            size <= self.records.get(sort, -math.inf) for sort, size in other.records.items()
+        )
+
+    def add(self, other: _Traits) -> None:
+        self.kinds |= other.kinds
+        for sort, size in other.records.items():
+            self.records[sort] = max(size, self.records.get(sort, size))
+
+
+@dataclass(frozen=True)
+class Check:
+    """The requests of a batch to run alone, by index, and what their agreement would show."""
+
+    indices: Sequence[int] = ()
+    traits: _Traits = field(default_factory=_Traits)
+
+
+class Evidence:
+    """What merging has been seen to leave unchanged.
+
+    A model may couple rows, or feel padding, only at some sizes or values. So a batch or a padded
+    request is checked if it has a trait that no checked one had.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._merging, self._padding = _Trial(), _Trial()
+        self._seen = _Traits()
+        self._random = random.Random()
+
+    def needed(self, batch: Batch, device: str, *, exact_lengths: bool) -> Check:
+        traits = _batch_traits(batch, device)
+        everyone = not (self._merging.is_over and self._seen.covers(traits))
+        indices = []
+        for index in batch.padded:
+            own = _padding_traits(batch, index, exact_lengths)
+            if everyone or not (self._padding.is_over and self._seen.covers(own)):
+                indices.append(index)
+                traits.add(own)
+        if everyone:
+            return Check(range(len(batch.requests)), traits)
+        if not indices and self._random.random() * _RUNS_PER_SAMPLE < 1:
+            indices.append(self._random.choice(batch.padded or range(len(batch.requests))))
+        return Check(indices, traits)
+
+    def add(self, batch: Batch, check: Check, rows: Mapping[int, Sequence[Hashable]]) -> None:
+        """Record that the check passed. `rows` has the contents of the requests that it took."""
+        own = {index: set(map(hash, held)) for index, held in rows.items()}
+        present = set().union(*own.values())
+        # Beside copies of itself a row can come out right in a model that mixes rows.
+        telling = {row for held in own.values() if held != present for row in held}
+        if not telling and len(own) == len(batch.requests):
+            return
+        with self._lock:
+            self._merging.add(telling)
+            self._padding.add({row for index in batch.padded for row in own.get(index, ())})
+            if len(self._seen.kinds) > _MOST_KINDS_KEPT:
+                self._seen = _Traits()
+            self._seen.add(check.traits)
+
+
+def _batch_traits(batch: Batch, device: str) -> _Traits:
+    traits = _Traits({device})
+    for name, array in batch.feeds.items():
+        for axis, size in enumerate(array.shape):
+            traits.kinds.add((name, axis, size.bit_length()))
+            traits.records[name, axis] = size
+        if name not in batch.layout.stacked and array.size <= _LARGEST_SWITCH:
+            traits.kinds.add((name, contents(array)))
+        else:
+            traits.kinds.update((name, *end) for end in _range(array))
+    return traits
+
+
+def _padding_traits(batch: Batch, index: int, exact_lengths: bool) -> _Traits:
+    traits = _Traits()
+    sizes = zip(batch.forms[index].sizes, batch.sizes, strict=True)
+    for dim, (size, padded) in enumerate(sizes):
+        if added := padded - size:
+            traits.kinds |= {
+                (dim, "length", size.bit_length(), size if exact_lengths else None),
+                (dim, "remainder", size % _STRIDES),
+                (dim, "padding", added.bit_length()),
+            }
+            traits.records |= {(dim, "padding"): added, (dim, "shortness"): -size}
+    for name, array in batch.requests[index].feeds.items():
+        if (stacked := batch.layout.stacked.get(name)) and stacked.padded:
+            traits.kinds.update((name, "padded", *end) for end in _range(array))
+    return traits
+
+
+def _range(array: Array) -> Iterator[tuple[str, Hashable]]:
+    """The sign and the power of two of an array's least and greatest values."""
+    if array.size and array.dtype.kind != "O":
+        numbers = array if array.dtype.kind in "biuf" else array.astype(np.float32)
+        yield "least", _magnitude(float(numbers.min()))
+        yield "greatest", _magnitude(float(numbers.max()))
+
+
+def _magnitude(value: float) -> Hashable:
+    return (value > 0, math.frexp(value)[1]) if value and math.isfinite(value) else str(value)

@@ -6,18 +6,20 @@ from ortkit.device import Device, Tensor
 from ortkit.engine import Engine
 from ortkit.errors import (
     ClosedError,
+    DeadlineError,
     InputError,
     ModelError,
     OptionsError,
     OrtkitError,
+    OverloadedError,
     ProviderError,
     RunError,
     ShapeError,
     TensorError,
 )
 from ortkit.memory.spec import TensorSpec
-from ortkit.options import Options
-from ortkit.serving import Cascade, Pool, Ranking
+from ortkit.options import Batching, Options
+from ortkit.serving import Cascade, Pool, PoolStats, Ranking
 from ortkit.session import Binding, Scratchpad, Session
 
 if TYPE_CHECKING:
@@ -26,9 +28,11 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 __all__ = [
+    "Batching",
     "Binding",
     "Cascade",
     "ClosedError",
+    "DeadlineError",
     "Device",
     "Engine",
     "InputError",
@@ -37,7 +41,9 @@ __all__ = [
     "Options",
     "OptionsError",
     "OrtkitError",
+    "OverloadedError",
     "Pool",
+    "PoolStats",
     "ProviderError",
     "Ranking",
     "RunError",

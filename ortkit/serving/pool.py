@@ -2,76 +2,107 @@
 
 from __future__ import annotations
 
-import sys
 import weakref
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from numbers import Real
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from ortkit._closing import Closeable
-from ortkit.device import Tensor
-from ortkit.errors import ClosedError, OrtkitError
-from ortkit.memory import dlpack
+from ortkit.errors import ClosedError, InputError
+from ortkit.model.source import ModelSource
 from ortkit.options import Options
+from ortkit.serving.stats import PoolStats
 from ortkit.session import Session
 from ortkit.session.feeds import Feeds
 
 if TYPE_CHECKING:
-    from concurrent.futures import Future
-
-    from ortkit.serving.workers import Request
-
-_AHEAD_PER_WORKER = 2  # enough that no worker idles while `map`'s consumer takes a result
+    from ortkit.serving.future import PoolFuture
+    from ortkit.serving.request import Request
 
 
 class Pool(Closeable):
-    """Workers over one model. Make one with `Engine.pool`."""
+    """Workers over one model. Make one with `Engine.pool`.
 
-    def __init__(self, sessions: Sequence[Session], options: Options) -> None:
-        from ortkit.serving import workers  # concurrent.futures is slow to import
+    A request that has no answer `timeout` seconds after it was made ends with a DeadlineError.
+    """
+
+    def __init__(self, sessions: Sequence[Session], options: Options, source: ModelSource) -> None:
+        from ortkit.serving.workers import Workers  # slow to import, and a session needs none of it
 
         self.sessions: tuple[Session, ...] = tuple(sessions)
         """Each worker's session. Workers that share weights have the same one."""
         self.options = options
         """What took effect."""
-        self._request = workers.Request
-        self._workers = workers.Workers(sessions)
+        self._workers = Workers(sessions, options, source)
         weakref.finalize(self, self._workers.stop).atexit = False
 
-    def run(self, feeds: Feeds, outputs: Iterable[str] | None = None) -> dict[str, Any]:
+    def run(
+        self, feeds: Feeds, outputs: Iterable[str] | None = None, *, timeout: float | None = None
+    ) -> dict[str, Any]:
         """As `Session.run`, on the next free worker. Ctrl-C stops the request."""
-        return _result(self._submit(feeds, outputs))
+        self._workers.check_may_wait()
+        request = self._workers.new_request(feeds, outputs, copy=False)
+        self._workers.submit(request, self.options.overload, _checked(timeout))
+        try:
+            return request.result()
+        except BaseException:
+            self._workers.cancel(request)
+            raise
 
-    def submit(self, feeds: Feeds, outputs: Iterable[str] | None = None) -> Future[dict[str, Any]]:
+    def submit(
+        self, feeds: Feeds, outputs: Iterable[str] | None = None, *, timeout: float | None = None
+    ) -> PoolFuture:
         """Queue a request. Host arrays are copied, so the caller may reuse them at once."""
-        return self._submit(_snapshot(feeds), outputs).future
+        request = self._workers.new_request(feeds, outputs, copy=True)
+        future = self._workers.new_future(request)
+        admitted = self._workers.submit(request, self.options.overload, _checked(timeout))
+        if admitted and not self._workers.is_own_thread():
+            try:
+                admitted.wait()
+            except BaseException:
+                self._workers.cancel(request)
+                raise
+        return future
 
-    async def run_async(self, feeds: Feeds, outputs: Iterable[str] | None = None) -> dict[str, Any]:
-        """As `submit`, awaited. Cancelling the task stops the request."""
+    async def run_async(
+        self, feeds: Feeds, outputs: Iterable[str] | None = None, *, timeout: float | None = None
+    ) -> dict[str, Any]:
+        """As `submit`, awaited. It never blocks the loop. Cancelling the task stops the request."""
         import asyncio
 
-        request = self._submit(_snapshot(feeds), outputs)
+        request = self._workers.new_request(feeds, outputs, copy=True)
+        future = self._workers.new_future(request)
+        self._workers.submit(request, self.options.overload, _checked(timeout))
         try:
-            return await asyncio.wrap_future(request.future)
+            return await asyncio.wrap_future(future)
         except asyncio.CancelledError:
-            request.stop()
+            self._workers.cancel(request)
+            if (task := asyncio.current_task()) and not task.cancelling() and self.closed:
+                raise ClosedError("The Pool was closed before this request ran.") from None
             raise
 
     def map(
-        self, requests: Iterable[Feeds], outputs: Iterable[str] | None = None
+        self,
+        requests: Iterable[Feeds],
+        outputs: Iterable[str] | None = None,
+        *,
+        timeout: float | None = None,
     ) -> Iterator[dict[str, Any]]:
-        """Results in the order of `requests`, which is read only a few items ahead."""
+        """Results in the order of `requests`, which is read only a few runs ahead."""
         self._check_open()
-        return self._map(requests, self.sessions[0]._model.signature.select(outputs))
+        if isinstance(requests, Mapping) or not _is_iterable(requests):
+            raise InputError(f"map takes an iterable of feeds, not one {type(requests).__name__}.")
+        names = self.sessions[0]._model.signature.select(outputs)
+        return self._map(requests, None if outputs is None else names, _checked(timeout))
+
+    def stats(self) -> PoolStats:
+        """What the pool has done so far. A closed pool still answers."""
+        return self._workers.stats()
 
     def close(self, *, cancel: bool = False) -> None:
         """Wait for the requests already made or, under `cancel`, stop them."""
-        self._workers.stop(cancel=cancel)
-        if self._workers.join():
-            for session in self.sessions:
-                session.close()
+        self._workers.close(cancel=cancel)
 
     @property
     def closed(self) -> bool:
@@ -80,49 +111,35 @@ class Pool(Closeable):
     def __exit__(self, *exception: object) -> None:
         self.close(cancel=isinstance(exception[1], KeyboardInterrupt))
 
-    def _submit(self, feeds: Feeds, outputs: Iterable[str] | None) -> Request:
-        request = self._request(feeds, list(outputs) if isinstance(outputs, list) else outputs)
-        self._workers.submit(request)
-        return request
-
-    def _map(self, requests: Iterable[Feeds], names: Sequence[str]) -> Iterator[dict[str, Any]]:
+    def _map(
+        self, requests: Iterable[Feeds], names: Sequence[str] | None, timeout: float | None
+    ) -> Iterator[dict[str, Any]]:
+        self._workers.check_may_wait()
         ahead: deque[Request] = deque()
         try:
             for feeds in requests:
-                ahead.append(self._submit(_snapshot(feeds), names))
-                if len(ahead) >= _AHEAD_PER_WORKER * len(self.sessions):
-                    yield _result(ahead.popleft())
+                ahead.append(self._workers.new_request(feeds, names, copy=True))
+                self._workers.submit(ahead[-1], "wait", timeout)
+                if len(ahead) >= self._workers.appetite:
+                    yield ahead[0].result()
+                    ahead.popleft()
             while ahead:
-                yield _result(ahead.popleft())
+                yield ahead[0].result()
+                ahead.popleft()
         finally:
-            for request in ahead:
-                request.stop()
+            # The collector may get here under the queue's lock, so leave them for workers to skip.
+            for request in reversed(ahead):
+                request.end(None, "cancelled")
 
 
-def _result(request: Request) -> dict[str, Any]:
-    try:
-        return request.future.result()
-    except BaseException:
-        request.stop()
-        if request.future.cancelled() and not isinstance(sys.exception(), KeyboardInterrupt):
-            raise ClosedError("The Pool was closed before this request ran.") from None
-        raise
+def _checked(timeout: float | None) -> float | None:
+    if timeout is None:
+        return None
+    given: object = timeout
+    if isinstance(given, bool) or not isinstance(given, Real) or not timeout >= 0:
+        raise InputError(f"timeout must be a number of seconds from 0, or None, not {timeout!r}.")
+    return float(timeout)
 
 
-def _snapshot(value: Any) -> Any:
-    """`value` with its host data copied. What is not understood is left for the run to refuse."""
-    if isinstance(value, np.ndarray):
-        return value.copy()
-    if isinstance(value, Mapping):
-        return {key: _snapshot(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_snapshot(item) for item in value]
-    try:
-        if isinstance(value, Tensor):
-            buffer = value._open_buffer()
-            return Tensor(value.device, buffer) if buffer.storage is None else value.to_numpy()
-        if dlpack.is_producer(value) and dlpack.is_on_host(value):
-            return dlpack.import_host(value, copy=True).read()
-    except OrtkitError:
-        pass
-    return value
+def _is_iterable(value: object) -> bool:
+    return isinstance(value, Iterable) or hasattr(value, "__getitem__")  # as a torch Dataset is

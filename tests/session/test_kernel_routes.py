@@ -1,5 +1,6 @@
 """A session with Python kernels is an ordinary session."""
 
+import asyncio
 import gc
 import threading
 import weakref
@@ -98,6 +99,15 @@ def test_pools_and_threads(engine, session, provider):
             assert_array_equal(result["y"], expected(feed["x"]))
 
 
+def test_a_batching_pool(engine):
+    proto = sandwich()
+    proto.graph.output[0].CopyFrom(tensor("y", ["n", 12]))
+    feeds = [{"x": X + offset} for offset in range(12)]
+    with engine.pool(proto, batching=ortkit.Batching()) as pool:
+        for feed, result in zip(feeds, pool.map(feeds), strict=True):
+            assert_array_equal(result["y"], expected(feed["x"]))
+
+
 def test_dims_and_bad_feeds(engine):
     session = engine.session(sandwich(), dims={"n": 2})
     assert (session.inputs["x"].shape, session.outputs["y"].shape) == ((2, 4), (2, 12))
@@ -141,13 +151,16 @@ def test_a_stopped_request_runs_no_further_kernel():
         started.set()
         stopped.wait(30)
 
+    async def cancel_under_way(pool):
+        task = asyncio.create_task(pool.run_async({"x": X}))
+        await asyncio.to_thread(started.wait, 30)
+        task.cancel()
+        await asyncio.wait([task])
+
     proto = model([custom("Mine", ["x"], ["a"]), custom("Mine", ["a"], ["y"])])
     with ortkit.Engine(operators=[operator(wait)]).pool(proto) as pool:
-        request = pool._submit({"x": X}, None)
-        started.wait(30)
-        request.stop()
+        asyncio.run(cancel_under_way(pool))
         stopped.set()
-    assert isinstance(request.future.exception(), ortkit.ClosedError)
     assert len(calls) == 1
 
 

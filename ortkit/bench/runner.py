@@ -5,7 +5,7 @@ from dataclasses import replace
 from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from ortkit.bench.budget import Budget
 from ortkit.bench.environment import describe_environment, peak_rss_bytes
@@ -27,6 +27,13 @@ Progress: TypeAlias = Callable[[str, float], None]
 _SOFTWARE_WARNING = "The device is a software adapter: these timings say nothing about a GPU."
 
 
+class _SoFar(NamedTuple):
+    report: Report
+    callers: int
+    under_way: Callable[[], Outcome] = lambda: Outcome([])
+    """The whole rounds of the scenario in hand."""
+
+
 class Benchmark:
     """A run whose finished part can be read from another thread at any moment."""
 
@@ -45,7 +52,7 @@ class Benchmark:
         self._settings = settings
         self._save_inputs = save_inputs
         self._progress = progress
-        self._so_far: tuple[Report, int] | None = None  # replaced whole, never changed
+        self._so_far: _SoFar | None = None  # replaced whole, never changed
 
     def run(self, model: ModelSource) -> Report:
         with Engine() as engine:
@@ -60,7 +67,7 @@ class Benchmark:
             if self._save_inputs:
                 mix.save(self._save_inputs)
             report = self._begin_report(model, target, mix)
-            self._so_far = report, target.callers
+            self._so_far = _SoFar(report, target.callers)
 
             base = partial(Context, target, coarse_target, mix, self._settings, self._inputs.seed)
             contexts = {
@@ -69,12 +76,18 @@ class Benchmark:
             }
             for outcome in self._outcomes(scenarios, contexts):
                 report = _extended(report, outcome)
-                self._so_far = report, target.callers
+                self._so_far = _SoFar(report, target.callers)
         return _finished(report, target.callers, stop_reason=None)
 
     def stopped(self, reason: str) -> Report | None:
-        """The scenarios finished so far, marked incomplete. None until the model has run once."""
-        return self._so_far and _finished(*self._so_far, stop_reason=reason)
+        """What has been timed so far, marked incomplete. None until the model has run once."""
+        if (so_far := self._so_far) is None:
+            return None
+        return _finished(_extended(so_far.report, so_far.under_way()), so_far.callers, reason)
+
+    def _keep_if_stopped(self, shape: str, outcome: Callable[[], Outcome]) -> None:
+        assert self._so_far is not None
+        self._so_far = self._so_far._replace(under_way=lambda: _labelled(outcome(), shape))
 
     def _select(self, engine: Engine) -> list[Scenario]:
         scenarios = select(self._settings.scenarios, engine._extensions)
@@ -90,8 +103,10 @@ class Benchmark:
             for shape, context_for in shapes.items():
                 progress = partial(self._progress, f"{scenario.name} {shape}".strip())
                 progress(0)
-                outcome = self._run_scenario(scenario, context_for(scenario.name, progress))
-                yield _labelled(outcome, shape) if shape else outcome
+                context = context_for(
+                    scenario.name, progress, partial(self._keep_if_stopped, shape)
+                )
+                yield _labelled(self._run_scenario(scenario, context), shape)
 
     def _open_coarse_model(self, engine: Engine) -> Target | None:
         if self._settings.coarse_model is None:
@@ -163,6 +178,8 @@ def _require_room(budget: Budget, flag: str, items: int) -> None:
 
 def _labelled(outcome: Outcome, shape: str) -> Outcome:
     """The outcome with each part saying which of several shapes it is about."""
+    if not shape:
+        return outcome
     return Outcome(
         [replace(result, case=f"{result.case} {shape}") for result in outcome.results],
         [

@@ -38,12 +38,13 @@ def time_in_turn(
     iterations: int | None = None,
     warmup: int | None = None,
     callers: int = 1,
-    on_progress: Callable[[float], None] = lambda done: None,
+    on_round: Callable[[float, list[list[Round]]], None] = lambda done, rounds: None,
 ) -> list[list[Round]]:
     """The rounds of each call, taken in turn so that a drifting machine slows all of them alike.
 
     Each call gets `iterations` samples after `warmup` untimed calls by every caller.
-    Either one, if None, is chosen by the clock.
+    Either one, if None, is chosen by the clock. After each round, `on_round` is told how much is
+    done, from 0 to 1, and the rounds so far.
     """
     with _round_runner(callers) as run_round:
         if warmup == 0 and iterations is None:
@@ -57,7 +58,7 @@ def time_in_turn(
             for offset in range(len(calls)):
                 index = (number + offset) % len(calls)
                 rounds[index].append(run_round(calls[index], size))
-            on_progress((number + 1) / len(sizes))
+            on_round((number + 1) / len(sizes), [list(each) for each in rounds])
         return rounds
 
 

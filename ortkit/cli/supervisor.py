@@ -5,11 +5,12 @@ main thread, which only waits, can walk away from it.
 """
 
 import os
+import signal
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from time import monotonic
 from typing import TypeVar
 
@@ -27,7 +28,7 @@ def supervise(work: Callable[[], _T], progress: Progress, timeout: float | None 
     outcome: Future[_T] = Future()
     thread = threading.Thread(target=_settle, args=(outcome, work), name=_THREAD_NAME, daemon=True)
     start = monotonic()
-    with stdout_reserved(), progress:
+    with stdout_reserved(), progress, _sigterm_as_ctrl_c():
         try:
             thread.start()
             while not wait([outcome], _POLL_SECONDS).done:
@@ -49,6 +50,19 @@ def leave_if_work_is_stuck(status: int) -> None:
             with suppress(OSError):
                 stream.flush()
         os._exit(status)
+
+
+@contextmanager
+def _sigterm_as_ctrl_c() -> Iterator[None]:
+    """SIGTERM is how `timeout`, containers and CI ask a command to stop."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)
 
 
 def _settle(outcome: Future[_T], work: Callable[[], _T]) -> None:

@@ -38,7 +38,7 @@ def test_samples_cover_the_call_and_nothing_else(monkeypatch):
 
     costs = itertools.chain([900], itertools.repeat(5))
     [rounds] = time_in_turn(
-        [lambda: spend(next(costs))], iterations=4, warmup=1, on_progress=lambda _: spend(70)
+        [lambda: spend(next(costs))], iterations=4, warmup=1, on_round=lambda *_: spend(70)
     )
     assert samples(rounds) == [5.0] * 4
     assert sum(round_.wall_ms for round_ in rounds) == 20

@@ -89,6 +89,26 @@ def test_ctrl_c_in_a_native_call_keeps_the_finished_cases(tmp_path, workers):
     assert [result["scenario"] for result in report["results"]] == ["single", "single"]
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="there is no SIGTERM")
+def test_sigterm_keeps_the_whole_rounds_of_the_scenario_under_way():
+    stop_in_third_round = """
+import itertools, os, signal, threading
+from ortkit.bench import timing
+rounds, run_alone = itertools.count(), timing._run_alone
+def run_round(call, count):
+    if next(rounds) == 4:
+        os.kill(os.getpid(), signal.SIGTERM)
+        threading.Event().wait()
+    return run_alone(call, count)
+timing._run_alone = run_round
+"""
+    flags = ["--scenario", "single", "--iterations", "30", "--warmup", "0", "--json"]
+    ran = run_main(["bench", "--demo", *flags], before=stop_in_third_round)
+    report = json.loads(ran.stdout)
+    assert (ran.returncode, report["complete"]) == (130, False)
+    assert [result["iterations"] for result in report["results"]] == [6, 6]
+
+
 def test_help_and_version_need_no_runtime_and_load_no_model_library():
     ran = run_main(
         ["bench", "--help"],

@@ -59,6 +59,7 @@ class Context:
     budget: Budget
     scenario: str
     on_progress: Callable[[float], None]
+    keep_if_stopped: Callable[[Callable[[], Outcome]], None]
 
     @property
     def session(self) -> Session:
@@ -106,17 +107,26 @@ class Context:
 
     def measure(self, cases: Sequence[Case]) -> list[Result]:
         """Times the cases in turn, as the flags ask."""
-        timings = time_in_turn(
-            [case.call for case in cases],
-            iterations=self.settings.iterations,
-            warmup=self.settings.warmup,
-            callers=self.target.callers,
-            on_progress=self.on_progress,
+
+        def results(timings: Sequence[Sequence[Round]]) -> list[Result]:
+            return [
+                summarize(self.scenario, case.name, case.path, case.items, rounds)
+                for case, rounds in zip(cases, timings, strict=True)
+            ]
+
+        def on_round(done: float, timings: Sequence[Sequence[Round]]) -> None:
+            self.keep_if_stopped(lambda: Outcome(results(timings)))
+            self.on_progress(done)
+
+        return results(
+            time_in_turn(
+                [case.call for case in cases],
+                iterations=self.settings.iterations,
+                warmup=self.settings.warmup,
+                callers=self.target.callers,
+                on_round=on_round,
+            )
         )
-        return [
-            summarize(self.scenario, case.name, case.path, case.items, rounds)
-            for case, rounds in zip(cases, timings, strict=True)
-        ]
 
     def record(
         self,

@@ -1,9 +1,8 @@
 """Run ONNX models safely, and the same way on every device."""
 
+from importlib import import_module
 from typing import TYPE_CHECKING
 
-from ortkit.device import Device, Tensor
-from ortkit.engine import Engine
 from ortkit.errors import (
     ClosedError,
     DeadlineError,
@@ -17,12 +16,14 @@ from ortkit.errors import (
     ShapeError,
     TensorError,
 )
-from ortkit.memory.spec import TensorSpec
-from ortkit.options import Batching, Options
-from ortkit.serving import Cascade, Pool, PoolStats, Ranking
-from ortkit.session import Binding, Scratchpad, Session
 
 if TYPE_CHECKING:
+    from ortkit.device import Device, Tensor
+    from ortkit.engine import Engine
+    from ortkit.memory.spec import TensorSpec
+    from ortkit.options import Batching, Options
+    from ortkit.serving import Cascade, Pool, PoolStats, Ranking
+    from ortkit.session import Binding, Scratchpad, Session
     from ortkit.shapes import Operator, ShapeContext
 
 __version__ = "0.1.0"
@@ -56,12 +57,25 @@ __all__ = [
     "TensorSpec",
 ]
 
+# Imported on first use, so a program pays only for what it uses, and the command starts at once.
+_NAMES_BY_MODULE = {
+    "device": ("Device", "Tensor"),
+    "engine": ("Engine",),
+    "memory.spec": ("TensorSpec",),
+    "options": ("Batching", "Options"),
+    "serving": ("Cascade", "Pool", "PoolStats", "Ranking"),
+    "session": ("Binding", "Scratchpad", "Session"),
+    "shapes": ("Operator", "ShapeContext"),
+}
+
 if not TYPE_CHECKING:  # a type checker would take this to mean that any name exists
 
     def __getattr__(name: str) -> object:
-        """Only a program that defines operators pays for importing these."""
-        if name not in ("Operator", "ShapeContext"):
-            raise AttributeError(f"module 'ortkit' has no attribute {name!r}")
-        from ortkit import shapes
+        for module, names in _NAMES_BY_MODULE.items():
+            if name in names:
+                globals()[name] = value = getattr(import_module(f"ortkit.{module}"), name)
+                return value
+        raise AttributeError(f"module 'ortkit' has no attribute {name!r}")
 
-        return getattr(shapes, name)
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

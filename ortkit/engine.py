@@ -19,13 +19,13 @@ from ortkit.plugin.discovery import Registry
 from ortkit.plugin.extensions import Extensions
 from ortkit.plugin.operators import OperatorCatalog
 from ortkit.runtime import unlocked_after_fork
-from ortkit.serving import Pool
 from ortkit.session import Session, custom, loading
 
 if TYPE_CHECKING:
+    from ortkit.serving import Pool
     from ortkit.shapes import Operator, Shapes
 
-_Child = TypeVar("_Child", bound=Closeable)
+_Child = TypeVar("_Child", bound="Session | Pool")
 
 
 class Engine(Closeable):
@@ -49,7 +49,7 @@ class Engine(Closeable):
         self._extensions = Extensions(self._registry)
         self._operators = OperatorCatalog(operators, self._extensions)
         self._selector = DeviceSelector(self._registry)
-        self._children: weakref.WeakSet[Closeable] = weakref.WeakSet()
+        self._children: weakref.WeakSet[Session | Pool] = weakref.WeakSet()
         self._lock = unlocked_after_fork(threading.RLock())
         self._closed = False
 
@@ -70,6 +70,8 @@ class Engine(Closeable):
 
     def pool(self, model: ModelLike, options: Options | None = None, **overrides: Any) -> Pool:
         """Load a model for `pool_size` workers, spread over `devices` if those are given."""
+        from ortkit.serving import Pool
+
         options = self._options(options, overrides)
         source = locate(model)
         places: Sequence[str | Sequence[str]] = options.devices or [options.provider]
@@ -114,10 +116,10 @@ class Engine(Closeable):
             self._closed = True
             children = list(self._children)
         for child in children:
-            if isinstance(child, Pool):
-                child.close(cancel=cancel)
-            else:
+            if isinstance(child, Session):
                 child.close()
+            else:
+                child.close(cancel=cancel)
 
     def _options(self, options: Options | None, overrides: Mapping[str, Any]) -> Options:
         self._check_open()

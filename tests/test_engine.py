@@ -203,7 +203,17 @@ def test_a_plain_session_imports_nothing_heavy(tmp_path):
         session = ortkit.Engine().session({str(path)!r}, provider="cpu")
         session.run(dict(x=numpy.float32(1)))
         heavy = {{"onnx", "sympy", "ml_dtypes", "typer", "rich", "asyncio", "ortkit_cuda"}}
+        heavy |= {{"ortkit.serving", "ortkit.shapes"}}
         assert not heavy & set(sys.modules), heavy & set(sys.modules)
+    """
+    run_isolated(code, prelude="")
+
+
+def test_every_export_is_there_though_none_is_imported_up_front():
+    code = """
+        import sys, ortkit
+        assert "numpy" not in sys.modules and set(ortkit.__all__) <= set(dir(ortkit))
+        assert all(getattr(ortkit, name).__name__ == name for name in ortkit.__all__)
     """
     run_isolated(code, prelude="")
 

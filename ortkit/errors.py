@@ -10,6 +10,7 @@ __all__ = [
     "OverloadedError",
     "ProviderError",
     "RunError",
+    "ShapeError",
     "TensorError",
 ]
 
@@ -39,6 +40,10 @@ class TensorError(InputError, BufferError):
 
     It is a BufferError because that is how DLPack consumers recognise a refusal.
     """
+
+
+class ShapeError(OrtkitError):
+    """Shapes cannot be inferred: a shape function failed, or contradicts the model."""
 
 
 class RunError(OrtkitError):

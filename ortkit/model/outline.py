@@ -11,7 +11,7 @@ from ortkit.model import wire
 from ortkit.model.source import ModelSource
 
 # Field numbers are those of onnx.proto.
-_GRAPH, _OPSET_IMPORT = 7, 8
+_GRAPH, _OPSET_IMPORT, _FUNCTIONS = 7, 8, 25
 _INPUT, _OUTPUT = 11, 12
 _PATH_TO_SHAPE = (2, 1, 2)  # type, tensor_type, shape
 _PATHS_TO_EXTERNAL_DATA = {
@@ -32,6 +32,7 @@ class Outline(NamedTuple):
     inputs: dict[str, _Dims | None]
     """Declared shapes. None is an unknown rank, which the runtime reports as it does a scalar."""
     outputs: dict[str, _Dims | None]
+    has_functions: bool
 
 
 def read_outline(source: ModelSource) -> Outline | None:
@@ -49,7 +50,8 @@ def read_outline(source: ModelSource) -> Outline | None:
         for number, wire_type, value in wire.fields(data, graph):
             if number in shapes and wire_type == wire.NESTED:
                 shapes[number][wire.text(data, value, 1)] = _declared_shape(data, value)
-    return Outline(opsets, shapes[_INPUT], shapes[_OUTPUT])
+        has_functions = any(wire.children(data, model, _FUNCTIONS))
+    return Outline(opsets, shapes[_INPUT], shapes[_OUTPUT], has_functions)
 
 
 def outline_if_any(source: ModelSource) -> Outline | None:

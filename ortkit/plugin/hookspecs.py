@@ -7,7 +7,7 @@ value may return None to get the default behaviour instead.
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pluggy
 
@@ -16,6 +16,9 @@ from ortkit.memory.dtypes import Array
 from ortkit.memory.spec import MemoryInfo, TensorSpec
 from ortkit.options import Options
 from ortkit.plugin.records import DeviceInfo, ProviderInfo, SessionConfig, Unavailable
+
+if TYPE_CHECKING:
+    from ortkit.shapes import Operator
 
 PROJECT = "ortkit"
 hookimpl = pluggy.HookimplMarker(PROJECT)
@@ -155,8 +158,8 @@ def ortkit_synchronize(device_id: int, stream: int | None) -> None:
 
 
 @_hookspec
-def ortkit_operators() -> Sequence[Any] | None:
-    """List custom operators, each an `ortkit.Operator`. It is called once per engine, if needed."""
+def ortkit_operators() -> Sequence[Operator] | None:
+    """List custom operators. It is called once per engine, if needed."""
 
 
 @_hookspec

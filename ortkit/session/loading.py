@@ -60,8 +60,16 @@ def configure(
 def load(
     source: ModelSource, device: Device, options: Options, config: SessionConfig
 ) -> LoadedModel:
-    provider, runtime_name = device._provider, device._provider.info.runtime_name
-    outline = outline_if_any(source)
+    model = load_piece(source, source, device, options, config)
+    warn_if_all_on_cpu(source, device, model.native.placement)
+    return model
+
+
+def load_piece(
+    source: ModelSource, whole: ModelSource, device: Device, options: Options, config: SessionConfig
+) -> LoadedModel:
+    """Load `source`, which is all or part of `whole`, the model that errors are to describe."""
+    provider, outline = device._provider, outline_if_any(source)
     check_dims(source, outline, options.dims)
     settings = runtime.load().SessionOptions()
     # The runtime keeps a memory plan for every input shape that it sees, for ever.
@@ -76,14 +84,18 @@ def load(
             lock, guard = provider.session_lock(config), config.guard or NO_LOCK
             native = NativeSession(model, settings, by_name, lock, config.run_entries, guard)
     except Exception as error:
-        raise _load_failure(source, device, error) from error
+        raise _load_failure(whole, device, error) from error
     _check_attached(device, native.providers)
-    if native.placement and runtime_name not in native.placement:
+    return LoadedModel(native, Signature(native, outline), device, options, config)
+
+
+def warn_if_all_on_cpu(source: ModelSource, device: Device, placement: Mapping[str, int]) -> None:
+    provider = device._provider
+    if placement and provider.info.runtime_name not in placement:
         warn_caller(
             f"Provider {provider.name!r} supports none of the nodes of {printable(source.label)}, "
             "so all of them run on the CPU."
         )
-    return LoadedModel(native, Signature(native, outline), device, options, config)
 
 
 def attach(

@@ -12,9 +12,9 @@ from ortkit.errors import TensorError
 from ortkit.memory.buffer import Buffer
 from ortkit.memory.spec import HOST_MEMORY, Shape, TensorSpec
 from ortkit.runtime import RunControl, unlocked_after_fork
-from ortkit.session.bound_run import BoundRun, shapes_of
+from ortkit.session.bound_run import bound_run, shapes_of
 from ortkit.session.feeds import Feeds
-from ortkit.session.hints import InputShapes
+from ortkit.session.inferred import InputShapes
 from ortkit.session.loaded import LoadedModel
 from ortkit.session.signature import is_numeric_tensor
 
@@ -64,7 +64,7 @@ class PadRunner:
         signature = model.signature
         self._model = model
         self._names = names
-        self._bound = BoundRun(model, names, HOST_MEMORY)
+        self._bound = bound_run(model, names, HOST_MEMORY)
         self._bindable = all(map(is_numeric_tensor, signature.feedable.values())) and all(
             is_numeric_tensor(signature.outputs[name]) for name in names
         )
@@ -112,8 +112,7 @@ class PadRunner:
             self._targets = {}
             for name, shape in self._bound.hints.predict(shapes).items():
                 with suppress(TensorError):  # a hint that is too large to allocate is likely wrong
-                    if name in self._names:
-                        self._targets[name] = self._carve(name, shape)
+                    self._targets[name] = self._carve(name, shape)
             self._sized_for = shapes
         grown = self._outputs.nbytes > held
         others = self._bound.run(inputs, self._targets, control)

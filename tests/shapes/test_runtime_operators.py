@@ -80,6 +80,8 @@ def test_an_optimised_image_classifier(tmp_path, form, level):
 
 SCALE, ZERO = np.float32(1), np.uint8(0)
 BYTES = weights(32, 96, dtype=np.uint8)
+BNB4_WEIGHTS = weights(128, dtype=np.uint8), weights(8)
+BNB4 = {"K": 32, "N": 8, "block_size": 32, "quant_type": 1}
 
 
 @pytest.mark.parametrize(
@@ -105,6 +107,23 @@ BYTES = weights(32, 96, dtype=np.uint8)
             [TEXT, weights(8, 1, 16, dtype=np.uint8), weights(8)],
             {"K": 32, "N": 8, "bits": 4, "block_size": 32},
         ),
+        ("MatMulBnb4", [TEXT, *BNB4_WEIGHTS], BNB4),
+        ("MatMulBnb4", [["n", "s", 8], *BNB4_WEIGHTS], {**BNB4, "transB": 0}),
+        (
+            "QAttention",
+            [weights(2, 3, 32, dtype=np.uint8), BYTES, weights(96), SCALE, SCALE],
+            {"num_heads": 2},
+        ),
+        (
+            "QLinearWhere",
+            [np.ones((2, 1, 1), bool), BYTES[:, :1], SCALE, ZERO, BYTES[0], *[SCALE, ZERO] * 2],
+            {},
+        ),
+        (
+            "GroupQueryAttention",
+            [["n", "s", 64], *[None] * 4, np.int32([2, 2]), np.int32(3)],
+            {"num_heads": 4, "kv_num_heads": 2},
+        ),
         (
             "GatherBlockQuantized",
             [weights(8, 16, dtype=np.uint8), np.int64([[1, 2, 3]]), weights(8, 1)],
@@ -122,9 +141,6 @@ def test_fused_operators(op_type, operands, attributes):
     inputs = [graphs.tensor(name, each) for name, each in named.items() if isinstance(each, list)]
     constants = {name: each for name, each in named.items() if hasattr(each, "dtype")}
     names = ["" if each is None else name for name, each in named.items()]
-    fused = node(op_type, names, ["y"], domain="com.microsoft", **attributes)
-    check(
-        graphs.model(
-            [fused], inputs, [graphs.tensor("y", None)], constants, domains=["com.microsoft"]
-        )
-    )
+    results = ["y", "keys", "values"] if op_type == "GroupQueryAttention" else ["y"]
+    fused = node(op_type, names, results, domain="com.microsoft", **attributes)
+    check(graphs.model([fused], inputs, [], constants, domains=["com.microsoft"]))

@@ -9,7 +9,7 @@ from ortkit.shapes.formula import UndecidedError
 from ortkit.shapes.rules import extras, layout, models, slicing, windows
 from ortkit.shapes.rules.call import Call
 from ortkit.shapes.rules.contents import with_contents
-from ortkit.shapes.value import Value, tensor
+from ortkit.shapes.value import Value, tensor, typed
 
 _T = TypeVar("_T")
 _REFINEMENTS = {**layout.RULES, **models.RULES, **slicing.RULES, **windows.RULES}
@@ -17,6 +17,8 @@ _REFINEMENTS = {**layout.RULES, **models.RULES, **slicing.RULES, **windows.RULES
 
 def refine(op_type: str, call: Call, outputs: list[Value]) -> list[Value]:
     """Improve on what onnx says of a standard operator."""
+    if op_type == "SplitToSequence" and call.has(1) and not call.get("keepdims", 1):
+        return [typed(outputs[0].container)]  # the runtime may drop the axis that onnx keeps
     if rule := _REFINEMENTS.get(op_type):
         try:
             shapes = apply(rule, call)

@@ -88,6 +88,10 @@ def _packed_matmul(call: Call) -> list[Dims]:
     return [[*call.shape()[:-1], call.attributes["N"]]]
 
 
+def _bnb4_matmul(call: Call) -> list[Dims]:
+    return [[*call.shape()[:-1], call.attributes["N" if call.get("transB", 1) else "K"]]]
+
+
 def _packed_gather(call: Call) -> list[Dims]:
     table = call.shape()
     if call.input(0).element == TensorProto.UINT8:  # several items share each byte
@@ -183,7 +187,7 @@ RULES: dict[str, dict[str, Rule]] = {
         "GatherBlockQuantized": _like(2, _packed_gather),
         "GemmFastGelu": _like(0, layout.matmul),
         "GroupQueryAttention": _like(0, _group_query_attention),
-        "MatMulBnb4": _like(0, _packed_matmul),
+        "MatMulBnb4": _like(0, _bnb4_matmul),
         "MatMulIntegerToFloat": _like(2, layout.matmul),
         "MatMulNBits": _like(0, _packed_matmul),
         "MultiHeadAttention": _like(0, _multi_head_attention),

@@ -6,7 +6,7 @@ from typing import Any
 
 from ortkit.shapes.algebra import broadcast_shapes, ceil_divide, is_equal, maximum, unless_zero
 from ortkit.shapes.formula import Dim, UndecidedError, product, unknown
-from ortkit.shapes.rules.call import Call, Dims, ShapeRule
+from ortkit.shapes.rules.call import Call, Dims, Refinement
 
 _NUMPY_BROADCASTING_SINCE = 7
 
@@ -19,6 +19,11 @@ def elementwise(call: Call) -> list[Dims]:
     if call.opset < _NUMPY_BROADCASTING_SINCE and call.get("broadcast"):
         return same(call)
     return [broadcast_shapes(*map(call.shape, range(len(call.inputs))))]
+
+
+def _prelu(call: Call) -> list[Dims]:
+    """The runtime lets the slope stretch the input too."""
+    return same(call) if call.opset < _NUMPY_BROADCASTING_SINCE else elementwise(call)
 
 
 def matmul(call: Call) -> list[Dims]:
@@ -83,21 +88,22 @@ def _flatten(call: Call) -> list[Dims]:
     return [[product(shape[:axis]), product(shape[axis:])]]
 
 
-def _squeeze(call: Call) -> list[Dims]:
+def _squeeze(call: Call) -> list[Dims | None]:
     shape = call.shape()
     if axes := call.numbers(1, "axes"):
         dropped = {range(len(shape))[axis] for axis in axes}
         return [[dim for axis, dim in enumerate(shape) if axis not in dropped]]
     if any(is_equal(dim, 1) is None for dim in shape):
-        raise UndecidedError("its rank depends on which symbolic dims are 1")
+        return [None]  # onnx would take an empty list of axes to drop nothing
     return [[dim for dim in shape if dim != 1]]
 
 
 def concat(call: Call) -> list[Dims]:
     shapes = [call.shape(index) for index in range(len(call.inputs))]
-    columns = list(zip(*shapes, strict=True))
+    filled = [shape for shape in shapes if 0 not in shape] or shapes  # the runtime skips the rest
+    columns = zip(*filled, strict=True)
     shape = [min(column, key=lambda dim: not isinstance(dim, int)) for column in columns]
-    shape[call.axis(1)] = sum(columns[call.axis(1)])
+    shape[call.axis(1)] = sum(each[call.axis(1)] for each in shapes)
     return [shape]
 
 
@@ -148,6 +154,10 @@ def _gather_nd(call: Call) -> list[Dims]:
     return [[*outer, *call.shape()[call.get("batch_dims", 0) + int(depth) :]]]
 
 
+def _non_zero(call: Call) -> list[Dims]:
+    return [[len(call.shape()) or None, None]]  # for a scalar, onnx says 0 and the runtime 1
+
+
 def _one_hot(call: Call) -> list[Dims]:
     shape, (depth,) = call.shape(), _required(call, 1)
     axis = call.axis(-1, len(shape) + 1)
@@ -173,7 +183,7 @@ def _required(call: Call, index: int, attribute: str = "") -> list[Any]:
 _ELEMENTWISE = """Add Sub Mul Div Mod Pow And Or Xor BitShift BitwiseAnd BitwiseOr BitwiseXor Equal
     Less LessOrEqual Greater GreaterOrEqual Max Min Mean Sum Where StringConcat"""
 
-RULES: dict[str, ShapeRule] = {
+RULES: dict[str, Refinement] = {
     **dict.fromkeys(_ELEMENTWISE.split(), elementwise),
     "Concat": concat,
     "ConstantOfShape": lambda call: [_required(call, 0)],
@@ -185,7 +195,9 @@ RULES: dict[str, ShapeRule] = {
     "GatherND": _gather_nd,
     "MatMul": matmul,
     "MatMulInteger": matmul,
+    "NonZero": _non_zero,
     "OneHot": _one_hot,
+    "PRelu": _prelu,
     "Pad": _pad,
     "QLinearMatMul": lambda call: matmul(call.select(0, 3)),
     "Range": _range,

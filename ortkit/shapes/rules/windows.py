@@ -1,4 +1,4 @@
-"""Convolution, pooling and resizing. Where the runtime departs from the standard, so do these."""
+"""Convolution, pooling and resampling. Where the runtime departs from the standard, so do these."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from ortkit.shapes.algebra import ceil_divide, maximum, minimum
 from ortkit.shapes.formula import Dim, UndecidedError
 from ortkit.shapes.rules.call import Call, Dims, ShapeRule
 
+_DFT_AXIS_INPUT_SINCE = 20
 _PLAIN_SCALE_LIMIT = 64  # scales such as 2 and 3/4, by which float32 multiplies sizes exactly
 
 
@@ -104,7 +105,9 @@ def _resize(call: Call) -> list[Dims]:
     axes = call.get("axes") or range(len(shape))
     if sizes := call.argument(3):
         if call.get("keep_aspect_ratio_policy", "stretch") != "stretch":
-            raise UndecidedError("it keeps an aspect ratio that is not known")
+            if min(axes) >= 0:  # the runtime overlooks negative axes here, and onnx does not
+                raise UndecidedError("it keeps an aspect ratio that is not known")
+            sizes = [None] * len(sizes)
     else:
         scales = call.argument(2 if call.has(2) else 1, "scales") or []
         sizes = [_scaled(shape[axis], scale) for axis, scale in zip(axes, scales, strict=True)]
@@ -123,11 +126,24 @@ def _scaled(size: Dim, scale: float | None) -> Dim | None:
     return size * ratio.numerator // ratio.denominator if is_plain else None
 
 
+def _fourier(call: Call) -> list[Dims]:
+    """Given a length that it cannot read, onnx leaves a symbolic dim as it was."""
+    if not call.has(1) or call.input(1).constant is not None:
+        raise UndecidedError("onnx has all that it needs")
+    shape: list[Any] = call.shape()
+    default = -2 if call.opset >= _DFT_AXIS_INPUT_SINCE else 1
+    (axis,) = call.numbers(2, "axis") or [default]
+    shape[axis] = None
+    shape[-1] = None if call.get("inverse") and call.get("onesided") else 2
+    return [shape]
+
+
 RULES: dict[str, ShapeRule] = {
     "AveragePool": pool,
     "Conv": conv,
     "ConvInteger": conv,
     "ConvTranspose": _conv_transpose,
+    "DFT": _fourier,
     "DeformConv": conv,
     "LpPool": pool,
     "MaxPool": pool,

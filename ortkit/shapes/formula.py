@@ -124,6 +124,12 @@ class Formula:
     def __rmod__(self, other: Dim) -> Dim:
         return other - other // self * self
 
+    def __divmod__(self, other: Dim) -> tuple[Dim, Dim]:
+        return self // other, self % other
+
+    def __rdivmod__(self, other: Dim) -> tuple[Dim, Dim]:
+        return other // self, other % self
+
     def __neg__(self) -> Dim:
         return self * -1
 

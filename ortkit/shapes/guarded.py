@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import numbers
+import operator
 from collections.abc import Callable
+from typing import NoReturn
 
-from ortkit.shapes.algebra import is_equal, is_less
+from ortkit.shapes.algebra import is_equal, is_less, maximum
 from ortkit.shapes.formula import Dim, Formula, UndecidedError, as_dim, terms
 
 
@@ -34,6 +36,22 @@ class GuardedFormula(Formula):
 
     def __bool__(self) -> bool:
         return self != 0
+
+    def __abs__(self) -> Dim:
+        return guard(maximum(as_dim(self), -as_dim(self)))
+
+    def __lshift__(self, bits: int) -> Dim:
+        return self * (1 << operator.index(bits))
+
+    def __rshift__(self, bits: int) -> Dim:
+        return self // (1 << operator.index(bits))
+
+    def _needs_number(self, *_: object) -> NoReturn:
+        raise UndecidedError(f"{self} is symbolic, and a number is needed")
+
+    # What works on an int must not be an error here, even where it has no formula.
+    __and__ = __or__ = __xor__ = __rand__ = __ror__ = __rxor__ = __invert__ = _needs_number
+    __rlshift__ = __rrshift__ = __rpow__ = __round__ = __trunc__ = bit_length = _needs_number
 
     def __hash__(self) -> int:
         raise UndecidedError(f"{self} is symbolic, so it cannot be looked up")

@@ -6,7 +6,8 @@ import pytest
 
 import ortkit
 from ortkit.shapes import algebra
-from ortkit.shapes.formula import Formula, symbol
+from ortkit.shapes.formula import Formula, UndecidedError, symbol
+from ortkit.shapes.guarded import guard
 
 n, m = symbol("n"), symbol("m")
 
@@ -68,3 +69,20 @@ def test_simplifying_and_printing_keep_the_value():
             sizes = {"n": chance.randrange(9), "m": chance.randrange(9)}
             value = formula.evaluate(sizes) if isinstance(formula, Formula) else formula
             assert value == eval(str(formula), dict(sizes)) == calculate(sizes), (formula, sizes)
+
+
+@pytest.mark.parametrize(
+    "arithmetic",
+    [lambda d: sum(divmod(d, 4)), lambda d: abs(3 - d), lambda d: d << 2, lambda d: d >> 1],
+)
+def test_a_shape_functions_arithmetic_agrees_with_ints(arithmetic):
+    formula = arithmetic(guard(n))
+    assert [formula.evaluate({"n": size}) for size in range(9)] == list(map(arithmetic, range(9)))
+
+
+@pytest.mark.parametrize(
+    "arithmetic", [lambda d: (d + 7) & ~7, lambda d: 2**d, lambda d: d.bit_length(), round]
+)
+def test_arithmetic_without_a_formula_is_undecided_and_not_an_error(arithmetic):
+    with pytest.raises(UndecidedError):
+        arithmetic(guard(n))

@@ -12,7 +12,7 @@ from onnx.external_data_helper import load_external_data_for_tensor
 
 from ortkit._text import printable
 from ortkit.device import Device
-from ortkit.errors import ModelError, OptionsError
+from ortkit.errors import ModelError, OptionsError, ShapeError
 from ortkit.memory.dtypes import element_of
 from ortkit.memory.spec import TensorSpec
 from ortkit.model.cutting import Cut, Piece, has_picked, opset_versions
@@ -28,7 +28,8 @@ from ortkit.session.kernels.kernel import Kernel
 from ortkit.session.kernels.staged import Program, Stage, StagedModel, StagedSession
 from ortkit.session.loaded import LoadedModel
 from ortkit.session.signature import Signature
-from ortkit.shapes import Operator, Operators
+from ortkit.shapes import Edge, Operator, Operators
+from ortkit.shapes.graph import infer
 from ortkit.shapes.operators import plain_domain
 from ortkit.shapes.protos import declared_edge
 
@@ -103,9 +104,10 @@ class _Builder:
         data = self.cut.model_of(piece, self._known).SerializeToString()
         source = ModelSource(self._source.label, data=data)
         model = loading.load_piece(source, self._source, self._device, self._options, self._config)
+        proved = _proved_shapes(source)
         for name, type_name, _ in model.native.outputs:
-            value = _value_info(name, model.signature.outputs[name], type_name)
-            self._known.setdefault(name, value)
+            spec = _confirmed(model.signature.outputs[name], proved.get(name, Edge()))
+            self._known.setdefault(name, _value_info(name, spec, type_name))
         return Stage(model, piece.inputs, piece.outputs)
 
     def kernel(self, node: NodeProto, operator: Operator | None) -> Kernel:
@@ -157,6 +159,21 @@ def _read_external_attributes(node: NodeProto, source: ModelSource) -> None:
             except (ValueError, OSError, onnx.checker.ValidationError) as error:
                 problem = f"Cannot read an attribute of {describe_node(node)}: {error}."
                 raise diagnose(source, error) or ModelError(printable(problem)) from error
+
+
+def _proved_shapes(piece: ModelSource) -> Mapping[str, Edge]:
+    try:
+        return infer(piece, Operators(), strict=False)
+    except (ModelError, ShapeError):  # too deeply nested to follow, which a run does not mind
+        return {}
+
+
+def _confirmed(spec: TensorSpec, proved: Edge) -> TensorSpec:
+    """The runtime's word on a size can be wrong, and the steps that follow would enforce it."""
+    if spec.kind != "tensor" or spec.shape is None:
+        return spec
+    dims = proved.shape or (None,) * len(spec.shape)
+    return dataclasses.replace(spec, shape=tuple(d if isinstance(d, int) else None for d in dims))
 
 
 def _value_info(name: str, spec: TensorSpec, type_name: str = "") -> ValueInfoProto:

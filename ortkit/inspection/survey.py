@@ -152,7 +152,7 @@ def _load_error(engine: Engine, source: ModelSource) -> str | None:
     try:
         engine.session(source).close()
     except OrtkitError as error:
-        return str(error)
+        return " ".join(str(error).splitlines())
     return None
 
 

@@ -100,6 +100,13 @@ def test_a_model_that_the_runtime_cannot_load(inspect):
     assert "ortkit bench" not in text
 
 
+def test_a_load_error_of_several_lines_reads_as_prose(inspect, tmp_path, monkeypatch):
+    installer(tmp_path, monkeypatch, "ortkit.extensions")("broken", "raise ImportError('gone')")
+    text = " ".join(inspect(operators.sandwich()).out.split())
+    assert "was set aside" in text
+    assert "\\n" not in text
+
+
 def test_a_plugins_operators_count(inspect, tmp_path, monkeypatch):
     installer(tmp_path, monkeypatch, "ortkit.extensions")(
         "repeats",

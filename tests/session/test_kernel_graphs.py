@@ -47,6 +47,17 @@ def test_branches_that_split_and_join_in_any_order(provider, order):
     assert session.placement() == {provider: 3, "python": 3}
 
 
+def test_a_size_that_the_runtime_foresees_wrongly_binds_no_later_step():
+    window = {"kernel_shape": [2], "strides": [3], "pads": [1, 1], "ceil_mode": 1}
+    nodes = [
+        node("MaxPool", ["x"], ["a"], **window),
+        custom("Mix", ["a"], ["b"]),
+        node("Neg", ["b"], ["y"]),
+    ]
+    proto = graphs.model(nodes, [tensor("x", [1, 1, 5])], [tensor("y", None)], domains=[DOMAIN])
+    assert_array_equal(run(proto, feeds={"x": np.float32([[[1, 2, 3, 4, 5]]])}), [[[-1, -4]]])
+
+
 def test_weights_and_constants_feed_kernels_and_pieces(provider):
     nodes = [
         node("Constant", [], ["k"], value=numpy_helper.from_array(W * 10)),
@@ -267,14 +278,3 @@ def test_a_broken_graph(nodes, reason):
 def test_a_shape_function_alone_does_not_make_a_node_run():
     with pytest.raises(ortkit.ModelError, match="op_libraries"):
         load(sandwich(), operator(None, op_type="Repeat"))
-
-
-def test_a_size_that_the_runtime_foresees_wrongly_binds_no_later_step():
-    window = {"kernel_shape": [2], "strides": [3], "pads": [1, 1], "ceil_mode": 1}
-    nodes = [
-        node("MaxPool", ["x"], ["a"], **window),
-        custom("Mix", ["a"], ["b"]),
-        node("Neg", ["b"], ["y"]),
-    ]
-    proto = graphs.model(nodes, [tensor("x", [1, 1, 5])], [tensor("y", None)], domains=[DOMAIN])
-    assert_array_equal(run(proto, feeds={"x": np.float32([[[1, 2, 3, 4, 5]]])}), [[[-1, -4]]])

@@ -39,7 +39,7 @@ class OperatorNode:
         """The outputs, None for omitted ones. UndecidedError if the inputs say too little."""
         exchange = Exchange(self.label, self.attributes, inputs, constants, self._output_names)
         try:
-            self.operator.infer(ShapeContext(exchange))
+            returned = self.operator.infer(ShapeContext(exchange))
         except (UndecidedError, MisuseError):
             raise
         except Exception as error:
@@ -48,6 +48,11 @@ class OperatorNode:
             ) from error
         finally:
             exchange.is_open = False
+        if returned is not None and not exchange.shapes:
+            raise ShapeError(
+                f"{self.label}: its shape function returned a value, which nothing reads. "
+                "Call ctx.set_output_shape(index, shape) instead."
+            )
         return [
             self._output(exchange, index) if name else None
             for index, name in enumerate(self._output_names)

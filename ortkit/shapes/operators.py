@@ -16,7 +16,7 @@ class Operator:
 
     domain: str
     op_type: str
-    infer: Callable[[ShapeContext], None]
+    infer: Callable[[ShapeContext], object]
     _: KW_ONLY
     kernel: Callable[..., None] | None = None
     """Called as `kernel(inputs, outputs, attributes)`, to fill outputs that `infer` sized."""

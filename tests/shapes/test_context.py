@@ -125,6 +125,7 @@ def test_an_input_of_unknown_rank_leaves_the_outputs_unknown():
         (lambda ctx: ctx.set_output_shape(0, 3), "output 0 is a sequence of dims"),
         (lambda ctx: ctx.set_output_type(0, "nonsense"), "output 0 .*dtype"),
         (lambda ctx: ctx.attribute("time"), "Did you mean 'times'"),
+        (lambda ctx: ctx.input_shape(0), "returned a value.*set_output_shape"),
         (lambda ctx: ctx.set_output_shape(0, [2, 5]), "output 0 .*declares"),
         (lambda ctx: ctx.set_output_shape(0, [4]), "output 0 .*declares"),
         (lambda ctx: ctx.set_output_type(0, np.int8), "output 0 .*declares"),

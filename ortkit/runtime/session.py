@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, suppress
 from typing import Any, NoReturn, TypeAlias
 
 from ortkit.errors import ClosedError
-from ortkit.runtime import lifecycle, values
+from ortkit.runtime import bindings, lifecycle, values
 from ortkit.runtime.loader import CPU_RUNTIME_NAME, load
 from ortkit.runtime.locks import NO_LOCK, DeviceLock
 from ortkit.runtime.values import NativeValue, Place
@@ -17,6 +17,7 @@ RunControl: TypeAlias = Any
 """An onnxruntime.RunOptions. Setting its `terminate` stops the runs that were given it."""
 
 _LOG_FATAL_ONLY = 4  # failures arrive as exceptions; the runtime need not print them too
+_PRIVATE_CORE = "_sess"
 _SHRINK_KEY = "memory.enable_memory_arena_shrinkage"
 
 
@@ -60,7 +61,7 @@ class NativeSession:
         for subgraph in session.get_provider_graph_assignment_info():
             self.placement[subgraph.ep_name] += len(subgraph.get_nodes())
         # The C class takes the same calls as the public one, in half the time.
-        core = getattr(session, "_sess", session)
+        core = getattr(session, _PRIVATE_CORE, session)
         if hasattr(core, "create_ortvalue_from_shape_and_onnx_type"):
             # An arena never gives back its first region, so make that a small one.
             core.create_ortvalue_from_shape_and_onnx_type([1], 1, values.native_device(Place()))
@@ -136,7 +137,7 @@ class NativeBinding:
         session.check_usable()
         assert holder is not None
         # Attributes are freed in this order, and the binding points into all that follow.
-        self._binding = load().capi._pybind_state.SessionIOBinding(holder.core)
+        self._binding = bindings.new_binding(holder.core)
         self._inputs: dict[str, NativeValue] = {}
         self._outputs: dict[str, NativeValue | Place] = {}
         self._holder = holder
@@ -147,34 +148,34 @@ class NativeBinding:
     def bind_input(self, name: str, value: NativeValue) -> None:
         """Bind a value. One that is not where its consumer runs is copied there now, once."""
         with self._lock, self._guard:
-            self._binding.bind_ortvalue_input(name, value._ortvalue)
+            self._binding.bind_input(name, value)
         self._inputs[name] = value
 
     def bind_output(self, name: str, target: NativeValue | Place) -> None:
         """Bind a value to be written, or a place where the next run is to allocate one."""
         if isinstance(target, Place):
             with self._lock, self._guard:
-                self._binding.bind_output(name, values.native_device(target))
+                self._binding.bind_place(name, target)
         elif self._outputs.get(name) is not target:
             with self._lock, self._guard:
-                self._binding.bind_ortvalue_output(name, target._ortvalue)
+                self._binding.bind_output(name, target)
         self._outputs[name] = target
 
     def clear_inputs(self) -> None:
         with self._lock, self._guard:
-            self._binding.clear_binding_inputs()
+            self._binding.raw.clear_binding_inputs()
         self._inputs.clear()
 
     def run(self, control: RunControl = None) -> None:
         session = self._session
-        session._calls.run_with_iobinding(self._binding, control or session._control)
+        session._calls.run_with_iobinding(self._binding.raw, control or session._control)
 
     def run_on_arrays(self, feeds: Mapping[str, Any], control: RunControl = None) -> None:
         """Bind arrays of numpy's own dtypes for one run. Only for a session that needs no lock."""
         for name, array in feeds.items():
-            self._binding.bind_input(name, array)
+            self._binding.bind_array(name, array)
         self.run(control)
-        self._binding.clear_binding_inputs()
+        self._binding.raw.clear_binding_inputs()
 
     def outputs(self) -> dict[str, NativeValue]:
         """What the last run, which must have succeeded, allocated. An empty optional is None."""
@@ -182,7 +183,7 @@ class NativeBinding:
         with self._lock, self._guard:
             for index, (name, target) in enumerate(self._outputs.items()):
                 if isinstance(target, Place):
-                    value = allocated[name] = values.bound_output(self._binding, index)
+                    value = allocated[name] = self._binding.output(index)
                     if target != Place():  # a device's allocator may die with its session
                         values.keep_alive(self._lock.guard_release(value), self._holder)
         return allocated

@@ -71,6 +71,7 @@ class Pool(Closeable):
         """As `submit`, awaited. It never blocks the loop. Cancelling the task stops the request."""
         import asyncio
 
+        self._workers.check_may_wait()
         request = self._workers.new_request(feeds, outputs, copy=True)
         future = self._workers.new_future(request)
         self._workers.submit(request, self.options.overload, _checked(timeout))

@@ -52,6 +52,8 @@ class Workers:
         self._backlog = Backlog(options.queue_size, len(sessions), grouping)
         self._deadlines = Deadlines(self._backlog)
         self._at_work = len(sessions)
+        self._all_done = threading.Event()
+        self._cancelling: set[threading.Thread] = set()  # these run callbacks too
         # Daemons, so that an idle pool does not keep the process alive; exit drains them.
         self._threads = [
             threading.Thread(target=self._work, args=worker, name="ortkit-pool", daemon=True)
@@ -120,10 +122,14 @@ class Workers:
             self._backlog.closed = True
             return
         self._backlog.close()
-        if cancel:
-            # Waiting requests go first, or a worker that is set free would start one.
-            for request in self._backlog.unfinished():
-                self.cancel(request)
+        if cancel and (current := threading.current_thread()) not in self._cancelling:
+            try:
+                self._cancelling.add(current)
+                # Waiting requests go first, or a worker that is set free would start one.
+                for request in self._backlog.unfinished():
+                    self.cancel(request)
+            finally:
+                self._cancelling.discard(current)
 
     def close(self, *, cancel: bool) -> None:
         """Stop, and close the sessions. A callback cannot wait, so the last worker does that."""
@@ -143,10 +149,14 @@ class Workers:
     def is_own_thread(self) -> bool:
         """Whether the caller is a future's callback, which must not wait for the pool."""
         current = threading.current_thread()
-        return current in self._threads or current is self._deadlines.thread
+        is_clock = current is self._deadlines.thread
+        return is_clock or current in self._threads or current in self._cancelling
 
     def join(self) -> None:
+        if self._pid != os.getpid():
+            return
         try:
+            self._all_done.wait()  # Ctrl-C in Thread.join can mark a live thread as ended
             for thread in self._threads:
                 thread.join()
             if (clock := self._deadlines.thread) and clock.is_alive():
@@ -167,6 +177,7 @@ class Workers:
             self._at_work -= 1
             is_last = not self._at_work
         if is_last:
+            self._all_done.set()
             self._deadlines.close()
             self._release_sessions()
 
@@ -191,6 +202,13 @@ def _forked() -> ClosedError:
 @atexit.register
 def _drain() -> None:
     interrupted = isinstance(getattr(sys, "last_value", None), KeyboardInterrupt)
+    try:
+        _finish_all(cancel=interrupted)
+    except KeyboardInterrupt:
+        _finish_all(cancel=True)  # a worker left inside the runtime would hang the exit
+
+
+def _finish_all(*, cancel: bool) -> None:
     for workers in list(_running):
-        workers.stop(cancel=interrupted)
+        workers.stop(cancel=cancel)
         workers.join()

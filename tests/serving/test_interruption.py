@@ -1,0 +1,90 @@
+"""Closing from awkward places: a cancelled future's callback, and after Ctrl-C."""
+
+import asyncio
+import os
+import threading
+from concurrent.futures import Future
+
+import pytest
+
+import graphs
+import ortkit
+from graphs import FOREVER, steps
+from isolation import run_isolated
+from pools import held, wait_until
+
+needs_signals = pytest.mark.skipif(os.name == "nt", reason="Ctrl-C cannot be sent to one thread")
+
+CTRL_C_ONCE_CLOSING = """
+import atexit, signal, threading, time
+import graphs, ortkit
+from pools import held, wait_until
+
+def interrupt_once_closing(*pools):
+    def interrupt():
+        wait_until(lambda: any(pool.closed for pool in pools))
+        time.sleep(0.1)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+    threading.Thread(target=interrupt, daemon=True).start()
+"""
+
+
+@pytest.mark.parametrize("cancel", [False, True])
+def test_the_callbacks_of_cancelled_futures_may_close_too(engine, cancel):
+    pool = engine.pool(graphs.countdown())
+    running, *waiting = (pool.submit(steps(FOREVER)) for _ in range(500))
+    wait_until(running.running)
+    returned = []
+    for future in waiting:
+        future.add_done_callback(lambda _: returned.append(pool.close(cancel=cancel)))
+    closing = threading.Thread(target=lambda: pool.close(cancel=True))
+    closing.start()
+    closing.join(10)
+    in_time = len(returned)
+    pool.close(cancel=True)
+    assert in_time == len(waiting)
+
+
+def test_a_callback_cannot_await_its_own_pool(engine):
+    pool, refusal = engine.pool(graphs.countdown()), Future()
+
+    def call_again(_):
+        try:
+            asyncio.run(pool.run_async(steps(1), timeout=1))
+        except ortkit.OrtkitError as error:
+            refusal.set_result(error)
+
+    with held(pool, steps(1)):
+        pool.submit(steps(1)).add_done_callback(call_again)
+    assert "wait for itself" in str(refusal.result(60))
+
+
+@needs_signals
+def test_closing_again_after_ctrl_c_still_waits():
+    code = """
+        pool = ortkit.Engine().pool(graphs.countdown())
+        release, finished = threading.Event(), threading.Event()
+        with held(pool, graphs.steps(1)):
+            future = pool.submit(graphs.steps(1))
+            future.add_done_callback(lambda _: (release.wait(), time.sleep(0.1), finished.set()))
+        interrupt_once_closing(pool)
+        try:
+            pool.close()
+        except KeyboardInterrupt:
+            release.set()
+        pool.close()
+        assert finished.is_set()
+    """
+    run_isolated(code, prelude=CTRL_C_ONCE_CLOSING)
+
+
+@needs_signals
+def test_ctrl_c_during_exit_stops_every_pool():
+    code = """
+        atexit.register(lambda: print([future.done() for future in futures]))
+        pools = [ortkit.Engine().pool(graphs.countdown()) for _ in range(2)]
+        futures = [pool.submit(graphs.steps(graphs.FOREVER)) for pool in pools]
+        interrupt_once_closing(*pools)
+    """
+    assert "[True, True]" in run_isolated(code, prelude=CTRL_C_ONCE_CLOSING)

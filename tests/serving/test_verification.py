@@ -135,6 +135,52 @@ def test_coupling_that_a_shared_input_switches_on(engine):
     assert_stops(pool, [{**feeds, "mix": np.True_} for feeds in rows(8)], "changes by")
 
 
+def test_padding_that_a_shared_input_makes_matter(engine):
+    nodes = [
+        node("ReduceMean", ["x"], ["mean"], axes=[1]),
+        node("ReduceSum", ["x", "one"], ["sum"]),
+        node("Where", ["average", "mean", "sum"], ["y"]),
+    ]
+    inputs = [tensor("x", SEQUENCES), tensor("average", [], bool)]
+    proto = model(nodes, inputs, [tensor("y", ["n", 1])], {"one": [1]})
+    pool = engine.pool(proto, batching=PADDED)
+
+    def pair(lengths, average):
+        return [{**feeds, "average": np.bool_(average)} for feeds in sequences(lengths)]
+
+    for _ in range(20):
+        assert_as_if_alone(pool, pair([12, 11], False))
+    assert_as_if_alone(pool, pair([12, 12], True))
+    assert_stops(pool, pair([12, 11], True), "and padded")
+
+
+def test_a_shape_that_only_a_single_row_has(engine):
+    pool = engine.pool(build([node("Squeeze", ["x"], ["y"])]), batching=Batching())
+    assert_as_if_alone(pool, [{"x": feeds["x"].repeat(2, 0)} for feeds in rows(200)])
+    assert_stops(pool, rows(8), "cannot be split")
+
+
+@pytest.mark.parametrize("texts", [["a b", "a b c"], ["a b c", "d e f"]])
+def test_an_output_that_the_model_pads_to_its_longest_row(engine, texts):
+    inputs, outputs = [tensor("x", ["n"], object)], [tensor("y", ["n", "words"], object)]
+    proto = model([node("StringSplit", ["x"], ["y", "counts"])], inputs, outputs, opset=20)
+    pool = engine.pool(proto, batching=Batching())
+    assert_as_if_alone(pool, [{"x": np.array([f"row {index}"])} for index in range(64)])
+    assert largest_batch(pool) == 8
+    assert_stops(pool, [{"x": np.array([text])} for text in texts * 4], "cannot be split")
+
+
+def test_an_output_of_shared_inputs_holds_back_only_its_own_requests(engine):
+    nodes = [node("Neg", ["x"], ["y"]), node("Neg", ["table"], ["negated"])]
+    inputs = [tensor("x", ROWS), tensor("table", ["k"])]
+    proto = model(nodes, inputs, [tensor("y", ROWS), tensor("negated", ["k"])])
+    with pytest.warns(RuntimeWarning, match="Requests for 'negated'"):
+        pool = engine.pool(proto, batching=Batching())
+    requests = [{**feeds, "table": np.float32([1, 2, 3])} for feeds in rows(16)]
+    assert_as_if_alone(pool, requests, [None, ["y"]] * 8)
+    assert largest_batch(pool) == 8
+
+
 def test_checks_go_on_as_a_sample(engine):
     pool = engine.pool(graphs.double(), batching=Batching(max_batch=2))
     familiar = [{"x": np.float32([[-5, 5, index / 1000, 0]])} for index in range(1000)]

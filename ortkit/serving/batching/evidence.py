@@ -109,12 +109,13 @@ class Evidence:
 
 def _batch_traits(batch: Batch, device: str) -> _Traits:
     traits = _Traits({device})
+    traits.kinds.update(form.rows.bit_length() for form in batch.forms)  # one row may be squeezed
     for name, array in batch.feeds.items():
         for axis, size in enumerate(array.shape):
             traits.kinds.add((name, axis, size.bit_length()))
             traits.records[name, axis] = size
         if name not in batch.layout.stacked and array.size <= _LARGEST_SWITCH:
-            traits.kinds.add((name, contents(array)))
+            traits.kinds.add((name, contents(array), bool(batch.padded)))
         else:
             traits.kinds.update((name, *end) for end in _range(array))
     return traits

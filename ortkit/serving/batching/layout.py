@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -55,7 +55,8 @@ def find_layout(signature: Signature, pad: Mapping[str, Any]) -> Layout:
     for index, dim in enumerate(dims):
         if not any(index in each.padded.values() for each in stacked.values()):
             raise OptionsError(f"pad names {dim!r}, which no input with a batch dim has.")
-    reasons = {name: _why_rowless(name, spec) for name, spec in signature.outputs.items()}
+    shared = _shared_dims(signature, stacked)
+    reasons = {name: _why_rowless(name, spec, shared) for name, spec in signature.outputs.items()}
     rowless = {name: reason for name, reason in reasons.items() if reason}
     if len(rowless) == len(signature.outputs):
         raise _refusal(next(iter(rowless.values())))
@@ -135,12 +136,19 @@ def _fill(name: str, spec: TensorSpec, dim: str, value: Any) -> Any:
     )
 
 
-def _why_rowless(name: str, spec: TensorSpec) -> str | None:
+def _shared_dims(signature: Signature, stacked: Collection[str]) -> set[object]:
+    """The named dims that only inputs without a batch dim have."""
+    dims = {name: spec.shape or () for name, spec in signature.inputs.items()}
+    named = {dim for shape in dims.values() for dim in shape if not _is_nameless(dim)}
+    return {dim for dim in named if not any(dim in dims[name] for name in stacked)}
+
+
+def _why_rowless(name: str, spec: TensorSpec, shared: Collection[object]) -> str | None:
     if spec.kind == "sequence" and spec.key_dtype is not None:
         return None  # classifiers give a map for each row
     if spec.kind != "tensor":
         return f"its output {name!r} is a {spec.kind}, which cannot be split into rows"
-    if spec.shape is not None and all(isinstance(dim, int) for dim in spec.shape):
+    if spec.shape is not None and all(isinstance(dim, int) or dim in shared for dim in spec.shape):
         return f"its output {name!r} is {spec}, with no batch dim"
     return None
 

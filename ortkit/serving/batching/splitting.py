@@ -19,6 +19,7 @@ from ortkit.session.signature import Signature
 
 # What an axis follows: the rows, nothing, or (from 0 up) the padded dim with that index.
 _ROWS, _NOTHING = -1, -2
+_MOST_EXTENTS_KEPT = 4096
 
 Cuts: TypeAlias = dict[str, list[tuple[slice, ...]]]
 """For each output, where each request's part lies."""
@@ -32,6 +33,7 @@ class Splitter:
         self._dims = dims
         self._lock = threading.Lock()
         self._roles: dict[str, list[set[int]]] = {}  # those that no solo run has ruled out
+        self._extents: dict[tuple[str, int], dict[int, object]] = {}  # of axes that follow nothing
 
     def learn(self, batch: Batch, merged: Outputs, index: int, solo: Outputs) -> str | None:
         """Take in one request's solo results. Gives the reason if no cut could yield them."""
@@ -55,6 +57,8 @@ class Splitter:
                         f"{batch.rows} merged rows, and {format_shape(own)} for {form.rows} alone"
                     )
                 self._roles[name] = roles
+                if self._varies(name, batch, whole):
+                    return f"output {name!r} cannot be split: its values decide its shape"
             self.is_as_declared = all(map(self._is_declared, self._roles))
         return None
 
@@ -65,6 +69,8 @@ class Splitter:
             shape, roles = _shape(result), self._roles.get(name)
             if roles is None or len(roles) != len(shape):
                 return None
+            if not self.is_as_declared and self._varies(name, batch, shape):
+                return None
             axes = []
             for size, possible in zip(shape, roles, strict=True):
                 first, *others = (_slices(batch, size, role) for role in possible)
@@ -73,6 +79,16 @@ class Splitter:
                 axes.append(first)
             cuts[name] = list(zip(*axes, strict=True))
         return cuts
+
+    def _varies(self, name: str, batch: Batch, shape: Shape) -> bool:
+        """Whether feeds of like shapes gave another size before, as if to fit the longest row."""
+        sizes = zip(shape, self._roles[name], strict=True)
+        extents = {axis: size for axis, (size, roles) in enumerate(sizes) if roles == {_NOTHING}}
+        if len(self._extents) >= _MOST_EXTENTS_KEPT:
+            self._extents.clear()
+        alike = hash((batch.forms[0].key, batch.sizes))
+        before = self._extents.setdefault((name, alike), {})
+        return any(before.setdefault(axis, size) != size for axis, size in extents.items())
 
     def _is_declared(self, name: str) -> bool:
         declared, roles = self._signature.outputs[name].shape, self._roles[name]

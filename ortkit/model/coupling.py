@@ -116,6 +116,7 @@ def _faults(
     # A mask comes from a second input, or from comparing the data with something.
     from_each = [flow.downstream([name]) for name in batch_axes]
     from_each.append(flow.downstream(n.output[0] for n in nodes if n.op_type in _COMPARES))
+    of_padding = []  # these come last, since their advice holds only if nothing else is wrong
     for node in nodes:
         data = operand(node, 0)
         if node.op_type in _RANDOM:
@@ -128,8 +129,10 @@ def _faults(
             yield node, "mixes the rows of a batch"
         elif node.op_type in _PICKS_EXTREMES and sum(data in each for each in from_each) < 2:
             # Padding wins only now and then, which a sample of runs would miss.
-            for dim in (dim for dim in padded_dims if flow.mixes(node, dim)):
-                yield node, f"looks along {dim!r} with no mask, and could pick the padding"
+            of_padding += [(node, dim) for dim in padded_dims if flow.mixes(node, dim)]
+    for node, dim in of_padding:
+        advice = f"leaving {dim!r} out of pad would still merge equal lengths"
+        yield node, f"looks along {dim!r} with no mask, and could pick the padding; {advice}"
 
 
 def _infer_dims(model: onnx.ModelProto, batch_axes: Mapping[str, int]) -> dict[str, list[str]]:

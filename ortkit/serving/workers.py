@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _thread
 import atexit
 import os
 import sys
@@ -17,6 +18,7 @@ from ortkit.serving.backlog import Backlog, WhenFull
 from ortkit.serving.deadlines import Deadlines
 from ortkit.serving.future import PoolFuture
 from ortkit.serving.meter import Meter
+from ortkit.serving.reentry import is_reentrant
 from ortkit.serving.request import Request, detached, serve_alone
 from ortkit.serving.snapshot import snapshot
 from ortkit.serving.stats import PoolStats
@@ -132,8 +134,13 @@ class Workers:
                 self._cancelling.discard(current)
 
     def close(self, *, cancel: bool) -> None:
-        """Stop, and close the sessions. A callback cannot wait, so the last worker does that."""
+        """Stop, and close the sessions. If the caller cannot wait, the last worker does that."""
         self._closes_sessions = True
+        if is_reentrant() and not self.is_own_thread():
+            self.stop()  # takes no lock
+            if cancel:  # not a Thread, whose start needs a lock that may be held too
+                _thread.start_new_thread(lambda: self.stop(cancel=True), ())
+            return
         self.stop(cancel=cancel)
         if not self.is_own_thread():
             self.join()

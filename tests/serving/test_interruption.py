@@ -88,3 +88,58 @@ def test_ctrl_c_during_exit_stops_every_pool():
         interrupt_once_closing(*pools)
     """
     assert "[True, True]" in run_isolated(code, prelude=CTRL_C_ONCE_CLOSING)
+
+
+@pytest.mark.parametrize("cancel", [False, True])
+def test_a_signal_handler_may_close_in_the_middle_of_a_call(cancel):
+    code = f"""
+        import faulthandler, itertools, signal, sys
+        import graphs, ortkit
+
+        faulthandler.dump_traceback_later(60, exit=True)
+        signal.signal(signal.SIGTERM, lambda *_: pool.close(cancel={cancel}))
+        engine, proto = ortkit.Engine(), graphs.countdown()
+
+        def signal_at_line(frame, event, _):
+            if event == "line" and next(lines) == chosen:
+                signal.raise_signal(signal.SIGTERM)
+            return signal_at_line
+
+        for chosen in itertools.count(step=3):
+            pool, lines = engine.pool(proto, queue_size=1), itertools.count()
+            futures = [pool.submit(graphs.steps(300))]
+            sys.settrace(signal_at_line)
+            try:
+                futures.append(pool.submit(graphs.steps(1), timeout=60))
+                futures[0].done(), pool.stats(), pool.close()
+            except ortkit.ClosedError:
+                pass
+            sys.settrace(None)
+            pool.close()
+            assert pool.sessions[0].closed
+            for future in futures:
+                assert {cancel} or future.result(0)
+            if next(lines) <= chosen:
+                break
+        assert chosen > 100
+    """
+    run_isolated(code)
+
+
+@needs_signals
+def test_a_signal_handler_cancels_the_run_that_it_interrupted():
+    code = """
+        pool = ortkit.Engine().pool(graphs.countdown())
+        signal.signal(signal.SIGTERM, lambda *_: pool.close(cancel=True))
+
+        def terminate():
+            wait_until(lambda: pool.stats().running)
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGTERM)
+
+        threading.Thread(target=terminate).start()
+        try:
+            pool.run(graphs.steps(graphs.FOREVER))
+        except ortkit.ClosedError:
+            print("cancelled")
+    """
+    assert "cancelled" in run_isolated(code, prelude=CTRL_C_ONCE_CLOSING)

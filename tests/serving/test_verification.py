@@ -286,3 +286,56 @@ def test_minilm(engine, hub_model, file, merges):
         pool = engine.pool(path, batching=Batching(pad={"sequence_length": 0}))
         assert_as_if_alone(pool, requests)
     assert (largest_batch(pool) > 1, len(caught)) == (merges, int(not merges))
+
+
+@pytest.mark.parametrize("verify", [True, False])
+def test_the_first_run_of_a_new_shape_cannot_set_a_wrong_size(engine, verify):
+    inputs, outputs = [tensor("x", ["n", "m"], object)], [tensor("y", ["n", "m", "words"], object)]
+    proto = model([node("StringSplit", ["x"], ["y", "counts"])], inputs, outputs, opset=20)
+    pool = engine.pool(proto, batching=Batching(verify=verify))
+    assert_as_if_alone(pool, [{"x": np.array([[f"row {index}"] * 7])} for index in range(64)])
+    smaller = [{"x": np.array([[text] * 6])} for text in ["a b", "a b c"] * 4]
+    assert_stops(pool, smaller, "cannot be split")
+
+
+def test_a_mismatch_of_padding_alone_says_how_to_merge_still(engine):
+    pool = engine.pool(build([node("Softmax", ["x"], ["y"])], SEQUENCES), batching=PADDED)
+    assert_stops(pool, sequences([11, 12] * 4), "leaving 'length' out of pad would still merge")
+    pool = engine.pool(build(PLUS_COLUMN_SUMS, SEQUENCES), batching=PADDED)
+    assert_stops(pool, sequences([11, 12] * 4), "changes by")
+    assert "out of pad" not in pool.stats().solo_reason
+
+
+def test_a_finding_of_padding_alone_says_how_to_merge_still(engine):
+    peak = node("ReduceMax", ["x"], ["y"], axes=[1])
+    with pytest.warns(RuntimeWarning, match="leaving 'length' out of pad would still merge"):
+        engine.pool(build([peak], SEQUENCES), batching=PADDED)
+    pool = engine.pool(build([peak], SEQUENCES), batching=Batching())
+    assert_as_if_alone(pool, sequences([11, 12] * 8))
+    assert largest_batch(pool) == 8
+    mixed = [node("ReduceMax", ["x"], ["m"], axes=[1]), node("Softmax", ["m"], ["y"], axis=0)]
+    with pytest.warns(RuntimeWarning, match=r"mixes the rows of a batch\.$"):
+        engine.pool(build(mixed, SEQUENCES), batching=PADDED)
+
+
+def sum_of_two(first, second):
+    inputs = [tensor("x", [first, 4]), tensor("z", [second, 4])]
+    return model([node("Add", ["x", "z"], ["y"])], inputs, [tensor("y", [first, 4])])
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("names", [("batch", "batch_size"), ("s0", "s1")])
+def test_inputs_may_name_the_batch_dim_differently(engine, names):
+    pool = engine.pool(sum_of_two(*names), batching=Batching())
+    assert_as_if_alone(pool, [{**feeds, "z": feeds["x"] + 1} for feeds in rows(16)])
+    assert (largest_batch(pool), pool.stats().solo_reason) == (8, None)
+
+
+@pytest.mark.parametrize(("names", "count"), [(("n", "m"), 1), (("s0", "s1"), 3)])
+def test_a_name_that_holds_requests_back_is_reported(engine, names, count):
+    pool = engine.pool(sum_of_two(*names), batching=Batching())
+    requests = [{**feeds, "z": feeds["x"].repeat(count, 0)} for feeds in rows(8)]
+    with pytest.warns(RuntimeWarning, match=f"input 'z'.*'{names[1]}'") as caught:
+        assert_as_if_alone(pool, requests)
+    assert (largest_batch(pool), len(caught)) == (1, 1)
+    assert pool.stats().solo_reason in str(caught[0].message)

@@ -33,7 +33,7 @@ class Batcher:
         self._layout = layout = find_layout(signature, batching.pad)
         obstacles = {**_findings(source, layout, batching), **layout.rowless}
         self._mergeable = [name for name in signature.outputs if name not in obstacles]
-        self._forms = FormReader(layout, sessions[0], self._mergeable)
+        self._forms = FormReader(layout, sessions[0], self._mergeable, self._explain)
         self._verifier = Verifier(batching, Splitter(signature, layout.dims), meter)
         self.grouping = Grouping(batching, len(sessions), meter)
         # A thread's own time leaves out its waits for a core, but Windows counts it too coarsely.
@@ -96,15 +96,26 @@ class Batcher:
             self.grouping.costs.add(form.rows * form.width, self._clock() - started)
         return answer
 
+    def _explain(self, reason: str) -> None:
+        """Say why some requests do not merge, unless a reason has been given."""
+        with self._meter.lock:
+            if self._meter.solo_reason:
+                return
+            self._meter.solo_reason = reason
+        _warn(f"Some requests will run one at a time: {reason}.")
+
     def _stop_merging(self, reason: str) -> None:
         with self._meter.lock:
             if not self.grouping.enabled:
                 return
             self.grouping.enabled = False
             self._meter.solo_reason = reason
-        with suppress(RuntimeWarning):  # made an error, it has no caller here to be raised to
-            message = f"Batching has stopped, and requests now run one at a time: {reason}."
-            warnings.warn(message, RuntimeWarning, stacklevel=1)
+        _warn(f"Batching has stopped, and requests now run one at a time: {reason}.")
+
+
+def _warn(message: str) -> None:
+    with suppress(RuntimeWarning):  # made an error, it must not cost a request its answer
+        warnings.warn(message, RuntimeWarning, stacklevel=1)
 
 
 def _findings(source: ModelSource, layout: Layout, batching: Batching) -> dict[str, str]:

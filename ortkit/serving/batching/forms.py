@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -34,8 +34,18 @@ class Form:
 
 
 class FormReader:
-    def __init__(self, layout: Layout, session: Session, mergeable: Collection[str]) -> None:
-        """`mergeable` holds the outputs that a merged run can give."""
+    def __init__(
+        self,
+        layout: Layout,
+        session: Session,
+        mergeable: Collection[str],
+        explain: Callable[[str], None],
+    ) -> None:
+        """`mergeable` holds the outputs that a merged run can give.
+
+        `explain` is told when the name of a dim holds a request back.
+        """
+        self._explain = explain
         self._layout = layout
         self._reader = session._model.reader
         self._signature = session._model.signature
@@ -97,6 +107,7 @@ class FormReader:
                     sizes[dim].add(shape[axis])
                     shape[axis] = -1
             fixed[name] = tuple(shape)
+        self._check_renamed(arrays, rows)
         # Where a request is empty or at odds with itself, padding could hide the fault.
         if any(len(found) != 1 or 0 in found for found in (rows, *sizes)):
             return Form(None, outputs)
@@ -107,6 +118,20 @@ class FormReader:
         pinned = [size for dim, size in zip(layout.dims, lengths, strict=True) if dim in held]
         key = (*fixed.items(), *pinned) if self._mergeable.issuperset(outputs) else None
         return Form(key, outputs, rows.pop(), lengths, math.prod(lengths), shared)
+
+    def _check_renamed(self, arrays: Mapping[str, Array], rows: set[int]) -> None:
+        for name, dim in self._layout.renamed.items():
+            if name in self._layout.stacked:
+                if len(rows) > 1:
+                    self._explain(
+                        f"input {name!r} is taken to have its rows along {dim!r}, but a request's "
+                        "inputs differ in their number of rows, so it runs alone"
+                    )
+            elif name in arrays and len(arrays[name]) in rows:
+                self._explain(
+                    f"input {name!r} leads with {dim!r}, which is not the batch dim, so requests "
+                    "merge only if it is equal. If it holds rows, give both dims one name"
+                )
 
 
 def contents(array: Array) -> Hashable:

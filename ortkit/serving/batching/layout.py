@@ -16,6 +16,8 @@ from ortkit.session.signature import Signature
 
 # Exporters make up a new name for each free dim, which then says no more than none would.
 _MADE_UP_NAME = re.compile(r"unk__\d+|.*_dynamic_axes_\d+|.*DynamicDimension\.\d+")
+# PyTorch's dynamo may give one dim several such names, but never gives two dims one.
+_SYMBOL = re.compile(r"s\d+")
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,8 @@ class Layout:
     """The dims that may be padded."""
     rowless: Mapping[str, str]
     """The outputs whose declared type leaves no place for rows, each with why."""
+    renamed: Mapping[str, str]
+    """The inputs that may have the batch dim under another name, each with that name."""
 
 
 def find_layout(signature: Signature, pad: Mapping[str, Any]) -> Layout:
@@ -47,7 +51,8 @@ def find_layout(signature: Signature, pad: Mapping[str, Any]) -> Layout:
     _check_names(pad, signature.inputs)
     dims = tuple(pad)
     stacked = {}
-    for name, axis in _batch_axes(signature, dims).items():
+    batch = _batch_name(signature, dims)
+    for name, axis in _batch_axes(signature, batch, dims).items():
         spec = signature.inputs[name]
         padded = {i: dims.index(dim) for i, dim in enumerate(spec.shape or ()) if dim in dims}
         fills = {i: _fill(name, spec, dims[dim], pad[dims[dim]]) for i, dim in padded.items()}
@@ -60,7 +65,7 @@ def find_layout(signature: Signature, pad: Mapping[str, Any]) -> Layout:
     rowless = {name: reason for name, reason in reasons.items() if reason}
     if len(rowless) == len(signature.outputs):
         raise _refusal(next(iter(rowless.values())))
-    return Layout(stacked, dims, rowless)
+    return Layout(stacked, dims, rowless, _renamed(signature, batch, dims))
 
 
 def _check_names(pad: Mapping[str, Any], inputs: Mapping[str, TensorSpec]) -> None:
@@ -72,8 +77,8 @@ def _check_names(pad: Mapping[str, Any], inputs: Mapping[str, TensorSpec]) -> No
             raise OptionsError(f"pad names {dim!r}, the dim along which requests merge. Remove it.")
 
 
-def _batch_axes(signature: Signature, padded: tuple[str, ...]) -> dict[str, int]:
-    batch = _batch_name(signature, padded)
+def _batch_axes(signature: Signature, batch: str | None, padded: tuple[str, ...]) -> dict[str, int]:
+    renamed = _renamed(signature, batch, padded)
     axes = {}
     for name, spec in signature.inputs.items():
         shape = spec.shape or ()
@@ -81,12 +86,31 @@ def _batch_axes(signature: Signature, padded: tuple[str, ...]) -> dict[str, int]
             raise _refusal(f"its input {name!r} has the batch dim {batch!r} twice")
         if batch is not None and batch in shape:
             axes[name] = shape.index(batch)
+        elif batch is not None and name in renamed and _are_synonyms(batch, renamed[name]):
+            axes[name] = shape.index(renamed[name])
         elif shape and shape[0] not in padded and _is_nameless(shape[0]):
             axes[name] = 0
     if not axes:
         inputs = "; ".join(f"{name!r} is {spec}" for name, spec in signature.inputs.items())
         raise _refusal(f"no input has a free batch dim ({inputs or 'it has no inputs'})")
     return axes if batch else {**_only_free_axes(signature), **axes}
+
+
+def _renamed(signature: Signature, batch: str | None, padded: tuple[str, ...]) -> dict[str, str]:
+    """For inputs without `batch`, a dim that calls itself the batch, or one that only leads."""
+    shapes = {name: spec.shape or () for name, spec in signature.inputs.items()}
+    taken = {*padded, *(dim for shape in shapes.values() for dim in shape[1:])}
+    renamed = {}
+    for name, shape in shapes.items():
+        for axis, dim in enumerate(() if batch in shape else shape):
+            is_named = isinstance(dim, str) and not _is_nameless(dim)
+            if is_named and (_says_batch(str(dim)) or (axis == 0 and dim not in taken)):
+                renamed[name] = str(dim)
+    return renamed
+
+
+def _are_synonyms(batch: str, dim: str) -> bool:
+    return _says_batch(dim) or bool(_SYMBOL.fullmatch(batch) and _SYMBOL.fullmatch(dim))
 
 
 def _only_free_axes(signature: Signature) -> dict[str, int]:

@@ -31,9 +31,11 @@ class Splitter:
         """False once an axis is free, yet not named after the input dim that it seems to follow."""
         self._signature = signature
         self._dims = dims
+        named = {dim for spec in signature.inputs.values() for dim in spec.shape or ()}
+        self._unpadded = named - {None, *dims}
         self._lock = threading.Lock()
         self._roles: dict[str, list[set[int]]] = {}  # those that no solo run has ruled out
-        self._extents: dict[tuple[str, int], dict[int, object]] = {}  # of axes that follow nothing
+        self._extents: dict[tuple[str, int], dict[int, object]] = {}  # as solo runs bore out
 
     def learn(self, batch: Batch, merged: Outputs, index: int, solo: Outputs) -> str | None:
         """Take in one request's solo results. Gives the reason if no cut could yield them."""
@@ -57,10 +59,21 @@ class Splitter:
                         f"{batch.rows} merged rows, and {format_shape(own)} for {form.rows} alone"
                     )
                 self._roles[name] = roles
-                if self._varies(name, batch, whole):
+                extents = self._free_extents(name, whole)
+                expected = self._extents.get(_alike(name, batch), {})
+                if any(expected.get(axis, size) != size for axis, size in extents.items()):
                     return f"output {name!r} cannot be split: its values decide its shape"
             self.is_as_declared = all(map(self._is_declared, self._roles))
         return None
+
+    def expect(self, batch: Batch, merged: Outputs) -> None:
+        """Take these sizes as the rule for like feeds, once `learn` has had every request."""
+        with self._lock:
+            if len(self._extents) >= _MOST_EXTENTS_KEPT:
+                self._extents.clear()
+            for name, result in merged.items():
+                if extents := self._free_extents(name, _shape(result)):
+                    self._extents[_alike(name, batch)] = extents
 
     def cuts(self, batch: Batch, merged: Outputs) -> Cuts | None:
         """None if what has been learnt does not fit these results, or leaves a doubt."""
@@ -69,7 +82,7 @@ class Splitter:
             shape, roles = _shape(result), self._roles.get(name)
             if roles is None or len(roles) != len(shape):
                 return None
-            if not self.is_as_declared and self._varies(name, batch, shape):
+            if not self.is_as_declared and not self._is_expected(name, batch, shape):
                 return None
             axes = []
             for size, possible in zip(shape, roles, strict=True):
@@ -80,26 +93,26 @@ class Splitter:
             cuts[name] = list(zip(*axes, strict=True))
         return cuts
 
-    def _varies(self, name: str, batch: Batch, shape: Shape) -> bool:
-        """Whether feeds of like shapes gave another size before, as if to fit the longest row."""
+    def _is_expected(self, name: str, batch: Batch, shape: Shape) -> bool:
+        """Whether solo runs of like feeds had these sizes, which might fit the longest row."""
+        extents = self._free_extents(name, shape)
+        return not extents or extents == self._extents.get(_alike(name, batch))
+
+    def _free_extents(self, name: str, shape: Shape) -> dict[int, object]:
+        """The size of each axis that follows nothing, unless the output's type explains all."""
+        if self._is_declared(name):
+            return {}
         sizes = zip(shape, self._roles[name], strict=True)
-        extents = {axis: size for axis, (size, roles) in enumerate(sizes) if roles == {_NOTHING}}
-        if len(self._extents) >= _MOST_EXTENTS_KEPT:
-            self._extents.clear()
-        alike = hash((batch.forms[0].key, batch.sizes))
-        before = self._extents.setdefault((name, alike), {})
-        return any(before.setdefault(axis, size) != size for axis, size in extents.items())
+        return {axis: size for axis, (size, roles) in enumerate(sizes) if roles == {_NOTHING}}
 
     def _is_declared(self, name: str) -> bool:
         declared, roles = self._signature.outputs[name].shape, self._roles[name]
-        unpadded = {d for spec in self._signature.inputs.values() for d in spec.shape or ()}
-        unpadded -= {None, *self._dims}
         if declared is None or len(declared) != len(roles):
             return roles == [{_ROWS}]
         return all(
             _ROWS in possible
             or (dim in self._dims and self._dims.index(dim) in possible)
-            or (_NOTHING in possible and (isinstance(dim, int) or dim in unpadded))
+            or (_NOTHING in possible and (isinstance(dim, int) or dim in self._unpadded))
             for dim, possible in zip(declared, roles, strict=True)
         )
 
@@ -111,6 +124,10 @@ def part(merged: Outputs, cuts: Cuts, index: int, names: Sequence[str]) -> Outpu
         result, where = merged[name], cuts[name][index]
         own[name] = result[where[0]] if type(result) is list else result[where].copy()
     return own
+
+
+def _alike(name: str, batch: Batch) -> tuple[str, int]:
+    return name, hash((batch.forms[0].key, batch.sizes))
 
 
 def _shape(result: Any) -> Shape:

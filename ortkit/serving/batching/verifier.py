@@ -38,11 +38,15 @@ class Verifier:
         if cuts is not None and not check.indices:
             return cuts
         indices = range(len(batch.requests)) if cuts is None else check.indices
+        # The unpadded go first, so that padding is blamed only if they agree.
+        indices = sorted(indices, key=batch.padded.__contains__)
         rows = {index: batch.row_contents(index) for index in indices}
         solos = self._run_alone(batch, rows, list(merged), session)
         for index, solo in solos.items():
             if fault := self._splitter.learn(batch, merged, index, solo):
-                raise MismatchError(fault)
+                raise _mismatch(fault, batch, index)
+        if cuts is None and solos:
+            self._splitter.expect(batch, merged)
         cuts = self._splitter.cuts(batch, merged)
         if cuts is None or not self._compares:
             return cuts
@@ -50,7 +54,8 @@ class Verifier:
             self._meter.verified += len(solos)
         for index, solo in solos.items():
             if fault := self._comparison.difference(part(merged, cuts, index, list(solo)), solo):
-                raise MismatchError(f"{fault}{' and padded' if index in batch.padded else ''}")
+                fault += " and padded" if index in batch.padded else ""
+                raise _mismatch(fault, batch, index)
         if len(solos) == len(indices):
             self._evidence.add(batch, check, rows)
         return cuts
@@ -71,6 +76,18 @@ class Verifier:
             if solo is None or request.done:  # its caller may have reused its arrays by now
                 continue
             if isinstance(solo, BaseException):
-                raise MismatchError("a request that fails alone succeeds when merged with others")
+                fault = "a request that fails alone succeeds when merged with others"
+                raise _mismatch(fault, batch, index)
             solos[index] = by_contents[held] = solo
         return solos
+
+
+def _mismatch(fault: str, batch: Batch, index: int) -> MismatchError:
+    """The fault of one request, with the way round it if that request was padded."""
+    sizes = zip(batch.layout.dims, batch.forms[index].sizes, batch.sizes, strict=True)
+    if dims := " and ".join(repr(dim) for dim, own, padded in sizes if own != padded):
+        fault += (
+            f". Only padded requests showed this: leaving {dims} out of pad would still merge "
+            "equal lengths"
+        )
+    return MismatchError(fault)

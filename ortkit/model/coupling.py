@@ -23,6 +23,7 @@ _RANDOM = frozenset(
     | {"Bernoulli", "Multinomial"}
 )
 _QUANTISERS = frozenset({"DynamicQuantizeLinear", "DynamicQuantizeMatMul", "DynamicQuantizeLSTM"})
+_PADS_TO_LONGEST = frozenset({"StringSplit", "Tokenizer"})
 _SOFTMAXES = frozenset({"Softmax", "LogSoftmax", "Hardmax"})
 _NORMS_FROM_AN_AXIS = frozenset({"LayerNormalization", "RMSNormalization"})
 # Operator -> the default of its `axis`.
@@ -125,6 +126,8 @@ def _faults(
             continue
         elif node.op_type in _QUANTISERS:
             yield node, "takes one scale from all the rows of a batch"
+        elif node.op_type in _PADS_TO_LONGEST:
+            yield node, "pads every row to the longest of a batch"
         elif flow.mixes(node, _ROWS):
             yield node, "mixes the rows of a batch"
         elif node.op_type in _PICKS_EXTREMES and sum(data in each for each in from_each) < 2:

@@ -160,6 +160,21 @@ def test_a_shape_that_only_a_single_row_has(engine):
     assert_stops(pool, rows(8), "cannot be split")
 
 
+def test_splitting_text_is_found_in_the_graph(engine):
+    inputs, outputs = [tensor("x", ["n"], object)], [tensor("y", ["n", "words"], object)]
+    proto = model([node("StringSplit", ["x"], ["y", "counts"])], inputs, outputs, opset=20)
+    with pytest.warns(RuntimeWarning, match="pads every row to the longest"):
+        pool = engine.pool(proto, batching=Batching())
+    assert_as_if_alone(pool, [{"x": np.array([text])} for text in ["a", "a b", "a b c"] * 4])
+
+
+@pytest.fixture
+def unlisted(monkeypatch):
+    """StringSplit stands in for an operator that the search of the graph does not know."""
+    monkeypatch.setattr("ortkit.model.coupling._PADS_TO_LONGEST", ())
+
+
+@pytest.mark.usefixtures("unlisted")
 @pytest.mark.parametrize("texts", [["a b", "a b c"], ["a b c", "d e f"]])
 def test_an_output_that_the_model_pads_to_its_longest_row(engine, texts):
     inputs, outputs = [tensor("x", ["n"], object)], [tensor("y", ["n", "words"], object)]
@@ -288,6 +303,7 @@ def test_minilm(engine, hub_model, file, merges):
     assert (largest_batch(pool) > 1, len(caught)) == (merges, int(not merges))
 
 
+@pytest.mark.usefixtures("unlisted")
 @pytest.mark.parametrize("verify", [True, False])
 def test_the_first_run_of_a_new_shape_cannot_set_a_wrong_size(engine, verify):
     inputs, outputs = [tensor("x", ["n", "m"], object)], [tensor("y", ["n", "m", "words"], object)]

@@ -13,7 +13,6 @@ from shapes.truth import infer, observer, sizes_in, verdicts
 
 def build(nodes, inputs, weights=None, **options):
     declared = [tensor(*each) for each in inputs]
-    weights = {name: np.asarray(value) for name, value in (weights or {}).items()}
     return graphs.model(nodes, declared, [ValueInfoProto(name="y")], weights, **options)
 
 

@@ -48,9 +48,18 @@ def one_node():
 def large_tensor():
     bare, session = sessions(graphs.unary("Relu").SerializeToString())
     feeds, pad = {"x": np.ones((4 << 20, 4), np.float32)}, session.scratchpad()
-    sides = {"bare": lambda: bare.run(None, feeds), "pad": lambda: pad.run(feeds)}
+    out, prepared = np.empty_like(feeds["x"]), bare.io_binding()
+    prepared.bind_cpu_input("x", feeds["x"])
+    prepared.bind_output("y", "cpu", 0, out.dtype, out.shape, out.ctypes.data)
+    sides = {
+        "bare": lambda: bare.run(None, feeds),
+        "pad": lambda: pad.run(feeds),
+        "floor": lambda: bare.run_with_iobinding(prepared),
+    }
     seconds = in_turn(sides, rounds=41, calls=10, pause=0.1)
     report("Scratchpad.run, 64 MiB", seconds, "pad", 0.85)
+    floor = median_ratio(seconds["floor"], seconds["bare"])
+    print(f"{'  its floor, a bare prepared binding':<46}{floor:>8.2f}")
 
 
 def minilm():
@@ -78,7 +87,7 @@ def start_up():
         for _ in range(31):
             for name, program in programs.items():
                 command = [sys.executable, "-c", template.format(program), path]
-                seconds[name].append(float(subprocess.check_output(command)))
+                seconds[name].append(float(subprocess.check_output(command, cwd=folder)))
     report("import and first session", seconds, "ortkit", 1.6)
 
 

@@ -5,9 +5,10 @@ import pytest
 
 import graphs
 from graphs import node
+from ortkit import runtime
 from shapes.truth import infer, observer, sizes_in, verdicts
 
-FEEDS = {"x": np.ones((1, 4, 6, 1), np.float32), "length": np.array(10)}
+FEEDS = {"x": np.ones((1, 4, 6, 1), np.float32), "length": np.array(10, np.int64)}
 WEIGHTS = {
     "one": np.int64(1),
     "scalar": np.float32(1),
@@ -34,6 +35,8 @@ CASES = {
 @pytest.mark.parametrize("inputs", [None, {"x": FEEDS["x"].shape}])
 @pytest.mark.parametrize("case", CASES)
 def test_no_shape_is_wrong(case, inputs):
+    if case == "Resize" and runtime.load().__version__ < "1.32":
+        pytest.skip("older runtimes refuse negative axes here, so there is no run to compare with")
     declared = [graphs.tensor("x", list("abcd")), graphs.tensor("length", [], np.int64)]
     model = graphs.model(CASES[case], declared, [], WEIGHTS, opset=20)
     values = observer(model)(FEEDS)

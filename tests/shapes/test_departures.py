@@ -36,7 +36,7 @@ CASES = {
 @pytest.mark.parametrize("case", CASES)
 def test_no_shape_is_wrong(case, inputs):
     if case == "Resize" and runtime.load().__version__ < "1.32":
-        pytest.skip("older runtimes refuse negative axes here, so there is no run to compare with")
+        pytest.skip("older runtimes refuse this graph, so there is no run to compare with")
     declared = [graphs.tensor("x", list("abcd")), graphs.tensor("length", [], np.int64)]
     model = graphs.model(CASES[case], declared, [], WEIGHTS, opset=20)
     values = observer(model)(FEEDS)

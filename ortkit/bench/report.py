@@ -1,14 +1,10 @@
 """The benchmark's report, a stored format: keys may be added, but never changed or removed."""
 
-import json
-import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields, is_dataclass
-from typing import Any
+from dataclasses import dataclass, field
 
+from ortkit.bench.document import Document
 from ortkit.bench.inputs import InputNote
-
-SCHEMA = 1
 
 
 @dataclass(frozen=True)
@@ -65,13 +61,10 @@ class DeviceFacts:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Report:
+class Report(Document):
     """docs/benchmark.md says what each key means."""
 
-    schema: int = SCHEMA
-    created: str
-    complete: bool = False
-    stop_reason: str | None = None
+    kind: str = "bench"
     model: ModelFacts
     provider: str
     device: DeviceFacts
@@ -80,7 +73,6 @@ class Report:
     options: Mapping[str, object]
     unapplied: Mapping[str, str]
     settings: Mapping[str, object]
-    environment: Mapping[str, object]
     inputs: tuple[InputNote, ...]
     shapes: tuple[str, ...] = ()
     guesses: tuple[str, ...]
@@ -90,26 +82,7 @@ class Report:
     results: tuple[Result, ...] = ()
     findings: tuple[Finding, ...] = ()
     skipped: tuple[Skip, ...] = ()
-    warnings: tuple[str, ...] = ()
 
     @property
     def failed(self) -> bool:
         return any(finding.failed for finding in self.findings)
-
-    def to_json(self) -> str:
-        return json.dumps(plain(self), indent=2, allow_nan=False) + "\n"
-
-
-def plain(value: Any) -> Any:
-    """`value` in the types that strict JSON has. A number that is not finite becomes null."""
-    if is_dataclass(value):
-        return {item.name: plain(getattr(value, item.name)) for item in fields(value)}
-    if isinstance(value, Mapping):
-        return {str(key): plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [plain(item) for item in value]
-    if isinstance(value, float):
-        return value if math.isfinite(value) else None
-    if value is None or isinstance(value, int | str):
-        return value
-    return plain(value.tolist()) if hasattr(value, "tolist") else str(value)

@@ -2,15 +2,15 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
 from ortkit.bench.budget import Budget
+from ortkit.bench.document import plain
 from ortkit.bench.environment import describe_environment, peak_rss_bytes
 from ortkit.bench.inputs import InputFlags, Mix, NotApplicable, Workload, find_mix
-from ortkit.bench.report import DeviceFacts, ModelFacts, Report, Skip, plain
+from ortkit.bench.report import DeviceFacts, ModelFacts, Report, Skip
 from ortkit.bench.scenarios import Context, Outcome, Scenario
 from ortkit.bench.scenarios.selection import BUILT_IN, select
 from ortkit.bench.settings import Settings
@@ -147,7 +147,6 @@ class Benchmark:
         session, workload = target.session, mix.first
         device = DeviceFacts(session.device.info.name, session.device.info.software)
         return Report(
-            created=datetime.now(UTC).isoformat(timespec="seconds"),
             model=ModelFacts(model.label, model.sha256()),
             provider=session.provider,
             device=device,

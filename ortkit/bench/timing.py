@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
-from time import perf_counter_ns
+from time import perf_counter, perf_counter_ns, process_time, sleep
 from typing import TypeAlias
 
 Call: TypeAlias = Callable[[], object]
@@ -19,6 +19,7 @@ _ENOUGH_SAMPLES, _CASE_MS = 100, 2000
 _MOST_SAMPLES, _QUICK_CASE_MS = 1000, 50
 _SLOWEST_ROUND_MS = 20_000  # beyond this, one sample has to do
 _WARMUP_CALLS, _WARMUP_MS = 10, 150
+_NAP_SECONDS, _IDLE_SHARE, _LONGEST_SPIN_SECONDS = 0.005, 0.2, 0.5
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,7 @@ def time_in_turn(
     Either one, if None, is chosen by the clock. After each round, `on_round` is told how much is
     done, from 0 to 1, and the rounds so far.
     """
-    with _round_runner(callers) as run_round:
+    with round_runner(callers) as run_round:
         if warmup == 0 and iterations is None:
             warmup = 1  # the count has to be chosen from something
         paces = [_warm_up(run_round, call, warmup, callers) for call in calls]
@@ -60,6 +61,16 @@ def time_in_turn(
                 rounds[index].append(run_round(calls[index], size))
             on_round((number + 1) / len(sizes), [list(each) for each in rounds])
         return rounds
+
+
+def settle() -> None:
+    """Wait until this process's threads stop spinning, as the runtime's do after each run."""
+    deadline = perf_counter() + _LONGEST_SPIN_SECONDS
+    while perf_counter() < deadline:
+        used = process_time()
+        sleep(_NAP_SECONDS)
+        if process_time() - used < _IDLE_SHARE * _NAP_SECONDS:
+            return
 
 
 def choose_iterations(paces_ms: Sequence[float], callers: int) -> int:
@@ -100,7 +111,8 @@ def _round_sizes(count: int, callers: int) -> list[int]:
 
 
 @contextmanager
-def _round_runner(callers: int) -> Iterator[_RunRound]:
+def round_runner(callers: int) -> Iterator[_RunRound]:
+    """Gives a function that times so many calls, shared out among `callers` threads."""
     if callers == 1:
         yield _run_alone
         return

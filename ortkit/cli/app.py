@@ -1,5 +1,8 @@
 """The list of commands, and the one place where a failure becomes a message and an exit status."""
 
+import os
+import shlex
+import subprocess
 from contextlib import suppress
 from typing import Annotated
 
@@ -42,7 +45,7 @@ def _root(
 def run(arguments: list[str]) -> int:
     prepare_streams()
     try:
-        status = app(arguments or ["--help"], prog_name="ortkit", standalone_mode=False) or 0
+        status = _dispatch(arguments or ["--help"])
     except Exception as error:
         status, message = exit_status(error), describe(error)
         print_problem(message)
@@ -52,3 +55,9 @@ def run(arguments: list[str]) -> int:
                 print_json({"error": message})
     leave_if_work_is_stuck(status)
     return status
+
+
+def _dispatch(arguments: list[str]) -> int:
+    as_typed = subprocess.list2cmdline if os.name == "nt" else shlex.join
+    command = as_typed(["ortkit", *arguments])
+    return app(arguments, prog_name="ortkit", standalone_mode=False, obj=command) or 0

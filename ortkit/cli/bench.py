@@ -7,29 +7,19 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ortkit._files import write_atomically
-from ortkit.cli import failures, flags
+from ortkit.cli import failures, flags, models
 from ortkit.cli.bench_view import print_report
-from ortkit.cli.console import Progress, print_json, print_problem
+from ortkit.cli.console import Progress, print_problem
+from ortkit.cli.delivery import Delivery
 from ortkit.cli.flags import option
 from ortkit.cli.supervisor import supervise
-from ortkit.errors import OptionsError
 
 if TYPE_CHECKING:
     from collections.abc import Callable
 
     from ortkit.bench.report import Report
     from ortkit.bench.runner import Benchmark
-    from ortkit.model.source import ModelSource
 
-Model = Annotated[
-    str | None,
-    typer.Argument(
-        metavar="MODEL", help="A file, a folder or hf://org/repo/path.", show_default=False
-    ),
-]
-ModelDir = Annotated[str | None, option("--model-dir", "DIR", "A folder that holds the model.")]
-Demo = Annotated[bool, option("--demo", None, "Use a small transformer that is built on the spot.")]
 Scenarios = Annotated[
     str,
     option(
@@ -58,9 +48,10 @@ CoarseModel = Annotated[
 
 
 def bench(
-    model: Model = None,
-    model_dir: ModelDir = None,
-    demo: Demo = False,
+    context: typer.Context,
+    model: models.Model = None,
+    model_dir: models.ModelDir = None,
+    demo: models.Demo = False,
     scenario: Scenarios = "all",
     iterations: flags.Iterations = None,
     warmup: flags.Warmup = None,
@@ -92,16 +83,17 @@ def bench(
     seed: flags.Seed = 0,
     as_json: flags.Json = False,
     output: flags.Output = None,
+    html: flags.Html = None,
 ) -> int:
     """Time a model, on valid inputs worked out from the model alone."""
     from ortkit.bench.inputs import InputFlags
     from ortkit.bench.runner import Benchmark
     from ortkit.bench.settings import DEFAULT_KEEP, LARGEST_SEED, Settings, check_count
 
-    _check_one_model(model, model_dir, demo)
+    name = models.one_name(model, model_dir, demo)
     check_count("--seed", seed, 0, LARGEST_SEED)
     flags.check_timeout(timeout)
-    flags.check_writable("--output", output)
+    delivery = Delivery(context.obj, as_json, output, html)
     flags.check_writable("--save-inputs", save_inputs)
     options = flags.session_options(
         options_file,
@@ -137,32 +129,14 @@ def bench(
     )
 
     def work() -> Report:
-        source = _find_model(model if model is not None else model_dir, progress)
+        source = models.find(name, progress)
         read = [source.path, options_file, Path(coarse_model) if coarse_model else None]
-        flags.check_distinct("--output", output, [*read, inputs, save_inputs])
+        delivery.check_spares([*read, inputs, save_inputs])
         flags.check_distinct("--save-inputs", save_inputs, read)
         return benchmark.run(source)
 
     report, status = _run(benchmark, lambda: supervise(work, progress, timeout))
-    return _deliver(report, as_json, output) or status
-
-
-def _check_one_model(model: str | None, model_dir: str | None, demo: bool) -> None:
-    given = (model is not None) + (model_dir is not None) + demo
-    if given != 1:
-        raise OptionsError(f"Give {'only ' if given else ''}one of MODEL, --model-dir and --demo.")
-
-
-def _find_model(name: str | None, progress: Progress) -> ModelSource:
-    from ortkit.model.source import locate
-
-    if name is None:
-        from ortkit.bench.demo import demo_model
-
-        return demo_model()
-    if name.startswith("hf://"):
-        progress("fetching the model")
-    return locate(name)
+    return delivery.deliver(report, print_report) or status
 
 
 def _run(benchmark: Benchmark, work: Callable[[], Report]) -> tuple[Report, int]:
@@ -180,21 +154,3 @@ def _run(benchmark: Benchmark, work: Callable[[], Report]) -> tuple[Report, int]
         if finding.failed:
             print_problem(f"A check failed. {finding.summary}")
     return report, failures.CHECK_FAILED if report.failed else failures.DONE
-
-
-def _deliver(report: Report, as_json: bool, output: Path | None) -> int:
-    """Saves and prints the report. A full disk must not cost the printed one too."""
-    from ortkit.bench.report import plain
-
-    status = failures.DONE
-    if output:
-        try:
-            write_atomically(output, report.to_json().encode())
-        except OSError as error:
-            print_problem(f"Cannot write --output {output}: {error.strerror or error}.")
-            status = failures.COULD_NOT_RUN
-    if as_json:
-        print_json(plain(report))
-    else:
-        print_report(report)
-    return status

@@ -53,7 +53,7 @@ def _provider(report: Report) -> Iterator[str]:
 
 
 def _options(report: Report) -> Iterator[str]:
-    from ortkit.bench.report import plain
+    from ortkit.bench.document import plain
     from ortkit.options import Options
 
     defaults = plain(Options())

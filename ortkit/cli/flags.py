@@ -93,6 +93,7 @@ Timeout = Annotated[
 ]
 Json = Annotated[bool, option("--json", None, "Print one JSON document and nothing else.")]
 Output = Annotated[Path | None, option("--output", "FILE", "Also write the JSON to a file.")]
+Html = Annotated[Path | None, option("--html", "FILE", "Also write a page with charts.")]
 
 
 def session_options(file: Path | None, **flags: Any) -> Options:

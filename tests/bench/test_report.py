@@ -5,8 +5,9 @@ import numpy as np
 
 import ortkit
 from ortkit.bench.demo import demo_model
+from ortkit.bench.document import plain
 from ortkit.bench.inputs import InputFlags
-from ortkit.bench.report import Skip, plain
+from ortkit.bench.report import Skip
 from ortkit.bench.runner import Benchmark
 from ortkit.bench.settings import Settings
 

@@ -1,0 +1,75 @@
+"""Where a command's report goes: the terminal, --json, --output and --html."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeVar
+
+from ortkit._files import write_atomically
+from ortkit.cli import failures, flags
+from ortkit.cli.console import print_json, print_problem
+
+if TYPE_CHECKING:
+    from ortkit.bench.document import Document
+
+_Report = TypeVar("_Report", bound="Document")
+
+
+@dataclass(frozen=True)
+class Delivery:
+    """Made before the work starts, so that what would fail after it is refused at once."""
+
+    command: str
+    """As it was typed, which a command finds in its context's `obj`."""
+    as_json: bool = False
+    output: Path | None = None
+    html: Path | None = None
+
+    def __post_init__(self) -> None:
+        flags.check_writable("--output", self.output)
+        flags.check_writable("--html", self.html)
+        flags.check_distinct("--html", self.html, [self.output])
+        if self.html:
+            from ortkit.bench.html import require_libraries
+
+            require_libraries()
+
+    def check_spares(self, in_use: Iterable[Path | None]) -> None:
+        """Refuse to write over the other files that the command reads or writes."""
+        in_use = list(in_use)
+        flags.check_distinct("--output", self.output, in_use)
+        flags.check_distinct("--html", self.html, in_use)
+
+    def deliver(self, report: _Report, show: Callable[[_Report], None]) -> int:
+        """Saves and prints the report. One that cannot be saved is still printed."""
+        from ortkit.bench.document import plain
+
+        report = replace(report, command=self.command)
+        saved = [
+            _save("--output", self.output, report.to_json),
+            _save("--html", self.html, lambda: _render(report)),
+        ]
+        if self.as_json:
+            print_json(plain(report))
+        else:
+            show(report)
+        return failures.DONE if all(saved) else failures.COULD_NOT_RUN
+
+
+def _render(report: Document) -> str:
+    from ortkit.bench.html import render
+
+    return render(report)
+
+
+def _save(flag: str, path: Path | None, text: Callable[[], str]) -> bool:
+    try:
+        if path:
+            write_atomically(path, text().encode())
+    except Exception as error:
+        reason = getattr(error, "strerror", None) or failures.describe(error)
+        print_problem(f"Cannot write {flag} {path}: {reason.rstrip('.')}.")
+        return False
+    return True

@@ -51,6 +51,7 @@ class Options:
     arena_extend: Literal["power_of_two", "exact"] | None = None
     pinned: bool = False
     optimization: Literal["none", "basic", "extended", "all"] = "all"
+    fuse: bool = False
     dims: Mapping[str, int] = field(default_factory=dict)
     provider_options: Mapping[str, str | int | float | bool] = field(default_factory=dict)
     op_libraries: Sequence[str | os.PathLike[str]] = ()
@@ -234,6 +235,7 @@ _CHECKS: dict[str, _Check] = {
     "arena_extend": _one_of("power_of_two", "exact"),
     "pinned": _switch,
     "optimization": _one_of("none", "basic", "extended", "all"),
+    "fuse": _switch,
     "dims": _table_of(_count(_LARGEST_INT)),
     "provider_options": _table_of(_scalar),
     "op_libraries": _texts,

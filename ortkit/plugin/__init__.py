@@ -9,7 +9,7 @@ from ortkit.memory.pointer import import_host as import_host_pointer
 from ortkit.memory.spec import HOST_MEMORY, MemoryInfo, TensorSpec
 from ortkit.options import Options
 from ortkit.plugin.hookspecs import hookimpl
-from ortkit.plugin.records import DeviceInfo, ProviderInfo, SessionConfig, Unavailable
+from ortkit.plugin.records import DeviceInfo, ProviderInfo, SessionConfig, TuningChoice, Unavailable
 from ortkit.runtime import explain as explain_error
 
 __all__ = [
@@ -22,6 +22,7 @@ __all__ = [
     "ProviderInfo",
     "SessionConfig",
     "TensorSpec",
+    "TuningChoice",
     "Unavailable",
     "dlpack_device",
     "explain_error",

@@ -15,7 +15,7 @@ from ortkit.memory.buffer import Buffer
 from ortkit.memory.dtypes import Array
 from ortkit.memory.spec import MemoryInfo, TensorSpec
 from ortkit.options import Options
-from ortkit.plugin.records import DeviceInfo, ProviderInfo, SessionConfig, Unavailable
+from ortkit.plugin.records import DeviceInfo, ProviderInfo, SessionConfig, TuningChoice, Unavailable
 
 if TYPE_CHECKING:
     from ortkit.shapes import Operator
@@ -75,6 +75,14 @@ def ortkit_binding_config(device_id: int, options: Options) -> Mapping[str, str]
     """Give the run options of one new Binding, such as the id of its captured graph.
 
     Default: none.
+    """
+
+
+@_hookspec
+def ortkit_tuning_choices(device_id: int) -> Sequence[TuningChoice] | None:
+    """List this provider's own settings that are worth searching, the most promising first.
+
+    Default: none. Threads, pools, batching, the host's arena and the graph are searched anyway.
     """
 
 

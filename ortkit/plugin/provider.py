@@ -11,14 +11,21 @@ from typing import TypeVar
 import numpy as np
 
 from ortkit import runtime
-from ortkit.errors import ProviderError, TensorError
+from ortkit.errors import OptionsError, ProviderError, TensorError
 from ortkit.memory import capsule, dlpack, pointer
 from ortkit.memory.buffer import Buffer
 from ortkit.memory.dtypes import Array
 from ortkit.memory.spec import HOST_MEMORY, MemoryInfo, TensorSpec
 from ortkit.options import Options
 from ortkit.plugin.hooks import Hooks
-from ortkit.plugin.records import API_VERSION, DeviceInfo, ProviderInfo, SessionConfig, Unavailable
+from ortkit.plugin.records import (
+    API_VERSION,
+    DeviceInfo,
+    ProviderInfo,
+    SessionConfig,
+    TuningChoice,
+    Unavailable,
+)
 from ortkit.runtime import NO_LOCK, DeviceLock, SerialLock
 
 _Record = TypeVar("_Record")
@@ -95,6 +102,21 @@ class Provider:
     def binding_config(self, device_id: int, options: Options) -> Mapping[str, str]:
         entries = self._ask("ortkit_binding_config", dict, device_id=device_id, options=options)
         return entries or {}
+
+    def tuning_choices(self, device_id: int) -> Sequence[TuningChoice]:
+        hook = "ortkit_tuning_choices"
+        choices = self._hooks.call(hook, device_id=device_id) or ()
+        if not isinstance(choices, Sequence) or not all(
+            isinstance(choice, TuningChoice) and isinstance(choice.changes, Mapping)
+            for choice in choices
+        ):
+            raise self._hooks.fault(hook, "must return TuningChoices, each with a dict of changes")
+        try:
+            for choice in choices:
+                Options().replace(**choice.changes)
+        except OptionsError as error:
+            raise self._hooks.fault(hook, f"gave a bad choice: {str(error).rstrip('.')}") from None
+        return choices
 
     def allocate(self, device_id: int, spec: TensorSpec, pinned: bool = False) -> Buffer:
         memory = self.memory_info(device_id, pinned)

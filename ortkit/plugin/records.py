@@ -105,3 +105,13 @@ class SessionConfig:
             "unapplied": {**unapplied, **changes.get("unapplied", {})},
         }
         return cls(**settings)
+
+
+@dataclass(frozen=True)
+class TuningChoice:
+    """A setting that `ortkit tune` should try, on top of the best that it has found so far."""
+
+    changes: Mapping[str, Any]
+    """Fields of Options. Any `provider_options` are added to those already set."""
+    lowers_precision: bool = field(default=False, kw_only=True)
+    """Such a choice is tried only under `--lower-precision`."""

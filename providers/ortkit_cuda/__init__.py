@@ -19,6 +19,7 @@ from ortkit.plugin import (
     ProviderInfo,
     SessionConfig,
     TensorSpec,
+    TuningChoice,
     Unavailable,
     hookimpl,
     to_capsule,
@@ -75,6 +76,18 @@ def ortkit_session_config(device_id: int, options: Options) -> SessionConfig:
 @hookimpl
 def ortkit_binding_config(options: Options) -> dict[str, str]:
     return {settings.GRAPH_ID: str(next(_graph_ids))} if options.capture_graph else {}
+
+
+@hookimpl
+def ortkit_tuning_choices() -> list[TuningChoice]:
+    # Left out: capture_graph, which only a Binding uses.
+    return [
+        TuningChoice({"pinned": True}),
+        TuningChoice({"provider_options": {"prefer_nhwc": True}}),
+        TuningChoice({"provider_options": {"cudnn_conv_algo_search": "HEURISTIC"}}),
+        TuningChoice({"provider_options": {"cudnn_conv1d_pad_to_nc1d": True}}),
+        TuningChoice({"arena_extend": "exact"}),
+    ]
 
 
 @hookimpl

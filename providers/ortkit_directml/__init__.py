@@ -16,6 +16,7 @@ from ortkit.plugin import (
     ProviderInfo,
     SessionConfig,
     TensorSpec,
+    TuningChoice,
     Unavailable,
     hookimpl,
 )
@@ -83,6 +84,12 @@ def ortkit_session_config(device_id: int, options: Options) -> SessionConfig:
             "ep.dml.disable_memory_arena": str(int(options.arena_extend == "exact")),
         },
     )
+
+
+@hookimpl
+def ortkit_tuning_choices() -> list[TuningChoice]:
+    switches = [TuningChoice({"provider_options": {key: True}}) for key in _SWITCHES]
+    return [*switches, TuningChoice({"arena_extend": "exact"})]
 
 
 @hookimpl

@@ -12,6 +12,7 @@ from ortkit.plugin import (
     ProviderInfo,
     SessionConfig,
     TensorSpec,
+    TuningChoice,
     Unavailable,
     hookimpl,
 )
@@ -63,6 +64,13 @@ def ortkit_attach(session_options: Any, config: SessionConfig) -> None:
     options = {key: _as_text(value) for key, value in config.provider_options.items()}
     _adapter.start(options)
     _library.attach(session_options, options)
+
+
+@hookimpl
+def ortkit_tuning_choices() -> list[TuningChoice]:
+    # Left out: enableInt64, which computes on the low 32 bits, and the keys of the adapter,
+    # which the first session fixes for the whole process.
+    return [TuningChoice({"provider_options": {"preferredLayout": "NCHW"}})]
 
 
 @hookimpl

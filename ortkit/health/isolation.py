@@ -2,7 +2,6 @@
 
 import json
 import os
-import signal
 import subprocess
 import sys
 import tempfile
@@ -13,13 +12,13 @@ from pathlib import Path
 from time import monotonic
 from typing import Any
 
+from ortkit._processes import describe_death
+
 # The child takes this process's import path, so that it finds what this one would.
 _BOOTSTRAP = (
     "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "
     "from ortkit.health.child import main; main(*sys.argv[2:])"
 )
-_LAST_WORDS = 200
-_WINDOWS_EXCEPTIONS = 0xC0000000
 
 
 @dataclass(frozen=True)
@@ -69,7 +68,7 @@ class _Child:
         if status is None:
             failure = f"It hung while {stage}, and was stopped after {self._timeout:g} s."
         else:
-            failure = f"It {_ending(status)} while {stage}.{self._last_words()}"
+            failure = describe_death(status, stage, self._output)
         return Outcome(facts, f"{error} {failure}" if error else failure)
 
     def stop(self) -> None:
@@ -83,17 +82,3 @@ class _Child:
             with suppress(ValueError):  # a line that the crash cut short
                 facts.update(json.loads(line))
         return facts
-
-    def _last_words(self) -> str:
-        with self._output.open("rb") as output:
-            output.seek(max(0, self._output.stat().st_size - _LAST_WORDS))
-            lines = output.read().decode(errors="replace").strip().splitlines()
-        return f" Its last output: {lines[-1].strip()}" if lines else ""
-
-
-def _ending(status: int) -> str:
-    if status < 0:
-        return f"crashed ({signal.strsignal(-status) or f'signal {-status}'})"
-    if status >= _WINDOWS_EXCEPTIONS:
-        return f"crashed (exception {status:#x})"
-    return f"ended its process with status {status}"

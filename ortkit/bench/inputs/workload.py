@@ -1,12 +1,14 @@
 """Inputs that a model is known to accept, at any batch size that the benchmark asks for."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ortkit._text import printable
 from ortkit.bench.inputs.dims import EXTENTS, Kind
@@ -93,6 +95,18 @@ class Workload:
         )
         return _cut(self._plan, feeds, self._shorter), ", ".join(cuts)
 
+    def variations(self) -> Iterator[dict[str, Any]]:
+        """Feeds unlike `feeds()`, which the model may refuse: masked, shorter, in a batch."""
+        feeds = self.feeds()
+        masks = [each for each in self._plan.signature.inputs if each.role is Role.MASK]
+        if names := [each.name for each in masks if each.port.kind == "tensor" and each.axes]:
+            for at_start in (False, True):
+                yield feeds | {name: _padded(feeds[name], at_start) for name in names}
+        with suppress(NotApplicable):
+            yield self.shorten(feeds)[0]
+        with suppress(NotApplicable, InputError):
+            yield self.feeds(self.items + 2)
+
     def save(self, path: Path) -> None:
         """Write `feeds()` as an .npz. Sequences and maps are left for the seed to make again."""
         feeds = self.feeds().items()
@@ -128,6 +142,13 @@ def _count_items(plan: Plan) -> int:
             return plan.shape(each)[each.batch_axis]
     leading = {each.fixed_batch for each in inputs if each.role in PAYLOADS and len(each.axes) > 1}
     return max(1, leading.pop()) if len(leading) == 1 else 1
+
+
+def _padded(mask: NDArray[Any], at_start: bool) -> NDArray[Any]:
+    """The mask with a third of its positions hidden."""
+    padded = mask.copy()
+    (padded if at_start else padded[..., ::-1])[..., : mask.shape[-1] // 3] = 0
+    return padded
 
 
 def _with_items(plan: Plan, items: int) -> Plan:

@@ -39,6 +39,12 @@ def format_names(names: Iterable[str]) -> str:
     return f"{listed} and {more} more" if more > 0 else listed
 
 
+def format_number(value: float) -> str:
+    """Three significant digits or more, with no exponent."""
+    decimals = next((places for places in range(4) if abs(value) >= 10 ** (2 - places)), 4)
+    return f"{value:,.{decimals}f}"
+
+
 def format_bytes(count: float) -> str:
     if count < 1024:
         return f"{count:.0f} B"

@@ -1,0 +1,89 @@
+"""Axes whose ticks are round, plain numbers that do not touch."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.ticker import MaxNLocator
+from numpy.typing import NDArray
+
+_LOG_FROM = 8  # the ratio of the ends at which a linear axis crowds the small values
+_MOST_TICKS = 6
+_MOST_DECADES = 6
+_LOG_STEPS = ((1, 2, 5), (1, 3), (1,))
+
+
+@dataclass(frozen=True)
+class Scale:
+    low: float
+    high: float
+    log: bool = False
+
+    @classmethod
+    def around(cls, values: Sequence[float], margin: float = 0.06) -> Self:
+        """Holds the values, none negative, with a margin. Logarithmic if they are far apart."""
+        finite = [value for value in values if math.isfinite(value)]
+        high = max(finite, default=0) or 1
+        low = min(finite, default=0)
+        if low > 0 and high >= _LOG_FROM * low:
+            low = max(low, high / 10**_MOST_DECADES)
+            room = (high / low) ** margin
+            return cls(low / room, high * room, log=True)
+        room = margin * max(high - low, high / 2 if high == low else high / 20)
+        return cls(max(low - room, 0), high + room)
+
+    @classmethod
+    def from_zero(cls, values: Sequence[float], margin: float = 0.08) -> Self:
+        return cls(0, (max(filter(math.isfinite, values), default=0) or 1) * (1 + margin))
+
+    def steps(self, count: int) -> NDArray[np.float64]:
+        """The edges of this many parts that look equally wide."""
+        return (np.geomspace if self.log else np.linspace)(self.low, self.high, count + 1)
+
+    def clip(self, value: float) -> float:
+        return min(max(value, self.low), self.high)
+
+    def share(self, value: float) -> float:
+        """How far along the axis the value lies, from 0 to 1."""
+        if self.log:
+            return math.log(self.clip(value) / self.low) / math.log(self.high / self.low)
+        return (self.clip(value) - self.low) / (self.high - self.low)
+
+    def ticks(self) -> list[float]:
+        if not self.log:
+            locator = MaxNLocator(_MOST_TICKS - 1, steps=(1, 2, 5, 10))
+            return self._within(locator.tick_values(self.low, self.high))
+        decades = range(math.floor(math.log10(self.low)), math.ceil(math.log10(self.high)) + 1)
+        for steps in _LOG_STEPS:
+            ticks = self._within([step * 10.0**decade for decade in decades for step in steps])
+            if len(ticks) <= _MOST_TICKS:
+                return ticks
+        return ticks[::2]
+
+    def set_x(self, axes: Axes, title: str, unit: str = "") -> None:
+        axes.set_xscale("log" if self.log else "linear")
+        axes.set_xticks(self.ticks(), [format_tick(tick) + unit for tick in self.ticks()])
+        axes.set(xlim=(self.low, self.high), xlabel=self._titled(title))
+        axes.minorticks_off()
+
+    def set_y(self, axes: Axes, title: str) -> None:
+        axes.set_yscale("log" if self.log else "linear")
+        axes.set_yticks(self.ticks(), [format_tick(tick) for tick in self.ticks()])
+        axes.set(ylim=(self.low, self.high), ylabel=self._titled(title))
+        axes.minorticks_off()
+
+    def _titled(self, title: str) -> str:
+        return f"{title}, log scale" if self.log else title
+
+    def _within(self, ticks: Sequence[float]) -> list[float]:
+        return [float(tick) for tick in ticks if self.low <= tick <= self.high]
+
+
+def format_tick(value: float) -> str:
+    for size, suffix in ((1e9, "G"), (1e6, "M"), (1e4, "k")):
+        if value >= size:
+            return f"{value / (1e3 if suffix == 'k' else size):.6g}{suffix}"
+    return f"{value:,.9f}".rstrip("0").rstrip(".")

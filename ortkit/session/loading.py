@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,9 @@ _LOWER_LEVELS = {
     "extended": "ORT_ENABLE_EXTENDED",
 }
 _DEFAULTS = Options()
+
+OPENER: ContextVar[Callable[..., NativeSession]] = ContextVar("opener", default=NativeSession)
+"""Makes the runtime's session for each piece. The profiler sets its own while it loads."""
 
 
 def configure(
@@ -82,7 +86,7 @@ def load_piece(
     try:
         with provider.loading(device._id):
             lock, guard = provider.session_lock(config), config.guard or NO_LOCK
-            native = NativeSession(model, settings, by_name, lock, config.run_entries, guard)
+            native = OPENER.get()(model, settings, by_name, lock, config.run_entries, guard)
     except Exception as error:
         raise _load_failure(whole, device, error) from error
     _check_attached(device, native.providers)

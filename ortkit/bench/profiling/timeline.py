@@ -1,0 +1,114 @@
+"""The timed runs, and each call of a node within them."""
+
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ortkit.runtime.profile_file import Event
+
+
+class Span(NamedTuple):
+    start_ns: int
+    end_ns: int
+
+    @property
+    def ms(self) -> float:
+        return (self.end_ns - self.start_ns) / 1e6
+
+
+class Site(NamedTuple):
+    """What tells one node from all others. A name does so only within one graph."""
+
+    piece: int
+    piece_label: str | None
+    owners: tuple[str, ...]
+    """The Ifs and loops that hold it, outermost first."""
+    name: str
+    position: int
+    op_type: str
+    provider: str
+
+    @property
+    def inside(self) -> tuple[str, ...]:
+        return (self.piece_label, *self.owners) if self.piece_label else self.owners
+
+
+@dataclass(slots=True)
+class Call:
+    site: Site
+    thread: int
+    start_ns: int
+    end_ns: int
+    own_ns: int
+    """Without the calls in the node's bodies."""
+    input_shapes: tuple[tuple[int, ...], ...]
+    output_bytes: int
+
+
+class Run(NamedTuple):
+    span: Span
+    calls: list[Call]
+
+
+class Track(NamedTuple):
+    """The events of one piece of the model. Only a model with Python kernels has several."""
+
+    events: Iterable[Event]
+    label: str | None = None
+
+
+def whole_runs(
+    spans: Sequence[Span], tracks: Iterable[Track], providers: Mapping[str, str]
+) -> list[Run]:
+    """The runs in `spans` that every track saw to their end. Other events are left out.
+
+    `providers` maps the runtime's names to the ones to show.
+    """
+    runs = {span: Run(span, []) for span in spans}
+    for piece, track in enumerate(tracks):
+        by_span = _by_span(track.events, spans)
+        runs = {span: run for span, run in runs.items() if _has_ended(by_span[span])}
+        for span, run in runs.items():
+            run.calls.extend(_nested(by_span.pop(span), piece, track.label, providers))
+    return list(runs.values())
+
+
+def _by_span(events: Iterable[Event], spans: Sequence[Span]) -> defaultdict[Span, list[Event]]:
+    starts = [span.start_ns for span in spans]
+    found = defaultdict(list)
+    for event in events:
+        index = bisect_right(starts, event.start_ns) - 1
+        if index >= 0 and event.start_ns <= spans[index].end_ns:
+            found[spans[index]].append(event)
+    return found
+
+
+def _has_ended(events: Iterable[Event]) -> bool:
+    return any(event.node is None for event in events)
+
+
+def _nested(
+    events: Iterable[Event], piece: int, label: str | None, providers: Mapping[str, str]
+) -> list[Call]:
+    """The profiler names no parents, but a body runs on its owner's thread, within its time."""
+    calls = []
+    under_way: defaultdict[int, list[Call]] = defaultdict(list)
+    for start, end, thread, node in sorted(events, key=lambda e: (e.start_ns, -e.end_ns)):
+        if node is None:
+            continue
+        owners = under_way[thread]
+        while owners and owners[-1].end_ns <= start:
+            owners.pop()
+        if owners:
+            end = min(end, owners[-1].end_ns)  # each was rounded to a microsecond
+            owners[-1].own_ns -= end - start
+        names = tuple(owner.site.name for owner in owners)
+        provider = providers.get(node.provider, node.provider)
+        site = Site(piece, label, names, node.name, node.position, node.op_type, provider)
+        owners.append(
+            Call(site, thread, start, end, end - start, node.input_shapes, node.output_bytes)
+        )
+        calls.append(owners[-1])
+    return calls

@@ -1,0 +1,121 @@
+"""`ortkit profile`."""
+
+from __future__ import annotations
+
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from ortkit.cli import failures, flags, models
+from ortkit.cli.console import Progress, print_problem
+from ortkit.cli.delivery import Delivery, _save
+from ortkit.cli.flags import option
+from ortkit.cli.profile_view import print_profile
+from ortkit.cli.supervisor import supervise
+
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from ortkit.bench.profiling.report import Profile
+    from ortkit.bench.profiling.runner import Profiler
+
+_MOST_ROWS = 1_000_000
+
+Top = Annotated[int, option("--top", "N", "Rows to print in each table. Default: 10.")]
+Trace = Annotated[Path | None, option("--trace", "FILE", "Also write a trace for Perfetto.")]
+
+
+def profile(
+    context: typer.Context,
+    model: models.Model = None,
+    model_dir: models.ModelDir = None,
+    demo: models.Demo = False,
+    top: Top = 10,
+    trace: Trace = None,
+    iterations: flags.Iterations = None,
+    warmup: flags.Warmup = None,
+    timeout: flags.Timeout = None,
+    provider: flags.Provider = None,
+    intra_threads: flags.IntraThreads = None,
+    inter_threads: flags.InterThreads = None,
+    mem_arena: flags.MemArena = None,
+    pinned: flags.Pinned = None,
+    options_file: flags.OptionsFile = None,
+    dims: flags.Dims = None,
+    shapes: flags.Shapes = None,
+    values: flags.Values = None,
+    inputs: flags.Inputs = None,
+    save_inputs: flags.SaveInputs = None,
+    seed: flags.Seed = 0,
+    as_json: flags.Json = False,
+    output: flags.Output = None,
+    html: flags.Html = None,
+) -> int:
+    """Show where a run's time goes, by operator and by node, and what falls back to the CPU."""
+    from ortkit.bench.inputs import InputFlags
+    from ortkit.bench.profiling.runner import Profiler, scratch_folder
+    from ortkit.bench.settings import LARGEST_SEED, Settings, check_count
+
+    name = models.one_name(model, model_dir, demo)
+    check_count("--top", top, 1, _MOST_ROWS)
+    check_count("--seed", seed, 0, LARGEST_SEED)
+    flags.check_timeout(timeout)
+    delivery = Delivery(context.obj, as_json, output, html)
+    flags.check_writable("--trace", trace)
+    flags.check_writable("--save-inputs", save_inputs)
+    progress = Progress()
+    profiler = Profiler(
+        flags.session_options(
+            options_file,
+            provider=provider,
+            intra_threads=intra_threads,
+            inter_threads=inter_threads,
+            mem_arena=mem_arena,
+            pinned=pinned,
+        ),
+        InputFlags(dims or (), shapes or (), values or (), inputs, seed),
+        Settings(iterations=iterations, warmup=warmup),
+        save_inputs=save_inputs,
+        progress=progress,
+    )
+
+    def work(folder: Path) -> Profile:
+        source = models.find(name, progress)
+        read = [source.path, options_file]
+        delivery.check_spares([*read, inputs, save_inputs, trace])
+        flags.check_distinct("--trace", trace, [*read, inputs, save_inputs])
+        flags.check_distinct("--save-inputs", save_inputs, read)
+        return profiler.run(source, folder)
+
+    with scratch_folder() as folder:
+        report, status = _run(profiler, partial(work, folder), progress, timeout)
+    traced = _save_trace(profiler, report, trace)
+    status = status if traced else failures.COULD_NOT_RUN
+    return delivery.deliver(report, partial(print_profile, top=top)) or status
+
+
+def _run(
+    profiler: Profiler, work: Callable[[], Profile], progress: Progress, timeout: float | None
+) -> tuple[Profile, int]:
+    """The report and the exit status. A failure is raised unless there is something to keep."""
+    try:
+        return supervise(work, progress, timeout), failures.DONE
+    except Exception as error:
+        message = failures.describe(error)
+        # Reading a long profile takes a while, which a second Ctrl-C may cut short.
+        kept = supervise(partial(profiler.stop, message), progress)
+        if kept is None or not (kept.runs or isinstance(error, failures.Stopped)):
+            raise
+        print_problem(message)
+        return kept, failures.exit_status(error)
+
+
+def _save_trace(profiler: Profiler, report: Profile, path: Path | None) -> bool:
+    from ortkit.bench.profiling.trace import trace_json
+
+    if not report.runs:
+        return True  # stopped too soon: an earlier trace is worth more than an empty one
+    title = f"{report.model.path} on {report.provider}"
+    return _save("--trace", path, lambda: trace_json(profiler.runs, title))

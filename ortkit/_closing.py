@@ -17,7 +17,8 @@ class Closeable(ABC):
 
     @property
     @abstractmethod
-    def closed(self) -> bool: ...
+    def closed(self) -> bool:
+        """Whether it is closed, so that using it raises ClosedError."""
 
     def __enter__(self) -> Self:
         self._check_open()

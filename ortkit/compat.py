@@ -57,6 +57,7 @@ class InferenceSession(_Base):  # type: ignore[misc]
         _check_providers(required, self.get_providers())
 
     def set_providers(self, providers: Any = None, provider_options: Any = None) -> None:
+        """As the runtime's, but a ProviderError if none of `providers` starts."""
         super().set_providers(*_only_available(providers, provider_options))
         _check_providers(_names(providers), self.get_providers())
 

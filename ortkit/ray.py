@@ -69,10 +69,12 @@ class Predictor:
         options = _within_reservation(engine._options(options, overrides))
         with _on_this_node(model) as source:
             self.session: Session = engine.session(source, options)
+            """The loaded model, for a subclass that feeds it another way."""
         self._outputs = self.session._model.signature.select(outputs)
         self._keep = None if keep is None else [keep] if isinstance(keep, str) else list(keep)
 
     def __call__(self, batch: Mapping[str, Array]) -> dict[str, Array]:
+        """The columns of one batch in, and those of its results out."""
         if not isinstance(batch, Mapping):
             raise InputError(
                 f"A batch is a dict of arrays, not {type(batch).__name__}. "

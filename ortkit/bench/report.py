@@ -9,7 +9,10 @@ from ortkit.bench.inputs import InputNote
 
 @dataclass(frozen=True)
 class Result:
-    """The timings of one case. Latencies are per call, whatever its number of items."""
+    """The timings of one case. Latencies are per call, whatever its number of items.
+
+    docs/benchmark.md says what each field means.
+    """
 
     scenario: str
     case: str
@@ -43,9 +46,13 @@ class Finding:
     """What a scenario concludes from its cases, as a sentence and as values."""
 
     scenario: str
+    """The scenario's name."""
     summary: str
+    """The conclusion, for people."""
     values: Mapping[str, object] = field(default_factory=dict)
+    """The same for programs, as JSON values."""
     failed: bool = False
+    """Whether a check failed, which makes the command exit 1."""
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from time import perf_counter, perf_counter_ns, process_time, sleep
 from typing import TypeAlias
 
 Call: TypeAlias = Callable[[], object]
+"""A function of no arguments, to time."""
 
 FEWEST_SAMPLES = 3
 _ROUNDS = 10

@@ -6,9 +6,13 @@ import traceback
 from ortkit.errors import OrtkitError
 
 DONE = 0
+"""Done."""
 CHECK_FAILED = 1
+"""It ran, and a check failed. Each command's guide says which checks it makes."""
 COULD_NOT_RUN = 2
-INTERRUPTED = 130  # what a shell reports for Ctrl-C
+"""Could not run, or stopped by `--timeout`. With no report, `--json` prints `{"error": "..."}`."""
+INTERRUPTED = 130
+"""Stopped by Ctrl-C or SIGTERM."""
 
 _TRACEBACK_SWITCH = "ORTKIT_TRACEBACK"
 

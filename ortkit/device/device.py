@@ -24,10 +24,12 @@ class Device:
     def __init__(self, provider: Provider, info: DeviceInfo, name: str) -> None:
         self._provider = provider
         self._id = info.device_id
-        self.name = name
+        self.name: str = name
         """What selects this device, such as "cpu", or "name:1" for a provider's second."""
-        self.info = info
+        self.info: DeviceInfo = info
+        """Its id and description, as its provider found them."""
         self.memory_info: MemoryInfo = provider.memory_info(info.device_id)
+        """What kind of memory its tensors lie in, and whether the host can read that."""
 
     def from_host(self, array: ArrayLike, shape: Sequence[int] | None = None) -> Tensor:
         """Borrow a host array if the device can use it as it is, and otherwise copy it."""

@@ -32,18 +32,22 @@ class Tensor(Closeable):
 
     @property
     def device(self) -> Device:
+        """Where the memory lies."""
         return self._device
 
     @property
     def shape(self) -> Shape:
+        """The size of each axis."""
         return self._open_buffer().shape
 
     @property
     def dtype(self) -> DType:
+        """numpy's, or ml_dtypes' for the types that numpy lacks."""
         return self._open_buffer().dtype
 
     @property
     def nbytes(self) -> int:
+        """The size in the runtime's layout, which packs int4 and its kin."""
         return self._open_buffer().nbytes
 
     @property
@@ -115,6 +119,7 @@ class Tensor(Closeable):
         return self._buffer is None
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
+        """For `np.asarray`: the view if there is one, and otherwise a copy."""
         buffer = self._open_buffer()
         reason = self._why_no_view(buffer)
         converts = dtype is not None and np.dtype(dtype) != buffer.dtype
@@ -123,6 +128,7 @@ class Tensor(Closeable):
         return array.astype(dtype) if converts else array
 
     def __dlpack_device__(self) -> tuple[int, int]:
+        """The DLPack device type and id."""
         memory = self._open_buffer().memory
         if memory.host_readable:
             return DLPACK_CPU, 0
@@ -136,6 +142,7 @@ class Tensor(Closeable):
         dl_device: tuple[int, int] | None = None,
         copy: bool | None = None,
     ) -> Any:
+        """Export by DLPack, for `torch.from_dlpack` and its kin."""
         original = buffer = self._open_buffer()
         provider = self._device._provider
         versioned = capsule.CAN_MAKE_VERSIONED and max_version is not None and max_version[0] >= 1
@@ -159,6 +166,7 @@ class Tensor(Closeable):
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
+        """For CuPy and Numba. Only tensors in CUDA memory have it."""
         buffer = self._buffer
         if (
             buffer is None

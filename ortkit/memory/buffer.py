@@ -38,12 +38,15 @@ class Buffer:
         value: NativeValue = None,
         access: Access = "write",
     ) -> None:
-        self.shape = shape
+        self.shape: Shape = shape
+        """The size of each axis."""
         self.element = element
-        self.memory = memory
-        self.storage = storage
+        self.memory: MemoryInfo = memory
+        """Where it lies."""
+        self.storage: Array | None = storage
         """The memory as the host sees it, if it can: flat bytes for packed element types."""
-        self.access = access
+        self.access: Access = access
+        """Whether it may be written."""
         self._value = value
         self._address: int | None = None
 
@@ -107,14 +110,17 @@ class Buffer:
 
     @property
     def dtype(self) -> DType:
+        """That of its elements."""
         return self.element.dtype
 
     @property
     def spec(self) -> TensorSpec:
+        """Its shape and dtype together."""
         return TensorSpec(self.shape, self.dtype)
 
     @property
     def nbytes(self) -> int:
+        """The size in the runtime's layout, which packs int4 and its kin."""
         return self.element.nbytes(self.shape)
 
     @property
@@ -140,6 +146,7 @@ class Buffer:
         return self.storage.view()
 
     def overlaps(self, other: Buffer) -> bool:
+        """Whether the two share any memory."""
         if self.storage is not None and other.storage is not None:
             return bool(np.may_share_memory(self.storage, other.storage))
         if self.memory != other.memory or not (self.nbytes and other.nbytes):

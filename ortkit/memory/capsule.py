@@ -78,18 +78,23 @@ class DLPackTensor(NamedTuple):
     """What a capsule held. The memory lives as long as `owner` does."""
 
     address: int
+    """Where its first element lies."""
     shape: Shape
     strides: Shape | None
     """In elements; None if C-contiguous."""
     element: Element
     device: tuple[int, int]
+    """The DLPack device type and id."""
     access: Access
+    """Whether it may be written."""
     padded: bool
     """Whether elements narrower than a byte take a byte each."""
     owner: object
+    """What to hold for as long as the memory is in use."""
 
     @property
     def spec(self) -> TensorSpec:
+        """Its shape and dtype."""
         return TensorSpec(self.shape, self.element.dtype)
 
 

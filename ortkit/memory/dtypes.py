@@ -11,7 +11,9 @@ from numpy.typing import DTypeLike
 from ortkit.errors import TensorError
 
 Array: TypeAlias = "np.ndarray[Any, np.dtype[Any]]"
+"""A numpy array."""
 DType: TypeAlias = "np.dtype[Any]"
+"""A numpy dtype, which may be one of ml_dtypes'."""
 
 
 class Element(NamedTuple):

@@ -17,6 +17,7 @@ from ortkit.memory.dtypes import DType, Element, element_of
 from ortkit.runtime import Place
 
 Shape: TypeAlias = tuple[int, ...]
+"""The size of each axis."""
 
 DLPACK_CPU = 1
 _MOST_DIMS = 32  # numpy 1's limit
@@ -32,11 +33,16 @@ class TensorSpec:
     """
 
     shape: tuple[int | str | None, ...] | None
+    """Its dims, or None if the rank is unknown."""
     dtype: DType
+    """That of a tensor, or of a container's items."""
     _: KW_ONLY
     kind: Literal["tensor", "sequence", "map"] = "tensor"
+    """What sort of value it is."""
     optional: bool = False
+    """Whether the value may be None."""
     key_dtype: DType | None = None
+    """That of a map's keys."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "dtype", np.dtype(self.dtype))
@@ -73,13 +79,19 @@ class MemoryInfo:
     """One kind of memory on one device. Equal records mean that buffers can be shared."""
 
     name: str
+    """What users see, such as "Cpu"."""
     device_id: int = 0
+    """The number in "provider:1"."""
     vendor: str = ""
+    """The maker's name, for people."""
     host_readable: bool = False
+    """Whether an address in it is one that the host can read."""
     pinned: bool = False
+    """Whether it is page-locked."""
     device_type: Literal["cpu", "gpu", "npu"] = "gpu"
     """With `vendor_id` and `device_id`, how the runtime identifies the device."""
     vendor_id: int = 0
+    """The maker's PCI id."""
     runtime_device_id: int | None = None
     """The id that the runtime knows the device by, if that is not `device_id`."""
     dlpack_type: int | None = None
@@ -96,6 +108,7 @@ class MemoryInfo:
 
 
 HOST_MEMORY = MemoryInfo(name="Cpu", host_readable=True, device_type="cpu", dlpack_type=DLPACK_CPU)
+"""The MemoryInfo of ordinary host memory."""
 
 
 def checked_shape(shape: object, element: Element) -> Shape:

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     import onnx
 
 ModelLike: TypeAlias = "str | os.PathLike[str] | bytes | onnx.ModelProto | ModelSource"
+"""A file, a folder, hf://org/repo/path, a model's bytes or its proto."""
 
 HUB_SCHEME = "hf://"
 SUFFIXES = (".onnx", ".ort")

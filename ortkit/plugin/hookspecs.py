@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 PROJECT = "ortkit"
 hookimpl = pluggy.HookimplMarker(PROJECT)
+"""The decorator that marks a plugin's function as a hook."""
 _hookspec = pluggy.HookspecMarker(PROJECT)(firstresult=True)
 
 

@@ -25,22 +25,29 @@ class ProviderInfo:
     """What a provider is. Returning it must be quick, and must not touch a device."""
 
     name: str
+    """Its own name, such as "xnnpack"."""
     runtime_name: str
     """The runtime's name for it, such as "XnnpackExecutionProvider"."""
     api_version: int
+    """The version of the hooks that it was written for: 1."""
     priority: int = 0
     """`provider="auto"` tries the highest first. The CPU has 10, so a plugin must opt in."""
     concurrency: Literal["shared", "session", "process"] = "shared"
     """Runs may overlap freely; or not within a session; or not at all, nor with copies."""
     install_hint: str = ""
+    """The fix that is shown when it cannot run and gives none."""
     option_keys: Collection[str] | None = None
     """The keys allowed in `Options.provider_options`. None passes any key through."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class DeviceInfo:
+    """One device that a provider found."""
+
     device_id: int = 0
+    """The number in "provider:1"."""
     name: str = ""
+    """A description for people."""
     software: bool = False
     """A GPU emulated on the CPU, which `provider="auto"` passes over."""
 
@@ -50,7 +57,9 @@ class Unavailable:
     """Why a provider has no device here, and what would give it one."""
 
     reason: str
+    """What stands in the way."""
     fix: str = ""
+    """What the user can do about it."""
 
     def __str__(self) -> str:
         return f"{self.reason.rstrip('.')}. {self.fix}".strip()
@@ -61,13 +70,19 @@ class SessionConfig:
     """Options as the runtime's settings. Start from `from_options`."""
 
     intra_threads: int
+    """Threads within an operator."""
     inter_threads: int
+    """Operators that may run at once."""
     spin: bool | None = None
+    """Whether idle threads spin. None leaves it to the runtime."""
     mem_arena: bool = True
+    """Whether the host's arena is on."""
     mem_pattern: bool = True
+    """Whether the runtime may plan memory for each input shape."""
     device_arena: bool = False
     """Whether the device has an arena that `Session.shrink_memory` should shrink."""
     provider_options: Mapping[str, object] = field(default_factory=dict)
+    """Given to the execution provider, as text."""
     entries: Mapping[str, str] = field(default_factory=dict)
     """For SessionOptions.add_session_config_entry."""
     run_entries: Mapping[str, str] = field(default_factory=dict)

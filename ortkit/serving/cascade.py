@@ -15,6 +15,7 @@ from ortkit.memory import host
 from ortkit.memory.dtypes import Array
 
 Stage: TypeAlias = Callable[[Mapping[str, Any]], ArrayLike]
+"""A function from feeds to one score for each row."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,7 +23,9 @@ class Ranking:
     """The rows that the fine stage scored, highest first. Ties keep their order."""
 
     indices: Array
+    """Each one's row among the candidates."""
     scores: Array
+    """Each one's score from the fine stage."""
 
 
 class Cascade:

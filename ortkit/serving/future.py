@@ -10,9 +10,9 @@ from typing import Any
 class PoolFuture(Future[dict[str, Any]]):
     """A Future that, once it has a result or an error, also says where its time went."""
 
-    queue_ms = 0.0
+    queue_ms: float = 0.0
     """From the call until a worker took the request."""
-    compute_ms = 0.0
+    compute_ms: float = 0.0
     """From then until the answer."""
 
     def __init__(self, withdraw: Callable[[], object]) -> None:

@@ -32,7 +32,7 @@ class Pool(Closeable):
 
         self.sessions: tuple[Session, ...] = tuple(sessions)
         """Each worker's session. Workers that share weights have the same one."""
-        self.options = options
+        self.options: Options = options
         """What took effect."""
         self._workers = Workers(sessions, options, source)
         weakref.finalize(self, self._workers.stop).atexit = False

@@ -20,6 +20,7 @@ from ortkit.runtime import NativeValue, values
 from ortkit.session.signature import Signature
 
 Feeds: TypeAlias = Mapping[str, Any]
+"""Values by input name: arrays, Tensors or DLPack producers."""
 Checked: TypeAlias = Buffer | list[Any] | dict[Any, Any]
 
 

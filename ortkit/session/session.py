@@ -35,7 +35,9 @@ class Session(Closeable):
         self._children: weakref.WeakSet[Closeable] = weakref.WeakSet()
         self._children_lock = unlocked_after_fork(threading.RLock())
         self.device: Device = model.device
+        """Where it runs, and where its tensors are made."""
         self.provider: str = model.provider.name
+        """The name of the provider that runs it, such as "cpu"."""
         self.options: Options = model.options
         """What took effect."""
         self.unapplied: Mapping[str, str] = dict(unapplied)
@@ -43,7 +45,9 @@ class Session(Closeable):
         self.fallbacks: Mapping[str, str] = dict(fallbacks)
         """The providers that were passed over, each with why."""
         self.inputs: Mapping[str, TensorSpec] = MappingProxyType(model.signature.inputs)
+        """What the model takes, by name."""
         self.outputs: Mapping[str, TensorSpec] = MappingProxyType(model.signature.outputs)
+        """What the model gives, by name."""
 
     def run(self, feeds: Feeds, outputs: Iterable[str] | None = None) -> dict[str, Any]:
         """Run on arrays, Tensors or DLPack producers. The arrays returned are the caller's.

@@ -89,9 +89,11 @@ class ShapeContext:
         return edge if edge.shape is None else replace(edge, shape=_guarded(edge.shape))
 
     def input_rank(self, index: int) -> int:
+        """How many dims a tensor input has."""
         return len(self._shape("input_rank", index))
 
     def input_shape(self, index: int) -> tuple[Dim, ...]:
+        """A tensor input's dims: numbers in a run, and perhaps formulas before one."""
         return self._shape("input_shape", index)
 
     def constant_input(self, index: int) -> Array | None:

@@ -19,6 +19,7 @@ from ortkit._text import format_names
 from ortkit.errors import ShapeError
 
 Dim: TypeAlias = "int | Formula"
+"""A size, or a formula of named sizes."""
 Monomial: TypeAlias = "tuple[Atom, ...]"
 Bounds: TypeAlias = tuple[float, float]
 

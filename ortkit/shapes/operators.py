@@ -15,8 +15,11 @@ class Operator:
     """A shape function, and optionally a kernel, for the nodes of one domain and type."""
 
     domain: str
+    """The nodes' domain, such as "com.example"."""
     op_type: str
+    """The nodes' type."""
     infer: Callable[[ShapeContext], object]
+    """Reads a node's inputs from the context, and sets its outputs' shapes there."""
     _: KW_ONLY
     kernel: Callable[..., None] | None = None
     """Called as `kernel(inputs, outputs, attributes)`, to fill outputs that `infer` sized."""

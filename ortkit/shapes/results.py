@@ -20,10 +20,14 @@ class Edge:
     """
 
     shape: tuple[Dim | None, ...] | None = None
+    """A tensor's dims, or None if its rank is unknown."""
     dtype: DType | None = None
+    """That of a tensor, or of a container's items."""
     _: KW_ONLY
     kind: Literal["tensor", "sequence", "map", "optional"] | None = "tensor"
+    """What sort of value it is."""
     key_dtype: DType | None = None
+    """That of a map's keys."""
     inner: Edge | None = None
     """What an optional holds when it is not empty."""
 
@@ -49,7 +53,9 @@ class Stop:
     node: str
     """Its name, or else that of its first output."""
     op_type: str
+    """The node's operator."""
     reason: str
+    """Why its shapes are not known."""
 
     def __str__(self) -> str:
         return printable(f"{self.op_type} node {self.node!r}: {self.reason}")
@@ -61,7 +67,9 @@ class Shapes(Mapping[str, Edge]):
 
     _edges: Mapping[str, Edge]
     inputs: tuple[str, ...]
+    """The names of the model's inputs."""
     outputs: tuple[str, ...]
+    """The names of its outputs."""
     stops: tuple[Stop, ...]
     """In graph order. Nodes that merely pass on an unknown are not listed."""
     value_dependent: frozenset[str]

@@ -13,14 +13,9 @@ __all__ = ["ProviderConformance"]
 class ProviderConformance(
     OptionTests, RunTests, OwnershipTests, ExportTests, ImportTests, StorageTests
 ):
-    """What every provider must do. Subclass it in a file that pytest collects:
+    """What every provider must do. Subclass it in a file that pytest collects, and set `provider`.
 
-        class TestMine(ProviderConformance):
-            provider = "mine"
-
-    A subclass may also set `plugin`, for one that has no entry point; `options`, the fields of
-    Options for every session; and `pointer_kind`, if `from_pointer` needs a `kind` to take back
-    a tensor's own `data_ptr`.
+    A subclass may also set `plugin`, `options` and `pointer_kind`.
 
     The device's memory info decides what is expected of it. Rare dtypes and device pointers may
     be refused with a TensorError, which skips their tests; a refusal of anything else fails.

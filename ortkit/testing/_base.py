@@ -20,9 +20,13 @@ from ortkit.testing._memory_info import check_memory_info
 
 class Base:
     provider: ClassVar[str] = ""
+    """The name, or one device such as "mine:1". If it cannot run, every test fails."""
     plugin: ClassVar[object] = None
+    """A module or object to register under that name, if it has no entry point."""
     options: ClassVar[Mapping[str, Any]] = {}
+    """Fields of Options for every session."""
     pointer_kind: ClassVar[str | None] = None
+    """The `kind` under which `from_pointer` takes back a tensor's own `data_ptr`."""
 
     @pytest.fixture
     def engine(self) -> Iterator[Engine]:

@@ -1,4 +1,4 @@
-"""Everything that the author of a benchmark scenario needs. docs/scenarios.md is the reference."""
+"""Everything that the author of a benchmark scenario needs. docs/scenarios.md is the tutorial."""
 
 from ortkit.bench.inputs import NotApplicable
 from ortkit.bench.report import Finding, Result

@@ -27,9 +27,13 @@ class Case:
     """One row of the report: a call to time, with its inputs already made."""
 
     name: str
+    """Its name in the report."""
     items: int
+    """How many items one call handles."""
     call: Call
+    """What is timed."""
     path: str = END_TO_END
+    """What the time covers, by default "end_to_end"."""
 
 
 @dataclass(frozen=True)
@@ -37,42 +41,51 @@ class Outcome:
     """What a scenario adds to the report."""
 
     results: Sequence[Result]
+    """The timings, as `Context.measure` and `Context.record` give them."""
     findings: Sequence[Finding] = ()
+    """What the scenario concludes from them."""
     _: KW_ONLY
     skipped: Sequence[Skip] = ()
     warnings: Sequence[str] = ()
+    """Sentences for people."""
 
 
 @dataclass(frozen=True)
 class Context:
     """The model, its inputs and the means to time them, as one scenario sees them.
 
-    Only the members that docs/scenarios.md lists are for plugins.
+    Only the members in the API reference are for plugins.
     """
 
     target: Target
     coarse_target: Target | None
     mix: Mix
     settings: Settings
+    """Its `iterations`, `warmup` and `rates` are those flags, or None where they were not given."""
     seed: int
+    """--seed, or its default."""
     workload: Workload
     budget: Budget
     scenario: str
     on_progress: Callable[[float], None]
+    """Shows progress, from 0 to 1."""
     keep_if_stopped: Callable[[Callable[[], Outcome]], None]
 
     @property
     def session(self) -> Session:
+        """The model, opened as the flags ask. The benchmark closes it."""
         return self.target.session
 
     @property
     def pool(self) -> Pool:
+        """The same as a pool, for a scenario that `serves`."""
         if self.target.pool is None:
             raise OptionsError(f"The {self.scenario} scenario has no pool. It needs serves=True.")
         return self.target.pool
 
     @property
     def callers(self) -> int:
+        """--callers, or its default."""
         return self.target.callers
 
     def require_batch_dim(self) -> None:
@@ -106,7 +119,7 @@ class Context:
         return self.mix.requests()
 
     def measure(self, cases: Sequence[Case]) -> list[Result]:
-        """Times the cases in turn, as the flags ask."""
+        """Times the cases in turn, following --iterations, --warmup and --callers."""
 
         def results(timings: Sequence[Sequence[Round]]) -> list[Result]:
             return [
@@ -146,10 +159,12 @@ class Context:
 
 @dataclass(frozen=True)
 class Scenario:
-    """`run` raises NotApplicable, with the reason, for a model that it cannot measure."""
+    """A way to measure a model. `run` raises NotApplicable, with the reason, if it cannot."""
 
     name: str
+    """What --scenario takes, made of a-z, 0-9, '-' and '_'."""
     run: Callable[[Context], Outcome]
+    """Takes the measurements."""
     _: KW_ONLY
     serves: bool = False
     """Whether it gets a pool and runs once on all shapes together. Otherwise, once for each."""

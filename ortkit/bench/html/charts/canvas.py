@@ -52,6 +52,11 @@ class Margins(NamedTuple):
     bottom: float = 44
 
 
+def path_colour(path: str) -> str:
+    """The same in every chart, for a path that the benchmark times."""
+    return {"compute": ORANGE, "queue": GREEN}.get(path, BLUE)
+
+
 @contextmanager
 def canvas(height: float, margins: Margins) -> Iterator[Axes]:
     """Axes of this height, to draw on and pass to `to_svg` before the block ends."""

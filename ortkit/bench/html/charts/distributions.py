@@ -12,8 +12,8 @@ from ortkit.bench.html.charts.rows import baseline, row_canvas
 from ortkit.bench.html.charts.scales import Scale
 
 HOW_TO_READ = (
-    "Each row is a histogram of one case's calls. The dot is the median, and the line runs to "
-    "p99. An arrowhead stands for calls beyond the end of the axis."
+    "Each row is a histogram of calls. The dot is the median, and its line ends at p99. "
+    "An arrowhead marks calls beyond the axis."
 )
 
 _HEIGHT = 30

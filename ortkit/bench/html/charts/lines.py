@@ -5,13 +5,13 @@ from itertools import cycle
 
 from matplotlib.axes import Axes
 
-from ortkit.bench.html.charts.canvas import BLUE, GREEN, ORANGE, Margins, canvas, to_svg
+from ortkit.bench.html.charts.canvas import Margins, canvas, path_colour, to_svg
 from ortkit.bench.html.charts.scales import Scale, format_tick
 
 PLOT_MARGINS = Margins(left=58, right=14, top=28)
 
 _HEIGHT = 190
-_LOOKS = ((BLUE, "o-"), (ORANGE, "s--"), (GREEN, "^:"))
+_LOOKS = ("o-", "s--", "^:")
 _LEAST_TICK_GAP = 0.09
 _MOST_MARKERS = 24
 
@@ -32,10 +32,12 @@ def draw_lines(
         ticks = _spaced(sorted(set(xs)), across)
         axes.set_xticks(ticks, [format_tick(tick) for tick in ticks])
         axes.grid(axis="y")
-        for (name, line), (colour, look) in zip(lines.items(), cycle(_LOOKS)):
+        for (name, line), look in zip(lines.items(), cycle(_LOOKS)):
             size = 5 if len(line) <= _MOST_MARKERS else 2.5
             x, y = zip(*sorted(line), strict=True)
-            axes.plot(x, y, look, color=colour, label=name, markersize=size, linewidth=1.5)
+            axes.plot(
+                x, y, look, color=path_colour(name), label=name, markersize=size, linewidth=1.5
+            )
         legend_above(axes)
         return to_svg(axes)
 

@@ -11,11 +11,8 @@ from ortkit._text import printable
 from ortkit.bench.html.charts.canvas import FONT_SIZE, MUTED, RULE, WIDTH, Margins, canvas
 from ortkit.bench.html.charts.scales import Scale
 
-TEXT_HEIGHT = 22
-MOST_ROWS = 12
-"""More would take a row too far from the axis, and a chart off a printed page."""
-
-_MARGINS = Margins(left=0, right=0)
+_TEXT_HEIGHT = 26
+_MOST_ROWS = 6  # keeps the axis near, and a case's two or three paths together
 _GAP = 12
 _Item = TypeVar("_Item")
 
@@ -25,15 +22,15 @@ def row_canvas(
     lines: Sequence[tuple[str, str]], height: float, scale: Scale, title: str, unit: str = ""
 ) -> Iterator[Axes]:
     """Each row has `height` for its marks, which stand on `baseline(row, height)`."""
-    whole = len(lines) * (TEXT_HEIGHT + height)
-    with canvas(whole + 8, _MARGINS) as axes:
+    whole = len(lines) * (_TEXT_HEIGHT + height)
+    with canvas(whole + 8, Margins()) as axes:
         scale.set_x(axes, title, unit)
         axes.set(ylim=(-whole - 8, 0), yticks=[])
         _keep_ticks_inside(axes, scale)
         across = axes.get_yaxis_transform()
         for row, (name, figures) in enumerate(lines):
             bottom = baseline(row, height)
-            line = bottom + height + 4
+            line = bottom + height + 5
             room = WIDTH - text_width(figures) - _GAP
             axes.text(0, line, shorten(printable(name), room), transform=across)
             axes.text(1, line, figures, transform=across, ha="right", color=MUTED)
@@ -43,11 +40,13 @@ def row_canvas(
 
 
 def baseline(row: int, height: float) -> float:
-    return -(row + 1) * (TEXT_HEIGHT + height)
+    return -(row + 1) * (_TEXT_HEIGHT + height)
 
 
-def in_charts(items: Sequence[_Item]) -> list[Sequence[_Item]]:
-    return [items[start : start + MOST_ROWS] for start in range(0, len(items), MOST_ROWS)]
+def in_charts(title: str, items: Sequence[_Item]) -> Iterator[tuple[str, Sequence[_Item]]]:
+    """The title and the rows of each chart that these items need."""
+    for start in range(0, len(items), _MOST_ROWS):
+        yield f"{title}, continued" if start else title, items[start : start + _MOST_ROWS]
 
 
 def shorten(text: str, room: float) -> str:

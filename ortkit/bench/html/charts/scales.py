@@ -54,7 +54,7 @@ class Scale:
 
     def ticks(self) -> list[float]:
         if not self.log:
-            locator = MaxNLocator(_MOST_TICKS - 1, steps=(1, 2, 5, 10))
+            locator = MaxNLocator(_MOST_TICKS, steps=(1, 2, 5, 10), min_n_ticks=3)
             return self._within(locator.tick_values(self.low, self.high))
         decades = range(math.floor(math.log10(self.low)), math.ceil(math.log10(self.high)) + 1)
         for steps in _LOG_STEPS:
@@ -65,13 +65,13 @@ class Scale:
 
     def set_x(self, axes: Axes, title: str, unit: str = "") -> None:
         axes.set_xscale("log" if self.log else "linear")
-        axes.set_xticks(self.ticks(), [format_tick(tick) + unit for tick in self.ticks()])
+        axes.set_xticks(self.ticks(), [tick + unit for tick in _short_ticks(self.ticks())])
         axes.set(xlim=(self.low, self.high), xlabel=self._titled(title))
         axes.minorticks_off()
 
     def set_y(self, axes: Axes, title: str) -> None:
         axes.set_yscale("log" if self.log else "linear")
-        axes.set_yticks(self.ticks(), [format_tick(tick) for tick in self.ticks()])
+        axes.set_yticks(self.ticks(), _short_ticks(self.ticks()))
         axes.set(ylim=(self.low, self.high), ylabel=self._titled(title))
         axes.minorticks_off()
 
@@ -83,7 +83,16 @@ class Scale:
 
 
 def format_tick(value: float) -> str:
-    for size, suffix in ((1e9, "G"), (1e6, "M"), (1e4, "k")):
-        if value >= size:
-            return f"{value / (1e3 if suffix == 'k' else size):.6g}{suffix}"
     return f"{value:,.9f}".rstrip("0").rstrip(".")
+
+
+def _short_ticks(ticks: Sequence[float]) -> list[str]:
+    """In thousands or millions if the largest needs that."""
+    size, suffix = next(
+        (size, suffix)
+        for size, suffix in ((1e9, "G"), (1e6, "M"), (1e3, "k"), (1, ""))
+        if max(ticks, default=0) >= 10 * size or size == 1
+    )
+    return [
+        format_tick(tick / size) + suffix if tick >= size else format_tick(tick) for tick in ticks
+    ]

@@ -1,18 +1,20 @@
 """The page of `ortkit bench`."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TypeAlias
 
 from ortkit._text import format_bytes, format_number
 from ortkit.bench import wording
 from ortkit.bench.html.blocks import Chart, Note, Page, Section, Stat, Table
-from ortkit.bench.html.charts.canvas import BLUE, GREEN, ORANGE
+from ortkit.bench.html.charts.canvas import path_colour
 from ortkit.bench.html.charts.distributions import HOW_TO_READ, Samples, draw_distributions
 from ortkit.bench.html.charts.lines import draw_lines
 from ortkit.bench.html.charts.rows import in_charts
 from ortkit.bench.report import Report, Result
 
 _WHOLE_CALL = "end_to_end"
-_PATH_COLOURS = {"compute": ORANGE, "queue": GREEN}
+_Series: TypeAlias = dict[float, Result]
+"""Results by their load: a batch size or an arrival rate."""
 
 
 def compose(report: Report) -> Page:
@@ -27,8 +29,8 @@ def compose(report: Report) -> Page:
             Note("Skipped", wording.describe_skips(report.skipped), "warning"),
         ],
         sections=[
+            Section("Scaling", charts=_scaling(report.results)),
             Section("Latency", HOW_TO_READ, charts=list(_distributions(report.results))),
-            Section("Throughput", charts=[*_by_batch_size(report), *_by_rate(report)]),
             Section("Results", table=Table(wording.RESULT_LABELS, wording.RESULT_NUMBERS, rows)),
             Section("Set-up", facts=_set_up(report)),
         ],
@@ -83,50 +85,57 @@ def _distributions(results: Sequence[Result]) -> Iterator[Chart]:
     by_scenario: dict[str, list[Samples]] = {}
     for result in results:
         name = result.case if result.path == _WHOLE_CALL else f"{result.case}, {result.path}"
-        samples = Samples(name, result.samples_ms, _PATH_COLOURS.get(result.path, BLUE))
+        samples = Samples(name, result.samples_ms, path_colour(result.path))
         by_scenario.setdefault(result.scenario, []).append(samples)
     for scenario, rows in by_scenario.items():
-        for index, part in enumerate(in_charts(rows)):
-            yield Chart(f"{scenario}, continued" if index else scenario, draw_distributions(part))
+        for title, part in in_charts(scenario, rows):
+            yield Chart(title, draw_distributions(part))
 
 
-def _by_batch_size(report: Report) -> Iterator[Chart]:
-    """A pair of charts for each shape."""
-    by_shape: dict[str, dict[str, dict[int, Result]]] = {}
-    for result in report.results:
+def _scaling(results: Sequence[Result]) -> list[Chart]:
+    pairs = filter(None, [*_by_batch_size(results), _by_rate(results)])
+    # The page fills one column before the next, so this sets each pair side by side.
+    return [chart for column in zip(*pairs, strict=True) for chart in column]
+
+
+def _by_batch_size(results: Sequence[Result]) -> Iterator[list[Chart]]:
+    """A pair of charts for each shape. A case's name ends in its shape, if there are several."""
+    by_shape: dict[str, dict[str, _Series]] = {}
+    for result in results:
         if result.scenario in ("single", "batch"):
             shape = result.case.partition(" ")[2]
             by_shape.setdefault(shape, {}).setdefault(result.path, {})[result.items] = result
     for shape, paths in by_shape.items():
-        if any(len(sizes) > 1 for sizes in paths.values()):
-            lines = {
-                path: [(items, result.items_per_s) for items, result in sizes.items()]
-                for path, sizes in paths.items()
-            }
-            title = f"By batch size, {shape}" if shape else "By batch size"
-            yield Chart(title, draw_lines(lines, "batch size", "throughput (items/s)"))
+        title = f"by batch size, {shape}" if shape else "by batch size"
+        yield _pair(paths, title, "batch size", "items/s")
 
 
-def _by_rate(report: Report) -> Iterator[Chart]:
-    """How the server's answers keep up, and slow down, as requests come faster."""
+def _by_rate(results: Sequence[Result]) -> list[Chart]:
     served = {
         float(result.case.removeprefix("rate=")): result
-        for result in report.results
+        for result in results
         if (result.scenario, result.path) == ("server", _WHOLE_CALL)
         and result.case.startswith("rate=")
     }
-    if len(served) < 2:
-        return
-    across = "arrivals (requests/s)"
-    answered = {"answered": [(rate, result.items_per_s) for rate, result in served.items()]}
-    yield Chart("By arrival rate", draw_lines(answered, across, "throughput (requests/s)"))
-    latencies = {
-        "p50": [(rate, result.p50_ms) for rate, result in served.items()],
-        "p99": [(rate, result.p99_ms) for rate, result in served.items()],
+    return _pair({_WHOLE_CALL: served}, "by arrival rate", "arrivals (requests/s)", "requests/s")
+
+
+def _pair(paths: Mapping[str, _Series], title: str, across: str, unit: str) -> list[Chart]:
+    """What more load gains in throughput, and what it costs in latency."""
+    if len(whole := paths.get(_WHOLE_CALL, {})) < 2:
+        return []
+    throughputs = {
+        path: [(load, result.items_per_s) for load, result in series.items()]
+        for path, series in paths.items()
     }
-    yield Chart(
-        "Latency under load", draw_lines(latencies, across, "latency (ms)", from_zero=False)
-    )
+    latencies = {
+        "p50": [(load, result.p50_ms) for load, result in whole.items()],
+        "p99": [(load, result.p99_ms) for load, result in whole.items()],
+    }
+    return [
+        Chart(f"Throughput {title}", draw_lines(throughputs, across, f"throughput ({unit})")),
+        Chart(f"Latency {title}", draw_lines(latencies, across, "latency (ms)", from_zero=False)),
+    ]
 
 
 def _set_up(report: Report) -> dict[str, Sequence[str]]:

@@ -47,7 +47,7 @@ class ShapeError(OrtkitError):
 
 
 class RunError(OrtkitError):
-    """The model failed while it ran."""
+    """The model failed while it ran. The session stays usable."""
 
 
 class OverloadedError(OrtkitError):
@@ -59,4 +59,4 @@ class DeadlineError(OrtkitError, TimeoutError):
 
 
 class ClosedError(OrtkitError):
-    """An object was used after it was closed."""
+    """An object was used after it was closed, or did not survive a fork."""

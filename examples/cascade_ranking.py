@@ -1,6 +1,6 @@
 """Ranks sentences for a question. MiniLM skims how each one starts, then reads the best in full.
 
-pip install "ortkit[cpu,hub]" "tokenizers>=1"
+pip install ".[cpu,hub]" "tokenizers>=1"
 python examples/cascade_ranking.py ["a question of your own"]
 """
 

@@ -1,6 +1,6 @@
 """An asyncio service on loopback: send it a line of text, and get back a line of JSON.
 
-    pip install "ortkit[cpu,hub]" "tokenizers>=1"
+    pip install ".[cpu,hub]" "tokenizers>=1"
     python examples/embedding_service.py          # serves some clients of its own, and exits
     python examples/embedding_service.py 8000     # serves on that port until Ctrl-C
 

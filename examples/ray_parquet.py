@@ -1,6 +1,6 @@
 """Embeds a Parquet file of sentences on a local Ray, and writes the vectors as Parquet.
 
-    pip install "ortkit[cpu,hub,ray]" "tokenizers>=1"
+    pip install ".[cpu,hub,ray]" "tokenizers>=1"
     python examples/ray_parquet.py
 
 Ray probes outside addresses as it starts. docs/ray.md shows how to keep it on loopback.

@@ -19,7 +19,7 @@ def describe_runs(profile: Profile) -> list[str]:
     if profile.run_ms is None:
         return []
     return [
-        f"{profile.runs:,} of {format_number(profile.run_ms)} ms each; "
+        f"{profile.runs:,} timed, {format_number(profile.run_ms)} ms each; "
         f"nodes account for {profile.accounted:.0%} of that"
     ]
 

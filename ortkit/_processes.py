@@ -1,10 +1,23 @@
-"""Saying how a child process ended."""
+"""Starting a child process, and saying how it ended."""
 
+import json
+import os
 import signal
+import sys
 from pathlib import Path
 
 _LAST_WORDS = 200
 _WINDOWS_EXCEPTIONS = 0xC0000000
+
+
+def python_command(module: str, *arguments: str) -> list[str]:
+    """A command that calls the module's `main`, with this process's import path."""
+    code = (
+        "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "
+        f"from {module} import main; main(*sys.argv[2:])"
+    )
+    path = json.dumps([os.fspath(entry) for entry in sys.path])
+    return [sys.executable, "-P", "-c", code, path, *arguments]
 
 
 def describe_death(status: int, stage: str, log: Path) -> str:

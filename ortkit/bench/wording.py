@@ -10,6 +10,7 @@ from ortkit._text import format_bytes, format_number, format_shape
 if TYPE_CHECKING:
     from ortkit.bench.inputs import InputNote
     from ortkit.bench.report import Report, Result, Skip
+    from ortkit.bench.tuning.report import Tuning
 
 RESULT_LABELS = ("scenario", "case", "path")
 RESULT_NUMBERS = ("calls", "p50 ms", "p90 ms", "p99 ms", "items/s")
@@ -60,12 +61,16 @@ def notable_options(options: Mapping[str, object]) -> dict[str, object]:
 
 def describe_provider(report: Report) -> list[str]:
     nodes = ", ".join(f"{count:,} on {name}" for name, count in report.placement.items())
-    lines = [f"{report.provider} ({report.device.name}); nodes: {nodes or 'none'}"]
-    # "auto" passes over several on most machines, so only the cause is shown, without the fix.
-    for name, reason in report.fallbacks.items():
-        cause = reason.removeprefix(f"Provider {name!r} cannot run. ").split(". ")[0]
-        lines.append(f"passed over {name}: {cause}")
-    return lines
+    passed_over = (f"passed over {line}" for line in describe_passed_over(report.fallbacks))
+    return [f"{report.provider} ({report.device.name}); nodes: {nodes or 'none'}", *passed_over]
+
+
+def describe_passed_over(reasons: Mapping[str, str]) -> list[str]:
+    """Most machines lack several providers, so only the cause is shown, without the fix."""
+    causes = {
+        name: why.removeprefix(f"Provider {name!r} cannot run. ") for name, why in reasons.items()
+    }
+    return [f"{name}: {cause.split('. ')[0]}" for name, cause in causes.items()]
 
 
 def describe_options(report: Report) -> list[str]:
@@ -82,7 +87,7 @@ def describe_start_up(report: Report) -> str:
     )
 
 
-def describe_shapes(report: Report) -> list[str]:
+def describe_shapes(report: Report | Tuning) -> list[str]:
     return [f"{', '.join(report.shapes)}; Inputs shows the first"] if report.shapes else []
 
 

@@ -1,9 +1,7 @@
 """Running the tasks of `child` in processes of their own, and saying how each one ended."""
 
 import json
-import os
 import subprocess
-import sys
 import tempfile
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
@@ -12,13 +10,7 @@ from pathlib import Path
 from time import monotonic
 from typing import Any
 
-from ortkit._processes import describe_death
-
-# The child takes this process's import path, so that it finds what this one would.
-_BOOTSTRAP = (
-    "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "
-    "from ortkit.health.child import main; main(*sys.argv[2:])"
-)
+from ortkit._processes import describe_death, python_command
 
 
 @dataclass(frozen=True)
@@ -47,10 +39,9 @@ class _Child:
         self._journal, self._output = stem.with_suffix(".jsonl"), stem.with_suffix(".log")
         self._timeout, self._deadline = timeout, monotonic() + timeout
         self._journal.touch()
-        path = json.dumps([os.fspath(entry) for entry in sys.path])
         with self._output.open("wb") as output:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-c", _BOOTSTRAP, path, str(self._journal), *task],
+                python_command("ortkit.health.child", str(self._journal), *task),
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,

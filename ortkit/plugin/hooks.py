@@ -69,9 +69,9 @@ class Hooks:
         except (Exception, SystemExit) as error:
             raise self.fault(hook, f"raised {describe(error)}") from error
 
-    def listed(self, hook: str, record: type[_Item]) -> list[_Item]:
+    def listed(self, hook: str, record: type[_Item], /, **arguments: object) -> list[_Item]:
         """The result of a hook that returns a list of `record`s."""
-        items = self.call(hook)
+        items = self.call(hook, **arguments)
         if items is None:
             return []
         if not (isinstance(items, Collection) and all(isinstance(i, record) for i in items)):

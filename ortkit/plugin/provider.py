@@ -105,16 +105,11 @@ class Provider:
 
     def tuning_choices(self, device_id: int) -> Sequence[TuningChoice]:
         hook = "ortkit_tuning_choices"
-        choices = self._hooks.call(hook, device_id=device_id) or ()
-        if not isinstance(choices, Sequence) or not all(
-            isinstance(choice, TuningChoice) and isinstance(choice.changes, Mapping)
-            for choice in choices
-        ):
-            raise self._hooks.fault(hook, "must return TuningChoices, each with a dict of changes")
+        choices = self._hooks.listed(hook, TuningChoice, device_id=device_id)
         try:
             for choice in choices:
                 Options().replace(**choice.changes)
-        except OptionsError as error:
+        except (OptionsError, TypeError) as error:
             raise self._hooks.fault(hook, f"gave a bad choice: {str(error).rstrip('.')}") from None
         return choices
 

@@ -68,9 +68,12 @@ def ortkit_attach(session_options: Any, config: SessionConfig) -> None:
 
 @hookimpl
 def ortkit_tuning_choices() -> list[TuningChoice]:
-    # Left out: enableInt64, which computes on the low 32 bits, and the keys of the adapter,
-    # which the first session fixes for the whole process.
-    return [TuningChoice({"provider_options": {"preferredLayout": "NCHW"}})]
+    # Left out: the keys of the adapter, which the first session fixes for the whole process.
+    return [
+        TuningChoice({"provider_options": {"preferredLayout": "NCHW"}}),
+        # Its shaders compute on the low 32 bits.
+        TuningChoice({"provider_options": {"enableInt64": True}}, lowers_precision=True),
+    ]
 
 
 @hookimpl

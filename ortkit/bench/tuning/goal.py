@@ -1,0 +1,68 @@
+"""What to tune for, and what may be given up for it."""
+
+import math
+import statistics
+from dataclasses import dataclass
+from typing import get_args
+
+from ortkit._text import suggest
+from ortkit.bench.settings import MOST_CALLERS, check_count
+from ortkit.bench.timing import Round
+from ortkit.bench.tuning.report import Objective, Timings
+from ortkit.errors import OptionsError
+
+DEFAULT_BUDGET_SECONDS = 60.0
+LONGEST_BUDGET_SECONDS = 86_400
+_LOWER_PRECISION_TOLERANCE = 1e-2
+
+
+@dataclass(frozen=True, kw_only=True)
+class Goal:
+    objective: Objective = "latency"
+    budget_s: float = DEFAULT_BUDGET_SECONDS
+    max_p99_ms: float | None = None
+    callers: int | None = None
+    tolerance: float | None = None
+    lower_precision: bool = False
+    fix_dims: bool = False
+
+    def __post_init__(self) -> None:
+        if self.objective not in get_args(Objective):
+            advice = suggest(self.objective, get_args(Objective))
+            raise OptionsError(f"--objective cannot be {self.objective!r}. {advice}")
+        if not 0 < self.budget_s <= LONGEST_BUDGET_SECONDS:
+            raise OptionsError(
+                f"--budget must be above 0 and at most {LONGEST_BUDGET_SECONDS:,} seconds, "
+                f"not {self.budget_s:g}."
+            )
+        if self.max_p99_ms is not None and not 0 < self.max_p99_ms < math.inf:
+            raise OptionsError(f"--max-p99-ms must be a number above 0, not {self.max_p99_ms:g}.")
+        if self.tolerance is not None and not 0 <= self.tolerance < 1:
+            raise OptionsError(f"--tolerance must be from 0 to under 1, not {self.tolerance:g}.")
+        check_count("--callers", self.callers, 1, MOST_CALLERS)
+
+    @property
+    def allowed_error(self) -> float | None:
+        """None allows only what rounding in the output's dtype explains."""
+        if self.tolerance is None and self.lower_precision:
+            return _LOWER_PRECISION_TOLERANCE
+        return self.tolerance
+
+    @property
+    def serves_many(self) -> bool:
+        return self.callers > 1 if self.callers else self.objective == "throughput"
+
+    @property
+    def may_shed_callers(self) -> bool:
+        """Callers wait for each other, so a limit on latency is first a limit on their number."""
+        return self.max_p99_ms is not None and self.callers is None
+
+    def cost(self, round_: Round, *, one_shape: bool) -> float:
+        """The milliseconds for each request that are to be as few as can be."""
+        if self.objective == "throughput":
+            return round_.wall_ms / len(round_.samples_ms)
+        # The median of several shapes would speak only for the middle one.
+        return (statistics.median if one_shape else statistics.fmean)(round_.samples_ms)
+
+    def allows(self, timings: Timings) -> bool:
+        return self.max_p99_ms is None or timings.p99_ms <= self.max_p99_ms

@@ -1,0 +1,35 @@
+"""Short names for candidates, in the words of an Options file."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ortkit.bench.document import plain
+from ortkit.bench.wording import format_options
+from ortkit.options import Batching, Options
+
+
+def describe_difference(options: Options, default: Options) -> str:
+    changed = {name: value for name, value in vars(options).items() if value != vars(default)[name]}
+    return describe_change(changed)
+
+
+def describe_change(change: Mapping[str, Any]) -> str:
+    words: dict[str, object] = {}
+    for name, value in change.items():
+        if name == "batching":
+            words |= _batching_words(value)
+        elif name == "provider_options":
+            words |= value
+        elif name == "devices" and value:
+            words[name] = ",".join(value)
+        elif value is not None:
+            words[name] = value
+    return format_options(words)
+
+
+def _batching_words(batching: Batching | None) -> dict[str, object]:
+    if batching is None:
+        return {"batching": False}
+    usual = plain(Batching())
+    unusual = {name: value for name, value in plain(batching).items() if value != usual[name]}
+    return {"max_batch": batching.max_batch, **unusual}

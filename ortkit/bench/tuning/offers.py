@@ -1,0 +1,47 @@
+"""What each provider has to offer the search. Asked in a worker, as a probe may crash."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ortkit.device.selection import AUTO
+from ortkit.engine import Engine
+from ortkit.errors import ProviderError
+from ortkit.options import Options
+from ortkit.plugin.discovery import Registry
+from ortkit.plugin.records import TuningChoice, Unavailable
+
+
+@dataclass(frozen=True)
+class Offer:
+    """One kind of device."""
+
+    devices: Sequence[str]
+    """Those of that kind, of which only the first is searched alone."""
+    choices: Sequence[TuningChoice]
+
+
+def providers_to_search(default: Options) -> dict[str, bool]:
+    """Each provider, and whether the user named it."""
+    listed = [default.provider] if isinstance(default.provider, str) else default.provider
+    named = dict.fromkeys(default.devices or (name for name in listed if name != AUTO), True)
+    if AUTO not in listed or default.devices:
+        return named
+    return dict.fromkeys(Registry({}).names(), False) | named
+
+
+def find_offers(name: str, *, named: bool) -> list[Offer]:
+    engine = Engine()
+    first = engine._selector.named(name, hardware_only=not named)
+    provider = first._provider
+    infos = [first.info] if ":" in name else provider.probe()
+    if isinstance(infos, Unavailable):
+        raise ProviderError(str(infos))
+    kinds: dict[str, list[str]] = {}
+    for info in infos:
+        if info is first.info or not info.software:
+            device = engine.device(f"{provider.name}:{info.device_id}")
+            kinds.setdefault(info.name, []).append(device.name)
+    return [
+        Offer(devices, provider.tuning_choices(engine.device(devices[0])._id))
+        for devices in kinds.values()
+    ]

@@ -1,0 +1,106 @@
+"""Two contenders timed in turn, and when enough is known to choose between them."""
+
+from time import monotonic
+
+from ortkit.bench.ratio import CONFIDENCE, Ratio, paired_ratio
+from ortkit.bench.timing import Round
+from ortkit.bench.tuning.contender import Contender, Track, summarize
+from ortkit.bench.tuning.report import Timings
+from ortkit.bench.tuning.worker import Unfit
+
+FEWEST_ROUNDS = 3
+_MOST_ROUNDS = 40
+_WORTHWHILE = 0.97  # two processes with the same Options can differ by nearly as much
+# A slip in the search costs little, as the confirmation has the last word.
+_SEARCH_CONFIDENCE = 0.8
+_HOPELESS_AFTER = {1: 1.5, 2: 1.15}
+
+
+class HolderLost(Exception):
+    """The best so far failed, through no fault of its challenger."""
+
+    def __init__(self, unfit: Unfit) -> None:
+        super().__init__(str(unfit))
+        self.unfit = unfit
+
+
+class Race:
+    def __init__(self, track: Track, holder: Contender, challenger: Contender) -> None:
+        self._track, self._sides = track, (holder, challenger)
+        self._rounds: tuple[list[Round], list[Round]] = ([], [])
+        self._count = track.round_size(
+            max(side.seconds_per_request for side in self._sides),
+            max(side.callers for side in self._sides),
+        )
+        self._longest_lap = 0.0
+
+    @property
+    def rounds(self) -> int:
+        return len(self._rounds[1])
+
+    def screen(self, until: float) -> bool:
+        """Whether the challenger is better, from as few rounds as will tell."""
+        while self._lap(until):
+            if (wins := self._early_result()) is not None:
+                return wins
+        ratio = self.ratio(_SEARCH_CONFIDENCE)
+        return self._by_limit(otherwise=ratio.value < _WORTHWHILE and _is_below(ratio, 1))
+
+    def confirm(self, until: float) -> bool:
+        """The same, from a number of rounds that does not depend on how they turn out."""
+        while self._lap(until):
+            pass
+        return self._by_limit(otherwise=self.ratio().verdict == "faster")
+
+    def ratio(self, confidence: float = CONFIDENCE) -> Ratio:
+        goal, one_shape = self._track.goal, self._track.briefing.period == 1
+        holder, challenger = (
+            [goal.cost(round_, one_shape=one_shape) for round_ in rounds] for rounds in self._rounds
+        )
+        return paired_ratio(holder, challenger, confidence)
+
+    def timings(self) -> tuple[Timings, Timings]:
+        holder, challenger = map(summarize, self._rounds, (side.callers for side in self._sides))
+        return holder, challenger
+
+    def _lap(self, until: float) -> bool:
+        """A round for each side, unless there are enough and the next would end too late."""
+        start = monotonic()
+        is_late = self.rounds >= FEWEST_ROUNDS and start + 1.5 * self._longest_lap > until
+        if is_late or self.rounds >= _MOST_ROUNDS:
+            return False
+        # Who goes first alternates, so that a drift favours neither.
+        taken = {side: self._run_round(side) for side in (self.rounds % 2, 1 - self.rounds % 2)}
+        for side, round_ in taken.items():
+            self._rounds[side].append(round_)
+        self._longest_lap = max(self._longest_lap, monotonic() - start)
+        return True
+
+    def _run_round(self, side: int) -> Round:
+        try:
+            return self._sides[side].run_round(self.rounds, self._count)
+        except Unfit as unfit:
+            if side == 0 and unfit.status != "unfinished":
+                raise HolderLost(unfit) from None
+            raise
+
+    def _early_result(self) -> bool | None:
+        ratio = self.ratio(_SEARCH_CONFIDENCE)
+        is_hopeless = ratio.value > _HOPELESS_AFTER.get(self.rounds, float("inf"))
+        if is_hopeless or (ratio.low is not None and ratio.low > _WORTHWHILE):
+            wins = False
+        elif _is_below(ratio, _WORTHWHILE):
+            wins = True
+        else:
+            return None
+        # One slow call can put either side over a limit, so only the whole race may overrule speed.
+        return wins if self._by_limit(otherwise=wins) == wins else None
+
+    def _by_limit(self, *, otherwise: bool) -> bool:
+        """Whether the challenger wins, if just one side keeps to the limit on p99."""
+        holder, challenger = map(self._track.goal.allows, self.timings())
+        return otherwise if holder == challenger else challenger
+
+
+def _is_below(ratio: Ratio, bound: float) -> bool:
+    return ratio.high is not None and ratio.high < bound

@@ -1,0 +1,149 @@
+"""`ortkit tune`."""
+
+from __future__ import annotations
+
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, cast
+
+import typer
+
+from ortkit.cli import failures, flags, models
+from ortkit.cli.console import Progress, print_problem
+from ortkit.cli.delivery import Delivery
+from ortkit.cli.flags import option
+from ortkit.cli.supervisor import supervise
+from ortkit.cli.tune_view import print_tuning
+from ortkit.errors import OptionsError
+
+if TYPE_CHECKING:
+    from ortkit.bench.tuning.report import Tuning
+    from ortkit.options import Options
+
+Objective = Annotated[
+    str, option("--objective", "latency|throughput", "What to improve. Default: latency.")
+]
+MaxP99 = Annotated[
+    float | None, option("--max-p99-ms", "MS", "The most that the winner's p99 latency may be.")
+]
+Budget = Annotated[float, option("--budget", "SECONDS", "How long to take at most. Default: 60.")]
+Winner = Annotated[Path | None, option("--output", "FILE.toml", "Save the winning Options.")]
+Providers = Annotated[
+    str | None, option("--provider", "NAME[,NAME]", "Search only these. Default: all that can run.")
+]
+Start = Annotated[
+    Path | None, option("--options", "FILE.toml", "The Options to start from, and to beat.")
+]
+Callers = Annotated[
+    int | None,
+    option("--callers", "N", "Threads that call at once. Default: 1 for latency, else many."),
+]
+Tolerance = Annotated[
+    float | None,
+    option("--tolerance", "X", "The error allowed, over an output's largest value. Default: 1e-4."),
+]
+LowerPrecision = Annotated[
+    bool, option("--lower-precision", None, "Also try a provider's less precise settings.")
+]
+FixDims = Annotated[
+    bool, option("--fix-dims", None, "Also try fixing dims, so that no other size is accepted.")
+]
+
+
+def tune(
+    context: typer.Context,
+    model: models.Model = None,
+    model_dir: models.ModelDir = None,
+    demo: models.Demo = False,
+    objective: Objective = "latency",
+    max_p99_ms: MaxP99 = None,
+    budget: Budget = 60,
+    output: Winner = None,
+    provider: Providers = None,
+    options_file: Start = None,
+    callers: Callers = None,
+    tolerance: Tolerance = None,
+    lower_precision: LowerPrecision = False,
+    fix_dims: FixDims = False,
+    dims: flags.Dims = None,
+    shapes: flags.Shapes = None,
+    values: flags.Values = None,
+    inputs: flags.Inputs = None,
+    save_inputs: flags.SaveInputs = None,
+    seed: flags.Seed = 0,
+    as_json: flags.Json = False,
+    html: flags.Html = None,
+) -> int:
+    """Search for the Options that run a model best on this machine."""
+    from ortkit.bench.inputs import InputFlags
+    from ortkit.bench.settings import LARGEST_SEED, check_count
+    from ortkit.bench.tuning.goal import Goal
+    from ortkit.bench.tuning.tuner import Tuner
+
+    name = models.one_name(model, model_dir, demo)
+    check_count("--seed", seed, 0, LARGEST_SEED)
+    _check_output(output)
+    flags.check_writable("--save-inputs", save_inputs)
+    delivery = Delivery(context.obj, as_json, html=html)
+    goal = Goal(
+        objective=cast(Any, objective.lower()),
+        budget_s=budget,
+        max_p99_ms=max_p99_ms,
+        callers=callers,
+        tolerance=tolerance,
+        lower_precision=lower_precision,
+        fix_dims=fix_dims,
+    )
+    progress = Progress()
+    tuner = Tuner(
+        flags.session_options(options_file, provider=provider),
+        InputFlags(dims or (), shapes or (), values or (), inputs, seed),
+        goal,
+        save_inputs=save_inputs,
+        progress=progress,
+    )
+
+    def work() -> tuple[Tuning, Options]:
+        source = models.find(name, progress)
+        delivery.check_spares([source.path, options_file, inputs, save_inputs, output])
+        # It may replace --options: that is how to tune further.
+        flags.check_distinct("--output", output, [source.path, inputs, save_inputs])
+        flags.check_distinct("--save-inputs", save_inputs, [source.path, options_file])
+        return tuner.run(source)
+
+    try:
+        report, winner = supervise(work, progress)
+    except Exception as error:
+        message = failures.describe(error)
+        if (kept := tuner.stopped(message)) is None:
+            raise
+        print_problem(message)
+        return delivery.deliver(kept, print_tuning) or failures.exit_status(error)
+    saved = _save(winner, output)
+    status = delivery.deliver(report, partial(print_tuning, saved=saved))
+    if saved != output:
+        return failures.COULD_NOT_RUN
+    if report.within_limit is False:
+        print_problem("A check failed. The best Options that were found miss --max-p99-ms.")
+        return status or failures.CHECK_FAILED
+    return status
+
+
+def _check_output(output: Path | None) -> None:
+    flags.check_writable("--output", output)
+    if output and output.suffix.lower() in (".json", ".onnx", ".ort", ".html"):
+        raise OptionsError(
+            f"--output is for the winning Options, so name it FILE.toml and not {output.name}. "
+            "For the report, use --json or --html."
+        )
+
+
+def _save(winner: Options, output: Path | None) -> Path | None:
+    """Where they were saved. A full disk must not cost the printed result too."""
+    try:
+        if output:
+            winner.save(output)
+    except OptionsError as error:
+        print_problem(str(error))
+        return None
+    return output

@@ -1,6 +1,7 @@
 """How much of the machine this process may really use."""
 
 import os
+import platform
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -39,6 +40,19 @@ def memory_limit() -> int | None:
         if word.isdigit()
     )
     return min((limit for limit in limits if limit < _UNLIMITED_MEMORY), default=None)
+
+
+def processor_name() -> str:
+    return proc_field("/proc/cpuinfo", "model name") or platform.processor() or platform.machine()
+
+
+def proc_field(path: str, name: str) -> str:
+    """A field of one of Linux's "name: value" files, or "" if there is none."""
+    try:
+        lines = Path(path).read_text(errors="replace").splitlines()
+    except OSError:
+        return ""
+    return next((line.partition(":")[2].strip() for line in lines if line.startswith(name)), "")
 
 
 def _physical_cores() -> int:

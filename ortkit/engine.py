@@ -143,7 +143,7 @@ class Engine(Closeable):
                 device, fitted, strict=is_named(wanted)
             )
             model = custom.load(source, device, effective, config, self._operators)
-            return Session(model, unapplied, passed_over)
+            return Session(model, {**unapplied, **model.config.unapplied}, passed_over)
 
         return self._selector.first_that_works(wanted, open_on)
 

@@ -12,6 +12,14 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 DEVICE_MARKERS = ("cuda", "directml", "webgpu")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _scratch_cache(tmp_path_factory):
+    """No test, and no process that one starts, touches the user's cache."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("ORTKIT_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
 @pytest.fixture
 def engine():
     with ortkit.Engine() as engine:

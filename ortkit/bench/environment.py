@@ -2,14 +2,13 @@
 
 import platform
 import sys
-from pathlib import Path
 
 import numpy as np
 import psutil
 
 import ortkit
 from ortkit import runtime
-from ortkit._machine import memory_limit, usable_cores
+from ortkit._machine import memory_limit, proc_field, processor_name, usable_cores
 
 
 def describe_environment() -> dict[str, object]:
@@ -19,9 +18,7 @@ def describe_environment() -> dict[str, object]:
         "numpy": np.__version__,
         "python": platform.python_version(),
         "platform": platform.platform(),
-        "cpu": _proc_field("/proc/cpuinfo", "model name")
-        or platform.processor()
-        or platform.machine(),
+        "cpu": processor_name(),
         "usable_cores": usable_cores(),
         "memory_bytes": min(psutil.virtual_memory().total, memory_limit() or sys.maxsize),
     }
@@ -36,7 +33,7 @@ def peak_rss_bytes() -> int:
         peak = psutil.Process().memory_info().peak_wset
     elif sys.platform == "linux":
         # getrusage would count the peak of whichever process started this one.
-        peak = 1024 * int(_proc_field("/proc/self/status", "VmHWM").removesuffix("kB") or 0)
+        peak = 1024 * int(proc_field("/proc/self/status", "VmHWM").removesuffix("kB") or 0)
     else:
         import resource
 
@@ -48,11 +45,3 @@ def free_memory_bytes() -> int:
     """What this process can still take, from the machine and from its container."""
     within_limit = (memory_limit() or sys.maxsize) - rss_bytes()
     return max(0, min(int(psutil.virtual_memory().available), within_limit))
-
-
-def _proc_field(path: str, name: str) -> str:
-    try:
-        lines = Path(path).read_text(errors="replace").splitlines()
-    except OSError:
-        return ""
-    return next((line.partition(":")[2].strip() for line in lines if line.startswith(name)), "")

@@ -35,12 +35,13 @@ def load(
             return None
         from ortkit.session import kernels  # imports onnx
 
-        return kernels.load(source, device, options, config, operators)
+        settings = loading.unfused(options, config, "Python kernels cut the model into pieces")
+        return kernels.load(source, device, *settings, operators)
 
     if _may_use_kernels(source, catalog.given) and (model := with_kernels()):
         return model
     try:
-        model = loading.load(source, device, options, config)
+        model = _load_whole(source, device, options, config)
     except (ModelError, ProviderError) as error:
         from ortkit.model.diagnosis import lacks_operator
 
@@ -52,6 +53,16 @@ def load(
     operators = catalog.with_plugins if options.op_libraries else catalog.without_plugins
     model.inferred = InferredShapes(source, model.signature, operators)
     return model
+
+
+def _load_whole(
+    source: ModelSource, device: Device, options: Options, config: SessionConfig
+) -> LoadedModel:
+    if not options.fuse:
+        return loading.load(source, device, options, config)
+    from ortkit.session import fusion  # a plain session has no time to import it
+
+    return fusion.load(source, device, options, config)
 
 
 def _may_use_kernels(source: ModelSource, operators: Iterable[Operator]) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from pathlib import Path
@@ -25,6 +26,7 @@ _LOWER_LEVELS = {
     "extended": "ORT_ENABLE_EXTENDED",
 }
 _DEFAULTS = Options()
+_WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
 
 OPENER: ContextVar[Callable[..., NativeSession]] = ContextVar("opener", default=NativeSession)
 """Makes the runtime's session for each piece. The profiler sets its own while it loads."""
@@ -61,6 +63,14 @@ def configure(
     return options.replace(**effective), config, unapplied
 
 
+def unfused(options: Options, config: SessionConfig, reason: str) -> tuple[Options, SessionConfig]:
+    """The same settings with `fuse` unapplied, if it was asked for."""
+    if not options.fuse:
+        return options, config
+    unapplied = {**config.unapplied, "fuse": reason}
+    return options.replace(fuse=False), dataclasses.replace(config, unapplied=unapplied)
+
+
 def load(
     source: ModelSource, device: Device, options: Options, config: SessionConfig
 ) -> LoadedModel:
@@ -91,6 +101,11 @@ def load_piece(
         raise _load_failure(whole, device, error) from error
     _check_attached(device, native.providers)
     return LoadedModel(native, Signature(native, outline), device, options, config)
+
+
+def weights_folder_entry(source: ModelSource) -> dict[str, str]:
+    """The config entry by which bytes made from `source` find its external weights."""
+    return {} if source.path is None else {_WEIGHTS_FOLDER: str(source.path.parent)}
 
 
 def warn_if_all_on_cpu(source: ModelSource, device: Device, placement: Mapping[str, int]) -> None:

@@ -35,7 +35,6 @@ from ortkit.shapes.graph import infer
 from ortkit.shapes.operators import plain_domain
 from ortkit.shapes.protos import declared_edge
 
-_WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
 _STOP_SPINNING = "session.force_spinning_stop"
 
 
@@ -102,9 +101,7 @@ class _Builder:
         self._device = device
         self._options = options.replace(dims={})  # they are already fixed in the graph
         # Each piece has threads of its own, which must not spin while the next step works.
-        entries = {_STOP_SPINNING: "1", **config.entries}
-        if source.path is not None:
-            entries[_WEIGHTS_FOLDER] = str(source.path.parent)
+        entries = {_STOP_SPINNING: "1", **config.entries, **loading.weights_folder_entry(source)}
         self._config = dataclasses.replace(config, entries=entries)
         self._known = dict(cut.inputs)
         self.constants: dict[str, Any] = {}

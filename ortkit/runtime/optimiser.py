@@ -1,0 +1,76 @@
+"""The runtime's transformer optimiser, run in a process of its own.
+
+Importing it extends sys.path and claims top-level names such as `optimizer` and `float16`, and
+running it prints and logs. None of that may reach the host.
+"""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from ortkit._text import printable
+from ortkit.runtime.loader import load
+
+# The child takes this process's import path, so that it finds the runtime that this one did.
+_BOOTSTRAP = (
+    "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "
+    "from ortkit.runtime.optimiser import main; main()"
+)
+_TIME_LIMIT_S = 600
+_LAST_WORDS = 300
+
+
+class OptimiserError(Exception):
+    """The optimiser gave no graph. The message is a clause that says why."""
+
+
+def optimise(model: bytes) -> bytes:
+    """The model with attention and residual normalisation fused, rightly or not."""
+    if getattr(sys, "frozen", False) or not sys.executable:
+        raise OptimiserError("this program has no Python interpreter to run it in")
+    path = json.dumps([os.fspath(entry) for entry in sys.path])
+    try:
+        child = subprocess.run(
+            [sys.executable, "-P", "-c", _BOOTSTRAP, path],
+            input=model,
+            capture_output=True,
+            timeout=_TIME_LIMIT_S,
+            env={**os.environ, "ORT_DISABLE_TELEMETRY": "1"},
+        )
+    except OSError as error:
+        raise OptimiserError(f"its process did not start ({error.strerror})") from error
+    except subprocess.TimeoutExpired:
+        raise OptimiserError(f"it took over {_TIME_LIMIT_S} s") from None
+    if child.returncode:
+        lines = child.stderr.decode(errors="replace").strip().splitlines()
+        last = lines[-1] if lines and child.returncode == 1 else f"exit status {child.returncode}"
+        raise OptimiserError(printable(last[:_LAST_WORDS]))
+    return child.stdout
+
+
+def main() -> None:
+    """The child: a model on standard input, and the fused one on standard output."""
+    answer, sys.stdout = sys.stdout.buffer, sys.stderr
+    try:
+        answer.write(_fuse(sys.stdin.buffer.read()))
+    except ModuleNotFoundError as error:
+        package = (error.name or "onnxruntime").partition(".")[0]
+        sys.exit(f"it needs {package}. Run: pip install {package}")
+
+
+def _fuse(data: bytes) -> bytes:
+    # First on the path, or a module of the user's could stand in for one of the optimiser's.
+    sys.path.insert(0, str(Path(load().__file__).parent / "transformers"))
+    import onnx
+    from onnxruntime.transformers.optimizer import FusionOptions, optimize_by_fusion
+
+    # The other model types each match one exporter's graphs of one architecture.
+    options = FusionOptions("bert")
+    options.enable_shape_inference = False  # it needs sympy, and takes most of the time
+    options.enable_embed_layer_norm = False  # it makes up position ids, and narrows ids to int32
+    options.enable_gelu = options.enable_bias_gelu = False  # every session does these itself
+    options.enable_rotary_embeddings = options.enable_qordered_matmul = False
+    fused = optimize_by_fusion(onnx.load_model_from_string(data), "bert", 0, 0, options)
+    return bytes(fused.model.SerializeToString())

@@ -1,0 +1,123 @@
+"""The copy of a model that the optimiser is shown, and which is never run.
+
+The optimiser knows a few spellings of a mask and of a scale, and takes each to mean the usual
+thing. So the copy has neither: the real mask is put back later, and the audit checks the scale.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
+from onnx.external_data_helper import load_external_data_for_tensor, uses_external_data
+
+from ortkit.model import flow
+from ortkit.model.graph import attribute
+from ortkit.session.fusion.original import Original
+
+_DEFAULT_EPSILON = 1e-5
+_PROJECTIONS = 3  # query, key and value
+
+
+class Scores(NamedTuple):
+    """What goes into an attention's Softmax: query times key, scaled, plus any mask."""
+
+    query: NodeProto
+    """The Transpose that puts its heads before its tokens."""
+    key: NodeProto
+    mask: str | None
+    """Whatever is added: padding, causality or a position bias."""
+
+
+def read_scores(original: Original, softmax: NodeProto) -> Scores | None:
+    splits: list[tuple[str, str | None]] = [(softmax.input[0], None)]
+    if add := original.producer(softmax.input[0], "Add"):
+        splits = [(add.input[0], add.input[1]), (add.input[1], add.input[0])]
+    for scaled, mask in splits:
+        if product := original.producer(_unscaled(original, scaled), "MatMul"):
+            query, key = (
+                original.producer(_unscaled(original, side), "Transpose") for side in product.input
+            )
+            if query and key:
+                return Scores(query, key, mask)
+    return None
+
+
+def sketch(original: Original) -> ModelProto:
+    made_by = dict(original.made_by)
+    weights = dict(original.weights)
+    for node in original.nodes:
+        name = flow.operator_name(node)
+        if name == "Softmax" and (scores := read_scores(original, node)):
+            made_by.update(flow.producers(_plain_softmax(node, scores)))
+            made_by.update(flow.producers(_stating_heads(original, scores.query)))
+        elif name == "LayerNormalization" and attribute(node, "epsilon") is None:
+            made_by.update(flow.producers([_with_default_epsilon(node)]))
+    nodes = flow.nodes_behind(original.outputs, made_by)
+    read = {name for node in nodes for name in flow.reads(node)}
+    shown = [each for name, each in weights.items() if name in read and _is_needed(original, each)]
+    hidden = sorted(read - made_by.keys() - {each.name for each in shown})
+    inputs = [helper.make_empty_tensor_value_info(name) for name in hidden]
+    model = original.model_of(nodes, inputs, original.outputs, shown)
+    _read_external_weights(model, original)
+    return model
+
+
+def _unscaled(original: Original, value: str) -> str:
+    while scaling := original.producer(value, "Mul", "Div"):
+        value = scaling.input[0]
+    return value
+
+
+def _plain_softmax(softmax: NodeProto, scores: Scores) -> list[NodeProto]:
+    """In the one form that every version of the optimiser takes as attention without a mask."""
+    product, one, scaled = (f"{softmax.output[0]}/{part}" for part in ("product", "one", "scaled"))
+    return [
+        helper.make_node("MatMul", [scores.query.output[0], scores.key.output[0]], [product]),
+        _constant(one, np.array(1, np.float32)),
+        helper.make_node("Div", [product, one], [scaled]),
+        helper.make_node("Softmax", [scaled], softmax.output),
+    ]
+
+
+def _stating_heads(original: Original, query: NodeProto) -> list[NodeProto]:
+    """The query's Reshape with the inferred heads as a constant, where the optimiser reads them."""
+    reshape = original.producer(query.input[0], "Reshape")
+    heads = (original.float_shape(query.input[0]) or ())[2:]
+    if reshape is None or len(heads) != 2 or not all(isinstance(dim, int) for dim in heads):
+        return []
+    shape = f"{reshape.output[0]}/heads"
+    return [
+        _constant(shape, np.array([0, 0, *heads], np.int64)),
+        helper.make_node("Reshape", [reshape.input[0], shape], reshape.output),
+    ]
+
+
+def _with_default_epsilon(node: NodeProto) -> NodeProto:
+    """Left to itself, the optimiser would put BERT's 1e-12 in place of the standard's default."""
+    stated = NodeProto()
+    stated.CopyFrom(node)
+    stated.attribute.append(helper.make_attribute("epsilon", _DEFAULT_EPSILON))
+    return stated
+
+
+def _constant(name: str, values: np.ndarray) -> NodeProto:
+    return helper.make_node("Constant", [], [name], value=numpy_helper.from_array(values))
+
+
+def _is_needed(original: Original, weight: TensorProto) -> bool:
+    """Of the matrices, the optimiser reads only those that it packs. Most are not sent."""
+
+    def is_projection(node: NodeProto) -> bool:
+        siblings = [each.op_type for each in original.readers[node.input[0]]]
+        return node.op_type == "MatMul" and siblings.count("MatMul") >= _PROJECTIONS
+
+    return len(weight.dims) < 2 or any(map(is_projection, original.readers[weight.name]))
+
+
+def _read_external_weights(model: ModelProto, original: Original) -> None:
+    constants = [each.t for node in model.graph.node for each in node.attribute]
+    for tensor in filter(uses_external_data, (*model.graph.initializer, *constants)):
+        assert original.source.path is not None
+        load_external_data_for_tensor(tensor, str(original.source.path.parent))

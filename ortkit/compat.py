@@ -9,12 +9,12 @@ from typing import Any
 
 from ortkit import runtime
 from ortkit._machine import usable_cores
-from ortkit._text import warn_caller
+from ortkit._text import printable, warn_caller
 from ortkit.device.selection import AUTO
 from ortkit.engine import Engine
 from ortkit.errors import ProviderError
 from ortkit.model.outline import outline_if_any
-from ortkit.model.source import locate
+from ortkit.model.source import ModelSource, locate
 from ortkit.options import Options
 from ortkit.session import loading
 
@@ -51,6 +51,8 @@ class InferenceSession(_Base):  # type: ignore[misc]
             chosen = _apply(options, settings)
             if chosen is not None:
                 (required, providers), provider_options = chosen, None
+            if options.fuse:
+                path_or_bytes = _fused(source, options, settings, required) or path_or_bytes
         keywords["enable_fallback"] = 0
         available = _only_available(providers, provider_options)
         super().__init__(path_or_bytes, settings, *available, **keywords)
@@ -80,6 +82,24 @@ def _apply(options: Options, settings: Any) -> tuple[list[str], Any] | None:
     if not chooses:
         return None
     return [device._provider.info.runtime_name], loading.attach(settings, device, config)
+
+
+def _fused(source: ModelSource, options: Options, settings: Any, listed: list[str]) -> bytes | None:
+    """The fused graph for the provider that will run it, or else a warning that says why not."""
+    from ortkit.session import fusion
+
+    available = runtime.load().get_available_providers()
+    first = next((name for name in listed if name in available), runtime.CPU_RUNTIME_NAME)
+    try:
+        device = Engine().device(first if options.provider == AUTO else options.provider)
+        _, config, _ = loading.configure(device, options, strict=False)
+        fused = fusion.find(source, device, config)
+    except (fusion.NotFusedError, ProviderError) as refusal:
+        warn_caller(f"{printable(source.label)} is not fused: {str(refusal).rstrip('.')}.")
+        return None
+    for key, value in fused.entries.items():
+        settings.add_session_config_entry(key, value)
+    return fused.model
 
 
 def _names(providers: Sequence[Any] | None) -> list[str]:

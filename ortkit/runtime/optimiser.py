@@ -4,20 +4,15 @@ Importing it extends sys.path and claims top-level names such as `optimizer` and
 running it prints and logs. None of that may reach the host.
 """
 
-import json
 import os
 import subprocess
 import sys
 from pathlib import Path
 
+from ortkit._processes import python_command
 from ortkit._text import printable
 from ortkit.runtime.loader import load
 
-# The child takes this process's import path, so that it finds the runtime that this one did.
-_BOOTSTRAP = (
-    "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "
-    "from ortkit.runtime.optimiser import main; main()"
-)
 _TIME_LIMIT_S = 600
 _LAST_WORDS = 300
 
@@ -27,13 +22,12 @@ class OptimiserError(Exception):
 
 
 def optimise(model: bytes) -> bytes:
-    """The model with attention and residual normalisation fused, rightly or not."""
+    """The model with its attention fused, rightly or not."""
     if getattr(sys, "frozen", False) or not sys.executable:
         raise OptimiserError("this program has no Python interpreter to run it in")
-    path = json.dumps([os.fspath(entry) for entry in sys.path])
     try:
         child = subprocess.run(
-            [sys.executable, "-P", "-c", _BOOTSTRAP, path],
+            python_command(__name__),
             input=model,
             capture_output=True,
             timeout=_TIME_LIMIT_S,

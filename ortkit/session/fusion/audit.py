@@ -42,10 +42,10 @@ def is_faithful(original: Original, candidate: Candidate) -> bool:
     trials = list(_trials(candidate))
     read = {name for node in candidate.replaced for name in flow.reads(node)}
     weights = [original.weights[name] for name in read & original.weights.keys()]
+    before = _model(original, candidate.replaced, trials[0], candidate.output, weights)
+    after = _model(original, candidate.nodes, trials[0], candidate.output, candidate.weights)
     try:
-        before = _model(original, candidate.replaced, trials[0], candidate.outputs, weights)
-        expected = _run_on_cpu(original, before, trials)
-        found = _run_on_cpu(original, _fused_model(original, candidate, trials[0]), trials)
+        expected, found = (_run_on_cpu(original, model, trials) for model in (before, after))
     except MemoryError:
         raise
     except Exception:  # the runtime's have no common base; what it cannot run is not proved
@@ -61,91 +61,84 @@ def runs_on(
     if runtime_name == CPU_RUNTIME_NAME:
         return True
     trials = [_widened(candidate, trial) for trial in _trials(candidate)]
-    data = _model(original, [candidate.node], trials[0], candidate.outputs, candidate.weights)
+    data = _model(original, [candidate.node], trials[0], candidate.output, candidate.weights)
     source = ModelSource(original.source.label, data=data)
     config = dataclasses.replace(config, intra_threads=1, inter_threads=1)
     with closing(loading.load_piece(source, source, device, Options(), config)) as model:
         if runtime_name not in model.native.placement:
             return False
-        found = [output for trial in trials for output in model.run(dict(trial)).values()]
+        found = [model.run(dict(trial))[candidate.output] for trial in trials]
     return _agree(found, _run_on_cpu(original, data, trials), _DEVICE_TOLERANCE)
 
 
 def _trials(candidate: Candidate) -> Iterator[_Values]:
     random = np.random.default_rng(0)
-    spread = _telling_spread(candidate)
+    spread, heads = _telling_spread(candidate), attribute(candidate.node, "num_heads")
     for number, free in enumerate(_FREE_SIZES):
         batch, tokens, width = (
             dim if isinstance(dim, int) else size
             for dim, size in zip(candidate.shape, (*free, 1), strict=True)
         )
-        trial = {
-            name: random.normal(0, spread, (batch, tokens, width)).astype(np.float32)
-            for name in candidate.inputs
-        }
-        if candidate.mask:
-            heads = attribute(candidate.node, "num_heads")
-            shape = (1, heads, tokens, tokens) if number else (batch, 1, 1, tokens)
-            trial[candidate.mask] = _mask(random, shape)
+        trial = {candidate.input: _normal(random, (batch, tokens, width), spread)}
+        # Padding is alike for every head, and a position bias for every row.
+        shapes = [(batch, 1, 1, tokens), (1, heads, tokens, tokens)]
+        for index, name in enumerate(candidate.masks):
+            trial[name] = _normal(random, shapes[(number + index) % 2])
+        if candidate.masks:
+            _hide_tokens(random, trial[candidate.masks[-1]])
         yield trial
 
 
 def _telling_spread(candidate: Candidate) -> float:
     """Of inputs whose attention is neither flat nor all on one token, where errors would hide."""
-    if candidate.node.op_type != "Attention":
-        return 1.0
     packed = numpy_helper.to_array(candidate.weights[0])
     queries, keys, _ = (float(np.linalg.norm(part)) for part in np.array_split(packed, 3, axis=1))
     return math.sqrt(packed.shape[1] / 3 / (queries * keys or 1))
 
 
-def _mask(random: np.random.Generator, shape: tuple[int, ...]) -> _Floats:
-    """Soft values and holes, and among several rows one that hides every token."""
-    mask = random.normal(0, 1, shape).astype(np.float32)
-    mask[random.random(shape) < 0.3] = _LOWEST
-    rows = mask.reshape(-1, shape[-1])
-    rows[1:2] = _LOWEST
-    return mask
+def _normal(random: np.random.Generator, shape: tuple[int, ...], spread: float = 1) -> _Floats:
+    return random.normal(0, spread, shape).astype(np.float32)
+
+
+def _hide_tokens(random: np.random.Generator, mask: _Floats) -> None:
+    """Make holes, and among several rows one that hides every token."""
+    mask[random.random(mask.shape) < 0.3] = _LOWEST
+    mask.reshape(-1, mask.shape[-1])[1:2] = _LOWEST
 
 
 def _widened(candidate: Candidate, trial: _Values) -> _Values:
     """The trial as the fused node itself receives it."""
-    feeds = {name: trial[name] for name in candidate.inputs}
-    if candidate.mask:
-        mask = trial[candidate.mask]
-        square = np.broadcast_to(mask, (*mask.shape[:2], mask.shape[3], mask.shape[3]))
-        feeds[candidate.widened_mask] = np.ascontiguousarray(square)
+    feeds = {candidate.input: trial[candidate.input]}
+    if candidate.masks:
+        tokens = trial[candidate.input].shape[1]
+        square = np.zeros((tokens, tokens), np.float32)
+        feeds[candidate.widened_mask] = sum((trial[name] for name in candidate.masks), square)
     return feeds
-
-
-def _fused_model(original: Original, candidate: Candidate, trial: _Values) -> bytes:
-    nodes = [*candidate.widening(), candidate.node]
-    return _model(original, nodes, trial, candidate.outputs, candidate.weights)
 
 
 def _model(
     original: Original,
     nodes: Iterable[NodeProto],
     trial: _Values,
-    outputs: Iterable[str],
+    output: str,
     weights: Iterable[TensorProto],
 ) -> bytes:
     inputs = [
         helper.make_tensor_value_info(name, TensorProto.FLOAT, [None] * array.ndim)
         for name, array in trial.items()
     ]
-    return bytes(original.model_of(nodes, inputs, outputs, weights).SerializeToString())
+    return bytes(original.model_of(nodes, inputs, [output], weights).SerializeToString())
 
 
 def _run_on_cpu(original: Original, model: bytes, trials: Iterable[_Values]) -> list[_Floats]:
-    """Every output of every trial, with none of the runtime's own rewriting."""
+    """The output of each trial, with none of the runtime's own rewriting."""
     settings = runtime.load().SessionOptions()
     entries = loading.weights_folder_entry(original.source)
     config = SessionConfig(intra_threads=1, inter_threads=1, mem_arena=False, entries=entries)
     loading.apply_settings(settings, Options(optimization="none"), config)
     with closing(NativeSession(model, settings, [(CPU_RUNTIME_NAME, {})])) as session:
         names = [name for name, _, _ in session.outputs]
-        return [output for trial in trials for output in session.run(names, trial)]
+        return [session.run(names, trial)[0] for trial in trials]
 
 
 def _agree(found: Sequence[_Floats], expected: Sequence[_Floats], tolerance: float) -> bool:

@@ -22,7 +22,7 @@ from ortkit.session.fusion import cache
 from ortkit.session.fusion.outcome import NotFusedError, NothingToFuseError
 from ortkit.session.loaded import LoadedModel
 
-RECIPE_VERSION = 1
+RECIPE_VERSION = 2
 """Raise it with any change to what is fused, or how, so that older entries are not used."""
 
 # The runtime fuses embeddings once it sees an Attention node, and then refuses negative ids.
@@ -59,7 +59,8 @@ def find(source: ModelSource, device: Device, config: SessionConfig) -> Fused:
             cache.write(key, entry)
     if isinstance(entry, str):
         raise NotFusedError(entry)
-    return Fused(entry, {**_KEEP_EMBEDDINGS, **loading.weights_folder_entry(source)})
+    weights_folder = loading.weights_folder_entry(source) if external_files(source) else {}
+    return Fused(entry, {**_KEEP_EMBEDDINGS, **weights_folder})
 
 
 def _load_fused(

@@ -52,10 +52,10 @@ class Original:
         node = self.made_by.get(value)
         return node if node is not None and flow.operator_name(node) in op_types else None
 
-    def between(self, inputs: Collection[str], outputs: Iterable[str]) -> list[NodeProto] | None:
-        """The nodes that compute `outputs`, if they need nothing but `inputs` and weights."""
+    def between(self, inputs: Collection[str], output: str) -> list[NodeProto] | None:
+        """The nodes that compute `output`, if they need nothing but `inputs` and weights."""
         made_by = {name: node for name, node in self.made_by.items() if name not in inputs}
-        nodes = flow.nodes_behind(outputs, made_by)
+        nodes = flow.nodes_behind([output], made_by)
         needed = {name for node in nodes for name in flow.reads(node)}
         is_closed = needed <= {*inputs, *self.weights, *flow.producers(nodes)}
         return nodes if is_closed and needed.issuperset(inputs) else None

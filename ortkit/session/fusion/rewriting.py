@@ -21,11 +21,10 @@ from ortkit.session.fusion import audit
 from ortkit.session.fusion.candidates import Candidate, candidates
 from ortkit.session.fusion.original import Original, import_fused_operators
 from ortkit.session.fusion.outcome import NotFusedError, NothingToFuseError
-from ortkit.session.fusion.sketch import sketch
+from ortkit.session.fusion.sketch import attentions, sketch
 
-_NORMALISING = {"LayerNormalization", "ReduceMean"}
 _QUANTISING = {"QuantizeLinear", "DynamicQuantizeLinear", "DynamicQuantizeMatMul"}
-_NOTHING_FOUND = "the model has no float32 attention or residual normalisation that can be fused"
+_NOTHING_FOUND = "the model has no float32 self-attention in a form that can be fused"
 
 
 def rewrite(source: ModelSource, device: Device, config: SessionConfig) -> bytes:
@@ -40,15 +39,14 @@ def rewrite(source: ModelSource, device: Device, config: SessionConfig) -> bytes
         raise NothingToFuseError("each fusion that was found would change the model's results")
     supported = [each for each in faithful if audit.runs_on(device, config, original, each)]
     if not supported:
-        raise NothingToFuseError("the provider has no working kernel for the fused operators")
+        raise NothingToFuseError("the provider has no working kernel for fused attention")
     return bytes(_graft(original, supported).SerializeToString())
 
 
 def _check_worth_trying(original: Original) -> None:
-    op_types = {node.op_type for node in flow.all_nodes(original.nodes)}
-    if op_types.isdisjoint(_NORMALISING):  # where each of the optimiser's searches starts
+    if not attentions(original):
         raise NothingToFuseError(_NOTHING_FOUND)
-    if not op_types.isdisjoint(_QUANTISING):
+    if any(node.op_type in _QUANTISING for node in flow.all_nodes(original.nodes)):
         raise NothingToFuseError(
             "the model quantises its activations, which would magnify fusion's rounding"
         )
@@ -65,7 +63,7 @@ def _graft(original: Original, fusions: Sequence[Candidate]) -> ModelProto:
     """The original's own model, changed in place, as a copy would double the memory."""
     made_by = dict(original.made_by)
     for fusion in reversed(fusions):  # the first layer's widening can serve the later ones
-        made_by.update(flow.producers([*fusion.widening(), fusion.node]))
+        made_by.update(flow.producers(fusion.nodes))
     nodes = flow.nodes_behind(original.outputs, made_by)
     graph = original.model.graph
     used = {name for node in nodes for name in (*flow.reads(node), *node.output)}

@@ -13,50 +13,56 @@ from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
 from onnx.external_data_helper import load_external_data_for_tensor, uses_external_data
 
 from ortkit.model import flow
-from ortkit.model.graph import attribute
 from ortkit.session.fusion.original import Original
 
-_DEFAULT_EPSILON = 1e-5
+_MOST_MASKS = 2
 _PROJECTIONS = 3  # query, key and value
 
 
 class Scores(NamedTuple):
-    """What goes into an attention's Softmax: query times key, scaled, plus any mask."""
+    """What goes into an attention's Softmax: query times key, scaled, plus any masks."""
 
     query: NodeProto
     """The Transpose that puts its heads before its tokens."""
     key: NodeProto
-    mask: str | None
-    """Whatever is added: padding, causality or a position bias."""
+    masks: tuple[str, ...]
+    """Whatever is added: padding, causality, a position bias."""
 
 
-def read_scores(original: Original, softmax: NodeProto) -> Scores | None:
-    splits: list[tuple[str, str | None]] = [(softmax.input[0], None)]
-    if add := original.producer(softmax.input[0], "Add"):
-        splits = [(add.input[0], add.input[1]), (add.input[1], add.input[0])]
-    for scaled, mask in splits:
-        if product := original.producer(_unscaled(original, scaled), "MatMul"):
-            query, key = (
-                original.producer(_unscaled(original, side), "Transpose") for side in product.input
-            )
-            if query and key:
-                return Scores(query, key, mask)
+def read_scores(original: Original, value: str, depth: int = _MOST_MASKS) -> Scores | None:
+    """How `value` is made, if it is the scores of an attention."""
+    if depth and (add := original.producer(value, "Add")):
+        for rest, mask in (add.input, reversed(add.input)):
+            if scores := read_scores(original, rest, depth - 1):
+                return scores._replace(masks=(*scores.masks, mask))
+    elif product := original.producer(_unscaled(original, value), "MatMul"):
+        query, key = (
+            original.producer(_unscaled(original, side), "Transpose") for side in product.input
+        )
+        if query and key:
+            return Scores(query, key, ())
     return None
+
+
+def attentions(original: Original) -> list[tuple[NodeProto, Scores]]:
+    """Each Softmax that looks like an attention's."""
+    return [
+        (node, scores)
+        for node in original.nodes
+        if flow.operator_name(node) == "Softmax"
+        and (scores := read_scores(original, node.input[0]))
+    ]
 
 
 def sketch(original: Original) -> ModelProto:
     made_by = dict(original.made_by)
-    weights = dict(original.weights)
-    for node in original.nodes:
-        name = flow.operator_name(node)
-        if name == "Softmax" and (scores := read_scores(original, node)):
-            made_by.update(flow.producers(_plain_softmax(node, scores)))
-            made_by.update(flow.producers(_stating_heads(original, scores.query)))
-        elif name == "LayerNormalization" and attribute(node, "epsilon") is None:
-            made_by.update(flow.producers([_with_default_epsilon(node)]))
+    for softmax, scores in attentions(original):
+        made_by.update(flow.producers(_plain_softmax(softmax, scores)))
+        made_by.update(flow.producers(_stating_heads(original, scores.query)))
     nodes = flow.nodes_behind(original.outputs, made_by)
     read = {name for node in nodes for name in flow.reads(node)}
-    shown = [each for name, each in weights.items() if name in read and _is_needed(original, each)]
+    weights = (each for name, each in original.weights.items() if name in read)
+    shown = [each for each in weights if _is_needed(original, each)]
     hidden = sorted(read - made_by.keys() - {each.name for each in shown})
     inputs = [helper.make_empty_tensor_value_info(name) for name in hidden]
     model = original.model_of(nodes, inputs, original.outputs, shown)
@@ -92,14 +98,6 @@ def _stating_heads(original: Original, query: NodeProto) -> list[NodeProto]:
         _constant(shape, np.array([0, 0, *heads], np.int64)),
         helper.make_node("Reshape", [reshape.input[0], shape], reshape.output),
     ]
-
-
-def _with_default_epsilon(node: NodeProto) -> NodeProto:
-    """Left to itself, the optimiser would put BERT's 1e-12 in place of the standard's default."""
-    stated = NodeProto()
-    stated.CopyFrom(node)
-    stated.attribute.append(helper.make_attribute("epsilon", _DEFAULT_EPSILON))
-    return stated
 
 
 def _constant(name: str, values: np.ndarray) -> NodeProto:

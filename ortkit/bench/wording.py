@@ -8,7 +8,9 @@ from typing import TYPE_CHECKING
 from ortkit._text import format_bytes, format_number, format_shape
 
 if TYPE_CHECKING:
+    from ortkit.bench.comparison.report import Side
     from ortkit.bench.inputs import InputNote
+    from ortkit.bench.profiling.report import Profile
     from ortkit.bench.report import Report, Result, Skip
     from ortkit.bench.tuning.report import Tuning
 
@@ -59,7 +61,7 @@ def notable_options(options: Mapping[str, object]) -> dict[str, object]:
     return shown
 
 
-def describe_provider(report: Report) -> list[str]:
+def describe_provider(report: Report | Profile | Side) -> list[str]:
     nodes = ", ".join(f"{count:,} on {name}" for name, count in report.placement.items())
     passed_over = (f"passed over {line}" for line in describe_passed_over(report.fallbacks))
     return [f"{report.provider} ({report.device.name}); nodes: {nodes or 'none'}", *passed_over]
@@ -73,7 +75,7 @@ def describe_passed_over(reasons: Mapping[str, str]) -> list[str]:
     return [f"{name}: {cause.split('. ')[0]}" for name, cause in causes.items()]
 
 
-def describe_options(report: Report) -> list[str]:
+def describe_options(report: Report | Profile) -> list[str]:
     shown = notable_options(report.options) | {"callers": report.settings["callers"]}
     unapplied = (f"{name} was not applied: {why}" for name, why in report.unapplied.items())
     return [format_options(shown), *unapplied]

@@ -64,7 +64,8 @@ class Section:
 class Page:
     """Warnings, the command and the environment are added to every page."""
 
-    subject: str
+    subjects: Sequence[str]
+    """What was measured."""
     conclusion: str
     stats: Sequence[Stat] = ()
     notes: Sequence[Note] = ()

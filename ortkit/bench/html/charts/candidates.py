@@ -24,9 +24,9 @@ Role: TypeAlias = Literal["default", "winner", "other"]
 _HEIGHT = 250
 _PLOT_WIDTH = WIDTH - PLOT_MARGINS.left - PLOT_MARGINS.right
 _LOOKS: dict[Role, dict[str, Any]] = {
-    "other": {"marker": "o", "color": BLUE, "alpha": 0.6, "markersize": 8},
-    "winner": {"marker": "*", "color": GREEN, "markersize": 18},
-    "default": {"marker": "s", "color": INK, "markersize": 8},
+    "winner": {"marker": "*", "color": GREEN, "markersize": 20, "zorder": 3},
+    "default": {"marker": "s", "color": INK, "markersize": 7, "zorder": 4},
+    "other": {"marker": "o", "color": BLUE, "markersize": 8, "alpha": 0.6},
 }
 _LABEL_OFFSETS = ((0, 14), (0, -14), (15, 0), (-15, 0))
 _CLEARANCE = 13

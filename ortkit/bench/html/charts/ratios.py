@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from ortkit.bench.comparison.wording import format_interval
 from ortkit.bench.html.charts.canvas import GREEN, INK, MUTED, RED, RULE, to_svg
 from ortkit.bench.html.charts.rows import baseline, row_canvas
 from ortkit.bench.html.charts.scales import Scale
@@ -11,12 +12,7 @@ from ortkit.bench.ratio import SAME_WITHIN, Ratio, Verdict
 _HEIGHT = 20
 _SAME = (1 / (1 + SAME_WITHIN), 1 + SAME_WITHIN)
 _LEAST_SHOWN = (0.9, 1.1)
-_MARKS: dict[Verdict, tuple[str, str]] = {
-    "faster": (GREEN, "<"),
-    "slower": (RED, ">"),
-    "same": (INK, "o"),
-    "inconclusive": (MUTED, "d"),
-}
+_COLOURS: dict[Verdict, str] = {"faster": GREEN, "slower": RED, "same": INK, "inconclusive": MUTED}
 
 
 class Interval(NamedTuple):
@@ -35,16 +31,16 @@ def how_to_read(confidence: float) -> str:
 def draw_ratios(rows: Sequence[Interval], title: str) -> str:
     ends = [end for row in rows for end in _ends(row.ratio)]
     scale = Scale.around([*ends, *_LEAST_SHOWN])
-    lines = [(row.name, f"{row.ratio.value:.2f}x, {row.verdict}") for row in rows]
+    lines = [(row.name, f"{row.verdict}: {format_interval(row.ratio)}") for row in rows]
     with row_canvas(lines, _HEIGHT, scale, title, unit="x") as axes:
         for index, (_, ratio, verdict) in enumerate(rows):
             bottom = baseline(index, _HEIGHT)
             middle, top = bottom + _HEIGHT / 2, bottom + _HEIGHT
-            colour, marker = _MARKS[verdict]
+            colour = _COLOURS[verdict]
             axes.fill_between(_SAME, bottom, top, color=RULE, linewidth=0)
             axes.vlines(1, bottom, top, colors=INK, linewidth=1)
             axes.hlines(middle, *_ends(ratio), colors=colour, linewidth=2.5)
-            axes.plot(ratio.value, middle, marker, color=colour, markersize=10, mec="white")
+            axes.plot(ratio.value, middle, "o", color=colour, markersize=9, mec="white")
         return to_svg(axes)
 
 

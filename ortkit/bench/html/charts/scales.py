@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 _LOG_FROM = 8  # the ratio of the ends at which a linear axis crowds the small values
 _MOST_TICKS = 6
+_MOST_CHARACTERS = 32
 _MOST_DECADES = 6
 _LOG_STEPS = ((1, 2, 5), (1, 3), (1,))
 
@@ -53,6 +54,11 @@ class Scale:
         return (self.clip(value) - self.low) / (self.high - self.low)
 
     def ticks(self) -> list[float]:
+        ticks = self._round_numbers()
+        crowded = len(ticks) * max(map(len, _short_ticks(ticks)), default=0) > _MOST_CHARACTERS
+        return ticks[::2] if crowded else ticks
+
+    def _round_numbers(self) -> list[float]:
         if not self.log:
             locator = MaxNLocator(_MOST_TICKS, steps=(1, 2, 5, 10), min_n_ticks=3)
             return self._within(locator.tick_values(self.low, self.high))

@@ -21,9 +21,9 @@ def compose(report: Report) -> Page:
     whole = [each for each in report.results if each.path == _WHOLE_CALL] or report.results
     rows = [wording.result_row(result) for result in report.results]
     return Page(
-        subject=f"{report.model.path} on {report.provider}",
+        subjects=[f"{report.model.path} on {report.provider}"],
         conclusion=_conclusion(whole),
-        stats=[*_speed(whole), *_start_up(report)],
+        stats=[*_speed(whole), _memory(report)],
         notes=[
             *_findings(report),
             Note("Skipped", wording.describe_skips(report.skipped), "warning"),
@@ -66,11 +66,9 @@ def _name(result: Result) -> str:
     return f"{result.scenario}, {result.case}"
 
 
-def _start_up(report: Report) -> Iterator[Stat]:
-    first_run = f"first run {format_number(report.first_run_ms)} ms"
-    yield Stat("Load", format_number(report.load_ms), "ms", first_run)
+def _memory(report: Report) -> Stat:
     amount, unit = format_bytes(report.peak_rss_bytes).split()
-    yield Stat("Peak memory", amount, unit, "of the process")
+    return Stat("Peak memory", amount, unit, "of the whole process")
 
 
 def _findings(report: Report) -> Iterator[Note]:
@@ -144,6 +142,7 @@ def _set_up(report: Report) -> dict[str, Sequence[str]]:
         "SHA-256": [report.model.sha256],
         "Provider": wording.describe_provider(report),
         "Options": wording.describe_options(report),
+        "Start-up": [wording.describe_start_up(report)],
         "Inputs": wording.describe_inputs(report.inputs),
         "Shapes": wording.describe_shapes(report),
         "Guesses": report.guesses,

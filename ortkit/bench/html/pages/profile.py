@@ -18,7 +18,7 @@ _TIMES = ("calls", "ms", "share")
 def compose(profile: Profile) -> Page:
     fell_back = [node for node in profile.nodes if node.fell_back]
     return Page(
-        subject=f"{profile.model.path} on {profile.provider}",
+        subjects=[f"{profile.model.path} on {profile.provider}"],
         conclusion=_conclusion(profile),
         stats=list(_stats(profile)),
         notes=[

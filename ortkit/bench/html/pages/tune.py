@@ -1,14 +1,16 @@
 """The page of `ortkit tune`."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from ortkit._text import format_number
-from ortkit.bench import wording
+from ortkit.bench import wording as common
 from ortkit.bench.html.blocks import Chart, Note, Page, Section, Stat, Table, Tone
 from ortkit.bench.html.charts.candidates import Point, Role, draw_candidates
 from ortkit.bench.html.charts.ratios import Interval, draw_ratios, how_to_read
 from ortkit.bench.ratio import CONFIDENCE
-from ortkit.bench.tuning.report import Candidate, Tuning
+from ortkit.bench.tuning import wording
+from ortkit.bench.tuning.report import Candidate, Timings, Tuning
 
 _FAULTS = ("mismatch", "failed", "crashed", "hung")
 
@@ -16,13 +18,13 @@ _FAULTS = ("mismatch", "failed", "crashed", "hung")
 def compose(report: Tuning) -> Page:
     conclusion, tone = _conclusion(report)
     return Page(
-        subject=f"{report.model.path}, tuned for {report.objective}",
+        subjects=[f"{report.model.path}, tuned for {report.objective}"],
         conclusion=conclusion,
         tone=tone,
-        stats=list(_stats(report)),
+        stats=_stats(report),
         notes=[
             Note("Outcome", [report.summary] if report.summary else []),
-            Note("Options", _chosen_options(report)),
+            Note("Options", wording.describe_choice(report)),
         ],
         sections=[
             Section("Search", charts=[*_candidates_chart(report), *_confirmation_chart(report)]),
@@ -43,33 +45,28 @@ def _conclusion(report: Tuning) -> tuple[str, Tone]:
     return f"The tuned options have {speed:.2f}x the default's speed", "good"
 
 
-def _stats(report: Tuning) -> Iterator[Stat]:
+def _stats(report: Tuning) -> list[Stat]:
     """The winner's figures, from the confirmation where there was one."""
-    if report.winner is not None:
-        timings, default = report.candidates[report.winner].timings, None
-        if confirmed := report.confirmation:
-            timings = confirmed.challenger if report.winner else confirmed.default
-            default = confirmed.default if report.winner else None
-        for label, name, unit in _FIGURES if timings else ():
-            before = f"default {format_number(getattr(default, name))}" if default else ""
-            yield Stat(label, format_number(getattr(timings, name)), unit, before)
-    spent = f"in {report.elapsed_s:.0f} s of {report.budget_s:g}"
-    yield Stat("Candidates tried", f"{len(report.candidates):,}", detail=spent)
-
-
-_FIGURES = (
-    ("Median latency", "p50_ms", "ms"),
-    ("p99 latency", "p99_ms", "ms"),
-    ("Throughput", "requests_per_s", "requests/s"),
-)
-
-
-def _chosen_options(report: Tuning) -> list[str]:
+    tried = Stat(
+        "Candidates tried", f"{len(report.candidates):,}", detail=f"in {report.elapsed_s:.0f} s"
+    )
     if report.winner is None:
-        return []
-    options = report.candidates[report.winner].options
-    shown = {"provider": options.get("provider"), **wording.notable_options(options)}
-    return [wording.format_options({k: v for k, v in shown.items() if v is not None})]
+        return [tried]
+    if (confirmed := report.confirmation) is None:
+        timings = report.candidates[report.winner].timings
+        return [*_figures(timings), tried] if timings else [tried]
+    if report.winner == 0:
+        return [*_figures(confirmed.default), tried]
+    pairs = zip(_figures(confirmed.challenger), _figures(confirmed.default), strict=True)
+    return [*(replace(won, detail=f"default {default.value}") for won, default in pairs), tried]
+
+
+def _figures(timings: Timings) -> list[Stat]:
+    return [
+        Stat("Median latency", format_number(timings.p50_ms), "ms"),
+        Stat("p99 latency", format_number(timings.p99_ms), "ms"),
+        Stat("Throughput", format_number(timings.requests_per_s), "requests/s"),
+    ]
 
 
 def _candidates_chart(report: Tuning) -> Iterator[Chart]:
@@ -110,24 +107,22 @@ def _table(report: Tuning) -> Table:
         _row(index, candidate, index == report.winner)
         for index, candidate in enumerate(report.candidates)
     ]
-    numbers = ("p50 ms", "p99 ms", "requests/s", "speed")
-    return Table(("#", "candidate"), numbers, rows, remarks=("outcome",), tones=tones)
+    return Table(("candidate",), wording.CANDIDATE_HEADERS, rows, ("outcome",), tones)
 
 
 def _row(index: int, candidate: Candidate, won: bool) -> list[str]:
-    timings = candidate.timings
-    numbers = [format_number(getattr(timings, name)) if timings else "" for _, name, _ in _FIGURES]
-    speed = f"{candidate.speedup:.2f}x" if candidate.speedup else ""
     outcome = ": ".join(filter(None, ["winner" if won else candidate.status, candidate.reason]))
-    return [str(index), candidate.label, *numbers, speed, outcome]
+    return [f"{index}. {candidate.label}", *wording.candidate_cells(candidate), outcome]
 
 
 def _set_up(report: Tuning) -> dict[str, Sequence[str]]:
     return {
         "Model": [report.model.path],
         "SHA-256": [report.model.sha256],
-        "Passed over": [f"{name}: {why}" for name, why in report.passed_over.items()],
-        "Untried": report.untried,
-        "Inputs": wording.describe_inputs(report.inputs),
+        "Goal": [wording.describe_goal(report)],
+        "Left out": common.describe_passed_over(report.passed_over),
+        "Untried": wording.describe_untried(report),
+        "Inputs": common.describe_inputs(report.inputs),
+        "Shapes": common.describe_shapes(report),
         "Guesses": report.guesses,
     }

@@ -1,0 +1,106 @@
+"""The page of `ortkit compare`."""
+
+from collections.abc import Iterator, Sequence
+
+from ortkit._text import format_number
+from ortkit.bench import wording as common
+from ortkit.bench.comparison import wording
+from ortkit.bench.comparison.report import Comparison, Side
+from ortkit.bench.html.blocks import Chart, Note, Page, Section, Stat, Table, Tone
+from ortkit.bench.html.charts.canvas import BLUE, ORANGE
+from ortkit.bench.html.charts.distributions import HOW_TO_READ, Samples, draw_distributions
+from ortkit.bench.html.charts.ratios import Interval, draw_ratios, how_to_read
+from ortkit.bench.html.charts.rows import in_charts
+
+
+def compose(report: Comparison) -> Page:
+    workload = {
+        "Method": wording.describe_method(report),
+        "Inputs": common.describe_inputs(report.inputs),
+        "Guesses": report.guesses,
+    }
+    return Page(
+        subjects=[f"A: {report.a.label}", f"B: {report.b.label}"],
+        conclusion=wording.headline(report).removesuffix("."),
+        tone=_tone(report),
+        stats=[*_speed_stats(report), *_accuracy_stats(report)],
+        notes=[Note("Failed", report.failures, "bad")],
+        sections=[
+            Section(
+                "Speed", charts=[*_ratios(report), *_distributions(report)], table=_speed(report)
+            ),
+            _accuracy(report),
+            Section("Side A", facts=_side(report.a, report)),
+            Section("Side B", facts=_side(report.b, report)),
+            Section("Set-up", facts=workload),
+        ],
+    )
+
+
+def _tone(report: Comparison) -> Tone:
+    verdicts = {row.verdict for row in report.rows}
+    if report.failed or verdicts == {"slower"}:
+        return "bad"
+    return "good" if verdicts == {"faster"} else "plain"
+
+
+def _speed_stats(report: Comparison) -> Iterator[Stat]:
+    """Of several cases, none speaks for the rest."""
+    if len(report.rows) != 1:
+        return
+    (row,) = report.rows
+    for name, result in (("A", row.a), ("B", row.b)):
+        tail = f"p99 {format_number(result.p99_ms)} ms"
+        if report.measure == "latency":
+            yield Stat(f"{name}, median latency", format_number(result.p50_ms), "ms", tail)
+        else:
+            yield Stat(f"{name}, throughput", format_number(result.items_per_s), "items/s", tail)
+
+
+def _accuracy_stats(report: Comparison) -> Iterator[Stat]:
+    """Random outputs are left out: they say nothing about B."""
+    outputs = [output for output in report.outputs if output.agreement != "random"]
+    if errors := [output.max_error for output in outputs if output.max_error is not None]:
+        yield Stat("Largest error", wording.format_error(max(errors)), detail="of B from A")
+    if cosines := [output.cosine for output in outputs if output.cosine is not None]:
+        yield Stat("Lowest cosine", wording.format_cosine(min(cosines)), detail="1 is the same")
+
+
+def _ratios(report: Comparison) -> Iterator[Chart]:
+    intervals = [Interval(row.name, row.ratio, row.verdict) for row in report.rows]
+    for index, (title, part) in enumerate(in_charts("B against A", intervals)):
+        caption = "" if index else how_to_read(report.confidence)
+        yield Chart(title, draw_ratios(part, "B's time over A's"), caption)
+
+
+def _distributions(report: Comparison) -> Iterator[Chart]:
+    for index, row in enumerate(report.rows):
+        sides = [Samples("A", row.a.samples_ms, BLUE), Samples("B", row.b.samples_ms, ORANGE)]
+        yield Chart(row.name, draw_distributions(sides), "" if index else HOW_TO_READ)
+
+
+def _speed(report: Comparison) -> Table:
+    headers = wording.timing_headers(report)
+    return Table(
+        headers[:2], headers[2:], [wording.timing_cells(report, row) for row in report.rows]
+    )
+
+
+def _accuracy(report: Comparison) -> Section:
+    headers, outputs = wording.ACCURACY_HEADERS, report.outputs
+    tones: dict[int, Tone] = {
+        index: "warning" for index, output in enumerate(outputs) if output.agreement == "differs"
+    }
+    table = Table(headers[:3], headers[3:], list(map(wording.accuracy_cells, outputs)), tones=tones)
+    return Section("Accuracy", table=table, facts={"Notes": wording.accuracy_notes(report)})
+
+
+def _side(side: Side, report: Comparison) -> dict[str, Sequence[str]]:
+    return {
+        "Model": [side.model.path],
+        "SHA-256": [side.model.sha256],
+        "Provider": common.describe_provider(side),
+        "Options": wording.describe_side_options(side),
+        # A saved report may come from another machine.
+        "Machine": [] if report.paired else [common.describe_machine(side.environment)],
+    }

@@ -1,5 +1,6 @@
 """Timing calls: warm-up, interleaved rounds and concurrent callers. Knows nothing of models."""
 
+import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -20,7 +21,9 @@ _ENOUGH_SAMPLES, _CASE_MS = 100, 2000
 _MOST_SAMPLES, _QUICK_CASE_MS = 1000, 50
 _SLOWEST_ROUND_MS = 20_000  # beyond this, one sample has to do
 _WARMUP_CALLS, _WARMUP_MS = 10, 150
-_NAP_SECONDS, _IDLE_SHARE, _LONGEST_SPIN_SECONDS = 0.005, 0.2, 0.5
+# Other threads' CPU time is counted at each tick of the system's clock, so a nap must span one.
+_NAP_SECONDS = 0.032 if sys.platform == "win32" else 0.011
+_IDLE_SHARE, _LONGEST_SPIN_SECONDS = 0.1, 0.5
 
 
 @dataclass(frozen=True)
@@ -31,7 +34,7 @@ class Round:
     wall_ms: float
 
 
-_RunRound: TypeAlias = Callable[[Call, int], Round]
+RunRound: TypeAlias = Callable[[Call, int], Round]
 
 
 def time_in_turn(
@@ -51,7 +54,7 @@ def time_in_turn(
     with round_runner(callers) as run_round:
         if warmup == 0 and iterations is None:
             warmup = 1  # the count has to be chosen from something
-        paces = [_warm_up(run_round, call, warmup, callers) for call in calls]
+        paces = [warm_up(run_round, call, warmup, callers) for call in calls]
         count = iterations or choose_iterations(paces, callers)
         sizes = _round_sizes(count, callers)
         rounds: list[list[Round]] = [[] for _ in calls]
@@ -88,7 +91,7 @@ def choose_iterations(paces_ms: Sequence[float], callers: int) -> int:
     return -(-count // callers) * callers
 
 
-def _warm_up(run_round: _RunRound, call: Call, warmup: int | None, callers: int) -> float:
+def warm_up(run_round: RunRound, call: Call, warmup: int | None, callers: int) -> float:
     """Returns the best wall time per call that was seen."""
     best_ms, spent_ms = float("inf"), 0.0
     for _ in range(_WARMUP_CALLS if warmup is None else warmup):
@@ -112,7 +115,7 @@ def _round_sizes(count: int, callers: int) -> list[int]:
 
 
 @contextmanager
-def round_runner(callers: int) -> Iterator[_RunRound]:
+def round_runner(callers: int) -> Iterator[RunRound]:
     """Gives a function that times so many calls, shared out among `callers` threads."""
     if callers == 1:
         yield _run_alone

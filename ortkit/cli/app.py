@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 import ortkit
-from ortkit.cli import bench, doctor, inspect, profile, providers, tune
+from ortkit.cli import bench, compare, doctor, inspect, profile, providers, tune
 from ortkit.cli.console import prepare_streams, print_json, print_problem
 from ortkit.cli.failures import describe, exit_status
 from ortkit.cli.supervisor import leave_if_work_is_stuck
@@ -21,6 +21,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command()(bench.bench)
+app.command()(compare.compare)
 app.command()(tune.tune)
 app.command()(profile.profile)
 app.command()(inspect.inspect)

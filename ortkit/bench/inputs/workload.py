@@ -14,6 +14,7 @@ from ortkit._text import printable
 from ortkit.bench.inputs.dims import EXTENTS, Kind
 from ortkit.bench.inputs.explain import describe_sizes
 from ortkit.bench.inputs.files import write_inputs
+from ortkit.bench.inputs.padding import Padding, find_padding
 from ortkit.bench.inputs.plan import Plan
 from ortkit.bench.inputs.roles import PAYLOADS, Role
 from ortkit.bench.inputs.signature import Input
@@ -106,6 +107,10 @@ class Workload:
             yield self.shorten(feeds)[0]
         with suppress(NotApplicable, InputError):
             yield self.feeds(self.items + 2)
+
+    def padding(self) -> list[Padding]:
+        """What the masks and lengths in `feeds()` mark as padded."""
+        return list(find_padding(self._plan))
 
     def save(self, path: Path) -> None:
         """Write `feeds()` as an .npz. Sequences and maps are left for the seed to make again."""

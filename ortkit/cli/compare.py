@@ -1,0 +1,219 @@
+"""`ortkit compare`."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from ortkit.cli import compare_view, failures, flags, models
+from ortkit.cli.compare_sides import Choice, live_sides, saved_reports
+from ortkit.cli.console import Progress, print_problem
+from ortkit.cli.delivery import Delivery
+from ortkit.cli.flags import option
+from ortkit.cli.supervisor import supervise
+from ortkit.errors import InputError, OptionsError
+
+if TYPE_CHECKING:
+    from ortkit.bench.comparison.limits import Limits
+    from ortkit.bench.comparison.live import LiveComparison
+    from ortkit.bench.comparison.report import Comparison
+    from ortkit.bench.report import Report
+    from ortkit.options import Options
+
+_VIEWS = {"text": compare_view.print_comparison, "markdown": compare_view.print_markdown}
+_FOR_SAVED_REPORTS = {"sides", "fail_above", "view", "as_json", "output", "html"}
+
+Sides = Annotated[
+    list[str] | None,
+    typer.Argument(
+        metavar="A B",
+        help="Two models, two saved bench reports, or a model and one or two Options files.",
+        show_default=False,
+    ),
+]
+OneModel = Annotated[
+    str | None,
+    typer.Option("--model", "--model-dir", metavar="MODEL", help="The model of both sides."),
+]
+ProviderA = Annotated[str | None, option("--provider-a", "NAME", "--provider for A alone.")]
+ProviderB = Annotated[str | None, option("--provider-b", "NAME", "--provider for B alone.")]
+OptionsA = Annotated[Path | None, option("--options-a", "FILE.toml", "--options for A alone.")]
+OptionsB = Annotated[Path | None, option("--options-b", "FILE.toml", "--options for B alone.")]
+FailAbove = Annotated[
+    str | None, option("--fail-above", "PERCENT", "Exit 1 if B is surely slower by more: 10%.")
+]
+Tolerance = Annotated[
+    float | None, option("--tolerance", "ERROR", "Exit 1 if a value of B's is further from A's.")
+]
+MinCosine = Annotated[
+    float | None, option("--min-cosine", "COSINE", "Exit 1 if an output's cosine is lower.")
+]
+CheckOutputs = Annotated[
+    bool, option("--check-outputs/--no-check-outputs", None, "Compare the outputs. Default: on.")
+]
+Callers = Annotated[
+    int | None, option("--callers", "N", "Threads that call at once. Default: to fill either pool.")
+]
+View = Annotated[str, option("--format", "text|markdown", "What to print. Default: text.")]
+
+
+def compare(
+    context: typer.Context,
+    sides: Sides = None,
+    model: OneModel = None,
+    demo: models.Demo = False,
+    provider_a: ProviderA = None,
+    provider_b: ProviderB = None,
+    options_a: OptionsA = None,
+    options_b: OptionsB = None,
+    fail_above: FailAbove = None,
+    tolerance: Tolerance = None,
+    min_cosine: MinCosine = None,
+    check_outputs: CheckOutputs = True,
+    iterations: flags.Iterations = None,
+    warmup: flags.Warmup = None,
+    timeout: flags.Timeout = None,
+    callers: Callers = None,
+    provider: flags.Provider = None,
+    pool_size: flags.PoolSize = None,
+    intra_threads: flags.IntraThreads = None,
+    inter_threads: flags.InterThreads = None,
+    mem_arena: flags.MemArena = None,
+    pinned: flags.Pinned = None,
+    options_file: flags.OptionsFile = None,
+    dims: flags.Dims = None,
+    shapes: flags.Shapes = None,
+    values: flags.Values = None,
+    inputs: flags.Inputs = None,
+    save_inputs: flags.SaveInputs = None,
+    seed: flags.Seed = 0,
+    view: View = "text",
+    as_json: flags.Json = False,
+    output: flags.Output = None,
+    html: flags.Html = None,
+) -> int:
+    """Say whether B is faster or slower than A, and whether their outputs agree."""
+    from ortkit.bench.comparison.limits import Limits
+    from ortkit.bench.comparison.live import LiveComparison
+    from ortkit.bench.inputs import InputFlags
+    from ortkit.bench.settings import LARGEST_SEED, Settings, check_count
+
+    show = _choose_view(view, as_json)
+    limits = Limits(None if fail_above is None else _percent(fail_above), tolerance, min_cosine)
+    delivery = Delivery(context.obj, as_json, output, html)
+    if paths := saved_reports(sides or ()):
+        _refuse_live_flags(context)
+        delivery.check_spares(map(Path, paths))
+        return _conclude(_compare_saved(paths, limits), delivery, show)
+
+    if limits.on_outputs and not check_outputs:
+        raise OptionsError("--no-check-outputs leaves no outputs to hold to a limit. Drop one.")
+    check_count("--seed", seed, 0, LARGEST_SEED)
+    flags.check_timeout(timeout)
+    flags.check_writable("--save-inputs", save_inputs)
+    named: list[str | None] = [None] * demo + ([] if model is None else [model])
+    a, b = live_sides(sides or (), named, (provider_a, provider_b), (options_a, options_b))
+    shared: dict[str, Any] = {
+        "pool_size": pool_size,
+        "intra_threads": intra_threads,
+        "inter_threads": inter_threads,
+        "mem_arena": mem_arena,
+        "pinned": pinned,
+    }
+    options = [_options(side, options_file, provider, shared) for side in (a, b)]
+    progress = Progress()
+    live = LiveComparison(
+        InputFlags(dims or (), shapes or (), values or (), inputs, seed),
+        Settings(iterations=iterations, warmup=warmup, callers=callers),
+        limits,
+        check_outputs=check_outputs,
+        save_inputs=save_inputs,
+        progress=progress,
+    )
+
+    def work() -> Comparison:
+        from ortkit.bench.comparison.contender import Contender
+
+        sources = [models.find(side.model, progress) for side in (a, b)]
+        read = [*(each.path for each in sources), options_file, a.options_file, b.options_file]
+        delivery.check_spares([*read, inputs, save_inputs])
+        flags.check_distinct("--save-inputs", save_inputs, read)
+        return live.run(*map(Contender, "AB", (a.label(b), b.label(a)), sources, options))
+
+    try:
+        comparison = supervise(work, progress, timeout)
+    except Exception as error:
+        return _keep_what_finished(live, error, delivery, show)
+    return _conclude(comparison, delivery, show)
+
+
+def _choose_view(name: str, as_json: bool) -> Callable[[Comparison], None]:
+    if name.lower() not in _VIEWS:
+        raise OptionsError(f"--format is text or markdown, not {name!r}. For JSON, give --json.")
+    if as_json and name.lower() != "text":
+        raise OptionsError("--json and --format both say what to print. Use --output for the JSON.")
+    return _VIEWS[name.lower()]
+
+
+def _percent(text: str) -> float:
+    """A bare 0.5 could be half or half a percent, so the sign is required."""
+    if not (match := re.fullmatch(r"\+?(\d{1,9}\.?\d*|\.\d+) ?%{1,2}", text.strip())):
+        raise OptionsError(f"--fail-above takes a percentage such as 10%, not {text!r}.")
+    return float(match[1]) / 100
+
+
+def _options(
+    side: Choice, file: Path | None, provider: str | None, shared: dict[str, Any]
+) -> Options:
+    provider = provider if side.provider is None else side.provider
+    return flags.session_options(side.options_file or file, provider=provider, **shared)
+
+
+def _refuse_live_flags(context: typer.Context) -> None:
+    for parameter in context.command.params:
+        source = context.get_parameter_source(parameter.name or "")
+        if source and source.name == "COMMANDLINE" and parameter.name not in _FOR_SAVED_REPORTS:
+            flag = "/".join([*parameter.opts, *parameter.secondary_opts])
+            raise OptionsError(
+                f"{flag} means nothing for saved reports, which hold only finished timings. "
+                "Drop it, or compare the models themselves."
+            )
+
+
+def _compare_saved(paths: tuple[str, str], limits: Limits) -> Comparison:
+    from ortkit.bench.comparison.saved import compare_saved
+
+    return compare_saved(_read_bench(paths[0]), _read_bench(paths[1]), paths, limits)
+
+
+def _read_bench(path: str) -> Report:
+    from ortkit.bench.reading import read_document
+    from ortkit.bench.report import Report
+
+    if not isinstance(document := read_document(path), Report):
+        raise InputError(f"{path} is a report of ortkit {document.kind}. Give two of ortkit bench.")
+    return document
+
+
+def _conclude(
+    comparison: Comparison, delivery: Delivery, show: Callable[[Comparison], None]
+) -> int:
+    for failure in comparison.failures:
+        print_problem(f"A check failed. {failure}")
+    status = failures.CHECK_FAILED if comparison.failed else failures.DONE
+    return delivery.deliver(comparison, show) or status
+
+
+def _keep_what_finished(
+    live: LiveComparison, error: Exception, delivery: Delivery, show: Callable[[Comparison], None]
+) -> int:
+    message = failures.describe(error)
+    if (kept := live.stopped(message)) is None:
+        raise error
+    print_problem(message)
+    delivery.deliver(kept, show)
+    return failures.exit_status(error)

@@ -1,0 +1,65 @@
+"""When a race ends and who wins it, on timings that are written down and not measured."""
+
+import itertools
+import math
+from types import SimpleNamespace
+
+import pytest
+
+from ortkit.bench.timing import Round
+from ortkit.bench.tuning.contender import Track
+from ortkit.bench.tuning.goal import Goal
+from ortkit.bench.tuning.race import Race
+
+
+def side(*round_ms, spike_ms=None, order=None):
+    """Every call of a round takes the same time, but for a few that take `spike_ms`."""
+    times = itertools.cycle(round_ms)
+
+    def run_round(number, count):
+        if order is not None:
+            order.append(round_ms[0])
+        samples = (next(times),) * 95 + (spike_ms,) * 5 if spike_ms else (next(times),) * 100
+        return Round(samples, sum(samples))
+
+    return SimpleNamespace(run_round=run_round, seconds_per_request=0.01, callers=1)
+
+
+def race(holder, challenger, **goal):
+    return Race(Track(Goal(**goal), SimpleNamespace(period=1), None, math.inf), holder, challenger)
+
+
+@pytest.mark.parametrize(
+    ("challenger_ms", "wins", "rounds"),
+    [(20, False, 1), (12, False, 2), (10, False, 3), (9.9, False, 3), (8, True, 3)],
+)
+def test_a_clear_race_ends_early(challenger_ms, wins, rounds):
+    run = race(side(10), side(challenger_ms))
+    assert (run.screen(math.inf), run.rounds) == (wins, rounds)
+
+
+def test_noise_is_no_win_and_a_race_out_of_time_stops():
+    run = race(side(10), side(6, 14, 9))
+    assert (run.screen(until=0), run.rounds) == (False, 3)
+    assert not race(side(10), side(7, 14)).confirm(math.inf)
+    assert race(side(10), side(8, 9)).confirm(math.inf)
+
+
+def test_the_sides_take_turns_to_go_first():
+    order = []
+    race(side(10, order=order), side(8, order=order)).screen(math.inf)
+    assert order == [10, 8, 8, 10, 10, 8]
+
+
+def test_the_limit_on_p99_comes_before_speed():
+    spiky, steady = side(5, spike_ms=50), side(10)
+    assert race(steady, spiky).screen(math.inf)
+    assert not race(steady, spiky, max_p99_ms=20).screen(math.inf)
+    assert race(spiky, steady, max_p99_ms=20).confirm(math.inf)
+    assert race(steady, spiky, max_p99_ms=1).screen(math.inf)  # neither meets it
+
+
+def test_throughput_counts_the_slow_calls_that_a_median_hides():
+    spiky, steady = side(5, spike_ms=500), side(10)
+    assert race(steady, spiky, objective="latency").screen(math.inf)
+    assert not race(steady, spiky, objective="throughput").screen(math.inf)

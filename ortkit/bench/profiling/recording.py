@@ -47,7 +47,7 @@ class Recording:
         tracks += map(Track, self._kernel_events)
         runtime_name = self.session.device._provider.info.runtime_name
         return whole_runs(
-            spans, tracks, {runtime_name: self.session.provider, CPU_RUNTIME_NAME: CPU}
+            spans, tracks, {CPU_RUNTIME_NAME: CPU, runtime_name: self.session.provider}
         )
 
 

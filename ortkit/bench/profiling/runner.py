@@ -126,7 +126,8 @@ class Profiler:
         """What `session.run` calls, with a way to end it from outside, as a Pool's workers have."""
         control = session._model.native.new_control()
         self._controls.append(control)
-        control.terminate = self._stopping.is_set()
+        if self._stopping.is_set():
+            control.terminate = True
         return partial(session._runner.run, feeds, None, control)
 
     def _sum_up(self, recording: Recording, turns: Turns, session: Session) -> None:

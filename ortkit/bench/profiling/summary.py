@@ -78,8 +78,8 @@ def _doubts(profile: Profile, timed: int) -> Iterator[str]:
         yield f"{_EVENT_LIMIT}, so only the first {profile.runs:,} of {timed:,} runs count."
     if not profile.nodes:
         yield "No node ran: the outputs are inputs or constants, or the device replayed a graph."
-    elif profile.slowdown and (profile.slowdown.low or 0) > _MISLEADING_SLOWDOWN:
-        yield "The profiler adds much the same time to each call, so small nodes look too slow."
+    elif (ratio := profile.slowdown) and (ratio.low or ratio.value) > _MISLEADING_SLOWDOWN:
+        yield "The profiler adds time to every call, so small nodes and loops look too slow."
 
 
 def _mean_ms(spans: Sequence[Span]) -> float:

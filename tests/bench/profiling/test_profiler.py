@@ -6,6 +6,7 @@ import onnxruntime
 import pytest
 from onnx import helper
 
+import encoders
 import graphs
 import ortkit
 import profiles
@@ -72,6 +73,13 @@ def test_the_graph_is_the_optimised_one(profile):
     model = chain(("Identity", "idle"), ("Abs", "busy"))
     assert calls_of(profile(model)) == {("busy",): 1}
     assert calls_of(profile(model, optimization="none")) == {("idle",): 1, ("busy",): 1}
+
+
+@pytest.mark.slow
+def test_a_fused_graph_is_profiled_as_fused(profile):
+    report = profile(encoders.encoder(), fuse=True)
+    calls = {operator.op_type: operator.calls for operator in report.operators}
+    assert (calls["Attention"], calls.get("Softmax")) == (2, None)
 
 
 def test_nested_loops_count_each_call_once(profile):
@@ -160,7 +168,7 @@ def test_later_sessions_are_not_profiled(profile, engine):
 
 
 @pytest.fixture
-def keep_only(monkeypatch):
+def tamper(monkeypatch):
     """Changes the profile's lines before they are read."""
 
     def patch(change):
@@ -180,25 +188,25 @@ def keep_only(monkeypatch):
     return patch
 
 
-def test_a_profile_cut_short_by_a_full_disk_is_an_error(profile, keep_only):
-    keep_only(lambda lines: lines[:-2])
+def test_a_profile_cut_short_by_a_full_disk_is_an_error(profile, tamper):
+    tamper(lambda lines: lines[:-2])
     with pytest.raises(ortkit.RunError, match=r"cut short.*has room"):
         profile(graphs.double())
 
 
-def test_a_run_whose_end_was_not_recorded_is_left_out(profile, keep_only):
+def test_a_run_whose_end_was_not_recorded_is_left_out(profile, tamper):
     def without_the_last_end(lines):
         last = max(index for index, line in enumerate(lines) if b'"model_run"' in line)
         return lines[:last] + lines[last + 1 :]
 
-    keep_only(without_the_last_end)
+    tamper(without_the_last_end)
     report = profile(graphs.double(), iterations=3)
     assert (report.runs, report.nodes[0].calls) == (2, 1)
     assert "only the first 2 of 3 runs count" in " ".join(report.warnings)
 
 
-def test_no_whole_run_is_an_error(profile, keep_only):
-    keep_only(lambda lines: [line for line in lines if b'"model_run"' not in line])
+def test_no_whole_run_is_an_error(profile, tamper):
+    tamper(lambda lines: [line for line in lines if b'"model_run"' not in line])
     with pytest.raises(ortkit.RunError, match="Lower --warmup"):
         profile(graphs.double())
 

@@ -77,7 +77,7 @@ def run_sample(sample, variables):
 
 
 def run_python(sample, variables):
-    """Runs a block. The comment on a line that calls `print` is what it must print."""
+    """Runs a block. A comment after `print(...)` is what it must print, with ... for any text."""
     code = "\n" * (sample.line - 1) + sample.text  # so that a traceback points into the page
     printed = {}
 
@@ -90,7 +90,9 @@ def run_python(sample, variables):
     exec(compile(code, manual.ROOT / sample.page, "exec"), variables)
     for number, line in enumerate(code.split("\n"), start=1):
         if shown := re.fullmatch(r"\s*print\(.*\)  # (.*)", line):
-            assert printed.get(number) == shown[1], f"{line.strip()} printed {printed.get(number)}"
+            pattern = re.escape(shown[1]).replace(re.escape("..."), ".*")
+            got = printed.get(number, "nothing")
+            assert re.fullmatch(pattern, got, re.DOTALL), f"{line.strip()} printed {got}"
 
 
 def add_to_file(sample):

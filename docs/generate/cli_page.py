@@ -22,6 +22,7 @@ TOPICS = {
 VARIABLES = {
     "CUDA_VISIBLE_DEVICES": "The GPUs that the CUDA driver shows. If it hides all, ortkit says so.",
     "NO_COLOR": "Turns colour off.",
+    "ORTKIT_CACHE_DIR": "Where fused models are kept, instead of the user's cache folder.",
     "ORTKIT_OPTIONS": "The Options file that `ortkit.compat.InferenceSession` applies by default.",
     "ORTKIT_TRACEBACK": "With `1`, a failure's message includes its traceback.",
     "ORT_DISABLE_TELEMETRY": "With `1`, the runtime sends no telemetry. The command sets that "
@@ -61,7 +62,7 @@ def _command(name: str, command: Any) -> Iterator[str]:
 
 
 def _argument(parameter: Any) -> str:
-    text = _placeholder(parameter) + ("..." if parameter.nargs == -1 else "")
+    text = _placeholder(parameter)
     return text if parameter.required else f"[{text}]"
 
 

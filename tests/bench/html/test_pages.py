@@ -12,6 +12,7 @@ import pytest
 
 import sample_reports as reports
 from ortkit.bench.html import render
+from ortkit.bench.ratio import Ratio
 
 matplotlib = pytest.importorskip("matplotlib")
 pytest.importorskip("jinja2")
@@ -100,6 +101,13 @@ def test_a_comparison_shows_speed_and_accuracy():
     assert "model is too slow." in page.within("header")
     assert {"slower: 1.20 to 1.30", "A", "B"} <= set(page.within("svg"))
     assert {"differs", "0.25", "0.980000"} <= set(page.within("td"))
+
+
+def test_a_comparison_of_several_cases_leads_with_the_best_and_the_worst():
+    ratios = {"middle": 1, "worst": 2, "best": 0.5}
+    rows = tuple(reports.row(name, Ratio(value, None, None)) for name, value in ratios.items())
+    figures = Page(reports.compare(rows=rows)).within("dd")
+    assert figures[:6] == ["50.0%", "of A's time", "best", "200%", "of A's time", "worst"]
 
 
 def test_tuning_marks_the_default_the_winner_and_the_limit():

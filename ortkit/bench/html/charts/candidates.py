@@ -62,17 +62,17 @@ def draw_candidates(points: Sequence[Point], percentile: str, limit_ms: float | 
 
 def _number(axes: Axes, points: Sequence[Point], across: Scale, up: Scale) -> None:
     """Puts each point's number beside it, where that is clear of other points and numbers."""
-    places = [
-        (_PLOT_WIDTH * across.share(point.latency_ms), _HEIGHT * up.share(point.per_second))
-        for point in points
-    ]
-    taken = list(places)
-    for point, (x, y) in zip(points, places, strict=True):
+    places = {  # the default may also be the winner
+        number: (_PLOT_WIDTH * across.share(latency_ms), _HEIGHT * up.share(per_second))
+        for number, latency_ms, per_second, _ in points
+    }
+    taken = list(places.values())
+    for number, (x, y) in places.items():
         free = ((x + dx, y + dy) for dx, dy in _LABEL_OFFSETS if _is_clear(x + dx, y + dy, taken))
         if spot := next(free, None):
             taken.append(spot)
             axes.annotate(
-                str(point.number),
+                str(number),
                 spot,
                 xycoords="axes points",
                 ha="center",

@@ -5,12 +5,13 @@ from collections.abc import Iterator, Sequence
 from ortkit._text import format_number
 from ortkit.bench import wording as common
 from ortkit.bench.comparison import wording
-from ortkit.bench.comparison.report import Comparison, Side
+from ortkit.bench.comparison.report import Comparison, Measure, Side
 from ortkit.bench.html.blocks import Chart, Note, Page, Section, Stat, Table, Tone
 from ortkit.bench.html.charts.canvas import BLUE, ORANGE
 from ortkit.bench.html.charts.distributions import HOW_TO_READ, Samples, draw_distributions
 from ortkit.bench.html.charts.ratios import Interval, draw_ratios, how_to_read
 from ortkit.bench.html.charts.rows import in_charts
+from ortkit.bench.report import Result
 
 
 def compose(report: Comparison) -> Page:
@@ -44,17 +45,24 @@ def _tone(report: Comparison) -> Tone:
     return "good" if verdicts == {"faster"} else "plain"
 
 
-def _speed_stats(report: Comparison) -> Iterator[Stat]:
-    """Of several cases, none speaks for the rest."""
-    if len(report.rows) != 1:
-        return
-    (row,) = report.rows
-    for name, result in (("A", row.a), ("B", row.b)):
-        tail = f"p99 {format_number(result.p99_ms)} ms"
-        if report.measure == "latency":
-            yield Stat(f"{name}, median latency", format_number(result.p50_ms), "ms", tail)
-        else:
-            yield Stat(f"{name}, throughput", format_number(result.items_per_s), "items/s", tail)
+def _speed_stats(report: Comparison) -> list[Stat]:
+    """Both sides of a lone case. Of several, B's best and worst."""
+    rows = sorted(report.rows, key=lambda row: row.ratio.value)
+    if len(rows) > 1:
+        ends = {"B's best case": rows[0], "B's worst case": rows[-1]}
+        return [
+            Stat(label, format_number(100 * row.ratio.value) + "%", "of A's time", row.name)
+            for label, row in ends.items()
+        ]
+    sides = {"A": rows[0].a, "B": rows[0].b} if rows else {}
+    return [_figure(letter, result, report.measure) for letter, result in sides.items()]
+
+
+def _figure(letter: str, result: Result, measure: Measure) -> Stat:
+    tail = f"p99 {format_number(result.p99_ms)} ms"
+    if measure == "latency":
+        return Stat(f"{letter}, median latency", format_number(result.p50_ms), "ms", tail)
+    return Stat(f"{letter}, throughput", format_number(result.items_per_s), "items/s", tail)
 
 
 def _accuracy_stats(report: Comparison) -> Iterator[Stat]:

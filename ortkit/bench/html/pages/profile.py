@@ -43,7 +43,7 @@ def _conclusion(profile: Profile) -> str:
         return "No node was timed"
     top = profile.operators[0]
     whose = "the host's" if profile.dispatch_only else "the nodes'"
-    return f"{_operator_name(top, profile)} takes {top.share:.0%} of {whose} time"
+    return f"{_name(top, profile)} takes {top.share:.0%} of {whose} time"
 
 
 def _stats(profile: Profile) -> Iterator[Stat]:
@@ -60,27 +60,23 @@ def _stats(profile: Profile) -> Iterator[Stat]:
 
 
 def _charts(profile: Profile) -> Iterator[Chart]:
-    named: dict[str, list[tuple[str, OperatorTime | NodeTime]]] = {
-        "Top operators": [(_operator_name(each, profile), each) for each in profile.operators],
-        "Top nodes": [(wording.node_label(each), each) for each in profile.nodes],
+    tops: dict[str, Sequence[OperatorTime | NodeTime]] = {
+        "Top operators": profile.operators,
+        "Top nodes": profile.nodes,
     }
-    for title, parts in named.items():
-        bars = [
-            Bar(name, part.ms, f"{part.share:.1%}", ORANGE if _elsewhere(part, profile) else BLUE)
-            for name, part in parts[:_MOST_BARS]
-        ]
-        if bars:
-            mixed = any(bar.colour == ORANGE for bar in bars)
-            caption = f"Orange did not run on {profile.provider}." if mixed else ""
-            yield Chart(title, draw_bars(bars, "time in a run (ms)"), caption)
+    for title, parts in tops.items():
+        if bars := [_bar(part, profile) for part in parts[:_MOST_BARS]]:
+            yield Chart(title, draw_bars(bars, "time in a run (ms)"))
 
 
-def _elsewhere(part: OperatorTime | NodeTime, profile: Profile) -> bool:
-    return part.provider != profile.provider
+def _bar(part: OperatorTime | NodeTime, profile: Profile) -> Bar:
+    colour = BLUE if part.provider == profile.provider else ORANGE
+    return Bar(_name(part, profile), part.ms, f"{part.share:.1%}", colour)
 
 
-def _operator_name(operator: OperatorTime, profile: Profile) -> str:
-    return operator.op_type + (f" on {operator.provider}" if _elsewhere(operator, profile) else "")
+def _name(part: OperatorTime | NodeTime, profile: Profile) -> str:
+    name = wording.node_label(part) if isinstance(part, NodeTime) else part.op_type
+    return name if part.provider == profile.provider else f"{name} on {part.provider}"
 
 
 def _operators(operators: Sequence[OperatorTime]) -> Section:

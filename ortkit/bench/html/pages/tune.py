@@ -6,13 +6,16 @@ from dataclasses import replace
 from ortkit._text import format_number
 from ortkit.bench import wording as common
 from ortkit.bench.html.blocks import Chart, Note, Page, Section, Stat, Table, Tone
+from ortkit.bench.html.charts.bars import Bar, draw_bars
 from ortkit.bench.html.charts.candidates import Point, Role, draw_candidates
+from ortkit.bench.html.charts.canvas import BLUE, GREEN, INK
 from ortkit.bench.html.charts.ratios import Interval, draw_ratios, how_to_read
 from ortkit.bench.ratio import CONFIDENCE
 from ortkit.bench.tuning import wording
 from ortkit.bench.tuning.report import Candidate, Timings, Tuning
 
 _FAULTS = ("mismatch", "failed", "crashed", "hung")
+_MOST_BARS = 5
 
 
 def compose(report: Tuning) -> Page:
@@ -27,7 +30,9 @@ def compose(report: Tuning) -> Page:
             Note("Options", wording.describe_choice(report)),
         ],
         sections=[
-            Section("Search", charts=[*_candidates_chart(report), *_confirmation_chart(report)]),
+            Section(
+                "Search", charts=[*_scatter(report), *_confirmation(report), *_fastest(report)]
+            ),
             Section("Candidates", "In the order that they were tried.", table=_table(report)),
             Section("Set-up", facts=_set_up(report)),
         ],
@@ -69,7 +74,7 @@ def _figures(timings: Timings) -> list[Stat]:
     ]
 
 
-def _candidates_chart(report: Tuning) -> Iterator[Chart]:
+def _scatter(report: Tuning) -> Iterator[Chart]:
     by_tail = report.max_p99_ms is not None or report.objective == "throughput"
     points = [
         Point(index, timings.p99_ms if by_tail else timings.p50_ms, timings.requests_per_s, role)
@@ -88,13 +93,27 @@ def _roles(index: int, winner: int | None) -> list[Role]:
     return [role for role, holds in held.items() if holds] or ["other"]
 
 
-def _confirmation_chart(report: Tuning) -> Iterator[Chart]:
+def _confirmation(report: Tuning) -> Iterator[Chart]:
     if confirmed := report.confirmation:
         label = report.candidates[confirmed.candidate].label
         interval = Interval(label, confirmed.ratio, confirmed.ratio.verdict)
         svg = draw_ratios([interval], "time for a request, over the default's")
         caption = f"{confirmed.rounds} rounds in new processes. {how_to_read(CONFIDENCE)}"
         yield Chart("The best against the default", svg, caption)
+
+
+def _fastest(report: Tuning) -> Iterator[Chart]:
+    colours = {0: INK, report.winner: GREEN}
+    bars = [
+        Bar(
+            f"{index}. {each.label}", each.speedup, f"{each.speedup:.2f}x", colours.get(index, BLUE)
+        )
+        for index, each in enumerate(report.candidates)
+        if each.speedup
+    ]
+    if len(bars) > 1:
+        fastest = sorted(bars, key=lambda bar: -bar.value)[:_MOST_BARS]
+        yield Chart("The fastest in the search", draw_bars(fastest, "speed, over the default's"))
 
 
 def _table(report: Tuning) -> Table:

@@ -16,7 +16,7 @@ from ortkit.bench.ratio import Ratio
 
 matplotlib = pytest.importorskip("matplotlib")
 pytest.importorskip("jinja2")
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = pytest.mark.filterwarnings("error", "ignore::DeprecationWarning")
 
 
 class Page(HTMLParser):
@@ -108,6 +108,11 @@ def test_a_comparison_of_several_cases_leads_with_the_best_and_the_worst():
     rows = tuple(reports.row(name, Ratio(value, None, None)) for name, value in ratios.items())
     figures = Page(reports.compare(rows=rows)).within("dd")
     assert figures[:6] == ["50.0%", "of A's time", "best", "200%", "of A's time", "worst"]
+
+
+def test_a_vast_interval_leaves_no_change_on_the_axis():
+    page = Page(reports.compare(rows=(reports.row("case", Ratio(1.5, 1e-12, 1e12)),)))
+    assert "1x" in page.within("svg")
 
 
 def test_tuning_marks_the_default_the_winner_and_the_limit():

@@ -12,6 +12,7 @@ from ortkit.bench.ratio import SAME_WITHIN, Ratio, Verdict
 _HEIGHT = 20
 _SAME = (1 / (1 + SAME_WITHIN), 1 + SAME_WITHIN)
 _LEAST_SHOWN = (0.9, 1.1)
+_FURTHEST_END = 5
 _COLOURS: dict[Verdict, str] = {"faster": GREEN, "slower": RED, "same": INK, "inconclusive": MUTED}
 
 
@@ -29,8 +30,7 @@ def how_to_read(confidence: float) -> str:
 
 
 def draw_ratios(rows: Sequence[Interval], title: str) -> str:
-    ends = [end for row in rows for end in _ends(row.ratio)]
-    scale = Scale.around([*ends, *_LEAST_SHOWN])
+    scale = _scale([row.ratio for row in rows])
     lines = [(row.name, f"{row.verdict}: {format_interval(row.ratio)}") for row in rows]
     with row_canvas(lines, _HEIGHT, scale, title, unit="x") as axes:
         for index, (_, ratio, verdict) in enumerate(rows):
@@ -39,9 +39,16 @@ def draw_ratios(rows: Sequence[Interval], title: str) -> str:
             colour = _COLOURS[verdict]
             axes.fill_between(_SAME, bottom, top, color=RULE, linewidth=0)
             axes.vlines(1, bottom, top, colors=INK, linewidth=1)
-            axes.hlines(middle, *_ends(ratio), colors=colour, linewidth=2.5)
+            axes.hlines(middle, *map(scale.clip, _ends(ratio)), colors=colour, linewidth=2.5)
             axes.plot(ratio.value, middle, "o", color=colour, markersize=9, mec="white")
         return to_svg(axes)
+
+
+def _scale(ratios: Sequence[Ratio]) -> Scale:
+    """A few rounds can give a vast interval, which is left to run off the axis."""
+    shown = [*(ratio.value for ratio in ratios), *_LEAST_SHOWN]
+    reach = Scale(min(shown) / _FURTHEST_END, max(shown) * _FURTHEST_END)
+    return Scale.around([*shown, *(reach.clip(end) for each in ratios for end in _ends(each))])
 
 
 def _ends(ratio: Ratio) -> tuple[float, float]:

@@ -34,9 +34,6 @@ class ProfiledSession(NativeSession):
         self._origin_ns: int = session.get_profiling_start_time_ns()
         self.clock = _clock_near(self._origin_ns)
         """The one that events are timed by."""
-        groups = session.get_provider_graph_assignment_info()
-        self.merged = [size for group in groups if (size := len(group.get_nodes())) > 1]
-        """How many nodes went into each one that a provider compiled."""
 
     def end_profiling(self) -> Iterator[Event]:
         """What was recorded. The runtime may abort if a run is under way."""

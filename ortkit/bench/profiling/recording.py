@@ -31,8 +31,6 @@ class Recording:
         self.session = open_with(partial(ProfiledSession, folder), engine, model, options)
         self._pieces = pieces_of(self.session, ProfiledSession)
         self.clock: Clock = self._pieces[0].clock if self._pieces else perf_counter_ns
-        self.merged = [size for piece in self._pieces for size in piece.merged]
-        """How many nodes went into each one that the provider compiled."""
         kernels = _kernels_of(self.session)
         graph = read_graph(model) if kernels else None
         self._kernel_events = [_time_kernel(kernel, graph, self.clock) for kernel in kernels]

@@ -115,7 +115,7 @@ class Profiler:
         finally:
             self._runs_ended.set()
             try:
-                self._sum_up(recording, turns, session)
+                self._sum_up(recording, turns)
             finally:
                 self._summed_up.set()
         recording.session.close()
@@ -130,13 +130,12 @@ class Profiler:
             control.terminate = True
         return partial(session._runner.run, feeds, None, control)
 
-    def _sum_up(self, recording: Recording, turns: Turns, session: Session) -> None:
+    def _sum_up(self, recording: Recording, turns: Turns) -> None:
         self._progress("reading the profile", 0)
         runs = recording.end([span for each in turns.rounds for span in each.profiled])
         assert self._so_far is not None
         if turns.rounds:
-            begun = replace(self._so_far, warnings=(*summary.caveats(session, recording.merged),))
-            self._so_far, self.runs = summary.summed_up(begun, turns.rounds, runs), runs
+            self._so_far, self.runs = summary.summed_up(self._so_far, turns.rounds, runs), runs
 
     def _name_copies(
         self, profile: Profile, engine: Engine, model: ModelSource, options: Options, folder: Path
@@ -170,4 +169,5 @@ class Profiler:
             inputs=workload.notes,
             guesses=workload.guesses,
             dispatch_only=summary.is_dispatch_only(session),
+            warnings=tuple(summary.caveats(session)),
         )

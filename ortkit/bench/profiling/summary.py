@@ -1,5 +1,6 @@
 """The report's figures, and what a reader must know in order not to be misled by them."""
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from statistics import fmean
@@ -16,6 +17,8 @@ from ortkit.runtime.profiler import MOST_EVENTS
 from ortkit.session import Session
 
 _MISLEADING_SLOWDOWN = 1.25
+# Nothing marks a compiled subgraph, but providers number the operator types that they make up.
+_COMPILED_TYPE = re.compile(r"_\d+$")
 _EVENT_LIMIT = f"The runtime's profiler stops after {MOST_EVENTS:,} events, about one a node call"
 
 
@@ -48,8 +51,8 @@ def summed_up(profile: Profile, rounds: Sequence[Round], runs: Sequence[Run]) ->
     return replace(profile, warnings=(*profile.warnings, *_doubts(profile, timed)))
 
 
-def caveats(session: Session, merged: Sequence[int]) -> Iterator[str]:
-    """What is known from the load. `merged` has the size of each subgraph that was compiled."""
+def caveats(session: Session) -> Iterator[str]:
+    """Those that are known before any run."""
     name = session.provider
     if session.device.info.software:
         yield "The device is a software adapter: these timings say nothing about a GPU."
@@ -60,11 +63,6 @@ def caveats(session: Session, merged: Sequence[int]) -> Iterator[str]:
         )
     elif name != CPU:
         yield f"If {name} queues work on a device, its nodes' times are only the host's part."
-    if merged:
-        yield (
-            f"{name} compiled {sum(merged):,} nodes into {len(merged):,}, which the runtime's "
-            "profiler cannot see into. Use the provider's own tools, or profile on the CPU."
-        )
     if session.options.pool_size > 1 or session.options.batching:
         yield "The options describe a pool. This is one of its workers, alone and with no batching."
 
@@ -76,6 +74,12 @@ def is_dispatch_only(session: Session) -> bool:
 def _doubts(profile: Profile, timed: int) -> Iterator[str]:
     if profile.runs < timed:
         yield f"{_EVENT_LIMIT}, so only the first {profile.runs:,} of {timed:,} runs count."
+    on_provider = (node for node in profile.nodes if node.provider == profile.provider != CPU)
+    if compiled := next((n for n in on_provider if _COMPILED_TYPE.search(n.op_type)), None):
+        yield (
+            f"{profile.provider} compiles subgraphs into nodes such as {compiled.op_type}, which "
+            "the profiler cannot see into. Use the provider's own tools, or profile on the CPU."
+        )
     if not profile.nodes:
         yield "No node ran: the outputs are inputs or constants, or the device replayed a graph."
     elif (ratio := profile.slowdown) and (ratio.low or ratio.value) > _MISLEADING_SLOWDOWN:

@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -13,10 +14,14 @@ import profiles
 from graphs import node, tensor
 from ortkit.bench.inputs import InputFlags
 from ortkit.bench.profiling.runner import Profiler
+from ortkit.bench.profiling.summary import summed_up
+from ortkit.bench.profiling.timeline import Span, Track, whole_runs
 from ortkit.bench.profiling.trace import trace_json
+from ortkit.bench.profiling.turns import Round
 from ortkit.bench.settings import Settings
 from ortkit.model.source import locate
 from ortkit.runtime import NativeSession
+from ortkit.runtime.profile_file import Event, NodeCall
 from plugins import installer
 from profiles import X, Y, chain, loop, looping
 
@@ -160,6 +165,20 @@ def test_options_for_a_pool_profile_one_worker_with_its_threads(profile, engine)
     with engine.pool(graphs.double(), provider="cpu", **options) as pool:
         assert report.options["intra_threads"] == pool.options.intra_threads
     assert "one of its workers" in report.warnings[0]
+
+
+@pytest.mark.parametrize(
+    ("op_type", "is_compiled"),
+    [("DmlFusedNode_0_0", True), ("OpenVINO-EP-subgraph_2", True), ("ReduceL2", False)],
+)
+def test_a_compiled_subgraph_is_pointed_out(profile, op_type, is_compiled):
+    """The types are those that DirectML and OpenVINO really give."""
+    begun = replace(profile(graphs.double()), provider="device", warnings=())
+    run, call = Span(0, 100), NodeCall("node", 0, op_type, "device", (), 0)
+    runs = whole_runs([run], [Track([Event(10, 90, 1, call), Event(5, 95, 1, None)])], {})
+    report = summed_up(begun, [Round([run], [run])], runs)
+    assert report.accounted == pytest.approx(0.8)
+    assert [op_type in warning for warning in report.warnings] == [True] * is_compiled
 
 
 def test_later_sessions_are_not_profiled(profile, engine):

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import sys
 import types
 import typing
 from collections.abc import Mapping
@@ -126,8 +127,8 @@ def _read(hint: Any, value: Any, where: str) -> Any:
 def _read_scalar(hint: type, value: Any, where: str) -> Any:
     # JSON has one type of number, and tools that rewrite it turn 2.0 into 2 and back.
     if hint in (int, float) and type(value) in (int, float):
-        fits = abs(value) < 2**63 and (hint is float or value == int(value))
-        return hint(_expect(fits or type(value) is hint, _WORDS[hint], value, where))
+        fits = abs(value) <= sys.float_info.max and (hint is float or value == int(value))
+        return hint(_expect(fits, _WORDS[hint], value, where))
     return _expect(type(value) is hint, _WORDS[hint], value, where)
 
 

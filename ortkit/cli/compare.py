@@ -5,12 +5,12 @@ from __future__ import annotations
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from ortkit.cli import compare_view, failures, flags, models
-from ortkit.cli.compare_sides import Choice, live_sides, saved_reports
+from ortkit.cli.compare_sides import live_sides, saved_reports
 from ortkit.cli.console import Progress, print_problem
 from ortkit.cli.delivery import Delivery
 from ortkit.cli.flags import option
@@ -22,7 +22,6 @@ if TYPE_CHECKING:
     from ortkit.bench.comparison.live import LiveComparison
     from ortkit.bench.comparison.report import Comparison
     from ortkit.bench.report import Report
-    from ortkit.options import Options
 
 _VIEWS = {"text": compare_view.print_comparison, "markdown": compare_view.print_markdown}
 _FOR_SAVED_REPORTS = {"sides", "fail_above", "view", "as_json", "output", "html"}
@@ -116,15 +115,20 @@ def compare(
     flags.check_timeout(timeout)
     flags.check_writable("--save-inputs", save_inputs)
     named: list[str | None] = [None] * demo + ([] if model is None else [model])
-    a, b = live_sides(sides or (), named, (provider_a, provider_b), (options_a, options_b))
-    shared: dict[str, Any] = {
-        "pool_size": pool_size,
-        "intra_threads": intra_threads,
-        "inter_threads": inter_threads,
-        "mem_arena": mem_arena,
-        "pinned": pinned,
-    }
-    options = [_options(side, options_file, provider, shared) for side in (a, b)]
+    chosen = live_sides(sides or (), named, (provider_a, provider_b), (options_a, options_b))
+    a, b = (side.or_else(provider, options_file) for side in chosen)
+    options = [
+        flags.session_options(
+            side.options_file,
+            provider=side.provider,
+            pool_size=pool_size,
+            intra_threads=intra_threads,
+            inter_threads=inter_threads,
+            mem_arena=mem_arena,
+            pinned=pinned,
+        )
+        for side in (a, b)
+    ]
     progress = Progress()
     live = LiveComparison(
         InputFlags(dims or (), shapes or (), values or (), inputs, seed),
@@ -164,13 +168,6 @@ def _percent(text: str) -> float:
     if not (match := re.fullmatch(r"\+?(\d{1,9}\.?\d*|\.\d+) ?%{1,2}", text.strip())):
         raise OptionsError(f"--fail-above takes a percentage such as 10%, not {text!r}.")
     return float(match[1]) / 100
-
-
-def _options(
-    side: Choice, file: Path | None, provider: str | None, shared: dict[str, Any]
-) -> Options:
-    provider = provider if side.provider is None else side.provider
-    return flags.session_options(side.options_file or file, provider=provider, **shared)
 
 
 def _refuse_live_flags(context: typer.Context) -> None:

@@ -24,6 +24,11 @@ class Choice:
     provider: str | None
     options_file: Path | None
 
+    def or_else(self, provider: str | None, options_file: Path | None) -> "Choice":
+        """With what was given for both sides, where this side has nothing of its own."""
+        own_provider = provider if self.provider is None else self.provider
+        return Choice(self.model, own_provider, self.options_file or options_file)
+
     def label(self, other: "Choice") -> str:
         model = self.model or "<demo>"
         parts = [model] if self.model != other.model else []

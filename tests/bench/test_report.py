@@ -11,7 +11,7 @@ from ortkit.bench.report import Skip
 from ortkit.bench.runner import Benchmark
 from ortkit.bench.settings import Settings
 
-SAMPLE = Path(__file__).with_name("report_schema_1.json")
+SAMPLE = Path(__file__).parents[1] / "samples" / "bench-v1.json"
 KEYED_BY_PROVIDER = {".placement", ".fallbacks"}
 
 

@@ -94,3 +94,15 @@ def test_a_worker_serves_one_caller_at_a_time():
     call = on_a_free_worker([worker("a"), worker("b")], callers=5)
     time_in_turn([call], iterations=100, warmup=0, callers=5)
     assert served.total() == 100
+
+
+@pytest.mark.parametrize(
+    ("busy_naps", "waited"), [(0, (0, 0.1)), (4, (0.05, 0.2)), (999, (0.5, 0.6))]
+)
+def test_settling_ends_when_the_process_is_idle_or_in_any_case(monkeypatch, busy_naps, waited):
+    naps = []
+    monkeypatch.setattr(timing, "sleep", naps.append)
+    monkeypatch.setattr(timing, "perf_counter", lambda: sum(naps))
+    monkeypatch.setattr(timing, "process_time", lambda: sum(naps[:busy_naps]))
+    timing.settle()
+    assert waited[0] <= sum(naps) < waited[1]

@@ -8,16 +8,14 @@ import operator
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, Literal, NoReturn
 
 import numpy as np
 
-from ortkit._files import write_atomically
+from ortkit._options_file import read_fields, write_fields
 from ortkit._text import printable, suggest
 from ortkit.errors import OptionsError
 
-FORMAT_VERSION = 1
 MOST_THREADS = 512
 MOST_WORKERS = 256
 _LARGEST_INT = 2**63 - 1
@@ -78,35 +76,18 @@ class Options:
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Options:
         """Read a TOML file. Fields that it leaves out keep their defaults."""
-        import tomllib
-
-        label = printable(os.fspath(path))
+        fields = read_fields(path)
         try:
-            table = tomllib.loads(Path(path).read_text(encoding="utf-8-sig"))
-            _check_version(table.pop("version", FORMAT_VERSION))
-            return cls().replace(**table)
-        except OSError as error:
-            raise OptionsError(f"Cannot read {label}: {error.strerror}.") from error
-        except UnicodeDecodeError as error:
-            raise OptionsError(f"{label} is not UTF-8 text. Save it as UTF-8.") from error
-        except tomllib.TOMLDecodeError as error:
-            raise OptionsError(f"{label} is not valid TOML: {error}.") from error
+            return cls().replace(**fields)
         except OptionsError as error:
-            raise OptionsError(f"{label}: {error}") from None
+            raise OptionsError(f"{printable(os.fspath(path))}: {error}") from None
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a TOML file, atomically. TOML has no None, so such fields are left out."""
-        import tomli_w
-
         table = {name: value for name, value in vars(self).items() if value is not None}
         if self.batching:
             table["batching"] = vars(self.batching)
-        try:
-            text = tomli_w.dumps({"version": FORMAT_VERSION, **table})
-            write_atomically(Path(path), text.encode())
-        except OSError as error:
-            label = printable(os.fspath(path))
-            raise OptionsError(f"Cannot write {label}: {error.strerror}.") from error
+        write_fields(path, table)
 
 
 class _Table(dict[str, Any]):
@@ -126,16 +107,6 @@ class _Table(dict[str, Any]):
 
 
 _Check = Callable[[str, Any], Any]
-
-
-def _check_version(version: object) -> None:
-    if type(version) is not int or version < 1:
-        raise OptionsError(f"version must be {FORMAT_VERSION}, not {version!r}.")
-    if version > FORMAT_VERSION:
-        raise OptionsError(
-            f"it is in format version {version}, and this ortkit reads up to {FORMAT_VERSION}. "
-            "Upgrade ortkit."
-        )
 
 
 def _count(most: int) -> _Check:

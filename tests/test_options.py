@@ -4,6 +4,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from ortkit import Batching, Options, OptionsError
 
@@ -35,22 +37,47 @@ SERVING = Options(
         tolerance=0.001,
     ),
 )
+FUSED = Options(provider="cpu", intra_threads=2, spin=True, fuse=True)
 
 
 @pytest.mark.parametrize(
-    ("name", "options"), [("options-v1.toml", EVERYTHING), ("options-v1-serving.toml", SERVING)]
+    ("name", "options"),
+    [
+        ("options-v1.toml", EVERYTHING),
+        ("options-v1-serving.toml", SERVING),
+        ("options-v1-fuse.toml", FUSED),
+    ],
 )
 def test_a_version_1_file_still_opens(name, options):
     assert Options.load(Path(__file__).parent / "samples" / name) == options
 
 
-@pytest.mark.parametrize("options", [Options(), EVERYTHING, SERVING, Options(batching={})])
+@pytest.mark.parametrize("options", [Options(), EVERYTHING, SERVING, FUSED, Options(batching={})])
 def test_files_and_pickles_round_trip(tmp_path, options):
     options.save(tmp_path / "options.toml")
     assert (tmp_path / "options.toml").read_text().startswith("version = 1\n")
     assert Options.load(tmp_path / "options.toml") == options
     assert {pickle.loads(pickle.dumps(options))} == {options}
     assert [path.name for path in tmp_path.iterdir()] == ["options.toml"]
+
+
+@given(
+    name=st.text(),
+    value=st.text() | st.booleans() | st.integers() | st.floats(allow_nan=False),
+    delay=st.floats(0, 1e18),
+)
+@settings(max_examples=50, deadline=None)
+def test_whatever_is_saved_loads_equal(tmp_path_factory, name, value, delay):
+    path = tmp_path_factory.getbasetemp() / "any-options.toml"
+    batching = Batching(max_delay_ms=delay, pad={name: value})
+    options = Options(dims={name: 1}, provider_options={name: value}, batching=batching)
+    options.save(path)
+    assert Options.load(path) == options
+
+
+def test_a_path_that_is_not_unicode_cannot_be_saved(tmp_path):
+    with pytest.raises(OptionsError, match=r"Cannot write.*not Unicode"):
+        Options(op_libraries=["caf\udce9.so"]).save(tmp_path / "options.toml")
 
 
 def test_a_file_saved_on_windows_loads(tmp_path):
@@ -69,6 +96,14 @@ def test_a_file_saved_on_windows_loads(tmp_path):
         (b"mem_arena = 'no'", "must be true or false"),
         (b"[batching]\nmax_bach = 2", r"no field 'max_bach'\. Did you mean 'max_batch'"),
         ("spin = true".encode("utf-16"), "not UTF-8"),
+        (b"\x08\x08\x12\x07pytorch\xa0\xff", "not UTF-8 text"),
+        (bytes(64), "damaged, or binary"),
+        (b"", "is empty"),
+        (b"\xef\xbb\xbf \r\n", "is empty"),
+        (b'version = 1\nprovider = [\n    "cu', "is damaged"),
+        (b"dims = " + b"[" * 5000, "is damaged"),
+        (b' {"schema": 1, "kind": "tune"}', "is JSON, as a report is"),
+        (b"<!DOCTYPE html>", "is HTML"),
     ],
 )
 def test_a_bad_file_is_named_with_its_fault(tmp_path, content, message):

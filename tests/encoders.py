@@ -89,9 +89,10 @@ class Encoder:
     def attend(self, hidden, mask, *, heads=HEADS, masking="add", temperature=1, axis=-1, **odd):
         """`odd` may give `memory`, to attend to other values, and `shown`, to output the shares."""
         size = self.width // heads
+        stated = heads if heads == HEADS else -1  # exporters write either
 
         def split(value, order):
-            by_head = self.add("Reshape", self.dense(value), self.ints([0, 0, -1, size]))
+            by_head = self.add("Reshape", self.dense(value), self.ints([0, 0, stated, size]))
             return self.add("Transpose", by_head, perm=order)
 
         memory = self.add("Neg", hidden) if odd.get("memory") else hidden

@@ -32,8 +32,9 @@ _Floats: TypeAlias = NDArray[np.float32]
 _Values: TypeAlias = Mapping[str, _Floats]
 
 # Errors are shares of an output's largest value. A GPU may multiply in TF32, fused or not.
-_TOLERANCE, _DEVICE_TOLERANCE = 2e-5, 1e-2
-_FREE_SIZES = ((3, 7), (2, 5))  # of batch and tokens, in the two trials
+_TOLERANCE, _DEVICE_TOLERANCE = 2e-5, 3e-3
+# Batch and tokens in each trial. Providers choose among their kernels by length.
+_FREE_SIZES = ((3, 7), (2, 40), (2, 130))
 _LOWEST = np.finfo(np.float32).min
 
 
@@ -44,12 +45,7 @@ def is_faithful(original: Original, candidate: Candidate) -> bool:
     weights = [original.weights[name] for name in read & original.weights.keys()]
     before = _model(original, candidate.replaced, trials[0], candidate.output, weights)
     after = _model(original, candidate.nodes, trials[0], candidate.output, candidate.weights)
-    try:
-        expected, found = (_run_on_cpu(original, model, trials) for model in (before, after))
-    except MemoryError:
-        raise
-    except Exception:  # the runtime's have no common base; what it cannot run is not proved
-        return False
+    expected, found = (_run_on_cpu(original, model, trials) for model in (before, after))
     return _agree(found, expected, _TOLERANCE)
 
 
@@ -133,7 +129,7 @@ def _model(
 def _run_on_cpu(original: Original, model: bytes, trials: Iterable[_Values]) -> list[_Floats]:
     """The output of each trial, with none of the runtime's own rewriting."""
     settings = runtime.load().SessionOptions()
-    entries = loading.weights_folder_entry(original.source)
+    entries = original.external.entries
     config = SessionConfig(intra_threads=1, inter_threads=1, mem_arena=False, entries=entries)
     loading.apply_settings(settings, Options(optimization="none"), config)
     with closing(NativeSession(model, settings, [(CPU_RUNTIME_NAME, {})])) as session:

@@ -13,16 +13,17 @@ from ortkit import runtime
 from ortkit._machine import processor_name
 from ortkit.device import Device
 from ortkit.errors import ModelError, ProviderError
-from ortkit.model.outline import external_files, outline_if_any
+from ortkit.model.outline import outline_if_any
 from ortkit.model.source import ModelSource
 from ortkit.options import Options
 from ortkit.plugin.records import SessionConfig
 from ortkit.session import loading
 from ortkit.session.fusion import cache
+from ortkit.session.fusion.external import external_weights
 from ortkit.session.fusion.outcome import NotFusedError, NothingToFuseError
 from ortkit.session.loaded import LoadedModel
 
-RECIPE_VERSION = 2
+RECIPE_VERSION = 3
 """Raise it with any change to what is fused, or how, so that older entries are not used."""
 
 # The runtime fuses embeddings once it sees an Attention node, and then refuses negative ids.
@@ -59,8 +60,7 @@ def find(source: ModelSource, device: Device, config: SessionConfig) -> Fused:
             cache.write(key, entry)
     if isinstance(entry, str):
         raise NotFusedError(entry)
-    weights_folder = loading.weights_folder_entry(source) if external_files(source) else {}
-    return Fused(entry, {**_KEEP_EMBEDDINGS, **weights_folder})
+    return Fused(entry, {**_KEEP_EMBEDDINGS, **external_weights(source).entries})
 
 
 def _load_fused(
@@ -93,24 +93,9 @@ def _make(source: ModelSource, device: Device, config: SessionConfig) -> cache.E
 def _key(source: ModelSource, device: Device, config: SessionConfig) -> str:
     facts = {
         "recipe": RECIPE_VERSION,
-        "model": [source.sha256(), *_weight_digests(source)],
+        "model": [source.sha256(), external_weights(source).digests()],
         "runtime": runtime.load().__version__,
         "provider": [device._provider.info.runtime_name, dict(config.provider_options)],
         "hardware": [device.name, device.info.name, processor_name()],
     }
     return hashlib.sha256(json.dumps(facts, sort_keys=True, default=str).encode()).hexdigest()
-
-
-def _weight_digests(source: ModelSource) -> list[str]:
-    try:
-        names = external_files(source)
-        if source.path is None:
-            if names:
-                raise NotFusedError("its weights are in other files, and it was not given by path")
-            return []
-        files = [source.path.parent / name for name in names]
-        if all(file.is_file() for file in files):
-            return [ModelSource(file.name, file).sha256() for file in files]
-    except (OSError, ValueError):
-        pass
-    raise NotFusedError("its weights cannot be read")

@@ -6,14 +6,15 @@ thing. So the copy has neither: the real mask is put back later, and the audit c
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
-from onnx.external_data_helper import load_external_data_for_tensor, uses_external_data
+from onnx.external_data_helper import ExternalDataInfo
 
 from ortkit.model import flow
-from ortkit.session.fusion.original import Original
+from ortkit.session.fusion.original import Original, external_tensors
 
 _MOST_MASKS = 2
 _PROJECTIONS = 3  # query, key and value
@@ -115,7 +116,12 @@ def _is_needed(original: Original, weight: TensorProto) -> bool:
 
 
 def _read_external_weights(model: ModelProto, original: Original) -> None:
-    constants = [each.t for node in model.graph.node for each in node.attribute]
-    for tensor in filter(uses_external_data, (*model.graph.initializer, *constants)):
-        assert original.source.path is not None
-        load_external_data_for_tensor(tensor, str(original.source.path.parent))
+    """onnx's own reader refuses a file that has a hard link, which the runtime reads."""
+    for tensor in external_tensors(model):
+        place = ExternalDataInfo(tensor)
+        item_bytes = helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
+        with (original.external.folder / place.location).open("rb") as file:
+            file.seek(place.offset or 0)
+            tensor.raw_data = file.read(place.length or math.prod(tensor.dims) * item_bytes)
+        tensor.ClearField("data_location")
+        tensor.ClearField("external_data")

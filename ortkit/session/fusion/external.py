@@ -1,0 +1,52 @@
+"""Where a fused graph, which is loaded as bytes, finds the original's external weights."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from ortkit.model.outline import external_files
+from ortkit.model.source import ModelSource
+from ortkit.session import loading
+from ortkit.session.fusion.outcome import NotFusedError
+
+
+class ExternalWeights(NamedTuple):
+    folder: Path
+    locations: Mapping[str, str]
+    """Each file as the original names it, and its real place within `folder`."""
+    entries: Mapping[str, str]
+    """The session config entries that lead the runtime to `folder`."""
+
+    def digests(self) -> dict[str, str]:
+        try:
+            return {
+                name: ModelSource(name, self.folder / name).sha256()
+                for name in self.locations.values()
+            }
+        except OSError as error:
+            raise NotFusedError(f"its weights cannot be read: {error.strerror}") from error
+
+
+def external_weights(source: ModelSource) -> ExternalWeights:
+    """Raises NotFusedError if they are missing, or lie where the runtime would not look.
+
+    By path, the runtime follows links into the folder of the model's own target, as a Hugging Face
+    cache needs. For bytes it does not, so they are followed here.
+    """
+    try:
+        names = external_files(source)
+    except ValueError as error:
+        raise NotFusedError("the model is damaged") from error
+    if not names:
+        return ExternalWeights(Path(), {}, {})
+    if source.path is None:
+        raise NotFusedError("its weights are in other files, and it was not given by path")
+    files = {name: source.path.parent / name for name in names}
+    if all(file.is_file() for file in files.values()):
+        targets = {name: file.resolve() for name, file in files.items()}
+        for model in (source.path.parent.resolve() / source.path.name, source.path.resolve()):
+            if all(target.is_relative_to(model.parent) for target in targets.values()):
+                within = {n: t.relative_to(model.parent).as_posix() for n, t in targets.items()}
+                entries = loading.weights_folder_entry(ModelSource(source.label, model))
+                return ExternalWeights(model.parent, within, entries)
+    raise NotFusedError("its weights are not all files in its folder")

@@ -127,6 +127,7 @@ def test_tuning_marks_the_default_the_winner_and_the_limit():
     [
         ({}, "The tuned options have 1.25x the default's speed", "3.20"),
         ({"winner": 0}, "The default wins", "4.00"),
+        ({"winner": 0, "confirmation": None}, "The default stands", "4.00"),
         ({"within_limit": False}, "No options kept p99 within 7 ms", "3.20"),
     ],
 )

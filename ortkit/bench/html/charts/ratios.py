@@ -39,7 +39,8 @@ def draw_ratios(rows: Sequence[Interval], title: str) -> str:
             colour = _COLOURS[verdict]
             axes.fill_between(_SAME, bottom, top, color=RULE, linewidth=0)
             axes.vlines(1, bottom, top, colors=INK, linewidth=1)
-            axes.hlines(middle, *map(scale.clip, _ends(ratio)), colors=colour, linewidth=2.5)
+            low, high = map(scale.clip, _ends(ratio))
+            axes.hlines(middle, low, high, colors=colour, linewidth=2.5)
             axes.plot(ratio.value, middle, "o", color=colour, markersize=9, mec="white")
         return to_svg(axes)
 

@@ -44,7 +44,9 @@ def _conclusion(report: Tuning) -> tuple[str, Tone]:
         return "No options were chosen", "plain"
     if report.within_limit is False:
         return f"No options kept p99 within {report.max_p99_ms:g} ms", "bad"
-    if report.winner == 0 or report.confirmation is None:
+    if report.confirmation is None:
+        return "The default stands", "plain"
+    if report.winner == 0:
         return "The default wins", "plain"
     speed = 1 / report.confirmation.ratio.value
     return f"The tuned options have {speed:.2f}x the default's speed", "good"

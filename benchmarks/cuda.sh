@@ -20,6 +20,6 @@ fi
 
 # A failing test should not cost the figures: a GPU may be hard to come by.
 status=0
-"$python" -m pytest --require cuda tests/providers/test_cuda.py "$@" || status=$?
+"$python" -m pytest --require cuda tests/providers/test_cuda{,_manual}.py "$@" || status=$?
 "$python" benchmarks/cuda_paths.py
 exit "$status"

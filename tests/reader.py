@@ -21,7 +21,7 @@ from ortkit.cli.app import app
 
 # Given to each command that takes them. The first yield to its own flags, and the second win.
 SMALL = {"--batch-sizes": "2", "--candidates": "20"}
-QUICK = {"--iterations": "2", "--warmup": "0", "--budget": "4"}
+QUICK = {"--iterations": "2", "--warmup": "0", "--budget": "8"}
 
 
 @pytest.fixture

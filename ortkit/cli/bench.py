@@ -24,7 +24,7 @@ Scenarios = Annotated[
     str,
     option(
         "--scenario",
-        "NAME",
+        "NAME[,NAME]",
         "single, batch, coarse, scratchpad, all four (all, the default), server or a plugin's.",
     ),
 ]

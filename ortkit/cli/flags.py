@@ -39,14 +39,19 @@ MemArena = Annotated[
     option("--enable-mem-arena/--no-enable-mem-arena", None, "The host's arena. Default: on."),
 ]
 Pinned = Annotated[
-    bool | None, option("--pinned/--no-pinned", None, "Transfer through page-locked memory.")
+    bool | None,
+    option("--pinned/--no-pinned", None, "Transfer through page-locked memory. Default: off."),
 ]
 QueueSize = Annotated[
     int | None, option("--queue-size", "N", "Requests that may wait. Default: 1024.")
 ]
 BatchingSwitch = Annotated[
     bool | None,
-    option("--batching/--no-batching", None, "Merge waiting requests. The next four imply it."),
+    option(
+        "--batching/--no-batching",
+        None,
+        "Merge waiting requests. Default: off, unless one of the next four is given.",
+    ),
 ]
 MaxBatch = Annotated[int | None, option("--max-batch", "N", "Rows in a merged run. Default: 8.")]
 MaxDelay = Annotated[
@@ -56,7 +61,8 @@ Pads = Annotated[
     list[str] | None, option("--pad", "DIM[=FILL]", "A dim to pad, by default with 0. Repeatable.")
 ]
 Verify = Annotated[
-    bool | None, option("--verify/--no-verify", None, "Check merged runs against solo ones.")
+    bool | None,
+    option("--verify/--no-verify", None, "Check merged runs against solo ones. Default: on."),
 ]
 OptionsFile = Annotated[
     Path | None, option("--options", "FILE.toml", "Saved Options. Flags override them.")

@@ -2,18 +2,18 @@
 
 from time import monotonic
 
-from ortkit.bench.ratio import CONFIDENCE, Ratio, paired_ratio
+from ortkit.bench.ratio import CONFIDENCE, FEWEST_ROUNDS, Ratio, paired_ratio
 from ortkit.bench.timing import Round
 from ortkit.bench.tuning.contender import Contender, Track, summarize
 from ortkit.bench.tuning.report import Timings
 from ortkit.bench.tuning.worker import Unfit
 
-FEWEST_ROUNDS = 3
 _MOST_ROUNDS = 40
 _WORTHWHILE = 0.97  # two processes with the same Options can differ by nearly as much
 # A slip in the search costs little, as the confirmation has the last word.
 _SEARCH_CONFIDENCE = 0.8
 _HOPELESS_AFTER = {1: 1.5, 2: 1.15}
+_MUCH_NEARER = 1.25  # a p99 is too noisy for a smaller gap to mean anything
 
 
 class HolderLost(Exception):
@@ -48,8 +48,12 @@ class Race:
 
     def confirm(self, until: float) -> bool:
         """The same, from a number of rounds that does not depend on how they turn out."""
-        while self._lap(until):
-            pass
+        try:
+            while self._lap(until):
+                pass
+        except Unfit as unfit:
+            if unfit.status != "unfinished" or self.rounds < FEWEST_ROUNDS:
+                raise
         return self._by_limit(otherwise=self.ratio().verdict == "faster")
 
     def ratio(self, confidence: float = CONFIDENCE) -> Ratio:
@@ -97,9 +101,13 @@ class Race:
         return wins if self._by_limit(otherwise=wins) == wins else None
 
     def _by_limit(self, *, otherwise: bool) -> bool:
-        """Whether the challenger wins, if just one side keeps to the limit on p99."""
-        holder, challenger = map(self._track.goal.allows, self.timings())
-        return otherwise if holder == challenger else challenger
+        """Whether the challenger wins, where the limit on p99 decides that."""
+        holder, challenger = self.timings()
+        allowed = [self._track.goal.allows(side) for side in (holder, challenger)]
+        low, high = sorted((holder.p99_ms, challenger.p99_ms))
+        if all(allowed) or not (any(allowed) or high > _MUCH_NEARER * low):
+            return otherwise
+        return challenger.p99_ms < holder.p99_ms
 
 
 def _is_below(ratio: Ratio, bound: float) -> bool:

@@ -39,6 +39,8 @@ class Search:
         self._default = default
         self._leaders = [Leader(0, default, 1.0)]
         self._seen = {default.options}
+        # Of a candidate like the best. Its own first start may have filled a cache.
+        self._seconds_to_start = default.seconds_to_start
         self._tries: Counter[str] = Counter()
         self.candidates: tuple[Candidate, ...] = ()
         """Replaced whole, so that another thread can read it."""
@@ -54,16 +56,20 @@ class Search:
 
     def run(self) -> None:
         """Raises Unfit only if the default fails."""
-        while pending := self._pending():
-            self._track.deadline = self._end - self._time_to_confirm()
-            left = self._track.deadline - monotonic()
-            if left < self.best.contender.seconds_to_start:
-                return
-            name, options = pending[0]
-            self._tries[name] += 1
-            self._progress(f"trying {name}")
-            if not self._try(options, _CLOSE_RACE_SHARES * left / len(pending)):
-                self._tries[name] = _MOST_TRIES
+        try:
+            while pending := self._pending():
+                self._track.deadline = self._end - self._time_to_confirm()
+                left = self._track.deadline - monotonic()
+                if left < self._seconds_to_start:
+                    return
+                name, options = pending[0]
+                self._tries[name] += 1
+                self._progress(f"trying {name}")
+                if not self._try(options, _CLOSE_RACE_SHARES * left / len(pending)):
+                    self._tries[name] = _MOST_TRIES
+        except Unfit as unfit:
+            if unfit.status != "unfinished":
+                raise
 
     def _pending(self) -> list[tuple[str, Options]]:
         changes = {
@@ -78,7 +84,8 @@ class Search:
         budget, sides = self._track.goal.budget_s, (self._default, self.best.contender)
         pace = max(side.seconds_per_request for side in sides)
         round_s = pace * self._track.round_size(pace, self._space.callers)
-        needed = sum(side.seconds_to_start for side in sides) + _CONFIRMING_ROUNDS * round_s
+        starts = self._default.seconds_to_start + self._seconds_to_start
+        needed = self._track.crew.seconds_to_hire + starts + _CONFIRMING_ROUNDS * round_s
         return min(max(needed, _CONFIRMING_SHARE * budget), _MOST_CONFIRMING_SHARE * budget)
 
     def _try(self, options: Options, seconds: float) -> bool:
@@ -89,6 +96,8 @@ class Search:
                 self._race(challenger, seconds)
         except Unfit as unfit:
             self._record(challenger, unfit.status, str(unfit))
+            if unfit.status == "unfinished":
+                raise
             return False
         except HolderLost as lost:
             self._record(challenger, "unfinished", "The candidate that it was racing failed.")
@@ -138,21 +147,22 @@ class Search:
         reason = None if self._track.goal.allows(timings) else over
         self._record(challenger, "kept" if wins else "dropped", reason, speedup)
         self._amend(holder.index, timings=holder.contender.timings)
+        self._seconds_to_start = min(self._seconds_to_start, challenger.seconds_to_start)
         if wins:
+            self._seconds_to_start = challenger.seconds_to_start
             self._leaders.append(Leader(len(self.candidates) - 1, challenger, speedup))
             holder.contender.leave()
 
     def _depose(self, unfit: Unfit) -> None:
         """Goes back to the leader before the one that failed."""
-        while self.best.index:
+        while self.best.index and unfit.status != "unfinished":
             self._amend(self._leaders.pop().index, status=unfit.status, reason=str(unfit))
             before = self.best.contender
             again = Contender(self._track, before.options, before.callers)
             try:
                 again.start()
             except Unfit as also_unfit:
-                if (unfit := also_unfit).status == "unfinished":
-                    return
+                unfit = also_unfit
             else:
                 self._leaders[-1] = replace(self.best, contender=again)
                 return

@@ -40,7 +40,8 @@ class Unfit(OrtkitError):
 class Worker:
     def __init__(self, log: Path) -> None:
         self._log = log
-        self._greeted = False
+        self._began = monotonic()
+        self.seconds_to_greet: float | None = None
         with log.open("wb") as output:
             self._process = subprocess.Popen(
                 python_command(__name__),
@@ -100,7 +101,8 @@ class Worker:
         try:
             inbox.write(task)
             inbox.flush()
-            self._greeted = self._greeted or any(line.endswith(_GREETING) for line in outbox)
+            if self.seconds_to_greet is None and any(line.endswith(_GREETING) for line in outbox):
+                self.seconds_to_greet = monotonic() - self._began
             replies.put(pickle.load(outbox))
         except Exception:
             replies.put(EOFError())
@@ -115,6 +117,10 @@ class Crew:
         self._hired: list[Worker] = []
         self._free: list[Worker] = []
         self._closed = False
+
+    @property
+    def seconds_to_hire(self) -> float:
+        return max((worker.seconds_to_greet or 0 for worker in self._hired), default=0)
 
     def take(self) -> Worker:
         with self._lock:
@@ -149,6 +155,7 @@ def main() -> None:
     with suppress(OSError):  # if memory runs out, Linux is to pick this process
         Path("/proc/self/oom_score_adj").write_text("1000")
     outbox.write(_GREETING)
+    outbox.flush()
     with suppress(EOFError, BrokenPipeError):
         while True:
             work, seconds = pickle.load(inbox)

@@ -10,6 +10,7 @@ from ortkit.bench.timing import Round
 from ortkit.bench.tuning.contender import Track
 from ortkit.bench.tuning.goal import Goal
 from ortkit.bench.tuning.race import Race
+from ortkit.bench.tuning.worker import Unfit
 
 
 def side(*round_ms, spike_ms=None, order=None):
@@ -56,7 +57,27 @@ def test_the_limit_on_p99_comes_before_speed():
     assert race(steady, spiky).screen(math.inf)
     assert not race(steady, spiky, max_p99_ms=20).screen(math.inf)
     assert race(spiky, steady, max_p99_ms=20).confirm(math.inf)
-    assert race(steady, spiky, max_p99_ms=1).screen(math.inf)  # neither meets it
+
+
+def test_of_two_that_are_over_the_limit_a_much_nearer_one_wins_or_else_the_faster():
+    assert race(side(5, spike_ms=50), side(10), max_p99_ms=1).screen(math.inf)
+    assert race(side(10, spike_ms=45), side(5, spike_ms=50), max_p99_ms=1).screen(math.inf)
+
+
+def test_a_confirmation_that_the_deadline_cuts_short_keeps_its_whole_rounds():
+    def cut_after(rounds):
+        quick = side(5)
+
+        def run_round(number, count):
+            if number == rounds:
+                raise Unfit("unfinished", "The time ran out.")
+            return quick.run_round(number, count)
+
+        return race(side(10), SimpleNamespace(**vars(quick) | {"run_round": run_round}))
+
+    assert cut_after(3).confirm(math.inf)
+    with pytest.raises(Unfit):
+        cut_after(2).confirm(math.inf)
 
 
 def test_throughput_counts_the_slow_calls_that_a_median_hides():

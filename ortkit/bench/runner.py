@@ -16,6 +16,7 @@ from ortkit.bench.scenarios.selection import BUILT_IN, select
 from ortkit.bench.settings import Settings
 from ortkit.bench.stats import doubts
 from ortkit.bench.target import Target, open_target
+from ortkit.bench.wording import SOFTWARE_WARNING
 from ortkit.engine import Engine
 from ortkit.errors import InputError, OptionsError, RunError
 from ortkit.model.source import ModelSource, locate
@@ -23,8 +24,6 @@ from ortkit.options import Options
 
 Progress: TypeAlias = Callable[[str, float], None]
 """Told the name of the stage in hand and how much of it is done, from 0 to 1."""
-
-_SOFTWARE_WARNING = "The device is a software adapter: these timings say nothing about a GPU."
 
 
 class _SoFar(NamedTuple):
@@ -162,7 +161,7 @@ class Benchmark:
             load_ms=target.load_ms,
             first_run_ms=workload.first_run_ms,
             peak_rss_bytes=peak_rss_bytes(),
-            warnings=(_SOFTWARE_WARNING,) if device.software else (),
+            warnings=(SOFTWARE_WARNING,) if device.software else (),
         )
 
 

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 RESULT_LABELS = ("scenario", "case", "path")
 RESULT_NUMBERS = ("calls", "p50 ms", "p90 ms", "p99 ms", "items/s")
+SOFTWARE_WARNING = "The device is a software adapter: these timings say nothing about a GPU."
 
 _ALWAYS_SHOWN = ("intra_threads", "inter_threads", "mem_arena", "pool_size")
 

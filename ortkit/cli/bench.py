@@ -86,12 +86,10 @@ def bench(
     html: flags.Html = None,
 ) -> int:
     """Time a model, on valid inputs worked out from the model alone."""
-    from ortkit.bench.inputs import InputFlags
     from ortkit.bench.runner import Benchmark
-    from ortkit.bench.settings import DEFAULT_KEEP, LARGEST_SEED, Settings, check_count
+    from ortkit.bench.settings import DEFAULT_KEEP, Settings
 
     name = models.one_name(model, model_dir, demo)
-    check_count("--seed", seed, 0, LARGEST_SEED)
     flags.check_timeout(timeout)
     delivery = Delivery(context.obj, as_json, output, html)
     flags.check_writable("--save-inputs", save_inputs)
@@ -110,7 +108,7 @@ def bench(
         flags.with_batching(
             options, batching, pads, max_batch=max_batch, max_delay_ms=max_delay_ms, verify=verify
         ),
-        InputFlags(dims or (), shapes or (), values or (), inputs, seed),
+        flags.input_flags(dims, shapes, values, inputs, seed),
         Settings(
             scenarios=flags.split_list("--scenario", scenario.lower()),
             iterations=iterations,

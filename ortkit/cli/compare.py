@@ -98,8 +98,7 @@ def compare(
     """Say whether B is faster or slower than A, and whether their outputs agree."""
     from ortkit.bench.comparison.limits import Limits
     from ortkit.bench.comparison.live import LiveComparison
-    from ortkit.bench.inputs import InputFlags
-    from ortkit.bench.settings import LARGEST_SEED, Settings, check_count
+    from ortkit.bench.settings import Settings
 
     show = _choose_view(view, as_json)
     limits = Limits(None if fail_above is None else _percent(fail_above), tolerance, min_cosine)
@@ -111,7 +110,6 @@ def compare(
 
     if limits.on_outputs and not check_outputs:
         raise OptionsError("--no-check-outputs leaves no outputs to hold to a limit. Drop one.")
-    check_count("--seed", seed, 0, LARGEST_SEED)
     flags.check_timeout(timeout)
     flags.check_writable("--save-inputs", save_inputs)
     named: list[str | None] = [None] * demo + ([] if model is None else [model])
@@ -131,7 +129,7 @@ def compare(
     ]
     progress = Progress()
     live = LiveComparison(
-        InputFlags(dims or (), shapes or (), values or (), inputs, seed),
+        flags.input_flags(dims, shapes, values, inputs, seed),
         Settings(iterations=iterations, warmup=warmup, callers=callers),
         limits,
         check_outputs=check_outputs,

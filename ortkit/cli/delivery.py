@@ -48,8 +48,8 @@ class Delivery:
 
         report = replace(report, command=self.command)
         saved = [
-            _save("--output", self.output, report.to_json),
-            _save("--html", self.html, lambda: _render(report)),
+            save("--output", self.output, report.to_json),
+            save("--html", self.html, lambda: _render(report)),
         ]
         if self.as_json:
             print_json(plain(report))
@@ -64,7 +64,8 @@ def _render(report: Document) -> str:
     return render(report)
 
 
-def _save(flag: str, path: Path | None, text: Callable[[], str]) -> bool:
+def save(flag: str, path: Path | None, text: Callable[[], str]) -> bool:
+    """Whether it went well. A failure is printed and not raised, so that it costs nothing else."""
     try:
         if path:
             write_atomically(path, text().encode())

@@ -17,6 +17,7 @@ import typer
 from ortkit.errors import OptionsError
 
 if TYPE_CHECKING:
+    from ortkit.bench.inputs import InputFlags
     from ortkit.options import Options
 
 
@@ -108,6 +109,20 @@ def session_options(file: Path | None, **flags: Any) -> Options:
 
     given = {name: value for name, value in flags.items() if value is not None}
     return (Options.load(file) if file else Options()).replace(**given)
+
+
+def input_flags(
+    dims: Sequence[str] | None,
+    shapes: Sequence[str] | None,
+    values: Sequence[str] | None,
+    inputs: Path | None,
+    seed: int,
+) -> InputFlags:
+    from ortkit.bench.inputs import InputFlags
+    from ortkit.bench.settings import LARGEST_SEED, check_count
+
+    check_count("--seed", seed, 0, LARGEST_SEED)
+    return InputFlags(dims or (), shapes or (), values or (), inputs, seed)
 
 
 def with_batching(

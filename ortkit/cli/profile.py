@@ -10,7 +10,7 @@ import typer
 
 from ortkit.cli import failures, flags, models
 from ortkit.cli.console import Progress, print_problem
-from ortkit.cli.delivery import Delivery, _save
+from ortkit.cli.delivery import Delivery, save
 from ortkit.cli.flags import option
 from ortkit.cli.profile_view import print_profile
 from ortkit.cli.supervisor import supervise
@@ -54,13 +54,11 @@ def profile(
     html: flags.Html = None,
 ) -> int:
     """Show where a run's time goes, by operator and by node, and what falls back to the CPU."""
-    from ortkit.bench.inputs import InputFlags
     from ortkit.bench.profiling.runner import Profiler, scratch_folder
-    from ortkit.bench.settings import LARGEST_SEED, Settings, check_count
+    from ortkit.bench.settings import Settings, check_count
 
     name = models.one_name(model, model_dir, demo)
     check_count("--top", top, 1, _MOST_ROWS)
-    check_count("--seed", seed, 0, LARGEST_SEED)
     flags.check_timeout(timeout)
     delivery = Delivery(context.obj, as_json, output, html)
     flags.check_writable("--trace", trace)
@@ -75,7 +73,7 @@ def profile(
             mem_arena=mem_arena,
             pinned=pinned,
         ),
-        InputFlags(dims or (), shapes or (), values or (), inputs, seed),
+        flags.input_flags(dims, shapes, values, inputs, seed),
         Settings(iterations=iterations, warmup=warmup),
         save_inputs=save_inputs,
         progress=progress,
@@ -118,4 +116,4 @@ def _save_trace(profiler: Profiler, report: Profile, path: Path | None) -> bool:
     if not report.runs:
         return True  # stopped too soon: an earlier trace is worth more than an empty one
     title = f"{report.model.path} on {report.provider}"
-    return _save("--trace", path, lambda: trace_json(profiler.runs, title))
+    return save("--trace", path, lambda: trace_json(profiler.runs, title))

@@ -63,12 +63,23 @@ def _table(
 
 
 def _operator_cells(operator: OperatorTime) -> list[str]:
-    return [operator.op_type, operator.provider, f"{operator.nodes:,}", *_times(operator)]
+    return [
+        operator.op_type,
+        operator.provider,
+        f"{operator.nodes:,}",
+        *wording.time_cells(operator),
+    ]
 
 
 def _node_cells(node: NodeTime) -> list[str]:
     shapes = _shortened(" ".join(map(format_shape, node.input_shapes)))
-    return [wording.node_label(node), node.op_type, node.provider, shapes, *_times(node)]
+    return [
+        wording.node_label(node),
+        node.op_type,
+        node.provider,
+        shapes,
+        *wording.time_cells(node),
+    ]
 
 
 def _copy_cells(copy: Copy) -> list[str]:
@@ -81,11 +92,6 @@ def _copy_cells(copy: Copy) -> list[str]:
         format_bytes(copy.bytes),
         format_number(copy.ms),
     ]
-
-
-def _times(row: OperatorTime | NodeTime) -> list[str]:
-    calls = f"{row.calls:,.2f}".rstrip("0").rstrip(".")
-    return [calls, format_number(row.ms), f"{row.share:.1%}"]
 
 
 def _shortened(text: str) -> str:

@@ -75,13 +75,10 @@ def tune(
     html: flags.Html = None,
 ) -> int:
     """Search for the Options that run a model best on this machine."""
-    from ortkit.bench.inputs import InputFlags
-    from ortkit.bench.settings import LARGEST_SEED, check_count
     from ortkit.bench.tuning.goal import Goal
     from ortkit.bench.tuning.tuner import Tuner
 
     name = models.one_name(model, model_dir, demo)
-    check_count("--seed", seed, 0, LARGEST_SEED)
     _check_output(output)
     flags.check_writable("--save-inputs", save_inputs)
     delivery = Delivery(context.obj, as_json, html=html)
@@ -97,7 +94,7 @@ def tune(
     progress = Progress()
     tuner = Tuner(
         flags.session_options(options_file, provider=provider),
-        InputFlags(dims or (), shapes or (), values or (), inputs, seed),
+        flags.input_flags(dims, shapes, values, inputs, seed),
         goal,
         save_inputs=save_inputs,
         progress=progress,

@@ -71,7 +71,7 @@ class Session(Closeable):
         return self._adopt(Scratchpad(self, self._model))
 
     def placement(self) -> dict[str, int]:
-        """How many nodes of the optimised graph run on each provider."""
+        """How many nodes each provider was given, before the runtime's last fusions."""
         self._check_open()
         names = {CPU_RUNTIME_NAME: "cpu", self._model.provider.info.runtime_name: self.provider}
         counts: Counter[str] = Counter()

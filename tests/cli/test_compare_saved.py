@@ -136,3 +136,14 @@ def test_markdown_of_a_model_with_awkward_names(cli, tmp_path):
     assert_inert(tokens := inline_tokens(ran.out))
     assert [token.content for token in tokens].count("differs") == len(NAMES)
     assert "a|b" in [token.content for token in tokens]
+
+
+@pytest.mark.parametrize(("second", "warned"), [("1,2,3,4", False), ("1,2,3,5", True), ("7", True)])
+def test_other_values_of_the_same_shape_draw_a_warning(cli, model_file, tmp_path, second, warned):
+    reports = [tmp_path / "a.json", tmp_path / "b.json"]
+    for values, report in zip(("1,2,3,4", second), reports, strict=True):
+        flags = ("--scenario=single", "--iterations=3", "--value", f"x={values}")
+        assert cli("bench", model_file, *flags, "--output", report).status == 0
+    assert (
+        "different inputs" in " ".join(cli("compare", *reports, "--json").json["warnings"])
+    ) == warned

@@ -9,6 +9,7 @@ from ortkit._text import format_names, format_shape
 from ortkit.bench.comparison.limits import Limits
 from ortkit.bench.comparison.report import Comparison, Row, Side
 from ortkit.bench.document import plain
+from ortkit.bench.inputs import InputNote
 from ortkit.bench.ratio import CONFIDENCE, shared_among, unpaired_ratio
 from ortkit.bench.report import Report, Result
 from ortkit.bench.stats import round_medians
@@ -101,10 +102,11 @@ def _differences(a: Report, b: Report) -> Iterator[str]:
 
 
 def _inputs(report: Report) -> dict[str, object]:
-    return {
-        f"input {note.name!r}": f"{note.dtype} {format_shape(note.shape)} ({note.source})"
-        for note in report.inputs
-    }
+    def spelled(note: InputNote) -> str:
+        source = f"{note.source}, sha256 {note.sha256[:12]}" if note.sha256 else note.source
+        return f"{note.dtype} {format_shape(note.shape)} ({source})"
+
+    return {f"input {note.name!r}": spelled(note) for note in report.inputs}
 
 
 def _changes(

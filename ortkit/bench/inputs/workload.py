@@ -1,5 +1,7 @@
 """Inputs that a model is known to accept, at any batch size that the benchmark asks for."""
 
+import hashlib
+import json
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -11,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ortkit._text import printable
+from ortkit.bench.document import plain
 from ortkit.bench.inputs.dims import EXTENTS, Kind
 from ortkit.bench.inputs.explain import describe_sizes
 from ortkit.bench.inputs.files import write_inputs
@@ -35,6 +38,8 @@ class InputNote:
     shape: tuple[int, ...]
     dtype: str
     source: str
+    sha256: str | None = None
+    """Of the values, if the user gave them."""
 
 
 class NotApplicable(OrtkitError):
@@ -133,11 +138,19 @@ class Workload:
 
 def _note(plan: Plan, each: Input) -> InputNote:
     dtype = "string" if each.port.category == "text" else each.port.dtype.name
+    given = plan.request.given.get(each.name, plan.request.fills.get(each.name))
+    origin = plan.source(each), None if given is None else _digest(given)
     if each.port.kind == "tensor":
-        return InputNote(each.name, plan.shape(each), dtype, plan.source(each))
+        return InputNote(each.name, plan.shape(each), dtype, *origin)
     values = plan.feed(each)
     shape = (len(values), *(values[0].shape if values and each.port.kind == "sequence" else ()))
-    return InputNote(each.name, shape, f"{each.port.kind} of {dtype}", plan.source(each))
+    return InputNote(each.name, shape, f"{each.port.kind} of {dtype}", *origin)
+
+
+def _digest(values: Any) -> str:
+    is_numbers = isinstance(values, np.ndarray) and values.dtype.kind not in "OUT"
+    data = values.tobytes() if is_numbers else json.dumps(plain(values)).encode()
+    return hashlib.sha256(data).hexdigest()
 
 
 def _count_items(plan: Plan) -> int:

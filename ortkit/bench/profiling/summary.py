@@ -12,6 +12,7 @@ from ortkit.bench.profiling.report import Profile
 from ortkit.bench.profiling.timeline import Run, Span
 from ortkit.bench.profiling.turns import Round
 from ortkit.bench.ratio import paired_ratio
+from ortkit.bench.wording import SOFTWARE_WARNING
 from ortkit.errors import RunError
 from ortkit.runtime.profiler import MOST_EVENTS
 from ortkit.session import Session
@@ -55,7 +56,7 @@ def caveats(session: Session) -> Iterator[str]:
     """Those that are known before any run."""
     name = session.provider
     if session.device.info.software:
-        yield "The device is a software adapter: these timings say nothing about a GPU."
+        yield SOFTWARE_WARNING
     if is_dispatch_only(session):
         yield (
             f"A node's time on {name} is how long the host took to hand it over, not the "

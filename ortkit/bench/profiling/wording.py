@@ -8,11 +8,17 @@ from typing import TYPE_CHECKING
 from ortkit._text import format_bytes, format_number
 
 if TYPE_CHECKING:
-    from ortkit.bench.profiling.report import Copy, NodeTime, Profile
+    from ortkit.bench.profiling.report import Copy, NodeTime, OperatorTime, Profile
 
 
 def node_label(node: NodeTime | Copy) -> str:
     return " > ".join((*node.inside, node.name))
+
+
+def time_cells(part: OperatorTime | NodeTime) -> list[str]:
+    """Its calls, milliseconds and share."""
+    calls = f"{part.calls:,.2f}".rstrip("0").rstrip(".")
+    return [calls, format_number(part.ms), f"{part.share:.1%}"]
 
 
 def describe_runs(profile: Profile) -> list[str]:

@@ -81,7 +81,7 @@ def _name(part: OperatorTime | NodeTime, profile: Profile) -> str:
 
 def _operators(operators: Sequence[OperatorTime]) -> Section:
     rows = [
-        [each.op_type, each.provider, f"{each.nodes:,}", *_times(each)]
+        [each.op_type, each.provider, f"{each.nodes:,}", *wording.time_cells(each)]
         for each in operators[:_MOST_ROWS]
     ]
     table = Table(("operator", "provider"), ("nodes", *_TIMES), rows)
@@ -94,7 +94,7 @@ def _nodes(title: str, nodes: Sequence[NodeTime]) -> Section:
             wording.node_label(node),
             node.op_type,
             node.provider,
-            *_times(node),
+            *wording.time_cells(node),
             " ".join(map(format_shape, node.input_shapes)),
         ]
         for node in nodes[:_MOST_ROWS]
@@ -116,11 +116,6 @@ def _copies(copies: Sequence[Copy]) -> Section:
     ]
     table = Table(("value", "direction"), ("size", "ms"), rows, remarks=("from and to",))
     return Section("Copies between host and device", _lead(copies), table=table)
-
-
-def _times(part: OperatorTime | NodeTime) -> list[str]:
-    calls = f"{part.calls:,.2f}".rstrip("0").rstrip(".")
-    return [calls, format_number(part.ms), f"{part.share:.1%}"]
 
 
 def _lead(parts: Sequence[OperatorTime | NodeTime | Copy]) -> str:

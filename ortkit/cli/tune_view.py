@@ -46,8 +46,10 @@ def print_tuning(report: Tuning, saved: Path | None = None) -> None:
 
 
 def _row(number: int, candidate: Candidate) -> list[str]:
-    status = "" if candidate.status == "default" else candidate.status
-    return [str(number), candidate.label, status, *tuning.candidate_cells(candidate)]
+    if candidate.against is None:
+        return [str(number), candidate.label, "", *tuning.candidate_cells(candidate)]
+    name = f"#{candidate.against} + {candidate.change}"
+    return [str(number), name, candidate.status, *tuning.candidate_cells(candidate)]
 
 
 def _add_confirmation(page: Page, confirmation: Confirmation) -> None:

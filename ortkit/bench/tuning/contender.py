@@ -24,6 +24,7 @@ _PATIENT_SHARE, _LEAST_PATIENCE_SECONDS, _ROUND_PATIENCE = 0.25, 3.0, 20
 _ROUND_SHARE, _LONGEST_ROUND_SECONDS = 1 / 600, 0.5
 _CALLS_EACH = 3  # callers start together and end one by one, which a short round would magnify
 _FEWEST_CALLS, _MOST_CALLS = 3, 20_000
+_MOST_FITTINGS = 5
 _HEADROOM = 0.8  # a p99 wanders, so aim below its limit
 
 
@@ -91,15 +92,18 @@ class Contender:
         self._time(0, self._track.whole_periods(self.callers))
 
     def warm_up(self) -> None:
-        """One round that does not count. Under a limit on p99, as many as it takes to meet it."""
-        goal = self._track.goal
-        while True:
+        """One round that does not count. Under a limit on p99, a few that fit the callers to it."""
+        goal, most = self._track.goal, self.callers
+        for attempt in range(_MOST_FITTINGS):
             round_ = self._time(0, self._track.round_size(self.seconds_per_request, self.callers))
-            p99_ms = summarize([round_], self.callers).p99_ms
-            room = _HEADROOM * (goal.max_p99_ms or p99_ms) / p99_ms
-            if not goal.may_shed_callers or room >= 1 or self.callers == 1:
+            if not (goal.max_p99_ms and goal.may_shed_callers):
                 break
-            self.callers = max(1, int(self.callers * room))
+            room = _HEADROOM * goal.max_p99_ms / summarize([round_], self.callers).p99_ms
+            fitting = max(1, min(int(self.callers * room), most))
+            # A pool's first round is slow, as it checks each merged run, so that may shed too many.
+            if fitting == self.callers or (room >= 1 and attempt > 1):
+                break
+            self.callers = fitting
         self.seconds_to_start = monotonic() - self._began
 
     def why_not_merging(self) -> str | None:

@@ -8,8 +8,11 @@ from ortkit.bench.wording import format_options
 from ortkit.options import Batching, Options
 
 
-def describe_difference(options: Options, default: Options) -> str:
-    changed = {name: value for name, value in vars(options).items() if value != vars(default)[name]}
+def describe_difference(options: Options, base: Options) -> str:
+    changed = {name: value for name, value in vars(options).items() if value != vars(base)[name]}
+    if changed.get("batching") and base.batching:
+        before, after = vars(base.batching), vars(changed.pop("batching"))
+        changed |= {name: value for name, value in after.items() if value != before[name]}
     return describe_change(changed)
 
 

@@ -36,6 +36,10 @@ class Timings:
 class Candidate:
     label: str
     """How it differs from the default."""
+    against: int | None = None
+    """The index of the best so far when it was tried."""
+    change: str = ""
+    """How it differs from that one."""
     options: Mapping[str, object]
     status: Status
     """One that beat the best before it is "kept", and one that did not is "dropped"."""

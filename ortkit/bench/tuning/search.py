@@ -177,6 +177,8 @@ class Search:
     ) -> None:
         candidate = Candidate(
             label=describe_difference(who.options, self._default.options) or "default",
+            against=self.best.index if self.candidates else None,
+            change=describe_difference(who.options, self.best.contender.options),
             options=plain(who.options),
             status=status,
             reason=reason,

@@ -24,7 +24,7 @@ from ortkit.options import Options
 
 _USUAL_CALLERS, _CALLERS_PER_CORE = 32, 4
 _WAVE_SHARE = 1 / 150  # of the budget, for each caller to be answered once
-_CLOSING_SHARE = 0.02
+_SPARE_SHARE, _MOST_SPARE_SECONDS = 0.1, 2  # for the command to start and end within the budget too
 
 
 class Tuner:
@@ -65,7 +65,8 @@ class Tuner:
 
     def _run(self, model: ModelSource, crew: Crew) -> tuple[Tuning, Options]:
         goal = self._goal
-        deadline = self._start + goal.budget_s * (1 - _CLOSING_SHARE)
+        spare = min(_SPARE_SHARE * goal.budget_s, _MOST_SPARE_SECONDS)
+        deadline = self._start + goal.budget_s - spare
         self._tell("finding inputs")
         worker = crew.take()
         work = partial(survey, model, self._default, self._inputs, goal, self._save_inputs)

@@ -96,6 +96,7 @@ def test_a_leader_that_crashes_later_is_not_chosen(tune):
         "unfinished",
         "kept",
     ]
+    assert [each.against for each in report.candidates] == [None, 0, 1, 0]
     assert winner.provider_options == {"mood": "rival"}
 
 

@@ -49,6 +49,16 @@ class OptionTests(Base):
             )
         self._expect_fresh_results(session, f"Under {name}={value!r}")
 
+    def test_tuning_choices_can_be_honoured(self, engine: Engine, device: Device) -> None:
+        choices = device._provider.tuning_choices(device._id)
+        for changes in ({}, *(choice.changes for choice in choices)):
+            own = {
+                **self.options.get("provider_options", {}),
+                **changes.get("provider_options", {}),
+            }
+            session = self._open(engine, **{**changes, "provider_options": own})
+            self._expect_fresh_results(session, f"Under the tuning choice {dict(changes)}")
+
     def test_pinned_memory_is_host_memory_or_refused(self, engine: Engine, device: Device) -> None:
         try:
             pinned = device.empty(rows().shape, np.float32, pinned=True)

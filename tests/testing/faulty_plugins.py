@@ -14,6 +14,7 @@ from ortkit.plugin import (
     MemoryInfo,
     ProviderInfo,
     SessionConfig,
+    TuningChoice,
     Unavailable,
     hookimpl,
     import_host_dlpack,
@@ -27,6 +28,12 @@ class Minimal:
     @hookimpl
     def ortkit_provider_info(self):
         return ProviderInfo(name="sample", runtime_name="CPUExecutionProvider", api_version=1)
+
+
+class OffersWhatItLacks(Minimal):
+    @hookimpl
+    def ortkit_tuning_choices(self):
+        return [TuningChoice({"pinned": True})]
 
 
 class HostImportCopies(Minimal):

@@ -26,6 +26,7 @@ ON_HOST = {
     "HostMemoryPosesAsDevice": ("memory_info", "False memory info"),
     "HostMemoryHasDeviceLabel": ("memory_info", "False memory info"),
     "OptionIgnored": ("intra_threads", "intra_threads=2 is silently ignored"),
+    "OffersWhatItLacks": ("tuning_choices", "cannot honour pinned"),
     "RefusesMemory": ("test", "Not supported"),
     "RefusesPointers": ("from_pointer", "Not supported"),
     "HasNoDevice": ("memory_info", "There is no device"),

@@ -24,8 +24,7 @@ _PATIENT_SHARE, _LEAST_PATIENCE_SECONDS, _ROUND_PATIENCE = 0.25, 3.0, 20
 _ROUND_SHARE, _LONGEST_ROUND_SECONDS = 1 / 600, 0.5
 _CALLS_EACH = 3  # callers start together and end one by one, which a short round would magnify
 _FEWEST_CALLS, _MOST_CALLS = 3, 20_000
-_MOST_FITTINGS = 5
-_HEADROOM = 0.8  # a p99 wanders, so aim below its limit
+_MOST_FITTINGS = 4
 
 
 @dataclass
@@ -94,17 +93,20 @@ class Contender:
     def warm_up(self) -> None:
         """One round that does not count. Under a limit on p99, a few that fit the callers to it."""
         goal, most = self._track.goal, self.callers
-        for attempt in range(_MOST_FITTINGS):
+        for attempt in range(_MOST_FITTINGS + 1):
             round_ = self._time(0, self._track.round_size(self.seconds_per_request, self.callers))
-            if not (goal.max_p99_ms and goal.may_shed_callers):
+            if not goal.may_shed_callers or attempt == _MOST_FITTINGS:
                 break
-            room = _HEADROOM * goal.max_p99_ms / summarize([round_], self.callers).p99_ms
-            fitting = max(1, min(int(self.callers * room), most))
+            fitting = min(goal.fitting_callers(summarize([round_], self.callers)), most)
             # A pool's first round is slow, as it checks each merged run, so that may shed too many.
-            if fitting == self.callers or (room >= 1 and attempt > 1):
+            if fitting == self.callers or (fitting > self.callers and attempt > 1):
                 break
             self.callers = fitting
         self.seconds_to_start = monotonic() - self._began
+
+    def shed_to(self, callers: int) -> None:
+        """Its rounds so far say nothing of the new number."""
+        self.callers, self._rounds, self._latest = callers, [], []
 
     def why_not_merging(self) -> str | None:
         return self._call(station.why_not_merging, "running the model")

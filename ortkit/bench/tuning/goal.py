@@ -14,6 +14,7 @@ from ortkit.errors import OptionsError
 DEFAULT_BUDGET_SECONDS = 60.0
 LONGEST_BUDGET_SECONDS = 86_400
 _LOWER_PRECISION_TOLERANCE = 1e-2
+_HEADROOM = 0.8  # a p99 wanders, so aim below its limit
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,6 +57,11 @@ class Goal:
     def may_shed_callers(self) -> bool:
         """Callers wait for each other, so a limit on latency is first a limit on their number."""
         return self.max_p99_ms is not None and self.callers is None
+
+    def fitting_callers(self, timings: Timings) -> int:
+        """How many would keep the p99 safely under its limit, as the wait grows with the queue."""
+        assert self.max_p99_ms is not None
+        return max(1, int(timings.callers * _HEADROOM * self.max_p99_ms / timings.p99_ms))
 
     def cost(self, round_: Round, *, one_shape: bool) -> float:
         """The milliseconds for each request that are to be as few as can be."""

@@ -8,7 +8,8 @@ from ortkit.bench.tuning.contender import Contender, Track, summarize
 from ortkit.bench.tuning.report import Timings
 from ortkit.bench.tuning.worker import Unfit
 
-_MOST_ROUNDS = 40
+_MOST_ROUNDS, _MOST_RESTARTS = 40, 3
+_LAP_MARGIN = 0.5  # a lap can be longer than any before it
 _WORTHWHILE = 0.97  # two processes with the same Options can differ by nearly as much
 # A slip in the search costs little, as the confirmation has the last word.
 _SEARCH_CONFIDENCE = 0.8
@@ -28,11 +29,9 @@ class Race:
     def __init__(self, track: Track, holder: Contender, challenger: Contender) -> None:
         self._track, self._sides = track, (holder, challenger)
         self._rounds: tuple[list[Round], list[Round]] = ([], [])
-        self._count = track.round_size(
-            max(side.seconds_per_request for side in self._sides),
-            max(side.callers for side in self._sides),
-        )
+        self._count = self._round_size()
         self._longest_lap = 0.0
+        self._restarts_left = _MOST_RESTARTS if track.goal.may_shed_callers else 0
 
     @property
     def rounds(self) -> int:
@@ -41,7 +40,7 @@ class Race:
     def screen(self, until: float) -> bool:
         """Whether the challenger is better, from as few rounds as will tell."""
         while self._lap(until):
-            if (wins := self._early_result()) is not None:
+            if self.rounds and (wins := self._early_result()) is not None:
                 return wins
         ratio = self.ratio(_SEARCH_CONFIDENCE)
         return self._by_limit(otherwise=ratio.value < _WORTHWHILE and _is_below(ratio, 1))
@@ -69,16 +68,51 @@ class Race:
 
     def _lap(self, until: float) -> bool:
         """A round for each side, unless there are enough and the next would end too late."""
-        start = monotonic()
-        is_late = self.rounds >= FEWEST_ROUNDS and start + 1.5 * self._longest_lap > until
-        if is_late or self.rounds >= _MOST_ROUNDS:
+        if self.rounds >= _MOST_ROUNDS or (self.rounds >= FEWEST_ROUNDS and self._is_late(until)):
             return False
+        start = monotonic()
         # Who goes first alternates, so that a drift favours neither.
         taken = {side: self._run_round(side) for side in (self.rounds % 2, 1 - self.rounds % 2)}
         for side, round_ in taken.items():
             self._rounds[side].append(round_)
         self._longest_lap = max(self._longest_lap, monotonic() - start)
+        if self._may_restart and self._has_time(FEWEST_ROUNDS, self._track.deadline):
+            self._restart_if_crowded()
         return True
+
+    @property
+    def _may_restart(self) -> bool:
+        return self._restarts_left > 0 and any(side.callers > 1 for side in self._sides)
+
+    def _is_late(self, until: float) -> bool:
+        """Time is kept back for a restart, which even the last lap may call for."""
+        if self._may_restart and not self._has_time(1 + FEWEST_ROUNDS, self._track.deadline):
+            return True
+        return not self._has_time(1, until)
+
+    def _has_time(self, laps: int, until: float) -> bool:
+        return monotonic() + (laps + _LAP_MARGIN) * self._longest_lap <= until
+
+    def _restart_if_crowded(self) -> None:
+        """A side that is over the limit on p99 may only have too many callers to be within it."""
+        goal = self._track.goal
+        crowded = [
+            (side, timings)
+            for side, timings in zip(self._sides, self.timings(), strict=True)
+            if side.callers > 1 and not goal.allows(timings)
+        ]
+        for side, timings in crowded:
+            # Half at most: a stall of the machine's is no reason to send nearly all of them away.
+            side.shed_to(max(goal.fitting_callers(timings), side.callers // 2))
+        if crowded:
+            self._rounds, self._count = ([], []), self._round_size()
+            self._restarts_left -= 1
+
+    def _round_size(self) -> int:
+        return self._track.round_size(
+            max(side.seconds_per_request for side in self._sides),
+            max(side.callers for side in self._sides),
+        )
 
     def _run_round(self, side: int) -> Round:
         try:

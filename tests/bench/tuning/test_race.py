@@ -26,8 +26,23 @@ def side(*round_ms, spike_ms=None, order=None):
     return SimpleNamespace(run_round=run_round, seconds_per_request=0.01, callers=1)
 
 
-def race(holder, challenger, **goal):
-    return Race(Track(Goal(**goal), SimpleNamespace(period=1), None, math.inf), holder, challenger)
+class Queue:
+    """Answers a request in `ms`, so that each caller waits for all the others."""
+
+    seconds_per_request = 0.01
+
+    def __init__(self, ms, callers):
+        self.ms, self.callers = ms, callers
+
+    def run_round(self, number, count):
+        return Round((self.ms * self.callers,) * count, self.ms * count)
+
+    def shed_to(self, callers):
+        self.callers = callers
+
+
+def race(holder, challenger, deadline=math.inf, **goal):
+    return Race(Track(Goal(**goal), SimpleNamespace(period=1), None, deadline), holder, challenger)
 
 
 @pytest.mark.parametrize(
@@ -62,6 +77,29 @@ def test_the_limit_on_p99_comes_before_speed():
 def test_of_two_that_are_over_the_limit_a_much_nearer_one_wins_or_else_the_faster():
     assert race(side(5, spike_ms=50), side(10), max_p99_ms=1).screen(math.inf)
     assert race(side(10, spike_ms=45), side(5, spike_ms=50), max_p99_ms=1).screen(math.inf)
+
+
+@pytest.mark.parametrize("decide", [Race.screen, Race.confirm])
+def test_a_faster_side_that_is_over_the_limit_sheds_callers_and_wins(decide):
+    goal = {"objective": "throughput", "max_p99_ms": 100}
+    run = race(Queue(10, 8), Queue(5, 21), **goal)
+    assert decide(run, math.inf)
+    assert [(each.callers, each.p99_ms) for each in run.timings()] == [(8, 80), (16, 80)]
+
+    run = race(Queue(5, 21), Queue(10, 8), **goal)
+    assert not decide(run, math.inf)
+    assert [(each.callers, each.p99_ms) for each in run.timings()] == [(16, 80), (8, 80)]
+
+
+@pytest.mark.parametrize("hindrance", [{"callers": 21}, {"deadline": 0}])
+def test_no_callers_are_shed_if_they_were_asked_for_or_time_is_short(hindrance):
+    run = race(Queue(10, 8), Queue(5, 21), objective="throughput", max_p99_ms=100, **hindrance)
+    assert (run.screen(until=0), run.timings()[1].callers) == (False, 21)
+
+
+def test_a_race_restarts_only_a_few_times():
+    run = race(Queue(10, 1), Queue(500, 64), objective="throughput", max_p99_ms=100)
+    assert (run.screen(math.inf), run.timings()[1].callers) == (False, 8)
 
 
 def test_a_confirmation_that_the_deadline_cuts_short_keeps_its_whole_rounds():

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -121,6 +121,35 @@ def graphs_within(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
         for each in node.attribute:
             if each.type == onnx.AttributeProto.GRAPH:
                 yield from graphs_within(each.g)
+
+
+def external_tensors(model: onnx.ModelProto) -> list[onnx.TensorProto]:
+    """Every tensor whose values are in another file, in bodies and functions too."""
+    tensors = [*_tensors_in(model.graph)]
+    tensors += [tensor for each in model.functions for tensor in _attribute_tensors(each.node)]
+    return [tensor for tensor in tensors if tensor.data_location == tensor.EXTERNAL]
+
+
+def move_external_data(model: onnx.ModelProto, locations: Mapping[str, str]) -> None:
+    """Change the names of the files that its tensors point to."""
+    for tensor in external_tensors(model):
+        for entry in tensor.external_data:
+            if entry.key == "location":
+                entry.value = locations.get(entry.value, entry.value)
+
+
+def _tensors_in(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
+    yield from graph.initializer
+    for sparse in graph.sparse_initializer:
+        yield from (sparse.values, sparse.indices)
+    yield from _attribute_tensors(graph.node)
+
+
+def _attribute_tensors(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.TensorProto]:
+    for each in (each for node in nodes for each in node.attribute):
+        yield from (each.t, *each.tensors, each.sparse_tensor.values, each.sparse_tensor.indices)
+        if each.type == onnx.AttributeProto.GRAPH:
+            yield from _tensors_in(each.g)
 
 
 def _constants(graph: onnx.GraphProto) -> Iterator[tuple[str, onnx.TensorProto]]:

@@ -115,6 +115,25 @@ def test_external_weights_and_attributes(tmp_path, provider):
         load(path, operator(scale))
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="needs symbolic links")
+def test_external_weights_and_attributes_behind_links_as_in_a_hub_cache(tmp_path):
+    def scale(inputs, outputs, attributes):
+        outputs[0][...] = (inputs[0] + inputs[1]) * attributes["by"]
+
+    big = np.arange(4096, dtype=np.float32)
+    mine = custom("Mine", ["x", "w"], ["a"], by=numpy_helper.from_array(big))
+    proto = model(
+        [mine, node("Add", ["a", "v"], ["y"])], [tensor("x", [4096])], None, {"w": big, "v": big}
+    )
+    blobs, path = tmp_path / "blobs", tmp_path / "snapshot" / "model.onnx"
+    for folder in (blobs, path.parent):
+        folder.mkdir()
+    onnx.save(proto, path, save_as_external_data=True, location="w.bin", convert_attribute=True)
+    for file in list(path.parent.iterdir()):
+        file.symlink_to(file.rename(blobs / f"hash-of-{file.name}"))
+    assert_array_equal(run(path, operator(scale), feeds={"x": 1 - big}), 2 * big)
+
+
 def choice(inner):
     """y = `inner`'s output t if flag is set, and otherwise x."""
     then = helper.make_graph([inner], "then", [], [tensor("t", None)])

@@ -18,12 +18,12 @@ from ortkit.model.source import ModelSource
 from ortkit.options import Options
 from ortkit.plugin.records import SessionConfig
 from ortkit.session import loading
+from ortkit.session.external import UnreachableError, external_weights
 from ortkit.session.fusion import cache
-from ortkit.session.fusion.external import external_weights
 from ortkit.session.fusion.outcome import NotFusedError, NothingToFuseError
 from ortkit.session.loaded import LoadedModel
 
-RECIPE_VERSION = 3
+RECIPE_VERSION = 4
 """Raise it with any change to what is fused, or how, so that older entries are not used."""
 
 # The runtime fuses embeddings once it sees an Attention node, and then refuses negative ids.
@@ -52,6 +52,13 @@ def find(source: ModelSource, device: Device, config: SessionConfig) -> Fused:
     """The graph to run on `device` in place of `source`. Raises NotFusedError."""
     if outline_if_any(source) is None:
         raise NotFusedError("only an .onnx file's graph can be rewritten")
+    try:
+        return _find(source, device, config)
+    except UnreachableError as error:
+        raise NotFusedError(str(error)) from error
+
+
+def _find(source: ModelSource, device: Device, config: SessionConfig) -> Fused:
     key = _key(source, device, config)
     entry = cache.read(key)
     if entry is None:

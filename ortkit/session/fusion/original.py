@@ -11,9 +11,9 @@ import onnx
 from onnx import ModelProto, NodeProto, TensorProto, helper
 
 from ortkit.model import flow
-from ortkit.model.graph import graphs_within
+from ortkit.model.graph import move_external_data
 from ortkit.model.source import ModelSource
-from ortkit.session.fusion.external import external_weights
+from ortkit.session.external import external_weights
 from ortkit.shapes import Operators
 from ortkit.shapes.formula import Dim
 from ortkit.shapes.graph import infer
@@ -29,10 +29,7 @@ class Original:
         data = source.path.read_bytes() if source.path else source.data or b""
         self.model = onnx.load_model_from_string(data)
         self.external = external_weights(source)
-        for tensor in external_tensors(self.model):
-            for entry in tensor.external_data:
-                if entry.key == "location":
-                    entry.value = self.external.locations[entry.value]
+        move_external_data(self.model, self.external.locations)
         graph = self.model.graph
         self.nodes = list(graph.node)
         self.made_by = flow.producers(self.nodes)
@@ -82,13 +79,6 @@ class Original:
         )
         import_fused_operators(model)
         return model
-
-
-def external_tensors(model: ModelProto) -> list[TensorProto]:
-    graphs = list(graphs_within(model.graph))
-    tensors = [tensor for graph in graphs for tensor in graph.initializer]
-    tensors += [each.t for graph in graphs for node in graph.node for each in node.attribute]
-    return [tensor for tensor in tensors if tensor.data_location == TensorProto.EXTERNAL]
 
 
 def import_fused_operators(model: ModelProto) -> None:

@@ -2,6 +2,7 @@
 
 The optimiser knows a few spellings of a mask and of a scale, and takes each to mean the usual
 thing. So the copy has neither: the real mask is put back later, and the audit checks the scale.
+It also expects every bias, so those that the model lacks are there as zeros.
 """
 
 from __future__ import annotations
@@ -14,7 +15,8 @@ from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
 from onnx.external_data_helper import ExternalDataInfo
 
 from ortkit.model import flow
-from ortkit.session.fusion.original import Original, external_tensors
+from ortkit.model.graph import external_tensors, operand
+from ortkit.session.fusion.original import Original
 
 _MOST_MASKS = 2
 _PROJECTIONS = 3  # query, key and value
@@ -57,12 +59,18 @@ def attentions(original: Original) -> list[tuple[NodeProto, Scores]]:
 
 def sketch(original: Original) -> ModelProto:
     made_by = dict(original.made_by)
+    zeros: list[TensorProto] = []
+    for node in original.nodes:
+        if width := _width_of_missing_bias(original, node):
+            name = f"{node.output[0]}/bias"
+            zeros.append(numpy_helper.from_array(np.zeros(width, np.float32), name))
+            made_by.update(flow.producers(_with_bias(node, name)))
     for softmax, scores in attentions(original):
         made_by.update(flow.producers(_plain_softmax(softmax, scores)))
         made_by.update(flow.producers(_stating_heads(original, scores.query)))
     nodes = flow.nodes_behind(original.outputs, made_by)
     read = {name for node in nodes for name in flow.reads(node)}
-    weights = (each for name, each in original.weights.items() if name in read)
+    weights = (each for each in (*original.weights.values(), *zeros) if each.name in read)
     shown = [each for each in weights if _is_needed(original, each)]
     hidden = sorted(read - made_by.keys() - {each.name for each in shown})
     inputs = [helper.make_empty_tensor_value_info(name) for name in hidden]
@@ -75,6 +83,42 @@ def _unscaled(original: Original, value: str) -> str:
     while scaling := original.producer(value, "Mul", "Div"):
         value = scaling.input[0]
     return value
+
+
+def _width_of_missing_bias(original: Original, node: NodeProto) -> int | None:
+    """For a normalisation that has none, or a projection into or out of an attention's heads."""
+    name, weight = flow.operator_name(node), original.weights.get(operand(node, 1))
+    if weight is None or not weight.dims:
+        return None
+    if name == "LayerNormalization":
+        return None if operand(node, 2) else int(weight.dims[-1])
+    if name != "MatMul":
+        return None
+    readers = original.readers[node.output[0]]
+    adds = [each for each in readers if each.op_type == "Add"]
+    has_bias = any(_is_constant(original, value) for add in adds for value in add.input)
+    borders_heads = original.producer(node.input[0], "Reshape") or any(
+        each.op_type == "Reshape" for each in readers
+    )
+    return int(weight.dims[-1]) if borders_heads and not has_bias else None
+
+
+def _is_constant(original: Original, value: str) -> bool:
+    while copy := original.producer(value, "Identity"):  # as PyTorch shares equal weights
+        value = copy.input[0]
+    return value in original.weights or original.producer(value, "Constant") is not None
+
+
+def _with_bias(node: NodeProto, bias: str) -> list[NodeProto]:
+    if node.op_type == "MatMul":
+        product = f"{bias}/product"
+        return [
+            helper.make_node("MatMul", node.input, [product]),
+            helper.make_node("Add", [bias, product], node.output),
+        ]
+    biased = helper.make_node(node.op_type, [*node.input[:2], bias], node.output)
+    biased.attribute.extend(node.attribute)
+    return [biased]
 
 
 def _plain_softmax(softmax: NodeProto, scores: Scores) -> list[NodeProto]:

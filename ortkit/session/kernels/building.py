@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import onnx
@@ -19,13 +20,14 @@ from ortkit.memory.spec import TensorSpec
 from ortkit.model.cutting import Cut, Piece, has_picked, opset_versions
 from ortkit.model.diagnosis import diagnose
 from ortkit.model.flow import describe_node
-from ortkit.model.graph import read_graph
+from ortkit.model.graph import move_external_data, read_graph
 from ortkit.model.outline import outline_if_any
 from ortkit.model.source import ModelSource
 from ortkit.options import MOST_THREADS, Options
 from ortkit.plugin.records import SessionConfig
 from ortkit.runtime import bridge
 from ortkit.session import loading
+from ortkit.session.external import ExternalWeights, UnreachableError, external_weights
 from ortkit.session.kernels.kernel import Kernel
 from ortkit.session.kernels.staged import Program, Stage, StagedModel, StagedSession
 from ortkit.session.loaded import LoadedModel
@@ -57,9 +59,10 @@ def load(
     if not has_picked(skimmed.model, has_kernel):
         return None
     loading.check_dims(source, outline_if_any(source), options.dims)
-    cut = Cut(_read(source, options.dims), has_kernel)
+    external = _external_weights(source)
+    cut = Cut(_read(source, options.dims, external), has_kernel)
     _check_options(options, config, pieces=sum(isinstance(step, Piece) for step in cut.steps))
-    builder = _Builder(cut, source, device, options, config)
+    builder = _Builder(cut, source, external, device, options, config)
     steps = [
         builder.stage(step) if isinstance(step, Piece) else builder.kernel(step, kernel_for(step))
         for step in cut.steps
@@ -94,14 +97,21 @@ class _Builder:
     """Makes the steps in order, as each needs the types that those before it turn out to give."""
 
     def __init__(
-        self, cut: Cut, source: ModelSource, device: Device, options: Options, config: SessionConfig
+        self,
+        cut: Cut,
+        source: ModelSource,
+        external: ExternalWeights,
+        device: Device,
+        options: Options,
+        config: SessionConfig,
     ) -> None:
         self.cut = cut
         self._source = source
+        self._folder = external.folder
         self._device = device
         self._options = options.replace(dims={})  # they are already fixed in the graph
         # Each piece has threads of its own, which must not spin while the next step works.
-        entries = {_STOP_SPINNING: "1", **config.entries, **loading.weights_folder_entry(source)}
+        entries = {_STOP_SPINNING: "1", **config.entries, **external.entries}
         self._config = dataclasses.replace(config, entries=entries)
         self._known = dict(cut.inputs)
         self.constants: dict[str, Any] = {}
@@ -121,7 +131,7 @@ class _Builder:
 
     def kernel(self, node: NodeProto, operator: Operator | None) -> Kernel:
         assert operator is not None
-        _read_external_attributes(node, self._source)
+        _read_external_attributes(node, self._source, self._folder)
         declared = {n: self.cut.declared[n].type for n in node.output if n in self.cut.declared}
         edges = {name: declared_edge(self._known[name].type) for name in node.input if name}
         is_fixed = self.constants.keys() - self.cut.overridable
@@ -145,10 +155,19 @@ class _Builder:
         return shell
 
 
-def _read(source: ModelSource, dims: Mapping[str, int]) -> ModelProto:
+def _external_weights(source: ModelSource) -> ExternalWeights:
+    try:
+        return external_weights(source)
+    except UnreachableError:  # the piece that needs them will fail, and be diagnosed
+        folder = source.path.parent if source.path else Path()
+        return ExternalWeights(folder, {}, loading.weights_folder_entry(source))
+
+
+def _read(source: ModelSource, dims: Mapping[str, int], external: ExternalWeights) -> ModelProto:
     """The model with `dims` fixed. External weights stay in their files."""
     data = source.path.read_bytes() if source.path else source.data or b""
     model = onnx.load_model_from_string(data)
+    move_external_data(model, external.locations)
     for value in (*model.graph.input, *model.graph.output):
         for dim in value.type.tensor_type.shape.dim:
             if dim.dim_param in dims:
@@ -156,13 +175,13 @@ def _read(source: ModelSource, dims: Mapping[str, int]) -> ModelProto:
     return model
 
 
-def _read_external_attributes(node: NodeProto, source: ModelSource) -> None:
+def _read_external_attributes(node: NodeProto, source: ModelSource, folder: Path) -> None:
     for tensor in (t for attribute in node.attribute for t in (attribute.t, *attribute.tensors)):
         if tensor.data_location == tensor.EXTERNAL:
             try:
                 if source.path is None:
                     raise ValueError("the model has no folder")
-                load_external_data_for_tensor(tensor, str(source.path.parent))
+                load_external_data_for_tensor(tensor, str(folder))
             except (ValueError, OSError, onnx.checker.ValidationError) as error:
                 problem = f"Cannot read an attribute of {describe_node(node)}: {error}."
                 raise diagnose(source, error) or ModelError(printable(problem)) from error

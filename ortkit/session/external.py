@@ -1,4 +1,4 @@
-"""Where a fused graph, which is loaded as bytes, finds the original's external weights."""
+"""Where a rewritten graph, which is loaded as bytes, finds the original's external weights."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -7,7 +7,10 @@ from typing import NamedTuple
 from ortkit.model.outline import external_files
 from ortkit.model.source import ModelSource
 from ortkit.session import loading
-from ortkit.session.fusion.outcome import NotFusedError
+
+
+class UnreachableError(Exception):
+    """The message is a clause that says why. Loading the original gives the full account."""
 
 
 class ExternalWeights(NamedTuple):
@@ -24,11 +27,11 @@ class ExternalWeights(NamedTuple):
                 for name in self.locations.values()
             }
         except OSError as error:
-            raise NotFusedError(f"its weights cannot be read: {error.strerror}") from error
+            raise UnreachableError(f"its weights cannot be read: {error.strerror}") from error
 
 
 def external_weights(source: ModelSource) -> ExternalWeights:
-    """Raises NotFusedError if they are missing, or lie where the runtime would not look.
+    """Raises UnreachableError if they are missing, or lie where the runtime would not look.
 
     By path, the runtime follows links into the folder of the model's own target, as a Hugging Face
     cache needs. For bytes it does not, so they are followed here.
@@ -36,11 +39,11 @@ def external_weights(source: ModelSource) -> ExternalWeights:
     try:
         names = external_files(source)
     except ValueError as error:
-        raise NotFusedError("the model is damaged") from error
+        raise UnreachableError("the model is damaged") from error
     if not names:
         return ExternalWeights(Path(), {}, {})
     if source.path is None:
-        raise NotFusedError("its weights are in other files, and it was not given by path")
+        raise UnreachableError("its weights are in other files, and it was not given by path")
     files = {name: source.path.parent / name for name in names}
     if all(file.is_file() for file in files.values()):
         targets = {name: file.resolve() for name, file in files.items()}
@@ -49,4 +52,4 @@ def external_weights(source: ModelSource) -> ExternalWeights:
                 within = {n: t.relative_to(model.parent).as_posix() for n, t in targets.items()}
                 entries = loading.weights_folder_entry(ModelSource(source.label, model))
                 return ExternalWeights(model.parent, within, entries)
-    raise NotFusedError("its weights are not all files in its folder")
+    raise UnreachableError("its weights are not all files in its folder")

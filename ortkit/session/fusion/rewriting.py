@@ -16,7 +16,7 @@ from ortkit.device import Device
 from ortkit.model import flow
 from ortkit.model.source import ModelSource
 from ortkit.plugin.records import SessionConfig
-from ortkit.runtime.optimiser import OptimiserError, optimise
+from ortkit.runtime.optimiser import OptimiserError, UnknownFormError, optimise
 from ortkit.session.fusion import audit
 from ortkit.session.fusion.candidates import Candidate, candidates
 from ortkit.session.fusion.original import Original, import_fused_operators
@@ -55,6 +55,8 @@ def _check_worth_trying(original: Original) -> None:
 def _proposal(original: Original) -> ModelProto:
     try:
         return onnx.load_model_from_string(optimise(sketch(original).SerializeToString()))
+    except UnknownFormError as error:
+        raise NothingToFuseError(str(error)) from error
     except OptimiserError as error:
         raise NotFusedError(f"the runtime's transformer optimiser failed: {error}") from error
 

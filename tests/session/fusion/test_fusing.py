@@ -13,6 +13,7 @@ import plugins
 from encoders import awkward_mask, encoder, tokens
 from isolation import run_isolated
 from ortkit import compat, runtime
+from ortkit.bench.demo import demo_model
 from ortkit.model.source import locate
 from ortkit.plugin import SessionConfig
 from ortkit.runtime import optimiser
@@ -80,6 +81,13 @@ def test_the_fused_graph_is_what_runs(engine):
     assert fused.placement()["cpu"] < plain.placement()["cpu"] - 20
     assert (fused.inputs, fused.outputs) == (plain.inputs, plain.outputs)
     assert sum(map(onnx.TensorProto.ByteSize, graph.initializer)) < encoder().ByteSize()
+
+
+def test_the_demo_is_fused_though_it_has_no_biases(engine):
+    fused, plain = both(engine, demo_model())
+    assert count(fused_graph(fused, demo_model()), "Attention") == 2
+    feeds = {"input_ids": tokens(4, 9)["ids"], "attention_mask": awkward_mask(9)[:4]}
+    assert_alike(fused, plain, feeds)
 
 
 def test_only_faithful_layers_are_fused(engine):
@@ -256,6 +264,16 @@ def test_a_failing_optimiser_is_reported_and_tried_again(engine, monkeypatch, ca
     monkeypatch.setattr(optimiser, "python_command", lambda _: [sys.executable, "-c", code])
     assert_unfused(engine.session(encoder(seed=99), fuse=True), f"optimiser failed: {reason}")
     assert not cache.exists()
+
+
+def test_a_graph_that_the_optimiser_raises_on_is_remembered(engine, optimised):
+    model = encoder([{}])
+    last = next(node for node in reversed(model.graph.node) if node.op_type == "LayerNormalization")
+    model.graph.node.insert(0, graphs.node("Neg", [last.input[1]], ["gain"]))
+    last.input[1:] = ["gain"]  # it takes a third input for granted
+    for _ in range(2):
+        assert_unfused(engine.session(model, fuse=True), "does not know this form of graph")
+    assert len(optimised) == 1
 
 
 @pytest.mark.slow

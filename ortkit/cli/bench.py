@@ -9,16 +9,13 @@ import typer
 
 from ortkit.cli import failures, flags, models
 from ortkit.cli.bench_view import print_report
-from ortkit.cli.console import Progress, print_problem
+from ortkit.cli.console import Progress
 from ortkit.cli.delivery import Delivery
 from ortkit.cli.flags import option
-from ortkit.cli.supervisor import supervise
+from ortkit.cli.supervisor import salvage, supervise
 
 if TYPE_CHECKING:
-    from collections.abc import Callable
-
     from ortkit.bench.report import Report
-    from ortkit.bench.runner import Benchmark
 
 Scenarios = Annotated[
     str,
@@ -133,22 +130,10 @@ def bench(
         flags.check_distinct("--save-inputs", save_inputs, read)
         return benchmark.run(source)
 
-    report, status = _run(benchmark, lambda: supervise(work, progress, timeout))
-    return delivery.deliver(report, print_report) or status
-
-
-def _run(benchmark: Benchmark, work: Callable[[], Report]) -> tuple[Report, int]:
-    """The report and the exit status. A failure is raised unless there is something to keep."""
     try:
-        report = work()
+        report = supervise(work, progress, timeout)
     except Exception as error:
-        message = failures.describe(error)
-        kept = benchmark.stopped(message)
-        if kept is None or not (kept.results or isinstance(error, failures.Stopped)):
-            raise
-        print_problem(message)
-        return kept, failures.exit_status(error)
-    for finding in report.findings:
-        if finding.failed:
-            print_problem(f"A check failed. {finding.summary}")
-    return report, failures.CHECK_FAILED if report.failed else failures.DONE
+        kept = salvage(error, benchmark.stopped, lambda report: report.results)
+        return delivery.deliver(kept, print_report) or failures.exit_status(error)
+    failed = [finding.summary for finding in report.findings if finding.failed]
+    return delivery.deliver(report, print_report, failed)

@@ -11,15 +11,14 @@ import typer
 
 from ortkit.cli import compare_view, failures, flags, models
 from ortkit.cli.compare_sides import live_sides, saved_reports
-from ortkit.cli.console import Progress, print_problem
+from ortkit.cli.console import Progress
 from ortkit.cli.delivery import Delivery
 from ortkit.cli.flags import option
-from ortkit.cli.supervisor import supervise
+from ortkit.cli.supervisor import salvage, supervise
 from ortkit.errors import InputError, OptionsError
 
 if TYPE_CHECKING:
     from ortkit.bench.comparison.limits import Limits
-    from ortkit.bench.comparison.live import LiveComparison
     from ortkit.bench.comparison.report import Comparison
     from ortkit.bench.report import Report
 
@@ -106,7 +105,8 @@ def compare(
     if paths := saved_reports(sides or ()):
         _refuse_live_flags(context)
         delivery.check_spares(map(Path, paths))
-        return _conclude(_compare_saved(paths, limits), delivery, show)
+        comparison = _compare_saved(paths, limits)
+        return delivery.deliver(comparison, show, comparison.failures)
 
     if limits.on_outputs and not check_outputs:
         raise OptionsError("--no-check-outputs leaves no outputs to hold to a limit. Drop one.")
@@ -149,8 +149,8 @@ def compare(
     try:
         comparison = supervise(work, progress, timeout)
     except Exception as error:
-        return _keep_what_finished(live, error, delivery, show)
-    return _conclude(comparison, delivery, show)
+        return delivery.deliver(salvage(error, live.stopped), show) or failures.exit_status(error)
+    return delivery.deliver(comparison, show, comparison.failures)
 
 
 def _choose_view(name: str, as_json: bool) -> Callable[[Comparison], None]:
@@ -192,23 +192,3 @@ def _read_bench(path: str) -> Report:
     if not isinstance(document := read_document(path), Report):
         raise InputError(f"{path} is a report of ortkit {document.kind}. Give two of ortkit bench.")
     return document
-
-
-def _conclude(
-    comparison: Comparison, delivery: Delivery, show: Callable[[Comparison], None]
-) -> int:
-    for failure in comparison.failures:
-        print_problem(f"A check failed. {failure}")
-    status = failures.CHECK_FAILED if comparison.failed else failures.DONE
-    return delivery.deliver(comparison, show) or status
-
-
-def _keep_what_finished(
-    live: LiveComparison, error: Exception, delivery: Delivery, show: Callable[[Comparison], None]
-) -> int:
-    message = failures.describe(error)
-    if (kept := live.stopped(message)) is None:
-        raise error
-    print_problem(message)
-    delivery.deliver(kept, show)
-    return failures.exit_status(error)

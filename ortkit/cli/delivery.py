@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
@@ -42,10 +42,14 @@ class Delivery:
         flags.check_distinct("--output", self.output, in_use)
         flags.check_distinct("--html", self.html, in_use)
 
-    def deliver(self, report: _Report, show: Callable[[_Report], None]) -> int:
-        """Saves and prints the report. One that cannot be saved is still printed."""
+    def deliver(
+        self, report: _Report, show: Callable[[_Report], None], failed_checks: Sequence[str] = ()
+    ) -> int:
+        """Saves and prints the report, even one that cannot be saved. Gives the exit status."""
         from ortkit.bench.document import plain
 
+        for check in failed_checks:
+            print_problem(f"A check failed. {check}")
         report = replace(report, command=self.command)
         saved = [
             save("--output", self.output, report.to_json),
@@ -55,7 +59,9 @@ class Delivery:
             print_json(plain(report))
         else:
             show(report)
-        return failures.DONE if all(saved) else failures.COULD_NOT_RUN
+        if not all(saved):
+            return failures.COULD_NOT_RUN
+        return failures.CHECK_FAILED if failed_checks else failures.DONE
 
 
 def _render(report: Document) -> str:

@@ -9,15 +9,13 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from ortkit.cli import failures, flags, models
-from ortkit.cli.console import Progress, print_problem
+from ortkit.cli.console import Progress
 from ortkit.cli.delivery import Delivery, save
 from ortkit.cli.flags import option
 from ortkit.cli.profile_view import print_profile
-from ortkit.cli.supervisor import supervise
+from ortkit.cli.supervisor import salvage, supervise
 
 if TYPE_CHECKING:
-    from collections.abc import Callable
-
     from ortkit.bench.profiling.report import Profile
     from ortkit.bench.profiling.runner import Profiler
 
@@ -87,27 +85,19 @@ def profile(
         flags.check_distinct("--save-inputs", save_inputs, read)
         return profiler.run(source, folder)
 
+    def stopped(reason: str) -> Profile | None:
+        # Reading a long profile takes a while, which a second Ctrl-C may cut short.
+        return supervise(partial(profiler.stop, reason), progress)
+
     with scratch_folder() as folder:
-        report, status = _run(profiler, partial(work, folder), progress, timeout)
+        try:
+            report, status = supervise(partial(work, folder), progress, timeout), failures.DONE
+        except Exception as error:
+            report = salvage(error, stopped, lambda report: report.runs)
+            status = failures.exit_status(error)
     traced = _save_trace(profiler, report, trace)
     status = status if traced else failures.COULD_NOT_RUN
     return delivery.deliver(report, partial(print_profile, top=top)) or status
-
-
-def _run(
-    profiler: Profiler, work: Callable[[], Profile], progress: Progress, timeout: float | None
-) -> tuple[Profile, int]:
-    """The report and the exit status. A failure is raised unless there is something to keep."""
-    try:
-        return supervise(work, progress, timeout), failures.DONE
-    except Exception as error:
-        message = failures.describe(error)
-        # Reading a long profile takes a while, which a second Ctrl-C may cut short.
-        kept = supervise(partial(profiler.stop, message), progress)
-        if kept is None or not (kept.runs or isinstance(error, failures.Stopped)):
-            raise
-        print_problem(message)
-        return kept, failures.exit_status(error)
 
 
 def _save_trace(profiler: Profiler, report: Profile, path: Path | None) -> bool:

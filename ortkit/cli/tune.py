@@ -12,7 +12,7 @@ from ortkit.cli import failures, flags, models
 from ortkit.cli.console import Progress, print_problem
 from ortkit.cli.delivery import Delivery
 from ortkit.cli.flags import option
-from ortkit.cli.supervisor import supervise
+from ortkit.cli.supervisor import salvage, supervise
 from ortkit.cli.tune_view import print_tuning
 from ortkit.errors import OptionsError
 
@@ -111,10 +111,7 @@ def tune(
     try:
         report, winner = supervise(work, progress)
     except Exception as error:
-        message = failures.describe(error)
-        if (kept := tuner.stopped(message)) is None:
-            raise
-        print_problem(message)
+        kept = salvage(error, tuner.stopped)
         return delivery.deliver(kept, print_tuning) or failures.exit_status(error)
     saved = _save(winner, output)
     status = delivery.deliver(report, partial(print_tuning, saved=saved))

@@ -75,6 +75,31 @@ def test_a_random_model_is_not_wrong(compare, a, sides):
     assert "No limit can be checked on a random output: 'y'." in ran.json["warnings"]
 
 
+def noise_plus(amount):
+    nodes = [node("RandomNormalLike", ["x"], ["noise"]), node("Add", ["noise", "amount"], ["y"])]
+    ports = ([tensor(name, ["n", 4])] for name in "xy")
+    return graphs.model(nodes, *ports, {"amount": np.float32(amount)})
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "agreement"),
+    [
+        (noise(), plus(np.nan), "differs"),
+        (noise(), noise_plus([0, 0, 0, np.nan]), "differs"),
+        (noise_plus([0, 0, 0, np.nan]), noise_plus([0, 0, 0, np.nan]), "random"),
+    ],
+)
+def test_being_random_does_not_excuse_nans_that_only_b_has(compare, a, b, agreement):
+    ran = compare(a, b, "--tolerance", 1)
+    assert (ran.json["outputs"][0]["agreement"], ran.status) == (agreement, agreement == "differs")
+
+
+def test_a_gate_with_too_few_rounds_says_how_to_get_more(compare):
+    ran = compare(plus(0), plus(0), "--fail-above=10%")
+    assert ran.status == 0
+    assert ran.json["warnings"][-1].endswith("counts as a pass. Raise --iterations, or drop it.")
+
+
 def marked(name, shape, dtype, times):
     """Multiplies x: by position in "y", and in "pooled" as features of the same count."""
     nodes = [

@@ -1,5 +1,6 @@
 """Whether B gives what A gives, where it matters: not in padding, nor in what is random."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
@@ -24,12 +25,25 @@ class Answer:
     specs: Mapping[str, TensorSpec]
     random: frozenset[str]
     """The outputs that changed when the same feeds ran again."""
+    runs_with_nan: Counter[str]
 
     @classmethod
     def of(cls, target: Target, feeds: Feeds) -> Self:
         values = target.run(feeds)
-        random = (name for _ in range(_REPEATS) for name in differing(values, target.run(feeds)))
-        return cls(values, dict(target.session.outputs), frozenset(random))
+        random, runs_with_nan = set[str](), Counter(_with_nan(values))
+        for _ in range(_REPEATS):
+            again = target.run(feeds)
+            random.update(differing(values, again))
+            runs_with_nan.update(_with_nan(again))
+        return cls(values, dict(target.session.outputs), frozenset(random), runs_with_nan)
+
+
+def _with_nan(values: Mapping[str, Any]) -> list[str]:
+    return [name for name, value in values.items() if _has_nan(value)]
+
+
+def _has_nan(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and bool(np.any(value != value))
 
 
 def assess(case: str, a: Answer, b: Answer, padding: Sequence[Padding]) -> Iterator[Accuracy]:
@@ -58,12 +72,17 @@ def _assess_pair(
     sides = [
         side for side, random in (("A", name in a.random), ("B", b_name in b.random)) if random
     ]
-    if sides:
-        notes.append(f"it changes from run to run in {' and '.join(sides)}")
-        return Accuracy(name=name, case=case, agreement="random", note="; ".join(notes))
     first, second = a.values[name], b.values[b_name]
     if (real := _real_values(first, second, a.specs[name], padding)) is not None:
         first, second = first[real], second[real]
+    if sides:
+        notes.append(f"it changes from run to run in {' and '.join(sides)}")
+        only_in_b = b.runs_with_nan[b_name] > _REPEATS and not a.runs_with_nan[name]
+        if only_in_b and _has_nan(second):  # chance does not explain that
+            notes.insert(0, "NaN in every run of B and in none of A")
+            return Accuracy(name=name, case=case, agreement="differs", note="; ".join(notes))
+        return Accuracy(name=name, case=case, agreement="random", note="; ".join(notes))
+    if real is not None:
         notes.append(f"padding left out ({1 - real.mean():.0%} of the values)")
     found = distance(first, second)
     return Accuracy(

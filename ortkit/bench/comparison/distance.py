@@ -88,8 +88,10 @@ def _between_numbers(a: _Array, b: _Array) -> Distance:
         return Distance(False, None, cosine, "; ".join(notes))
     if not finite.all():
         notes.append(f"NaN or infinity on both sides at {(~finite).sum():,} of {a.size:,} values")
+    if not finite.any():
+        return Distance(True, note="; ".join(notes))  # an error of 0 would claim a measurement
     if _is_float(a) or _is_float(b):
-        error = float(np.abs(wide_a[finite] - wide_b[finite]).max(initial=0))
+        error = float(np.abs(wide_a[finite] - wide_b[finite]).max())
         same = not error if a.dtype != b.dtype else not differing({"": a}, {"": b})
     else:
         error = _largest_whole_error(a, b)

@@ -42,7 +42,7 @@ class Limits:
         return replace(
             comparison,
             failures=(*self._slowdowns(rows), *filter(None, map(self._mismatch, outputs))),
-            warnings=(*comparison.warnings, *self._unchecked(rows, outputs)),
+            warnings=(*comparison.warnings, *self._unchecked(comparison)),
         )
 
     @property
@@ -71,13 +71,24 @@ class Limits:
             return f"{which} has a cosine of {format_cosine(cosine)}, below --min-cosine {least:g}."
         return None
 
-    def _unchecked(self, rows: Sequence[Row], outputs: Sequence[Accuracy]) -> Iterator[str]:
+    def _unchecked(self, comparison: Comparison) -> Iterator[str]:
+        rows, outputs = comparison.rows, comparison.outputs
         if doubtful := [row.name for row in rows if self.is_in_doubt(row.ratio)]:
             where = doubtful[0] if len(doubtful) == 1 else f"{len(doubtful)} of {len(rows)} cases"
             yield (
                 f"The timings cannot tell whether B keeps to {self._flag} ({where}), "
-                "which counts as a pass."
+                f"which counts as a pass. {_how_to_narrow(comparison)}"
             )
         random = dict.fromkeys(each.name for each in outputs if each.agreement == "random")
         if random and self.on_outputs:
             yield f"No limit can be checked on a random output: {format_names(random)}."
+
+
+def _how_to_narrow(comparison: Comparison) -> str:
+    if not comparison.paired:
+        return "Compare the models live for a narrower interval."
+    if not comparison.complete:
+        return "Let it finish for a narrower interval."
+    if comparison.settings["iterations"] is not None:
+        return "Raise --iterations, or drop it."
+    return "The machine is too noisy, or B is too close to the limit."

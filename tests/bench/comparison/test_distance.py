@@ -21,6 +21,7 @@ def text(*words):
         (f32([0, 0]), f32([0, 2]), False, 2, 0),
         (np.float64([3e200, 4e200]), np.float64([4e200, 3e200]), False, 1e200, 0.96),
         (f32([1, NAN, INF]), f32([1, NAN, INF]), True, 0, 1),
+        (f32([NAN, INF]), f32([NAN, INF]), True, None, None),
         (f32([1, 1]), f32([1, NAN]), False, None, 1),
         (f32([1, INF]), f32([1, -INF]), False, None, 1),
         (np.int64([2**62]), np.int64([2**62 + 1]), False, 1, 1),

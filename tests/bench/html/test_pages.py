@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import sample_reports as reports
+from ortkit.bench.comparison.report import Accuracy
 from ortkit.bench.html import render
 from ortkit.bench.ratio import Ratio
 
@@ -101,6 +102,16 @@ def test_a_comparison_shows_speed_and_accuracy():
     assert "model is too slow." in page.within("header")
     assert {"slower: 1.20 to 1.30", "A", "B"} <= set(page.within("svg"))
     assert {"differs", "0.25", "0.980000"} <= set(page.within("td"))
+
+
+def test_an_output_with_no_error_figure_is_not_hidden_by_those_of_the_others():
+    outputs = (
+        Accuracy(name="p", case="", agreement="same", max_error=0, cosine=1),
+        Accuracy(name="q", case="", agreement="differs", note="NaN"),
+    )
+    page = render(reports.compare(outputs=outputs))
+    assert "1 of 2" in page
+    assert "Largest error" not in page
 
 
 def test_a_comparison_of_several_cases_leads_with_the_best_and_the_worst():

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from ortkit._text import format_number
 from ortkit.bench import wording as common
 from ortkit.bench.comparison import wording
-from ortkit.bench.comparison.report import Comparison, Measure, Side
+from ortkit.bench.comparison.report import Accuracy, Comparison, Measure, Side
 from ortkit.bench.html.blocks import Chart, Note, Page, Section, Stat, Table, Tone
 from ortkit.bench.html.charts.canvas import BLUE, ORANGE
 from ortkit.bench.html.charts.distributions import HOW_TO_READ, Samples, draw_distributions
@@ -42,7 +42,13 @@ def _tone(report: Comparison) -> Tone:
     verdicts = {row.verdict for row in report.rows}
     if report.failed or verdicts == {"slower"}:
         return "bad"
-    return "good" if verdicts == {"faster"} else "plain"
+    return "good" if verdicts == {"faster"} and not _beyond_measure(report) else "plain"
+
+
+def _beyond_measure(report: Comparison) -> list[Accuracy]:
+    """The outputs that differ in a way that has no figure, as by a NaN or a shape."""
+    differing = (output for output in report.outputs if output.agreement == "differs")
+    return [output for output in differing if output.max_error is None]
 
 
 def _speed_stats(report: Comparison) -> list[Stat]:
@@ -67,6 +73,10 @@ def _figure(letter: str, result: Result, measure: Measure) -> Stat:
 
 def _accuracy_stats(report: Comparison) -> Iterator[Stat]:
     """Random outputs are left out: they say nothing about B."""
+    if unlike := _beyond_measure(report):  # the others' figures would make B look right
+        count = f"{len(unlike)} of {len(report.outputs)}"
+        yield Stat("Outputs too unlike to measure", count, detail=unlike[0].note)
+        return
     outputs = [output for output in report.outputs if output.agreement != "random"]
     if errors := [output.max_error for output in outputs if output.max_error is not None]:
         yield Stat("Largest error", wording.format_error(max(errors)), detail="of B from A")

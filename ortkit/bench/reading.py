@@ -28,6 +28,7 @@ _Record = TypeVar("_Record", bound="DataclassInstance")
 _KINDS = {each.kind: each for each in (Report, Comparison, Tuning, Profile)}
 _WORDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
 _LONGEST_QUOTE = 40
+_LONGEST_CALL_MS = 1e12  # 30 years: no call takes it, and no ratio of such times overflows
 _WRITE_AGAIN = "Write it again with --output."
 # What a bench report that has only the essential keys is taken to say about the rest.
 _UNSAID = {
@@ -159,6 +160,8 @@ def _check_samples(result: Result, where: str) -> None:
         raise _Damage(f"{where}.round_sizes do not add up to its {count:,} samples")
     if min(result.samples_ms, default=0) < 0:
         raise _Damage(f"{where}.samples_ms holds a negative time")
+    if max(result.samples_ms, default=0) > _LONGEST_CALL_MS:
+        raise _Damage(f"{where}.samples_ms holds a time that no call takes")
 
 
 def _expect(is_right: bool, wanted: str, value: Any, where: str) -> Any:

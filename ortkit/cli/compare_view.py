@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from ortkit.bench import wording as common
 from ortkit.bench.comparison import wording
 from ortkit.cli import markdown
-from ortkit.cli.console import Page
+from ortkit.cli.console import Page, print_text
 
 if TYPE_CHECKING:
     from ortkit.bench.comparison.report import Comparison, Side
@@ -54,7 +54,7 @@ def print_markdown(comparison: Comparison) -> None:
         markdown.bullets(remarks),
         markdown.code(comparison.command) if comparison.command else "",
     )
-    print("\n\n".join(filter(None, blocks)), flush=True)
+    print_text("\n\n".join(filter(None, blocks)))
 
 
 def _timing_table(comparison: Comparison) -> str:

@@ -30,8 +30,12 @@ def prepare_streams() -> None:
             stream.reconfigure(errors="backslashreplace")
 
 
+def print_text(text: str) -> None:
+    _write(sys.stdout, text + "\n")
+
+
 def print_json(document: object) -> None:
-    _write(sys.stdout, json.dumps(document, indent=2, allow_nan=False) + "\n")
+    print_text(json.dumps(document, indent=2, allow_nan=False))
 
 
 def print_problem(message: str) -> None:
@@ -85,7 +89,7 @@ class Page:
         with self._console.capture() as captured:
             for part in self._parts:
                 self._console.print(part)
-        _write(sys.stdout, captured.get().rstrip("\n") + "\n")
+        print_text(captured.get().rstrip("\n"))
 
 
 class Progress:

@@ -87,6 +87,7 @@ def test_the_essential_keys_are_enough(read):
         (changed({"items": 10**400}), "items must be a whole number"),
         (changed({"samples_ms": [1, None]}), r"samples_ms\[1\] must be a number, not null"),
         (changed({"samples_ms": [1, -1]}), "negative time"),
+        (changed({"samples_ms": [1, 1e308]}), "a time that no call takes"),
         (changed({"samples_ms": [1]}), "1 samples for 2 iterations"),
         (changed({"round_sizes": [1, 2]}), "round_sizes do not add up"),
         (changed({"round_sizes": [2, 0]}), "round_sizes do not add up"),

@@ -1,7 +1,10 @@
 """Comparisons of saved reports, and the Markdown view."""
 
 import json
+import os
+import sys
 from pathlib import Path
+from statistics import median
 
 import pytest
 from markdown_it import MarkdownIt
@@ -32,6 +35,7 @@ def saved(tmp_path, monkeypatch):
         samples = [ms * (1 + index / 1000) for index in range(20)]
         for result in report["results"]:
             result |= {"samples_ms": samples, "round_sizes": round_sizes, "iterations": 20}
+            result["p50_ms"] = median(samples)
         for key, value in changes.items():
             report[key] = report[key] | value if isinstance(value, dict) else value
         Path(name).write_text(json.dumps(report))
@@ -78,6 +82,30 @@ def test_unlike_runs_draw_a_warning(cli, saved, changes, warning):
     ran = cli("compare", saved("old.json"), saved("new.json", **changes), "--json")
     assert ran.status == 0
     assert warning in ran.json["warnings"][0]
+
+
+def test_a_median_that_was_edited_draws_a_warning(cli, saved):
+    results = json.loads(Path(saved("old.json")).read_bytes())["results"]
+    results[0]["p50_ms"] *= 2
+    report = cli("compare", "old.json", saved("new.json", results=results), "--json").json
+    assert report["rows"][0]["ratio"]["value"] == 1
+    assert report["warnings"][0].startswith("B seems to be edited: p50_ms is not the median")
+
+
+def test_a_gate_in_doubt_points_to_a_live_comparison(cli, saved):
+    ran = cli("compare", saved("old.json"), saved("new.json", 1.1), "--fail-above=10%", "--json")
+    assert ran.status == 0
+    assert "counts as a pass. Compare the models live" in ran.json["warnings"][-1]
+
+
+@pytest.mark.skipif(os.name == "nt", reason="Windows reports a closed pipe as another error")
+@pytest.mark.parametrize("view", ["text", "markdown"])
+def test_a_reader_that_leaves_early_is_no_failed_check(cli, saved, view, monkeypatch):
+    reading_end, writing_end = os.pipe()
+    os.close(reading_end)
+    with os.fdopen(writing_end, "w") as pipe, monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", pipe)
+        assert cli("compare", saved("old.json"), saved("new.json"), "--format", view).status == 0
 
 
 def test_cases_that_one_side_lacks(cli, saved):

@@ -1,5 +1,6 @@
 """Comparing two saved `bench` reports, whose rounds were not taken in turn."""
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
@@ -21,6 +22,7 @@ _VERSIONS = ("onnxruntime", "ortkit", "numpy", "python")
 # The others only choose the cases, or how often each is sampled.
 _SETTINGS = ("callers", "warmup", "seed", "candidates", "keep", "coarse_model")
 _STRETCHES = 10
+_ROUNDING = 0.01  # what a tool that shortens numbers may do to one
 _UNPAIRED = (
     "The sides did not run in turn, so a machine that was busier during one run looks like a "
     "slower model. The intervals allow for only as much drift as there was within the runs."
@@ -127,5 +129,14 @@ def _gaps(letter: str, report: Report, others: Mapping[str, Result]) -> Iterator
         yield f"{letter} is incomplete. {report.stop_reason or ''}".rstrip()
     if report.failed:
         yield f"A check failed in the run of {letter}."
+    if edited := [name for name, result in _by_name(report).items() if _is_edited(result)]:
+        yield (
+            f"{letter} seems to be edited: p50_ms is not the median of samples_ms in "
+            f"{format_names(edited)}. The ratios come from the samples."
+        )
     if alone := [name for name in _by_name(report) if name not in others]:
         yield f"Only {letter} has {format_names(alone)}, which cannot be compared."
+
+
+def _is_edited(result: Result) -> bool:
+    return not math.isclose(result.p50_ms, np.median(result.samples_ms), rel_tol=_ROUNDING)

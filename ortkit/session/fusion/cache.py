@@ -63,11 +63,19 @@ def write(key: str, entry: Entry) -> None:
         _make_room(place, len(payload))
         write_atomically(place / key, b"".join([_digest(key, kind, payload), kind, payload]))
     except OSError as error:
-        if read(key) is None:  # Windows refuses to replace what another writer's reader has open
+        if not _is_in_use(error) and read(key) is None:
             warn_caller(
                 f"Cannot cache fused graphs in {printable(str(place))}: {error.strerror}. Each "
                 f"load will fuse again. Set {FOLDER_VARIABLE} to a folder that you can write to."
             )
+
+
+def _is_in_use(error: OSError) -> bool:
+    """Windows refuses to replace an entry that another writer has made, while it is open.
+
+    Only the renaming names two files. Reading the entry to make sure could be refused as well.
+    """
+    return isinstance(error, PermissionError) and error.filename2 is not None
 
 
 def _digest(key: str, kind: bytes, payload: bytes) -> bytes:

@@ -174,6 +174,16 @@ def test_a_reader_sees_only_whole_entries_while_processes_write():
     assert seen <= {bytes([number]) * 500_000 for number in range(3)}
 
 
+@pytest.mark.filterwarnings("error")
+def test_an_entry_that_a_rival_holds_open_on_windows_costs_no_warning(cache, monkeypatch):
+    def refuse(draft, entry):
+        raise PermissionError(errno.EACCES, "Access denied", str(draft), None, str(entry))
+
+    monkeypatch.setattr(os, "replace", refuse)
+    entries.write(KEY, b"model")
+    assert not list(cache.iterdir())
+
+
 def test_a_killed_writer_leaves_no_entry_and_its_draft_is_cleared(cache):
     code = f"os.fsync = lambda _: os._exit(9); cache.write({KEY!r}, b'model')"
     isolation.finish(isolation.start(code, "import os\nfrom ortkit.session.fusion import cache\n"))

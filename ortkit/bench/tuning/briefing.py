@@ -42,6 +42,20 @@ class Briefing:
     """Other shapes and masks that the default accepts, and which are never timed."""
     random: frozenset[str]
     """The outputs in which the default differs from itself."""
+    named_dims: Sequence[tuple[str, int, str]]
+    """An input, an axis of it, and the name of that dim."""
+
+    def variations_within(self, dims: Mapping[str, int]) -> list[Example]:
+        """Those that a model with these dims fixed is still meant to accept."""
+        return [
+            example
+            for example in self.variations
+            if all(
+                example.feeds[name].shape[axis] == dims[dim]
+                for name, axis, dim in self.named_dims
+                if dim in dims and example.feeds.get(name) is not None
+            )
+        ]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,6 +94,7 @@ def survey(
             examples=examples,
             variations=list(_vary(session, mix)),
             random=_random_outputs(session, examples),
+            named_dims=list(_named_dims(session)),
         )
         axes = mix.first.batch_axes
         return Survey(
@@ -93,7 +108,7 @@ def survey(
             can_batch=bool(axes),
             sizes=_sizes(session, requests),
             batch_dims=frozenset(
-                dim for name, axis, dim in _named_dims(session) if axes.get(name) == axis
+                dim for name, axis, dim in briefing.named_dims if axes.get(name) == axis
             ),
         )
 

@@ -51,9 +51,10 @@ def check(tolerance: float | None, *, with_variations: bool) -> None:
     answers = target.pool.map(requests) if target.pool else map(target.run, requests)
     _compare(briefing.examples, answers, briefing.random, tolerance, "")
     if with_variations:
-        answers = (target.session.run(example.feeds) for example in briefing.variations)
+        variations = briefing.variations_within(target.options.dims)
+        answers = (target.session.run(example.feeds) for example in variations)
         where = " on other shapes or masks than those timed"
-        _compare(briefing.variations, answers, briefing.random, tolerance, where)
+        _compare(variations, answers, briefing.random, tolerance, where)
     settle()
 
 

@@ -1,5 +1,7 @@
 """What is searched, and what is checked, for real models."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -10,7 +12,7 @@ from graphs import node, tensor
 from ortkit.bench.demo import demo_model
 from ortkit.bench.inputs import InputFlags
 from ortkit.bench.tuning import space, station
-from ortkit.bench.tuning.briefing import survey
+from ortkit.bench.tuning.briefing import Example, survey
 from ortkit.bench.tuning.goal import Goal
 from ortkit.bench.tuning.labels import describe_change
 from ortkit.bench.tuning.offers import Offer, find_offers, providers_to_search
@@ -132,3 +134,20 @@ def test_a_bad_choice_is_blamed_on_its_plugin(choices, message):
     engine = ortkit.Engine(providers={"test": plugins.plugin(ortkit_tuning_choices)})
     with pytest.raises(ortkit.ProviderError, match=message):
         engine.device("test")._provider.tuning_choices(0)
+
+
+def test_fixed_dims_excuse_a_candidate_only_from_the_sizes_that_they_rule_out():
+    briefing = surveyed().briefing
+    fixed = ortkit.Options(provider="cpu", dims={"batch_size": 1, "sequence_length": 32})
+    station.load(briefing, fixed, 1)
+    station.check(None, with_variations=True)
+    station.unload()
+
+    wrong = [
+        Example(feeds, {name: value + 1 for name, value in outputs.items()})
+        for feeds, outputs in briefing.variations
+    ]
+    station.load(replace(briefing, variations=wrong), fixed, 1)
+    with pytest.raises(Unfit, match="on other shapes or masks"):
+        station.check(None, with_variations=True)
+    station.unload()

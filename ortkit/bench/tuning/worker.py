@@ -1,6 +1,8 @@
 """A process that runs functions for the tuner, so that a crash or a hang costs only itself."""
 
 import faulthandler
+import importlib
+import math
 import os
 import pickle
 import subprocess
@@ -14,6 +16,7 @@ from queue import Empty, SimpleQueue
 from time import monotonic
 from typing import IO, Any, TypeVar
 
+from ortkit import runtime
 from ortkit._processes import describe_death, python_command
 from ortkit.bench.tuning.report import Status
 from ortkit.errors import ClosedError, OrtkitError
@@ -40,8 +43,8 @@ class Unfit(OrtkitError):
 class Worker:
     def __init__(self, log: Path) -> None:
         self._log = log
-        self._began = monotonic()
-        self.seconds_to_greet: float | None = None
+        self._began, self._greeted = monotonic(), False
+        self.seconds_to_start: float | None = None
         with log.open("wb") as output:
             self._process = subprocess.Popen(
                 python_command(__name__),
@@ -59,6 +62,13 @@ class Worker:
 
     def call(self, work: Callable[[], _T], stage: str, patience: float, deadline: float) -> _T:
         """What `work` returns there. It hangs if it takes more than `patience` seconds."""
+        if self.seconds_to_start is None:
+            # Starting Python can take seconds on a busy machine, and is no fault of the work's.
+            self._ask(_get_ready, stage, math.inf, deadline)
+            self.seconds_to_start = monotonic() - self._began
+        return self._ask(work, stage, patience, deadline)
+
+    def _ask(self, work: Callable[[], _T], stage: str, patience: float, deadline: float) -> _T:
         seconds = min(patience, deadline - monotonic())
         replies: SimpleQueue[Any] = SimpleQueue()
         try:
@@ -101,8 +111,7 @@ class Worker:
         try:
             inbox.write(task)
             inbox.flush()
-            if self.seconds_to_greet is None and any(line.endswith(_GREETING) for line in outbox):
-                self.seconds_to_greet = monotonic() - self._began
+            self._greeted = self._greeted or any(line.endswith(_GREETING) for line in outbox)
             replies.put(pickle.load(outbox))
         except Exception:
             replies.put(EOFError())
@@ -120,7 +129,7 @@ class Crew:
 
     @property
     def seconds_to_hire(self) -> float:
-        return max((worker.seconds_to_greet or 0 for worker in self._hired), default=0)
+        return max((worker.seconds_to_start or 0 for worker in self._hired), default=0)
 
     def take(self) -> Worker:
         with self._lock:
@@ -166,6 +175,11 @@ def main() -> None:
             pickle.dump(reply, outbox)
             outbox.flush()
     os._exit(0)
+
+
+def _get_ready() -> None:
+    importlib.import_module("ortkit.bench.target")
+    runtime.load()
 
 
 def _attempt(work: Callable[[], object]) -> object:

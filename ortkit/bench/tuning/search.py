@@ -35,7 +35,7 @@ class Search:
         self, track: Track, space: Space, default: Contender, progress: Callable[[str], None]
     ) -> None:
         self._track, self._space, self._progress = track, space, progress
-        self._end = track.deadline
+        self._end = self._stop_by = track.deadline
         self._default = default
         self._leaders = [Leader(0, default, 1.0)]
         self._seen = {default.options}
@@ -58,8 +58,10 @@ class Search:
         """Raises Unfit only if the default fails."""
         try:
             while pending := self._pending():
-                self._track.deadline = self._end - self._time_to_confirm()
-                left = self._track.deadline - monotonic()
+                self._stop_by = self._end - self._time_to_confirm()
+                # Until there is something to confirm, cutting a race short would gain nothing.
+                self._track.deadline = self._stop_by if self.best.index else self._end
+                left = self._stop_by - monotonic()
                 if left < self._seconds_to_start:
                     return
                 name, options = pending[0]
@@ -85,7 +87,9 @@ class Search:
         pace = max(side.seconds_per_request for side in sides)
         round_s = pace * self._track.round_size(pace, self._space.callers)
         starts = self._default.seconds_to_start + self._seconds_to_start
-        needed = self._track.crew.seconds_to_hire + starts + _CONFIRMING_ROUNDS * round_s
+        needed = (
+            len(sides) * self._track.crew.seconds_to_hire + starts + _CONFIRMING_ROUNDS * round_s
+        )
         return min(max(needed, _CONFIRMING_SHARE * budget), _MOST_CONFIRMING_SHARE * budget)
 
     def _try(self, options: Options, seconds: float) -> bool:
@@ -140,7 +144,7 @@ class Search:
     def _race(self, challenger: Contender, seconds: float) -> None:
         holder = self.best
         race = Race(self._track, holder.contender, challenger)
-        wins = race.screen(until=min(monotonic() + seconds, self._track.deadline))
+        wins = race.screen(until=min(monotonic() + seconds, self._stop_by))
         _require_merging(challenger)
         speedup, timings = holder.speedup / race.ratio().value, race.timings()[1]
         over = f"Its p99 was {format_number(timings.p99_ms)} ms, over the limit."

@@ -18,6 +18,7 @@ from ortkit.bench.tuning.report import Confirmation, Tuning
 from ortkit.bench.tuning.search import Search
 from ortkit.bench.tuning.space import Space
 from ortkit.bench.tuning.worker import Crew, Unfit
+from ortkit.device.selection import is_named
 from ortkit.errors import OrtkitError, RunError
 from ortkit.model.source import ModelSource
 from ortkit.options import Options
@@ -74,12 +75,13 @@ class Tuner:
         crew.give_back(worker)
 
         track = Track(goal, found.briefing, crew, deadline)
+        # Before the default takes the one worker that has started.
+        self._tell("asking the providers")
+        offers, passed_over = self._ask_providers(track)
         self._tell("timing the default")
         default = Contender(track, self._default, _choose_callers(goal, found))
         callers = default.callers
         default.start()
-        self._tell("asking the providers")
-        offers, passed_over = self._ask_providers(track)
         search = Search(track, Space(goal, found, offers, callers), default, self._tell)
         self._begun = _begin_report(goal, found, default, passed_over), search
         search.run()
@@ -116,7 +118,9 @@ class Tuner:
             race = Race(track, *sides)
             wins = race.confirm(until=track.deadline)
         except (Unfit, HolderLost) as error:
-            warning = f"The best candidate could not be confirmed. {error}"
+            is_late = isinstance(error, Unfit) and error.status == "unfinished"
+            advice = " Raise --budget." if is_late else ""
+            warning = f"The best candidate could not be confirmed. {error}{advice}"
             report = self._so_far()
             return replace(report, untried=untried, warnings=(*report.warnings, warning)), False
         timings = race.timings()
@@ -140,12 +144,17 @@ class Tuner:
     def _default_failed(self, unfit: Unfit) -> OrtkitError:
         if unfit.status == "failed":
             return OrtkitError(str(unfit))
+        # Choosing a provider loads every plugin, and asks those before the one that it takes.
+        is_chosen = not (is_named(self._default.provider) or self._default.devices)
+        advice = " (To rule out a faulty plugin, name one --provider.)" if is_chosen else ""
         if unfit.status in ("hung", "unfinished"):
             return RunError(
                 f"A --budget of {self._goal.budget_s:g} s is too short to time the default. "
-                f"{unfit} Raise it, unless the model never ends on these inputs."
+                f"{unfit} Raise it, unless the model never ends on these inputs.{advice}"
             )
-        return RunError(f"The default Options cannot be timed, so nothing can be tuned. {unfit}")
+        return RunError(
+            f"The default Options cannot be timed, so nothing can be tuned. {unfit}{advice}"
+        )
 
 
 def _choose_callers(goal: Goal, found: Survey) -> int:

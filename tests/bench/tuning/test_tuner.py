@@ -2,6 +2,7 @@
 
 import tempfile
 from pathlib import Path
+from time import monotonic
 
 import psutil
 import pytest
@@ -13,6 +14,7 @@ import plugins
 from ortkit.bench.inputs import InputFlags
 from ortkit.bench.tuning import contender, race
 from ortkit.bench.tuning.goal import Goal
+from ortkit.bench.tuning.search import Search
 from ortkit.bench.tuning.space import Space
 from ortkit.bench.tuning.tuner import Tuner
 from ortkit.model.source import locate
@@ -101,7 +103,14 @@ def test_a_leader_that_crashes_later_is_not_chosen(tune):
 
 
 @pytest.mark.slow
-def test_the_default_wins_over_slower_candidates(tune):
+def test_the_default_wins_over_slower_candidates(tune, monkeypatch):
+    """With nothing to confirm yet, their race may run into the time that is kept for that."""
+
+    def leave_a_moment(search):
+        search._seconds_to_start = 0
+        return search._end - monotonic() - 0.2
+
+    monkeypatch.setattr(Search, "_time_to_confirm", leave_a_moment)
     report, winner = tune("dozing")
     assert (report.winner, report.confirmation, winner.provider_options) == (0, None, {})
     assert report.summary == "The default wins: no candidate was better, of 1 timed."
@@ -134,3 +143,10 @@ def test_a_limit_on_p99_sheds_callers(tune):
 def test_a_default_that_cannot_run_is_an_error(tune, mood, budget_s, message):
     with pytest.raises(ortkit.RunError, match=message):
         tune("", MOODY.replace(provider_options={"mood": mood}), budget_s=budget_s)
+
+
+@pytest.mark.slow
+def test_a_crash_under_a_choice_of_providers_points_at_the_plugins(tune):
+    default = ortkit.Options(provider=["moody", "cpu"], provider_options={"mood": "crashes"})
+    with pytest.raises(ortkit.RunError, match=r"status 3.*name one --provider"):
+        tune("", default)

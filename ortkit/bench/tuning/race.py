@@ -30,7 +30,7 @@ class Race:
         self._track, self._sides = track, (holder, challenger)
         self._rounds: tuple[list[Round], list[Round]] = ([], [])
         self._count = self._round_size()
-        self._longest_lap = 0.0
+        self._began, self._longest_lap, self._seconds_lost = monotonic(), 0.0, 0.0
         self._restarts_left = _MOST_RESTARTS if track.goal.may_shed_callers else 0
 
     @property
@@ -88,7 +88,7 @@ class Race:
         """Time is kept back for a restart, which even the last lap may call for."""
         if self._may_restart and not self._has_time(1 + FEWEST_ROUNDS, self._track.deadline):
             return True
-        return not self._has_time(1, until)
+        return not self._has_time(1, min(until + self._seconds_lost, self._track.deadline))
 
     def _has_time(self, laps: int, until: float) -> bool:
         return monotonic() + (laps + _LAP_MARGIN) * self._longest_lap <= until
@@ -107,6 +107,7 @@ class Race:
         if crowded:
             self._rounds, self._count = ([], []), self._round_size()
             self._restarts_left -= 1
+            self._seconds_lost = monotonic() - self._began
 
     def _round_size(self) -> int:
         return self._track.round_size(

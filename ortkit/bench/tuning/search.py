@@ -59,9 +59,9 @@ class Search:
         try:
             while pending := self._pending():
                 self._stop_by = self._end - self._time_to_confirm()
-                # Until there is something to confirm, cutting a race short would gain nothing.
+                # Until there is something to confirm, stopping early would gain nothing.
                 self._track.deadline = self._stop_by if self.best.index else self._end
-                left = self._stop_by - monotonic()
+                left = self._track.deadline - monotonic()
                 if left < self._seconds_to_start:
                     return
                 name, options = pending[0]
@@ -85,7 +85,7 @@ class Search:
     def _time_to_confirm(self) -> float:
         budget, sides = self._track.goal.budget_s, (self._default, self.best.contender)
         pace = max(side.seconds_per_request for side in sides)
-        round_s = pace * self._track.round_size(pace, self._space.callers)
+        round_s = pace * self._track.round_size(pace, max(side.callers for side in sides))
         starts = self._default.seconds_to_start + self._seconds_to_start
         needed = (
             len(sides) * self._track.crew.seconds_to_hire + starts + _CONFIRMING_ROUNDS * round_s

@@ -97,6 +97,24 @@ def test_no_callers_are_shed_if_they_were_asked_for_or_time_is_short(hindrance):
     assert (run.screen(until=0), run.timings()[1].callers) == (False, 21)
 
 
+def test_a_restart_gives_the_race_its_time_again(monkeypatch):
+    clock = SimpleNamespace(now=0)
+
+    class Uneven(Queue):
+        def run_round(self, number, count):
+            clock.now += 1
+            return Round((self.ms * self.callers,), (5, 20)[number % 2])
+
+    monkeypatch.setattr("ortkit.bench.tuning.race.monotonic", lambda: clock.now)
+    rounds = []
+    for callers in (16, 21):
+        clock.now = 0
+        run = race(Queue(10, 8), Uneven(5, callers), objective="throughput", max_p99_ms=100)
+        run.screen(until=6)
+        rounds.append(run.rounds)
+    assert rounds == [5, 5]
+
+
 def test_a_race_restarts_only_a_few_times():
     run = race(Queue(10, 1), Queue(500, 64), objective="throughput", max_p99_ms=100)
     assert (run.screen(math.inf), run.timings()[1].callers) == (False, 8)

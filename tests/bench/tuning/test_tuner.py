@@ -2,7 +2,6 @@
 
 import tempfile
 from pathlib import Path
-from time import monotonic
 
 import psutil
 import pytest
@@ -104,13 +103,8 @@ def test_a_leader_that_crashes_later_is_not_chosen(tune):
 
 @pytest.mark.slow
 def test_the_default_wins_over_slower_candidates(tune, monkeypatch):
-    """With nothing to confirm yet, their race may run into the time that is kept for that."""
-
-    def leave_a_moment(search):
-        search._seconds_to_start = 0
-        return search._end - monotonic() - 0.2
-
-    monkeypatch.setattr(Search, "_time_to_confirm", leave_a_moment)
+    """With nothing to confirm yet, the search may use the time that is kept for that."""
+    monkeypatch.setattr(Search, "_time_to_confirm", lambda search: 600)
     report, winner = tune("dozing")
     assert (report.winner, report.confirmation, winner.provider_options) == (0, None, {})
     assert report.summary == "The default wins: no candidate was better, of 1 timed."

@@ -1,4 +1,4 @@
-"""What `ortkit tune` reaches on MiniLM in 60 s, from an empty cache. Takes about four minutes."""
+"""What `ortkit tune` reaches on MiniLM in 60 s, from an empty cache. Takes about five minutes."""
 
 import json
 import os
@@ -62,7 +62,7 @@ def throughput(engine, model, targets):
             "by hand": lambda: list(callers.map(by_hand.run, requests)),
             "tuned": lambda: list(callers.map(pool.run, requests)),
         }
-        seconds = in_turn(sides, rounds=9, pause=SPIN_DOWN)
+        seconds = in_turn(sides, rounds=21, pause=SPIN_DOWN)
         check_answers(sides["tuned"](), sides["bare"]())
     note = f"{label}; {median_ratio(seconds['bare'], seconds['tuned']):.2f}x the bare runtime"
     ratio = median_ratio(seconds["by hand"], seconds["tuned"])

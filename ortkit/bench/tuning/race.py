@@ -37,13 +37,17 @@ class Race:
     def rounds(self) -> int:
         return len(self._rounds[1])
 
-    def screen(self, until: float) -> bool:
-        """Whether the challenger is better, from as few rounds as will tell."""
+    def screen(self, until: float, *, favoured: bool = False) -> bool:
+        """Whether the challenger is better, from as few rounds as will tell.
+
+        One that is `favoured` wins unless it is shown to be worse.
+        """
+        bar = 1 if favoured else _WORTHWHILE
         while self._lap(until):
-            if self.rounds and (wins := self._early_result()) is not None:
+            if self.rounds and (wins := self._early_result(bar)) is not None:
                 return wins
         ratio = self.ratio(_SEARCH_CONFIDENCE)
-        return self._by_limit(otherwise=ratio.value < _WORTHWHILE and _is_below(ratio, 1))
+        return self._by_limit(otherwise=favoured or (ratio.value < bar and _is_below(ratio, 1)))
 
     def confirm(self, until: float) -> bool:
         """The same, from a number of rounds that does not depend on how they turn out."""
@@ -123,12 +127,12 @@ class Race:
                 raise HolderLost(unfit) from None
             raise
 
-    def _early_result(self) -> bool | None:
+    def _early_result(self, bar: float) -> bool | None:
         ratio = self.ratio(_SEARCH_CONFIDENCE)
         is_hopeless = ratio.value > _HOPELESS_AFTER.get(self.rounds, float("inf"))
-        if is_hopeless or (ratio.low is not None and ratio.low > _WORTHWHILE):
+        if is_hopeless or (ratio.low is not None and ratio.low > bar):
             wins = False
-        elif _is_below(ratio, _WORTHWHILE):
+        elif _is_below(ratio, bar):
             wins = True
         else:
             return None

@@ -144,7 +144,9 @@ class Search:
     def _race(self, challenger: Contender, seconds: float) -> None:
         holder = self.best
         race = Race(self._track, holder.contender, challenger)
-        wins = race.screen(until=min(monotonic() + seconds, self._stop_by))
+        # Fusing only removes work, but often less than a short race on a noisy machine can show.
+        fuses = challenger.options.fuse and not holder.contender.options.fuse
+        wins = race.screen(min(monotonic() + seconds, self._stop_by), favoured=fuses)
         _require_merging(challenger)
         speedup, timings = holder.speedup / race.ratio().value, race.timings()[1]
         over = f"Its p99 was {format_number(timings.p99_ms)} ms, over the limit."

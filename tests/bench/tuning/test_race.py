@@ -61,6 +61,12 @@ def test_noise_is_no_win_and_a_race_out_of_time_stops():
     assert race(side(10), side(8, 9)).confirm(math.inf)
 
 
+def test_a_favoured_challenger_wins_unless_it_is_shown_to_be_worse():
+    assert race(side(10), side(6, 14, 9)).screen(until=0, favoured=True)
+    assert race(side(10), side(9.9)).screen(math.inf, favoured=True)
+    assert not race(side(10), side(10.2)).screen(math.inf, favoured=True)
+
+
 def test_the_sides_take_turns_to_go_first():
     order = []
     race(side(10, order=order), side(8, order=order)).screen(math.inf)

@@ -12,7 +12,6 @@ from typing import Any, Literal, NoReturn
 
 import numpy as np
 
-from ortkit._options_file import read_fields, write_fields
 from ortkit._text import printable, suggest
 from ortkit.errors import OptionsError
 
@@ -76,6 +75,8 @@ class Options:
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Options:
         """Read a TOML file. Fields that it leaves out keep their defaults."""
+        from ortkit._options_file import read_fields
+
         fields = read_fields(path)
         try:
             return cls().replace(**fields)
@@ -84,6 +85,8 @@ class Options:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a TOML file, atomically. TOML has no None, so such fields are left out."""
+        from ortkit._options_file import write_fields
+
         table = {name: value for name, value in vars(self).items() if value is not None}
         if self.batching:
             table["batching"] = vars(self.batching)

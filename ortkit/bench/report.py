@@ -2,9 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Self
 
 from ortkit.bench.document import Document
 from ortkit.bench.inputs import InputNote
+from ortkit.device import Device
+from ortkit.model.source import ModelSource
 
 
 @dataclass(frozen=True)
@@ -60,11 +63,19 @@ class ModelFacts:
     path: str
     sha256: str
 
+    @classmethod
+    def of(cls, model: ModelSource) -> Self:
+        return cls(model.label, model.sha256())
+
 
 @dataclass(frozen=True)
 class DeviceFacts:
     name: str
     software: bool
+
+    @classmethod
+    def of(cls, device: Device) -> Self:
+        return cls(device.info.name, device.info.software)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -144,9 +144,9 @@ class Benchmark:
 
     def _begin_report(self, model: ModelSource, target: Target, mix: Mix) -> Report:
         session, workload = target.session, mix.first
-        device = DeviceFacts(session.device.info.name, session.device.info.software)
+        device = DeviceFacts.of(session.device)
         return Report(
-            model=ModelFacts(model.label, model.sha256()),
+            model=ModelFacts.of(model),
             provider=session.provider,
             device=device,
             placement=dict(session.placement()),

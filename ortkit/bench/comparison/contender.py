@@ -48,9 +48,9 @@ class Contender:
         session = target.session
         return Side(
             label=self.label,
-            model=ModelFacts(self.model.label, self.model.sha256()),
+            model=ModelFacts.of(self.model),
             provider=session.provider,
-            device=DeviceFacts(session.device.info.name, session.device.info.software),
+            device=DeviceFacts.of(session.device),
             placement=dict(session.placement()),
             fallbacks=dict(session.fallbacks),
             options=plain(target.options),

@@ -152,9 +152,9 @@ class Profiler:
     def _begin_report(self, model: ModelSource, session: Session, workload: Workload) -> Profile:
         settings = self._settings
         return Profile(
-            model=ModelFacts(model.label, model.sha256()),
+            model=ModelFacts.of(model),
             provider=session.provider,
-            device=DeviceFacts(session.device.info.name, session.device.info.software),
+            device=DeviceFacts.of(session.device),
             placement=session.placement(),
             fallbacks=dict(session.fallbacks),
             options=plain(session.options),

@@ -99,7 +99,7 @@ def survey(
         axes = mix.first.batch_axes
         return Survey(
             briefing=briefing,
-            model=ModelFacts(model.label, model.sha256()),
+            model=ModelFacts.of(model),
             environment=describe_environment(),
             inputs=mix.first.notes,
             shapes=tuple(filter(None, mix.shares)),

@@ -64,9 +64,17 @@ def api_page() -> tuple[list[str], list[str]]:
     return list(page.lines()), page.undescribed
 
 
+def public_signatures() -> dict[str, str]:
+    """Each name on the page, as "Class.member" for a member, with its signature if it has one."""
+    page = _Page()
+    list(page.lines())
+    return page.signatures
+
+
 class _Page:
     def __init__(self) -> None:
         self.undescribed: list[str] = []
+        self.signatures: dict[str, str] = {}
         self._named: list[Definition] = []
         # A name that several modules export is described once: where it is defined, or else first.
         self._homes: dict[Definition, str] = {}
@@ -106,6 +114,7 @@ class _Page:
             call = signature(definition, name) if isinstance(definition.node, Function) else None
         else:
             call = exported and name not in MADE_BY_ORTKIT and constructor(definition, name)
+        self.signatures[name] = call or ""
         if call:
             yield from (f"`{self._note(definition, call)}`", "")
         if not definition.doc:
@@ -121,7 +130,8 @@ class _Page:
             if _is_public(owner, member):
                 if not (member.doc or _is_described_elsewhere(owner, member)):
                     self.undescribed.append(f"Give {owner.module}.{owner.name}.{name} a docstring")
-                yield _item(self._note(member, signature(member, name)), member.doc)
+                text = self.signatures[f"{owner.name}.{name}"] = signature(member, name)
+                yield _item(self._note(member, text), member.doc)
 
     def _note(self, definition: Definition, text: str) -> str:
         """Remembers which of ortkit's types a signature names, so that each gets an entry."""

@@ -24,12 +24,18 @@ _Item = TypeVar("_Item")
 _sessions: weakref.WeakSet[Tracked] = weakref.WeakSet()
 _to_leak: weakref.WeakSet[Any] = weakref.WeakSet()
 _to_unlock: weakref.WeakSet[Any] = weakref.WeakSet()
+_calling_modules: set[str] = set()
 _exiting_thread: int | None = None
 _threads_at_fork = 0
 
 
 def track(session: Tracked) -> None:
     _sessions.add(session)
+
+
+def calls_the_runtime(module: str) -> None:
+    """At exit, wait for every thread that is inside this module. Pass `__name__`."""
+    _calling_modules.add(module)
 
 
 def leaked_after_fork(holder: _Item) -> _Item:
@@ -86,8 +92,7 @@ def _leave_native_code() -> None:
 
 
 def _is_in_the_runtime(frame: FrameType | None) -> bool:
-    """Every load and run is called from one module."""
-    while frame is not None and frame.f_globals.get("__name__") != "ortkit.runtime.session":
+    while frame is not None and frame.f_globals.get("__name__") not in _calling_modules:
         frame = frame.f_back
     return frame is not None
 

@@ -20,6 +20,8 @@ _LOG_FATAL_ONLY = 4  # failures arrive as exceptions; the runtime need not print
 _PRIVATE_CORE = "_sess"
 _SHRINK_KEY = "memory.enable_memory_arena_shrinkage"
 
+lifecycle.calls_the_runtime(__name__)
+
 
 class NativeSession:
     """One loaded model. Failures of its runs arrive as the runtime's own exceptions."""

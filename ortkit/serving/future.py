@@ -6,6 +6,10 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
+from ortkit.serving.reentry import takes_pool_locks
+
+takes_pool_locks(__name__)
+
 
 class PoolFuture(Future[dict[str, Any]]):
     """A Future that, once it has a result or an error, also says where its time went."""

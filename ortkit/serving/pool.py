@@ -12,6 +12,7 @@ from ortkit._closing import Closeable
 from ortkit.errors import ClosedError, InputError
 from ortkit.model.source import ModelSource
 from ortkit.options import Options
+from ortkit.serving.reentry import takes_pool_locks
 from ortkit.serving.stats import PoolStats
 from ortkit.session import Session
 from ortkit.session.feeds import Feeds
@@ -19,6 +20,8 @@ from ortkit.session.feeds import Feeds
 if TYPE_CHECKING:
     from ortkit.serving.future import PoolFuture
     from ortkit.serving.request import Request
+
+takes_pool_locks(__name__)
 
 
 class Pool(Closeable):

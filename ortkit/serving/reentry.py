@@ -3,16 +3,19 @@
 import inspect
 import threading
 import traceback
+from concurrent.futures import Future
 from itertools import dropwhile
 
-# Every way to a lock that a worker needs leads through one of these.
-_TAKE_LOCKS = (
-    "ortkit.serving.pool",
-    "ortkit.serving.workers",
-    "ortkit.serving.future",
-    "ortkit.session",
-    "concurrent.futures._base",
-)
+from ortkit import session
+
+# Every way to a lock that a worker needs leads through one of these modules or packages. Their
+# names are never spelled out, so that moving one cannot disable the check.
+_lock_takers = [session.__name__, Future.__module__]
+
+
+def takes_pool_locks(module: str) -> None:
+    """Count a call from inside this module as re-entrant. Pass `__name__`."""
+    _lock_takers.append(module)
 
 
 def is_reentrant() -> bool:
@@ -24,5 +27,5 @@ def is_reentrant() -> bool:
         return False
     stack = traceback.walk_stack(inspect.currentframe())
     modules = (str(frame.f_globals.get("__name__")) for frame, _ in stack)
-    callers = dropwhile(lambda module: module.startswith("ortkit.serving."), modules)
-    return any(module.startswith(_TAKE_LOCKS) for module in callers)
+    callers = dropwhile(lambda module: module.startswith(f"{__package__}."), modules)
+    return any(module.startswith(tuple(_lock_takers)) for module in callers)

@@ -18,7 +18,7 @@ from ortkit.serving.backlog import Backlog, WhenFull
 from ortkit.serving.deadlines import Deadlines
 from ortkit.serving.future import PoolFuture
 from ortkit.serving.meter import Meter
-from ortkit.serving.reentry import is_reentrant
+from ortkit.serving.reentry import is_reentrant, takes_pool_locks
 from ortkit.serving.request import Request, detached, serve_alone
 from ortkit.serving.snapshot import snapshot
 from ortkit.serving.stats import PoolStats
@@ -30,6 +30,8 @@ if TYPE_CHECKING:
 
 _AHEAD_PER_WORKER = 2  # enough that no worker idles while `map`'s consumer takes a result
 _running: weakref.WeakSet[Workers] = weakref.WeakSet()
+
+takes_pool_locks(__name__)
 
 
 class Workers:

@@ -11,7 +11,7 @@ from harness import MINILM, Targets, in_turn, median_ratio
 
 import graphs
 import ortkit
-from ortkit._machine import usable_cores
+from ortkit._util.machine import usable_cores
 from ortkit.model.source import locate
 
 CALLERS = 32

@@ -14,7 +14,7 @@ import numpy as np
 from harness import MINILM, Targets, in_turn, median_ratio
 
 import ortkit
-from ortkit._machine import usable_cores
+from ortkit._util.machine import usable_cores
 from ortkit.model.source import locate
 from serving import CALLERS, PADDED, SPIN_DOWN, bare_session, check_answers, sentence, sentences
 

@@ -8,8 +8,8 @@ from itertools import compress
 from typing import Any
 
 from ortkit import runtime
-from ortkit._machine import usable_cores
-from ortkit._text import printable, warn_caller
+from ortkit._util.machine import usable_cores
+from ortkit._util.text import printable, warn_caller
 from ortkit.device.selection import AUTO
 from ortkit.engine import Engine
 from ortkit.errors import ProviderError
@@ -86,7 +86,7 @@ def _apply(options: Options, settings: Any) -> tuple[list[str], Any] | None:
 
 def _fused(source: ModelSource, options: Options, settings: Any, listed: list[str]) -> bytes | None:
     """The fused graph for the provider that will run it, or else a warning that says why not."""
-    from ortkit.session import fusion
+    from ortkit.rewrite import fusion
 
     available = runtime.load().get_available_providers()
     first = next((name for name in listed if name in available), runtime.CPU_RUNTIME_NAME)

@@ -8,8 +8,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from ortkit._closing import Closeable
-from ortkit._machine import usable_cores
+from ortkit._util.closing import Closeable
+from ortkit._util.machine import usable_cores
 from ortkit.device import Device
 from ortkit.device.selection import AUTO, DeviceSelector, is_named
 from ortkit.errors import OptionsError

@@ -15,8 +15,8 @@ from typing import Any
 
 import numpy as np
 
-from ortkit._machine import usable_cores
-from ortkit._text import format_shape, printable, suggest
+from ortkit._util.machine import usable_cores
+from ortkit._util.text import format_shape, printable, suggest
 from ortkit.engine import Engine
 from ortkit.errors import InputError, ModelError, OrtkitError, RunError
 from ortkit.memory.dtypes import Array

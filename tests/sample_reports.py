@@ -4,17 +4,17 @@ from dataclasses import replace
 
 import numpy as np
 
-from ortkit.bench.comparison.report import Accuracy, Comparison, Row, Side
-from ortkit.bench.document import plain
+from ortkit._util.json_values import plain
 from ortkit.bench.environment import describe_environment
-from ortkit.bench.inputs import InputNote
-from ortkit.bench.profiling.report import Copy, NodeTime, OperatorTime, Profile
-from ortkit.bench.ratio import Ratio
-from ortkit.bench.report import DeviceFacts, Finding, ModelFacts, Report, Skip
 from ortkit.bench.stats import summarize
-from ortkit.bench.timing import Round
-from ortkit.bench.tuning.report import Candidate, Confirmation, Timings, Tuning
 from ortkit.options import Options
+from ortkit.report.formats.bench import DeviceFacts, Finding, ModelFacts, Report, Skip
+from ortkit.report.formats.compare import Accuracy, Comparison, Row, Side
+from ortkit.report.formats.profile import Copy, NodeTime, OperatorTime, Profile
+from ortkit.report.formats.tune import Candidate, Confirmation, Timings, Tuning
+from ortkit.samples import InputNote
+from ortkit.timing.ratio import Ratio
+from ortkit.timing.rounds import Round
 
 MARKUP = (
     """</text></svg></title><script>window.ran=1</script><img src=x onerror='window.ran=1'>"&lt;"""

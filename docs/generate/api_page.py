@@ -26,6 +26,8 @@ TOPICS = {
     "options": "options.md",
     "plugin": "hooks.md",
     "ray": "ray.md",
+    "report": "scenarios.md",
+    "samples": "scenarios.md",
     "serving": "serving.md",
     "session": "getting-started.md",
     "shapes": "shapes.md",

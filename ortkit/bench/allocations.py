@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ortkit.bench.timing import Call
+from ortkit.timing.rounds import Call
 
 
 def allocated_bytes(call: Call) -> int:

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from time import perf_counter
 
-from ortkit._text import format_bytes
+from ortkit._util.text import format_bytes
 from ortkit.bench.environment import free_memory_bytes, peak_rss_bytes, rss_bytes
-from ortkit.bench.timing import FEWEST_SAMPLES
+from ortkit.timing.rounds import FEWEST_SAMPLES
 
 _SCENARIO_SECONDS = 60
 _DEFAULT_SHARE_OF_MEMORY = 0.5

@@ -8,7 +8,7 @@ import psutil
 
 import ortkit
 from ortkit import runtime
-from ortkit._machine import memory_limit, proc_field, processor_name, usable_cores
+from ortkit._util.machine import memory_limit, proc_field, processor_name, usable_cores
 
 
 def describe_environment() -> dict[str, object]:

@@ -6,21 +6,21 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
+from ortkit._util.json_values import plain
 from ortkit.bench.budget import Budget
-from ortkit.bench.document import plain
 from ortkit.bench.environment import describe_environment, peak_rss_bytes
-from ortkit.bench.inputs import InputFlags, Mix, NotApplicable, Workload, find_mix
-from ortkit.bench.report import DeviceFacts, ModelFacts, Report, Skip
 from ortkit.bench.scenarios import Context, Outcome, Scenario
 from ortkit.bench.scenarios.selection import BUILT_IN, select
 from ortkit.bench.settings import Settings
 from ortkit.bench.stats import doubts
 from ortkit.bench.target import Target, open_target
-from ortkit.bench.wording import SOFTWARE_WARNING
 from ortkit.engine import Engine
 from ortkit.errors import InputError, OptionsError, RunError
 from ortkit.model.source import ModelSource, locate
 from ortkit.options import Options
+from ortkit.report.formats.bench import DeviceFacts, ModelFacts, Report, Skip
+from ortkit.report.wording.common import SOFTWARE_WARNING
+from ortkit.samples import InputFlags, Mix, NotApplicable, Workload, find_mix
 
 Progress: TypeAlias = Callable[[str, float], None]
 """Told the name of the stage in hand and how much of it is done, from 0 to 1."""

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ortkit.bench.report import Result
-from ortkit.bench.timing import Round
+from ortkit.report.formats.bench import Result
+from ortkit.timing.rounds import Round
 
 # With fewer samples than this, a percentile is little more than the slowest one.
 _SAMPLES_NEEDED = {"p99": 100, "p95": 20, "p90": 10}

@@ -8,12 +8,12 @@ from queue import SimpleQueue
 from time import perf_counter
 from typing import Any, TypeAlias
 
-from ortkit.bench.timing import Call
 from ortkit.engine import Engine
 from ortkit.model.source import ModelSource
 from ortkit.options import Options
 from ortkit.serving import Pool
 from ortkit.session import Session
+from ortkit.timing.rounds import Call
 
 Feeds: TypeAlias = Mapping[str, Any]
 

@@ -15,7 +15,7 @@ from ortkit.cli.flags import option
 from ortkit.cli.supervisor import salvage, supervise
 
 if TYPE_CHECKING:
-    from ortkit.bench.report import Report
+    from ortkit.report.formats.bench import Report
 
 Scenarios = Annotated[
     str,

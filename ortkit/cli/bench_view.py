@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from ortkit.bench import wording
 from ortkit.cli.console import Page
+from ortkit.report.wording import common as wording
 
 if TYPE_CHECKING:
-    from ortkit.bench.report import Report
+    from ortkit.report.formats.bench import Report
 
 
 def print_report(report: Report) -> None:

@@ -18,9 +18,9 @@ from ortkit.cli.supervisor import salvage, supervise
 from ortkit.errors import InputError, OptionsError
 
 if TYPE_CHECKING:
-    from ortkit.bench.comparison.limits import Limits
-    from ortkit.bench.comparison.report import Comparison
-    from ortkit.bench.report import Report
+    from ortkit.report.formats.bench import Report
+    from ortkit.report.formats.compare import Comparison
+    from ortkit.tools.compare.limits import Limits
 
 _VIEWS = {"text": compare_view.print_comparison, "markdown": compare_view.print_markdown}
 _FOR_SAVED_REPORTS = {"sides", "fail_above", "view", "as_json", "output", "html"}
@@ -95,9 +95,9 @@ def compare(
     html: flags.Html = None,
 ) -> int:
     """Say whether B is faster or slower than A, and whether their outputs agree."""
-    from ortkit.bench.comparison.limits import Limits
-    from ortkit.bench.comparison.live import LiveComparison
     from ortkit.bench.settings import Settings
+    from ortkit.tools.compare.limits import Limits
+    from ortkit.tools.compare.live import LiveComparison
 
     show = _choose_view(view, as_json)
     limits = Limits(None if fail_above is None else _percent(fail_above), tolerance, min_cosine)
@@ -138,7 +138,7 @@ def compare(
     )
 
     def work() -> Comparison:
-        from ortkit.bench.comparison.contender import Contender
+        from ortkit.tools.compare.contender import Contender
 
         sources = [models.find(side.model, progress) for side in (a, b)]
         read = [*(each.path for each in sources), options_file, a.options_file, b.options_file]
@@ -180,14 +180,14 @@ def _refuse_live_flags(context: typer.Context) -> None:
 
 
 def _compare_saved(paths: tuple[str, str], limits: Limits) -> Comparison:
-    from ortkit.bench.comparison.saved import compare_saved
+    from ortkit.tools.compare.saved import compare_saved
 
     return compare_saved(_read_bench(paths[0]), _read_bench(paths[1]), paths, limits)
 
 
 def _read_bench(path: str) -> Report:
-    from ortkit.bench.reading import read_document
-    from ortkit.bench.report import Report
+    from ortkit.report.formats.bench import Report
+    from ortkit.report.reading import read_document
 
     if not isinstance(document := read_document(path), Report):
         raise InputError(f"{path} is a report of ortkit {document.kind}. Give two of ortkit bench.")

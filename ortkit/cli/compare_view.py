@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from ortkit.bench import wording as common
-from ortkit.bench.comparison import wording
-from ortkit.cli import markdown
 from ortkit.cli.console import Page, print_text
+from ortkit.report import markdown
+from ortkit.report.wording import common
+from ortkit.report.wording import compare as wording
 
 if TYPE_CHECKING:
-    from ortkit.bench.comparison.report import Comparison, Side
+    from ortkit.report.formats.compare import Comparison, Side
 
 _TIMING_LABELS, _ACCURACY_LABELS = 2, 3  # the leading columns that hold words
 

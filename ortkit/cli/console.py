@@ -15,7 +15,7 @@ from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from ortkit._text import printable
+from ortkit._util.text import printable
 
 _WIDEST_PROSE = 100
 _LABEL_WIDTH = 12

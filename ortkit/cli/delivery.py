@@ -7,12 +7,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
-from ortkit._files import write_atomically
+from ortkit._util.files import write_atomically
 from ortkit.cli import failures, flags
 from ortkit.cli.console import print_json, print_problem
 
 if TYPE_CHECKING:
-    from ortkit.bench.document import Document
+    from ortkit.report.formats.document import Document
 
 _Report = TypeVar("_Report", bound="Document")
 
@@ -32,7 +32,7 @@ class Delivery:
         flags.check_writable("--html", self.html)
         flags.check_distinct("--html", self.html, [self.output])
         if self.html:
-            from ortkit.bench.html import require_libraries
+            from ortkit.report.html import require_libraries
 
             require_libraries()
 
@@ -46,7 +46,7 @@ class Delivery:
         self, report: _Report, show: Callable[[_Report], None], failed_checks: Sequence[str] = ()
     ) -> int:
         """Saves and prints the report, even one that cannot be saved. Gives the exit status."""
-        from ortkit.bench.document import plain
+        from ortkit._util.json_values import plain
 
         for check in failed_checks:
             print_problem(f"A check failed. {check}")
@@ -65,7 +65,7 @@ class Delivery:
 
 
 def _render(report: Document) -> str:
-    from ortkit.bench.html import render
+    from ortkit.report.html import render
 
     return render(report)
 

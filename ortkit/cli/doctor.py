@@ -13,14 +13,14 @@ from ortkit.cli.console import Page, print_json
 from ortkit.cli.providers import DEFAULT_PATIENCE, Patience
 
 if TYPE_CHECKING:
-    from ortkit.health.doctor import Check
+    from ortkit.tools.doctor.doctor import Check
 
 _STYLES = {"ok": "green", "note": "bold", "warning": "bold yellow", "failed": "bold red"}
 
 
 def doctor(timeout: Patience = DEFAULT_PATIENCE, as_json: flags.Json = False) -> int:
     """Check the installation, run a tiny model on each provider, and say how to repair faults."""
-    from ortkit.health.doctor import examine
+    from ortkit.tools.doctor.doctor import examine
 
     flags.check_timeout(timeout)
     checks = examine(timeout, INHERITED_TELEMETRY_SWITCH)

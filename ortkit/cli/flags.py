@@ -17,8 +17,8 @@ import typer
 from ortkit.errors import OptionsError
 
 if TYPE_CHECKING:
-    from ortkit.bench.inputs import InputFlags
     from ortkit.options import Options
+    from ortkit.samples import InputFlags
 
 
 def option(name: str, metavar: str | None, help_text: str) -> Any:
@@ -118,8 +118,8 @@ def input_flags(
     inputs: Path | None,
     seed: int,
 ) -> InputFlags:
-    from ortkit.bench.inputs import InputFlags
     from ortkit.bench.settings import LARGEST_SEED, check_count
+    from ortkit.samples import InputFlags
 
     check_count("--seed", seed, 0, LARGEST_SEED)
     return InputFlags(dims or (), shapes or (), values or (), inputs, seed)

@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ortkit._text import format_bytes, format_shape
+from ortkit._util.text import format_bytes, format_shape
 from ortkit.cli import failures, flags
 from ortkit.cli.console import Page, Progress, print_json, print_problem
 from ortkit.cli.supervisor import supervise
 
 if TYPE_CHECKING:
-    from ortkit.inspection.contract import Contract, DimFacts, InputFacts, OutputFacts
     from ortkit.shapes import Stop
+    from ortkit.tools.inspect.contract import Contract, DimFacts, InputFacts, OutputFacts
 
 Model = Annotated[
     str, typer.Argument(metavar="MODEL", help="A file, a folder or hf://org/repo/path.")
@@ -28,8 +28,8 @@ _MOST_STOPS_SHOWN = 5
 def inspect(model: Model, dims: flags.Dims = None, as_json: flags.Json = False) -> int:
     """Show what a model takes and gives, without running it."""
     from ortkit.engine import Engine
-    from ortkit.inspection import inspect_model
     from ortkit.model.source import HUB_SCHEME, locate
+    from ortkit.tools.inspect import inspect_model
 
     progress = Progress()
 

@@ -16,8 +16,8 @@ from ortkit.cli.profile_view import print_profile
 from ortkit.cli.supervisor import salvage, supervise
 
 if TYPE_CHECKING:
-    from ortkit.bench.profiling.report import Profile
-    from ortkit.bench.profiling.runner import Profiler
+    from ortkit.report.formats.profile import Profile
+    from ortkit.tools.profile.runner import Profiler
 
 _MOST_ROWS = 1_000_000
 
@@ -52,8 +52,8 @@ def profile(
     html: flags.Html = None,
 ) -> int:
     """Show where a run's time goes, by operator and by node, and what falls back to the CPU."""
-    from ortkit.bench.profiling.runner import Profiler, scratch_folder
     from ortkit.bench.settings import Settings, check_count
+    from ortkit.tools.profile.runner import Profiler, scratch_folder
 
     name = models.one_name(model, model_dir, demo)
     check_count("--top", top, 1, _MOST_ROWS)
@@ -101,7 +101,7 @@ def profile(
 
 
 def _save_trace(profiler: Profiler, report: Profile, path: Path | None) -> bool:
-    from ortkit.bench.profiling.trace import trace_json
+    from ortkit.tools.profile.trace import trace_json
 
     if not report.runs:
         return True  # stopped too soon: an earlier trace is worth more than an empty one

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, TypeVar
 
-from ortkit._text import format_bytes, format_number, format_shape
-from ortkit.bench import wording as common
-from ortkit.bench.profiling import wording
+from ortkit._util.text import format_bytes, format_number, format_shape
 from ortkit.cli.console import Page
+from ortkit.report.wording import common
+from ortkit.report.wording import profile as wording
 
 if TYPE_CHECKING:
-    from ortkit.bench.profiling.report import Copy, NodeTime, OperatorTime, Profile
+    from ortkit.report.formats.profile import Copy, NodeTime, OperatorTime, Profile
 
 _Row = TypeVar("_Row", "OperatorTime", "NodeTime", "Copy")
 

@@ -9,7 +9,7 @@ from ortkit.cli import failures, flags
 from ortkit.cli.console import Page, print_json
 
 if TYPE_CHECKING:
-    from ortkit.health.providers import ProviderReport
+    from ortkit.tools.doctor.providers import ProviderReport
 
 DEFAULT_PATIENCE = 30
 Patience = Annotated[
@@ -22,7 +22,7 @@ Patience = Annotated[
 
 def providers(timeout: Patience = DEFAULT_PATIENCE, as_json: flags.Json = False) -> int:
     """List each provider with its devices and abilities, or why it cannot run."""
-    from ortkit.health.providers import survey
+    from ortkit.tools.doctor.providers import survey
 
     flags.check_timeout(timeout)
     reports = survey(timeout)

@@ -17,8 +17,8 @@ from ortkit.cli.tune_view import print_tuning
 from ortkit.errors import OptionsError
 
 if TYPE_CHECKING:
-    from ortkit.bench.tuning.report import Tuning
     from ortkit.options import Options
+    from ortkit.report.formats.tune import Tuning
 
 Objective = Annotated[
     str, option("--objective", "latency|throughput", "What to improve. Default: latency.")
@@ -40,7 +40,11 @@ Callers = Annotated[
 ]
 Tolerance = Annotated[
     float | None,
-    option("--tolerance", "X", "The error allowed, over an output's largest value. Default: 1e-4."),
+    option(
+        "--tolerance",
+        "X",
+        "The error allowed, over an output's largest value. Default: only rounding.",
+    ),
 ]
 LowerPrecision = Annotated[
     bool, option("--lower-precision", None, "Also try a provider's less precise settings.")
@@ -75,8 +79,8 @@ def tune(
     html: flags.Html = None,
 ) -> int:
     """Search for the Options that run a model best on this machine."""
-    from ortkit.bench.tuning.goal import Goal
-    from ortkit.bench.tuning.tuner import Tuner
+    from ortkit.tools.tune.goal import Goal
+    from ortkit.tools.tune.tuner import Tuner
 
     name = models.one_name(model, model_dir, demo)
     _check_output(output)

@@ -5,12 +5,12 @@ from __future__ import annotations
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ortkit.bench import wording
-from ortkit.bench.tuning import wording as tuning
 from ortkit.cli.console import Page
+from ortkit.report.wording import common as wording
+from ortkit.report.wording import tune as tuning
 
 if TYPE_CHECKING:
-    from ortkit.bench.tuning.report import Candidate, Confirmation, Tuning
+    from ortkit.report.formats.tune import Candidate, Confirmation, Tuning
 
 
 def print_tuning(report: Tuning, saved: Path | None = None) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from ortkit._text import format_shape
+from ortkit._util.text import format_shape
 from ortkit.device.tensor import Tensor
 from ortkit.errors import TensorError
 from ortkit.memory import dlpack, host, pointer

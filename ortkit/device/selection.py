@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
 from ortkit import runtime
-from ortkit._text import suggest
+from ortkit._util.text import suggest
 from ortkit.device.device import Device
 from ortkit.errors import ProviderError
 from ortkit.plugin.discovery import Registry

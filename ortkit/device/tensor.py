@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from ortkit._closing import Closeable
+from ortkit._util.closing import Closeable
 from ortkit.errors import TensorError
 from ortkit.memory import capsule, dlpack, host
 from ortkit.memory.buffer import Buffer

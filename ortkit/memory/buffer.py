@@ -6,7 +6,7 @@ from typing import Literal, TypeAlias
 
 import numpy as np
 
-from ortkit._text import format_shape
+from ortkit._util.text import format_shape
 from ortkit.errors import TensorError
 from ortkit.memory import host
 from ortkit.memory.dtypes import BY_CODE, STRING, Array, DType, Element, element_of, pack, unpack

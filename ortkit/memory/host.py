@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ortkit._text import format_bytes
+from ortkit._util.text import format_bytes
 from ortkit.errors import TensorError
 from ortkit.memory.dtypes import STRING, Array, DType, element_of
 

@@ -11,7 +11,7 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-from ortkit._text import format_shape
+from ortkit._util.text import format_shape
 from ortkit.errors import TensorError
 from ortkit.memory.dtypes import DType, Element, element_of
 from ortkit.runtime import Place

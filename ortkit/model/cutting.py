@@ -10,7 +10,7 @@ import onnx
 import onnx.inliner
 from onnx import FunctionProto, ModelProto, NodeProto, ValueInfoProto, helper
 
-from ortkit._text import printable
+from ortkit._util.text import printable
 from ortkit.errors import ModelError
 from ortkit.model import flow
 

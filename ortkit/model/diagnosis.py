@@ -3,7 +3,7 @@
 import re
 
 from ortkit import runtime
-from ortkit._text import format_names, printable
+from ortkit._util.text import format_names, printable
 from ortkit.errors import ModelError
 from ortkit.model.outline import external_files, outline_if_any, read_outline
 from ortkit.model.source import ModelSource

@@ -4,7 +4,7 @@ import posixpath
 from pathlib import Path
 from typing import Any
 
-from ortkit._text import format_names, printable, suggest
+from ortkit._util.text import format_names, printable, suggest
 from ortkit.errors import ModelError
 from ortkit.model.outline import external_files
 from ortkit.model.source import HUB_SCHEME, SUFFIXES, USUAL_PLACES, ModelSource

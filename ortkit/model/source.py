@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
-from ortkit._text import format_names, printable, suggest
+from ortkit._util.text import format_names, printable, suggest
 from ortkit.errors import ModelError
 
 if TYPE_CHECKING:

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import pluggy
 
-from ortkit._text import printable, suggest
+from ortkit._util.text import printable, suggest
 from ortkit.errors import OrtkitError, ProviderError
 from ortkit.plugin import hookspecs
 

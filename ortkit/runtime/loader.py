@@ -4,7 +4,7 @@ import functools
 import re
 from typing import Any
 
-from ortkit._text import printable
+from ortkit._util.text import printable
 from ortkit.errors import ProviderError
 
 CPU_RUNTIME_NAME = "CPUExecutionProvider"

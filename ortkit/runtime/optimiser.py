@@ -11,8 +11,8 @@ from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
 
-from ortkit._processes import python_command
-from ortkit._text import printable
+from ortkit._util.processes import python_command
+from ortkit._util.text import printable
 from ortkit.runtime.loader import load
 
 _TIME_LIMIT_S = 600

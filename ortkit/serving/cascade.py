@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ortkit._text import format_shape, suggest
+from ortkit._util.text import format_shape, suggest
 from ortkit.errors import InputError, OptionsError, RunError, TensorError
 from ortkit.memory import host
 from ortkit.memory.dtypes import Array

@@ -9,8 +9,8 @@ import weakref
 from time import perf_counter
 
 from ortkit.errors import DeadlineError
-from ortkit.serving.backlog import Backlog
 from ortkit.serving.request import Request
+from ortkit.serving.request_queue import RequestQueue
 
 _FEWEST_SWEPT = 256
 
@@ -18,7 +18,7 @@ _FEWEST_SWEPT = 256
 class Deadlines:
     """Ends each request that outlasts its timeout. Its thread starts when first needed."""
 
-    def __init__(self, backlog: Backlog) -> None:
+    def __init__(self, backlog: RequestQueue) -> None:
         self.thread: threading.Thread | None = None
         self._backlog = backlog
         self._changed = threading.Condition()

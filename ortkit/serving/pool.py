@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from numbers import Real
 from typing import TYPE_CHECKING, Any
 
-from ortkit._closing import Closeable
+from ortkit._util.closing import Closeable
 from ortkit.errors import ClosedError, InputError
 from ortkit.model.source import ModelSource
 from ortkit.options import Options
@@ -124,7 +124,7 @@ class Pool(Closeable):
             for feeds in requests:
                 ahead.append(self._workers.new_request(feeds, names, copy=True))
                 self._workers.submit(ahead[-1], "wait", timeout)
-                if len(ahead) >= self._workers.appetite:
+                if len(ahead) >= self._workers.prefetch_depth:
                     yield ahead[0].result()
                     ahead.popleft()
             while ahead:

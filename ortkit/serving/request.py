@@ -15,7 +15,7 @@ from ortkit.session import Session
 from ortkit.session.feeds import Feeds
 
 if TYPE_CHECKING:
-    from ortkit.serving.batching.forms import Form
+    from ortkit.serving.batching.keys import BatchKey
     from ortkit.serving.future import PoolFuture
 
 Outputs: TypeAlias = dict[str, Any]
@@ -46,7 +46,7 @@ class Request:
         self.arrived = perf_counter()
         self.feeds = feeds
         self.outputs = outputs
-        self.form: Form | None = None
+        self.form: BatchKey | None = None
         """Set if the request can be merged with others."""
         self.future: PoolFuture | None = None
         self.run: tuple[RunControl, Sequence[Request]] | None = None

@@ -14,12 +14,12 @@ from typing import TYPE_CHECKING
 from ortkit.errors import ClosedError, InputError, OverloadedError, RunError
 from ortkit.model.source import ModelSource
 from ortkit.options import Options
-from ortkit.serving.backlog import Backlog, WhenFull
 from ortkit.serving.deadlines import Deadlines
 from ortkit.serving.future import PoolFuture
 from ortkit.serving.meter import Meter
 from ortkit.serving.reentry import is_reentrant, takes_pool_locks
 from ortkit.serving.request import Request, detached, serve_alone
+from ortkit.serving.request_queue import RequestQueue, WhenFull
 from ortkit.serving.snapshot import snapshot
 from ortkit.serving.stats import PoolStats
 from ortkit.session import Session
@@ -44,7 +44,7 @@ class Workers:
         self._reader = sessions[0]._model.reader
         self._meter = Meter()
         self._batcher: Batcher | None = None
-        self.appetite = _AHEAD_PER_WORKER * len(sessions)
+        self.prefetch_depth = _AHEAD_PER_WORKER * len(sessions)
         """How many requests must be under way to keep every worker busy."""
         grouping = None
         if options.batching:
@@ -52,8 +52,10 @@ class Workers:
 
             self._batcher = batching.Batcher(options.batching, sessions, source, self._meter)
             grouping = self._batcher.grouping
-            self.appetite = min(self.appetite * grouping.reach, options.queue_size + len(sessions))
-        self._backlog = Backlog(options.queue_size, len(sessions), grouping)
+            self.prefetch_depth = min(
+                self.prefetch_depth * grouping.reach, options.queue_size + len(sessions)
+            )
+        self._backlog = RequestQueue(options.queue_size, len(sessions), grouping)
         self._deadlines = Deadlines(self._backlog)
         self._at_work = len(sessions)
         self._all_done = threading.Event()

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ortkit._closing import Closeable
-from ortkit._text import format_shape
+from ortkit._util.closing import Closeable
+from ortkit._util.text import format_shape
 from ortkit.device import Tensor
 from ortkit.errors import InputError, RunError, TensorError
 from ortkit.memory import dlpack, host

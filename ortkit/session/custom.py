@@ -60,7 +60,7 @@ def _load_whole(
 ) -> LoadedModel:
     if not options.fuse:
         return loading.load(source, device, options, config)
-    from ortkit.session import fusion  # a plain session has no time to import it
+    from ortkit.rewrite import fusion
 
     return fusion.load(source, device, options, config)
 

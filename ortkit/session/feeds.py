@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from ortkit._text import format_shape
+from ortkit._util.text import format_shape
 from ortkit.device import Device, Tensor
 from ortkit.errors import ClosedError, InputError, TensorError
 from ortkit.memory import dlpack, host

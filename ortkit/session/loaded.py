@@ -18,7 +18,7 @@ from ortkit.memory.spec import HOST_MEMORY
 from ortkit.options import Options
 from ortkit.plugin.records import SessionConfig
 from ortkit.runtime import NO_LOCK, DeviceLock, NativeSession, NativeValue, Place, RunControl
-from ortkit.session.blocks import Blocks
+from ortkit.session.buffer_cache import BufferCache
 from ortkit.session.feeds import Checked, FeedReader, Feeds
 from ortkit.session.inferred import InferredShapes
 from ortkit.session.signature import Signature, is_beyond_numpy, is_numeric_tensor
@@ -89,7 +89,7 @@ class LoadedModel:
         return owned
 
     def run_tensors(
-        self, feeds: Feeds, outputs: Iterable[str] | None, staging: Blocks | None = None
+        self, feeds: Feeds, outputs: Iterable[str] | None, staging: BufferCache | None = None
     ) -> dict[str, Any]:
         names, memory = self.signature.select(outputs), self.device.memory_info
         if memory.host_readable or not all(
@@ -139,8 +139,8 @@ class LoadedModel:
         if not self.device.memory_info.host_readable:
             self.provider.synchronize(self.device._id, self.stream)
 
-    def new_blocks(self) -> Blocks:
-        return Blocks(self.provider, self.device._id, pinned=self.options.pinned)
+    def new_blocks(self) -> BufferCache:
+        return BufferCache(self.provider, self.device._id, pinned=self.options.pinned)
 
     def _to_keep(self, name: str, value: NativeValue, feeds: Mapping[str, Checked]) -> Buffer:
         """A device output in memory that is the caller's alone."""

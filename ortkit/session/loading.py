@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ortkit import runtime
-from ortkit._text import printable, suggest, warn_caller
+from ortkit._util.text import printable, suggest, warn_caller
 from ortkit.device import Device
 from ortkit.errors import ModelError, OptionsError, OrtkitError, ProviderError
 from ortkit.model.outline import Outline, outline_if_any

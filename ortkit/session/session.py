@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping
 from types import MappingProxyType
 from typing import Any, TypeVar
 
-from ortkit._closing import Closeable
+from ortkit._util.closing import Closeable
 from ortkit.device import Device
 from ortkit.memory.spec import TensorSpec
 from ortkit.options import Options

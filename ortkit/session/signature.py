@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
-from ortkit._text import format_names, format_shape, suggest
+from ortkit._util.text import format_names, format_shape, suggest
 from ortkit.errors import InputError, ModelError
 from ortkit.memory.dtypes import BY_RUNTIME_NAME, element_of
 from ortkit.memory.spec import Shape, TensorSpec

@@ -9,7 +9,7 @@ from typing import Any, TypeGuard
 
 from numpy.typing import DTypeLike
 
-from ortkit._text import suggest
+from ortkit._util.text import suggest
 from ortkit.errors import ShapeError, TensorError
 from ortkit.memory.dtypes import Array, DType, element_of
 from ortkit.shapes.formula import Dim, Formula, UndecidedError, as_dim, bounds, unknown

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 import onnx
 
-from ortkit._text import printable
+from ortkit._util.text import printable
 from ortkit.errors import ShapeError
 from ortkit.memory.dtypes import Array, DType, element_of
 from ortkit.shapes.context import Exchange, MisuseError, ShapeContext

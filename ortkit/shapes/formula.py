@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TypeAlias
 
-from ortkit._text import format_names
+from ortkit._util.text import format_names
 from ortkit.errors import ShapeError
 
 Dim: TypeAlias = "int | Formula"

@@ -11,7 +11,7 @@ from pathlib import Path
 import onnx
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
 
-from ortkit._text import printable
+from ortkit._util.text import printable
 from ortkit.errors import ModelError
 from ortkit.model.flow import all_nodes, bodies
 from ortkit.model.skim import MOST_VALUES_KEPT, skim_model

@@ -9,7 +9,7 @@ from typing import TypeAlias
 
 import onnx
 
-from ortkit._text import format_shape, suggest
+from ortkit._util.text import format_shape, suggest
 from ortkit.errors import InputError
 from ortkit.shapes.formula import Dim, Formula, as_dim, substitute, symbol
 from ortkit.shapes.protos import fixed_size

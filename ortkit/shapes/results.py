@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Literal
 
-from ortkit._text import format_shape, printable
+from ortkit._util.text import format_shape, printable
 from ortkit.memory.dtypes import DType
 from ortkit.shapes.formula import Dim
 

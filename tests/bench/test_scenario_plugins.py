@@ -7,10 +7,10 @@ import pytest
 import graphs
 import ortkit
 from ortkit.bench import scenarios
-from ortkit.bench.inputs import InputFlags
 from ortkit.bench.runner import Benchmark
 from ortkit.bench.settings import Settings
 from ortkit.model.source import locate
+from ortkit.samples import InputFlags
 from plugins import installer
 
 PAGE = (Path(__file__).parents[2] / "docs" / "scenarios.md").read_text(encoding="utf-8")

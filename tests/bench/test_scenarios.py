@@ -9,10 +9,10 @@ import ortkit
 from graphs import node, tensor
 from ortkit.bench import budget
 from ortkit.bench.demo import demo_model
-from ortkit.bench.inputs import InputFlags, NotApplicable
 from ortkit.bench.runner import Benchmark
 from ortkit.bench.settings import Settings
 from ortkit.model.source import locate
+from ortkit.samples import InputFlags, NotApplicable
 
 
 def bench(model, *scenarios, options=None, **settings):

@@ -9,12 +9,12 @@ import ortkit
 from graphs import node, tensor
 from isolation import run_isolated
 from ortkit.bench.demo import demo_model
-from ortkit.bench.inputs import InputFlags
 from ortkit.bench.runner import Benchmark
 from ortkit.bench.server import load, verdict
 from ortkit.bench.settings import Settings
 from ortkit.model.source import locate
 from ortkit.runtime import NativeSession
+from ortkit.samples import InputFlags
 
 PAUSE_MS = 5
 

@@ -1,7 +1,7 @@
 import pytest
 
 from ortkit.bench.stats import doubts, round_medians, summarize
-from ortkit.bench.timing import Round
+from ortkit.timing.rounds import Round
 
 
 def result(*rounds, case="batch=2"):

@@ -4,11 +4,11 @@ import psutil
 import pytest
 
 import graphs
-from ortkit.bench.comparison import track
-from ortkit.bench.reading import read_document
-from ortkit.bench.timing import Round
 from ortkit.cli import compare_sides
 from ortkit.errors import RunError
+from ortkit.report.reading import read_document
+from ortkit.timing.rounds import Round
+from ortkit.tools.compare import track
 
 QUICK = ("--iterations", 6, "--warmup", 1, "--provider", "cpu")
 

@@ -10,9 +10,9 @@ import pytest
 from markdown_it import MarkdownIt
 
 import graphs
-from ortkit.cli import markdown
+from ortkit.report import markdown
 
-SAMPLES = Path(__file__).parents[1] / "samples"
+SAMPLES = Path(__file__).parents[1] / "stored"
 NAMES = [
     "a|b",
     r"a\|b",

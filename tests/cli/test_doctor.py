@@ -3,8 +3,8 @@ import os
 import subprocess
 import sys
 
-from health.installations import Site
-from ortkit.health.wheels import pip_command
+from ortkit.tools.doctor.wheels import pip_command
+from tools.doctor.installations import Site
 
 
 def test_this_installation_is_healthy_and_its_telemetry_switch_is_the_users():

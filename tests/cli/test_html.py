@@ -58,7 +58,7 @@ def test_missing_libraries_are_named_before_any_work(cli, tmp_path, monkeypatch)
 
 def test_the_check_does_not_load_the_libraries_into_the_measured_process(libraries):
     run_isolated("""
-        from ortkit.bench.html import require_libraries
+        from ortkit.report.html import require_libraries
         require_libraries()
         assert not {"jinja2", "matplotlib"} & set(sys.modules)
     """)

@@ -1,4 +1,4 @@
-from health.installations import Site
+from tools.doctor.installations import Site
 
 
 def test_the_built_ins_are_listed_as_json(cli):

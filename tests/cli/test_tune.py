@@ -8,10 +8,10 @@ import pytest
 
 import graphs
 import ortkit
+from ortkit._util.json_values import plain
 from ortkit.bench.demo import demo_model
-from ortkit.bench.document import plain
-from ortkit.bench.tuning import contender, race
-from ortkit.bench.tuning.space import Space
+from ortkit.tools.tune import contender, race
+from ortkit.tools.tune.space import Space
 
 PATIENCE = 60  # a guard against hanging, not a measure of speed
 

@@ -12,7 +12,7 @@ import graphs
 import ortkit
 from graphs import node, tensor
 from loopback import require_ray
-from ortkit._machine import usable_cores
+from ortkit._util.machine import usable_cores
 from ortkit.bench.demo import demo_model
 from ortkit.ray import Predictor, put
 

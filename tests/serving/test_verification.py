@@ -171,7 +171,7 @@ def test_splitting_text_is_found_in_the_graph(engine):
 @pytest.fixture
 def unlisted(monkeypatch):
     """StringSplit stands in for an operator that the search of the graph does not know."""
-    monkeypatch.setattr("ortkit.model.coupling._PADS_TO_LONGEST", ())
+    monkeypatch.setattr("ortkit.analysis.coupling._PADS_TO_LONGEST", ())
 
 
 @pytest.mark.usefixtures("unlisted")

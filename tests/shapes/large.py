@@ -27,7 +27,7 @@ def with_huge_weights(folder, layers=3, width=16384):
 
 
 def with_blocks(count):
-    """Blocks of five nodes that fold a tensor and restore it by its own shape."""
+    """BufferCache of five nodes that fold a tensor and restore it by its own shape."""
     nodes = []
     for block in range(count):
         x, shape, flat, mixed, back = (f"{name}{block}" for name in "xsfmb")

@@ -6,15 +6,15 @@ from contextlib import contextmanager
 from dataclasses import KW_ONLY, dataclass
 
 from ortkit.bench.budget import Budget
-from ortkit.bench.inputs import Mix, NotApplicable, Workload
-from ortkit.bench.report import Finding, Result, Skip
 from ortkit.bench.settings import Settings
 from ortkit.bench.stats import summarize
 from ortkit.bench.target import Feeds, Target
-from ortkit.bench.timing import Call, Round, time_in_turn
 from ortkit.errors import InputError, OptionsError, RunError
+from ortkit.report.formats.bench import Finding, Result, Skip
+from ortkit.samples import Mix, NotApplicable, Workload
 from ortkit.serving import Pool
 from ortkit.session import Session
+from ortkit.timing.rounds import Call, Round, time_in_turn
 
 END_TO_END = "end_to_end"
 COMPUTE = "compute"

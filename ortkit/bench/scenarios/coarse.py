@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ortkit._text import format_names
-from ortkit.bench.inputs import NotApplicable, Workload
-from ortkit.bench.report import Finding
+from ortkit._util.text import format_names
 from ortkit.bench.scenarios.base import Case, Context, Outcome, or_not_applicable
 from ortkit.bench.scenarios.scoring import Scorer
 from ortkit.bench.settings import DEFAULT_CANDIDATES
 from ortkit.bench.target import Feeds, Target
+from ortkit.report.formats.bench import Finding
+from ortkit.samples import NotApplicable, Workload
 from ortkit.serving import Cascade
 
 

@@ -6,13 +6,13 @@ from functools import partial
 
 import numpy as np
 
-from ortkit.bench.inputs import NotApplicable
-from ortkit.bench.report import Skip
 from ortkit.bench.scenarios.base import COMPUTE, Case, Context, Outcome, or_not_applicable
 from ortkit.bench.settings import DEFAULT_BATCH_SIZES
 from ortkit.bench.target import Feeds, Target, on_a_free_worker
-from ortkit.bench.timing import Call
+from ortkit.report.formats.bench import Skip
+from ortkit.samples import NotApplicable
 from ortkit.session import Session
+from ortkit.timing.rounds import Call
 
 _PATHS = 2
 

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ortkit.bench.inputs import NotApplicable
 from ortkit.bench.target import Feeds, Target
+from ortkit.samples import NotApplicable
 
 
 class Scorer:

@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from ortkit._text import format_bytes, format_names
+from ortkit._util.text import format_bytes, format_names
+from ortkit.accuracy.tolerance import differing
 from ortkit.bench.allocations import allocated_bytes
-from ortkit.bench.inputs import NotApplicable
-from ortkit.bench.outputs import differing
-from ortkit.bench.report import Finding, Result
 from ortkit.bench.scenarios.base import Case, Context, Outcome
 from ortkit.bench.target import Feeds, on_a_free_worker
+from ortkit.report.formats.bench import Finding, Result
+from ortkit.samples import NotApplicable
 
 _ITEMS = 8
 _COST_IN_CASES = 4  # the two cases, and as much again for the bytes and the check

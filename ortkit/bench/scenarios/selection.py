@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ortkit._text import suggest
+from ortkit._util.text import suggest
 from ortkit.bench.scenarios.base import Scenario
 from ortkit.bench.scenarios.coarse import run_coarse
 from ortkit.bench.scenarios.latency import run_batch, run_single

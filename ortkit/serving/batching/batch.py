@@ -9,7 +9,7 @@ from itertools import accumulate, pairwise
 import numpy as np
 
 from ortkit.memory.dtypes import Array
-from ortkit.serving.batching.forms import contents
+from ortkit.serving.batching.keys import contents
 from ortkit.serving.batching.layout import Layout, Stacked
 from ortkit.serving.request import Request
 

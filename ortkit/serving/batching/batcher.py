@@ -11,8 +11,8 @@ from time import perf_counter, thread_time
 from ortkit.model.source import ModelSource
 from ortkit.options import Batching
 from ortkit.serving.batching.batch import Batch
-from ortkit.serving.batching.forms import FormReader
 from ortkit.serving.batching.grouping import Grouping
+from ortkit.serving.batching.keys import FormReader
 from ortkit.serving.batching.layout import Layout, find_layout
 from ortkit.serving.batching.splitting import Splitter, part
 from ortkit.serving.batching.verifier import MismatchError, Verifier
@@ -122,7 +122,7 @@ def _findings(source: ModelSource, layout: Layout, batching: Batching) -> dict[s
     """The outputs that the graph shows merging would change, each with why."""
     if not batching.verify:
         return {}
-    from ortkit.model.coupling import find_coupling  # onnx is slow to import
+    from ortkit.analysis.coupling import find_coupling  # onnx is slow to import
 
     rows = {name: stacked.axis for name, stacked in layout.stacked.items()}
     padded = [

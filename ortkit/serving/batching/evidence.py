@@ -12,7 +12,7 @@ import numpy as np
 
 from ortkit.memory.dtypes import Array
 from ortkit.serving.batching.batch import Batch
-from ortkit.serving.batching.forms import contents
+from ortkit.serving.batching.keys import contents
 
 _TRIAL_ROWS, _TRIAL_RUNS = 16, 4
 _RUNS_PER_SAMPLE = 32

@@ -8,7 +8,7 @@ from itertools import islice
 from time import perf_counter
 
 from ortkit.options import Batching
-from ortkit.serving.batching.forms import Form
+from ortkit.serving.batching.keys import BatchKey
 from ortkit.serving.meter import Meter
 from ortkit.serving.request import Request
 
@@ -79,7 +79,7 @@ class Grouping:
                 room -= form.rows
         return chosen
 
-    def _alike(self, waiting: Collection[Request]) -> Iterator[tuple[Request, Form]]:
+    def _alike(self, waiting: Collection[Request]) -> Iterator[tuple[Request, BatchKey]]:
         """The oldest request, if it can be merged, and those that it can be merged with."""
         oldest = next(iter(waiting)).form
         if self.enabled and oldest is not None and (key := oldest.key) is not None:
@@ -88,7 +88,7 @@ class Grouping:
                     yield request, form
 
     def _nearest(
-        self, oldest: Request, own: Form, others: list[tuple[Request, Form]], share: int
+        self, oldest: Request, own: BatchKey, others: list[tuple[Request, BatchKey]], share: int
     ) -> list[Request]:
         """Add the nearest in length, each if that lowers the cost of a useful cell."""
         others.sort(key=lambda other: abs(other[1].width - own.width))

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ortkit._text import suggest
+from ortkit._util.text import suggest
 from ortkit.errors import ModelError, OptionsError
 from ortkit.memory.spec import TensorSpec
 from ortkit.session.signature import Signature

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from ortkit._text import format_shape
+from ortkit._util.text import format_shape
 from ortkit.memory.spec import Shape
 from ortkit.serving.batching.batch import Batch
 from ortkit.serving.request import Outputs

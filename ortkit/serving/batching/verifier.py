@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
 
+from ortkit.accuracy.tolerance import Tolerance, difference, scale_of
 from ortkit.options import Batching
 from ortkit.serving.batching.batch import Batch
-from ortkit.serving.batching.comparison import Comparison
 from ortkit.serving.batching.evidence import Check, Evidence
 from ortkit.serving.batching.splitting import Cuts, Splitter, part
 from ortkit.serving.meter import Meter
@@ -24,7 +24,8 @@ class Verifier:
         self._splitter = splitter
         self._meter = meter
         self._evidence = Evidence()
-        self._comparison = Comparison(batching.tolerance)
+        self._tolerance = Tolerance(batching.tolerance)
+        self._scales: dict[str, float] = {}
 
     def plan(self, batch: Batch, session: Session) -> Check:
         if not self._compares:
@@ -53,12 +54,20 @@ class Verifier:
         with self._meter.lock:
             self._meter.verified += len(solos)
         for index, solo in solos.items():
-            if fault := self._comparison.difference(part(merged, cuts, index, list(solo)), solo):
+            if fault := self._difference(part(merged, cuts, index, list(solo)), solo):
                 fault += " and padded" if index in batch.padded else ""
                 raise _mismatch(fault, batch, index)
         if len(solos) == len(indices):
             self._evidence.add(batch, check, rows)
         return cuts
+
+    def _difference(self, merged: Outputs, solo: Outputs) -> str | None:
+        """How the first output that is out of tolerance differs."""
+        for name, alone in solo.items():
+            self._scales[name] = scale = max(self._scales.get(name, 0), scale_of(alone))
+            if change := difference(alone, merged[name], self._tolerance, scale):
+                return f"output {name!r} {change} when its request is merged with others"
+        return None
 
     def _run_alone(
         self,

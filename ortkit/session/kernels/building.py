@@ -12,7 +12,7 @@ import onnx
 from onnx import ModelProto, NodeProto, ValueInfoProto, helper
 from onnx.external_data_helper import load_external_data_for_tensor
 
-from ortkit._text import printable
+from ortkit._util.text import printable
 from ortkit.device import Device
 from ortkit.errors import ModelError, OptionsError, ShapeError
 from ortkit.memory.dtypes import element_of

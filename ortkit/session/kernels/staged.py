@@ -12,7 +12,7 @@ from ortkit.device import Tensor
 from ortkit.errors import RunError
 from ortkit.memory.buffer import Buffer
 from ortkit.runtime import CPU_RUNTIME_NAME, NativeSession, Place, RunControl
-from ortkit.session.blocks import Blocks
+from ortkit.session.buffer_cache import BufferCache
 from ortkit.session.feeds import Checked, Feeds
 from ortkit.session.kernels.kernel import Kernel
 from ortkit.session.loaded import LoadedModel
@@ -119,7 +119,7 @@ class StagedModel(LoadedModel):
         return dict(zip(names, program.run(values, names, control), strict=True))
 
     def run_tensors(
-        self, feeds: Feeds, outputs: Iterable[str] | None, staging: Blocks | None = None
+        self, feeds: Feeds, outputs: Iterable[str] | None, staging: BufferCache | None = None
     ) -> dict[str, Any]:
         return {name: self._as_tensors(item) for name, item in self.run(feeds, outputs).items()}
 

@@ -1,0 +1,227 @@
+"""What each axis of an input is for, found by following it to the first layer with weights."""
+
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from enum import Enum, auto
+
+from onnx import NodeProto
+
+from ortkit.analysis.demands.grid import CONVOLUTIONS, ELEMENTWISE, POOLS, fitting_sides
+from ortkit.model.graph import Graph, attribute, operand
+
+# For each axis of a value, the axis of the input that it still is, or None.
+Axes = tuple[int | None, ...]
+
+_RECURRENT = {"LSTM", "GRU", "RNN"}
+_PRODUCTS = {"MatMul", "MatMulInteger", "FusedMatMul", "DynamicQuantizeMatMul", "Gemm"}
+_RANKS = {"Gemm": 2, "LSTM": 3, "GRU": 3, "RNN": 3}
+
+
+class AxisUse(Enum):
+    BATCH = auto()
+    FEATURES = auto()
+    SPACE = auto()  # a convolution slides along it
+    TIME = auto()  # a recurrent layer steps along it
+    SAMPLES = auto()  # it is cut into windows, as sound is
+
+
+@dataclass
+class Layout:
+    """The demands on one input's axes."""
+
+    rank: int | None = None
+    uses: dict[int, AxisUse] = field(default_factory=dict)
+    sizes: dict[int, tuple[int, ...]] = field(default_factory=dict)  # that fit the weights
+    is_state: bool = False
+    is_broadcast: bool = False  # the graph expands it to whatever shape it needs
+
+
+@dataclass(frozen=True)
+class _Finding:
+    axis: int | None
+    use: AxisUse | None = None
+    sizes: tuple[int, ...] = ()
+
+
+def trace_layout(graph: Graph, name: str, rank: int | None) -> Layout:
+    layout = Layout(_demanded_rank(graph, name) if rank is None else rank)
+    start: Axes = tuple(range(layout.rank or 0))
+    if len(start) > 3 and {(n.op_type, slot) for n, slot in graph.readers(name)} == {("Expand", 0)}:
+        return Layout(layout.rank, sizes=dict.fromkeys(range(len(start)), (1,)), is_broadcast=True)
+    pending, seen = deque([(name, start)]), {name}
+    while pending:  # breadth first, so that the nearest layer has the say
+        value, axes = pending.popleft()
+        for node, slot in graph.readers(value):
+            layout.is_state |= node.op_type in _RECURRENT and slot in (5, 6)
+            for finding in _findings(graph, node, slot, axes):
+                _record(layout, finding)
+            moved = _move(graph, node, slot, axes)
+            if any(axis is not None for axis in moved) and node.output[0] not in seen:
+                seen.add(node.output[0])
+                pending.append((node.output[0], moved))
+    return layout
+
+
+def _record(layout: Layout, finding: _Finding) -> None:
+    if finding.axis is not None and finding.use:
+        layout.uses.setdefault(finding.axis, finding.use)
+    if finding.axis is not None and finding.sizes:
+        layout.sizes.setdefault(finding.axis, finding.sizes)
+
+
+def _demanded_rank(graph: Graph, name: str) -> int | None:
+    pending, seen = [name], {name}
+    while pending:
+        for node, slot in graph.readers(pending.pop()):
+            if slot == 0 and (rank := _rank_taken(graph, node)):
+                return rank
+            if node.op_type in ELEMENTWISE and node.output[0] not in seen:
+                seen.add(node.output[0])
+                pending.append(node.output[0])
+    return None
+
+
+def _rank_taken(graph: Graph, node: NodeProto) -> int | None:
+    if node.op_type in CONVOLUTIONS or node.op_type == "ConvTranspose":
+        return len(graph.constant_shape(operand(node, CONVOLUTIONS.get(node.op_type, 1))) or ())
+    if node.op_type == "Transpose":
+        return len(attribute(node, "perm", ()))
+    return _RANKS.get(node.op_type)
+
+
+def _findings(graph: Graph, node: NodeProto, slot: int, axes: Axes) -> Iterator[_Finding]:
+    op = node.op_type
+    if not axes:
+        return
+    if op in _RECURRENT and len(axes) == 3:
+        yield from _recurrent(graph, node, slot, axes)
+    elif op in ("Add", "Sub", "Mul", "Div"):
+        shape = graph.constant_shape(node.input[1 - slot]) or ()
+        aligned = zip(axes[::-1], shape[::-1], strict=False)
+        yield from (_Finding(axis, sizes=(size,)) for axis, size in aligned if size > 1)
+    elif slot > 0:
+        return
+    elif (op in CONVOLUTIONS or op in POOLS or op == "ConvTranspose") and len(axes) > 2:
+        yield from _sliding(graph, node, axes)
+    elif op == "STFT" and len(axes) > 1:
+        yield _Finding(axes[1], AxisUse.SAMPLES)
+    elif size := _features_taken(graph, node):
+        yield _Finding(axes[-1], AxisUse.FEATURES, (size,))
+
+
+def _features_taken(graph: Graph, node: NodeProto) -> int | None:
+    weights = graph.constant_shape(operand(node, 1)) or ()
+    if node.op_type in _PRODUCTS and len(weights) == 2 and not attribute(node, "transA"):
+        return weights[attribute(node, "transB", 0)]
+    if node.op_type == "LayerNormalization" and len(weights) == 1:
+        return weights[0]
+    if node.op_type == "MatMulNBits":
+        return int(attribute(node, "K"))
+    if node.op_type == "Scaler" and len(attribute(node, "scale", ())) > 1:
+        return len(attribute(node, "scale"))
+    if node.op_type in ("LinearClassifier", "LinearRegressor"):
+        return len(attribute(node, "coefficients")) // len(attribute(node, "intercepts") or [0])
+    if features := node.op_type.startswith("TreeEnsemble") and attribute(node, "nodes_featureids"):
+        return int(max(features)) + 1
+    return None
+
+
+def _sliding(graph: Graph, node: NodeProto, axes: Axes) -> Iterator[_Finding]:
+    weights = graph.constant_shape(operand(node, CONVOLUTIONS.get(node.op_type, 1))) or ()
+    channels: tuple[int, ...] = ()
+    if len(weights) == len(axes):
+        transposed = node.op_type == "ConvTranspose"
+        channels = (weights[0] if transposed else weights[1] * attribute(node, "group", 1),)
+    yield _Finding(axes[0], AxisUse.BATCH)
+    yield _Finding(axes[1], AxisUse.FEATURES, channels)
+    # Some exporters write a 1-D convolution as a 2-D one, over an axis added for the purpose.
+    is_line = len(axes) == 3 or (
+        len(axes) == 4 and (None, 1) in zip(axes[2:], weights[2:], strict=False)
+    )
+    is_sound = is_line and channels in ((1,), (2,))
+    sides = fitting_sides(graph, node, len(axes) - 2)
+    for axis in axes[2:]:
+        yield _Finding(axis, AxisUse.SAMPLES if is_sound else AxisUse.SPACE, sides)
+
+
+def _recurrent(graph: Graph, node: NodeProto, slot: int, axes: Axes) -> Iterator[_Finding]:
+    outer, batch, features = axes
+    if attribute(node, "layout"):
+        outer, batch = batch, outer
+    weights = graph.constant_shape(node.input[1 if slot == 0 else 2]) or ()
+    if slot in (0, 5, 6):
+        yield _Finding(batch, AxisUse.BATCH)
+        yield _Finding(features, AxisUse.FEATURES, weights[2:])
+    if slot == 0:
+        yield _Finding(outer, AxisUse.TIME)
+    elif slot in (5, 6):
+        yield _Finding(outer, AxisUse.FEATURES, weights[:1])
+
+
+def _move(graph: Graph, node: NodeProto, slot: int, axes: Axes) -> Axes:
+    """Where the axes are in the node's first output. Empty if they cannot be followed."""
+    op = node.op_type
+    if op in ("Gather", "GatherBlockQuantized") and slot == 1:  # an embedding adds features
+        table = graph.constant_shape(node.input[0])
+        return (*axes, *[None] * (len(table) - 1)) if table else ()
+    if op in ELEMENTWISE:
+        shapes = [graph.constant_shape(name) for name in node.input]
+        if len(axes) == 1 and shapes.count(None) > 1:
+            return ()  # it may be broadcast to any rank
+        return (*[None] * max(len(shape or ()) - len(axes) for shape in shapes), *axes)
+    if op == "Concat":
+        return _forget(axes, (attribute(node, "axis", 0),))
+    if op == "Reshape" and slot == 0:
+        return _with_unit_axes(axes, _target_shape(graph, node))
+    return _rearrange(graph, node, axes) if slot == 0 and axes else ()
+
+
+def _rearrange(graph: Graph, node: NodeProto, axes: Axes) -> Axes:
+    op, rank = node.op_type, len(axes)
+    listed = attribute(node, "axes") or graph.integers(operand(node, 3 if op == "Slice" else 1))
+    if op == "Transpose":
+        order = attribute(node, "perm", range(rank)[::-1])
+        return tuple(axes[index] for index in order) if len(order) == rank else ()
+    if op == "Unsqueeze" and listed:
+        added, old = {index % (rank + len(listed)) for index in listed}, iter(axes)
+        return tuple(None if i in added else next(old) for i in range(rank + len(added)))
+    if op == "Squeeze" and listed:
+        return _remove(axes, listed)
+    if op == "Gather" and graph.constant_shape(node.input[1]) == ():
+        return _remove(axes, (attribute(node, "axis", 0),))
+    if op == "Slice" and listed:
+        return _forget(axes, listed)
+    if op in _PRODUCTS:
+        return _forget(axes, (-1,))
+    return axes if op == "Pad" else ()
+
+
+def _target_shape(graph: Graph, reshape: NodeProto) -> list[int | None]:
+    """The sizes that a Reshape asks for, with None for those that are computed at run time."""
+    target = operand(reshape, 1)
+    joined = graph.producer(target)
+    if not joined or joined.op_type != "Concat":
+        return list(graph.integers(target) or ())
+    return [size for piece in joined.input for size in graph.integers(piece) or (None,)]
+
+
+def _with_unit_axes(axes: Axes, target: list[int | None]) -> Axes:
+    """`axes` after a reshape, if all that it does is add axes of size 1."""
+    kept, old = [size for size in target if size != 1], iter(axes)
+    if not len(axes) == len(kept) < len(target) or any(size and size > 1 for size in kept):
+        return ()
+    return tuple(None if size == 1 else next(old) for size in target)
+
+
+def _remove(axes: Axes, indices: tuple[int, ...]) -> Axes:
+    gone = {index % len(axes) for index in indices}
+    return tuple(axis for index, axis in enumerate(axes) if index not in gone)
+
+
+def _forget(axes: Axes, indices: tuple[int, ...]) -> Axes:
+    """`axes` without the trail of those whose size the node changes."""
+    return tuple(
+        None if index in indices or index - len(axes) in indices else axis
+        for index, axis in enumerate(axes)
+    )

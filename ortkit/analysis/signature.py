@@ -1,0 +1,155 @@
+"""A model's inputs taken together: which free dims they share, and which input describes which."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from ortkit.analysis.demands import AxisUse
+from ortkit.analysis.dims import EXTENTS, Dim, Evidence, Kind, describe_dim
+from ortkit.analysis.ports import Port, mentions, words
+from ortkit.analysis.roles import COMPANIONS, PAYLOADS, Role, find_role
+
+_CROSS_ATTENTION = "encoder|cross|memory|pixel|image"
+
+
+@dataclass(frozen=True)
+class Input:
+    port: Port
+    role: Role
+    axes: tuple[int | Dim, ...]
+
+    @property
+    def name(self) -> str:
+        return self.port.name
+
+    @property
+    def dims(self) -> list[Dim]:
+        return [axis for axis in self.axes if isinstance(axis, Dim)]
+
+    @property
+    def batch_axis(self) -> int | None:
+        if self.port.kind != "tensor":
+            return None
+        batches = (dim for dim in self.dims if dim.kind is Kind.BATCH)
+        return next((self.axes.index(dim) for dim in batches), None)
+
+    @property
+    def fixed_batch(self) -> int:
+        """How many items the input holds, if its batch dim is not free."""
+        uses = self.port.demands.layout.uses
+        batches = [axis for axis, use in uses.items() if use is AxisUse.BATCH]
+        has_none = 0 in uses or (self.role is Role.PIXELS and len(self.axes) == 3)
+        size = self.axes[batches[0]] if batches else 1 if has_none else self.axes[0]
+        return size if isinstance(size, int) else 1
+
+    @property
+    def extents(self) -> list[int | Dim]:
+        """The axes along which the content runs: its length, or its height and width."""
+        free: list[int | Dim] = [dim for dim in self.dims if dim.kind in EXTENTS]
+        fixed = [axis for axis in self.axes[-3:] if isinstance(axis, int)]
+        if self.role is Role.PIXELS and len(free) < 2 and len(self.axes) > 2:
+            return list(self.axes[-3:-1] if self.axes[-1] in (1, 3, 4) else self.axes[-2:])
+        return free or ([max(fixed)] if fixed else [])
+
+
+class Signature:
+    """Inputs of known rank, in the model's order."""
+
+    def __init__(self, ports: Sequence[Port], max_length: int | None = None) -> None:
+        self.max_length = max_length
+        self.inputs = _share_dims([_describe(port) for port in ports])
+        if any(each.batch_axis is not None for each in self.inputs):
+            self.inputs = [_as_column(each) for each in self.inputs]
+        self.inputs = _share_dims([self._follow_subject(each) for each in self.inputs])
+        self.dims = {dim.name: dim for each in self.inputs for dim in each.dims}
+
+    def of_kind(self, *kinds: Kind) -> list[Dim]:
+        return [dim for dim in self.dims.values() if dim.kind in kinds]
+
+    def has(self, role: Role) -> bool:
+        return any(each.role is role for each in self.inputs)
+
+    def subject(self, of: Input) -> Input | None:
+        """The input that a mask, a length or the like describes: the one named most like it."""
+        own = set(words(of.name))
+
+        def likeness(other: Input) -> tuple[bool, int, bool, bool]:
+            return (
+                (other.role is Role.PIXELS) >= (of.role is Role.IMAGE_SIZE),
+                len(own.intersection(words(other.name))),
+                (other.role is Role.PIXELS) == (len(of.axes) > 2),
+                len(other.axes) > 1,
+            )
+
+        payloads = (each for each in self.inputs if each.role in PAYLOADS and each.extents)
+        return max(payloads, key=likeness, default=None)
+
+    def _follow_subject(self, each: Input) -> Input:
+        """Give a mask or the like the extents of the input that it marks up."""
+        subject = self.subject(each)
+        if each.role not in COMPANIONS or subject is None:
+            return each
+        axes = list(each.axes)
+        for index, model in zip(range(len(axes))[::-1], subject.extents[::-1], strict=False):
+            if isinstance(own := axes[index], Dim) and own.kind is not Kind.BATCH:
+                axes[index] = self._follow(each, own, model)
+        if self._spans_past(each) and isinstance(last := each.axes[-1], Dim):
+            # Some exports reuse the name of the new tokens' dim for this longer one.
+            name = f"{each.name}[{len(axes) - 1}]" if self._is_shared(last) else last.name
+            axes[-1] = Dim(name, Kind.TOTAL, Evidence.NAME)
+        return replace(each, axes=tuple(axes))
+
+    def _follow(self, each: Input, own: Dim, model: int | Dim) -> Dim:
+        if self._is_shared(own):
+            return own
+        if isinstance(model, int):
+            is_vague = own.evidence is Evidence.POSITION
+            return replace(own, demanded=(model,)) if is_vague and model > 1 else own
+        if own.name.startswith(f"{each.name}["):
+            return model
+        return replace(model, name=own.name)
+
+    def _is_shared(self, dim: Dim) -> bool:
+        return any(dim in other.dims for other in self.inputs if other.role not in COMPANIONS)
+
+    def _spans_past(self, each: Input) -> bool:
+        names = [each.name, *(dim.name for dim in each.dims[-1:])]
+        return (
+            each.role in (Role.MASK, Role.PADDING)
+            and len(each.axes) > 1
+            and not any(mentions(name, _CROSS_ATTENTION) for name in names)
+            and any(dim.kind is Kind.PAST for dim in _dims_of(self.inputs, Role.CACHE))
+        )
+
+
+def _describe(port: Port) -> Input:
+    role = find_role(port)
+    axes = tuple(
+        size if isinstance(size, int) else describe_dim(port, role, axis)
+        for axis, size in enumerate(port.shape or ())
+    )
+    return Input(port, role, axes)
+
+
+def _as_column(each: Input) -> Input:
+    """Beside batched inputs, a vector of unknown meaning has one number for each row."""
+    match each.role, each.axes:
+        case Role.NUMBERS, (Dim(kind=Kind.COUNT, evidence=Evidence.POSITION) as dim,):
+            return replace(each, axes=(replace(dim, kind=Kind.BATCH),))
+    return each
+
+
+def _dims_of(inputs: Sequence[Input], role: Role) -> Iterator[Dim]:
+    return (dim for each in inputs if each.role is role for dim in each.dims)
+
+
+def _share_dims(inputs: list[Input]) -> list[Input]:
+    """Make dims of one name the same Dim: the one with the best evidence."""
+    views = [(dim, each.role not in COMPANIONS) for each in inputs for dim in each.dims]
+    views.sort(key=lambda view: (view[1], bool(view[0].demanded), view[0].evidence), reverse=True)
+    best: dict[str, Dim] = {}
+    for dim, _ in views:
+        best.setdefault(dim.name, dim)
+    return [
+        replace(each, axes=tuple(best[a.name] if isinstance(a, Dim) else a for a in each.axes))
+        for each in inputs
+    ]

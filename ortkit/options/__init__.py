@@ -1,0 +1,229 @@
+"""Options and Batching: how to run a model, as plain data, and its TOML form."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import operator
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, NoReturn
+
+import numpy as np
+
+from ortkit._util.text import printable, suggest
+from ortkit.errors import OptionsError
+
+MOST_THREADS = 512
+MOST_WORKERS = 256
+_LARGEST_INT = 2**63 - 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Batching:
+    """How a pool merges waiting requests into one run. docs/serving.md describes each field."""
+
+    max_batch: int = 8
+    max_delay_ms: float = 2.0
+    pad: Mapping[str, int | float | str] = field(default_factory=dict)
+    verify: bool = True
+    tolerance: float = 1e-4
+
+    def __post_init__(self) -> None:
+        for name, check in _BATCHING_CHECKS.items():
+            object.__setattr__(self, name, check(name, getattr(self, name)))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """How to run a model. docs/options.md describes each field."""
+
+    provider: str | Sequence[str] = "auto"
+    intra_threads: int | None = None
+    inter_threads: int | None = None
+    spin: bool | None = None
+    mem_arena: bool = True
+    arena_limit: int | None = None
+    arena_extend: Literal["power_of_two", "exact"] | None = None
+    pinned: bool = False
+    optimization: Literal["none", "basic", "extended", "all"] = "all"
+    fuse: bool = False
+    dims: Mapping[str, int] = field(default_factory=dict)
+    provider_options: Mapping[str, str | int | float | bool] = field(default_factory=dict)
+    op_libraries: Sequence[str | os.PathLike[str]] = ()
+    capture_graph: bool = False
+    pool_size: int = 1
+    devices: Sequence[str] | None = None
+    queue_size: int = 1024
+    overload: Literal["wait", "error"] = "wait"
+    batching: Batching | None = None
+
+    def __post_init__(self) -> None:
+        for option in dataclasses.fields(self):
+            value = getattr(self, option.name)
+            if not (value is None and option.default is None):
+                object.__setattr__(self, option.name, _CHECKS[option.name](option.name, value))
+
+    def replace(self, /, **changes: Any) -> Options:
+        """A copy with some fields changed."""
+        for name in changes:
+            if name not in _CHECKS:
+                raise OptionsError(f"There is no option {name!r}. {suggest(name, _CHECKS)}")
+        return dataclasses.replace(self, **changes)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Options:
+        """Read a TOML file. Fields that it leaves out keep their defaults."""
+        from ortkit.options.file import read_fields
+
+        fields = read_fields(path)
+        try:
+            return cls().replace(**fields)
+        except OptionsError as error:
+            raise OptionsError(f"{printable(os.fspath(path))}: {error}") from None
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a TOML file, atomically. TOML has no None, so such fields are left out."""
+        from ortkit.options.file import write_fields
+
+        table = {name: value for name, value in vars(self).items() if value is not None}
+        if self.batching:
+            table["batching"] = vars(self.batching)
+        write_fields(path, table)
+
+
+class _Table(dict[str, Any]):
+    """A dict that cannot change, so that Options can be shared and hashed."""
+
+    def __hash__(self) -> int:  # type: ignore[override]
+        return hash(frozenset(self.items()))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Table, (dict(self),)
+
+    def _refuse(self, *arguments: Any, **keywords: Any) -> NoReturn:
+        raise TypeError("Options cannot be changed in place. Use options.replace(...).")
+
+    __setitem__ = __delitem__ = __ior__ = _refuse
+    clear = pop = popitem = setdefault = update = _refuse
+
+
+_Check = Callable[[str, Any], Any]
+
+
+def _count(most: int) -> _Check:
+    def check(name: str, value: Any) -> int:
+        if isinstance(value, bool) or not isinstance(value, int | np.integer):
+            raise OptionsError(f"{name} must be a whole number, not {value!r}.")
+        if not 1 <= value <= most:
+            allowed = "at least 1" if most == _LARGEST_INT and value < 1 else f"from 1 to {most}"
+            raise OptionsError(f"{name} must be {allowed}, not {value}.")
+        return operator.index(value)
+
+    return check
+
+
+def _amount(name: str, value: Any) -> float:
+    is_number = isinstance(value, int | float | np.integer | np.floating)
+    if isinstance(value, bool) or not is_number or not 0 <= value <= _LARGEST_INT:
+        raise OptionsError(f"{name} must be a finite number from 0, not {value!r}.")
+    return float(value)
+
+
+def _switch(name: str, value: Any) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise OptionsError(f"{name} must be true or false, not {value!r}.")
+    return bool(value)
+
+
+def _one_of(*choices: str) -> _Check:
+    def check(name: str, value: Any) -> str:
+        if not isinstance(value, str) or value.lower() not in choices:
+            raise OptionsError(f"{name} cannot be {value!r}. {suggest(value, choices)}")
+        return value.lower()
+
+    return check
+
+
+def _table_of(check_value: _Check) -> _Check:
+    def check(name: str, value: Any) -> _Table:
+        if not isinstance(value, Mapping) or not all(isinstance(key, str) for key in value):
+            raise OptionsError(f"{name} must map names to values, not be {value!r}.")
+        return _Table({key: check_value(f"{name}[{key!r}]", item) for key, item in value.items()})
+
+    return check
+
+
+def _scalar(name: str, value: Any) -> str | int | float:
+    if not isinstance(value, str | int | float):
+        raise OptionsError(f"{name} must be text, a number, true or false, not {value!r}.")
+    return value
+
+
+def _fill(name: str, value: Any) -> str | int | float:
+    fill = _scalar(name, value.item() if isinstance(value, np.generic) else value)
+    if isinstance(fill, float) and math.isnan(fill):
+        raise OptionsError(f"{name} cannot be NaN, which would spread through any mask. Try 0.")
+    return fill
+
+
+def _batching(name: str, value: Any) -> Batching:
+    if isinstance(value, Batching):
+        return value
+    if not isinstance(value, Mapping):
+        raise OptionsError(f"{name} must be an ortkit.Batching or None, not {value!r}.")
+    for key in value:
+        if key not in _BATCHING_CHECKS:
+            raise OptionsError(f"{name} has no field {key!r}. {suggest(key, _BATCHING_CHECKS)}")
+    return Batching(**value)
+
+
+def _texts(name: str, value: Any) -> tuple[str, ...]:
+    items = value if isinstance(value, list | tuple) else [value]
+    texts = tuple(os.fspath(item) if isinstance(item, os.PathLike) else item for item in items)
+    if not all(isinstance(text, str) and text.strip() for text in texts):
+        raise OptionsError(f"{name} must be a name or a list of names, not {value!r}.")
+    return texts
+
+
+def _device_names(name: str, value: Any) -> tuple[str, ...]:
+    names = _texts(name, value.split(",") if isinstance(value, str) else value)
+    if not names:
+        raise OptionsError(f"{name} is empty. Name at least one, such as 'cpu'.")
+    return tuple(text.strip().lower() for text in names)
+
+
+def _provider(name: str, value: Any) -> str | tuple[str, ...]:
+    names = _device_names(name, value)
+    return names[0] if isinstance(value, str) and len(names) == 1 else names
+
+
+_CHECKS: dict[str, _Check] = {
+    "provider": _provider,
+    "intra_threads": _count(MOST_THREADS),
+    "inter_threads": _count(MOST_THREADS),
+    "spin": _switch,
+    "mem_arena": _switch,
+    "arena_limit": _count(_LARGEST_INT),
+    "arena_extend": _one_of("power_of_two", "exact"),
+    "pinned": _switch,
+    "optimization": _one_of("none", "basic", "extended", "all"),
+    "fuse": _switch,
+    "dims": _table_of(_count(_LARGEST_INT)),
+    "provider_options": _table_of(_scalar),
+    "op_libraries": _texts,
+    "capture_graph": _switch,
+    "pool_size": _count(MOST_WORKERS),
+    "devices": _device_names,
+    "queue_size": _count(_LARGEST_INT),
+    "overload": _one_of("wait", "error"),
+    "batching": _batching,
+}
+_BATCHING_CHECKS: dict[str, _Check] = {
+    "max_batch": _count(_LARGEST_INT),
+    "max_delay_ms": _amount,
+    "pad": _table_of(_fill),
+    "verify": _switch,
+    "tolerance": _amount,
+}

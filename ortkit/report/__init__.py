@@ -1,0 +1,1 @@
+"""Each command's report: its stored format, its layout, and the renderers."""

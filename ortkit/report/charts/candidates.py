@@ -1,0 +1,86 @@
+"""The tuner's candidates, by latency and throughput."""
+
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+from matplotlib.axes import Axes
+
+from ortkit.report.charts.canvas import (
+    BLUE,
+    FONT_SIZE,
+    GREEN,
+    INK,
+    MUTED,
+    RED,
+    WIDTH,
+    canvas,
+    to_svg,
+)
+from ortkit.report.charts.lines import PLOT_MARGINS, legend_above
+from ortkit.report.charts.scales import Scale, format_tick
+
+Role: TypeAlias = Literal["default", "winner", "other"]
+
+_HEIGHT = 250
+_PLOT_WIDTH = WIDTH - PLOT_MARGINS.left - PLOT_MARGINS.right
+_LOOKS: dict[Role, dict[str, Any]] = {
+    "winner": {"marker": "*", "color": GREEN, "markersize": 20, "zorder": 3},
+    "default": {"marker": "s", "color": INK, "markersize": 7, "zorder": 4},
+    "other": {"marker": "o", "color": BLUE, "markersize": 8, "alpha": 0.6},
+}
+_LABEL_OFFSETS = ((0, 14), (0, -14), (15, 0), (-15, 0))
+_CLEARANCE = 13
+
+
+class Point(NamedTuple):
+    number: int
+    latency_ms: float
+    per_second: float
+    role: Role
+
+
+def draw_candidates(points: Sequence[Point], percentile: str, limit_ms: float | None) -> str:
+    latencies = [point.latency_ms for point in points]
+    across = Scale.around([*latencies, limit_ms] if limit_ms else latencies, margin=0.1)
+    up = Scale.around([point.per_second for point in points], margin=0.12)
+    with canvas(_HEIGHT, PLOT_MARGINS) as axes:
+        across.set_x(axes, f"{percentile} latency (ms)")
+        up.set_y(axes, "throughput (requests/s)")
+        axes.grid()
+        for role, look in _LOOKS.items():
+            if chosen := [point for point in points if point.role == role]:
+                _, x, y, _ = zip(*chosen, strict=True)
+                axes.plot(x, y, linestyle="none", label=role, mec="white", mew=0.6, **look)
+        if limit_ms:
+            label = f"limit, {format_tick(limit_ms)} ms"
+            axes.axvline(limit_ms, color=RED, linestyle="--", linewidth=1.2, label=label)
+            axes.axvspan(limit_ms, across.high, color=RED, alpha=0.06, linewidth=0)
+        _number(axes, points, across, up)
+        legend_above(axes)
+        return to_svg(axes)
+
+
+def _number(axes: Axes, points: Sequence[Point], across: Scale, up: Scale) -> None:
+    """Puts each point's number beside it, where that is clear of other points and numbers."""
+    places = {  # the default may also be the winner
+        number: (_PLOT_WIDTH * across.share(latency_ms), _HEIGHT * up.share(per_second))
+        for number, latency_ms, per_second, _ in points
+    }
+    taken = list(places.values())
+    for number, (x, y) in places.items():
+        free = ((x + dx, y + dy) for dx, dy in _LABEL_OFFSETS if _is_clear(x + dx, y + dy, taken))
+        if spot := next(free, None):
+            taken.append(spot)
+            axes.annotate(
+                str(number),
+                spot,
+                xycoords="axes points",
+                ha="center",
+                va="center",
+                color=MUTED,
+                fontsize=FONT_SIZE - 2,
+            )
+
+
+def _is_clear(x: float, y: float, taken: Sequence[tuple[float, float]]) -> bool:
+    return all(max(abs(x - other_x), abs(y - other_y)) >= _CLEARANCE for other_x, other_y in taken)

@@ -1,0 +1,79 @@
+"""Charts with a row for each thing, its name and its figures on a line above its marks."""
+
+import unicodedata
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import TypeVar
+
+from matplotlib.axes import Axes
+
+from ortkit._util.text import printable
+from ortkit.report.charts.canvas import FONT_SIZE, MUTED, RULE, WIDTH, Margins, canvas
+from ortkit.report.charts.scales import Scale
+
+_TEXT_HEIGHT = 26
+_MOST_ROWS = 6  # keeps the axis near, and a case's two or three paths together
+_GAP = 12
+_Item = TypeVar("_Item")
+
+
+@contextmanager
+def row_canvas(
+    lines: Sequence[tuple[str, str]], height: float, scale: Scale, title: str, unit: str = ""
+) -> Iterator[Axes]:
+    """Each row has `height` for its marks, which stand on `baseline(row, height)`."""
+    whole = len(lines) * (_TEXT_HEIGHT + height)
+    with canvas(whole + 8, Margins()) as axes:
+        scale.set_x(axes, title, unit)
+        axes.set(ylim=(-whole - 8, 0), yticks=[])
+        _keep_ticks_inside(axes, scale)
+        across = axes.get_yaxis_transform()
+        for row, (name, figures) in enumerate(lines):
+            bottom = baseline(row, height)
+            line = bottom + height + 5
+            room = WIDTH - text_width(figures) - _GAP
+            axes.text(0, line, shorten(printable(name), room), transform=across)
+            axes.text(1, line, figures, transform=across, ha="right", color=MUTED)
+            # Grid lines stop short of the text.
+            axes.vlines(scale.ticks(), bottom, bottom + height, colors=RULE, linewidth=1, zorder=0)
+        yield axes
+
+
+def baseline(row: int, height: float) -> float:
+    return -(row + 1) * (_TEXT_HEIGHT + height)
+
+
+def in_charts(title: str, items: Sequence[_Item]) -> Iterator[tuple[str, Sequence[_Item]]]:
+    """The title and the rows of each chart that these items need."""
+    for start in range(0, len(items), _MOST_ROWS):
+        yield f"{title}, continued" if start else title, items[start : start + _MOST_ROWS]
+
+
+def shorten(text: str, room: float) -> str:
+    """Cuts the middle, since names that are alike tend to differ at one end."""
+    if text_width(text) <= room:
+        return text
+    keep = min(len(text) // 2, int(room / FONT_SIZE))
+    while keep > 1 and text_width(f"{text[:keep]}…{text[-keep:]}") > room:
+        keep -= 1
+    return f"{text[:keep]}…{text[-keep:]}"
+
+
+def text_width(text: str) -> float:
+    """A generous guess: the reader's font is not known."""
+    return FONT_SIZE * sum(map(_ems, text))
+
+
+def _ems(char: str) -> float:
+    if char in " .,:;/!|'()[]fijlrt":
+        return 0.4
+    if char in "MWmw@%…" or unicodedata.east_asian_width(char) in "WF":
+        return 1.05
+    return 0.63 if char.isascii() and not char.isupper() else 0.78
+
+
+def _keep_ticks_inside(axes: Axes, scale: Scale) -> None:
+    for tick, label in zip(scale.ticks(), axes.get_xticklabels(), strict=True):
+        position, half = WIDTH * scale.share(tick), text_width(label.get_text()) / 2
+        if not half <= position <= WIDTH - half:
+            label.set_horizontalalignment("left" if position < half else "right")

@@ -1,0 +1,1 @@
+"""The stored formats. Keys may be added, but never changed or removed."""

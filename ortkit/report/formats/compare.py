@@ -1,0 +1,76 @@
+"""A comparison's report, a stored format: keys may be added, but never changed or removed."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+from ortkit.report.formats.bench import DeviceFacts, ModelFacts, Result
+from ortkit.report.formats.document import Document
+from ortkit.samples import InputNote
+from ortkit.timing.ratio import Ratio, Verdict
+
+Measure: TypeAlias = Literal["latency", "throughput"]
+Agreement: TypeAlias = Literal["same", "differs", "random", "unpaired"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Side:
+    """What ran as A or as B."""
+
+    label: str
+    """What tells this side from the other."""
+    model: ModelFacts
+    provider: str
+    device: DeviceFacts
+    placement: Mapping[str, int]
+    fallbacks: Mapping[str, str]
+    options: Mapping[str, object]
+    unapplied: Mapping[str, str]
+    environment: Mapping[str, object]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Row:
+    """One case as both sides ran it. A ratio above 1 means that B takes longer."""
+
+    name: str
+    a: Result
+    b: Result
+    ratio: Ratio
+    verdict: Verdict
+
+
+@dataclass(frozen=True, kw_only=True)
+class Accuracy:
+    """How far one of B's outputs is from A's. None is a figure that does not apply."""
+
+    name: str
+    case: str
+    agreement: Agreement
+    max_error: float | None = None
+    cosine: float | None = None
+    note: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Comparison(Document):
+    """docs/compare.md says what each key means."""
+
+    kind: str = "compare"
+    a: Side
+    b: Side
+    paired: bool
+    """Whether the sides ran in turn, as opposed to coming from saved reports."""
+    measure: Measure
+    confidence: float
+    settings: Mapping[str, object]
+    inputs: tuple[InputNote, ...] = ()
+    guesses: tuple[str, ...] = ()
+    rows: tuple[Row, ...] = ()
+    outputs: tuple[Accuracy, ...] = ()
+    failures: tuple[str, ...] = ()
+    """Each limit that B broke, as a sentence."""
+
+    @property
+    def failed(self) -> bool:
+        return bool(self.failures)

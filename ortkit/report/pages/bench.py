@@ -1,0 +1,149 @@
+"""The page of `ortkit bench`."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TypeAlias
+
+from ortkit._util.text import format_bytes, format_number
+from ortkit.report.blocks import Chart, Note, Page, Section, Stat, Table
+from ortkit.report.charts.canvas import path_colour
+from ortkit.report.charts.distributions import HOW_TO_READ, Samples, draw_distributions
+from ortkit.report.charts.lines import draw_lines
+from ortkit.report.charts.rows import in_charts
+from ortkit.report.formats.bench import Report, Result
+from ortkit.report.wording import common as wording
+
+_WHOLE_CALL = "end_to_end"
+_Series: TypeAlias = dict[float, Result]
+"""Results by their load: a batch size or an arrival rate."""
+
+
+def compose(report: Report) -> Page:
+    whole = [each for each in report.results if each.path == _WHOLE_CALL] or report.results
+    rows = [wording.result_row(result) for result in report.results]
+    return Page(
+        subjects=[f"{report.model.path} on {report.provider}"],
+        conclusion=_conclusion(whole),
+        stats=[*_speed(whole), _memory(report)],
+        notes=[
+            *_findings(report),
+            Note("Skipped", wording.describe_skips(report.skipped), "warning"),
+        ],
+        sections=[
+            Section("Scaling", charts=_scaling(report.results)),
+            Section("Latency", HOW_TO_READ, charts=list(_distributions(report.results))),
+            Section("Results", table=Table(wording.RESULT_LABELS, wording.RESULT_NUMBERS, rows)),
+            Section("Set-up", facts=_set_up(report)),
+        ],
+    )
+
+
+def _conclusion(results: Sequence[Result]) -> str:
+    if not results:
+        return "Nothing was timed"
+    first, best = results[0], _highest_throughput(results)
+    return (
+        f"{format_number(first.p50_ms)} ms a call, and {'up to ' if len(results) > 1 else ''}"
+        f"{format_number(best.items_per_s)} items a second"
+    )
+
+
+def _highest_throughput(results: Sequence[Result]) -> Result:
+    """A cascade counts items that the model never saw, so it does not speak for the model."""
+    plain_runs = [result for result in results if result.scenario != "coarse"]
+    return max(plain_runs or results, key=lambda result: result.items_per_s)
+
+
+def _speed(results: Sequence[Result]) -> Iterator[Stat]:
+    if not results:
+        return
+    first, best = results[0], _highest_throughput(results)
+    yield Stat("Median latency", format_number(first.p50_ms), "ms", _name(first))
+    yield Stat("p99 latency", format_number(first.p99_ms), "ms", f"of {first.iterations:,} timed")
+    yield Stat("Best throughput", format_number(best.items_per_s), "items/s", _name(best))
+
+
+def _name(result: Result) -> str:
+    return f"{result.scenario}, {result.case}"
+
+
+def _memory(report: Report) -> Stat:
+    amount, unit = format_bytes(report.peak_rss_bytes).split()
+    return Stat("Peak memory", amount, unit, "of the whole process")
+
+
+def _findings(report: Report) -> Iterator[Note]:
+    summaries: dict[tuple[str, bool], list[str]] = {}
+    for finding in report.findings:
+        summaries.setdefault((finding.scenario, finding.failed), []).append(finding.summary)
+    for (scenario, failed), said in summaries.items():
+        yield Note(f"{scenario} failed", said, "bad") if failed else Note(scenario, said)
+
+
+def _distributions(results: Sequence[Result]) -> Iterator[Chart]:
+    by_scenario: dict[str, list[Samples]] = {}
+    for result in results:
+        name = result.case if result.path == _WHOLE_CALL else f"{result.case}, {result.path}"
+        samples = Samples(name, result.samples_ms, path_colour(result.path))
+        by_scenario.setdefault(result.scenario, []).append(samples)
+    for scenario, rows in by_scenario.items():
+        for title, part in in_charts(scenario, rows):
+            yield Chart(title, draw_distributions(part))
+
+
+def _scaling(results: Sequence[Result]) -> list[Chart]:
+    pairs = filter(None, [*_by_batch_size(results), _by_rate(results)])
+    # The page fills one column before the next, so this sets each pair side by side.
+    return [chart for column in zip(*pairs, strict=True) for chart in column]
+
+
+def _by_batch_size(results: Sequence[Result]) -> Iterator[list[Chart]]:
+    """A pair of charts for each shape. A case's name ends in its shape, if there are several."""
+    by_shape: dict[str, dict[str, _Series]] = {}
+    for result in results:
+        if result.scenario in ("single", "batch"):
+            shape = result.case.partition(" ")[2]
+            by_shape.setdefault(shape, {}).setdefault(result.path, {})[result.items] = result
+    for shape, paths in by_shape.items():
+        title = f"by batch size, {shape}" if shape else "by batch size"
+        yield _pair(paths, title, "batch size", "items/s")
+
+
+def _by_rate(results: Sequence[Result]) -> list[Chart]:
+    served = {
+        float(result.case.removeprefix("rate=")): result
+        for result in results
+        if (result.scenario, result.path) == ("server", _WHOLE_CALL)
+        and result.case.startswith("rate=")
+    }
+    return _pair({_WHOLE_CALL: served}, "by arrival rate", "arrivals (requests/s)", "requests/s")
+
+
+def _pair(paths: Mapping[str, _Series], title: str, across: str, unit: str) -> list[Chart]:
+    """What more load gains in throughput, and what it costs in latency."""
+    if len(whole := paths.get(_WHOLE_CALL, {})) < 2:
+        return []
+    throughputs = {
+        path: [(load, result.items_per_s) for load, result in series.items()]
+        for path, series in paths.items()
+    }
+    latencies = {
+        "p50": [(load, result.p50_ms) for load, result in whole.items()],
+        "p99": [(load, result.p99_ms) for load, result in whole.items()],
+    }
+    return [
+        Chart(f"Throughput {title}", draw_lines(throughputs, across, f"throughput ({unit})")),
+        Chart(f"Latency {title}", draw_lines(latencies, across, "latency (ms)", from_zero=False)),
+    ]
+
+
+def _set_up(report: Report) -> dict[str, Sequence[str]]:
+    return {
+        "Model": [report.model.path],
+        "SHA-256": [report.model.sha256],
+        "Provider": wording.describe_provider(report),
+        "Options": wording.describe_options(report),
+        "Start-up": [wording.describe_start_up(report)],
+        "Inputs": wording.describe_inputs(report.inputs),
+        "Shapes": wording.describe_shapes(report),
+        "Guesses": report.guesses,
+    }

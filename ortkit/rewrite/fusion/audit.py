@@ -1,0 +1,144 @@
+"""Running a fused node against the nodes that it would replace.
+
+The optimiser matches operator types, and mostly not their axes, orders or constants. Each fusion
+is tried alone, on random activations, so no valid input for the whole model is needed.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
+from typing import TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+from onnx import NodeProto, TensorProto, helper, numpy_helper
+
+from ortkit import runtime
+from ortkit.accuracy.tolerance import REWRITE, REWRITE_ON_DEVICE, Tolerance, difference
+from ortkit.device import Device
+from ortkit.model import flow
+from ortkit.model.graph import attribute
+from ortkit.model.source import ModelSource
+from ortkit.options import Options
+from ortkit.plugin.records import SessionConfig
+from ortkit.rewrite.fusion.candidates import Candidate
+from ortkit.rewrite.fusion.source_graph import SourceGraph
+from ortkit.runtime import CPU_RUNTIME_NAME, NativeSession
+from ortkit.session import loading
+
+_Floats: TypeAlias = NDArray[np.float32]
+_Values: TypeAlias = Mapping[str, _Floats]
+
+# Batch and tokens in each trial. Providers choose among their kernels by length.
+_FREE_SIZES = ((3, 7), (2, 40), (2, 130))
+_LOWEST = np.finfo(np.float32).min
+
+
+def is_faithful(original: SourceGraph, candidate: Candidate) -> bool:
+    """Whether it gives the values that the original's nodes do, on the CPU."""
+    trials = list(_trials(candidate))
+    read = {name for node in candidate.replaced for name in flow.reads(node)}
+    weights = [original.weights[name] for name in read & original.weights.keys()]
+    before = _model(original, candidate.replaced, trials[0], candidate.output, weights)
+    after = _model(original, candidate.nodes, trials[0], candidate.output, candidate.weights)
+    expected, found = (_run_on_cpu(original, model, trials) for model in (before, after))
+    return _agree(expected, found, REWRITE)
+
+
+def runs_on(
+    device: Device, config: SessionConfig, original: SourceGraph, candidate: Candidate
+) -> bool:
+    """Whether the provider has a kernel for it, and one that agrees with the CPU's."""
+    runtime_name = device._provider.info.runtime_name
+    if runtime_name == CPU_RUNTIME_NAME:
+        return True
+    trials = [_widened(candidate, trial) for trial in _trials(candidate)]
+    data = _model(original, [candidate.node], trials[0], candidate.output, candidate.weights)
+    source = ModelSource(original.source.label, data=data)
+    config = dataclasses.replace(config, intra_threads=1, inter_threads=1)
+    with closing(loading.load_piece(source, source, device, Options(), config)) as model:
+        if runtime_name not in model.native.placement:
+            return False
+        found = [model.run(dict(trial))[candidate.output] for trial in trials]
+    return _agree(_run_on_cpu(original, data, trials), found, REWRITE_ON_DEVICE)
+
+
+def _trials(candidate: Candidate) -> Iterator[_Values]:
+    random = np.random.default_rng(0)
+    spread, heads = _telling_spread(candidate), attribute(candidate.node, "num_heads")
+    for number, free in enumerate(_FREE_SIZES):
+        batch, tokens, width = (
+            dim if isinstance(dim, int) else size
+            for dim, size in zip(candidate.shape, (*free, 1), strict=True)
+        )
+        trial = {candidate.input: _normal(random, (batch, tokens, width), spread)}
+        # Padding is alike for every head, and a position bias for every row.
+        shapes = [(batch, 1, 1, tokens), (1, heads, tokens, tokens)]
+        for index, name in enumerate(candidate.masks):
+            trial[name] = _normal(random, shapes[(number + index) % 2])
+        if candidate.masks:
+            _hide_tokens(random, trial[candidate.masks[-1]])
+        yield trial
+
+
+def _telling_spread(candidate: Candidate) -> float:
+    """Of inputs whose attention is neither flat nor all on one token, where errors would hide."""
+    packed = numpy_helper.to_array(candidate.weights[0])
+    queries, keys, _ = (float(np.linalg.norm(part)) for part in np.array_split(packed, 3, axis=1))
+    return math.sqrt(packed.shape[1] / 3 / (queries * keys or 1))
+
+
+def _normal(random: np.random.Generator, shape: tuple[int, ...], spread: float = 1) -> _Floats:
+    return random.normal(0, spread, shape).astype(np.float32)
+
+
+def _hide_tokens(random: np.random.Generator, mask: _Floats) -> None:
+    """Make holes, and among several rows one that hides every token."""
+    mask[random.random(mask.shape) < 0.3] = _LOWEST
+    mask.reshape(-1, mask.shape[-1])[1:2] = _LOWEST
+
+
+def _widened(candidate: Candidate, trial: _Values) -> _Values:
+    """The trial as the fused node itself receives it."""
+    feeds = {candidate.input: trial[candidate.input]}
+    if candidate.masks:
+        tokens = trial[candidate.input].shape[1]
+        square = np.zeros((tokens, tokens), np.float32)
+        feeds[candidate.widened_mask] = sum((trial[name] for name in candidate.masks), square)
+    return feeds
+
+
+def _model(
+    original: SourceGraph,
+    nodes: Iterable[NodeProto],
+    trial: _Values,
+    output: str,
+    weights: Iterable[TensorProto],
+) -> bytes:
+    inputs = [
+        helper.make_tensor_value_info(name, TensorProto.FLOAT, [None] * array.ndim)
+        for name, array in trial.items()
+    ]
+    return bytes(original.model_of(nodes, inputs, [output], weights).SerializeToString())
+
+
+def _run_on_cpu(original: SourceGraph, model: bytes, trials: Iterable[_Values]) -> list[_Floats]:
+    """The output of each trial, with none of the runtime's own rewriting."""
+    settings = runtime.load().SessionOptions()
+    entries = original.external.entries
+    config = SessionConfig(intra_threads=1, inter_threads=1, mem_arena=False, entries=entries)
+    loading.apply_settings(settings, Options(optimization="none"), config)
+    with closing(NativeSession(model, settings, [(CPU_RUNTIME_NAME, {})])) as session:
+        names = [name for name, _, _ in session.outputs]
+        return [session.run(names, trial)[0] for trial in trials]
+
+
+def _agree(expected: Sequence[_Floats], found: Sequence[_Floats], tolerance: Tolerance) -> bool:
+    """Two trials that both give NaN agree, but prove nothing."""
+    return not any(
+        np.isnan(theirs).any() or difference(theirs, ours, tolerance)
+        for theirs, ours in zip(expected, found, strict=True)
+    )

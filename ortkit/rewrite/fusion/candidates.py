@@ -1,0 +1,125 @@
+"""The optimiser's Attention nodes, each matched to the nodes that it would replace.
+
+Here a fusion must prove that it takes every shape that those do. The audit then checks its values.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
+
+from ortkit.model import flow
+from ortkit.model.graph import operand
+from ortkit.rewrite.fusion.sketch import read_scores
+from ortkit.rewrite.fusion.source_graph import CONTRIB_DOMAIN, Dims, SourceGraph
+
+_MASK_SLOT = 5  # attention_bias, which is added to the scores just as the original's masks are
+_FROM_OUTPUT_TO_SCORES = ("Reshape", "Transpose", "MatMul", "Softmax")
+
+
+@dataclass(frozen=True)
+class Candidate:
+    node: NodeProto
+    """The Attention node."""
+    weights: list[TensorProto]
+    """The three projections packed side by side, and then their biases."""
+    shape: Dims
+    """Of its input and its output: batch, tokens and width."""
+    masks: tuple[str, ...]
+    replaced: list[NodeProto]
+
+    @property
+    def input(self) -> str:
+        return str(self.node.input[0])
+
+    @property
+    def output(self) -> str:
+        return str(self.node.output[0])
+
+    @property
+    def widened_mask(self) -> str:
+        return operand(self.node, _MASK_SLOT)
+
+    @property
+    def nodes(self) -> list[NodeProto]:
+        """All that goes into the graph."""
+        return [*self._widening(), self.node] if self.masks else [self.node]
+
+    def _widening(self) -> list[NodeProto]:
+        """The sum of the masks, with a row for each token: Attention does not broadcast those."""
+        wide = self.widened_mask
+        ones, shape, square, target, total = (
+            f"{wide}/{part}" for part in ("ones", "shape", "square", "target", "total")
+        )
+        return [
+            _node("Constant", [], ones, value=numpy_helper.from_array(np.ones(2, np.int64))),
+            _node("Shape", [self.input], shape),
+            _node("Gather", [shape, ones], square),
+            _node("Concat", [ones, square], target, axis=0),
+            _node("Add" if len(self.masks) > 1 else "Identity", self.masks, total),
+            _node("Expand", [total, target], wide),
+        ]
+
+
+def candidates(original: SourceGraph, proposal: ModelProto) -> Iterator[Candidate]:
+    packed = {tensor.name: tensor for tensor in proposal.graph.initializer}
+    for node in proposal.graph.node:
+        if flow.operator_name(node) == f"{CONTRIB_DOMAIN}.Attention":
+            weights = [packed[name] for name in node.input[1:3] if name in packed]
+            if found := _match(original, node, weights):
+                yield found
+
+
+def _match(
+    original: SourceGraph, proposed: NodeProto, weights: list[TensorProto]
+) -> Candidate | None:
+    hidden, output = proposed.input[0], proposed.output[0]
+    shape, masks = original.float_shape(hidden), _masks_behind(original, output)
+    if masks is None or shape is None or len(shape) != 3 or original.float_shape(output) != shape:
+        return None
+    replaced = original.between([hidden, *masks], output)
+    if not replaced or any(node.domain not in flow.STANDARD_DOMAINS for node in replaced):
+        return None
+    if _is_read_elsewhere(original, replaced, output):
+        return None
+    # Names that are made from the original's own cannot clash with them.
+    for index, weight in enumerate(weights):
+        weight.name = f"{output}/fused/{index}"
+    inputs = [hidden, *(weight.name for weight in weights)]
+    if masks:  # layers with the same masks share one widening
+        inputs += [""] * (_MASK_SLOT - len(inputs)) + [f"{'+'.join(masks)}/fused/{shape[1]}"]
+    node = helper.make_node("Attention", inputs, [output], f"{output}/fused", domain=CONTRIB_DOMAIN)
+    node.attribute.extend(proposed.attribute)
+    return Candidate(node, weights, shape, masks, replaced)
+
+
+def _masks_behind(original: SourceGraph, value: str) -> tuple[str, ...] | None:
+    """None if `value` is not an attention's output."""
+    for op_type in _FROM_OUTPUT_TO_SCORES:
+        node = original.producer(value, op_type)
+        if node is None:
+            return None
+        value = node.input[0]
+    scores = read_scores(original, value)
+    return scores.masks if scores else None
+
+
+def _is_read_elsewhere(original: SourceGraph, nodes: list[NodeProto], output: str) -> bool:
+    """Whether keys or scores are used for more, so that they would be computed twice."""
+    costly: set[str] = set()
+    for node in nodes:
+        if node.op_type == "MatMul" or not costly.isdisjoint(node.input):
+            costly.update(node.output)
+    inside = set(map(id, nodes))
+    return any(
+        name in original.outputs or not inside.issuperset(map(id, original.readers[name]))
+        for name in costly - {output}
+    )
+
+
+def _node(op_type: str, inputs: Sequence[str], output: str, **attributes: Any) -> NodeProto:
+    return helper.make_node(op_type, inputs, [output], output, **attributes)

@@ -1,0 +1,86 @@
+"""Making a fused graph. The optimiser proposes, and only what is proved goes into the original.
+
+Everything else stays as the user's exporter wrote it: inputs, outputs, metadata, masks, functions,
+bodies, and references to external weights.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, MutableSequence, Sequence
+from typing import Any
+
+import onnx
+from onnx import ModelProto
+
+from ortkit.device import Device
+from ortkit.model import flow
+from ortkit.model.source import ModelSource
+from ortkit.plugin.records import SessionConfig
+from ortkit.rewrite.fusion import audit
+from ortkit.rewrite.fusion.candidates import Candidate, candidates
+from ortkit.rewrite.fusion.outcome import NotFusedError, NothingToFuseError
+from ortkit.rewrite.fusion.sketch import attentions, sketch
+from ortkit.rewrite.fusion.source_graph import SourceGraph, import_fused_operators
+from ortkit.runtime.optimiser import OptimiserError, UnknownFormError, optimise
+
+_QUANTISING = {"QuantizeLinear", "DynamicQuantizeLinear", "DynamicQuantizeMatMul"}
+_NOTHING_FOUND = "the model has no float32 self-attention in a form that can be fused"
+
+
+def rewrite(source: ModelSource, device: Device, config: SessionConfig) -> bytes:
+    """The fused model. Raises NotFusedError, and may raise anything for a malformed graph."""
+    original = SourceGraph(source)
+    _check_worth_trying(original)
+    found = list(candidates(original, _proposal(original)))
+    if not found:
+        raise NothingToFuseError(_NOTHING_FOUND)
+    faithful = [each for each in found if audit.is_faithful(original, each)]
+    if not faithful:
+        raise NothingToFuseError("each fusion that was found would change the model's results")
+    supported = [each for each in faithful if audit.runs_on(device, config, original, each)]
+    if not supported:
+        raise NothingToFuseError("the provider has no working kernel for fused attention")
+    return bytes(_graft(original, supported).SerializeToString())
+
+
+def _check_worth_trying(original: SourceGraph) -> None:
+    if not attentions(original):
+        raise NothingToFuseError(_NOTHING_FOUND)
+    if any(node.op_type in _QUANTISING for node in flow.all_nodes(original.nodes)):
+        raise NothingToFuseError(
+            "the model quantises its activations, which would magnify fusion's rounding"
+        )
+
+
+def _proposal(original: SourceGraph) -> ModelProto:
+    try:
+        return onnx.load_model_from_string(optimise(sketch(original).SerializeToString()))
+    except UnknownFormError as error:
+        raise NothingToFuseError(str(error)) from error
+    except OptimiserError as error:
+        raise NotFusedError(f"the runtime's transformer optimiser failed: {error}") from error
+
+
+def _graft(original: SourceGraph, fusions: Sequence[Candidate]) -> ModelProto:
+    """The original's own model, changed in place, as a copy would double the memory."""
+    made_by = dict(original.made_by)
+    for fusion in reversed(fusions):  # the first layer's widening can serve the later ones
+        made_by.update(flow.producers(fusion.nodes))
+    nodes = flow.nodes_behind(original.outputs, made_by)
+    graph = original.model.graph
+    used = {name for node in nodes for name in (*flow.reads(node), *node.output)}
+    used.update(original.outputs, (value.name for value in graph.input))
+    outdated = len(graph.node)
+    graph.node.extend(nodes)
+    del graph.node[:outdated]
+    graph.initializer.extend(weight for fusion in fusions for weight in fusion.weights)
+    for named in (graph.initializer, graph.value_info):
+        _keep(named, lambda item: item.name in used)
+    import_fused_operators(original.model)
+    return original.model
+
+
+def _keep(items: MutableSequence[Any], is_wanted: Callable[[Any], bool]) -> None:
+    for index in reversed(range(len(items))):
+        if not is_wanted(items[index]):
+            del items[index]

@@ -1,0 +1,20 @@
+"""Valid inputs for a model, from the model alone or completed from what the user gave.
+
+`ports` reads the signature, `roles` and `dims` say what each input and free dim is for, `plan`
+turns a choice of sizes into arrays, and `search` tries choices until the model accepts one.
+"""
+
+from ortkit.samples.flags import InputFlags
+from ortkit.samples.mix import Mix, find_mix
+from ortkit.samples.search import find_workload
+from ortkit.samples.workload import InputNote, NotApplicable, Workload
+
+__all__ = [
+    "InputFlags",
+    "InputNote",
+    "Mix",
+    "NotApplicable",
+    "Workload",
+    "find_mix",
+    "find_workload",
+]

@@ -1,0 +1,183 @@
+"""Reading --inputs and writing --save-inputs. Nothing is ever unpickled."""
+
+import io
+import json
+import re
+import zipfile
+import zlib
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
+from numpy.typing import NDArray
+
+from ortkit._util.files import write_atomically
+from ortkit._util.text import printable, suggest
+from ortkit.errors import InputError
+from ortkit.samples.memory import require_memory
+
+_FORMATS = "an .npz, .npy, .pb or .json file, or a folder of .npy or input_N.pb files"
+_BY_POSITION = re.compile(r"(?:input|arr)_(\d+)")  # ONNX test data, and np.savez without names
+_UNREADABLE = (
+    *(OSError, EOFError, ValueError, TypeError, KeyError, RuntimeError, MemoryError),
+    *(zipfile.BadZipFile, zlib.error, DecodeError),
+)
+
+_Entries = list[tuple[str, Any]]
+
+
+def read_inputs(path: Path, names: Sequence[str]) -> dict[str, Any]:
+    """The values in a file or folder, by input name, not yet converted to the inputs' dtypes."""
+    label = f"--inputs {printable(str(path))}"
+    try:
+        entries = _read(path.expanduser(), names)
+    except _UNREADABLE as error:
+        reason = error.strerror if isinstance(error, OSError) and error.strerror else str(error)
+        raise InputError(f"{label}: {printable(reason).rstrip('.')}. Give {_FORMATS}.") from error
+    if not entries:
+        raise InputError(f"{label} holds no inputs. Give {_FORMATS}.")
+    values = {}
+    for key, value in entries:
+        name = _match(key, names)
+        if name is None:
+            raise InputError(f"{label}: the model has no input {key!r}. {suggest(key, names)}")
+        if name in values:
+            raise InputError(f"{label} gives {name!r} twice. Keep one.")
+        values[name] = value
+    return values
+
+
+def write_inputs(path: Path, arrays: Mapping[str, NDArray[Any]]) -> None:
+    # Not np.savez, whose own argument names would clash with an input called "file".
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.save(member, _storable(array), allow_pickle=False)
+    try:
+        write_atomically(path, buffer.getvalue())
+    except OSError as error:
+        raise InputError(
+            f"--save-inputs: cannot write {printable(str(path))}: {error.strerror or error}."
+        ) from error
+
+
+def _storable(array: NDArray[Any]) -> NDArray[Any]:
+    if array.dtype.kind == "O":
+        return array.astype(str)
+    # .npy has no name for bfloat16 and the like, but float32 holds them all exactly.
+    return array if array.dtype.type.__module__ == "numpy" else array.astype(np.float32)
+
+
+def _read(path: Path, names: Sequence[str]) -> _Entries:
+    if path.is_dir():
+        return _read_folder(path, names)
+    require_memory(path.stat().st_size, "the file")
+    suffix = path.suffix.lower()
+    if suffix == ".npy":
+        return [(names[0] if len(names) == 1 else path.stem, _read_npy(path))]
+    if suffix == ".pb":
+        return [_read_pb(path, names)]
+    # By content, since --save-inputs writes an archive under any name that it is given.
+    if suffix == ".npz" or (path.is_file() and zipfile.is_zipfile(path)):
+        return _read_npz(path)
+    return _read_json(path, names)
+
+
+def _read_folder(folder: Path, names: Sequence[str]) -> _Entries:
+    # An input name with "/" in it makes subfolders, as when an .npz is unzipped.
+    nested = [folder / f"{name}.npy" for name in names if "/" in name]
+    files = _visible([*folder.iterdir(), *(path for path in nested if _lies_in(folder, path))])
+    require_memory(sum(path.stat().st_size for path in files), "the files")
+    if arrays := [path for path in files if path.suffix.lower() == ".npy"]:
+        return [(path.relative_to(folder).as_posix()[:-4], _read_npy(path)) for path in arrays]
+    if tensors := [path for path in files if path.match("input_*.pb")]:
+        return [_read_pb(path, names) for path in tensors]
+    first_set = folder / "test_data_set_0"
+    return _read_folder(first_set, names) if first_set.is_dir() else []
+
+
+def _lies_in(folder: Path, path: Path) -> bool:
+    return path.is_relative_to(folder) and ".." not in path.relative_to(folder).parts
+
+
+def _visible(paths: Iterable[Path]) -> list[Path]:
+    return sorted(path for path in paths if path.is_file() and not path.name.startswith("."))
+
+
+def _read_npy(path: Path) -> Any:
+    with path.open("rb") as file:
+        return _read_array(file, path.name)
+
+
+def _read_npz(path: Path) -> _Entries:
+    entries = []
+    with zipfile.ZipFile(path) as archive:
+        require_memory(sum(member.file_size for member in archive.infolist()), "the arrays")
+        for name in archive.namelist():
+            with archive.open(name) as member:
+                entries.append((name.removesuffix(".npy"), _read_array(member, name)))
+    return entries
+
+
+def _read_array(file: Any, name: str) -> Any:
+    try:
+        return np.lib.format.read_array(file, allow_pickle=False)
+    except ValueError as error:
+        if "allow_pickle" not in str(error):
+            raise ValueError(f"{name} is not a whole .npy array ({error})") from error
+        raise ValueError(
+            f"{name} holds pickled objects, which are never loaded. Save strings with .astype(str)"
+        ) from error
+
+
+def _read_pb(path: Path, names: Sequence[str]) -> tuple[str, Any]:
+    tensor = onnx.load_tensor_from_string(path.read_bytes())
+    if not tensor.data_type or tensor.data_location == onnx.TensorProto.EXTERNAL:
+        raise ValueError(f"{path.name} is not a tensor that holds its own data")
+    lone = names[0] if len(names) == 1 and not _BY_POSITION.fullmatch(path.stem) else path.stem
+    position = _BY_POSITION.fullmatch(lone)
+    if position and int(position[1]) < len(names):
+        lone = names[int(position[1])]
+    return tensor.name if tensor.name in names else lone, onnx.numpy_helper.to_array(tensor)
+
+
+def _read_json(path: Path, names: Sequence[str]) -> _Entries:
+    try:
+        document = json.loads(path.read_bytes(), object_pairs_hook=_without_repeats)
+    except (json.JSONDecodeError, UnicodeDecodeError) as error:
+        raise ValueError(f"not valid JSON ({error})") from error
+    if isinstance(document, dict):
+        return list(document.items())
+    if len(names) != 1:
+        raise ValueError('the JSON must be an object such as {"INPUT": [[1, 2, 3]]}')
+    return [(names[0], document)]
+
+
+def _without_repeats(pairs: _Entries) -> dict[str, Any]:
+    document = {}
+    for key, value in pairs:
+        if key in document:
+            raise ValueError(f"{key!r} is given twice")
+        document[key] = value
+    return document
+
+
+def _match(key: str, names: Sequence[str]) -> str | None:
+    """The input that `key` stands for, allowing for what a file name cannot hold."""
+    if key in names:
+        return key
+    alike = [name for name in names if _as_file_name(name) == _as_file_name(key)]
+    if len(alike) == 1:
+        return alike[0]
+    position = _BY_POSITION.fullmatch(key)
+    if position and key.startswith("arr") and int(position[1]) < len(names):
+        return names[int(position[1])]
+    return None
+
+
+def _as_file_name(name: str) -> str:
+    return re.sub(r'[<>:"/\\|?*]', "_", name)

@@ -1,0 +1,94 @@
+"""The input flags, and reading them as people type them."""
+
+import json
+import re
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ortkit._util.text import suggest
+from ortkit.errors import InputError
+
+_SIZE = re.compile(r"[+-]?\d{1,30}")
+_SHAPE_SEPARATOR = re.compile(r"\s*[x,*\N{MULTIPLICATION SIGN}]\s*|\s+", re.IGNORECASE)
+_BOOLEANS = {"true": True, "false": False}
+
+
+@dataclass(frozen=True)
+class InputFlags:
+    """--dim, --shape, --value, --inputs and --seed, as typed on the command line."""
+
+    dims: Sequence[str] = ()
+    shapes: Sequence[str] = ()
+    values: Sequence[str] = ()
+    path: Path | None = None
+    seed: int = 0
+
+
+def split_assignments(
+    flag: str, texts: Sequence[str], names: Collection[str], example: str
+) -> dict[str, str]:
+    """The right-hand side of each NAME=TEXT. The name may be left out if there is only one."""
+    assigned: dict[str, str] = {}
+    for text in texts:
+        name, value = _split(flag, text, names, example)
+        if assigned.setdefault(name, value) != value:
+            raise InputError(f"{flag} is given twice for {name!r}. Keep one.")
+    return assigned
+
+
+def parse_size(text: str, where: str) -> int:
+    if not _SIZE.fullmatch(text.strip()):
+        raise InputError(f"{where}: {text!r} is not a size. Give a whole number.")
+    if int(text) < 0:
+        raise InputError(f"{where}: a size must be 1 or more, not {int(text)}.")
+    return int(text)
+
+
+def parse_shape(text: str, where: str) -> tuple[int, ...]:
+    """A shape typed as 1x3x224x224, 1,3,224,224, [1, 3, 224, 224] or (8,)."""
+    bare = text.strip().strip("[]()").strip().removesuffix(",")
+    if not text.strip():
+        raise InputError(f"{where}: the shape is missing. Write 1x3x224x224, or [] for a scalar.")
+    return tuple(parse_size(part, where) for part in _SHAPE_SEPARATOR.split(bare) if bare)
+
+
+def parse_values(text: str, where: str, *, is_text: bool) -> Any:
+    """JSON, or numbers with commas between them, or for a string input the text itself."""
+    if text.lstrip().startswith(("[", "{")):
+        try:
+            return json.loads(text)
+        except (ValueError, RecursionError):
+            pass  # "[CLS] hello" is text, and "[.5, 1]" is numbers, though neither is JSON
+    if is_text:
+        return text
+    parts = re.split(r"\s*,\s*|\s+", text.strip().strip("[]()").strip().removesuffix(","))
+    numbers = [_number(part, where) for part in parts]
+    return numbers if len(numbers) > 1 else numbers[0]
+
+
+def _split(flag: str, text: str, names: Collection[str], example: str) -> tuple[str, str]:
+    # A name may itself hold "=", so try each one in turn.
+    for equals in re.finditer("=", text):
+        for name in (text[: equals.start()], text[: equals.start()].strip()):
+            if name in names:
+                return name, text[equals.end() :]
+    if "=" in text:
+        name = text.partition("=")[0].strip()
+        what = "free dim" if flag == "--dim" else "input"
+        raise InputError(f"{flag}: the model has no {what} {name!r}. {suggest(name, names)}")
+    if len(names) != 1:
+        raise InputError(f"{flag} {text!r} does not say what to set. Write {flag} {example}.")
+    return next(iter(names)), text
+
+
+def _number(text: str, where: str) -> bool | int | float:
+    if text.lower() in _BOOLEANS:
+        return _BOOLEANS[text.lower()]
+    try:
+        return int(text) if _SIZE.fullmatch(text) else float(text)
+    except ValueError:
+        raise InputError(
+            f"{where}: {text!r} is not a number. Give one, or several as in 0.6,1,0.8."
+        ) from None

@@ -1,0 +1,69 @@
+"""Which positions of the inputs are only padding, and where those lie in an output."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ortkit.analysis.roles import Role
+from ortkit.analysis.signature import Input
+from ortkit.memory.spec import Shape
+from ortkit.samples.plan import Plan
+
+
+@dataclass(frozen=True)
+class Padding:
+    real: NDArray[np.bool_]
+    """Rows by positions, false where there is padding."""
+    dim: int | str | None
+    """The dim of the positions, as the model declares it."""
+
+    def axes_in(self, shape: Shape, declared: Sequence[int | str | None] | None) -> list[int]:
+        """The axes of an output that run along these positions."""
+        rows, positions = self.real.shape
+        if not shape or shape[0] != rows:
+            return []
+        dims = declared if declared and len(declared) == len(shape) else [None] * len(shape)
+        alike = [axis for axis in range(1, len(shape)) if shape[axis] == positions]
+        if isinstance(self.dim, str) and (named := [a for a in alike if dims[a] == self.dim]):
+            return named
+        # A fixed dim is as long as a free one only by chance, as 384 features are for 384 tokens.
+        possible = [a for a in alike if dims[a] == self.dim or not isinstance(dims[a], int)]
+        return possible[:1]
+
+
+def find_padding(plan: Plan) -> Iterator[Padding]:
+    for each in plan.signature.inputs:
+        if each.port.kind == "tensor" and each.role in (Role.MASK, Role.PADDING, Role.LENGTH):
+            find = _from_lengths if each.role is Role.LENGTH else _from_mask
+            for padding in find(plan, each, plan.feed(each)):
+                if padding.real.any() and not padding.real.all():
+                    yield padding
+
+
+def _from_mask(plan: Plan, each: Input, mask: NDArray[Any]) -> Iterator[Padding]:
+    if mask.ndim != 2:
+        return
+    is_additive = each.port.category == "float" and bool((mask < 0).any())
+    real = mask == 0 if each.role is Role.PADDING or is_additive else mask != 0
+    yield Padding(real, _declared(each, 1))
+    # A decoder's mask covers its past too, and its outputs only the new tokens at the end.
+    if plan.past and (subject := plan.signature.subject(each)):
+        yield Padding(real[:, plan.past :], _declared(subject, _position_axis(subject)))
+
+
+def _from_lengths(plan: Plan, each: Input, lengths: NDArray[Any]) -> Iterator[Padding]:
+    if lengths.ndim == 1 and (subject := plan.signature.subject(each)):
+        axis = _position_axis(subject)
+        real = np.arange(plan.shape(subject)[axis]) < lengths[:, None]
+        yield Padding(real, _declared(subject, axis))
+
+
+def _position_axis(subject: Input) -> int:
+    return subject.axes.index(subject.extents[-1])
+
+
+def _declared(each: Input, axis: int) -> int | str | None:
+    return each.port.shape[axis] if each.port.shape else None

@@ -1,0 +1,116 @@
+"""One complete choice of sizes and values, from which feeds can be made."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ortkit.analysis.dims import Dim, Kind
+from ortkit.analysis.roles import Role
+from ortkit.analysis.signature import Input, Signature
+from ortkit.samples.formulas import evaluate
+from ortkit.samples.request import Request
+from ortkit.samples.values import Order, generate
+
+_SEQUENCE_ITEMS = 4
+_MAP_KEYS = 8
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Dims that are missing from `sizes` are worked out from the others."""
+
+    signature: Signature
+    request: Request
+    sizes: Mapping[str, int]
+    reasons: Mapping[str, str] = field(default_factory=dict)  # for the sizes that were guessed
+    variants: Mapping[Role, int] = field(default_factory=dict)  # which of a role's values to use
+
+    def size(self, axis: int | Dim) -> int:
+        if isinstance(axis, int):
+            return axis
+        if axis.name in self.sizes:
+            return self.sizes[axis.name]
+        if axis.kind is Kind.TOTAL:
+            return self.past + self.new_tokens(axis)
+        return evaluate(axis.name, self.sizes) or 0
+
+    def shape(self, each: Input) -> tuple[int, ...]:
+        return tuple(self.size(axis) for axis in each.axes)
+
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {each.name: self.shape(each) for each in self.signature.inputs}
+
+    @property
+    def past(self) -> int:
+        """The number of tokens that a decoder has seen before this run."""
+        return max(
+            (self.sizes.get(d.name, 0) for d in self.signature.of_kind(Kind.PAST)), default=0
+        )
+
+    def resized(self, sizes: Mapping[str, int], reason: str | None = None) -> Self:
+        reasons = dict.fromkeys(sizes, reason) if reason else {}
+        return replace(self, sizes={**self.sizes, **sizes}, reasons={**self.reasons, **reasons})
+
+    def feeds(self) -> dict[str, Any]:
+        return {each.name: self.feed(each) for each in self.signature.inputs}
+
+    def feed(self, each: Input) -> Any:
+        if each.name in self.request.given:
+            return self._given(each)
+        order = self._order(each, self.shape(each))
+        if each.port.kind == "sequence":
+            return [self._values(each, order) for _ in range(_SEQUENCE_ITEMS)]
+        if each.port.kind == "map":
+            return self._map(each, order)
+        return self._values(each, order)
+
+    def generated(self, each: Input, shape: tuple[int, ...]) -> NDArray[Any]:
+        """The values that an input would have if the user had given none."""
+        return generate(each.role, self._order(each, shape))[0]
+
+    def source(self, each: Input) -> str:
+        """Why an input has the values that it has."""
+        if each.name in self.request.sources:
+            return self.request.sources[each.name]
+        token = tuple(min(size, 4) for size in self.shape(each))  # the words need few values
+        return generate(each.role, self._order(each, token))[1]
+
+    def _values(self, each: Input, order: Order) -> Any:
+        if each.name in self.request.fills:
+            return np.full(order.shape, self.request.fills[each.name], each.port.dtype)
+        return generate(each.role, order)[0]
+
+    def _map(self, each: Input, order: Order) -> dict[Any, Any]:
+        keys = each.port.demands.contents.keys or [
+            str(key) if each.port.has_text_keys else key for key in range(_MAP_KEYS)
+        ]
+        return {key: self._values(each, order).item() for key in keys}
+
+    def _given(self, each: Input) -> Any:
+        """The user's values, their rows repeated or cut to fill the batch."""
+        value, axis = self.request.given[each.name], each.batch_axis
+        if axis is None or value.shape[axis] == self.size(each.axes[axis]):
+            return value
+        return np.take(value, np.arange(self.size(each.axes[axis])) % value.shape[axis], axis)
+
+    def _order(self, each: Input, shape: tuple[int, ...]) -> Order:
+        subject = self.signature.subject(each)
+        return Order(
+            port=each.port,
+            shape=shape,
+            # A stream for each input, so that giving one does not change the others.
+            rng=np.random.default_rng([self.request.seed, self.signature.inputs.index(each)]),
+            variant=self.variants.get(each.role, 0),
+            past=self.past,
+            subject=subject.name if subject else "",
+            subject_shape=self.shape(subject) if subject else (),
+            extents=tuple(self.size(axis) for axis in subject.extents) if subject else (),
+        )
+
+    def new_tokens(self, total: Dim) -> int:
+        mask = next(each for each in self.signature.inputs if total in each.dims)
+        subject = self.signature.subject(mask)
+        return self.size(subject.extents[-1]) if subject else 1

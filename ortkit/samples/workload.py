@@ -1,0 +1,200 @@
+"""Inputs that a model is known to accept, at any batch size that the benchmark asks for."""
+
+import hashlib
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ortkit._util.json_values import plain
+from ortkit._util.text import printable
+from ortkit.analysis.dims import EXTENTS, Kind
+from ortkit.analysis.roles import PAYLOADS, Role
+from ortkit.analysis.signature import Input
+from ortkit.errors import InputError, OrtkitError
+from ortkit.samples.explain import describe_sizes
+from ortkit.samples.files import write_inputs
+from ortkit.samples.padding import Padding, find_padding
+from ortkit.samples.plan import Plan
+from ortkit.samples.sizes import halved
+from ortkit.samples.trial import REJECTIONS, Trial
+
+# Inputs whose values state the size of another input.
+_MEASURES = (Role.LENGTH, Role.LAST_POSITION, Role.PAST_LENGTH, Role.OFFSETS, Role.SHAPE)
+_SEED_BITS = 32
+
+
+@dataclass(frozen=True)
+class InputNote:
+    """One entry of the report's "inputs"."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+    source: str
+    sha256: str | None = None
+    """Of the values, if the user gave them."""
+
+
+class NotApplicable(OrtkitError):
+    """A scenario cannot apply to this model. The message is the reason."""
+
+
+class Workload:
+    """Only `feeds()` is known to run: a model may still refuse another number of items."""
+
+    def __init__(
+        self, plan: Plan, trial: Trial, first_run_ms: float, remarks: tuple[str, ...]
+    ) -> None:
+        inputs = plan.signature.inputs
+        self._plan, self._trial = plan, trial
+        self.first_run_ms = first_run_ms
+        self.notes = tuple(_note(plan, each) for each in inputs)
+        self.batch_axes: Mapping[str, int] = {
+            each.name: each.batch_axis for each in inputs if each.batch_axis is not None
+        }
+        self.items = _count_items(plan)
+        self.generated = not plan.request.from_file
+        self.guesses = (*describe_sizes(plan), *remarks)
+        if plan.request.from_file & self.batch_axes.keys():
+            self.guesses += (f"batches of more than {self.items} repeat the rows of --inputs",)
+
+    def feeds(self, items: int | None = None) -> dict[str, Any]:
+        """Seeded feeds of `items` rows. Raises InputError if they cannot fit in memory."""
+        if items is None or items == self.items:
+            return self._plan.feeds()
+        if items < 1:
+            raise InputError(f"A batch holds 1 item or more, not {items}.")
+        if not self.batch_axes:
+            raise NotApplicable("the model has no free batch dim")
+        return self._trial.feeds(_with_items(self._plan, items))
+
+    def request(self, number: int) -> dict[str, Any]:
+        """One of many callers' feeds: values of its own, or one row of --inputs."""
+        request = self._plan.request
+        seed = request.seed + (number << _SEED_BITS)
+        rows = {
+            name: np.take(value, [number % value.shape[axis]], axis)
+            for name, value in request.given.items()
+            if (axis := self.batch_axes.get(name)) is not None
+        }
+        if not request.from_file & rows.keys():
+            return replace(self._plan, request=replace(request, seed=seed)).feeds()
+        request = replace(request, seed=seed, given=request.given | rows)
+        return _with_items(replace(self._plan, request=request), 1).feeds()
+
+    def shorten(self, feeds: Mapping[str, Any]) -> tuple[dict[str, Any], str]:
+        """The same rows, cut along a free dim other than the batch, and what was cut."""
+        if self._shorter is None:
+            if next(_shorter_sizes(self._plan), None):
+                raise NotApplicable("the model rejects shortened inputs")
+            raise NotApplicable("the model has no free dim, besides the batch, to shorten")
+        cuts = (
+            f"{printable(name)} {self._plan.sizes[name]} -> {size}"
+            for name, size in list(self._shorter.items())[:2]
+        )
+        return _cut(self._plan, feeds, self._shorter), ", ".join(cuts)
+
+    def variations(self) -> Iterator[dict[str, Any]]:
+        """Feeds unlike `feeds()`, which the model may refuse: masked, shorter, in a batch."""
+        feeds = self.feeds()
+        masks = [each for each in self._plan.signature.inputs if each.role is Role.MASK]
+        if names := [each.name for each in masks if each.port.kind == "tensor" and each.axes]:
+            for at_start in (False, True):
+                yield feeds | {name: _padded(feeds[name], at_start) for name in names}
+        with suppress(NotApplicable):
+            yield self.shorten(feeds)[0]
+        with suppress(NotApplicable, InputError):
+            yield self.feeds(self.items + 2)
+
+    def padding(self) -> list[Padding]:
+        """What the masks and lengths in `feeds()` mark as padded."""
+        return list(find_padding(self._plan))
+
+    def save(self, path: Path) -> None:
+        """Write `feeds()` as an .npz. Sequences and maps are left for the seed to make again."""
+        feeds = self.feeds().items()
+        arrays = {name: value for name, value in feeds if isinstance(value, np.ndarray)}
+        if not arrays:
+            raise InputError("--save-inputs: the model has no tensor inputs to save.")
+        write_inputs(path, arrays)
+
+    @cached_property
+    def _shorter(self) -> dict[str, int] | None:
+        for sizes in _shorter_sizes(self._plan):
+            try:
+                self._trial.seconds(_cut(self._plan, self.feeds(), sizes))
+            except REJECTIONS:
+                continue
+            return sizes
+        return None
+
+
+def _note(plan: Plan, each: Input) -> InputNote:
+    dtype = "string" if each.port.category == "text" else each.port.dtype.name
+    given = plan.request.given.get(each.name, plan.request.fills.get(each.name))
+    origin = plan.source(each), None if given is None else _digest(given)
+    if each.port.kind == "tensor":
+        return InputNote(each.name, plan.shape(each), dtype, *origin)
+    values = plan.feed(each)
+    shape = (len(values), *(values[0].shape if values and each.port.kind == "sequence" else ()))
+    return InputNote(each.name, shape, f"{each.port.kind} of {dtype}", *origin)
+
+
+def _digest(values: Any) -> str:
+    is_numbers = isinstance(values, np.ndarray) and values.dtype.kind not in "OUT"
+    data = values.tobytes() if is_numbers else json.dumps(plain(values)).encode()
+    return hashlib.sha256(data).hexdigest()
+
+
+def _count_items(plan: Plan) -> int:
+    inputs = sorted(plan.signature.inputs, key=lambda each: each.role not in PAYLOADS)
+    for each in inputs:
+        if each.batch_axis is not None:
+            return plan.shape(each)[each.batch_axis]
+    leading = {each.fixed_batch for each in inputs if each.role in PAYLOADS and len(each.axes) > 1}
+    return max(1, leading.pop()) if len(leading) == 1 else 1
+
+
+def _padded(mask: NDArray[Any], at_start: bool) -> NDArray[Any]:
+    """The mask with a third of its positions hidden."""
+    padded = mask.copy()
+    (padded if at_start else padded[..., ::-1])[..., : mask.shape[-1] // 3] = 0
+    return padded
+
+
+def _with_items(plan: Plan, items: int) -> Plan:
+    return plan.resized({dim.name: items for dim in plan.signature.of_kind(Kind.BATCH)})
+
+
+def _shorter_sizes(plan: Plan) -> Iterator[dict[str, int]]:
+    """Ways to cut about three quarters of the work, or failing that, half."""
+    for kind in EXTENTS:
+        names = [dim.name for dim in plan.signature.of_kind(kind) if dim.name in plan.sizes]
+        sizes = {name: plan.sizes[name] for name in names if plan.sizes[name] >= 4}
+        half = {name: halved(size) for name, size in sizes.items()}
+        quarter = {name: max(2, size // 4) for name, size in sizes.items()}
+        if sizes:
+            yield from (half, quarter) if kind in (Kind.SIDE, Kind.GRID) else (quarter, half)
+
+
+def _cut(plan: Plan, feeds: Mapping[str, Any], sizes: Mapping[str, int]) -> dict[str, Any]:
+    totals = {dim.name for dim in plan.signature.of_kind(Kind.TOTAL)}
+    kept = {name: size for name, size in plan.sizes.items() if name not in totals}
+    short = replace(plan, sizes={**kept, **sizes})
+    cut = dict(feeds)
+    for each in plan.signature.inputs:
+        if each.port.kind == "tensor":
+            window = [slice(size) for size in short.shape(each)]
+            if each.batch_axis is not None:
+                window[each.batch_axis] = slice(None)
+            cut[each.name] = array = np.array(feeds[each.name][(*window, ...)])
+            if each.role in _MEASURES:
+                np.minimum(array, short.generated(each, array.shape), out=array)
+    return cut

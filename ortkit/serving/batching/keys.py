@@ -1,0 +1,139 @@
+"""The form of a request: its size, and which others it can be merged with."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from ortkit.memory.buffer import Buffer
+from ortkit.memory.dtypes import Array
+from ortkit.serving.batching.layout import Layout
+from ortkit.serving.snapshot import is_on_device
+from ortkit.session import Session
+from ortkit.session.feeds import Feeds
+
+_MOST_FORMS_KEPT = 1024
+
+
+@dataclass(frozen=True, slots=True)
+class BatchKey:
+    key: Hashable
+    """Equal for requests that can be merged. None for one that cannot."""
+    outputs: Sequence[str]
+    rows: int = 1
+    sizes: tuple[int, ...] = ()
+    """Of each dim that may be padded."""
+    width: int = 1
+    """The cells in one row: the product of `sizes`."""
+    shared: tuple[str, ...] = ()
+    """The feeds that have no batch dim."""
+
+
+class FormReader:
+    def __init__(
+        self,
+        layout: Layout,
+        session: Session,
+        mergeable: Collection[str],
+        explain: Callable[[str], None],
+    ) -> None:
+        """`mergeable` holds the outputs that a merged run can give.
+
+        `explain` is told when the name of a dim holds a request back.
+        """
+        self._explain = explain
+        self._layout = layout
+        self._reader = session._model.reader
+        self._signature = session._model.signature
+        self._mergeable = frozenset(mergeable)
+        self._known: dict[Hashable, BatchKey] = {}
+
+    def read(self, feeds: Feeds, outputs: Any) -> tuple[Feeds, BatchKey | None]:
+        """The feeds as checked host arrays, and their form. Feeds on a device have none."""
+        form = self._recall(feeds, outputs)
+        if form is not None:
+            arrays = dict(feeds)
+        elif isinstance(feeds, Mapping) and any(map(is_on_device, feeds.values())):
+            return feeds, None
+        else:
+            names = self._signature.select(outputs)
+            checked = self._reader.read(feeds).items()
+            arrays = {name: value.read() for name, value in checked if isinstance(value, Buffer)}
+            form = self._measure(arrays, names)
+            self._remember(arrays, outputs, form)
+        if form.shared and form.key is not None:
+            # Its batch-mates may run on these after a caller that gave up has reused them.
+            arrays.update({name: arrays[name].copy() for name in form.shared})
+            form = replace(form, key=(form.key, *(contents(arrays[n]) for n in form.shared)))
+        return arrays, form
+
+    def _recall(self, feeds: Feeds, outputs: Any) -> BatchKey | None:
+        """The form of plain arrays like some that were checked before. Most calls end here."""
+        if type(feeds) is not dict:
+            return None
+        looks = [outputs]
+        for name, value in feeds.items():
+            if type(value) is not np.ndarray:
+                return None
+            looks += name, value.shape, value.dtype
+        try:
+            return self._known.get(tuple(looks))
+        except TypeError:  # `outputs` holds something other than names
+            return None
+
+    def _remember(self, arrays: Mapping[str, Array], outputs: Any, form: BatchKey) -> None:
+        if any(array.dtype.kind == "O" for array in arrays.values()):
+            return  # any of the next one's items might not be text
+        if len(self._known) >= _MOST_FORMS_KEPT:
+            self._known.clear()
+        looks = (part for name, a in arrays.items() for part in (name, a.shape, a.dtype))
+        self._known[outputs, *looks] = form
+
+    def _measure(self, arrays: Mapping[str, Array], outputs: Sequence[str]) -> BatchKey:
+        layout = self._layout
+        rows: set[int] = set()
+        sizes: list[set[int]] = [set() for _ in layout.dims]
+        fixed = {}
+        for name, array in sorted(arrays.items()):
+            shape = list(array.shape)
+            if stacked := layout.stacked.get(name):
+                rows.add(shape[stacked.axis])
+                shape[stacked.axis] = -1
+                for axis, dim in stacked.padded.items():
+                    sizes[dim].add(shape[axis])
+                    shape[axis] = -1
+            fixed[name] = tuple(shape)
+        self._check_renamed(arrays, rows)
+        # Where a request is empty or at odds with itself, padding could hide the fault.
+        if any(len(found) != 1 or 0 in found for found in (rows, *sizes)):
+            return BatchKey(None, outputs)
+        lengths = tuple(found.pop() for found in sizes)
+        shared = tuple(name for name in fixed if name not in layout.stacked)
+        # A shared feed is never padded, so it holds the others to their length in its dims.
+        held = {dim for name in shared for dim in self._signature.feedable[name].shape or ()}
+        pinned = [size for dim, size in zip(layout.dims, lengths, strict=True) if dim in held]
+        key = (*fixed.items(), *pinned) if self._mergeable.issuperset(outputs) else None
+        return BatchKey(key, outputs, rows.pop(), lengths, math.prod(lengths), shared)
+
+    def _check_renamed(self, arrays: Mapping[str, Array], rows: set[int]) -> None:
+        for name, dim in self._layout.renamed.items():
+            if name in self._layout.stacked:
+                if len(rows) > 1:
+                    self._explain(
+                        f"input {name!r} is taken to have its rows along {dim!r}, but a request's "
+                        "inputs differ in their number of rows, so it runs alone"
+                    )
+            elif name in arrays and len(arrays[name]) in rows:
+                self._explain(
+                    f"input {name!r} leads with {dim!r}, which is not the batch dim, so requests "
+                    "merge only if it is equal. If it holds rows, give both dims one name"
+                )
+
+
+def contents(array: Array) -> Hashable:
+    """Equal for arrays of one shape and dtype that hold the same bits, NaNs included."""
+    return tuple(array.flat) if array.dtype.kind == "O" else array.tobytes()

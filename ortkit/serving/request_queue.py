@@ -1,0 +1,136 @@
+"""The bounded queue between a pool's callers and its workers."""
+
+from __future__ import annotations
+
+import threading
+from collections import OrderedDict
+from collections.abc import Collection, Sequence
+from queue import Empty, SimpleQueue
+from typing import Literal, Protocol, TypeAlias
+
+from ortkit.errors import ClosedError, OverloadedError
+from ortkit.serving.request import Request
+
+WhenFull: TypeAlias = Literal["wait", "error"]
+
+
+class Policy(Protocol):
+    """Which of the waiting requests, given oldest first, share a run."""
+
+    def patience(self, waiting: Collection[Request]) -> float:
+        """How many more seconds to wait for others to arrive."""
+
+    def choose(self, waiting: Collection[Request]) -> Sequence[Request]:
+        """The oldest, and those that are to run with it."""
+
+
+class RequestQueue:
+    """Requests in order of arrival. Those that find it full line up outside, in order too."""
+
+    def __init__(self, size: int, workers: int, policy: Policy | None) -> None:
+        self.closed = False
+        self._size = size
+        self._workers = workers
+        self._policy = policy
+        self._lock = threading.Lock()
+        self._inside: OrderedDict[Request, None] = OrderedDict()
+        self._outside: OrderedDict[Request, threading.Event] = OrderedDict()
+        self._taken: dict[int, Sequence[Request]] = {}  # by the worker that serves them
+        # Not a Condition: a finaliser may call `close` at any point, even under the lock.
+        self._wake_ups: SimpleQueue[None] = SimpleQueue()
+        self._asleep = 0  # workers for which no wake-up is under way
+
+    def __len__(self) -> int:
+        return len(self._inside)
+
+    def put(self, request: Request, when_full: WhenFull) -> threading.Event | None:
+        """Add a request. If it must wait for room, the event says when that wait is over."""
+        with self._lock:
+            if self.closed:
+                raise ClosedError("This Pool is closed. Make a new one.")
+            if len(self._inside) < self._size:
+                self._inside[request] = None
+                self._wake_one()
+                return None
+            if when_full == "wait":
+                admitted = self._outside[request] = threading.Event()
+                return admitted
+        raise OverloadedError(
+            f"The Pool's queue is full, with {self._size} waiting. Try again later, raise "
+            "queue_size or pool_size, or set overload='wait'."
+        )
+
+    def take(self, worker: int) -> Sequence[Request]:
+        """Wait for a worker's next requests. There are none once closed and empty."""
+        timed_out = False
+        while True:
+            with self._lock:
+                self._taken[worker] = ()
+                self._asleep -= timed_out
+                patience = None
+                while self._inside and (patience := self._patience()) <= 0:
+                    if started := self._start_next():
+                        self._taken[worker] = started
+                        return started
+                    patience = None
+                if self.closed and not self._inside:
+                    return ()
+                self._asleep += 1
+            try:
+                self._wake_ups.get(timeout=patience)
+                timed_out = False
+            except Empty:
+                timed_out = True
+
+    def withdraw(self, request: Request) -> None:
+        """Take a request off the queue, if it is still there, so that it can be ended."""
+        with self._lock:
+            if request in self._inside:
+                del self._inside[request]
+                self._admit()
+            elif request in self._outside:
+                self._outside.pop(request).set()
+            else:
+                return
+            request.start()
+
+    def unfinished(self) -> list[Request]:
+        """Every request, the last to run first."""
+        with self._lock:
+            running = [request for taken in self._taken.values() for request in taken]
+            return [*running, *self._inside, *self._outside][::-1]
+
+    def close(self) -> None:
+        """Refuse new requests. Workers still get those that were already made."""
+        if not self.closed:
+            self.closed = True
+            for _ in range(self._workers):
+                self._wake_ups.put(None)
+
+    def _patience(self) -> float:
+        # Waiting pays only in a burst, and only if it leaves no other worker idle.
+        in_burst = 1 < len(self._inside) < self._size
+        if self._policy is None or self.closed or self._asleep > 0 or not in_burst:
+            return 0
+        return min(self._policy.patience(self._inside), threading.TIMEOUT_MAX)
+
+    def _start_next(self) -> list[Request]:
+        inside = self._inside
+        chosen = self._policy.choose(inside) if self._policy else (next(iter(inside)),)
+        for request in chosen:
+            del inside[request]
+        self._admit()
+        if inside:
+            self._wake_one()
+        return [request for request in chosen if request.start()]
+
+    def _admit(self) -> None:
+        while self._outside and len(self._inside) < self._size:
+            request, admitted = self._outside.popitem(last=False)
+            self._inside[request] = None
+            admitted.set()
+
+    def _wake_one(self) -> None:
+        if self._asleep > 0:
+            self._wake_ups.put(None)
+            self._asleep -= 1

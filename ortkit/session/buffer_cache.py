@@ -1,0 +1,67 @@
+"""Grow-only host memory, from which buffers of changing shapes are cut."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TypeVar
+
+import numpy as np
+
+from ortkit.memory.buffer import Buffer
+from ortkit.memory.dtypes import STRING, Array
+from ortkit.memory.spec import TensorSpec
+from ortkit.plugin.provider import Provider
+
+_Other = TypeVar("_Other")
+
+_GROWTH = 1.5  # so that slowly growing shapes do not reallocate on every run
+
+
+class BufferCache:
+    """One block per name, page-locked if asked. It serves one caller at a time."""
+
+    def __init__(self, provider: Provider, device_id: int, *, pinned: bool) -> None:
+        self._provider = provider
+        self._device_id = device_id
+        self._pinned = pinned
+        self._blocks: dict[str, Array] = {}
+
+    @property
+    def nbytes(self) -> int:
+        return sum(block.nbytes for block in list(self._blocks.values()))
+
+    def carve(self, name: str, spec: TensorSpec) -> Buffer:
+        """The front of a block, which is replaced by a larger one if it is too small."""
+        needed = spec.nbytes
+        block = self._blocks.get(name)
+        if block is None or block.nbytes < needed:
+            size = max(needed, 0 if block is None else int(block.nbytes * _GROWTH))
+            block = self._blocks[name] = self._allocate(size)
+        return Buffer.from_address(block.ctypes.data, spec, block)
+
+    def drop(self, name: str) -> None:
+        del self._blocks[name]
+
+    def holds(self, array: Array) -> bool:
+        if array.flags.owndata:
+            return False
+        return any(np.may_share_memory(array, block) for block in self._blocks.values())
+
+    def stage(self, feeds: Mapping[str, Buffer | _Other]) -> dict[str, Buffer | _Other]:
+        """The feeds with each pageable host tensor moved to page-locked memory, if that is on."""
+        staged = dict(feeds)
+        for name, feed in feeds.items() if self._pinned else ():
+            if isinstance(feed, Buffer) and _is_pageable(feed):
+                staged[name] = target = self.carve(name, feed.spec)
+                self._provider.copy(feed, target)
+        return staged
+
+    def _allocate(self, nbytes: int) -> Array:
+        spec = TensorSpec((nbytes,), np.dtype(np.uint8))
+        if self._pinned or self._provider.memory_info(self._device_id).host_readable:
+            return self._provider.allocate(self._device_id, spec, self._pinned).read()
+        return Buffer.allocate(spec).read()
+
+
+def _is_pageable(buffer: Buffer) -> bool:
+    return buffer.storage is not None and not buffer.memory.pinned and buffer.element is not STRING

@@ -1,0 +1,1 @@
+"""Timing sides in turn, and comparing their times. Knows nothing of models."""

@@ -1,0 +1,63 @@
+"""What a graph is made of."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Collection, Iterator
+
+from onnx import GraphProto, NodeProto, TensorProto
+
+from ortkit.memory.dtypes import BY_CODE, STRING
+from ortkit.model import flow
+from ortkit.model.graph import Graph, operand
+from ortkit.model.skim import MOST_VALUES_KEPT
+from ortkit.tools.inspect.contract import Parameters
+
+
+def count_operators(graph: GraphProto) -> dict[str, int]:
+    """The most frequent first."""
+    counts = Counter(flow.operator_name(node) for node in flow.all_nodes(graph.node))
+    return dict(sorted(counts.items(), key=lambda item: (-item[1], item[0])))
+
+
+def count_parameters(graph: GraphProto) -> Parameters:
+    weights = list(_weights(graph))
+    return Parameters(sum(math.prod(t.dims) for t in weights), sum(map(_nbytes, weights)))
+
+
+def random_values(graph: Graph, shaped_by_values: Collection[str]) -> set[str]:
+    """The values that chance has a part in."""
+    top = graph.model.graph
+    found: set[str] = set()
+    for node in flow.nodes_behind((value.name for value in top.output), flow.producers(top.node)):
+        sources = found.intersection(flow.reads(node))
+        if node.op_type in ("Shape", "Size"):
+            sources = sources.intersection(shaped_by_values)
+        if sources or any(_draws(graph, each) for each in flow.all_nodes([node])):
+            found.update(node.output)
+    return found
+
+
+def _draws(graph: Graph, node: NodeProto) -> bool:
+    if node.op_type == "Dropout" and (training := operand(node, 2)):
+        setting = graph.constant(training)
+        return setting is None or bool(setting.any())
+    return node.op_type in flow.RANDOM_OPERATORS
+
+
+def _weights(graph: GraphProto) -> Iterator[TensorProto]:
+    """The initializers, and the large constants that some exporters write in their place."""
+    yield from graph.initializer
+    yield from (sparse.values for sparse in graph.sparse_initializer)
+    for node in graph.node:
+        yield from (a.t for a in node.attribute if math.prod(a.t.dims) > MOST_VALUES_KEPT)
+        for body in flow.bodies(node):
+            yield from _weights(body)
+
+
+def _nbytes(tensor: TensorProto) -> int:
+    element = BY_CODE.get(tensor.data_type, STRING)
+    if element is STRING:
+        return len(tensor.raw_data) + sum(map(len, tensor.string_data))
+    return element.nbytes(tensor.dims)

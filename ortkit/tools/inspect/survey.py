@@ -1,0 +1,171 @@
+"""Putting a model's contract together, from its graph alone wherever that can be read."""
+
+from __future__ import annotations
+
+import os
+import shlex
+import subprocess
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
+
+import onnx
+
+from ortkit.engine import Engine
+from ortkit.errors import ModelError, OrtkitError, ShapeError
+from ortkit.memory.spec import TensorSpec
+from ortkit.model import flow
+from ortkit.model.graph import Graph, read_graph
+from ortkit.model.source import ModelSource
+from ortkit.shapes import Edge, Shapes
+from ortkit.shapes.graph import ShapeGraph
+from ortkit.shapes.protos import declared_edge, fixed_size
+from ortkit.tools.inspect import census
+from ortkit.tools.inspect.contract import Contract, DimFacts, Dims, ModelFacts, OutputFacts
+from ortkit.tools.inspect.inputs import Inputs
+
+_REJECTED = "onnx rejects it"
+_LARGEST_MODEL_LOADED = 256 * 2**20  # beyond this, seeing whether it loads would take too long
+
+
+def inspect_model(engine: Engine, source: ModelSource, dim_flags: Sequence[str] = ()) -> Contract:
+    """`dim_flags` are the values of --dim, as typed."""
+    graph = read_graph(source)
+    if graph is None or not (graph.model.graph.output and graph.model.opset_import):
+        return _from_session(engine, source, dim_flags)
+    top = graph.model.graph
+    inputs = Inputs(dict(_input_specs(graph)), graph, dim_flags)
+    problems = list(_out_of_range(inputs.dims()))
+    inference = ShapeGraph(source, engine._operators.with_plugins())
+    try:
+        shapes = inference.infer(inputs.shapes())
+    except ShapeError as error:
+        problems.append(str(error))
+        shapes = inference.infer(inputs.shapes(), strict=False)
+    if inputs.sizes:  # without any, onnx may merely be stricter than the runtime
+        problems += [str(stop) for stop in shapes.stops if stop.reason.startswith(_REJECTED)]
+    random = census.random_values(graph, shapes.value_dependent)
+    parameters = census.count_parameters(top)
+    load_error = _load_error(engine, source) if parameters.bytes <= _LARGEST_MODEL_LOADED else None
+    return Contract(
+        model=_model_facts(source, graph.model),
+        inputs=list(inputs.facts()),
+        dims=inputs.dims(),
+        outputs=[_output(value, shapes, random) for value in top.output],
+        parameters=parameters,
+        operators=census.count_operators(top),
+        stops=list(shapes.stops),
+        problems=problems,
+        load_error=load_error,
+        bench_command=None if problems or load_error else _bench_command(source, inputs.sizes),
+    )
+
+
+def _from_session(engine: Engine, source: ModelSource, dim_flags: Sequence[str]) -> Contract:
+    """What an .ort file declares. Any other file fails to load here, with the reason."""
+    with engine.session(source) as session:
+        inputs, specs = Inputs(session.inputs, None, dim_flags), session.outputs
+    outputs = [
+        OutputFacts(
+            name=name,
+            type=str(spec),
+            kind=spec.kind,
+            dtype=_dtype_name(spec),
+            shape=spec.shape,
+            declared_shape=spec.shape,
+        )
+        for name, spec in specs.items()
+    ]
+    return Contract(
+        model=ModelFacts(path=source.label),
+        inputs=list(inputs.facts()),
+        dims=inputs.dims(),
+        outputs=outputs,
+        parameters=None,
+        operators={},
+        stops=[],
+        problems=[],
+        load_error=None,
+        bench_command=_bench_command(source, inputs.sizes),
+    )
+
+
+def _model_facts(source: ModelSource, model: onnx.ModelProto) -> ModelFacts:
+    used = {node.domain or "ai.onnx" for node in flow.all_nodes(model.graph.node)}
+    opsets = {entry.domain or "ai.onnx": entry.version for entry in model.opset_import}
+    return ModelFacts(
+        path=source.label,
+        producer=f"{model.producer_name} {model.producer_version}".strip(),
+        ir_version=model.ir_version,
+        opsets={name: opsets[name] for name in opsets if name in used or name == "ai.onnx"},
+    )
+
+
+def _input_specs(graph: Graph) -> Iterator[tuple[str, TensorSpec]]:
+    """Without their shapes, which `Inputs` reads from the graph."""
+    for name, declared in graph.inputs.items():
+        outer = declared_edge(declared)
+        edge, optional = outer.inner or outer, outer.inner is not None
+        if edge.kind is None or edge.kind == "optional" or edge.dtype is None:
+            raise ModelError(f"Input {name!r} has no type that ortkit can pass. Export it again.")
+        yield (
+            name,
+            TensorSpec(
+                None, edge.dtype, kind=edge.kind, optional=optional, key_dtype=edge.key_dtype
+            ),
+        )
+
+
+def _output(value: onnx.ValueInfoProto, shapes: Shapes, random: Collection[str]) -> OutputFacts:
+    edge = shapes[value.name]
+    if edge.dtype is None:
+        edge = replace(declared_edge(value.type), shape=edge.shape)
+    return OutputFacts(
+        name=value.name,
+        type=str(edge),
+        kind=edge.kind,
+        dtype=_dtype_name(edge),
+        shape=_inferred_dims(edge),
+        declared_shape=_declared_dims(value.type.tensor_type),
+        random=value.name in random,
+        shape_depends_on_values=value.name in shapes.value_dependent,
+    )
+
+
+def _inferred_dims(edge: Edge) -> Dims:
+    if edge.shape is None:
+        return None
+    return tuple(dim if dim is None or isinstance(dim, int) else str(dim) for dim in edge.shape)
+
+
+def _declared_dims(tensor: onnx.TypeProto.Tensor) -> Dims:
+    if not tensor.HasField("shape"):
+        return None
+    return tuple(dim.dim_param or fixed_size(dim) for dim in tensor.shape.dim)
+
+
+def _dtype_name(value: Edge | TensorSpec) -> str | None:
+    return (
+        None if value.dtype is None else "string" if value.dtype.kind == "O" else value.dtype.name
+    )
+
+
+def _out_of_range(dims: Sequence[DimFacts]) -> Iterator[str]:
+    for dim in dims:
+        if dim.size and dim.max and dim.size > dim.max:
+            yield f"{dim.name} is {dim.size}, and the model has only {dim.max} positions."
+
+
+def _load_error(engine: Engine, source: ModelSource) -> str | None:
+    try:
+        engine.session(source).close()
+    except OrtkitError as error:
+        return " ".join(str(error).splitlines())
+    return None
+
+
+def _bench_command(source: ModelSource, sizes: Mapping[str, int]) -> str:
+    """It sets only the sizes that were given, as `bench` finds others that the model accepts."""
+    words = ["ortkit", "bench", f"./{source.label}" if source.label[0] == "-" else source.label]
+    for name, size in sizes.items():
+        words += ["--dim", f"{name}={size}"]
+    return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)

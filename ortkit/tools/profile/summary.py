@@ -1,0 +1,91 @@
+"""The report's figures, and what a reader must know in order not to be misled by them."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from statistics import fmean
+
+from ortkit.errors import RunError
+from ortkit.report.formats.profile import Profile
+from ortkit.report.wording.common import SOFTWARE_WARNING
+from ortkit.runtime.profiler import MOST_EVENTS
+from ortkit.session import Session
+from ortkit.timing.ratio import paired_ratio
+from ortkit.tools.profile import totals
+from ortkit.tools.profile.copies import find_copies
+from ortkit.tools.profile.recording import CPU
+from ortkit.tools.profile.timeline import Run, Span
+from ortkit.tools.profile.turns import Round
+
+_MISLEADING_SLOWDOWN = 1.25
+# Nothing marks a compiled subgraph, but providers number the operator types that they make up.
+_COMPILED_TYPE = re.compile(r"_\d+$")
+_EVENT_LIMIT = f"The runtime's profiler stops after {MOST_EVENTS:,} events, about one a node call"
+
+
+def summed_up(profile: Profile, rounds: Sequence[Round], runs: Sequence[Run]) -> Profile:
+    """`runs` are those of the rounds' profiled runs that were recorded whole."""
+    if not runs:
+        raise RunError(
+            f"No timed run was recorded whole. {_EVENT_LIMIT}, warm-up included. "
+            "Lower --warmup, or give inputs on which the model's loops take fewer steps."
+        )
+    # Once it is full, the profiler costs less.
+    recorded = [each for each in rounds if each.profiled[0].start_ns <= runs[-1].span.start_ns]
+    by_site = totals.by_site(runs)
+    nodes = totals.node_times(by_site, fallback=None if profile.provider == CPU else CPU)
+    profile = replace(
+        profile,
+        runs=len(runs),
+        run_ms=_mean_ms([run.span for run in runs]),
+        unprofiled_run_ms=_mean_ms([span for each in recorded for span in each.plain]),
+        slowdown=paired_ratio(
+            [_mean_ms(each.plain) for each in recorded],
+            [_mean_ms(each.profiled) for each in recorded],
+        ),
+        accounted=totals.accounted(runs),
+        operators=totals.operator_times(nodes),
+        nodes=nodes,
+        copies=tuple(find_copies(by_site).values()),
+    )
+    timed = sum(len(each.profiled) for each in rounds)
+    return replace(profile, warnings=(*profile.warnings, *_doubts(profile, timed)))
+
+
+def caveats(session: Session) -> Iterator[str]:
+    """Those that are known before any run."""
+    name = session.provider
+    if session.device.info.software:
+        yield SOFTWARE_WARNING
+    if is_dispatch_only(session):
+        yield (
+            f"A node's time on {name} is how long the host took to hand it over, not the "
+            "device's work. That shows in whatever waits for it: a copy, or the end of the run."
+        )
+    elif name != CPU:
+        yield f"If {name} queues work on a device, its nodes' times are only the host's part."
+    if session.options.pool_size > 1 or session.options.batching:
+        yield "The options describe a pool. This is one of its workers, alone and with no batching."
+
+
+def is_dispatch_only(session: Session) -> bool:
+    return not session.device.memory_info.host_readable
+
+
+def _doubts(profile: Profile, timed: int) -> Iterator[str]:
+    if profile.runs < timed:
+        yield f"{_EVENT_LIMIT}, so only the first {profile.runs:,} of {timed:,} runs count."
+    on_provider = (node for node in profile.nodes if node.provider == profile.provider != CPU)
+    if compiled := next((n for n in on_provider if _COMPILED_TYPE.search(n.op_type)), None):
+        yield (
+            f"{profile.provider} compiles subgraphs into nodes such as {compiled.op_type}, which "
+            "the profiler cannot see into. Use the provider's own tools, or profile on the CPU."
+        )
+    if not profile.nodes:
+        yield "No node ran: the outputs are inputs or constants, or the device replayed a graph."
+    elif (ratio := profile.slowdown) and (ratio.low or ratio.value) > _MISLEADING_SLOWDOWN:
+        yield "The profiler adds time to every call, so small nodes and loops look too slow."
+
+
+def _mean_ms(spans: Sequence[Span]) -> float:
+    return fmean(span.ms for span in spans)

@@ -1,0 +1,129 @@
+"""The changes that are worth trying on the best Options so far, the most promising first."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeAlias
+
+import psutil
+
+from ortkit._util.machine import usable_cores
+from ortkit.options import MOST_THREADS, MOST_WORKERS, Batching, Options
+from ortkit.tools.tune.goal import Goal
+from ortkit.tools.tune.offers import Offer
+from ortkit.tools.tune.reference import Survey
+
+Change: TypeAlias = Mapping[str, Any]
+"""Fields of Options."""
+
+# What is set for one device means nothing, or something else, on another.
+_OF_THE_DEVICE = (
+    "provider_options",
+    "pinned",
+    "arena_limit",
+    "arena_extend",
+    "capture_graph",
+    "devices",
+)
+_OF_THE_ARITHMETIC = ("provider", "provider_options", "fuse", "optimization")
+_MAX_BATCHES = (16, 4, 32, 64)
+_DELAYS_MS = (0.0, 8.0)
+
+
+def alters_arithmetic(options: Options, default: Options) -> bool:
+    """Whether it may compute in another way, and not just at another time or on other threads."""
+    return any(getattr(options, name) != getattr(default, name) for name in _OF_THE_ARITHMETIC)
+
+
+@dataclass(frozen=True)
+class Space:
+    goal: Goal
+    survey: Survey
+    offers: Sequence[Offer]
+    callers: int
+
+    def neighbours(self, best: Options) -> Iterator[tuple[Change, Options]]:
+        """Each change that makes a difference, with the Options that it gives."""
+        for change in self._changes(best):
+            options = _apply(change, best)
+            if options != best and self._can_be_checked(options, best):
+                yield change, options
+
+    def _changes(self, best: Options) -> Iterator[Change]:
+        yield from self._devices(best)
+        yield from self._pools(best)
+        yield {"fuse": not best.fuse}
+        yield from self._batching(best)
+        yield from self._provider_choices(best)
+        yield from self._fixed_dims(best)
+        yield from _thread_counts(best)
+        yield {"spin": best.spin is False}
+        yield from ({"optimization": level} for level in ("extended", "basic", "all"))
+        yield {"mem_arena": not best.mem_arena}
+        if usable_cores() > best.pool_size:
+            yield {"inter_threads": 1 if best.inter_threads != 1 else 2, "intra_threads": None}
+
+    def _can_be_checked(self, options: Options, best: Options) -> bool:
+        """Random outputs cannot show that another way to compute them is right."""
+        return not self.survey.reference.random or not (
+            alters_arithmetic(options, best) or options.batching != best.batching
+        )
+
+    def _devices(self, best: Options) -> Iterator[Change]:
+        for offer in self.offers:
+            if best.provider not in offer.devices:
+                yield {"provider": offer.devices[0]}
+            elif 1 < len(offer.devices) <= self.callers and not best.devices:
+                yield {"devices": offer.devices, "intra_threads": None}
+
+    def _pools(self, best: Options) -> Iterator[Change]:
+        cores, fewest = usable_cores(), len(best.devices or [best.provider])
+        for size in dict.fromkeys((cores, cores // 2, 2 * fewest, 4 * fewest, fewest)):
+            size = min(size, self.callers, MOST_WORKERS)
+            if fewest <= size <= max(cores, 2 * fewest) and size != best.pool_size:
+                yield {"pool_size": size, "intra_threads": None}
+
+    def _batching(self, best: Options) -> Iterator[Change]:
+        share = self.callers // best.pool_size  # no worker can gather more
+        if batching := best.batching:
+            for size in _MAX_BATCHES:
+                if size <= share:
+                    yield {"batching": replace(batching, max_batch=size)}
+            yield from ({"batching": replace(batching, max_delay_ms=ms)} for ms in _DELAYS_MS)
+            yield {"batching": None}
+        elif share > 1 and self.survey.can_batch and not self.survey.batch_dims & best.dims.keys():
+            sizes = self.survey.sizes
+            ragged = [dim for dim in sizes if len(sizes[dim]) > 1]
+            pad = {dim: 0 for dim in ragged if dim not in self.survey.batch_dims}
+            yield {"batching": Batching(pad=pad)}
+            yield {"batching": Batching()}
+
+    def _provider_choices(self, best: Options) -> Iterator[Change]:
+        for offer in self.offers:
+            for choice in offer.choices if best.provider in offer.devices else ():
+                allowed = self.goal.lower_precision or not choice.lowers_precision
+                if allowed and (self.goal.fix_dims or "dims" not in choice.changes):
+                    yield choice.changes
+
+    def _fixed_dims(self, best: Options) -> Iterator[Change]:
+        free = self.survey.batch_dims if best.batching else frozenset()
+        steady = {
+            dim: min(sizes)
+            for dim, sizes in self.survey.sizes.items()
+            if len(sizes) == 1 and min(sizes) > 0 and dim not in free
+        }
+        if self.goal.fix_dims and steady:
+            yield {"dims": {**best.dims, **steady}}
+
+
+def _thread_counts(best: Options) -> Iterator[Change]:
+    cores = usable_cores() // best.pool_size
+    physical = min(cores, psutil.cpu_count(logical=False) or cores)
+    for count in sorted({cores, physical, cores // 2, cores // 4, 1} - {0}, reverse=True):
+        yield {"intra_threads": min(count, MOST_THREADS)}
+
+
+def _apply(change: Change, best: Options) -> Options:
+    if "provider" in change:
+        best = best.replace(**{name: getattr(Options(), name) for name in _OF_THE_DEVICE})
+    provider_options = {**best.provider_options, **change.get("provider_options", {})}
+    return best.replace(**{**change, "provider_options": provider_options})

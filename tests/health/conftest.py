@@ -1,8 +1,0 @@
-import pytest
-
-from health.installations import Site
-
-
-@pytest.fixture
-def site(tmp_path, monkeypatch):
-    return Site(tmp_path, monkeypatch)

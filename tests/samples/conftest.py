@@ -1,0 +1,48 @@
+import numpy as np
+import pytest
+
+from graphs import model, node, tensor
+from ortkit.model.source import locate
+from ortkit.samples import InputFlags, find_workload
+
+
+@pytest.fixture
+def workload(engine):
+    """Finds the workload of a model, given InputFlags' fields."""
+
+    def find(proto, **flags):
+        source = locate(proto)
+        return find_workload(source, engine.session(source), InputFlags(**flags))
+
+    return find
+
+
+@pytest.fixture
+def accepting():
+    """Builds a model that accepts anything, so that only its signature gives a clue."""
+
+    def build(*inputs):
+        nodes = [node("Shape", [each.name], [f"y{i}"]) for i, each in enumerate(inputs)]
+        outputs = [tensor(each.output[0], None, np.int64) for each in nodes]
+        return model(nodes, list(inputs), outputs)
+
+    return build
+
+
+@pytest.fixture
+def encoder():
+    """A text encoder with 50 words and 100 positions."""
+    nodes = [
+        node("Gather", ["words", "ids"], ["embedded"]),
+        node("Shape", ["ids"], ["length"], start=1),
+        node("Slice", ["positions", "zero", "length", "zero"], ["placed"]),
+        node("Add", ["embedded", "placed"], ["y"]),
+    ]
+    weights = {"words": np.ones((50, 8), "f"), "positions": np.ones((100, 8), "f"), "zero": [0]}
+    inputs = [
+        tensor("ids", ["batch", "sequence"], np.int64),
+        tensor("mask", ["batch", "sequence"], np.int64),
+        tensor("lengths", ["batch"], np.int32),
+        tensor("scales", [3]),
+    ]
+    return model(nodes, inputs, [tensor("y", None)], weights)

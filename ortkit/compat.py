@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 from itertools import compress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ortkit import runtime
 from ortkit._util.machine import usable_cores
@@ -13,10 +13,14 @@ from ortkit._util.text import printable, warn_caller
 from ortkit.device.selection import AUTO
 from ortkit.engine import Engine
 from ortkit.errors import ProviderError
-from ortkit.model.outline import outline_if_any
 from ortkit.model.source import ModelSource, locate
 from ortkit.options import Options
-from ortkit.session import loading
+from ortkit.runtime import CPU_RUNTIME_NAME
+from ortkit.session import loading, variants
+from ortkit.session.plan import LoadPlan, plan_load
+
+if TYPE_CHECKING:
+    from ortkit.rewrite.fusion import Fused
 
 __all__ = ["InferenceSession"]
 
@@ -46,13 +50,17 @@ class InferenceSession(_Base):  # type: ignore[misc]
         required = _names(providers)
         if options := options or os.environ.get(_OPTIONS_VARIABLE):
             options = options if isinstance(options, Options) else Options.load(options)
-            source = locate(path_or_bytes)
-            loading.check_dims(source, outline_if_any(source), options.dims)
-            chosen = _apply(options, settings)
-            if chosen is not None:
-                (required, providers), provider_options = chosen, None
-            if options.fuse:
-                path_or_bytes = _fused(source, options, settings, required) or path_or_bytes
+            plan = _plan(locate(path_or_bytes), options, settings)
+            if options.provider != AUTO:
+                required = [plan.provider.info.runtime_name]
+            if options.fuse and (fused := _fused(plan, options, required)):
+                path_or_bytes, plan = fused.model, plan.with_entries(fused.entries)
+            mode = settings.execution_mode
+            chosen = loading.prepare(plan, settings)
+            if not options.inter_threads:
+                settings.execution_mode = mode
+            if options.provider != AUTO:
+                providers, provider_options = chosen, None
         keywords["enable_fallback"] = 0
         available = _only_available(providers, provider_options)
         super().__init__(path_or_bytes, settings, *available, **keywords)
@@ -64,42 +72,31 @@ class InferenceSession(_Base):  # type: ignore[misc]
         _check_providers(_names(providers), self.get_providers())
 
 
-def _apply(options: Options, settings: Any) -> tuple[list[str], Any] | None:
-    """Put options on `settings`. If they choose a provider, its name and the argument for it."""
-    chooses = options.provider != AUTO
-    device = Engine().device(options.provider if chooses else runtime.CPU_RUNTIME_NAME)
-    mode = None if options.inter_threads else settings.execution_mode
+def _plan(source: ModelSource, options: Options, settings: Any) -> LoadPlan:
+    """`options` over what the caller has put on `settings`."""
+    device = Engine().device(CPU_RUNTIME_NAME if options.provider == AUTO else options.provider)
     options = options.replace(
         intra_threads=options.intra_threads or settings.intra_op_num_threads,
         inter_threads=options.inter_threads or max(1, settings.inter_op_num_threads),
         mem_arena=options.mem_arena and settings.enable_cpu_mem_arena,
     )
     # There is no `unapplied` here to list an option in, so each must hold.
-    options, config, _ = loading.configure(device, options, strict=True)
-    loading.apply_settings(settings, options, config)
-    if mode is not None:
-        settings.execution_mode = mode
-    if not chooses:
-        return None
-    return [device._provider.info.runtime_name], loading.attach(settings, device, config)
+    return plan_load(source, device, options, strict=True)
 
 
-def _fused(source: ModelSource, options: Options, settings: Any, listed: list[str]) -> bytes | None:
+def _fused(plan: LoadPlan, options: Options, listed: list[str]) -> Fused | None:
     """The fused graph for the provider that will run it, or else a warning that says why not."""
-    from ortkit.rewrite import fusion
+    from ortkit.rewrite.fusion import NotFusedError
 
-    available = runtime.load().get_available_providers()
-    first = next((name for name in listed if name in available), runtime.CPU_RUNTIME_NAME)
     try:
-        device = Engine().device(first if options.provider == AUTO else options.provider)
-        _, config, _ = loading.configure(device, options, strict=False)
-        fused = fusion.find(source, device, config)
-    except (fusion.NotFusedError, ProviderError) as refusal:
-        warn_caller(f"{printable(source.label)} is not fused: {str(refusal).rstrip('.')}.")
+        if options.provider == AUTO:
+            available = runtime.load().get_available_providers()
+            first = next((name for name in listed if name in available), CPU_RUNTIME_NAME)
+            plan = plan_load(plan.source, Engine().device(first), options, strict=False)
+        return variants.fused_graph(plan)
+    except (NotFusedError, ProviderError) as refusal:
+        warn_caller(f"{printable(plan.source.label)} is not fused: {str(refusal).rstrip('.')}.")
         return None
-    for key, value in fused.entries.items():
-        settings.add_session_config_entry(key, value)
-    return fused.model
 
 
 def _names(providers: Sequence[Any] | None) -> list[str]:

@@ -6,11 +6,11 @@ import threading
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from ortkit._util.closing import Closeable
 from ortkit._util.machine import usable_cores
-from ortkit.device import Device
+from ortkit.device import Device, provider_of
 from ortkit.device.selection import AUTO, DeviceSelector, is_named
 from ortkit.errors import OptionsError
 from ortkit.model.source import ModelLike, ModelSource, locate
@@ -19,7 +19,8 @@ from ortkit.plugin.discovery import Registry
 from ortkit.plugin.extensions import Extensions
 from ortkit.plugin.operators import OperatorCatalog
 from ortkit.runtime import unlocked_after_fork
-from ortkit.session import Session, custom, loading
+from ortkit.session import Session, variants
+from ortkit.session.plan import NO_INSTRUMENTS, Instruments, plan_load
 
 if TYPE_CHECKING:
     from ortkit.serving import Pool
@@ -63,16 +64,15 @@ class Engine(Closeable):
         self, model: ModelLike, options: Options | None = None, **overrides: Any
     ) -> Session:
         """Load a model: a file, a folder, bytes, an onnx.ModelProto or hf://org/repo/path."""
-        options = self._options(options, overrides)
-        wanted = options.devices[0] if options.devices else options.provider
-        options = options.replace(pool_size=1, devices=None, batching=None)
-        return self._adopt(self._open(locate(model), options, wanted, workers=1))
+        self._check_open()
+        return open_session(self, model, resolve(options, overrides))
 
     def pool(self, model: ModelLike, options: Options | None = None, **overrides: Any) -> Pool:
         """Load a model for `pool_size` workers, spread over `devices` if those are given."""
         from ortkit.serving import Pool
 
-        options = self._options(options, overrides)
+        self._check_open()
+        options = resolve(options, overrides)
         source = locate(model)
         places: Sequence[str | Sequence[str]] = options.devices or [options.provider]
         options = options.replace(pool_size=max(options.pool_size, len(places)))
@@ -121,29 +121,21 @@ class Engine(Closeable):
             else:
                 child.close(cancel=cancel)
 
-    def _options(self, options: Options | None, overrides: Mapping[str, Any]) -> Options:
-        self._check_open()
-        if not isinstance(options, Options | None):
-            raise OptionsError(
-                f"options must be an ortkit.Options, not {type(options).__name__}. "
-                "Pass fields by name, or read a file with Options.load(path)."
-            )
-        options = (options or Options()).replace(**overrides)
-        _check_devices_fit_provider(options)
-        return options
-
     def _open(
-        self, source: ModelSource, options: Options, wanted: str | Sequence[str], workers: int
+        self,
+        source: ModelSource,
+        options: Options,
+        wanted: str | Sequence[str],
+        workers: int,
+        instruments: Instruments = NO_INSTRUMENTS,
     ) -> Session:
         """A session on the first provider that works, for `workers` of the pool's workers."""
 
         def open_on(device: Device, passed_over: Mapping[str, str]) -> Session:
             fitted = _with_threads(options, workers, _shares_sessions(device))
-            effective, config, unapplied = loading.configure(
-                device, fitted, strict=is_named(wanted)
-            )
-            model = custom.load(source, device, effective, config, self._operators)
-            return Session(model, {**unapplied, **model.config.unapplied}, passed_over)
+            strict = is_named(wanted)
+            plan = plan_load(source, device, fitted, strict=strict, instruments=instruments)
+            return Session(variants.load(plan, self._operators), passed_over)
 
         return self._selector.first_that_works(wanted, open_on)
 
@@ -168,6 +160,39 @@ class Engine(Closeable):
         return child
 
 
+class EngineParts(NamedTuple):
+    registry: Registry
+    extensions: Extensions
+    operators: OperatorCatalog
+    selector: DeviceSelector
+
+
+def parts_of(engine: Engine) -> EngineParts:
+    """For ortkit's other packages. Properties would become part of the public class."""
+    return EngineParts(engine._registry, engine._extensions, engine._operators, engine._selector)
+
+
+def open_session(
+    engine: Engine, model: ModelLike, options: Options, instruments: Instruments = NO_INSTRUMENTS
+) -> Session:
+    """`Engine.session`, for a caller that may watch the model through `instruments`."""
+    wanted = options.devices[0] if options.devices else options.provider
+    options = options.replace(pool_size=1, devices=None, batching=None)
+    return engine._adopt(engine._open(locate(model), options, wanted, 1, instruments))
+
+
+def resolve(options: Options | None, overrides: Mapping[str, Any]) -> Options:
+    """The Options that a call's `options` and keywords add up to."""
+    if not isinstance(options, Options | None):
+        raise OptionsError(
+            f"options must be an ortkit.Options, not {type(options).__name__}. "
+            "Pass fields by name, or read a file with Options.load(path)."
+        )
+    options = (options or Options()).replace(**overrides)
+    _check_devices_fit_provider(options)
+    return options
+
+
 def _check_devices_fit_provider(options: Options) -> None:
     if options.devices is None or options.provider == AUTO:
         return
@@ -183,7 +208,7 @@ def _check_devices_fit_provider(options: Options) -> None:
 
 def _shares_sessions(device: Device) -> bool:
     # Where one lock covers the process, a second session would only cost memory.
-    return device._provider.info.concurrency != "session"
+    return provider_of(device).info.concurrency != "session"
 
 
 def _with_threads(options: Options, workers: int, shared: bool) -> Options:

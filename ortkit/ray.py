@@ -17,14 +17,14 @@ import numpy as np
 
 from ortkit._util.machine import usable_cores
 from ortkit._util.text import format_shape, printable, suggest
-from ortkit.engine import Engine
+from ortkit.engine import Engine, resolve
 from ortkit.errors import InputError, ModelError, OrtkitError, RunError
 from ortkit.memory.dtypes import Array
 from ortkit.model.outline import external_files
 from ortkit.model.source import ModelLike, ModelSource, locate
 from ortkit.model.wire import MalformedError
 from ortkit.options import Options
-from ortkit.session import Session
+from ortkit.session import Session, model_of
 
 __all__ = ["Predictor", "StoredModel", "put"]
 
@@ -65,12 +65,11 @@ class Predictor:
         keep: Iterable[str] | None = None,
         **overrides: Any,
     ) -> None:
-        engine = Engine()
-        options = _within_reservation(engine._options(options, overrides))
+        options = _within_reservation(resolve(options, overrides))
         with _on_this_node(model) as source:
-            self.session: Session = engine.session(source, options)
+            self.session: Session = Engine().session(source, options)
             """The loaded model, for a subclass that feeds it another way."""
-        self._outputs = self.session._model.signature.select(outputs)
+        self._outputs = model_of(self.session).signature.select(outputs)
         self._keep = None if keep is None else [keep] if isinstance(keep, str) else list(keep)
 
     def __call__(self, batch: Mapping[str, Array]) -> dict[str, Array]:

@@ -14,7 +14,7 @@ from ortkit.bench.scenarios.selection import BUILT_IN, select
 from ortkit.bench.settings import Settings
 from ortkit.bench.stats import doubts
 from ortkit.bench.target import Target, open_target
-from ortkit.engine import Engine
+from ortkit.engine import Engine, parts_of
 from ortkit.errors import InputError, OptionsError, RunError
 from ortkit.model.source import ModelSource, locate
 from ortkit.options import Options
@@ -89,7 +89,7 @@ class Benchmark:
         self._so_far = self._so_far._replace(under_way=lambda: _labelled(outcome(), shape))
 
     def _select(self, engine: Engine) -> list[Scenario]:
-        scenarios = select(self._settings.scenarios, engine._extensions)
+        scenarios = select(self._settings.scenarios, parts_of(engine).extensions)
         if self._settings.rates and all(each in BUILT_IN for each in scenarios):
             raise OptionsError("None of these scenarios takes --rate. Add --scenario server.")
         return scenarios

@@ -131,3 +131,8 @@ def _host_data(source: object) -> Array:
     if buffer.access != "write":
         data.flags.writeable = False
     return data
+
+
+def provider_of(device: Device) -> Provider:
+    """For ortkit's other packages. A property would become part of the public class."""
+    return device._provider

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeGuard
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -192,10 +192,6 @@ class Tensor(Closeable):
         what = "closed" if self._buffer is None else self._buffer.spec
         return f"<ortkit.Tensor {what} on {self._device.name}>"
 
-    @property
-    def _on_device(self) -> bool:
-        return self._open_buffer().storage is None
-
     def _open_buffer(self) -> Buffer:
         buffer = self._buffer
         if buffer is None:
@@ -223,6 +219,17 @@ class Tensor(Closeable):
         if buffer.storage is not None:
             return Buffer.from_array(self._download(buffer))
         return self._device._provider.duplicate(self._device._id, buffer)
+
+
+def buffer_of(tensor: Tensor) -> Buffer:
+    """For ortkit's other packages. Raises ClosedError."""
+    return tensor._open_buffer()
+
+
+def is_on_device(value: object) -> TypeGuard[Tensor]:
+    """Whether this is an open Tensor in memory that the host cannot read."""
+    buffer = value._buffer if isinstance(value, Tensor) else None
+    return buffer is not None and buffer.storage is None
 
 
 def _is_plain(out: Array) -> bool:

@@ -46,7 +46,7 @@ class Extensions:
         found: Contributions[_Item] = Contributions([], {**broken_providers, **broken_extensions})
         plugins: list[tuple[PluginGroup[Any], str, Hooks]] = [
             *((self._extensions, name, hooks) for name, hooks in extensions.items()),
-            *((self._providers, name, provider._hooks) for name, provider in providers.items()),
+            *((self._providers, name, provider.hooks) for name, provider in providers.items()),
         ]
         asked = set()  # one module may be in both groups
         for group, name, hooks in plugins:

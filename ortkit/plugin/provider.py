@@ -39,7 +39,7 @@ class Provider:
 
     def __init__(self, name: str, plugin: object) -> None:
         self.name = name
-        self._hooks = Hooks(name, plugin)
+        self.hooks = Hooks(name, plugin)
         self.info = self._checked_info()
         self._memory: dict[tuple[int, bool], MemoryInfo] = {}
         self._probed: tuple[DeviceInfo, ...] | Unavailable | None = None
@@ -50,7 +50,7 @@ class Provider:
     def prebound(self) -> Provider:
         """This provider for use in every run, where it makes no pluggy call."""
         twin = copying.copy(self)
-        twin._hooks = self._hooks.prebound()
+        twin.hooks = self.hooks.prebound()
         return twin
 
     def session_lock(self, config: SessionConfig) -> DeviceLock:
@@ -90,14 +90,14 @@ class Provider:
             try:
                 yield
             finally:
-                self._hooks.call("ortkit_after_load", device_id=device_id)
+                self.hooks.call("ortkit_after_load", device_id=device_id)
 
     def attach(self, session_options: object, device_id: int, config: SessionConfig) -> bool:
         """Whether the plugin added itself. If not, the runtime is to be asked for it by name."""
         arguments = {"session_options": session_options, "device_id": device_id, "config": config}
         with self._lock:
-            self._hooks.call("ortkit_attach", **arguments)
-        return "ortkit_attach" in self._hooks
+            self.hooks.call("ortkit_attach", **arguments)
+        return "ortkit_attach" in self.hooks
 
     def binding_config(self, device_id: int, options: Options) -> Mapping[str, str]:
         entries = self._ask("ortkit_binding_config", dict, device_id=device_id, options=options)
@@ -105,12 +105,12 @@ class Provider:
 
     def tuning_choices(self, device_id: int) -> Sequence[TuningChoice]:
         hook = "ortkit_tuning_choices"
-        choices = self._hooks.listed(hook, TuningChoice, device_id=device_id)
+        choices = self.hooks.listed(hook, TuningChoice, device_id=device_id)
         try:
             for choice in choices:
                 Options().replace(**choice.changes)
         except (OptionsError, TypeError) as error:
-            raise self._hooks.fault(hook, f"gave a bad choice: {str(error).rstrip('.')}") from None
+            raise self.hooks.fault(hook, f"gave a bad choice: {str(error).rstrip('.')}") from None
         return choices
 
     def allocate(self, device_id: int, spec: TensorSpec, pinned: bool = False) -> Buffer:
@@ -167,20 +167,20 @@ class Provider:
         return adopted or buffer
 
     def export_host(self, buffer: Buffer, out: Array) -> None:
-        if "ortkit_export_host" not in self._hooks:
+        if "ortkit_export_host" not in self.hooks:
             self.copy(buffer, Buffer.from_array(out))
             return
         with self._lock:
-            self._hooks.call("ortkit_export_host", buffer=buffer, out=out)
+            self.hooks.call("ortkit_export_host", buffer=buffer, out=out)
 
     def export_dlpack(self, buffer: Buffer, stream: int | None, versioned: bool) -> object:
         hook = "ortkit_export_dlpack"
-        exported = self._hooks.call(hook, buffer=buffer, stream=stream, versioned=versioned)
+        exported = self.hooks.call(hook, buffer=buffer, stream=stream, versioned=versioned)
         if exported is None:
             self.synchronize(buffer.memory.device_id)
             return capsule.to_capsule(buffer, versioned)
         if not capsule.is_capsule(exported):
-            raise self._hooks.fault(hook, f"returned {type(exported).__name__}, not a capsule")
+            raise self.hooks.fault(hook, f"returned {type(exported).__name__}, not a capsule")
         return exported
 
     def copy(self, source: Buffer, target: Buffer, stream: int | None = None) -> None:
@@ -199,11 +199,11 @@ class Provider:
 
     def synchronize(self, device_id: int, stream: int | None = None) -> None:
         with self._lock:
-            self._hooks.call("ortkit_synchronize", device_id=device_id, stream=stream)
+            self.hooks.call("ortkit_synchronize", device_id=device_id, stream=stream)
 
     def _copy_on_device(self, source: Buffer, target: Buffer, stream: int | None) -> None:
-        if "ortkit_copy" in self._hooks:
-            self._hooks.call("ortkit_copy", source=source, target=target, stream=stream)
+        if "ortkit_copy" in self.hooks:
+            self.hooks.call("ortkit_copy", source=source, target=target, stream=stream)
             return
         try:
             runtime.values.copy(source.value, target.value)
@@ -235,7 +235,7 @@ class Provider:
 
     def _probe(self) -> tuple[DeviceInfo, ...] | Unavailable:
         built_in = runtime.load().get_available_providers()
-        found = self._hooks.call("ortkit_probe")
+        found = self.hooks.call("ortkit_probe")
         if found is None and self.info.runtime_name in built_in:
             return (DeviceInfo(name=self.name),)
         if found is None:
@@ -243,14 +243,14 @@ class Provider:
         if isinstance(found, Unavailable):
             return dataclasses.replace(found, fix=found.fix or self.info.install_hint)
         if not (isinstance(found, Sequence) and all(isinstance(d, DeviceInfo) for d in found)):
-            raise self._hooks.fault("ortkit_probe", "must return DeviceInfos or an Unavailable")
+            raise self.hooks.fault("ortkit_probe", "must return DeviceInfos or an Unavailable")
         return tuple(found) or Unavailable("It found no device", self.info.install_hint)
 
     def _ask(self, hook: str, record: type[_Record], /, **arguments: object) -> _Record | None:
-        result = self._hooks.call(hook, **arguments)
+        result = self.hooks.call(hook, **arguments)
         if result is None or isinstance(result, record):
             return result
-        raise self._hooks.fault(hook, f"returned {type(result).__name__}, not {record.__name__}")
+        raise self.hooks.fault(hook, f"returned {type(result).__name__}, not {record.__name__}")
 
     def _buffer(
         self,
@@ -267,7 +267,7 @@ class Provider:
             return None
         self._guarded(buffer)
         if buffer.memory != memory:
-            raise self._hooks.fault(hook, f"returned {buffer!r}, not one in {memory.name}")
+            raise self.hooks.fault(hook, f"returned {buffer!r}, not one in {memory.name}")
         if like is not None and (buffer.shape, buffer.dtype) != (like.shape, like.dtype):
-            raise self._hooks.fault(hook, f"returned {buffer!r}, not {like.dtype} {like.shape}")
+            raise self.hooks.fault(hook, f"returned {buffer!r}, not {like.dtype} {like.shape}")
         return buffer

@@ -14,7 +14,7 @@ from ortkit.model.source import ModelSource
 from ortkit.options import Options
 from ortkit.serving.reentry import takes_pool_locks
 from ortkit.serving.stats import PoolStats
-from ortkit.session import Session
+from ortkit.session import Session, model_of
 from ortkit.session.feeds import Feeds
 
 if TYPE_CHECKING:
@@ -97,7 +97,7 @@ class Pool(Closeable):
         self._check_open()
         if isinstance(requests, Mapping) or not _is_iterable(requests):
             raise InputError(f"map takes an iterable of feeds, not one {type(requests).__name__}.")
-        names = self.sessions[0]._model.signature.select(outputs)
+        names = model_of(self.sessions[0]).signature.select(outputs)
         return self._map(requests, None if outputs is None else names, _checked(timeout))
 
     def stats(self) -> PoolStats:

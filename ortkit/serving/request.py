@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from ortkit.runtime import RunControl
 from ortkit.serving.meter import Meter, Outcome
-from ortkit.session import Session
+from ortkit.session import Session, model_of, runner_of
 from ortkit.session.feeds import Feeds
 
 if TYPE_CHECKING:
@@ -114,14 +114,14 @@ def run_for(
     requests: Sequence[Request], session: Session, feeds: Feeds, outputs: Iterable[str] | None
 ) -> Answer | None:
     """Run the model for as long as any of the requests still waits. None if none does."""
-    control = session._model.native.new_control()
+    control = model_of(session).native.new_control()
     run = control, requests
     for request in requests:
         request.run = run
     try:
         if all(request.done for request in requests):
             return None
-        return session._runner.run(feeds, outputs, control)
+        return runner_of(session).run(feeds, outputs, control)
     except BaseException as error:
         return None if control.terminate else detached(error)
     finally:

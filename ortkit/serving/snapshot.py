@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ortkit.device import Tensor
+from ortkit.device import Tensor, buffer_of, is_on_device
 from ortkit.errors import OrtkitError
 from ortkit.memory import dlpack
 from ortkit.session.feeds import FeedReader
@@ -24,18 +24,18 @@ def snapshot(value: Any, reader: FeedReader) -> Any:
             return {key: snapshot(item, reader) for key, item in value.items()}
         if isinstance(value, list | tuple):
             return [snapshot(item, reader) for item in value]
-        if isinstance(value, Tensor) and value._on_device:
-            return Tensor(value.device, value._open_buffer())  # the caller may close its own
-        if isinstance(value, _IMMUTABLE) or is_on_device(value):
+        if is_on_device(value):
+            return Tensor(value.device, buffer_of(value))  # the caller may close its own
+        if isinstance(value, _IMMUTABLE) or lies_on_a_device(value):
             return value
         return reader.buffer("A feed", value).read().copy()
     except (OrtkitError, MemoryError):
         return value
 
 
-def is_on_device(value: Any) -> bool:
+def lies_on_a_device(value: Any) -> bool:
     if isinstance(value, Tensor):
-        return not value.closed and value._on_device
+        return is_on_device(value)
     if dlpack.is_producer(value):
         return not dlpack.is_on_host(value)
     return hasattr(value, "__cuda_array_interface__")

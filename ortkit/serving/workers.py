@@ -22,7 +22,7 @@ from ortkit.serving.request import Request, detached, serve_alone
 from ortkit.serving.request_queue import RequestQueue, WhenFull
 from ortkit.serving.snapshot import snapshot
 from ortkit.serving.stats import PoolStats
-from ortkit.session import Session
+from ortkit.session import Session, model_of
 from ortkit.session.feeds import Feeds
 
 if TYPE_CHECKING:
@@ -41,7 +41,7 @@ class Workers:
         self._pid = os.getpid()
         self._sessions = sessions
         self._closes_sessions = False
-        self._reader = sessions[0]._model.reader
+        self._reader = model_of(sessions[0]).reader
         self._meter = Meter()
         self._batcher: Batcher | None = None
         self.prefetch_depth = _AHEAD_PER_WORKER * len(sessions)

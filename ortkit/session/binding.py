@@ -95,7 +95,7 @@ class _State:
         self._outputs = {
             name: self._on_device(given) for name, given in self._given_outputs.items()
         }
-        self._staging = model.new_blocks()
+        self._staging = model.new_buffer_cache()
         self._written = False
         self.settled: NativeBinding | None = None
         """The runtime's binding, once a run needs nothing else."""
@@ -168,11 +168,11 @@ class _State:
     def _on_device(self, given: _Given) -> Buffer:
         if not self._is_staged(given):
             return given.buffer
-        return self._model.provider.allocate(self._model.device._id, given.buffer.spec)
+        return self._model.provider.allocate(self._model.device_id, given.buffer.spec)
 
     def _allocate(self, shape: Shape, name: str) -> Buffer:
         spec = TensorSpec(shape, self._model.signature.outputs[name].dtype)
-        return self._model.provider.allocate(self._model.device._id, spec)
+        return self._model.provider.allocate(self._model.device_id, spec)
 
     def _check_given_shapes(self, declared: Mapping[str, Shape]) -> None:
         """Refuse an `out` that the model would not fill. A declaration can be wrong, so ask."""

@@ -112,7 +112,7 @@ class BoundRun:
         buffers = [targets[name] for name in self._names]
         if buffers != self._replayed:
             model = self._model
-            entries = model.provider.binding_config(model.device._id, model.options)
+            entries = model.provider.binding_config(model.device_id, model.options)
             self.replay_control = model.native.new_control(entries) if entries else None
             self._replayed = buffers
         return self.replay_control

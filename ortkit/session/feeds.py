@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from ortkit._util.text import format_shape
-from ortkit.device import Device, Tensor
+from ortkit.device import Device, Tensor, buffer_of, is_on_device
 from ortkit.errors import ClosedError, InputError, TensorError
 from ortkit.memory import dlpack, host
 from ortkit.memory.buffer import Buffer
@@ -41,9 +41,9 @@ class FeedReader:
             spec = self._signature.feedable[name]
             if value is not None or not spec.optional:
                 checked[name] = self._read(f"Input {name!r}", spec, value)
-        if any(isinstance(value, Tensor) and value._on_device for value in feeds.values()):
+        if any(map(is_on_device, feeds.values())):
             # Whoever it was exported to may still be writing it.
-            self._provider.synchronize(self._device._id, self._stream)
+            self._provider.synchronize(self._device.info.device_id, self._stream)
         return checked
 
     def buffer(self, what: str, value: object, copy: bool | None = None) -> Buffer:
@@ -57,7 +57,7 @@ class FeedReader:
         if type(value) is np.ndarray and copy is None:
             return Buffer.from_array(value)
         if isinstance(value, Tensor):
-            buffer = value._open_buffer()
+            buffer = buffer_of(value)
             if buffer.storage is None and buffer.memory != self._device.memory_info:
                 raise TensorError(
                     f"It is on {value.device.name}, and the session on {self._device.name}. "
@@ -71,7 +71,7 @@ class FeedReader:
                 return dlpack.import_host(value, copy)
         elif not hasattr(value, "__cuda_array_interface__"):
             return dlpack.import_host(host.as_array(value), copy)
-        return self._provider.import_dlpack(self._device._id, value, copy, self._stream)
+        return self._provider.import_dlpack(self._device.info.device_id, value, copy, self._stream)
 
     def _read(self, what: str, spec: TensorSpec, value: Any) -> Checked:
         if value is None or (spec.kind == "sequence" and not isinstance(value, list | tuple)):

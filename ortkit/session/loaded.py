@@ -11,16 +11,15 @@ from typing import Any, NoReturn
 from numpy import ndarray
 
 from ortkit import runtime
-from ortkit.device import Device, Tensor
+from ortkit.device import Tensor
 from ortkit.errors import ClosedError, OrtkitError, RunError
 from ortkit.memory.buffer import Buffer
 from ortkit.memory.spec import HOST_MEMORY
-from ortkit.options import Options
-from ortkit.plugin.records import SessionConfig
 from ortkit.runtime import NO_LOCK, DeviceLock, NativeSession, NativeValue, Place, RunControl
 from ortkit.session.buffer_cache import BufferCache
 from ortkit.session.feeds import Checked, FeedReader, Feeds
 from ortkit.session.inferred import InferredShapes
+from ortkit.session.plan import LoadPlan
 from ortkit.session.signature import Signature, is_beyond_numpy, is_numeric_tensor
 
 # An output that the runtime allocated keeps its whole arena alive, so it is copied out whenever
@@ -36,22 +35,15 @@ class LoadedModel:
     """Whether the runtime can write outputs straight into given buffers."""
     inferred: InferredShapes | None = None
 
-    def __init__(
-        self,
-        native: NativeSession,
-        signature: Signature,
-        device: Device,
-        options: Options,
-        config: SessionConfig,
-    ) -> None:
+    def __init__(self, native: NativeSession, signature: Signature, plan: LoadPlan) -> None:
+        # The plan itself is not kept, as it may hold the model's bytes.
         self.native = native
         self.signature = signature
-        self.device = device
-        self.options = options
-        self.config = config
-        self.stream = config.stream
-        self.provider = device._provider.prebound()
-        self.reader = FeedReader(signature, device, self.provider, config.stream)
+        self.device, self.device_id = plan.device, plan.device.info.device_id
+        self.options, self.config, self.unapplied = plan.options, plan.config, plan.unapplied
+        self.stream = plan.config.stream
+        self.provider = plan.provider.prebound()
+        self.reader = FeedReader(signature, plan.device, self.provider, self.stream)
 
         self._arena_is_lent = False
         self._numpy_outputs = not any(map(is_beyond_numpy, signature.outputs.values()))
@@ -109,6 +101,11 @@ class LoadedModel:
                 for name, value in zip(names, fetched, strict=True)
             }
 
+    @property
+    def pieces(self) -> list[NativeSession]:
+        """The runtime's sessions that do the work, in the order in which they run."""
+        return [self.native]
+
     def close(self) -> None:
         # A result that was left in the arena should not keep all the rest of it alive.
         if self._arena_is_lent and self.config.mem_arena:
@@ -137,10 +134,10 @@ class LoadedModel:
 
     def wait_for_device(self) -> None:
         if not self.device.memory_info.host_readable:
-            self.provider.synchronize(self.device._id, self.stream)
+            self.provider.synchronize(self.device_id, self.stream)
 
-    def new_blocks(self) -> BufferCache:
-        return BufferCache(self.provider, self.device._id, pinned=self.options.pinned)
+    def new_buffer_cache(self) -> BufferCache:
+        return BufferCache(self.provider, self.device_id, pinned=self.options.pinned)
 
     def _to_keep(self, name: str, value: NativeValue, feeds: Mapping[str, Checked]) -> Buffer:
         """A device output in memory that is the caller's alone."""
@@ -148,8 +145,8 @@ class LoadedModel:
         if name in self.signature.passed_through or self.options.capture_graph:
             feed = feeds.get(name)
             source = feed if isinstance(feed, Buffer) else output
-            return self.provider.duplicate(self.device._id, source, self.stream)
-        return self.provider.adopt_output(self.device._id, output)
+            return self.provider.duplicate(self.device_id, source, self.stream)
+        return self.provider.adopt_output(self.device_id, output)
 
     def _run_checked(
         self, names: Sequence[str], checked: Mapping[str, Checked], control: RunControl
@@ -189,7 +186,7 @@ class LoadedModel:
             return result
         if result.dtype.kind == "O":
             return Tensor(self.device, Buffer.from_array(result))
-        return Tensor(self.device, self.provider.import_host(self.device._id, result))
+        return Tensor(self.device, self.provider.import_host(self.device_id, result))
 
 
 def _as_native(checked: Mapping[str, Checked]) -> dict[str, Any]:

@@ -1,23 +1,21 @@
-"""Loading a model on one device, with every option either applied or accounted for."""
+"""Carrying out a LoadPlan: from its settings to a session of the runtime."""
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Callable, Mapping
-from contextvars import ContextVar
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from ortkit import runtime
-from ortkit._util.text import printable, suggest, warn_caller
-from ortkit.device import Device
+from ortkit._util.text import printable, warn_caller
 from ortkit.errors import ModelError, OptionsError, OrtkitError, ProviderError
 from ortkit.model.outline import Outline, outline_if_any
 from ortkit.model.source import ModelSource
 from ortkit.options import Options
-from ortkit.plugin.records import SessionConfig
+from ortkit.plugin.records import ProviderInfo, SessionConfig
 from ortkit.runtime import CPU_RUNTIME_NAME, NO_LOCK, NativeSession
 from ortkit.session.loaded import LoadedModel
+from ortkit.session.plan import LoadPlan
 from ortkit.session.signature import Signature
 
 _LOWER_LEVELS = {
@@ -25,110 +23,63 @@ _LOWER_LEVELS = {
     "basic": "ORT_ENABLE_BASIC",
     "extended": "ORT_ENABLE_EXTENDED",
 }
-_DEFAULTS = Options()
-_WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
-
-OPENER: ContextVar[Callable[..., NativeSession]] = ContextVar("opener", default=NativeSession)
-"""Makes the runtime's session for each piece. The profiler sets its own while it loads."""
 
 
-def configure(
-    device: Device, options: Options, *, strict: bool
-) -> tuple[Options, SessionConfig, dict[str, str]]:
-    """What will take effect, as options and as settings, and why the rest will not.
-
-    Under `strict`, an option that the provider cannot honour is an error.
-    """
-    provider = device._provider
-    known, unapplied = provider.info.option_keys, {}
-    if known is not None and (unknown := [k for k in options.provider_options if k not in known]):
-        advice = suggest(unknown[0], known) if known else "It takes none."
-        unapplied["provider_options"] = f"it has no option {unknown[0]!r}. {advice}"
-        kept = {key: value for key, value in options.provider_options.items() if key in known}
-        options = options.replace(provider_options=kept)
-    config = provider.session_config(device._id, options)
-    unapplied.update(config.unapplied)
-    if strict and unapplied:
-        name, reason = next(iter(unapplied.items()))
-        ending = reason if reason.endswith((".", "?")) else f"{reason}. Leave that option out."
-        raise ProviderError(f"Provider {provider.name!r} cannot honour {name}: {ending}")
-    effective = {name: getattr(_DEFAULTS, name) for name in config.unapplied}
-    effective.update(
-        provider=device.name,
-        intra_threads=config.intra_threads,
-        inter_threads=config.inter_threads,
-        spin=config.spin,
-        mem_arena=config.mem_arena,
-    )
-    return options.replace(**effective), config, unapplied
-
-
-def unfused(options: Options, config: SessionConfig, reason: str) -> tuple[Options, SessionConfig]:
-    """The same settings with `fuse` unapplied, if it was asked for."""
-    if not options.fuse:
-        return options, config
-    unapplied = {**config.unapplied, "fuse": reason}
-    return options.replace(fuse=False), dataclasses.replace(config, unapplied=unapplied)
-
-
-def load(
-    source: ModelSource, device: Device, options: Options, config: SessionConfig
-) -> LoadedModel:
-    model = load_piece(source, source, device, options, config)
-    warn_if_all_on_cpu(source, device, model.native.placement)
+def load(plan: LoadPlan) -> LoadedModel:
+    model = load_piece(plan, plan.source)
+    warn_if_all_on_cpu(plan, model.native.placement)
     return model
 
 
-def load_piece(
-    source: ModelSource, whole: ModelSource, device: Device, options: Options, config: SessionConfig
-) -> LoadedModel:
-    """Load `source`, which is all or part of `whole`, the model that errors are to describe."""
-    provider, outline = device._provider, outline_if_any(source)
-    check_dims(source, outline, options.dims)
+def load_piece(plan: LoadPlan, piece: ModelSource) -> LoadedModel:
+    """Load all or part of the plan's model. Errors describe the whole."""
+    outline = outline_if_any(piece)
+    native = open_native(plan, piece, one_shape=_has_one_shape(outline, plan.options.dims))
+    return LoadedModel(native, Signature(native, outline), plan)
+
+
+def open_native(plan: LoadPlan, piece: ModelSource, *, one_shape: bool = False) -> NativeSession:
+    provider, config = plan.provider, plan.config
     settings = runtime.load().SessionOptions()
     # The runtime keeps a memory plan for every input shape that it sees, for ever.
-    settings.enable_mem_pattern = _has_one_shape(outline, options.dims)
-    apply_settings(settings, options, config)
-    by_name = attach(settings, device, config)
+    settings.enable_mem_pattern = one_shape
+    by_name = prepare(plan, settings)
     if by_name is not None:  # or the runtime would warn, and load the whole model on the CPU
-        _check_attached(device, runtime.load().get_available_providers())
-    model = (source.data or b"") if source.path is None else str(source.path)
+        _check_attached(provider.info, runtime.load().get_available_providers())
+    model = (piece.data or b"") if piece.path is None else str(piece.path)
     try:
-        with provider.loading(device._id):
+        with provider.loading(plan.device.info.device_id):
             lock, guard = provider.session_lock(config), config.guard or NO_LOCK
-            native = OPENER.get()(model, settings, by_name, lock, config.run_entries, guard)
+            native = plan.instruments.open_native(
+                model, settings, by_name, lock, config.run_entries, guard
+            )
     except Exception as error:
-        raise _load_failure(whole, device, error) from error
-    _check_attached(device, native.providers)
-    return LoadedModel(native, Signature(native, outline), device, options, config)
+        raise _load_failure(plan, error) from error
+    _check_attached(provider.info, native.providers)
+    return native
 
 
-def weights_folder_entry(source: ModelSource) -> dict[str, str]:
-    """The config entry by which bytes made from `source` find its external weights."""
-    return {} if source.path is None else {_WEIGHTS_FOLDER: str(source.path.parent)}
+def prepare(plan: LoadPlan, settings: Any) -> list[tuple[str, dict[str, str]]] | None:
+    """Put the plan on an onnxruntime.SessionOptions.
+
+    Returns the `providers` argument to go with it, or None if the plugin added its provider itself.
+    """
+    _apply_settings(settings, plan.options, plan.config)
+    if plan.provider.attach(settings, plan.device.info.device_id, plan.config):
+        return None
+    as_text = {key: str(value) for key, value in plan.config.provider_options.items()}
+    return [(plan.provider.info.runtime_name, as_text)]
 
 
-def warn_if_all_on_cpu(source: ModelSource, device: Device, placement: Mapping[str, int]) -> None:
-    provider = device._provider
-    if placement and provider.info.runtime_name not in placement:
+def warn_if_all_on_cpu(plan: LoadPlan, placement: Mapping[str, int]) -> None:
+    if placement and plan.provider.info.runtime_name not in placement:
         warn_caller(
-            f"Provider {provider.name!r} supports none of the nodes of {printable(source.label)}, "
-            "so all of them run on the CPU."
+            f"Provider {plan.provider.name!r} supports none of the nodes of "
+            f"{printable(plan.source.label)}, so all of them run on the CPU."
         )
 
 
-def attach(
-    settings: Any, device: Device, config: SessionConfig
-) -> list[tuple[str, dict[str, str]]] | None:
-    """Let the plugin add its provider to `settings`, or else give the list that asks for it."""
-    if device._provider.attach(settings, device._id, config):
-        return None
-    as_text = {key: str(value) for key, value in config.provider_options.items()}
-    return [(device._provider.info.runtime_name, as_text)]
-
-
-def _check_attached(device: Device, attached: list[str]) -> None:
-    info = device._provider.info
+def _check_attached(info: ProviderInfo, attached: list[str]) -> None:
     if info.runtime_name not in attached:
         raise ProviderError(
             f"ONNX Runtime could not start {info.runtime_name}, and would have run on the CPU "
@@ -136,19 +87,19 @@ def _check_attached(device: Device, attached: list[str]) -> None:
         )
 
 
-def _load_failure(source: ModelSource, device: Device, error: Exception) -> OrtkitError:
+def _load_failure(plan: LoadPlan, error: Exception) -> OrtkitError:
     from ortkit.model.diagnosis import diagnose
 
-    if fault := diagnose(source, error):
+    if fault := diagnose(plan.source, error):
         return fault
-    label, reason = printable(source.label), runtime.explain(error)
-    if device._provider.info.runtime_name == CPU_RUNTIME_NAME:
+    label, reason = printable(plan.source.label), runtime.explain(error)
+    if plan.provider.info.runtime_name == CPU_RUNTIME_NAME:
         return ModelError(f"ONNX Runtime cannot load {label}: {reason}.")
-    return ProviderError(f"Provider {device._provider.name!r} cannot load {label}: {reason}.")
+    return ProviderError(f"Provider {plan.provider.name!r} cannot load {label}: {reason}.")
 
 
-def apply_settings(settings: Any, options: Options, config: SessionConfig) -> None:
-    """Put options on an onnxruntime.SessionOptions, whose own defaults are those of Options."""
+def _apply_settings(settings: Any, options: Options, config: SessionConfig) -> None:
+    """Only what differs from the defaults of Options is set, as those are the runtime's too."""
     onnxruntime = runtime.load()
     settings.intra_op_num_threads = config.intra_threads
     settings.inter_op_num_threads = config.inter_threads
@@ -180,18 +131,6 @@ def _register_operators(settings: Any, library: Path) -> None:
         raise OptionsError(
             f"{label} is not a library of custom operators: {runtime.explain(error)}."
         ) from error
-
-
-def check_dims(source: ModelSource, outline: Outline | None, dims: Mapping[str, int]) -> None:
-    """The runtime ignores a name that it does not find."""
-    if dims and source.is_ort_format:
-        raise OptionsError("The dims of an .ort file cannot be fixed. Use its .onnx original.")
-    if outline is not None:
-        declared = (dim for shape in outline.inputs.values() for dim in shape or ())
-        names = dict.fromkeys(dim for dim in declared if isinstance(dim, str))
-        for name in dims:
-            if name not in names:
-                raise OptionsError(f"The model has no dim {name!r}. {suggest(name, names)}")
 
 
 def _has_one_shape(outline: Outline | None, dims: Mapping[str, int]) -> bool:

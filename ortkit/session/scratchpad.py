@@ -68,7 +68,7 @@ class PadRunner:
         self._bindable = all(map(is_numeric_tensor, signature.feedable.values())) and all(
             is_numeric_tensor(signature.outputs[name]) for name in names
         )
-        self.staging, self._outputs = model.new_blocks(), model.new_blocks()
+        self.staging, self._outputs = model.new_buffer_cache(), model.new_buffer_cache()
         self._targets: dict[str, Buffer] = {}
         self._sized_for: InputShapes | None = None
         self._repeatable = False

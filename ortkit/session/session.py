@@ -18,6 +18,7 @@ from ortkit.session.binding import Binding
 from ortkit.session.feeds import Feeds
 from ortkit.session.loaded import LoadedModel
 from ortkit.session.pinned import PinnedRunner
+from ortkit.session.runner import Runner
 from ortkit.session.scratchpad import Scratchpad
 
 _Child = TypeVar("_Child", bound=Closeable)
@@ -26,11 +27,9 @@ _Child = TypeVar("_Child", bound=Closeable)
 class Session(Closeable):
     """A loaded model. Make one with `Engine.session`. Any number of threads may run it."""
 
-    def __init__(
-        self, model: LoadedModel, unapplied: Mapping[str, str], fallbacks: Mapping[str, str]
-    ) -> None:
+    def __init__(self, model: LoadedModel, fallbacks: Mapping[str, str]) -> None:
         self._model = model
-        self._runner = PinnedRunner(model) if model.options.pinned else model
+        self._runner: Runner = PinnedRunner(model) if model.options.pinned else model
         self._closed = False
         self._children: weakref.WeakSet[Closeable] = weakref.WeakSet()
         self._children_lock = unlocked_after_fork(threading.RLock())
@@ -40,7 +39,7 @@ class Session(Closeable):
         """The name of the provider that runs it, such as "cpu"."""
         self.options: Options = model.options
         """What took effect."""
-        self.unapplied: Mapping[str, str] = dict(unapplied)
+        self.unapplied: Mapping[str, str] = dict(model.unapplied)
         """The options that the provider could not honour, each with why."""
         self.fallbacks: Mapping[str, str] = dict(fallbacks)
         """The providers that were passed over, each with why."""
@@ -110,3 +109,12 @@ class Session(Closeable):
 
     def __repr__(self) -> str:
         return f"<ortkit.Session {'closed' if self._closed else 'on ' + self.device.name}>"
+
+
+def model_of(session: Session) -> LoadedModel:
+    """For ortkit's other packages. A property would become part of the public class."""
+    return session._model
+
+
+def runner_of(session: Session) -> Runner:
+    return session._runner

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import pytest
 
-from ortkit.device import Device
+from ortkit.device import Device, provider_of
 from ortkit.engine import Engine
 from ortkit.errors import ProviderError, TensorError
 from ortkit.session import Session
@@ -50,7 +50,7 @@ class OptionTests(Base):
         self._expect_fresh_results(session, f"Under {name}={value!r}")
 
     def test_tuning_choices_can_be_honoured(self, engine: Engine, device: Device) -> None:
-        choices = device._provider.tuning_choices(device._id)
+        choices = provider_of(device).tuning_choices(device.info.device_id)
         for changes in ({}, *(choice.changes for choice in choices)):
             own = {
                 **self.options.get("provider_options", {}),

@@ -93,7 +93,7 @@ def test_ctrl_c_in_a_native_call_keeps_the_finished_cases(tmp_path, workers):
 def test_sigterm_keeps_the_whole_rounds_of_the_scenario_under_way():
     stop_in_third_round = """
 import itertools, os, signal, threading
-from ortkit.bench import timing
+from ortkit.timing import rounds as timing
 rounds, run_alone = itertools.count(), timing._run_alone
 def run_round(call, count):
     if next(rounds) == 4:

@@ -16,8 +16,9 @@ from ortkit import compat, runtime
 from ortkit.bench.demo import demo_model
 from ortkit.model.source import locate
 from ortkit.plugin import SessionConfig
-from ortkit.rewrite import fusion
 from ortkit.runtime import optimiser
+from ortkit.session import variants
+from ortkit.session.plan import plan_load
 
 # Each layer, and whether it may be fused. The optimiser proposes the last three, which differ.
 LAYERS = [
@@ -36,7 +37,9 @@ LAYERS = [
 
 
 def fused_graph(session, model):
-    found = fusion.find(locate(model), session.device, session._model.config)
+    found = variants.fused_graph(
+        plan_load(locate(model), session.device, session.options, strict=True)
+    )
     return onnx.load_model_from_string(found.model).graph
 
 

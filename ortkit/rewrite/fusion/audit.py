@@ -6,7 +6,6 @@ is tried alone, on random activations, so no valid input for the whole model is 
 
 from __future__ import annotations
 
-import dataclasses
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
@@ -18,16 +17,12 @@ from onnx import NodeProto, TensorProto, helper, numpy_helper
 
 from ortkit import runtime
 from ortkit.accuracy.tolerance import REWRITE, REWRITE_ON_DEVICE, Tolerance, difference
-from ortkit.device import Device
 from ortkit.model import flow
 from ortkit.model.graph import attribute
-from ortkit.model.source import ModelSource
-from ortkit.options import Options
-from ortkit.plugin.records import SessionConfig
 from ortkit.rewrite.fusion.candidates import Candidate
 from ortkit.rewrite.fusion.source_graph import SourceGraph
+from ortkit.rewrite.target import Target
 from ortkit.runtime import CPU_RUNTIME_NAME, NativeSession
-from ortkit.session import loading
 
 _Floats: TypeAlias = NDArray[np.float32]
 _Values: TypeAlias = Mapping[str, _Floats]
@@ -48,21 +43,16 @@ def is_faithful(original: SourceGraph, candidate: Candidate) -> bool:
     return _agree(expected, found, REWRITE)
 
 
-def runs_on(
-    device: Device, config: SessionConfig, original: SourceGraph, candidate: Candidate
-) -> bool:
+def runs_on(target: Target, original: SourceGraph, candidate: Candidate) -> bool:
     """Whether the provider has a kernel for it, and one that agrees with the CPU's."""
-    runtime_name = device._provider.info.runtime_name
-    if runtime_name == CPU_RUNTIME_NAME:
+    if target.runtime_name == CPU_RUNTIME_NAME:
         return True
     trials = [_widened(candidate, trial) for trial in _trials(candidate)]
     data = _model(original, [candidate.node], trials[0], candidate.output, candidate.weights)
-    source = ModelSource(original.source.label, data=data)
-    config = dataclasses.replace(config, intra_threads=1, inter_threads=1)
-    with closing(loading.load_piece(source, source, device, Options(), config)) as model:
-        if runtime_name not in model.native.placement:
+    with closing(target.open(data)) as session:
+        if target.runtime_name not in session.placement:
             return False
-        found = [model.run(dict(trial))[candidate.output] for trial in trials]
+        found = [session.run([candidate.output], dict(trial))[0] for trial in trials]
     return _agree(_run_on_cpu(original, data, trials), found, REWRITE_ON_DEVICE)
 
 
@@ -128,9 +118,11 @@ def _model(
 def _run_on_cpu(original: SourceGraph, model: bytes, trials: Iterable[_Values]) -> list[_Floats]:
     """The output of each trial, with none of the runtime's own rewriting."""
     settings = runtime.load().SessionOptions()
-    entries = original.external.entries
-    config = SessionConfig(intra_threads=1, inter_threads=1, mem_arena=False, entries=entries)
-    loading.apply_settings(settings, Options(optimization="none"), config)
+    settings.intra_op_num_threads = settings.inter_op_num_threads = 1
+    settings.enable_cpu_mem_arena = False
+    settings.graph_optimization_level = runtime.load().GraphOptimizationLevel.ORT_DISABLE_ALL
+    for key, value in original.external.entries.items():
+        settings.add_session_config_entry(key, value)
     with closing(NativeSession(model, settings, [(CPU_RUNTIME_NAME, {})])) as session:
         names = [name for name, _, _ in session.outputs]
         return [session.run(names, trial)[0] for trial in trials]

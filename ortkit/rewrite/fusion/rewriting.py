@@ -12,22 +12,21 @@ from typing import Any
 import onnx
 from onnx import ModelProto
 
-from ortkit.device import Device
 from ortkit.model import flow
 from ortkit.model.source import ModelSource
-from ortkit.plugin.records import SessionConfig
 from ortkit.rewrite.fusion import audit
 from ortkit.rewrite.fusion.candidates import Candidate, candidates
 from ortkit.rewrite.fusion.outcome import NotFusedError, NothingToFuseError
 from ortkit.rewrite.fusion.sketch import attentions, sketch
 from ortkit.rewrite.fusion.source_graph import SourceGraph, import_fused_operators
+from ortkit.rewrite.target import Target
 from ortkit.runtime.optimiser import OptimiserError, UnknownFormError, optimise
 
 _QUANTISING = {"QuantizeLinear", "DynamicQuantizeLinear", "DynamicQuantizeMatMul"}
 _NOTHING_FOUND = "the model has no float32 self-attention in a form that can be fused"
 
 
-def rewrite(source: ModelSource, device: Device, config: SessionConfig) -> bytes:
+def rewrite(source: ModelSource, target: Target) -> bytes:
     """The fused model. Raises NotFusedError, and may raise anything for a malformed graph."""
     original = SourceGraph(source)
     _check_worth_trying(original)
@@ -37,7 +36,7 @@ def rewrite(source: ModelSource, device: Device, config: SessionConfig) -> bytes
     faithful = [each for each in found if audit.is_faithful(original, each)]
     if not faithful:
         raise NothingToFuseError("each fusion that was found would change the model's results")
-    supported = [each for each in faithful if audit.runs_on(device, config, original, each)]
+    supported = [each for each in faithful if audit.runs_on(target, original, each)]
     if not supported:
         raise NothingToFuseError("the provider has no working kernel for fused attention")
     return bytes(_graft(original, supported).SerializeToString())

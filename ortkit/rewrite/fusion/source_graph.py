@@ -11,9 +11,9 @@ import onnx
 from onnx import ModelProto, NodeProto, TensorProto, helper
 
 from ortkit.model import flow
+from ortkit.model.external import external_weights
 from ortkit.model.graph import move_external_data
 from ortkit.model.source import ModelSource
-from ortkit.session.external import external_weights
 from ortkit.shapes import Operators
 from ortkit.shapes.formula import Dim
 from ortkit.shapes.graph import infer

@@ -18,7 +18,7 @@ from ortkit.serving.batching.splitting import Splitter, part
 from ortkit.serving.batching.verifier import MismatchError, Verifier
 from ortkit.serving.meter import Meter
 from ortkit.serving.request import Answer, Request, run_for, serve_alone
-from ortkit.session import Session
+from ortkit.session import Session, model_of
 
 _UNBEATABLE_FILL = 1e4  # padding this far out is taken to be chosen so that no data loses to it
 _TO_THE_CALLER_OF_POOL = 5
@@ -28,7 +28,7 @@ class Batcher:
     def __init__(
         self, batching: Batching, sessions: Sequence[Session], source: ModelSource, meter: Meter
     ) -> None:
-        signature = sessions[0]._model.signature
+        signature = model_of(sessions[0]).signature
         self._meter = meter
         self._layout = layout = find_layout(signature, batching.pad)
         obstacles = {**_findings(source, layout, batching), **layout.rowless}
@@ -37,7 +37,7 @@ class Batcher:
         self._verifier = Verifier(batching, Splitter(signature, layout.dims), meter)
         self.grouping = Grouping(batching, len(sessions), meter)
         # A thread's own time leaves out its waits for a core, but Windows counts it too coarsely.
-        on_host = os.name != "nt" and all(each._model.native.only_on_cpu for each in sessions)
+        on_host = os.name != "nt" and all(model_of(each).native.only_on_cpu for each in sessions)
         self._clock = thread_time if on_host else perf_counter
         if obstacles:
             name, meter.solo_reason = next(iter(obstacles.items()))

@@ -12,8 +12,8 @@ import numpy as np
 from ortkit.memory.buffer import Buffer
 from ortkit.memory.dtypes import Array
 from ortkit.serving.batching.layout import Layout
-from ortkit.serving.snapshot import is_on_device
-from ortkit.session import Session
+from ortkit.serving.snapshot import lies_on_a_device
+from ortkit.session import Session, model_of
 from ortkit.session.feeds import Feeds
 
 _MOST_FORMS_KEPT = 1024
@@ -47,8 +47,8 @@ class FormReader:
         """
         self._explain = explain
         self._layout = layout
-        self._reader = session._model.reader
-        self._signature = session._model.signature
+        self._reader = model_of(session).reader
+        self._signature = model_of(session).signature
         self._mergeable = frozenset(mergeable)
         self._known: dict[Hashable, BatchKey] = {}
 
@@ -57,7 +57,7 @@ class FormReader:
         form = self._recall(feeds, outputs)
         if form is not None:
             arrays = dict(feeds)
-        elif isinstance(feeds, Mapping) and any(map(is_on_device, feeds.values())):
+        elif isinstance(feeds, Mapping) and any(map(lies_on_a_device, feeds.values())):
             return feeds, None
         else:
             names = self._signature.select(outputs)

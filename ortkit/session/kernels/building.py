@@ -13,12 +13,17 @@ from onnx import ModelProto, NodeProto, ValueInfoProto, helper
 from onnx.external_data_helper import load_external_data_for_tensor
 
 from ortkit._util.text import printable
-from ortkit.device import Device
 from ortkit.errors import ModelError, OptionsError, ShapeError
 from ortkit.memory.dtypes import element_of
 from ortkit.memory.spec import TensorSpec
 from ortkit.model.cutting import Cut, Piece, has_picked, opset_versions
 from ortkit.model.diagnosis import diagnose
+from ortkit.model.external import (
+    ExternalWeights,
+    UnreachableError,
+    external_weights,
+    weights_folder_entry,
+)
 from ortkit.model.flow import describe_node
 from ortkit.model.graph import move_external_data, read_graph
 from ortkit.model.outline import outline_if_any
@@ -27,10 +32,10 @@ from ortkit.options import MOST_THREADS, Options
 from ortkit.plugin.records import SessionConfig
 from ortkit.runtime import bridge
 from ortkit.session import loading
-from ortkit.session.external import ExternalWeights, UnreachableError, external_weights
 from ortkit.session.kernels.kernel import Kernel
 from ortkit.session.kernels.staged import Program, Stage, StagedModel, StagedSession
 from ortkit.session.loaded import LoadedModel
+from ortkit.session.plan import LoadPlan
 from ortkit.session.signature import Signature
 from ortkit.shapes import Edge, Operator, Operators
 from ortkit.shapes.graph import infer
@@ -40,14 +45,9 @@ from ortkit.shapes.protos import declared_edge
 _STOP_SPINNING = "session.force_spinning_stop"
 
 
-def load(
-    source: ModelSource,
-    device: Device,
-    options: Options,
-    config: SessionConfig,
-    operators: Operators,
-) -> LoadedModel | None:
+def load(plan: LoadPlan, operators: Operators) -> LoadedModel | None:
     """The model with its kernels, or None if no node of it has one."""
+    source, options, config = plan.source, plan.options, plan.config
     skimmed = read_graph(source, inline=False)
     if skimmed is None:
         return None
@@ -58,21 +58,20 @@ def load(
 
     if not has_picked(skimmed.model, has_kernel):
         return None
-    loading.check_dims(source, outline_if_any(source), options.dims)
     external = _external_weights(source)
     cut = Cut(_read(source, options.dims, external), has_kernel)
     _check_options(options, config, pieces=sum(isinstance(step, Piece) for step in cut.steps))
-    builder = _Builder(cut, source, external, device, options, config)
+    builder = _Builder(cut, plan, external)
     steps = [
         builder.stage(step) if isinstance(step, Piece) else builder.kernel(step, kernel_for(step))
         for step in cut.steps
     ]
-    program = Program(steps, builder.constants)
-    loading.warn_if_all_on_cpu(source, device, program.placement())
+    program = Program(steps, builder.constants, plan.instruments)
+    loading.warn_if_all_on_cpu(plan, program.placement())
     shell = builder.shell().SerializeToString()
     native = StagedSession(shell, cut.inputs, cut.overridable, program, config.run_entries)
     signature = Signature(native, outline_if_any(ModelSource(source.label, data=shell)))
-    return StagedModel(native, signature, device, options, config)
+    return StagedModel(native, signature, plan)
 
 
 def _kernel_for(
@@ -96,23 +95,15 @@ def _check_options(options: Options, config: SessionConfig, pieces: int) -> None
 class _Builder:
     """Makes the steps in order, as each needs the types that those before it turn out to give."""
 
-    def __init__(
-        self,
-        cut: Cut,
-        source: ModelSource,
-        external: ExternalWeights,
-        device: Device,
-        options: Options,
-        config: SessionConfig,
-    ) -> None:
+    def __init__(self, cut: Cut, plan: LoadPlan, external: ExternalWeights) -> None:
         self.cut = cut
-        self._source = source
+        self._source = plan.source
         self._folder = external.folder
-        self._device = device
-        self._options = options.replace(dims={})  # they are already fixed in the graph
-        # Each piece has threads of its own, which must not spin while the next step works.
-        entries = {_STOP_SPINNING: "1", **config.entries, **external.entries}
-        self._config = dataclasses.replace(config, entries=entries)
+        # The dims are already fixed in the graph. Each piece has threads of its own, which must
+        # not spin while the next step works.
+        self._plan = dataclasses.replace(plan, options=plan.options.replace(dims={})).with_entries(
+            {_STOP_SPINNING: "1", **external.entries}
+        )
         self._known = dict(cut.inputs)
         self.constants: dict[str, Any] = {}
         if cut.constants.outputs:
@@ -122,7 +113,7 @@ class _Builder:
     def stage(self, piece: Piece) -> Stage:
         data = self.cut.model_of(piece, self._known).SerializeToString()
         source = ModelSource(self._source.label, data=data)
-        model = loading.load_piece(source, self._source, self._device, self._options, self._config)
+        model = loading.load_piece(self._plan, source)
         proved = _proved_shapes(source)
         for name, type_name, _ in model.native.outputs:
             spec = _confirmed(model.signature.outputs[name], proved.get(name, Edge()))
@@ -160,7 +151,7 @@ def _external_weights(source: ModelSource) -> ExternalWeights:
         return external_weights(source)
     except UnreachableError:  # the piece that needs them will fail, and be diagnosed
         folder = source.path.parent if source.path else Path()
-        return ExternalWeights(folder, {}, loading.weights_folder_entry(source))
+        return ExternalWeights(folder, {}, weights_folder_entry(source))
 
 
 def _read(source: ModelSource, dims: Mapping[str, int], external: ExternalWeights) -> ModelProto:

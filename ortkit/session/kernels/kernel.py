@@ -31,6 +31,7 @@ class Kernel:
         """`edges` and `constants` are what is known of the node's inputs before any run."""
         assert operator.kernel is not None
         self._function = operator.kernel
+        self.op_type = operator.op_type
         self._node = OperatorNode(operator, node, declared)
         self._input_slots, self._output_slots = tuple(node.input), tuple(node.output)
         self.inputs = [name for name in node.input if name]

@@ -1,4 +1,4 @@
-"""Pieces of a graph and kernels, run in turn, behind the face of one loaded model."""
+"""Pieces of a graph and kernels, run in turn, as one loaded model."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ from ortkit.session.buffer_cache import BufferCache
 from ortkit.session.feeds import Checked, Feeds
 from ortkit.session.kernels.kernel import Kernel
 from ortkit.session.loaded import LoadedModel
+from ortkit.session.plan import NO_INSTRUMENTS, Instruments
 
 KERNEL_PLACEMENT = "python"
 
@@ -35,6 +36,7 @@ class Stage(NamedTuple):
 class Program(NamedTuple):
     steps: Sequence[Stage | Kernel]
     constants: Mapping[str, Any]
+    instruments: Instruments = NO_INSTRUMENTS
 
     @property
     def pieces(self) -> list[NativeSession]:
@@ -50,7 +52,10 @@ class Program(NamedTuple):
         for step, spent in self._schedule(names):
             if control is not None and control.terminate:
                 raise RunError("The run was stopped.")
-            values.update(step.run(values, control))
+            if isinstance(step, Stage):
+                values.update(step.run(values, control))
+            else:
+                values.update(self.instruments.run_kernel(step, values, control))
             for name in spent:
                 values.pop(name, None)
         return [_copied(values[name]) if name in borrowed else values.get(name) for name in names]
@@ -122,6 +127,10 @@ class StagedModel(LoadedModel):
         self, feeds: Feeds, outputs: Iterable[str] | None, staging: BufferCache | None = None
     ) -> dict[str, Any]:
         return {name: self._as_tensors(item) for name, item in self.run(feeds, outputs).items()}
+
+    @property
+    def pieces(self) -> list[NativeSession]:
+        return self.native.program().pieces
 
     def _unwrapped(self, feed: Checked) -> Any:
         if not isinstance(feed, Buffer):

@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from ortkit import runtime
-from ortkit.device import Device
-from ortkit.engine import Engine
+from ortkit.device import Device, provider_of
+from ortkit.engine import Engine, parts_of
 from ortkit.errors import OrtkitError, ProviderError, TensorError
 from ortkit.options import Options
 from ortkit.plugin.hooks import describe
@@ -49,7 +49,7 @@ def _load_runtime(note: _Note) -> None:
 def _describe_provider(note: _Note, name: str) -> list[Device]:
     engine = Engine()
     note(stage="being imported")
-    provider = engine._registry.get(name)
+    provider = parts_of(engine).registry.get(name)
     note(runtime_name=provider.info.runtime_name, stage="importing ONNX Runtime")
     try:
         runtime.load()
@@ -83,24 +83,24 @@ def _device_facts(device: Device) -> dict[str, object]:
 
 
 def _abilities(device: Device) -> dict[str, bool]:
-    provider, memory = device._provider, device.memory_info
+    provider, memory = provider_of(device), device.memory_info
     plain = Options(intra_threads=1, inter_threads=1)
     abilities = {
         "host_readable": memory.host_readable,
         "dlpack_export": memory.dlpack_type is not None,
-        "pointer_import": memory.host_readable or "ortkit_import_pointer" in provider._hooks,
+        "pointer_import": memory.host_readable or "ortkit_import_pointer" in provider.hooks,
         "pinned": _has_pinned_memory(device),
         "concurrent_runs": provider.info.concurrency != "process",
     }
     for name, value in _OPTIONS_TO_TRY.items():
-        config = provider.session_config(device._id, plain.replace(**{name: value}))
+        config = provider.session_config(device.info.device_id, plain.replace(**{name: value}))
         abilities[name] = name not in config.unapplied
     return abilities
 
 
 def _has_pinned_memory(device: Device) -> bool:
     try:
-        return device._provider.memory_info(device._id, pinned=True).pinned
+        return provider_of(device).memory_info(device.info.device_id, pinned=True).pinned
     except TensorError:
         return False
 

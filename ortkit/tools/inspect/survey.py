@@ -10,7 +10,7 @@ from dataclasses import replace
 
 import onnx
 
-from ortkit.engine import Engine
+from ortkit.engine import Engine, parts_of
 from ortkit.errors import ModelError, OrtkitError, ShapeError
 from ortkit.memory.spec import TensorSpec
 from ortkit.model import flow
@@ -35,7 +35,7 @@ def inspect_model(engine: Engine, source: ModelSource, dim_flags: Sequence[str] 
     top = graph.model.graph
     inputs = Inputs(dict(_input_specs(graph)), graph, dim_flags)
     problems = list(_out_of_range(inputs.dims()))
-    inference = ShapeGraph(source, engine._operators.with_plugins())
+    inference = ShapeGraph(source, parts_of(engine).operators.with_plugins())
     try:
         shapes = inference.infer(inputs.shapes())
     except ShapeError as error:

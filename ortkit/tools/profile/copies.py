@@ -7,18 +7,19 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Literal
+from typing import Literal, cast
 
 from onnx import GraphProto, NodeProto
 
-from ortkit.engine import Engine
+from ortkit.engine import Engine, open_session
 from ortkit.model import flow
 from ortkit.model.skim import skim_model
 from ortkit.model.source import ModelSource
 from ortkit.options import Options
 from ortkit.report.formats.profile import Copy
 from ortkit.runtime.profiler import SavingSession
-from ortkit.tools.profile.recording import open_with, pieces_of
+from ortkit.session import model_of
+from ortkit.session.plan import Instruments
 from ortkit.tools.profile.timeline import Site
 from ortkit.tools.profile.totals import Total
 
@@ -46,8 +47,10 @@ def optimized_graphs(
     engine: Engine, model: ModelSource, options: Options, folder: Path
 ) -> list[GraphProto]:
     """One for each piece of the model."""
-    with open_with(partial(SavingSession, folder), engine, model, options) as session:
-        files = [piece.graph_file for piece in pieces_of(session, SavingSession)]
+    saving = Instruments()
+    saving.open_native = partial(SavingSession, folder)
+    with open_session(engine, model, options, saving) as session:
+        files = [cast("SavingSession", piece).graph_file for piece in model_of(session).pieces]
     return [skim_model(ModelSource(model.label, file)).graph for file in files]
 
 

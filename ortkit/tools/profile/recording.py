@@ -1,92 +1,64 @@
 """A session loaded as the Engine loads any other, but with the runtime's profiler on."""
 
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from time import perf_counter_ns
-from typing import Any, TypeVar
+from typing import Any, cast
 
 import numpy as np
 
-from ortkit.engine import Engine
-from ortkit.model.graph import Graph, read_graph
+from ortkit.device import provider_of
+from ortkit.engine import Engine, open_session
+from ortkit.model.graph import read_graph
 from ortkit.model.source import ModelSource
 from ortkit.options import Options
-from ortkit.runtime import CPU_RUNTIME_NAME, NativeSession, RunControl
+from ortkit.runtime import CPU_RUNTIME_NAME, RunControl
 from ortkit.runtime.profile_file import Event, NodeCall
 from ortkit.runtime.profiler import Clock, ProfiledSession
-from ortkit.session import Session, loading
+from ortkit.session import model_of
 from ortkit.session.kernels.kernel import Kernel
-from ortkit.session.kernels.staged import KERNEL_PLACEMENT, StagedSession
+from ortkit.session.kernels.staged import KERNEL_PLACEMENT
+from ortkit.session.plan import Instruments
 from ortkit.tools.profile.timeline import Run, Span, Track, whole_runs
 
 CPU = "cpu"
 
-_Native = TypeVar("_Native", bound=NativeSession)
 
-
-class Recording:
+class Recording(Instruments):
     def __init__(self, engine: Engine, model: ModelSource, options: Options, folder: Path) -> None:
-        self.session = open_with(partial(ProfiledSession, folder), engine, model, options)
-        self._pieces = pieces_of(self.session, ProfiledSession)
+        self.open_native = partial(ProfiledSession, folder)
+        self._kernel_events: dict[Kernel, list[Event]] = defaultdict(list)
+        self.session = open_session(engine, model, options, self)
+        self._pieces = cast("list[ProfiledSession]", model_of(self.session).pieces)
         self.clock: Clock = self._pieces[0].clock if self._pieces else perf_counter_ns
-        kernels = _kernels_of(self.session)
-        graph = read_graph(model) if kernels else None
-        self._kernel_events = [_time_kernel(kernel, graph, self.clock) for kernel in kernels]
+        self._graph = read_graph(model) if KERNEL_PLACEMENT in self.session.placement() else None
+
+    def run_kernel(
+        self, kernel: Kernel, values: Mapping[str, Any], control: RunControl
+    ) -> Mapping[str, Any]:
+        """The runtime never sees a Python kernel, so it is timed here."""
+        start = self.clock()
+        results = kernel.run(values, control)
+        end, thread = self.clock(), threading.get_native_id()
+        node = self._graph.producer(kernel.outputs[0]) if self._graph else None
+        name = (node and node.name) or kernel.outputs[0]
+        shapes = tuple(np.shape(values[each]) for each in kernel.inputs)
+        size = sum(result.nbytes for result in results.values())
+        call = NodeCall(name, 0, kernel.op_type, KERNEL_PLACEMENT, shapes, size)
+        self._kernel_events[kernel] += [Event(start, end, thread, each) for each in (call, None)]
+        return results
 
     def end(self, spans: Sequence[Span]) -> list[Run]:
         """Stop the profiler, and give those of the runs in `spans` that it recorded whole."""
-        is_cut = bool(self._kernel_events)
         tracks = [
-            Track(piece.end_profiling(), f"piece {number}" if is_cut else None)
+            Track(piece.end_profiling(), f"piece {number}" if self._kernel_events else None)
             for number, piece in enumerate(self._pieces, 1)
         ]
-        tracks += map(Track, self._kernel_events)
-        runtime_name = self.session.device._provider.info.runtime_name
+        tracks += map(Track, self._kernel_events.values())
+        runtime_name = provider_of(self.session.device).info.runtime_name
         return whole_runs(
             spans, tracks, {CPU_RUNTIME_NAME: CPU, runtime_name: self.session.provider}
         )
-
-
-def open_with(
-    opener: Callable[..., NativeSession], engine: Engine, model: ModelSource, options: Options
-) -> Session:
-    token = loading.OPENER.set(opener)
-    try:
-        return engine.session(model, options)
-    finally:
-        loading.OPENER.reset(token)
-
-
-def pieces_of(session: Session, kind: type[_Native]) -> list[_Native]:
-    """The runtime's sessions behind this one, in the order in which they run."""
-    native = session._model.native
-    pieces = native.program().pieces if isinstance(native, StagedSession) else [native]
-    return [piece for piece in pieces if isinstance(piece, kind)]
-
-
-def _kernels_of(session: Session) -> list[Kernel]:
-    native = session._model.native
-    steps = native.program().steps if isinstance(native, StagedSession) else ()
-    return [step for step in steps if isinstance(step, Kernel)]
-
-
-def _time_kernel(kernel: Kernel, graph: Graph | None, clock: Clock) -> list[Event]:
-    """The runtime never sees a Python kernel. Each call from now on adds to the list returned."""
-    node = graph.producer(kernel.outputs[0]) if graph else None
-    name = (node and node.name) or kernel.outputs[0]
-    run, op_type, events = kernel.run, kernel._node.operator.op_type, []
-
-    def timed(values: Mapping[str, Any], control: RunControl) -> dict[str, Any]:
-        start = clock()
-        results = run(values, control)
-        end, thread = clock(), threading.get_native_id()
-        shapes = tuple(np.shape(values[each]) for each in kernel.inputs)
-        size = sum(result.nbytes for result in results.values())
-        call = NodeCall(name, 0, op_type, KERNEL_PLACEMENT, shapes, size)
-        events.extend([Event(start, end, thread, call), Event(start, end, thread, None)])
-        return results
-
-    kernel.run = timed  # type: ignore[method-assign]
-    return events

@@ -23,7 +23,7 @@ from ortkit.report.formats.bench import DeviceFacts, ModelFacts
 from ortkit.report.formats.profile import Profile
 from ortkit.runtime import RunControl
 from ortkit.samples import InputFlags, Workload, find_mix
-from ortkit.session import Session
+from ortkit.session import Session, model_of, runner_of
 from ortkit.timing.rounds import Call
 from ortkit.tools.profile import copies, summary, totals
 from ortkit.tools.profile.recording import Recording
@@ -124,11 +124,11 @@ class Profiler:
 
     def _stoppable(self, session: Session, feeds: Feeds) -> Call:
         """What `session.run` calls, with a way to end it from outside, as a Pool's workers have."""
-        control = session._model.native.new_control()
+        control = model_of(session).native.new_control()
         self._controls.append(control)
         if self._stopping.is_set():
             control.terminate = True
-        return partial(session._runner.run, feeds, None, control)
+        return partial(runner_of(session).run, feeds, None, control)
 
     def _sum_up(self, recording: Recording, turns: Turns) -> None:
         self._progress("reading the profile", 0)

@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from ortkit.device import provider_of
 from ortkit.device.selection import AUTO
-from ortkit.engine import Engine
+from ortkit.engine import Engine, parts_of
 from ortkit.errors import ProviderError
 from ortkit.options import Options
 from ortkit.plugin.discovery import Registry
@@ -31,8 +32,8 @@ def providers_to_search(default: Options) -> dict[str, bool]:
 
 def find_offers(name: str, *, named: bool) -> list[Offer]:
     engine = Engine()
-    first = engine._selector.named(name, hardware_only=not named)
-    provider = first._provider
+    first = parts_of(engine).selector.named(name, hardware_only=not named)
+    provider = provider_of(first)
     infos = [first.info] if ":" in name else provider.probe()
     if isinstance(infos, Unavailable):
         raise ProviderError(str(infos))
@@ -42,6 +43,6 @@ def find_offers(name: str, *, named: bool) -> list[Offer]:
             device = engine.device(f"{provider.name}:{info.device_id}")
             kinds.setdefault(info.name, []).append(device.name)
     return [
-        Offer(devices, provider.tuning_choices(engine.device(devices[0])._id))
+        Offer(devices, provider.tuning_choices(engine.device(devices[0]).info.device_id))
         for devices in kinds.values()
     ]

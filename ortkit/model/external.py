@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from ortkit.model.outline import external_files
 from ortkit.model.source import ModelSource
-from ortkit.session import loading
+
+_WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
 
 
 class UnreachableError(Exception):
@@ -50,6 +51,11 @@ def external_weights(source: ModelSource) -> ExternalWeights:
         for model in (source.path.parent.resolve() / source.path.name, source.path.resolve()):
             if all(target.is_relative_to(model.parent) for target in targets.values()):
                 within = {n: t.relative_to(model.parent).as_posix() for n, t in targets.items()}
-                entries = loading.weights_folder_entry(ModelSource(source.label, model))
+                entries = weights_folder_entry(ModelSource(source.label, model))
                 return ExternalWeights(model.parent, within, entries)
     raise UnreachableError("its weights are not all files in its folder")
+
+
+def weights_folder_entry(source: ModelSource) -> dict[str, str]:
+    """The config entry by which bytes made from `source` find its external weights."""
+    return {} if source.path is None else {_WEIGHTS_FOLDER: str(source.path.parent)}

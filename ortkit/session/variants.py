@@ -1,0 +1,95 @@
+"""Choosing the form in which a model is loaded: as it is, fused, or cut around Python kernels."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+from ortkit import runtime
+from ortkit._util.machine import processor_name
+from ortkit.errors import ModelError, ProviderError
+from ortkit.model.outline import outline_if_any
+from ortkit.model.source import ModelSource
+from ortkit.options import Options
+from ortkit.plugin.operators import OperatorCatalog
+from ortkit.runtime import NativeSession
+from ortkit.session import loading
+from ortkit.session.inferred import InferredShapes
+from ortkit.session.loaded import LoadedModel
+from ortkit.session.plan import LoadPlan
+
+if TYPE_CHECKING:
+    from ortkit.rewrite.fusion import Fused
+    from ortkit.shapes import Operator
+
+
+def load(plan: LoadPlan, catalog: OperatorCatalog) -> LoadedModel:
+    """The engine's own kernels always apply; plugins' do once the runtime lacks an operator."""
+    if _may_use_kernels(plan.source, catalog.given) and (model := _with_kernels(plan, catalog)):
+        return model
+    try:
+        model = _fused_if_possible(plan) if plan.options.fuse else loading.load(plan)
+    except (ModelError, ProviderError) as error:
+        from ortkit.model.diagnosis import lacks_operator
+
+        if not lacks_operator(error.__cause__):
+            raise
+        if model := _with_kernels(plan, catalog):
+            return model
+        raise type(error)("\n".join([str(error), *catalog.set_aside()])) from error.__cause__
+    operators = catalog.with_plugins if plan.options.op_libraries else catalog.without_plugins
+    model.inferred = InferredShapes(plan.source, model.signature, operators)
+    return model
+
+
+def fused_graph(plan: LoadPlan) -> Fused:
+    """The graph to run in place of the plan's. Raises NotFusedError."""
+    from ortkit.rewrite import fusion
+
+    def open_trial(model: bytes) -> NativeSession:
+        source = ModelSource(plan.source.label, data=model)
+        config = dataclasses.replace(plan.config, intra_threads=1, inter_threads=1)
+        return loading.open_native(LoadPlan(source, plan.device, Options(), config, {}), source)
+
+    identity = [
+        dict(plan.config.provider_options),
+        *(plan.device.name, plan.device.info.name, processor_name()),
+    ]
+    target = fusion.Target(plan.provider.info.runtime_name, identity, open_trial)
+    return fusion.find(plan.source, target)
+
+
+def _fused_if_possible(plan: LoadPlan) -> LoadedModel:
+    from ortkit.rewrite.fusion import NotFusedError
+
+    try:
+        fused = fused_graph(plan)
+    except NotFusedError as refusal:
+        reason = str(refusal)
+    else:
+        source = ModelSource(plan.source.label, data=fused.model)
+        try:
+            return loading.load(
+                dataclasses.replace(plan, source=source).with_entries(fused.entries)
+            )
+        except (ModelError, ProviderError) as error:
+            # If the fault is the original's, loading that will explain it.
+            reason = f"the fused graph does not load: {runtime.explain(error.__cause__ or error)}"
+    return loading.load(plan.without("fuse", reason))
+
+
+def _with_kernels(plan: LoadPlan, catalog: OperatorCatalog) -> LoadedModel | None:
+    operators = catalog.with_plugins()
+    if not _may_use_kernels(plan.source, operators):
+        return None
+    from ortkit.session import kernels  # imports onnx
+
+    return kernels.load(plan.without("fuse", "Python kernels cut the model into pieces"), operators)
+
+
+def _may_use_kernels(source: ModelSource, operators: Iterable[Operator]) -> bool:
+    """Whether the model could hold a node that has a kernel. Most are ruled out without onnx."""
+    domains = {operator.domain or "ai.onnx" for operator in operators if operator.kernel}
+    outline = outline_if_any(source) if domains else None
+    return outline is not None and (outline.has_functions or not domains.isdisjoint(outline.opsets))

@@ -21,7 +21,7 @@ _NULL_PAGE = 4096
 
 def checked_address(address: Any, shape: Shape, element: Element, nbytes: int | None) -> int:
     """An int or a ctypes pointer as an int, if a tensor of this shape can lie there."""
-    if isinstance(address, ctypes.c_void_p | ctypes._Pointer):
+    if isinstance(address, ctypes.c_void_p | ctypes._Pointer):  # noqa: SLF001
         address = ctypes.cast(address, ctypes.c_void_p).value
     try:
         address = operator.index(0 if address is None else address)

@@ -54,7 +54,7 @@ class Hooks:
     def prebound(self) -> Hooks:
         """The same hooks, called without pluggy, whose dispatch is too slow for every run."""
         twin = copy.copy(self)
-        twin._callers = self._functions
+        twin._callers = self._functions  # noqa: SLF001
         return twin
 
     def call(self, hook: str, **arguments: object) -> Any:

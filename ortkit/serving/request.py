@@ -94,7 +94,7 @@ class Request:
             self._ended.release()
         elif answer is not None:
             with suppress(BaseException):  # a callback's SystemExit is not the pool's concern
-                self.future._settle(answer, started - self.arrived, now - started)
+                self.future._settle(answer, started - self.arrived, now - started)  # noqa: SLF001
 
     def result(self) -> Outputs:
         """Wait for the answer to a request that has no future."""

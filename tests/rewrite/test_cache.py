@@ -14,9 +14,9 @@ import isolation
 import ortkit
 from encoders import encoder, tokens
 from ortkit import runtime
-from ortkit.session import variants
 from ortkit.rewrite import cache as entries
 from ortkit.rewrite.fusion import fused, rewriting
+from ortkit.session import variants
 
 KEY = "ab" * 32
 posix_only = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX permissions and links")
@@ -162,8 +162,7 @@ def test_processes_may_all_miss_at_once(cache):
 
 
 def test_a_reader_sees_only_whole_entries_while_processes_write():
-    prelude = "from ortkit.session import variants
-from ortkit.rewrite import cache\n"
+    prelude = "from ortkit.rewrite import cache\n"
     code = "for _ in range(30): cache.write({!r}, bytes([{}]) * 500_000)"
     entries.write(KEY, bytes(500_000))
     writers = [isolation.start(code.format(KEY, number), prelude) for number in (1, 2)]
@@ -188,8 +187,7 @@ def test_an_entry_that_a_rival_holds_open_on_windows_costs_no_warning(cache, mon
 
 def test_a_killed_writer_leaves_no_entry_and_its_draft_is_cleared(cache):
     code = f"os.fsync = lambda _: os._exit(9); cache.write({KEY!r}, b'model')"
-    isolation.finish(isolation.start(code, "import os\nfrom ortkit.session import variants
-from ortkit.rewrite import cache\n"))
+    isolation.finish(isolation.start(code, "import os\nfrom ortkit.rewrite import cache\n"))
     (draft,) = cache.iterdir()
     assert entries.read(KEY) is None
     entries.write(KEY, b"model")

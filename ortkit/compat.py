@@ -31,8 +31,14 @@ _Base: Any = runtime.load().InferenceSession
 class InferenceSession(_Base):  # type: ignore[misc]
     """The runtime's session, which never falls back to a provider that was not listed.
 
-    Threads default to the cores that the process may use. `options` is an Options or the path of
-    its file, by default $ORTKIT_OPTIONS; its fields that are not at their defaults win.
+    Its arguments are the runtime's. Threads default to the cores that the process may use.
+
+    Args:
+        options: An Options or the path of its file, by default $ORTKIT_OPTIONS. Its fields that are
+            not at their defaults win over the other arguments.
+
+    Raises:
+        ProviderError: None of the listed providers starts.
     """
 
     def __init__(

@@ -30,10 +30,18 @@ _Child = TypeVar("_Child", bound="Session | Pool")
 
 
 class Engine(Closeable):
-    """The installed provider plugins, and the sessions and pools made with them.
+    """Makes sessions and pools on the installed providers.
 
-    `providers` and `operators` add those that have no entry point. Closing an engine closes what
-    it made; dropping it does not.
+    Closing an engine closes what it made; dropping it does not.
+
+    Args:
+        providers: Provider plugins that have no entry point, by name.
+        operators: Custom operators that have no entry point.
+
+    Example:
+        >>> with ortkit.Engine() as engine:
+        ...     print(engine.session("model.onnx", provider="cpu").inputs["x"])
+        float32 [n, 4]
     """
 
     def __init__(
@@ -55,7 +63,11 @@ class Engine(Closeable):
         self._closed = False
 
     def device(self, provider: str | Sequence[str] = AUTO) -> Device:
-        """The device that `provider` selects, written as in Options."""
+        """The device that `provider` selects: "auto", a name, "name:1", or a list to try in order.
+
+        Raises:
+            ProviderError: None of them can run here.
+        """
         self._check_open()
         wanted = Options(provider=provider).provider
         return self._selector.first_that_works(wanted, lambda device, _: device)
@@ -63,12 +75,23 @@ class Engine(Closeable):
     def session(
         self, model: ModelLike, options: Options | None = None, **overrides: Any
     ) -> Session:
-        """Load a model: a file, a folder, bytes, an onnx.ModelProto or hf://org/repo/path."""
+        """Load a model.
+
+        Args:
+            model: A file, a folder, bytes, an onnx.ModelProto or hf://org/repo/path.
+            options: How to run it.
+            **overrides: Fields of Options, which win over `options`.
+
+        Raises:
+            ModelError: The model cannot be found, read or loaded.
+            OptionsError: An option is not valid.
+            ProviderError: The provider cannot run, load the model or honour an option.
+        """
         self._check_open()
         return open_session(self, model, resolve(options, overrides))
 
     def pool(self, model: ModelLike, options: Options | None = None, **overrides: Any) -> Pool:
-        """Load a model for `pool_size` workers, spread over `devices` if those are given."""
+        """Load a model for `pool_size` workers. Arguments and errors are those of `session`."""
         from ortkit.serving import Pool
 
         self._check_open()
@@ -94,7 +117,13 @@ class Engine(Closeable):
     ) -> Shapes:
         """The shape and dtype of each value, without loading the weights or running the model.
 
-        `inputs` gives shapes to inputs, and `dims` sizes to named dims. The rest stay symbolic.
+        Args:
+            model: As for `session`.
+            inputs: Shapes for inputs, by name.
+            dims: Sizes for named dims. The rest stay symbolic.
+
+        Raises:
+            ShapeError: A shape function failed, or the shapes contradict each other.
         """
         from ortkit.shapes.graph import infer  # imports onnx
 

@@ -52,8 +52,11 @@ def put(model: ModelLike) -> StoredModel:
 class Predictor:
     """A class for `Dataset.map_batches`: columns feed the inputs of the same names.
 
-    Each batch comes back with a column for each of `outputs`, by default all, and with the columns
-    in `keep`, by default those that are not inputs. Other keywords override `options`.
+    Args:
+        model: What `put` returned, or a model that every node can read.
+        options: As for `Engine.session`, with other keywords as overrides.
+        outputs: The outputs to add as columns. By default, all.
+        keep: The columns to pass on. By default, those that are not inputs.
     """
 
     def __init__(

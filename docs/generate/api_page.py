@@ -2,6 +2,7 @@
 
 import ast
 import re
+import textwrap
 from collections.abc import Iterator
 
 from definitions import ROOT, Definition, Function, bases, exports, find, members, parse
@@ -177,11 +178,34 @@ def _remarks(definition: Definition) -> Iterator[str]:
 
 
 def _item(code: str, doc: str) -> str:
-    return f"- `{code}`<br>\n  {' '.join(_prose(doc).split())}" if doc else f"- `{code}`"
+    if not doc:
+        return f"- `{code}`"
+    summary, sections = _split(doc)
+    lines = [f"- `{code}`<br>", f"  {' '.join(summary.split())}"]
+    return "\n".join(lines + [f"  {line}".rstrip() for line in sections])
 
 
 def _prose(doc: str) -> str:
-    return re.sub(r"docs/([\w-]+\.md)", lambda match: _link(match[1]), doc)
+    summary, sections = _split(doc)
+    return "\n".join([summary, *([""] if sections else []), *sections])
+
+
+def _split(doc: str) -> tuple[str, list[str]]:
+    """A docstring's opening, and its Args, Returns, Raises and Example as lines of Markdown."""
+    doc = re.sub(r"docs/([\w-]+\.md)", lambda match: _link(match[1]), doc)
+    summary, *parts = re.split(r"\n\n(Args|Returns|Raises|Example):\n", doc)
+    lines = []
+    for heading, indented in zip(parts[::2], parts[1::2], strict=True):
+        body = textwrap.dedent(indented)
+        if heading == "Example":
+            lines += ["", "```pycon", *body.splitlines(), "```"]
+        elif heading == "Returns":
+            lines.append(f"- Returns: {' '.join(body.split())}")
+        else:
+            for entry in re.split(r"\n(?=\S)", body):
+                name, _, text = " ".join(entry.split()).partition(": ")
+                lines.append(f"- {'Raises ' * (heading == 'Raises')}`{name}`: {text}")
+    return summary, lines
 
 
 def _link(page: str) -> str:

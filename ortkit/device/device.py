@@ -19,7 +19,10 @@ from ortkit.plugin.records import DeviceInfo
 
 
 class Device:
-    """One device of one provider. Get it from `Engine.device` or `Session.device`."""
+    """One device of one provider. Get it from `Engine.device` or `Session.device`.
+
+    Each method that makes a Tensor raises TensorError if the device cannot hold the data.
+    """
 
     def __init__(self, provider: Provider, info: DeviceInfo, name: str) -> None:
         self._provider = provider
@@ -32,7 +35,16 @@ class Device:
         """What kind of memory its tensors lie in, and whether the host can read that."""
 
     def from_host(self, array: ArrayLike, shape: Sequence[int] | None = None) -> Tensor:
-        """Borrow a host array if the device can use it as it is, and otherwise copy it."""
+        """Borrow a host array if the device can use it as it is, and otherwise copy it.
+
+        Args:
+            array: An array, a list, a Tensor or a DLPack producer on the host.
+            shape: Another shape with as many elements.
+
+        Example:
+            >>> engine.device("cpu").from_host(np.zeros(6, np.float32), shape=(2, 3))
+            <ortkit.Tensor float32 [2, 3] on cpu>
+        """
         data = _host_data(array)
         element = self._holdable(element_of(data.dtype))
         if shape is not None:
@@ -46,9 +58,11 @@ class Device:
         return Tensor(self, self._provider.import_host(self._id, data))
 
     def from_dlpack(self, source: object, copy: bool | None = None) -> Tensor:
-        """Import a DLPack producer or capsule.
+        """Import another library's tensor.
 
-        `copy=None` copies only where it must, True always, and False never, raising instead.
+        Args:
+            source: A DLPack producer or capsule.
+            copy: None copies only where it must, True always, and False raises instead.
         """
         if not isinstance(source, Tensor):
             return Tensor(self, self._provider.import_dlpack(self._id, source, copy))
@@ -70,10 +84,13 @@ class Device:
         *,
         kind: str | None = None,
     ) -> Tensor:
-        """Borrow dense, C-ordered memory. `owner` lives as long as the last view or export.
+        """Borrow dense, C-ordered memory of this shape and dtype.
 
-        `nbytes` is how much memory lies at `address`, to check the shape against. `kind` selects
-        among a provider's sorts of handle.
+        Args:
+            address: Where it starts on this device.
+            owner: An object to keep alive for as long as any view or export.
+            nbytes: How much memory lies at `address`, to check the shape against.
+            kind: Which of the provider's sorts of handle `address` is.
         """
         element = element_of(dtype)
         dims = checked_shape(shape, element)

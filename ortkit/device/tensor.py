@@ -61,7 +61,11 @@ class Tensor(Closeable):
         return self._open_buffer().value
 
     def to_numpy(self, out: Array | None = None) -> Array:
-        """A copy on the host, in `out` if given."""
+        """Copy the data to the host, and return the array.
+
+        Args:
+            out: A writable array of this shape and dtype, to fill instead of a new one.
+        """
         buffer = self._open_buffer()
         if out is not None:
             _check_out(out, buffer)
@@ -75,7 +79,7 @@ class Tensor(Closeable):
         return out
 
     def view(self) -> Array:
-        """A read-only array over this memory, which it keeps alive."""
+        """A read-only array over this memory. TensorError if the host cannot read it in place."""
         buffer = self._open_buffer()
         if reason := self._why_no_view(buffer):
             raise TensorError(f"This tensor has no view: {reason}. Use to_numpy().")

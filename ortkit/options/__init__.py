@@ -66,7 +66,7 @@ class Options:
                 object.__setattr__(self, option.name, _CHECKS[option.name](option.name, value))
 
     def replace(self, /, **changes: Any) -> Options:
-        """A copy with some fields changed."""
+        """A copy with some fields changed. OptionsError if a name or a value is not valid."""
         for name in changes:
             if name not in _CHECKS:
                 raise OptionsError(f"There is no option {name!r}. {suggest(name, _CHECKS)}")
@@ -74,7 +74,7 @@ class Options:
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Options:
-        """Read a TOML file. Fields that it leaves out keep their defaults."""
+        """Read a TOML file, or raise OptionsError. Fields left out keep their defaults."""
         from ortkit.options.file import read_fields
 
         fields = read_fields(path)

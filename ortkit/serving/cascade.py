@@ -29,10 +29,15 @@ class Ranking:
 
 
 class Cascade:
-    """Two stages, each a function from feeds to one score per row.
+    """Ranks candidates with a cheap stage, and then the best of them with a costly one.
 
-    Candidates lie along the first axis of every feed; one with a single row or no axes is shared
-    by all. For any other layout, `batch_axes` names the feeds that hold candidates and their axes.
+    Args:
+        coarse: The cheap stage: a function from feeds to one score per row.
+        fine: The costly stage.
+        keep: How many rows go on to `fine`.
+        threshold: With this many rows or fewer, `coarse` is skipped.
+        batch_axes: The feeds that hold candidates, each with its axis. By default, the first axis
+            of every feed, except that one with a single row or no axes is shared by all.
     """
 
     def __init__(
@@ -54,7 +59,12 @@ class Cascade:
         self._batch_axes = batch_axes
 
     def rank(self, feeds: Mapping[str, Any], always: Iterable[int] = ()) -> Ranking:
-        """Rank the best `keep` rows and those in `always`; or all, if `threshold` or fewer."""
+        """Rank the candidates in `feeds`. The rows in `always` go on to `fine` in any case.
+
+        Raises:
+            InputError: The feeds hold different numbers of rows.
+            RunError: A stage did not return one number for each row.
+        """
         if not isinstance(feeds, Mapping):
             raise InputError(f"Feeds are a dict from names to values, not {type(feeds).__name__}.")
         axes, count = self._layout(feeds)

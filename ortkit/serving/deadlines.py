@@ -1,4 +1,4 @@
-"""The clock that ends late requests, even while every worker is busy."""
+"""The timer that ends late requests, even while every worker is busy."""
 
 from __future__ import annotations
 
@@ -18,9 +18,9 @@ _FEWEST_SWEPT = 256
 class Deadlines:
     """Ends each request that outlasts its timeout. Its thread starts when first needed."""
 
-    def __init__(self, backlog: RequestQueue) -> None:
+    def __init__(self, queue: RequestQueue) -> None:
         self.thread: threading.Thread | None = None
-        self._backlog = backlog
+        self._queue = queue
         self._changed = threading.Condition()
         self._heap: list[tuple[float, int, float, weakref.ref[Request]]] = []
         self._tie_breaks = itertools.count()
@@ -54,7 +54,7 @@ class Deadlines:
         while due := self._next_due():
             timeout, reference = due
             if (request := reference()) and not request.done:
-                self._backlog.withdraw(request)
+                self._queue.withdraw(request)
                 late = f"This request had no answer within its timeout of {timeout:g} s."
                 request.end(DeadlineError(late), "timed_out")
             del request

@@ -25,9 +25,13 @@ takes_pool_locks(__name__)
 
 
 class Pool(Closeable):
-    """Workers over one model. Make one with `Engine.pool`.
+    """A queue of requests, and workers that run one model on them. Make one with `Engine.pool`.
 
-    A request that has no answer `timeout` seconds after it was made ends with a DeadlineError.
+    Example:
+        >>> with engine.pool("model.onnx", pool_size=2) as pool:
+        ...     future = pool.submit({"x": np.ones((1, 4), np.float32)})
+        ...     future.result()["y"].shape
+        (1, 4)
     """
 
     def __init__(self, sessions: Sequence[Session], options: Options, source: ModelSource) -> None:
@@ -43,7 +47,15 @@ class Pool(Closeable):
     def run(
         self, feeds: Feeds, outputs: Iterable[str] | None = None, *, timeout: float | None = None
     ) -> dict[str, Any]:
-        """As `Session.run`, on the next free worker. Ctrl-C stops the request."""
+        """As `Session.run`, on the next free worker. Ctrl-C stops the request.
+
+        Args:
+            timeout: The most seconds that the request may take, waiting included.
+
+        Raises:
+            DeadlineError: It had no answer in time.
+            OverloadedError: The queue is full, and `overload` is "error".
+        """
         self._workers.check_may_wait()
         request = self._workers.new_request(feeds, outputs, copy=False)
         self._workers.submit(request, self.options.overload, _checked(timeout))
@@ -56,7 +68,11 @@ class Pool(Closeable):
     def submit(
         self, feeds: Feeds, outputs: Iterable[str] | None = None, *, timeout: float | None = None
     ) -> PoolFuture:
-        """Queue a request. Host arrays are copied, so the caller may reuse them at once."""
+        """Queue a request as `run` would, and return a future of its outputs or its error.
+
+        Host arrays are copied, so the caller may reuse them at once. Only OverloadedError and
+        ClosedError are raised here.
+        """
         request = self._workers.new_request(feeds, outputs, copy=True)
         future = self._workers.new_future(request)
         admitted = self._workers.submit(request, self.options.overload, _checked(timeout))
@@ -93,7 +109,7 @@ class Pool(Closeable):
         *,
         timeout: float | None = None,
     ) -> Iterator[dict[str, Any]]:
-        """Results in the order of `requests`, which is read only a few runs ahead."""
+        """Yield what `run` gives for each of `requests`, in order, reading only a few ahead."""
         self._check_open()
         if isinstance(requests, Mapping) or not _is_iterable(requests):
             raise InputError(f"map takes an iterable of feeds, not one {type(requests).__name__}.")

@@ -25,7 +25,7 @@ _LONGEST_SLEEP = 0.1 if os.name == "nt" else -1  # there, Ctrl-C does not interr
 
 
 class Request:
-    """One call's way through a pool. Only `submit` pays for a Future, which is slow to use."""
+    """One call to a pool. Only `submit` pays for a Future, which is slow to use."""
 
     __slots__ = (
         "__weakref__",
@@ -50,7 +50,7 @@ class Request:
         """Set if the request can be merged with others."""
         self.future: PoolFuture | None = None
         self.run: tuple[RunControl, Sequence[Request]] | None = None
-        """While the runtime works on it: how to stop that, and all whom it would stop."""
+        """The run's cancel handle, and the requests that share the run."""
         self.done = False
         self._meter = meter
         self._started: float | None = None

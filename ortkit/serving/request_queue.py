@@ -25,7 +25,7 @@ class Policy(Protocol):
 
 
 class RequestQueue:
-    """Requests in order of arrival. Those that find it full line up outside, in order too."""
+    """Requests in order of arrival. Those that find it full wait for room, in order too."""
 
     def __init__(self, size: int, workers: int, policy: Policy | None) -> None:
         self.closed = False
@@ -33,27 +33,27 @@ class RequestQueue:
         self._workers = workers
         self._policy = policy
         self._lock = threading.Lock()
-        self._inside: OrderedDict[Request, None] = OrderedDict()
-        self._outside: OrderedDict[Request, threading.Event] = OrderedDict()
+        self._entries: OrderedDict[Request, None] = OrderedDict()
+        self._blocked: OrderedDict[Request, threading.Event] = OrderedDict()
         self._taken: dict[int, Sequence[Request]] = {}  # by the worker that serves them
         # Not a Condition: a finaliser may call `close` at any point, even under the lock.
         self._wake_ups: SimpleQueue[None] = SimpleQueue()
-        self._asleep = 0  # workers for which no wake-up is under way
+        self._idle_workers = 0  # workers for which no wake-up is under way
 
     def __len__(self) -> int:
-        return len(self._inside)
+        return len(self._entries)
 
     def put(self, request: Request, when_full: WhenFull) -> threading.Event | None:
         """Add a request. If it must wait for room, the event says when that wait is over."""
         with self._lock:
             if self.closed:
                 raise ClosedError("This Pool is closed. Make a new one.")
-            if len(self._inside) < self._size:
-                self._inside[request] = None
+            if len(self._entries) < self._size:
+                self._entries[request] = None
                 self._wake_one()
                 return None
             if when_full == "wait":
-                admitted = self._outside[request] = threading.Event()
+                admitted = self._blocked[request] = threading.Event()
                 return admitted
         raise OverloadedError(
             f"The Pool's queue is full, with {self._size} waiting. Try again later, raise "
@@ -66,16 +66,16 @@ class RequestQueue:
         while True:
             with self._lock:
                 self._taken[worker] = ()
-                self._asleep -= timed_out
+                self._idle_workers -= timed_out
                 patience = None
-                while self._inside and (patience := self._patience()) <= 0:
+                while self._entries and (patience := self._patience()) <= 0:
                     if started := self._start_next():
                         self._taken[worker] = started
                         return started
                     patience = None
-                if self.closed and not self._inside:
+                if self.closed and not self._entries:
                     return ()
-                self._asleep += 1
+                self._idle_workers += 1
             try:
                 self._wake_ups.get(timeout=patience)
                 timed_out = False
@@ -85,11 +85,11 @@ class RequestQueue:
     def withdraw(self, request: Request) -> None:
         """Take a request off the queue, if it is still there, so that it can be ended."""
         with self._lock:
-            if request in self._inside:
-                del self._inside[request]
+            if request in self._entries:
+                del self._entries[request]
                 self._admit()
-            elif request in self._outside:
-                self._outside.pop(request).set()
+            elif request in self._blocked:
+                self._blocked.pop(request).set()
             else:
                 return
             request.start()
@@ -98,7 +98,7 @@ class RequestQueue:
         """Every request, the last to run first."""
         with self._lock:
             running = [request for taken in self._taken.values() for request in taken]
-            return [*running, *self._inside, *self._outside][::-1]
+            return [*running, *self._entries, *self._blocked][::-1]
 
     def close(self) -> None:
         """Refuse new requests. Workers still get those that were already made."""
@@ -109,28 +109,28 @@ class RequestQueue:
 
     def _patience(self) -> float:
         # Waiting pays only in a burst, and only if it leaves no other worker idle.
-        in_burst = 1 < len(self._inside) < self._size
-        if self._policy is None or self.closed or self._asleep > 0 or not in_burst:
+        in_burst = 1 < len(self._entries) < self._size
+        if self._policy is None or self.closed or self._idle_workers > 0 or not in_burst:
             return 0
-        return min(self._policy.patience(self._inside), threading.TIMEOUT_MAX)
+        return min(self._policy.patience(self._entries), threading.TIMEOUT_MAX)
 
     def _start_next(self) -> list[Request]:
-        inside = self._inside
-        chosen = self._policy.choose(inside) if self._policy else (next(iter(inside)),)
+        entries = self._entries
+        chosen = self._policy.choose(entries) if self._policy else (next(iter(entries)),)
         for request in chosen:
-            del inside[request]
+            del entries[request]
         self._admit()
-        if inside:
+        if entries:
             self._wake_one()
         return [request for request in chosen if request.start()]
 
     def _admit(self) -> None:
-        while self._outside and len(self._inside) < self._size:
-            request, admitted = self._outside.popitem(last=False)
-            self._inside[request] = None
+        while self._blocked and len(self._entries) < self._size:
+            request, admitted = self._blocked.popitem(last=False)
+            self._entries[request] = None
             admitted.set()
 
     def _wake_one(self) -> None:
-        if self._asleep > 0:
+        if self._idle_workers > 0:
             self._wake_ups.put(None)
-            self._asleep -= 1
+            self._idle_workers -= 1

@@ -55,9 +55,9 @@ class Workers:
             self.prefetch_depth = min(
                 self.prefetch_depth * grouping.reach, options.queue_size + len(sessions)
             )
-        self._backlog = RequestQueue(options.queue_size, len(sessions), grouping)
-        self._deadlines = Deadlines(self._backlog)
-        self._at_work = len(sessions)
+        self._queue = RequestQueue(options.queue_size, len(sessions), grouping)
+        self._deadlines = Deadlines(self._queue)
+        self._live_workers = len(sessions)
         self._all_done = threading.Event()
         self._cancelling: set[threading.Thread] = set()  # these run callbacks too
         # Daemons, so that an idle pool does not keep the process alive; exit drains them.
@@ -71,7 +71,7 @@ class Workers:
 
     @property
     def stopping(self) -> bool:
-        return self._backlog.closed
+        return self._queue.closed
 
     def submit(
         self, request: Request, when_full: WhenFull, timeout: float | None
@@ -87,7 +87,7 @@ class Workers:
                 request.answer(detached(error))
                 return None
         try:
-            admitted = self._backlog.put(request, when_full)
+            admitted = self._queue.put(request, when_full)
         except OverloadedError:
             request.end(None, "rejected")
             raise
@@ -105,7 +105,7 @@ class Workers:
 
         def withdraw() -> None:
             if self._pid == os.getpid() and (held := reference()):
-                self._backlog.withdraw(held)
+                self._queue.withdraw(held)
 
         request.future = PoolFuture(withdraw)
         return request.future
@@ -114,25 +114,25 @@ class Workers:
         """Drop a request if it is waiting, or end its run at the next node."""
         if request.future is not None:
             request.future.cancel()
-        self._backlog.withdraw(request)
+        self._queue.withdraw(request)
         request.end(ClosedError("The Pool was closed before this request finished."), "cancelled")
 
     def stats(self) -> PoolStats:
         if self._pid != os.getpid():
             raise _forked()
-        return self._meter.read(len(self._backlog))
+        return self._meter.read(len(self._queue))
 
     def stop(self, *, cancel: bool = False) -> None:
         """Take no more requests. Those already taken are served, unless `cancel`."""
         if self._pid != os.getpid():
-            self._backlog.closed = True
+            self._queue.closed = True
             return
-        self._backlog.close()
+        self._queue.close()
         if cancel and (current := threading.current_thread()) not in self._cancelling:
             try:
                 self._cancelling.add(current)
                 # Waiting requests go first, or a worker that is set free would start one.
-                for request in self._backlog.unfinished():
+                for request in self._queue.unfinished():
                     self.cancel(request)
             finally:
                 self._cancelling.discard(current)
@@ -181,12 +181,12 @@ class Workers:
             session.close()
 
     def _work(self, worker: int, session: Session) -> None:
-        while requests := self._backlog.take(worker):
+        while requests := self._queue.take(worker):
             self._serve(requests, session)
             del requests  # or their feeds and results would live until the next ones
         with self._meter.lock:
-            self._at_work -= 1
-            is_last = not self._at_work
+            self._live_workers -= 1
+            is_last = not self._live_workers
         if is_last:
             self._all_done.set()
             self._deadlines.close()

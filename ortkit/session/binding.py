@@ -39,7 +39,12 @@ class Binding(Closeable):
         self._lock = unlocked_after_fork(threading.Lock())
 
     def run(self) -> None:
-        """Read the inputs as they are now, write the outputs, and wait for the device."""
+        """Read the inputs as they are now, write the outputs, and wait for the device.
+
+        Raises:
+            InputError: An output does not fit the buffer given for it.
+            RunError: The model failed.
+        """
         state = self._state
         if state is None:
             raise self._closed_error()

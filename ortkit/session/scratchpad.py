@@ -31,7 +31,7 @@ class Scratchpad(Closeable):
         self._lock = unlocked_after_fork(threading.Lock())
 
     def run(self, feeds: Feeds) -> dict[str, Any]:
-        """Every output, as arrays that are valid until this pad's next run.
+        """As `Session.run`, but the arrays returned are valid only until this pad's next run.
 
         They may be fed back to that run. Copy any that must last longer.
         """

@@ -49,9 +49,23 @@ class Session(Closeable):
         """What the model gives, by name."""
 
     def run(self, feeds: Feeds, outputs: Iterable[str] | None = None) -> dict[str, Any]:
-        """Run on arrays, Tensors or DLPack producers. The arrays returned are the caller's.
+        """Run the model once.
 
-        A sequence is a list, a map is a dict, and an empty optional is None.
+        Args:
+            feeds: Arrays, Tensors or DLPack producers, by input name. Nothing is cast.
+            outputs: The names of the outputs to compute. By default, all.
+
+        Returns:
+            Arrays that the caller owns, by output name. A sequence is a list, a map is a dict, and
+            an empty optional is None.
+
+        Raises:
+            InputError: A feed has the wrong name, dtype or shape.
+            RunError: The model failed. The session stays usable.
+
+        Example:
+            >>> session.run({"x": np.ones((1, 4), np.float32)})["y"].tolist()
+            [[2.0, 2.0, 2.0, 2.0]]
         """
         return self._runner.run(feeds, outputs)
 
@@ -61,7 +75,21 @@ class Session(Closeable):
         return self._runner.run_tensors(feeds, outputs)
 
     def bind(self, feeds: Feeds, out: Mapping[str, Any] | None = None) -> Binding:
-        """Tie the model to the caller's buffers. Outputs that `out` leaves out are allocated."""
+        """Tie the model to the caller's buffers, for repeated runs with no copies.
+
+        Args:
+            feeds: A contiguous array, Tensor or DLPack producer for each input.
+            out: The same for outputs. Those left out are allocated.
+
+        Raises:
+            InputError: A buffer does not fit, is read-only, overlaps another or needs a copy.
+
+        Example:
+            >>> x, y = np.ones((1, 4), np.float32), np.empty((1, 4), np.float32)
+            >>> session.bind({"x": x}, out={"y": y}).run()
+            >>> y.tolist()
+            [[2.0, 2.0, 2.0, 2.0]]
+        """
         self._check_open()
         return self._adopt(Binding(self, self._model, feeds, {} if out is None else out))
 

@@ -6,7 +6,7 @@ import weakref
 from contextlib import suppress
 
 from ortkit.errors import TensorError
-from ortkit_cuda.driver import Context, DriverError
+from ortkit_cuda.driver import PrimaryContext, DriverError
 
 _MOST_IDLE_BYTES = 256 * 2**20
 _MOST_IDLE_BLOCKS = 64
@@ -23,7 +23,7 @@ class Block:
 class Allocator:
     """It has no lock, as blocks come back in finalisers. Each change to `_idle` is atomic."""
 
-    def __init__(self, context: Context, pinned: bool) -> None:
+    def __init__(self, context: PrimaryContext, pinned: bool) -> None:
         self._context = context
         self._pinned = pinned
         self._idle: list[tuple[int, int]] = []

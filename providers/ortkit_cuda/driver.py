@@ -53,11 +53,11 @@ def device_names() -> list[str]:
 
 
 @functools.cache
-def context(device_id: int) -> Context:
-    return Context(device_id)
+def context(device_id: int) -> PrimaryContext:
+    return PrimaryContext(device_id)
 
 
-class Context:
+class PrimaryContext:
     """A device's primary context, which the runtime, PyTorch, CuPy and JAX all share.
 
     Entering it makes it current on this thread, and leaving restores the caller's.

@@ -54,7 +54,9 @@ def from_pointer(gpu: Gpu, address: int, spec: TensorSpec, owner: object) -> Buf
     return buffer
 
 
-def _by_dlpack(home: driver.Context, source: Any, copy: bool | None, stream: int | None) -> Foreign:
+def _by_dlpack(
+    home: driver.PrimaryContext, source: Any, copy: bool | None, stream: int | None
+) -> Foreign:
     stream = stream or driver.LEGACY_STREAM
     with home:  # PyTorch exports only from the current device
         tensor = take_dlpack(source, copy=copy, stream=stream)

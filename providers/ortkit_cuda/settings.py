@@ -8,7 +8,7 @@ from ortkit.errors import OptionsError
 from ortkit.plugin import MemoryInfo, Options, SessionConfig
 
 if TYPE_CHECKING:
-    from ortkit_cuda.driver import Context
+    from ortkit_cuda.driver import PrimaryContext
 
 DLPACK_CUDA = 2
 GRAPH_ID = "gpu_graph_id"
@@ -56,7 +56,7 @@ def memory_info(device_id: int, pinned: bool) -> MemoryInfo:
     )
 
 
-def session_config(context: Context, options: Options) -> SessionConfig:
+def session_config(context: PrimaryContext, options: Options) -> SessionConfig:
     values = _provider_options(context.device_id, options)
     stream = _stream(context, values.pop("user_compute_stream", "0"))
     if stream is not None:
@@ -99,7 +99,7 @@ def _provider_options(device_id: int, options: Options) -> dict[str, str]:
     return values
 
 
-def _stream(context: Context, text: str) -> int | None:
+def _stream(context: PrimaryContext, text: str) -> int | None:
     # The runtime cannot compute on a default stream, but waiting for the device covers those.
     if text in _DEFAULT_STREAMS:
         return None

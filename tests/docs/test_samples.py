@@ -35,8 +35,8 @@ def fault(sample, others=()):
         module = sample.file_name.removesuffix(".py")
         users = (other for other in others if other.file_name != sample.file_name)
         return not any(module in user.text for user in users) and "no sample uses this file"
-    if manual.is_run(sample):
-        return None
+    if manual.is_run(sample) or (sample.page, sample.kind) == ("docs/api.md", "pycon"):
+        return None  # test_docstrings.py runs the latter
     if sample.kind != "command":
         return f"no test runs {sample.kind} blocks"
     return command_fault(sample.words)

@@ -114,8 +114,8 @@ def test_ctrl_c_never_leaves_a_session_of_one_stream_locked(fake):
         ortkit_cuda._RUNTIME_NAME = "CPUExecutionProvider"
         ortkit.runtime.load().cuda_version = ""
         # The fake is Python called from C, where an interrupt would be lost.
-        from ortkit_cuda.driver import Context
-        Context.__enter__ = Context.__exit__ = lambda *arguments: None
+        from ortkit_cuda.driver import PrimaryContext
+        PrimaryContext.__enter__ = PrimaryContext.__exit__ = lambda *arguments: None
         session = engine.session(graphs.double(), provider="cuda", capture_graph=True)
         feeds = {"x": np.ones((1, 4), np.float32)}
         signal.signal(signal.SIGALRM, signal.default_int_handler)

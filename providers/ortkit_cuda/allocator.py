@@ -6,7 +6,7 @@ import weakref
 from contextlib import suppress
 
 from ortkit.errors import TensorError
-from ortkit_cuda.driver import PrimaryContext, DriverError
+from ortkit_cuda.driver import DriverError, PrimaryContext
 
 _MOST_IDLE_BYTES = 256 * 2**20
 _MOST_IDLE_BLOCKS = 64

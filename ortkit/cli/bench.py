@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from ortkit.cli import failures, flags, models
-from ortkit.cli.bench_view import print_report
 from ortkit.cli.console import Progress
 from ortkit.cli.delivery import Delivery
 from ortkit.cli.flags import option
@@ -134,6 +133,6 @@ def bench(
         report = supervise(work, progress, timeout)
     except Exception as error:
         kept = salvage(error, benchmark.stopped, lambda report: report.results)
-        return delivery.deliver(kept, print_report) or failures.exit_status(error)
+        return delivery.deliver(kept) or failures.exit_status(error)
     failed = [finding.summary for finding in report.findings if finding.failed]
-    return delivery.deliver(report, print_report, failed)
+    return delivery.deliver(report, failed)

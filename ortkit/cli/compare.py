@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ortkit.cli import compare_view, failures, flags, models
+from ortkit.cli import failures, flags, models
 from ortkit.cli.compare_sides import live_sides, saved_reports
 from ortkit.cli.console import Progress
 from ortkit.cli.delivery import Delivery
@@ -22,7 +21,6 @@ if TYPE_CHECKING:
     from ortkit.report.formats.compare import Comparison
     from ortkit.tools.compare.limits import Limits
 
-_VIEWS = {"text": compare_view.print_comparison, "markdown": compare_view.print_markdown}
 _FOR_SAVED_REPORTS = {"sides", "fail_above", "view", "as_json", "output", "html"}
 
 Sides = Annotated[
@@ -99,14 +97,14 @@ def compare(
     from ortkit.tools.compare.limits import Limits
     from ortkit.tools.compare.live import LiveComparison
 
-    show = _choose_view(view, as_json)
+    as_markdown = _wants_markdown(view, as_json)
     limits = Limits(None if fail_above is None else _percent(fail_above), tolerance, min_cosine)
-    delivery = Delivery(context.obj, as_json, output, html)
+    delivery = Delivery(context.obj, as_json, output, html, as_markdown)
     if paths := saved_reports(sides or ()):
         _refuse_live_flags(context)
         delivery.check_spares(map(Path, paths))
         comparison = _compare_saved(paths, limits)
-        return delivery.deliver(comparison, show, comparison.failures)
+        return delivery.deliver(comparison, comparison.failures)
 
     if limits.on_outputs and not check_outputs:
         raise OptionsError("--no-check-outputs leaves no outputs to hold to a limit. Drop one.")
@@ -149,16 +147,16 @@ def compare(
     try:
         comparison = supervise(work, progress, timeout)
     except Exception as error:
-        return delivery.deliver(salvage(error, live.stopped), show) or failures.exit_status(error)
-    return delivery.deliver(comparison, show, comparison.failures)
+        return delivery.deliver(salvage(error, live.stopped)) or failures.exit_status(error)
+    return delivery.deliver(comparison, comparison.failures)
 
 
-def _choose_view(name: str, as_json: bool) -> Callable[[Comparison], None]:
-    if name.lower() not in _VIEWS:
+def _wants_markdown(name: str, as_json: bool) -> bool:
+    if name.lower() not in ("text", "markdown"):
         raise OptionsError(f"--format is text or markdown, not {name!r}. For JSON, give --json.")
     if as_json and name.lower() != "text":
         raise OptionsError("--json and --format both say what to print. Use --output for the JSON.")
-    return _VIEWS[name.lower()]
+    return name.lower() == "markdown"
 
 
 def _percent(text: str) -> float:

@@ -4,21 +4,14 @@ import io
 import json
 import os
 import sys
-import textwrap
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout, suppress
 from pathlib import Path
 from typing import Self, TextIO
 
-from rich.console import Console, RenderableType
-from rich.table import Table
-from rich.text import Text
-
 from ortkit._util.text import printable
-
-_WIDEST_PROSE = 100
-_LABEL_WIDTH = 12
+from ortkit.report.blocks import Page
 
 
 def prepare_streams() -> None:
@@ -34,6 +27,12 @@ def print_text(text: str) -> None:
     _write(sys.stdout, text + "\n")
 
 
+def print_page(page: Page) -> None:
+    from ortkit.report.text import render
+
+    print_text(render(page))
+
+
 def print_json(document: object) -> None:
     print_text(json.dumps(document, indent=2, allow_nan=False))
 
@@ -42,54 +41,6 @@ def print_problem(message: str) -> None:
     # Later lines are indented, so that a name with a newline cannot pose as other output.
     lines = "\n  ".join(printable(line) for line in message.split("\n"))
     _write(sys.stderr, f"ortkit: {lines}\n")
-
-
-class Page:
-    """Text for people. Every string is printed as it is: none is read as markup or escapes."""
-
-    def __init__(self) -> None:
-        self._console = Console(color_system=None if os.environ.get("NO_COLOR") else "auto")
-        self._parts: list[RenderableType] = []
-
-    def field(self, label: str, paragraphs: Iterable[str], style: str = "bold") -> None:
-        """Paragraphs beside a label. Without any, the label is left out too."""
-        width = max(min(self._console.width, _WIDEST_PROSE) - _LABEL_WIDTH, 20)
-        paragraphs = list(paragraphs)
-        hanging = "  " if len(paragraphs) > 1 else ""
-        for paragraph in paragraphs:
-            for line in textwrap.wrap(
-                printable(paragraph), width, subsequent_indent=hanging, break_on_hyphens=False
-            ):
-                self._parts.append(Text.assemble((f"{label:{_LABEL_WIDTH - 1}} ", style), line))
-                label = ""
-
-    def command(self, label: str, line: str) -> None:
-        """A line to paste into a shell, which is never wrapped."""
-        self._parts.append(Text.assemble((f"{label:{_LABEL_WIDTH}}", "bold"), printable(line)))
-
-    def table(self, labels: Sequence[str], numbers: Sequence[str], rows: list[list[str]]) -> None:
-        """Columns of words, then columns of numbers."""
-        table = Table(box=None, pad_edge=False)
-        for header in labels:
-            table.add_column(header, no_wrap=True)
-        for header in numbers:
-            table.add_column(header, no_wrap=True, justify="right")
-        for row in rows:
-            table.add_row(*(Text(printable(cell)) for cell in row))
-        self._parts.append(table)
-
-    def gap(self) -> None:
-        """A blank line, unless there is one already."""
-        if self._parts and self._parts[-1] != "":
-            self._parts.append("")
-
-    def print(self) -> None:
-        # A narrow terminal may fold a row, but must not be given one with its digits cut off.
-        self._console.width = 1000
-        with self._console.capture() as captured:
-            for part in self._parts:
-                self._console.print(part)
-        print_text(captured.get().rstrip("\n"))
 
 
 class Progress:

@@ -5,16 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 from ortkit._util.files import write_atomically
 from ortkit.cli import failures, flags
-from ortkit.cli.console import print_json, print_problem
+from ortkit.cli.console import print_json, print_page, print_problem, print_text
 
 if TYPE_CHECKING:
     from ortkit.report.formats.document import Document
-
-_Report = TypeVar("_Report", bound="Document")
 
 
 @dataclass(frozen=True)
@@ -26,6 +24,7 @@ class Delivery:
     as_json: bool = False
     output: Path | None = None
     html: Path | None = None
+    as_markdown: bool = False
 
     def __post_init__(self) -> None:
         flags.check_writable("--output", self.output)
@@ -42,32 +41,31 @@ class Delivery:
         flags.check_distinct("--output", self.output, in_use)
         flags.check_distinct("--html", self.html, in_use)
 
-    def deliver(
-        self, report: _Report, show: Callable[[_Report], None], failed_checks: Sequence[str] = ()
-    ) -> int:
-        """Saves and prints the report, even one that cannot be saved. Gives the exit status."""
+    def deliver(self, report: Document, failed_checks: Sequence[str] = (), **layout: object) -> int:
+        """Saves and prints the report, and returns the exit status.
+
+        It is printed even if it cannot be saved. `layout` has options for the printed page.
+        """
         from ortkit._util.json_values import plain
+        from ortkit.report import html, markdown
+        from ortkit.report.pages import lay_out
 
         for check in failed_checks:
             print_problem(f"A check failed. {check}")
         report = replace(report, command=self.command)
         saved = [
             save("--output", self.output, report.to_json),
-            save("--html", self.html, lambda: _render(report)),
+            save("--html", self.html, lambda: html.render(report)),
         ]
         if self.as_json:
             print_json(plain(report))
+        elif self.as_markdown:
+            print_text(markdown.render(lay_out(report, **layout), self.command))
         else:
-            show(report)
+            print_page(lay_out(report, **layout))
         if not all(saved):
             return failures.COULD_NOT_RUN
         return failures.CHECK_FAILED if failed_checks else failures.DONE
-
-
-def _render(report: Document) -> str:
-    from ortkit.report.html import render
-
-    return render(report)
 
 
 def save(flag: str, path: Path | None, text: Callable[[], str]) -> bool:

@@ -9,13 +9,14 @@ from typing import TYPE_CHECKING
 
 import ortkit
 from ortkit.cli import INHERITED_TELEMETRY_SWITCH, failures, flags
-from ortkit.cli.console import Page, print_json
+from ortkit.cli.console import print_json, print_page
 from ortkit.cli.providers import DEFAULT_PATIENCE, Patience
+from ortkit.report.blocks import Column, Fact, Page, Section, Table, Tone
 
 if TYPE_CHECKING:
     from ortkit.tools.doctor.doctor import Check
 
-_STYLES = {"ok": "green", "note": "bold", "warning": "bold yellow", "failed": "bold red"}
+_TONES: dict[str, Tone] = {"ok": "good", "note": "plain", "warning": "warning", "failed": "bad"}
 
 
 def doctor(timeout: Patience = DEFAULT_PATIENCE, as_json: flags.Json = False) -> int:
@@ -35,18 +36,16 @@ def doctor(timeout: Patience = DEFAULT_PATIENCE, as_json: flags.Json = False) ->
         listed = [dataclasses.asdict(check) for check in checks]
         print_json({"schema": 1, "ok": healthy, "environment": environment, "checks": listed})
     else:
-        _print_checks(checks, environment)
+        print_page(_page(checks, environment))
     return failures.DONE if healthy else failures.CHECK_FAILED
 
 
-def _print_checks(checks: list[Check], environment: dict[str, str]) -> None:
-    page = Page()
-    page.field("ortkit", ["{ortkit} on Python {python}, {platform}".format(**environment)])
-    page.gap()
-    for check in checks:
-        page.field(check.status, [f"{check.name}: {check.detail}"], _STYLES[check.status])
+def _page(checks: list[Check], environment: dict[str, str]) -> Page:
+    versions = Fact("ortkit", ["{ortkit} on Python {python}, {platform}".format(**environment)])
+    results = [
+        Fact(each.status, [f"{each.name}: {each.detail}"], _TONES[each.status]) for each in checks
+    ]
     # Two findings often share one repair. A table's rows are never wrapped, so they can be pasted.
-    if repairs := dict.fromkeys(tuple(check.repair) for check in checks if check.repair):
-        page.gap()
-        page.table(["To repair, run:"], [], [[command] for steps in repairs for command in steps])
-    page.print()
+    repairs = dict.fromkeys(tuple(check.repair) for check in checks if check.repair)
+    commands = Table([Column("To repair, run:")], [[line] for steps in repairs for line in steps])
+    return Page([Section("", [versions]), Section("", results), Section("", [commands])])

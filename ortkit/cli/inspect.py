@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterator
-from itertools import chain
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from ortkit._util.text import format_bytes, format_shape
-from ortkit.cli import failures, flags
-from ortkit.cli.console import Page, Progress, print_json, print_problem
+from ortkit.cli import failures, flags, models
+from ortkit.cli.console import Progress, print_json, print_page, print_problem
 from ortkit.cli.supervisor import supervise
+from ortkit.report.blocks import Fact, Page, Section
 
 if TYPE_CHECKING:
     from ortkit.shapes import Stop
@@ -28,47 +28,43 @@ _MOST_STOPS_SHOWN = 5
 def inspect(model: Model, dims: flags.Dims = None, as_json: flags.Json = False) -> int:
     """Show what a model takes and gives, without running it."""
     from ortkit.engine import Engine
-    from ortkit.model.source import HUB_SCHEME, locate
     from ortkit.tools.inspect import inspect_model
 
     progress = Progress()
 
     def work() -> Contract:
-        if model.startswith(HUB_SCHEME):
-            progress("fetching the model")
+        source = models.find(model, progress)
         with Engine() as engine:
-            return inspect_model(engine, locate(model), dims or ())
+            return inspect_model(engine, source, dims or ())
 
     contract = supervise(work, progress)
     if as_json:
         print_json(dataclasses.asdict(contract))
     else:
-        _print_contract(contract)
+        print_page(_page(contract))
     for problem in contract.problems:
         print_problem(f"A check failed. {problem}")
     return failures.CHECK_FAILED if contract.problems else failures.DONE
 
 
-def _print_contract(contract: Contract) -> None:
-    page = Page()
-    page.field("Model", [contract.model.path])
-    page.field("Format", [_format(contract)])
+def _page(contract: Contract) -> Page:
+    model = [Fact("Model", [contract.model.path]), Fact("Format", [_format(contract)])]
     if weights := contract.parameters:
-        page.field("Parameters", [f"{weights.count:,} ({format_bytes(weights.bytes)})"])
-    page.gap()
-    page.field("Inputs", chain.from_iterable(map(_input, contract.inputs)))
-    page.field("Dims", map(_dim, contract.dims))
-    page.field("Outputs", chain.from_iterable(map(_output, contract.outputs)))
-    page.field("Stops at", _stops(contract), "bold yellow")
-    page.gap()
-    if counts := contract.operators:
-        listed = ", ".join(f"{name}:{count:,}" for name, count in counts.items())
-        page.field("Nodes", [f"{sum(counts.values()):,} in all; {listed}"])
-    page.gap()
-    page.field("Cannot load", [contract.load_error] if contract.load_error else [], "bold yellow")
-    if contract.bench_command:
-        page.command("To time it", contract.bench_command)
-    page.print()
+        model.append(Fact("Parameters", [f"{weights.count:,} ({format_bytes(weights.bytes)})"]))
+    interface = [
+        Fact("Inputs", [line for each in contract.inputs for line in _input(each)]),
+        Fact("Dims", list(map(_dim, contract.dims))),
+        Fact("Outputs", [line for each in contract.outputs for line in _output(each)]),
+        Fact("Stops at", list(_stops(contract)), "warning"),
+    ]
+    counts = contract.operators or {}
+    listed = ", ".join(f"{name}:{count:,}" for name, count in counts.items())
+    nodes = [Fact("Nodes", [f"{sum(counts.values()):,} in all; {listed}"] if counts else [])]
+    advice = [
+        Fact("Cannot load", [contract.load_error] if contract.load_error else [], "warning"),
+        Fact("To time it", [contract.bench_command] if contract.bench_command else [], wrap=False),
+    ]
+    return Page([Section("", facts) for facts in (model, interface, nodes, advice)])
 
 
 def _format(contract: Contract) -> str:

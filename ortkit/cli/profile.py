@@ -12,7 +12,6 @@ from ortkit.cli import failures, flags, models
 from ortkit.cli.console import Progress
 from ortkit.cli.delivery import Delivery, save
 from ortkit.cli.flags import option
-from ortkit.cli.profile_view import print_profile
 from ortkit.cli.supervisor import salvage, supervise
 
 if TYPE_CHECKING:
@@ -97,7 +96,7 @@ def profile(
             status = failures.exit_status(error)
     traced = _save_trace(profiler, report, trace)
     status = status if traced else failures.COULD_NOT_RUN
-    return delivery.deliver(report, partial(print_profile, top=top)) or status
+    return delivery.deliver(report, top=top) or status
 
 
 def _save_trace(profiler: Profiler, report: Profile, path: Path | None) -> bool:

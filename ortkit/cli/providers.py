@@ -6,7 +6,8 @@ import dataclasses
 from typing import TYPE_CHECKING, Annotated
 
 from ortkit.cli import failures, flags
-from ortkit.cli.console import Page, print_json
+from ortkit.cli.console import print_json, print_page
+from ortkit.report.blocks import Fact, Page, Section
 
 if TYPE_CHECKING:
     from ortkit.tools.doctor.providers import ProviderReport
@@ -29,23 +30,21 @@ def providers(timeout: Patience = DEFAULT_PATIENCE, as_json: flags.Json = False)
     if as_json:
         print_json({"schema": 1, "providers": [dataclasses.asdict(r) for r in reports]})
     else:
-        _print_reports(reports)
+        none = Section("", [Fact("Providers", ["None is installed. Reinstall ortkit."])])
+        print_page(Page(list(map(_section, reports)) or [none]))
     return failures.DONE
 
 
-def _print_reports(reports: list[ProviderReport]) -> None:
-    page = Page()
-    if not reports:
-        page.field("Providers", ["None is installed. Reinstall ortkit."])
-    for report in reports:
-        page.gap()
-        page.field("Provider", [f"{report.name}, from {report.distribution}: {report.status}"])
-        page.field("Why", filter(None, [report.reason]))
-        page.field("Devices", map(_describe, report.devices))
-        for label, wanted in (("Has", True), ("Lacks", False)):
-            names = [name for name, has in report.abilities.items() if has == wanted]
-            page.field(label, filter(None, [", ".join(names)]))
-    page.print()
+def _section(report: ProviderReport) -> Section:
+    facts = [
+        Fact("Provider", [f"{report.name}, from {report.distribution}: {report.status}"]),
+        Fact("Why", [report.reason] if report.reason else []),
+        Fact("Devices", list(map(_describe, report.devices))),
+    ]
+    for label, wanted in (("Has", True), ("Lacks", False)):
+        if names := [name for name, has in report.abilities.items() if has == wanted]:
+            facts.append(Fact(label, [", ".join(names)]))
+    return Section(report.name, facts)
 
 
 def _describe(device: dict[str, object]) -> str:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, cast
 
@@ -13,7 +12,6 @@ from ortkit.cli.console import Progress, print_problem
 from ortkit.cli.delivery import Delivery
 from ortkit.cli.flags import option
 from ortkit.cli.supervisor import salvage, supervise
-from ortkit.cli.tune_view import print_tuning
 from ortkit.errors import OptionsError
 
 if TYPE_CHECKING:
@@ -116,9 +114,9 @@ def tune(
         report, winner = supervise(work, progress)
     except Exception as error:
         kept = salvage(error, tuner.stopped)
-        return delivery.deliver(kept, print_tuning) or failures.exit_status(error)
+        return delivery.deliver(kept) or failures.exit_status(error)
     saved = _save(winner, output)
-    status = delivery.deliver(report, partial(print_tuning, saved=saved))
+    status = delivery.deliver(report, saved=saved)
     if saved != output:
         return failures.COULD_NOT_RUN
     if report.within_limit is False:

@@ -1,18 +1,37 @@
-"""Markdown for a pull request, in which no string can become a link, a mention or markup.
+"""Renders a page for a pull request, so that no string can become a link, a mention or markup.
 
-GitHub finds mentions and addresses even in escaped text, but not in code. So code it is.
+GitHub finds mentions and addresses even in escaped text, so doubtful words are set as code.
 """
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable
 
 from ortkit._util.text import printable
+from ortkit.report.blocks import Fact, Note, Page, Table, View
 
 # Words, numbers and flags, with the punctuation that prose puts around them.
 _HARMLESS = re.compile(
     r"""[('"]*-*(?!www\.|gh-)[^\W_]+(([-_,'=/]|\.(?=\d)|e\+)[^\W_]+)*%?[)'".,:;?]*|-""",
     re.IGNORECASE,
 )
+
+
+def render(page: Page, command: str | None) -> str:
+    """The conclusion and failures, then the tables, other notes, facts and the command."""
+    blocks = [block for section in page.sections for block in section.select(View.MARKDOWN)]
+    failures = [each for each in blocks if isinstance(each, Note) and each.tone == "bad"]
+    notes = [each for each in blocks if isinstance(each, Note) and each.tone != "bad"]
+    facts = [
+        Fact(each.label, ["; ".join(each.paragraphs)]) for each in blocks if type(each) is Fact
+    ]
+    parts = (
+        f"**{prose(page.conclusion)}**",
+        bullets(failures),
+        *(table(each) for each in blocks if isinstance(each, Table)),
+        bullets([*notes, *facts]),
+        code(command) if command else "",
+    )
+    return "\n\n".join(filter(None, parts))
 
 
 def code(text: str) -> str:
@@ -28,17 +47,17 @@ def prose(text: str) -> str:
     return " ".join(word if _HARMLESS.fullmatch(word) else code(word) for word in words)
 
 
-def table(labels: Sequence[str], numbers: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    """Columns of words, then columns of numbers. The cells are Markdown already."""
-    rule = [":--"] * len(labels) + ["--:"] * len(numbers)
-    lines = (
-        [cell.replace("|", r"\|") for cell in row] for row in ([*labels, *numbers], rule, *rows)
-    )
+def table(block: Table) -> str:
+    headers = [column.header for column in block.columns]
+    rule = ["--:" if column.kind == "number" else ":--" for column in block.columns]
+    escapes = [code if column.kind == "name" else prose for column in block.columns]
+    rows = ([escape(cell) for escape, cell in zip(escapes, row, strict=True)] for row in block.rows)
+    lines = ([cell.replace("|", r"\|") for cell in row] for row in (headers, rule, *rows))
     return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
 
 
-def bullets(sentences: Mapping[str, Iterable[str]]) -> str:
-    """One for each sentence, under its label."""
+def bullets(facts: Iterable[Fact]) -> str:
+    """One bullet for each paragraph, under its fact's label."""
     return "\n".join(
-        f"- **{label}:** {prose(text)}" for label, texts in sentences.items() for text in texts
+        f"- **{each.label}:** {prose(text)}" for each in facts for text in each.paragraphs
     )

@@ -3,29 +3,28 @@
 import json
 import math
 import os
+import pkgutil
 import sys
 import types
 import typing
 from collections.abc import Mapping
 from dataclasses import MISSING, fields, is_dataclass
 from functools import cache
+from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from ortkit._util.text import printable
 from ortkit.errors import InputError
+from ortkit.report import formats
 from ortkit.report.formats.bench import Report, Result
-from ortkit.report.formats.compare import Comparison
 from ortkit.report.formats.document import SCHEMA, Document
-from ortkit.report.formats.profile import Profile
-from ortkit.report.formats.tune import Tuning
 
 if TYPE_CHECKING:
     from _typeshed import DataclassInstance
 
 _Record = TypeVar("_Record", bound="DataclassInstance")
 
-_KINDS = {each.kind: each for each in (Report, Comparison, Tuning, Profile)}
 _WORDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
 _LONGEST_QUOTE = 40
 _LONGEST_CALL_MS = 1e12  # 30 years: no call takes it, and no ratio of such times overflows
@@ -89,9 +88,16 @@ def _kind_of(stored: Any, label: str) -> type[Document]:
         )
     if schema < 1:
         raise _Damage(f"there is no schema {schema}")
-    if (kind := _read(str, stored.get("kind", Report.kind), "kind")) not in _KINDS:
+    if (kind := _read(str, stored.get("kind", Report.kind), "kind")) not in _kinds():
         raise InputError(f"{label} is a report of a newer kind, {kind!r}. Upgrade ortkit.")
-    return _KINDS[kind]
+    return _kinds()[kind]
+
+
+@cache
+def _kinds() -> dict[str, type[Document]]:
+    for module in pkgutil.iter_modules(formats.__path__):
+        import_module(f"{formats.__name__}.{module.name}")
+    return {vars(each)["kind"]: each for each in Document.__subclasses__()}
 
 
 def _completed(stored: dict[str, Any]) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from markdown_it import MarkdownIt
 
 import graphs
 from ortkit.report import markdown
+from ortkit.report.blocks import Column, Fact, Table
 
 SAMPLES = Path(__file__).parents[1] / "stored"
 NAMES = [
@@ -145,9 +146,9 @@ def assert_inert(tokens):
 @pytest.mark.parametrize("name", NAMES)
 def test_a_name_stays_text_in_a_cell_and_in_prose(name):
     spelled = name.replace("\n", r"\n").replace("\r", r"\r")
-    tokens = inline_tokens(markdown.table(["x"], ["y"], [[markdown.code(name), "1"]]))
+    tokens = inline_tokens(markdown.table(Table([Column("x", "name"), Column("y")], [[name, "1"]])))
     assert [token.content for token in tokens] == ["x", "y", spelled, "1"]
-    assert_inert(tokens := inline_tokens(markdown.bullets({"Note": [name]})))
+    assert_inert(tokens := inline_tokens(markdown.bullets([Fact("Note", [name])])))
     assert "".join(token.content for token in tokens) == f"Note: {spelled}"
 
 

@@ -1,9 +1,9 @@
 """The tuner's candidates, by latency and throughput."""
 
-from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple, TypeAlias
+from __future__ import annotations
 
-from matplotlib.axes import Axes
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
 
 from ortkit.report.charts.canvas import (
     BLUE,
@@ -18,6 +18,9 @@ from ortkit.report.charts.canvas import (
 )
 from ortkit.report.charts.lines import PLOT_MARGINS, legend_above
 from ortkit.report.charts.scales import Scale, format_tick
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 Role: TypeAlias = Literal["default", "winner", "other"]
 

@@ -1,17 +1,19 @@
 """What all charts share: the look, a figure that leaves matplotlib as it was, and the SVG."""
 
+from __future__ import annotations
+
 import io
+import os
 import re
+import sys
 import uuid
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import NamedTuple
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING, NamedTuple
 
-import matplotlib.style
-from matplotlib.axes import Axes
-from matplotlib.backends.backend_svg import FigureCanvasSVG
-from matplotlib.figure import Figure
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 WIDTH = 400
 """In points, as all sizes here are. The page shows a point as about a pixel."""
@@ -60,6 +62,10 @@ def path_colour(path: str) -> str:
 @contextmanager
 def canvas(height: float, margins: Margins) -> Iterator[Axes]:
     """Axes of this height, to draw on and pass to `to_svg` before the block ends."""
+    _import_matplotlib()
+    import matplotlib.style
+    from matplotlib.figure import Figure
+
     # The salt keeps one chart's ids apart from another's on the same page.
     style = _STYLE | {"svg.hashsalt": uuid.uuid4().hex}
     with matplotlib.style.context(["default", style]), warnings.catch_warnings():
@@ -74,9 +80,24 @@ def canvas(height: float, margins: Margins) -> Iterator[Axes]:
 
 def to_svg(axes: Axes) -> str:
     """An element to put in a page: no prologue, no metadata, and no ids that every chart has."""
+    from matplotlib.backends.backend_svg import FigureCanvasSVG
+    from matplotlib.figure import Figure
+
     assert isinstance(axes.figure, Figure)
     file = io.StringIO()
     no_metadata = dict.fromkeys(("Creator", "Date", "Format", "Type"))
     FigureCanvasSVG(axes.figure).print_svg(file, metadata=no_metadata)  # type: ignore[no-untyped-call]
     svg = file.getvalue()
     return re.sub(r'<g id="[^"]*"', "<g", svg[svg.index("<svg") :])
+
+
+def _import_matplotlib() -> None:
+    """The import fails if MPLBACKEND names a missing back end, as it can under a notebook."""
+    if "matplotlib" in sys.modules or not (backend := os.environ.pop("MPLBACKEND", None)):
+        return
+    try:
+        import matplotlib
+    finally:
+        os.environ["MPLBACKEND"] = backend
+    with suppress(ValueError):
+        matplotlib.rcParams["backend"] = backend

@@ -1,16 +1,20 @@
 """Latency histograms, one above the other on one axis."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
-from typing import NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 import numpy as np
-from matplotlib.axes import Axes
 from numpy.typing import NDArray
 
 from ortkit._util.text import format_number
 from ortkit.report.charts.canvas import BLUE, INK, to_svg
 from ortkit.report.charts.rows import baseline, row_canvas
 from ortkit.report.charts.scales import Scale
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 HOW_TO_READ = (
     "Each row is a histogram of calls. The dot is the median, and its line ends at p99. "

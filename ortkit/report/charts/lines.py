@@ -1,12 +1,16 @@
 """Lines through measured points, such as throughput against batch size."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping, Sequence
 from itertools import cycle
-
-from matplotlib.axes import Axes
+from typing import TYPE_CHECKING
 
 from ortkit.report.charts.canvas import Margins, canvas, path_colour, to_svg
 from ortkit.report.charts.scales import Scale, format_tick
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 PLOT_MARGINS = Margins(left=58, right=14, top=28)
 

@@ -1,15 +1,18 @@
 """Charts with a row for each thing, its name and its figures on a line above its marks."""
 
+from __future__ import annotations
+
 import unicodedata
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import TypeVar
-
-from matplotlib.axes import Axes
+from typing import TYPE_CHECKING, TypeVar
 
 from ortkit._util.text import printable
 from ortkit.report.charts.canvas import FONT_SIZE, MUTED, RULE, WIDTH, Margins, canvas
 from ortkit.report.charts.scales import Scale
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 _TEXT_HEIGHT = 26
 _MOST_ROWS = 6  # keeps the axis near, and a case's two or three paths together

@@ -1,14 +1,17 @@
 """Axes whose ticks are round, plain numbers that do not touch."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
-from matplotlib.axes import Axes
-from matplotlib.ticker import MaxNLocator
 from numpy.typing import NDArray
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 _LOG_FROM = 8  # the ratio of the ends at which a linear axis crowds the small values
 _MOST_TICKS = 6
@@ -59,6 +62,8 @@ class Scale:
         return ticks[::2] if crowded else ticks
 
     def _round_numbers(self) -> list[float]:
+        from matplotlib.ticker import MaxNLocator
+
         if not self.log:
             locator = MaxNLocator(_MOST_TICKS, steps=(1, 2, 5, 10), min_n_ticks=3)
             return self._within(locator.tick_values(self.low, self.high))

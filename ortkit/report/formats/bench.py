@@ -79,10 +79,9 @@ class DeviceFacts:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Report(Document):
-    """docs/benchmark.md says what each key means."""
+class SessionFacts:
+    """The model that ran, where it ran, and with which options."""
 
-    kind: str = "bench"
     model: ModelFacts
     provider: str
     device: DeviceFacts
@@ -90,6 +89,13 @@ class Report(Document):
     fallbacks: Mapping[str, str]
     options: Mapping[str, object]
     unapplied: Mapping[str, str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report(SessionFacts, Document):
+    """docs/benchmark.md says what each key means."""
+
+    kind: str = "bench"
     settings: Mapping[str, object]
     inputs: tuple[InputNote, ...]
     shapes: tuple[str, ...] = ()

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
-from ortkit.report.formats.bench import DeviceFacts, ModelFacts, Result
+from ortkit.report.formats.bench import Result, SessionFacts
 from ortkit.report.formats.document import Document
 from ortkit.samples import InputNote
 from ortkit.timing.ratio import Ratio, Verdict
@@ -14,18 +14,11 @@ Agreement: TypeAlias = Literal["same", "differs", "random", "unpaired"]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Side:
+class Side(SessionFacts):
     """What ran as A or as B."""
 
     label: str
     """What tells this side from the other."""
-    model: ModelFacts
-    provider: str
-    device: DeviceFacts
-    placement: Mapping[str, int]
-    fallbacks: Mapping[str, str]
-    options: Mapping[str, object]
-    unapplied: Mapping[str, str]
     environment: Mapping[str, object]
 
 

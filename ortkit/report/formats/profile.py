@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-from ortkit.report.formats.bench import DeviceFacts, ModelFacts
+from ortkit.report.formats.bench import SessionFacts
 from ortkit.report.formats.document import Document
 from ortkit.samples import InputNote
 from ortkit.timing.ratio import Ratio
@@ -59,17 +59,10 @@ class Copy:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Profile(Document):
+class Profile(SessionFacts, Document):
     """docs/profile.md says what each key means. The lists put the slowest first."""
 
     kind: str = "profile"
-    model: ModelFacts
-    provider: str
-    device: DeviceFacts
-    placement: Mapping[str, int]
-    fallbacks: Mapping[str, str]
-    options: Mapping[str, object]
-    unapplied: Mapping[str, str]
     settings: Mapping[str, object]
     inputs: tuple[InputNote, ...]
     guesses: tuple[str, ...]

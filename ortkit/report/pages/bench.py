@@ -1,40 +1,80 @@
 """The page of `ortkit bench`."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import TypeAlias
 
 from ortkit._util.text import format_bytes, format_number
-from ortkit.report.blocks import Chart, Note, Page, Section, Stat, Table
+from ortkit.report.blocks import (
+    Chart,
+    Column,
+    Fact,
+    Note,
+    Page,
+    Section,
+    Stat,
+    Table,
+    View,
+    numbers,
+)
 from ortkit.report.charts.canvas import path_colour
 from ortkit.report.charts.distributions import HOW_TO_READ, Samples, draw_distributions
 from ortkit.report.charts.lines import draw_lines
 from ortkit.report.charts.rows import in_charts
-from ortkit.report.formats.bench import Report, Result
-from ortkit.report.wording import common as wording
+from ortkit.report.formats.bench import Finding, Report, Result, Skip
+from ortkit.report.pages import common
 
 _WHOLE_CALL = "end_to_end"
+_COLUMNS = (
+    *map(Column, ("scenario", "case", "path")),
+    *numbers("calls", "p50 ms", "p90 ms", "p99 ms", "items/s"),
+)
 _Series: TypeAlias = dict[float, Result]
 """Results by their load: a batch size or an arrival rate."""
 
 
 def compose(report: Report) -> Page:
     whole = [each for each in report.results if each.path == _WHOLE_CALL] or report.results
-    rows = [wording.result_row(result) for result in report.results]
-    return Page(
-        subjects=[f"{report.model.path} on {report.provider}"],
-        conclusion=_conclusion(whole),
-        stats=[*_speed(whole), _memory(report)],
-        notes=[
-            *_findings(report),
-            Note("Skipped", wording.describe_skips(report.skipped), "warning"),
-        ],
-        sections=[
-            Section("Scaling", charts=_scaling(report.results)),
-            Section("Latency", HOW_TO_READ, charts=list(_distributions(report.results))),
-            Section("Results", table=Table(wording.RESULT_LABELS, wording.RESULT_NUMBERS, rows)),
-            Section("Set-up", facts=_set_up(report)),
-        ],
+    start_up = (
+        f"load {format_number(report.load_ms)} ms, "
+        f"first run {format_number(report.first_run_ms)} ms; "
+        f"peak memory {format_bytes(report.peak_rss_bytes)}"
     )
+    notes = [*map(_finding, report.findings), _skips(report.skipped), *common.problems(report)]
+    return Page(
+        [
+            Section("Set-up", [*common.session_facts(report), Fact("Start-up", [start_up])]),
+            common.inputs_section(report.inputs, report.guesses, report.shapes),
+            Section("Scaling", charts=lambda: _scaling(report.results)),
+            Section("Latency", charts=lambda: _distributions(report.results), lead=HOW_TO_READ),
+            Section("Results", [Table(_COLUMNS, list(map(_row, report.results)))]),
+            Section("Findings", notes),
+        ],
+        _conclusion(whole),
+        subjects=[f"{report.model.path} on {report.provider}"],
+        stats=[*_speed(whole), _memory(report)],
+    )
+
+
+def _row(result: Result) -> list[str]:
+    figures = map(format_number, (result.p50_ms, result.p90_ms, result.p99_ms, result.items_per_s))
+    return [result.scenario, result.case, result.path, f"{result.iterations:,}", *figures]
+
+
+def _finding(finding: Finding) -> Note:
+    note = Note(finding.scenario, [finding.summary])
+    failed = {View.HTML: f"{finding.scenario} failed"}
+    return replace(note, tone="bad", label_in=failed) if finding.failed else note
+
+
+def _skips(skipped: Sequence[Skip]) -> Note:
+    """One paragraph for each reason, naming all that it ruled out."""
+    by_reason: dict[str, list[str]] = {}
+    for skip in skipped:
+        name = f"{skip.scenario} ({skip.part})" if skip.part else skip.scenario
+        by_reason.setdefault(skip.reason, []).append(name)
+    lines = [f"{', '.join(names)}: {reason.rstrip('.')}." for reason, names in by_reason.items()]
+    return Note("Skipped", lines, "warning")
 
 
 def _conclusion(results: Sequence[Result]) -> str:
@@ -69,14 +109,6 @@ def _name(result: Result) -> str:
 def _memory(report: Report) -> Stat:
     amount, unit = format_bytes(report.peak_rss_bytes).split()
     return Stat("Peak memory", amount, unit, "of the whole process")
-
-
-def _findings(report: Report) -> Iterator[Note]:
-    summaries: dict[tuple[str, bool], list[str]] = {}
-    for finding in report.findings:
-        summaries.setdefault((finding.scenario, finding.failed), []).append(finding.summary)
-    for (scenario, failed), said in summaries.items():
-        yield Note(f"{scenario} failed", said, "bad") if failed else Note(scenario, said)
 
 
 def _distributions(results: Sequence[Result]) -> Iterator[Chart]:
@@ -134,16 +166,3 @@ def _pair(paths: Mapping[str, _Series], title: str, across: str, unit: str) -> l
         Chart(f"Throughput {title}", draw_lines(throughputs, across, f"throughput ({unit})")),
         Chart(f"Latency {title}", draw_lines(latencies, across, "latency (ms)", from_zero=False)),
     ]
-
-
-def _set_up(report: Report) -> dict[str, Sequence[str]]:
-    return {
-        "Model": [report.model.path],
-        "SHA-256": [report.model.sha256],
-        "Provider": wording.describe_provider(report),
-        "Options": wording.describe_options(report),
-        "Start-up": [wording.describe_start_up(report)],
-        "Inputs": wording.describe_inputs(report.inputs),
-        "Shapes": wording.describe_shapes(report),
-        "Guesses": report.guesses,
-    }

@@ -3,56 +3,143 @@
 from collections.abc import Iterator, Sequence
 
 from ortkit._util.text import format_number
-from ortkit.report.blocks import Chart, Note, Page, Section, Stat, Table, Tone
+from ortkit.report.blocks import (
+    Chart,
+    Column,
+    Fact,
+    Note,
+    Page,
+    Section,
+    Stat,
+    Table,
+    Tone,
+    View,
+    numbers,
+)
 from ortkit.report.charts.canvas import BLUE, ORANGE
 from ortkit.report.charts.distributions import HOW_TO_READ, Samples, draw_distributions
 from ortkit.report.charts.ratios import Interval, draw_ratios, how_to_read
 from ortkit.report.charts.rows import in_charts
 from ortkit.report.formats.bench import Result
-from ortkit.report.formats.compare import Accuracy, Comparison, Measure, Side
-from ortkit.report.wording import common
-from ortkit.report.wording import compare as wording
+from ortkit.report.formats.compare import Accuracy, Comparison, Measure, Row, Side
+from ortkit.report.pages import common
+from ortkit.report.wording.compare import format_cosine, format_error, format_interval, format_ratio
+
+_SENTENCES = {
+    "faster": "B is faster than A",
+    "slower": "B is slower than A",
+    "same": "B is as fast as A",
+    "inconclusive": "The timings cannot tell B from A",
+}
 
 
 def compose(report: Comparison) -> Page:
-    workload = {
-        "Method": wording.describe_method(report),
-        "Inputs": common.describe_inputs(report.inputs),
-        "Guesses": report.guesses,
-    }
+    conclusion = _conclusion(report.rows)
+    remarks = dict.fromkeys(f"{each.name}: {each.note}." for each in report.outputs if each.note)
+    notes = [
+        Fact("Verdict", [conclusion], views=View.TEXT),
+        Note("Outputs", list(remarks), label_in={View.MARKDOWN: "Output"}),
+        *common.problems(report, report.failures),
+    ]
     return Page(
-        subjects=[f"A: {report.a.label}", f"B: {report.b.label}"],
-        conclusion=wording.headline(report).removesuffix("."),
-        tone=_tone(report),
-        stats=[*_speed_stats(report), *_accuracy_stats(report)],
-        notes=[Note("Failed", report.failures, "bad")],
-        sections=[
-            Section(
-                "Speed", charts=[*_ratios(report), *_distributions(report)], table=_speed(report)
-            ),
-            _accuracy(report),
-            Section("Side A", facts=_side(report.a, report)),
-            Section("Side B", facts=_side(report.b, report)),
-            Section("Set-up", facts=workload),
+        [
+            Section("Set-up", _set_up(report)),
+            common.inputs_section(report.inputs, report.guesses),
+            Section("Speed", [_speed(report)], lambda: _charts(report)),
+            Section("Accuracy", [_accuracy(report.outputs)]),
+            Section("Verdict", notes),
         ],
+        conclusion,
+        _tone(report),
+        subjects=[f"A: {report.a.label}", f"B: {report.b.label}"],
+        stats=[*_speed_stats(report), *_accuracy_stats(report)],
     )
+
+
+def _set_up(report: Comparison) -> list[Fact]:
+    """What the sides have in common is said once, so that what differs stands out."""
+    a, b = _describe_side(report.a), _describe_side(report.b)
+    digests = [f"A: {report.a.model.sha256}", f"B: {report.b.model.sha256}"]
+    return [
+        Fact("A", [report.a.label, *(line for line in a if line not in b)]),
+        Fact("B", [report.b.label, *(line for line in b if line not in a)]),
+        Fact("Both", [line for line in a if line in b]),
+        Fact("SHA-256", digests, views=View.HTML),
+        Fact("Method", [_method(report)] if report.paired and report.rows else []),
+    ]
+
+
+def _describe_side(side: Side) -> list[str]:
+    lines = (
+        "" if side.model.path in side.label else side.model.path,
+        *common.describe_provider(side),
+        *common.describe_options(side),
+        common.describe_machine(side.environment),
+    )
+    return list(filter(None, lines))
+
+
+def _method(report: Comparison) -> str:
+    rounds, callers = len(report.rows[0].a.round_sizes), report.settings["callers"]
+    under = f" under {callers} callers" if report.measure == "throughput" else ""
+    return f"{report.measure}{under}; rounds in turn, each newly loaded: {rounds}"
+
+
+def _speed(report: Comparison) -> Table:
+    by_latency = report.measure == "latency"
+    unit = "p50 ms" if by_latency else "items/s"
+    headers = (f"A {unit}", f"B {unit}", "time B/A", f"{report.confidence:.0%} interval")
+    rows = []
+    for row in report.rows:
+        figures = (side.p50_ms if by_latency else side.items_per_s for side in (row.a, row.b))
+        ratio = (format_ratio(row.ratio.value), format_interval(row.ratio))
+        rows.append([row.name, row.verdict, *map(format_number, figures), *ratio])
+    return Table([Column("case", "name"), Column("verdict"), *numbers(*headers)], rows)
+
+
+def _accuracy(outputs: Sequence[Accuracy]) -> Table:
+    words = (Column("output", "name"), Column("case", "name"), Column("agreement"))
+    rows = [
+        [
+            each.name,
+            each.case,
+            each.agreement,
+            format_error(each.max_error),
+            format_cosine(each.cosine),
+        ]
+        for each in outputs
+    ]
+    differing = (index for index, each in enumerate(outputs) if each.agreement == "differs")
+    return Table(
+        [*words, *numbers("largest error", "cosine")], rows, dict.fromkeys(differing, "warning")
+    )
+
+
+def _conclusion(rows: Sequence[Row]) -> str:
+    if len(rows) == 1:
+        sentence, ratio = _SENTENCES[rows[0].verdict], rows[0].ratio
+        times, interval = format_ratio(ratio.value), format_interval(ratio)
+        return f"{sentence}: it takes {times} times as long ({interval})."
+    verdicts = [row.verdict for row in rows]
+    counts = ", ".join(f"{verdicts.count(each)} {each}" for each in _SENTENCES if each in verdicts)
+    return f"B against A in {len(rows)} cases: {counts}." if rows else "Nothing was timed."
 
 
 def _tone(report: Comparison) -> Tone:
     verdicts = {row.verdict for row in report.rows}
     if report.failed or verdicts == {"slower"}:
         return "bad"
-    return "good" if verdicts == {"faster"} and not _beyond_measure(report) else "plain"
+    return "good" if verdicts == {"faster"} and not _unmeasurable(report) else "plain"
 
 
-def _beyond_measure(report: Comparison) -> list[Accuracy]:
-    """The outputs that differ in a way that has no figure, as by a NaN or a shape."""
+def _unmeasurable(report: Comparison) -> list[Accuracy]:
+    """The outputs that differ with no error figure, such as by a NaN or in shape."""
     differing = (output for output in report.outputs if output.agreement == "differs")
     return [output for output in differing if output.max_error is None]
 
 
 def _speed_stats(report: Comparison) -> list[Stat]:
-    """Both sides of a lone case. Of several, B's best and worst."""
+    """Both sides' figures for a single case, or else B's best and worst cases."""
     rows = sorted(report.rows, key=lambda row: row.ratio.value)
     if len(rows) > 1:
         ends = {"B's best case": rows[0], "B's worst case": rows[-1]}
@@ -73,52 +160,22 @@ def _figure(letter: str, result: Result, measure: Measure) -> Stat:
 
 def _accuracy_stats(report: Comparison) -> Iterator[Stat]:
     """Random outputs are left out: they say nothing about B."""
-    if unlike := _beyond_measure(report):  # the others' figures would make B look right
+    if unlike := _unmeasurable(report):  # the others' figures would make B look right
         count = f"{len(unlike)} of {len(report.outputs)}"
         yield Stat("Outputs too unlike to measure", count, detail=unlike[0].note)
         return
     outputs = [output for output in report.outputs if output.agreement != "random"]
     if errors := [output.max_error for output in outputs if output.max_error is not None]:
-        yield Stat("Largest error", wording.format_error(max(errors)), detail="of B from A")
+        yield Stat("Largest error", format_error(max(errors)), detail="of B from A")
     if cosines := [output.cosine for output in outputs if output.cosine is not None]:
-        yield Stat("Lowest cosine", wording.format_cosine(min(cosines)), detail="1 is the same")
+        yield Stat("Lowest cosine", format_cosine(min(cosines)), detail="1 is the same")
 
 
-def _ratios(report: Comparison) -> Iterator[Chart]:
+def _charts(report: Comparison) -> Iterator[Chart]:
     intervals = [Interval(row.name, row.ratio, row.verdict) for row in report.rows]
     for index, (title, part) in enumerate(in_charts("B against A", intervals)):
         caption = "" if index else how_to_read(report.confidence)
         yield Chart(title, draw_ratios(part, "B's time over A's"), caption)
-
-
-def _distributions(report: Comparison) -> Iterator[Chart]:
     for index, row in enumerate(report.rows):
         sides = [Samples("A", row.a.samples_ms, BLUE), Samples("B", row.b.samples_ms, ORANGE)]
         yield Chart(row.name, draw_distributions(sides), "" if index else HOW_TO_READ)
-
-
-def _speed(report: Comparison) -> Table:
-    headers = wording.timing_headers(report)
-    return Table(
-        headers[:2], headers[2:], [wording.timing_cells(report, row) for row in report.rows]
-    )
-
-
-def _accuracy(report: Comparison) -> Section:
-    headers, outputs = wording.ACCURACY_HEADERS, report.outputs
-    tones: dict[int, Tone] = {
-        index: "warning" for index, output in enumerate(outputs) if output.agreement == "differs"
-    }
-    table = Table(headers[:3], headers[3:], list(map(wording.accuracy_cells, outputs)), tones=tones)
-    return Section("Accuracy", table=table, facts={"Notes": wording.accuracy_notes(report)})
-
-
-def _side(side: Side, report: Comparison) -> dict[str, Sequence[str]]:
-    return {
-        "Model": [side.model.path],
-        "SHA-256": [side.model.sha256],
-        "Provider": common.describe_provider(side),
-        "Options": wording.describe_side_options(side),
-        # A saved report may come from another machine.
-        "Machine": [] if report.paired else [common.describe_machine(side.environment)],
-    }

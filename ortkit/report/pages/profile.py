@@ -1,41 +1,164 @@
 """The page of `ortkit profile`."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
 
 from ortkit._util.text import format_bytes, format_number, format_shape
-from ortkit.report.blocks import Chart, Note, Page, Section, Stat, Table
+from ortkit.report.blocks import (
+    Chart,
+    Column,
+    Fact,
+    Listing,
+    Note,
+    Page,
+    Section,
+    Stat,
+    Table,
+    Tone,
+    numbers,
+)
 from ortkit.report.charts.bars import Bar, draw_bars
 from ortkit.report.charts.canvas import BLUE, ORANGE
 from ortkit.report.formats.profile import Copy, NodeTime, OperatorTime, Profile
-from ortkit.report.wording import common
-from ortkit.report.wording import profile as wording
+from ortkit.report.pages import common
 
 _MOST_BARS = 10
-_MOST_ROWS = 25
-_TIMES = ("calls", "ms", "share")
+_HTML_ROWS = 25
+_TIMES = numbers("calls", "ms", "share")
+_OPERATOR_COLUMNS = (Column("operator", "name"), Column("provider"), *numbers("nodes"), *_TIMES)
+_NODE_COLUMNS = (
+    Column("node", "name"),
+    Column("operator", "name"),
+    Column("provider"),
+    Column("input shapes", "remark"),
+    *_TIMES,
+)
+_COPY_COLUMNS = (
+    Column("value", "name"),
+    Column("direction"),
+    Column("from", "remark"),
+    Column("to", "remark"),
+    *numbers("size", "ms"),
+)
+_Part = TypeVar("_Part", OperatorTime, NodeTime, Copy)
 
 
-def compose(profile: Profile) -> Page:
+def compose(profile: Profile, top: int | None = None) -> Page:
+    """`top` is the number of rows in each table, from --top. The HTML page has its own limit."""
     fell_back = [node for node in profile.nodes if node.fell_back]
+    fallback = Note("Fallback", _describe_fallback(profile, fell_back))
+    copies = Note("Copies", _describe_copies(profile.copies))
     return Page(
-        subjects=[f"{profile.model.path} on {profile.provider}"],
-        conclusion=_conclusion(profile),
-        stats=list(_stats(profile)),
-        notes=[
-            Note(
-                "Fallback", wording.describe_fallback(profile), "warning" if fell_back else "plain"
+        [
+            Section("Set-up", common.session_facts(profile)),
+            common.inputs_section(profile.inputs, profile.guesses),
+            Section("Timing", list(_timing(profile))),
+            Section("Where the time goes", charts=lambda: _charts(profile)),
+            _slowest("Operators", _OPERATOR_COLUMNS, _operator_row, profile.operators, top),
+            _slowest("Nodes", _NODE_COLUMNS, _node_row, profile.nodes, top),
+            _slowest(
+                "Nodes that fell back to the CPU",
+                _NODE_COLUMNS,
+                _node_row,
+                fell_back,
+                top,
+                fallback,
             ),
-            Note("Copies", wording.describe_copies(profile), "warning"),
+            _slowest(
+                "Copies between host and device",
+                _COPY_COLUMNS,
+                _copy_row,
+                profile.copies,
+                top,
+                copies,
+            ),
+            Section("Problems", common.problems(profile)),
         ],
-        sections=[
-            Section("Where the time goes", charts=list(_charts(profile))),
-            _nodes("Nodes that fell back to the CPU", fell_back),
-            _copies(profile.copies),
-            _operators(profile.operators),
-            _nodes("Nodes", profile.nodes),
-            Section("Set-up", facts=_set_up(profile)),
-        ],
+        _conclusion(profile),
+        subjects=[f"{profile.model.path} on {profile.provider}"],
+        stats=list(_stats(profile)),
     )
+
+
+def _timing(profile: Profile) -> Iterator[Fact]:
+    if profile.run_ms is not None:
+        timed = f"{profile.runs:,} timed, {format_number(profile.run_ms)} ms each"
+        yield Fact("Runs", [f"{timed}; nodes account for {profile.accounted:.0%} of that"])
+    if (ratio := profile.slowdown) and profile.unprofiled_run_ms is not None:
+        interval = "" if ratio.low is None else f" ({ratio.low:.2f} to {ratio.high:.2f})"
+        without = f"without it, {format_number(profile.unprofiled_run_ms)} ms"
+        yield Fact(
+            "Profiler", [f"makes a run take {ratio.value:.2f}x as long{interval}; {without}"]
+        )
+
+
+def _slowest(
+    title: str,
+    columns: Sequence[Column],
+    row: Callable[[_Part], list[str]],
+    parts: Sequence[_Part],
+    top: int | None,
+    warning: Note | None = None,
+) -> Section:
+    limit, see = (top, "--top") if top else (_HTML_ROWS, "the JSON report")
+    blocks: list[Fact | Table] = [warning] if warning else []
+    blocks.append(Table(columns, list(map(row, parts[:limit]))))
+    if rest := parts[limit:]:
+        blocks.append(
+            Fact("Not shown", [f"{len(rest):,} more, {_cost(rest)} (see {see})"], "muted")
+        )
+    tone: Tone = "warning" if warning and parts else "plain"
+    return Section(title, blocks, lead="Means for one run, slowest first.", tone=tone)
+
+
+def _operator_row(operator: OperatorTime) -> list[str]:
+    return [operator.op_type, operator.provider, f"{operator.nodes:,}", *_times(operator)]
+
+
+def _node_row(node: NodeTime) -> list[str]:
+    shapes = Listing(" ".join(map(format_shape, node.input_shapes)))
+    return [_label(node), node.op_type, node.provider, shapes, *_times(node)]
+
+
+def _copy_row(copy: Copy) -> list[str]:
+    targets = Listing(", ".join(copy.consumers)) if copy.consumers[1:] else "".join(copy.consumers)
+    ends = (copy.producer or "(input or weight)", targets or "(output)")
+    return [
+        copy.value or _label(copy),
+        copy.direction.replace("_", " "),
+        *(("?", "?") if copy.value is None else ends),
+        format_bytes(copy.bytes),
+        format_number(copy.ms),
+    ]
+
+
+def _label(node: NodeTime | Copy) -> str:
+    return " > ".join((*node.inside, node.name))
+
+
+def _times(part: OperatorTime | NodeTime) -> list[str]:
+    calls = f"{part.calls:,.2f}".rstrip("0").rstrip(".")
+    return [calls, format_number(part.ms), f"{part.share:.1%}"]
+
+
+def _describe_fallback(profile: Profile, nodes: Sequence[NodeTime]) -> list[str]:
+    if profile.provider == "cpu" or not profile.nodes:
+        return []
+    if not nodes:
+        return ["no node ran on the CPU"]
+    ran = len(profile.nodes) - len(profile.copies)
+    return [f"{len(nodes):,} of the {ran:,} nodes that ran were on the CPU, {_cost(nodes)} a run"]
+
+
+def _describe_copies(copies: Sequence[Copy]) -> list[str]:
+    if not copies:
+        return []
+    size = format_bytes(sum(copy.bytes for copy in copies))
+    return [f"{len(copies):,} between nodes, of {size} in all, {_cost(copies)} a run"]
+
+
+def _cost(parts: Sequence[OperatorTime | NodeTime | Copy]) -> str:
+    return f"taking {format_number(sum(part.ms for part in parts))} ms"
 
 
 def _conclusion(profile: Profile) -> str:
@@ -75,64 +198,5 @@ def _bar(part: OperatorTime | NodeTime, profile: Profile) -> Bar:
 
 
 def _name(part: OperatorTime | NodeTime, profile: Profile) -> str:
-    name = wording.node_label(part) if isinstance(part, NodeTime) else part.op_type
+    name = _label(part) if isinstance(part, NodeTime) else part.op_type
     return name if part.provider == profile.provider else f"{name} on {part.provider}"
-
-
-def _operators(operators: Sequence[OperatorTime]) -> Section:
-    rows = [
-        [each.op_type, each.provider, f"{each.nodes:,}", *wording.time_cells(each)]
-        for each in operators[:_MOST_ROWS]
-    ]
-    table = Table(("operator", "provider"), ("nodes", *_TIMES), rows)
-    return Section("Operators", _lead(operators), table=table)
-
-
-def _nodes(title: str, nodes: Sequence[NodeTime]) -> Section:
-    rows = [
-        [
-            wording.node_label(node),
-            node.op_type,
-            node.provider,
-            *wording.time_cells(node),
-            " ".join(map(format_shape, node.input_shapes)),
-        ]
-        for node in nodes[:_MOST_ROWS]
-    ]
-    table = Table(("node", "operator", "provider"), _TIMES, rows, remarks=("input shapes",))
-    return Section(title, _lead(nodes), table=table)
-
-
-def _copies(copies: Sequence[Copy]) -> Section:
-    rows = [
-        [
-            copy.value or wording.node_label(copy),
-            copy.direction.replace("_", " "),
-            format_bytes(copy.bytes),
-            format_number(copy.ms),
-            " → ".join(wording.copy_ends(copy)),
-        ]
-        for copy in copies[:_MOST_ROWS]
-    ]
-    table = Table(("value", "direction"), ("size", "ms"), rows, remarks=("from and to",))
-    return Section("Copies between host and device", _lead(copies), table=table)
-
-
-def _lead(parts: Sequence[OperatorTime | NodeTime | Copy]) -> str:
-    lead = "Means for one run, slowest first."
-    if rest := parts[_MOST_ROWS:]:
-        ms = format_number(sum(part.ms for part in rest))
-        lead += f" The JSON report has {len(rest):,} more, which take {ms} ms."
-    return lead
-
-
-def _set_up(profile: Profile) -> dict[str, Sequence[str]]:
-    return {
-        "Model": [profile.model.path],
-        "SHA-256": [profile.model.sha256],
-        "Provider": common.describe_provider(profile),
-        "Options": common.describe_options(profile),
-        "Profiler": wording.describe_slowdown(profile),
-        "Inputs": common.describe_inputs(profile.inputs),
-        "Guesses": profile.guesses,
-    }

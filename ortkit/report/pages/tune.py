@@ -1,41 +1,115 @@
 """The page of `ortkit tune`."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
+from pathlib import Path
 
 from ortkit._util.text import format_number
-from ortkit.report.blocks import Chart, Note, Page, Section, Stat, Table, Tone
+from ortkit.report.blocks import (
+    Chart,
+    Column,
+    Fact,
+    Note,
+    Page,
+    Section,
+    Stat,
+    Table,
+    Tone,
+    View,
+    numbers,
+)
 from ortkit.report.charts.bars import Bar, draw_bars
 from ortkit.report.charts.candidates import Point, Role, draw_candidates
 from ortkit.report.charts.canvas import BLUE, GREEN, INK
 from ortkit.report.charts.ratios import Interval, draw_ratios, how_to_read
-from ortkit.report.formats.tune import Candidate, Timings, Tuning
-from ortkit.report.wording import common
-from ortkit.report.wording import tune as wording
+from ortkit.report.formats.tune import Timings, Tuning
+from ortkit.report.pages import common
+from ortkit.report.wording.common import format_options
 from ortkit.timing.ratio import CONFIDENCE
 
 _FAULTS = ("mismatch", "failed", "crashed", "hung")
 _MOST_BARS = 5
+_TIMINGS = numbers("callers", "p50 ms", "p99 ms", "requests/s")
+# The terminal keeps rows short: it names a candidate by its one change, and lists reasons below.
+_COLUMNS = (
+    *(Column(header, views=View.TEXT) for header in ("#", "candidate", "outcome")),
+    Column("candidate", "name", ~View.TEXT),
+    *_TIMINGS,
+    *numbers("speed-up"),
+    Column("outcome", "remark", ~View.TEXT),
+)
 
 
-def compose(report: Tuning) -> Page:
-    conclusion, tone = _conclusion(report)
+def compose(report: Tuning, saved: Path | None = None) -> Page:
+    """`saved` is the file that the winning options were written to."""
+    numbered = enumerate(report.candidates)
+    reasons = [f"#{index}: {each.reason}" for index, each in numbered if each.reason]
+    untried = Fact("Untried", ["; ".join(report.untried)] if report.untried else [])
     return Page(
-        subjects=[f"{report.model.path}, tuned for {report.objective}"],
-        conclusion=conclusion,
-        tone=tone,
-        stats=_stats(report),
-        notes=[
-            Note("Outcome", [report.summary] if report.summary else []),
-            Note("Options", wording.describe_choice(report)),
-        ],
-        sections=[
+        [
+            Section("Set-up", _set_up(report)),
+            common.inputs_section(report.inputs, report.guesses, report.shapes),
             Section(
-                "Search", charts=[*_scatter(report), *_confirmation(report), *_fastest(report)]
+                "Search", charts=lambda: [*_scatter(report), *_ratio(report), *_fastest(report)]
             ),
-            Section("Candidates", "In the order that they were tried.", table=_table(report)),
-            Section("Set-up", facts=_set_up(report)),
+            Section("Candidates", [_candidates(report)], lead="In the order that they were tried."),
+            Section("Not tried", [Fact("Reasons", reasons, views=View.TEXT), untried]),
+            Section("Confirmation", list(_confirmation(report))),
+            Section("Result", [*_result(report, saved), *common.problems(report)]),
         ],
+        *_conclusion(report),
+        subjects=[f"{report.model.path}, tuned for {report.objective}"],
+        stats=_stats(report),
+    )
+
+
+def _set_up(report: Tuning) -> list[Fact]:
+    limit = f" with a p99 of at most {report.max_p99_ms:g} ms" if report.max_p99_ms else ""
+    took = f"took {report.elapsed_s:.0f} s of {report.budget_s:g}"
+    return [
+        *common.model_facts(report.model),
+        Fact("Machine", [common.describe_machine(report.environment)]),
+        Fact("Goal", [f"{report.objective}{limit}; {took}"]),
+        Fact("Left out", common.describe_passed_over(report.passed_over)),
+    ]
+
+
+def _candidates(report: Tuning) -> Table:
+    rows, tones = [], dict[int, Tone]()
+    for index, each in enumerate(report.candidates):
+        won = index == report.winner
+        if won or each.status in _FAULTS:
+            tones[index] = "good" if won else "bad"
+        change = (f"#{each.against} + {each.change}", each.status)
+        brief = (str(index), *((each.label, "") if each.against is None else change))
+        speedup = "" if each.speedup is None else f"{each.speedup:.2f}x"
+        outcome = ": ".join(filter(None, ["winner" if won else each.status, each.reason]))
+        rows.append([*brief, f"{index}. {each.label}", *_cells(each.timings), speedup, outcome])
+    return Table(_COLUMNS, rows, tones, when_empty=View.TEXT)
+
+
+def _confirmation(report: Tuning) -> Iterator[Table]:
+    if run := report.confirmation:
+        rows = [["default", *_cells(run.default)], [f"#{run.candidate}", *_cells(run.challenger)]]
+        yield Table([Column(f"paired run of {run.rounds} rounds"), *_TIMINGS], rows)
+
+
+def _cells(timings: Timings | None) -> list[str]:
+    if timings is None:
+        return [""] * len(_TIMINGS)
+    figures = (timings.p50_ms, timings.p99_ms, timings.requests_per_s)
+    return [str(timings.callers), *map(format_number, figures)]
+
+
+def _result(report: Tuning, saved: Path | None) -> Iterator[Fact]:
+    if report.winner is None:
+        return
+    options = report.candidates[report.winner].options
+    chosen = {"provider": options["provider"], **common.notable_options(options)}
+    yield Note("Result", [report.summary])
+    yield Note("Options", [format_options(chosen)])
+    yield Fact(
+        "Saved", [str(saved or "Nothing. To keep them: --output FILE.toml")], views=View.TEXT
     )
 
 
@@ -95,7 +169,7 @@ def _roles(index: int, winner: int | None) -> list[Role]:
     return [role for role, holds in held.items() if holds] or ["other"]
 
 
-def _confirmation(report: Tuning) -> Iterator[Chart]:
+def _ratio(report: Tuning) -> Iterator[Chart]:
     if confirmed := report.confirmation:
         label = report.candidates[confirmed.candidate].label
         interval = Interval(label, confirmed.ratio, confirmed.ratio.verdict)
@@ -116,34 +190,3 @@ def _fastest(report: Tuning) -> Iterator[Chart]:
     if len(bars) > 1:
         fastest = sorted(bars, key=lambda bar: -bar.value)[:_MOST_BARS]
         yield Chart("The fastest in the search", draw_bars(fastest, "speed, over the default's"))
-
-
-def _table(report: Tuning) -> Table:
-    tones: dict[int, Tone] = {
-        index: "bad" for index, each in enumerate(report.candidates) if each.status in _FAULTS
-    }
-    if report.winner is not None:
-        tones[report.winner] = "good"
-    rows = [
-        _row(index, candidate, index == report.winner)
-        for index, candidate in enumerate(report.candidates)
-    ]
-    return Table(("candidate",), wording.CANDIDATE_HEADERS, rows, ("outcome",), tones)
-
-
-def _row(index: int, candidate: Candidate, won: bool) -> list[str]:
-    outcome = ": ".join(filter(None, ["winner" if won else candidate.status, candidate.reason]))
-    return [f"{index}. {candidate.label}", *wording.candidate_cells(candidate), outcome]
-
-
-def _set_up(report: Tuning) -> dict[str, Sequence[str]]:
-    return {
-        "Model": [report.model.path],
-        "SHA-256": [report.model.sha256],
-        "Goal": [wording.describe_goal(report)],
-        "Left out": common.describe_passed_over(report.passed_over),
-        "Untried": wording.describe_untried(report),
-        "Inputs": common.describe_inputs(report.inputs),
-        "Shapes": common.describe_shapes(report),
-        "Guesses": report.guesses,
-    }

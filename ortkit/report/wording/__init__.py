@@ -1,1 +1,1 @@
-"""Facts of a report in words."""
+"""Phrases that both the pages and the tools' own messages use."""

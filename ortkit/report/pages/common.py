@@ -1,0 +1,85 @@
+"""Facts and sections that several commands' pages have."""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+from ortkit._util.json_values import plain
+from ortkit._util.text import format_shape
+from ortkit.options import Options
+from ortkit.report.blocks import Fact, Note, Section, View
+from ortkit.report.formats.bench import ModelFacts, Report, SessionFacts
+from ortkit.report.formats.document import Document
+from ortkit.report.formats.profile import Profile
+from ortkit.report.wording.common import format_options
+from ortkit.samples import InputNote
+
+_ALWAYS_SHOWN = ("intra_threads", "inter_threads", "mem_arena", "pool_size")
+
+
+def model_facts(model: ModelFacts) -> list[Fact]:
+    return [Fact("Model", [model.path]), Fact("SHA-256", [model.sha256], views=View.HTML)]
+
+
+def session_facts(report: Report | Profile) -> list[Fact]:
+    return [
+        *model_facts(report.model),
+        Fact("Provider", describe_provider(report)),
+        Fact("Options", describe_options(report, callers=report.settings["callers"])),
+        Fact("Machine", [describe_machine(report.environment)]),
+    ]
+
+
+def inputs_section(
+    inputs: Iterable[InputNote], guesses: Sequence[str], shapes: Sequence[str] = ()
+) -> Section:
+    lines = [
+        f"{each.name} {each.dtype} {format_shape(each.shape)}: {each.source}" for each in inputs
+    ]
+    mixed = [f"{', '.join(shapes)}; Inputs shows the first"] if shapes else []
+    facts = {"Inputs": lines, "Shapes": mixed, "Guesses": guesses}
+    return Section("Workload", [Fact(*each, views=~View.MARKDOWN) for each in facts.items()])
+
+
+def problems(report: Document, failures: Sequence[str] = ()) -> list[Note]:
+    """The notes that end every report."""
+    return [
+        Note("Warnings", report.warnings, "warning", label_in={View.MARKDOWN: "Warning"}),
+        Note("Failed", failures, "bad"),
+        Note("Incomplete", [report.stop_reason] if report.stop_reason else [], "bad"),
+    ]
+
+
+def describe_machine(environment: Mapping[str, object]) -> str:
+    return "{cpu}; usable cores: {usable_cores}; onnxruntime {onnxruntime}".format_map(environment)
+
+
+def describe_provider(session: SessionFacts) -> list[str]:
+    nodes = ", ".join(f"{count:,} on {name}" for name, count in session.placement.items())
+    passed_over = (f"passed over {line}" for line in describe_passed_over(session.fallbacks))
+    return [f"{session.provider} ({session.device.name}); nodes: {nodes or 'none'}", *passed_over]
+
+
+def describe_passed_over(reasons: Mapping[str, str]) -> list[str]:
+    """Most machines lack several providers, so only the cause is shown, without the fix."""
+    causes = {
+        name: why.removeprefix(f"Provider {name!r} cannot run. ") for name, why in reasons.items()
+    }
+    return [f"{name}: {cause.split('. ')[0]}" for name, cause in causes.items()]
+
+
+def describe_options(session: SessionFacts, **more: object) -> list[str]:
+    unapplied = (f"{name} was not applied: {why}" for name, why in session.unapplied.items())
+    return [format_options(notable_options(session.options) | more), *unapplied]
+
+
+def notable_options(options: Mapping[str, object]) -> dict[str, object]:
+    """The main options, and those that differ from the defaults."""
+    defaults = plain(Options())
+    shown = {
+        name: value
+        for name, value in options.items()
+        if name in _ALWAYS_SHOWN or (name != "provider" and value != defaults.get(name))
+    }
+    if isinstance(batching := shown.get("batching"), dict):
+        del shown["batching"]
+        shown |= batching
+    return shown

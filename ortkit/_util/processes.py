@@ -6,7 +6,7 @@ import signal
 import sys
 from pathlib import Path
 
-_LAST_WORDS = 200
+_TAIL_BYTES = 200
 _WINDOWS_EXCEPTIONS = 0xC0000000
 
 
@@ -22,7 +22,7 @@ def python_command(module: str, *arguments: str) -> list[str]:
 
 def describe_death(status: int, stage: str, log: Path) -> str:
     """A sentence or two on a process that ended too soon, and whose output went to `log`."""
-    return f"It {_ending(status)} while {stage}.{_last_words(log)}"
+    return f"It {_ending(status)} while {stage}.{_last_output(log)}"
 
 
 def _ending(status: int) -> str:
@@ -33,8 +33,8 @@ def _ending(status: int) -> str:
     return f"ended its process with status {status}"
 
 
-def _last_words(log: Path) -> str:
+def _last_output(log: Path) -> str:
     with log.open("rb") as output:
-        output.seek(max(0, log.stat().st_size - _LAST_WORDS))
+        output.seek(max(0, log.stat().st_size - _TAIL_BYTES))
         lines = output.read().decode(errors="replace").strip().splitlines()
     return f" Its last output: {lines[-1].strip()}" if lines else ""

@@ -32,6 +32,10 @@ def printable(text: str) -> str:
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
 
 
+def describe_error(error: BaseException) -> str:
+    return printable(f"{type(error).__name__}: {error}".rstrip(". "))
+
+
 def format_names(names: Iterable[str]) -> str:
     quoted = [repr(name) for name in names]
     listed = ", ".join(quoted[:_MOST_CHOICES_LISTED])

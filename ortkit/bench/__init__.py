@@ -1,1 +1,1 @@
-"""The benchmark: sample inputs, scenarios, timing, statistics and reports."""
+"""The benchmark: its runner, scenarios and statistics."""

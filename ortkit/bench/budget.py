@@ -11,7 +11,7 @@ from ortkit.timing.rounds import FEWEST_SAMPLES
 _SCENARIO_SECONDS = 60
 _DEFAULT_SHARE_OF_MEMORY = 0.5
 # Less growth than this tells little: it may be a fixed cost, or hidden by reuse of freed memory.
-_TELLING_BYTES = 64 << 20
+_MEASURABLE_BYTES = 64 << 20
 _SLOWEST_PROBE_SECONDS = 1
 _PROBE_GROWTH = 4
 
@@ -76,9 +76,9 @@ class Budget:
         """Whether a larger probe could change the answer, and is cheap enough to run."""
         return (
             self._probe.items < items
-            and self._probe.grown_bytes < _TELLING_BYTES
+            and self._probe.grown_bytes < _MEASURABLE_BYTES
             and self._probe.seconds < _SLOWEST_PROBE_SECONDS
-            and self._bytes(items, unseen=_TELLING_BYTES) > limit
+            and self._bytes(items, unseen=_MEASURABLE_BYTES) > limit
         )
 
     def _measure(self, items: int) -> None:

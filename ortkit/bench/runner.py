@@ -8,29 +8,29 @@ from typing import NamedTuple, TypeAlias
 
 from ortkit._util.json_values import plain
 from ortkit.bench.budget import Budget
-from ortkit.bench.environment import describe_environment, peak_rss_bytes
+from ortkit.bench.environment import peak_rss_bytes
 from ortkit.bench.scenarios import Context, Outcome, Scenario
 from ortkit.bench.scenarios.selection import BUILT_IN, select
 from ortkit.bench.settings import Settings
-from ortkit.bench.stats import doubts
-from ortkit.bench.target import Target, open_target
+from ortkit.bench.stats import timing_warnings
+from ortkit.bench.target import BenchTarget, open_target
 from ortkit.engine import Engine, parts_of
 from ortkit.errors import InputError, OptionsError, RunError
 from ortkit.model.source import ModelSource, locate
 from ortkit.options import Options
-from ortkit.report.formats.bench import DeviceFacts, ModelFacts, Report, Skip
+from ortkit.report.formats.bench import Report, Skip
 from ortkit.report.wording.common import SOFTWARE_WARNING
 from ortkit.samples import InputFlags, Mix, NotApplicable, Workload, find_mix
 
 Progress: TypeAlias = Callable[[str, float], None]
-"""Told the name of the stage in hand and how much of it is done, from 0 to 1."""
+"""Called with the current stage's name and how much of it is done, from 0 to 1."""
 
 
 class _SoFar(NamedTuple):
     report: Report
     callers: int
     under_way: Callable[[], Outcome] = lambda: Outcome([])
-    """The whole rounds of the scenario in hand."""
+    """The whole rounds of the current scenario."""
 
 
 class Benchmark:
@@ -107,14 +107,16 @@ class Benchmark:
                 )
                 yield _labelled(self._run_scenario(scenario, context), shape)
 
-    def _open_coarse_model(self, engine: Engine) -> Target | None:
+    def _open_coarse_model(self, engine: Engine) -> BenchTarget | None:
         if self._settings.coarse_model is None:
             return None
         options = self._options.replace(dims={}, batching=None)  # they name the other model's dims
         model = locate(self._settings.coarse_model)
         return open_target(engine, model, options, self._settings.callers)
 
-    def _budget(self, target: Target, workload: Workload, scenarios: Sequence[Scenario]) -> Budget:
+    def _budget(
+        self, target: BenchTarget, workload: Workload, scenarios: Sequence[Scenario]
+    ) -> Budget:
         """Also refuses at once a size that was asked for and cannot fit."""
         budget = Budget(
             lambda items: target.session.run(workload.feeds(items)),
@@ -142,26 +144,18 @@ class Benchmark:
             raise OptionsError(f"The {scenario.name} scenario must return an Outcome.")
         return outcome
 
-    def _begin_report(self, model: ModelSource, target: Target, mix: Mix) -> Report:
-        session, workload = target.session, mix.first
-        device = DeviceFacts.of(session.device)
+    def _begin_report(self, model: ModelSource, target: BenchTarget, mix: Mix) -> Report:
+        workload = mix.first
         return Report(
-            model=ModelFacts.of(model),
-            provider=session.provider,
-            device=device,
-            placement=dict(session.placement()),
-            fallbacks=dict(session.fallbacks),
-            options=plain(target.options),
-            unapplied=dict(session.unapplied),
+            **target.describe(model),
             settings=plain(self._settings) | {"callers": target.callers, "seed": self._inputs.seed},
-            environment=describe_environment(),
             inputs=workload.notes,
             shapes=tuple(filter(None, mix.shares)),
             guesses=mix.guesses,
             load_ms=target.load_ms,
             first_run_ms=workload.first_run_ms,
             peak_rss_bytes=peak_rss_bytes(),
-            warnings=(SOFTWARE_WARNING,) if device.software else (),
+            warnings=(SOFTWARE_WARNING,) if target.session.device.info.software else (),
         )
 
 
@@ -209,5 +203,5 @@ def _finished(report: Report, callers: int, stop_reason: str | None) -> Report:
         complete=stop_reason is None,
         stop_reason=stop_reason,
         peak_rss_bytes=peak_rss_bytes(),
-        warnings=(*report.warnings, *doubts(report.results, callers)),
+        warnings=(*report.warnings, *timing_warnings(report.results, callers)),
     )

@@ -51,6 +51,15 @@ class Settings:
                 "cascade has nothing to drop. Lower --keep or raise --candidates."
             )
 
+    def for_report(self, callers: int, seed: int) -> dict[str, object]:
+        """The settings that compare and profile record."""
+        return {
+            "iterations": self.iterations,
+            "warmup": self.warmup,
+            "callers": callers,
+            "seed": seed,
+        }
+
 
 def _check_rates(rates: tuple[float, ...]) -> None:
     check_count("The number of rates in --rate", len(rates), 1, MOST_RATES)

@@ -1,4 +1,4 @@
-"""From timed rounds to a report's results, and the doubts that a reader should have about them."""
+"""From timed rounds to a report's results, and warnings about their quality."""
 
 from collections.abc import Sequence
 
@@ -46,7 +46,7 @@ def spread(result: Result) -> float:
     return float((high - low) / middle) if middle else 0.0
 
 
-def doubts(results: Sequence[Result], callers: int) -> list[str]:
+def timing_warnings(results: Sequence[Result], callers: int) -> list[str]:
     """At most one warning of each kind, however many cases it concerns."""
     found = (_unstable(results), _too_few(results), _idle_callers(results, callers))
     return [warning for warning in found if warning]

@@ -4,13 +4,17 @@ import threading
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import cycle, islice
 from queue import SimpleQueue
 from time import perf_counter
 from typing import Any, TypeAlias
 
+from ortkit._util.json_values import plain
+from ortkit.bench.environment import describe_environment
 from ortkit.engine import Engine
 from ortkit.model.source import ModelSource
 from ortkit.options import Options
+from ortkit.report.formats.bench import DeviceFacts, ModelFacts
 from ortkit.serving import Pool
 from ortkit.session import Session
 from ortkit.timing.rounds import Call
@@ -19,7 +23,7 @@ Feeds: TypeAlias = Mapping[str, Any]
 
 
 @dataclass(frozen=True)
-class Target:
+class BenchTarget:
     """What is being timed. The engine that opened it closes it."""
 
     run: Callable[[Feeds], Mapping[str, Any]]
@@ -34,6 +38,25 @@ class Target:
     def session(self) -> Session:
         return self.sessions[0]
 
+    def sending(self, requests: Sequence[Feeds], first: int = 0) -> Call:
+        """A call that runs the next of `requests` each time, cycling from index `first`."""
+        run, feeds = self.run, islice(cycle(requests), first % len(requests), None)
+        return lambda: run(next(feeds))
+
+    def describe(self, model: ModelSource) -> dict[str, Any]:
+        """The fields that say what ran, in the reports of bench, compare and profile."""
+        session = self.session
+        return {
+            "model": ModelFacts.of(model),
+            "provider": session.provider,
+            "device": DeviceFacts.of(session.device),
+            "placement": dict(session.placement()),
+            "fallbacks": dict(session.fallbacks),
+            "options": plain(self.options),
+            "unapplied": dict(session.unapplied),
+            "environment": describe_environment(),
+        }
+
 
 def open_target(
     engine: Engine,
@@ -42,18 +65,18 @@ def open_target(
     callers: int | None = None,
     *,
     with_pool: bool = False,
-) -> Target:
-    """`with_pool` opens a pool even for a lone caller, whose own calls still go round it."""
+) -> BenchTarget:
+    """`with_pool` opens a pool even for a lone caller, though `run` then bypasses it."""
     callers = callers or options.pool_size
     engine.device(options.provider)  # importing the runtime and the plugin is no part of loading
     alone = options.pool_size == callers == 1 and not (options.devices or options.batching)
     start = perf_counter()
     if alone and not with_pool:
         session = engine.session(model, options)
-        return Target(session.run, [session], session.options, callers, _ms_since(start))
+        return BenchTarget(session.run, [session], session.options, callers, _ms_since(start))
     pool = engine.pool(model, options)
     run = pool.sessions[0].run if alone else pool.run
-    return Target(run, pool.sessions[:callers], pool.options, callers, _ms_since(start), pool)
+    return BenchTarget(run, pool.sessions[:callers], pool.options, callers, _ms_since(start), pool)
 
 
 def on_a_free_worker(calls: Sequence[Call], callers: int) -> Call:
@@ -61,11 +84,11 @@ def on_a_free_worker(calls: Sequence[Call], callers: int) -> Call:
 
     As in a Pool, callers beyond the number of workers wait their turn.
     """
-    return calls[0] if callers == 1 else _Turns(calls)
+    return calls[0] if callers == 1 else _FairQueue(calls)
 
 
-class _Turns:
-    """First come, first served. With a plain queue, whoever has just finished would barge in."""
+class _FairQueue:
+    """First come, first served. A plain queue would favour the caller that has just finished."""
 
     def __init__(self, calls: Sequence[Call]) -> None:
         self._lock = threading.Lock()

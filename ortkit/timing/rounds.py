@@ -6,8 +6,12 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property, partial
+from statistics import median
 from time import perf_counter, perf_counter_ns, process_time, sleep
 from typing import TypeAlias
+
+from ortkit.timing.alternation import Alternation
 
 Call: TypeAlias = Callable[[], object]
 """A function of no arguments, to time."""
@@ -16,7 +20,7 @@ FEWEST_SAMPLES = 3
 _ROUNDS = 10
 _ROUNDS_TOGETHER, _STEADY_CALLS = 3, 10
 # A case is sampled until it has enough for a p99 or has used its time, whichever comes first.
-# One that gets there almost at once goes on for a moment, since more samples cost it nothing.
+# A very quick case takes more samples than that, since they cost little.
 _ENOUGH_SAMPLES, _CASE_MS = 100, 2000
 _MOST_SAMPLES, _QUICK_CASE_MS = 1000, 50
 _SLOWEST_ROUND_MS = 20_000  # beyond this, one sample has to do
@@ -32,6 +36,14 @@ class Round:
 
     samples_ms: tuple[float, ...]
     wall_ms: float
+
+    @cached_property
+    def median_ms(self) -> float:
+        return median(self.samples_ms)
+
+    @property
+    def wall_ms_per_call(self) -> float:
+        return self.wall_ms / len(self.samples_ms)
 
 
 RunRound: TypeAlias = Callable[[Call, int], Round]
@@ -56,15 +68,16 @@ def time_in_turn(
             warmup = 1  # the count has to be chosen from something
         paces = [warm_up(run_round, call, warmup, callers) for call in calls]
         count = iterations or choose_iterations(paces, callers)
-        sizes = _round_sizes(count, callers)
-        rounds: list[list[Round]] = [[] for _ in calls]
-        for number, size in enumerate(sizes):
-            # Going first pays for a cold cache, so that place is shared out too.
-            for offset in range(len(calls)):
-                index = (number + offset) % len(calls)
-                rounds[index].append(run_round(calls[index], size))
-            on_round((number + 1) / len(sizes), [list(each) for each in rounds])
-        return rounds
+        sizes = split_calls(count, _choose_rounds(count, callers), callers)
+
+        def time_side(call: Call, number: int) -> Round:
+            return run_round(call, sizes[number])
+
+        timings = Alternation(partial(time_side, call) for call in calls)
+        while timings.rounds < len(sizes):
+            timings.run_round()
+            on_round(timings.rounds / len(sizes), timings.by_side())
+        return timings.by_side()
 
 
 def settle() -> None:
@@ -102,16 +115,20 @@ def warm_up(run_round: RunRound, call: Call, warmup: int | None, callers: int) -
     return best_ms
 
 
-def _round_sizes(count: int, callers: int) -> list[int]:
+def split_calls(count: int, rounds: int, callers: int) -> list[int]:
     """`count` split into rounds, each a multiple of `callers` but for the last."""
     waves, left_over = divmod(count, callers)
-    rounds = min(_ROUNDS, waves)
-    if callers > 1:
-        # Callers need several calls each to reach a steady state, so they get fewer, longer rounds.
-        rounds = max(1, min(_ROUNDS_TOGETHER, waves // 2), min(_ROUNDS, waves // _STEADY_CALLS))
     sizes = [(waves + number) // rounds * callers for number in range(rounds)]
     sizes[-1] += left_over
     return sizes
+
+
+def _choose_rounds(count: int, callers: int) -> int:
+    if callers == 1:
+        return min(_ROUNDS, count)
+    # Callers need several calls each to reach a steady state, so they get fewer, longer rounds.
+    waves = count // callers
+    return max(1, min(_ROUNDS_TOGETHER, waves // 2), min(_ROUNDS, waves // _STEADY_CALLS))
 
 
 @contextmanager
@@ -130,17 +147,17 @@ def _run_alone(call: Call, count: int) -> Round:
 
 
 def _run_together(threads: ThreadPoolExecutor, callers: int, call: Call, count: int) -> Round:
-    starting_line = threading.Barrier(callers)
+    barrier = threading.Barrier(callers)
 
     def caller(number: int) -> list[tuple[int, int]]:
-        starting_line.wait()
+        barrier.wait()
         return _time_calls(call, (count + number) // callers)
 
     try:
         futures = [threads.submit(caller, number) for number in range(callers)]
         spans = [span for future in futures for span in future.result()]
     finally:
-        starting_line.abort()  # frees the others if a thread could not be started
+        barrier.abort()  # frees the others if a thread could not be started
     wall_ns = max(end for _, end in spans) - min(start for start, _ in spans)
     return Round(_in_ms(spans), wall_ns / 1e6)
 

@@ -1,6 +1,6 @@
 import pytest
 
-from ortkit.bench.stats import doubts, round_medians, summarize
+from ortkit.bench.stats import round_medians, summarize, timing_warnings
 from ortkit.timing.rounds import Round
 
 
@@ -24,21 +24,21 @@ def test_throughput_comes_from_wall_time():
 
 
 def test_steady_and_plentiful_samples_draw_no_warning():
-    assert doubts([result(*[[10, 10.5] * 5] * 10)], callers=1) == []
+    assert timing_warnings([result(*[[10, 10.5] * 5] * 10)], callers=1) == []
 
 
 def test_drift_draws_one_warning_that_names_the_worst_case():
     results = [result([10] * 50, [20] * 50), result([10] * 50, [40] * 50, case="batch=9")]
-    [warning] = doubts(results, callers=1)
+    [warning] = timing_warnings(results, callers=1)
     assert "unstable in 2 of 2" in warning
     assert "batch=9" in warning
 
 
 def test_few_samples_draw_one_warning():
-    [warning] = doubts([result([1] * 5), result([1] * 50), result([1] * 100)], callers=1)
+    [warning] = timing_warnings([result([1] * 5), result([1] * 50), result([1] * 100)], callers=1)
     assert "in 2 of 3 cases: p99 needs 100, p95 needs 20, p90 needs 10." in warning
-    assert "p90" not in doubts([result([1] * 50)], callers=1)[0]
+    assert "p90" not in timing_warnings([result([1] * 50)], callers=1)[0]
 
 
 def test_callers_that_never_called_draw_a_warning():
-    assert "8 callers" in doubts([result([1] * 5)], callers=8)[-1]
+    assert "8 callers" in timing_warnings([result([1] * 5)], callers=8)[-1]

@@ -8,7 +8,7 @@ from ortkit.cli import compare_sides
 from ortkit.errors import RunError
 from ortkit.report.reading import read_document
 from ortkit.timing.rounds import Round
-from ortkit.tools.compare import track
+from ortkit.tools.compare.sides import SideTimer
 
 QUICK = ("--iterations", 6, "--warmup", 1, "--provider", "cpu")
 
@@ -25,16 +25,16 @@ def folder(model_file, monkeypatch):
 @pytest.fixture
 def clock(monkeypatch):
     """Runs each turn for real, and then gives it the time that the test chose for its side."""
-    take_turn, milliseconds, order = track.Track.take_turn, {"A": 1, "B": 1}, []
+    time_cases, milliseconds, order = SideTimer.time_cases, {"A": 1, "B": 1}, []
 
-    def timed(self, entrant, counts):
-        order.append(letter := entrant.contender.letter)
-        take_turn(self, entrant, counts)
+    def timed(self, counts):
+        order.append(letter := self.spec.letter)
+        time_cases(self, counts)
         ms = milliseconds[letter]
         ms = ms(len(order)) if callable(ms) else ms
-        return [track.Lap(Round((ms,) * count, ms * count), ms) for count in counts]
+        return [Round((ms,) * count, ms * count) for count in counts]
 
-    monkeypatch.setattr(track.Track, "take_turn", timed)
+    monkeypatch.setattr(SideTimer, "time_cases", timed)
     return milliseconds, order
 
 
@@ -157,13 +157,13 @@ def test_finished_rounds_outlive_a_failure(cli, clock):
 
 def test_the_other_side_has_no_threads_while_one_is_timed(cli, folder, monkeypatch):
     (folder / "many.toml").write_text("intra_threads = 33\nspin = false")
-    lap, threads = track.Track._lap, []
+    time_case, threads = SideTimer._time_case, []
 
     def counting(*arguments):
         threads.append(psutil.Process().num_threads())
-        return lap(*arguments)
+        return time_case(*arguments)
 
-    monkeypatch.setattr(track.Track, "_lap", counting)
+    monkeypatch.setattr(SideTimer, "_time_case", counting)
     cli("compare", "model.onnx", "copy.onnx", *QUICK, "--options", "many.toml")
     assert len(threads) == 12
     assert 16 < max(threads) - psutil.Process().num_threads() < 48

@@ -10,16 +10,16 @@ import graphs
 import ortkit
 from ortkit._util.json_values import plain
 from ortkit.bench.demo import demo_model
-from ortkit.tools.tune import contender, race
+from ortkit.tools.tune import candidate, pairing
 from ortkit.tools.tune.space import Space
 
 PATIENCE = 60  # a guard against hanging, not a measure of speed
 
 
 @pytest.fixture
-def short_races(monkeypatch):
-    monkeypatch.setattr(contender, "_LONGEST_ROUND_SECONDS", 0.01)
-    monkeypatch.setattr(race, "_MOST_ROUNDS", 3)
+def short_rounds(monkeypatch):
+    monkeypatch.setattr(candidate, "_LONGEST_ROUND_SECONDS", 0.01)
+    monkeypatch.setattr(pairing, "_MOST_ROUNDS", 3)
 
 
 @pytest.fixture
@@ -28,7 +28,7 @@ def nothing_to_try(monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.usefixtures("short_races")
+@pytest.mark.usefixtures("short_rounds")
 @pytest.mark.parametrize("objective", ["latency", "throughput"])
 def test_the_saved_options_reproduce_the_winner(cli, engine, tmp_path, objective):
     saved, sizes = tmp_path / "best.toml", ("--dim", "sequence_length=8,16")
@@ -54,7 +54,7 @@ def test_the_saved_options_reproduce_the_winner(cli, engine, tmp_path, objective
     assert benched.json["options"] == winner["options"]
 
 
-@pytest.mark.usefixtures("short_races", "nothing_to_try")
+@pytest.mark.usefixtures("short_rounds", "nothing_to_try")
 def test_a_limit_that_nothing_meets_fails_the_check(cli, model_file, tmp_path):
     before = model_file.read_bytes()
     ran = cli("tune", model_file, "--max-p99-ms", "1e-6", "--output", tmp_path / "best.toml")

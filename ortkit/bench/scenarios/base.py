@@ -8,7 +8,7 @@ from dataclasses import KW_ONLY, dataclass
 from ortkit.bench.budget import Budget
 from ortkit.bench.settings import Settings
 from ortkit.bench.stats import summarize
-from ortkit.bench.target import Feeds, Target
+from ortkit.bench.target import BenchTarget, Feeds
 from ortkit.errors import InputError, OptionsError, RunError
 from ortkit.report.formats.bench import Finding, Result, Skip
 from ortkit.samples import Mix, NotApplicable, Workload
@@ -57,8 +57,8 @@ class Context:
     Only the members in the API reference are for plugins.
     """
 
-    target: Target
-    coarse_target: Target | None
+    target: BenchTarget
+    coarse_target: BenchTarget | None
     mix: Mix
     settings: Settings
     """Its `iterations`, `warmup` and `rates` are those flags, or None where they were not given."""

@@ -12,7 +12,7 @@ from ortkit._util.text import format_names
 from ortkit.bench.scenarios.base import Case, Context, Outcome, or_not_applicable
 from ortkit.bench.scenarios.scoring import Scorer
 from ortkit.bench.settings import DEFAULT_CANDIDATES
-from ortkit.bench.target import Feeds, Target
+from ortkit.bench.target import BenchTarget, Feeds
 from ortkit.report.formats.bench import Finding
 from ortkit.samples import NotApplicable, Workload
 from ortkit.serving import Cascade
@@ -81,7 +81,7 @@ def _cheap_inputs(context: Context, feeds: Feeds) -> tuple[Feeds, str]:
     return {name: feeds[name] for name in specs if name in feeds}, "--coarse-model"
 
 
-def _stage(target: Target, rows: Feeds, axes: Mapping[str, int], count: int) -> _Stage:
+def _stage(target: BenchTarget, rows: Feeds, axes: Mapping[str, int], count: int) -> _Stage:
     axes = {name: axis for name, axis in axes.items() if name in rows}
     if not axes:
         raise NotApplicable("none of the inputs has a row for each candidate")

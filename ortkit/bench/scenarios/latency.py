@@ -8,7 +8,7 @@ import numpy as np
 
 from ortkit.bench.scenarios.base import COMPUTE, Case, Context, Outcome, or_not_applicable
 from ortkit.bench.settings import DEFAULT_BATCH_SIZES
-from ortkit.bench.target import Feeds, Target, on_a_free_worker
+from ortkit.bench.target import BenchTarget, Feeds, on_a_free_worker
 from ortkit.report.formats.bench import Skip
 from ortkit.samples import NotApplicable
 from ortkit.session import Session
@@ -58,7 +58,7 @@ def _time_both_paths(
     return Outcome(results, skipped=[*skipped, unbound] if unbound else skipped)
 
 
-def _bind(target: Target, feeds: Feeds, cleanup: ExitStack) -> Call:
+def _bind(target: BenchTarget, feeds: Feeds, cleanup: ExitStack) -> Call:
     """A call that runs on buffers which are already on the device."""
     runs = []
     for session in target.sessions:

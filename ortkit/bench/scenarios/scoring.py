@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ortkit.bench.target import Feeds, Target
+from ortkit.bench.target import BenchTarget, Feeds
 from ortkit.samples import NotApplicable
 
 
@@ -16,7 +16,7 @@ class Scorer:
     `query` is a single row. The output is the model's first one that holds numbers.
     """
 
-    def __init__(self, target: Target, query: Feeds, batch_axes: Mapping[str, int]) -> None:
+    def __init__(self, target: BenchTarget, query: Feeds, batch_axes: Mapping[str, int]) -> None:
         self._run = target.run
         self._counted_input = next(iter(batch_axes.items()))
         self._output = _first_numeric_output(target)
@@ -63,7 +63,7 @@ def _cosines(rows: NDArray[np.float32], query: NDArray[np.float32]) -> NDArray[n
     return np.asarray(np.nan_to_num(dots / norms), np.float32)
 
 
-def _first_numeric_output(target: Target) -> str:
+def _first_numeric_output(target: BenchTarget) -> str:
     for name, spec in target.session.outputs.items():
         if spec.kind == "tensor" and spec.dtype != np.dtype(object):
             return name

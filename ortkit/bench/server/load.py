@@ -60,10 +60,10 @@ class Load:
     ) -> None:
         count = len(self._requests)
         step = max(1, count // _PROGRESS_STEPS)
-        starting_line = threading.Barrier(callers, action=self._start_clock)
+        barrier = threading.Barrier(callers, action=self._start_clock)
 
         def caller(first: int) -> None:
-            starting_line.wait()
+            barrier.wait()
             for index in range(first, count, callers):
                 if self._error:
                     self._settled.release()
@@ -76,7 +76,7 @@ class Load:
             try:
                 list(threads.map(caller, range(callers)))
             finally:
-                starting_line.abort()  # frees the others if a thread could not be started
+                barrier.abort()  # frees the others if a thread could not be started
         for _ in range(count):
             self._settled.acquire()
         if self._error:

@@ -9,7 +9,7 @@ import numpy as np
 
 from ortkit.accuracy.distance import distance
 from ortkit.accuracy.tolerance import differing
-from ortkit.bench.target import Feeds, Target
+from ortkit.bench.target import BenchTarget, Feeds
 from ortkit.memory.spec import TensorSpec
 from ortkit.report.formats.compare import Accuracy
 from ortkit.samples.padding import Padding
@@ -28,7 +28,7 @@ class Answer:
     runs_with_nan: Counter[str]
 
     @classmethod
-    def of(cls, target: Target, feeds: Feeds) -> Self:
+    def of(cls, target: BenchTarget, feeds: Feeds) -> Self:
         values = target.run(feeds)
         random, runs_with_nan = set[str](), Counter(_with_nan(values))
         for _ in range(_REPEATS):
@@ -109,7 +109,7 @@ def _real_values(a: Any, b: Any, spec: TensorSpec, padding: Sequence[Padding]) -
 def _padded_axes(
     shape: tuple[int, ...], spec: TensorSpec, padding: Sequence[Padding]
 ) -> list[tuple[Padding, int]]:
-    """Where a dim's name says whose positions it has, another mask of that length has no say."""
+    """A mask that matches an axis by its dim's name overrules those that match only by length."""
     found = [(each, axis) for each in padding for axis in each.axes_in(shape, spec.shape)]
     dims = dict(enumerate(spec.shape or ()))
     named = [(each, axis) for each, axis in found if each.dim and dims.get(axis) == each.dim]

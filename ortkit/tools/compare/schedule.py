@@ -1,13 +1,14 @@
-"""How many calls a round has, and when there have been rounds enough."""
+"""How many calls a round has, and when there have been enough rounds."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ortkit.timing.ratio import FEWEST_ROUNDS, Ratio
+from ortkit.timing.rounds import split_calls
 from ortkit.tools.compare.limits import Limits
 
-PLAIN_CONFIDENCE = 0.999
-"""What it takes to stop early. Asking after every round would otherwise let chance answer."""
+EARLY_STOP_CONFIDENCE = 0.999
+"""High, because testing after every round multiplies the chance of a false result."""
 
 # A machine's speed wanders, so short rounds pair best. But loading should not take all the time.
 _SHORTEST_ROUND_MS, _LONGEST_ROUND_MS = 10, 1000
@@ -29,17 +30,15 @@ class Schedule:
         """For each case, the timed calls of each side in the round with this number."""
         if self.iterations is None:
             return [self._waves(pace) * self.callers for pace in self.paces_ms]
-        rounds = self._rounds_for(self.iterations)
-        waves, left_over = divmod(self.iterations, self.callers)
-        count = (waves + number) // rounds * self.callers + left_over * (number == rounds - 1)
-        return [count] * len(self.paces_ms)
+        sizes = split_calls(self.iterations, self._rounds_for(self.iterations), self.callers)
+        return [sizes[number]] * len(self.paces_ms)
 
-    def done(self, rounds: int, seconds: float, plain_ratios: Sequence[Ratio]) -> float:
-        """How much is done, where 1 is all. The ratios are at PLAIN_CONFIDENCE."""
+    def done(self, rounds: int, seconds: float, ratios: Sequence[Ratio]) -> float:
+        """How much is done, where 1 is all. The ratios are at EARLY_STOP_CONFIDENCE."""
         if self.iterations is not None:
             return rounds / self._rounds_for(self.iterations)
         could_stop = rounds >= _ROUNDS_TO_STOP_EARLY and seconds >= _SHORTEST_SECONDS
-        if could_stop and all(map(self._is_plain, plain_ratios)):
+        if could_stop and all(map(self._is_conclusive, ratios)):
             share = 1.0
         else:
             allowed = _USUAL_SECONDS if self.limits.fail_above is None else _SECONDS_WITH_LIMIT
@@ -48,7 +47,7 @@ class Schedule:
             share = min(spent, needed, rounds / FEWEST_ROUNDS, 1)
         return min(share, 0.99) if rounds % 2 else share  # each side goes first equally often
 
-    def _is_plain(self, ratio: Ratio) -> bool:
+    def _is_conclusive(self, ratio: Ratio) -> bool:
         if self.limits.fail_above is None:
             return ratio.verdict != "inconclusive"
         return not self.limits.is_in_doubt(ratio)

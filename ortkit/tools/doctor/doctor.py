@@ -4,18 +4,18 @@ import os
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from importlib.metadata import entry_points
-from typing import Literal
+from typing import Any, Literal
 
 from ortkit._util.machine import cpu_quota, memory_limit, usable_cores
 from ortkit._util.text import format_bytes
 from ortkit.plugin.discovery import ENTRY_POINT_GROUP
 from ortkit.tools.doctor import wheels
-from ortkit.tools.doctor.isolation import Outcome, run_tasks
-from ortkit.tools.doctor.providers import ProviderReport, survey
+from ortkit.tools.doctor.providers import ProviderReport, probe_providers
+from ortkit.tools.doctor.tasks import load_runtime, run_tasks
 
 
 @dataclass(frozen=True)
-class Check:
+class Diagnosis:
     name: str
     status: Literal["ok", "note", "warning", "failed"]
     detail: str
@@ -23,24 +23,27 @@ class Check:
     """Commands to run, in order."""
 
 
-def examine(timeout: float, telemetry_switch: str | None) -> list[Check]:
+Check = Diagnosis
+
+
+def examine(timeout: float, telemetry_switch: str | None) -> list[Diagnosis]:
     """`telemetry_switch` is ORT_DISABLE_TELEMETRY as the user has it."""
     installed = wheels.installed_wheels()
-    (loaded,) = run_tasks([("runtime",)], timeout)
+    (loaded,) = run_tasks([load_runtime], timeout)
     checks = [_check_wheels(installed), _check_runtime(loaded, installed)]
-    if loaded.failure is None:  # or else every provider would only repeat it
-        checks += _check_providers(survey(timeout, run_model=True), loaded.facts["built_with"])
+    if loaded["failure"] is None:  # or else every provider would only repeat it
+        checks += _check_providers(probe_providers(timeout, run_model=True), loaded["built_with"])
     return [*checks, _check_limits(), _check_telemetry(telemetry_switch)]
 
 
-def _check_wheels(installed: Sequence[wheels.Wheel]) -> Check:
+def _check_wheels(installed: Sequence[wheels.Wheel]) -> Diagnosis:
     location, used = wheels.package_location(), wheels.in_use(installed)
     if not installed:
         detail = f"No wheel owns {location}." if location else "No ONNX Runtime wheel is installed."
-        return Check("wheels", "note", detail)
+        return Diagnosis("wheels", "note", detail)
     if not used:
         detail = f"{location} is imported in place of {installed[0]}. Rename or remove it."
-        return Check("wheels", "warning", detail)
+        return Diagnosis("wheels", "warning", detail)
     if len(used) > 1:
         detail = f"{' and '.join(map(str, used))} overwrite each other's files. Keep only one."
     elif damaged := used[0].damaged:
@@ -49,44 +52,48 @@ def _check_wheels(installed: Sequence[wheels.Wheel]) -> Check:
             f"or changed, such as {damaged[0]}."
         )
     else:
-        return Check("wheels", "ok", f"{used[0]} is complete, and nothing clashes with it.")
-    return Check("wheels", "failed", detail, wheels.reinstall_commands(used))
+        return Diagnosis("wheels", "ok", f"{used[0]} is complete, and nothing clashes with it.")
+    return Diagnosis("wheels", "failed", detail, wheels.reinstall_commands(used))
 
 
-def _check_runtime(loaded: Outcome, installed: Sequence[wheels.Wheel]) -> Check:
-    if loaded.failure is None:
-        return Check("runtime", "ok", f"ONNX Runtime {loaded.facts['version']} loads.")
+def _check_runtime(loaded: dict[str, Any], installed: Sequence[wheels.Wheel]) -> Diagnosis:
+    if loaded["failure"] is None:
+        return Diagnosis("runtime", "ok", f"ONNX Runtime {loaded['version']} loads.")
     used = wheels.in_use(installed)
     if installed and not used:
-        return Check("runtime", "failed", f"{wheels.package_location()} is not a working runtime.")
-    return Check("runtime", "failed", loaded.failure, wheels.reinstall_commands(used))
+        return Diagnosis(
+            "runtime", "failed", f"{wheels.package_location()} is not a working runtime."
+        )
+    return Diagnosis("runtime", "failed", loaded["failure"], wheels.reinstall_commands(used))
 
 
-def _check_providers(reports: Sequence[ProviderReport], built_with: Collection[str]) -> list[Check]:
+def _check_providers(
+    reports: Sequence[ProviderReport], built_with: Collection[str]
+) -> list[Diagnosis]:
     checks = [_check_provider(report, built_with) for report in reports]
     if not any(report.status == "ready" for report in reports):
         detail = "No provider can run." if reports else "None is installed. Reinstall ortkit."
-        checks.append(Check("providers", "failed", detail))
+        checks.append(Diagnosis("providers", "failed", detail))
     return checks
 
 
-def _check_provider(report: ProviderReport, built_with: Collection[str]) -> Check:
+def _check_provider(report: ProviderReport, built_with: Collection[str]) -> Diagnosis:
     name = f"provider {report.name}"
     if report.status == "ready":
         devices = ", ".join(_label(device) for device in report.devices)
-        return Check(name, "ok", f"A tiny model gave the right answer on {devices}.")
+        return Diagnosis(name, "ok", f"A tiny model gave the right answer on {devices}.")
     if report.status == "unavailable":
         # Whoever installed a runtime that was built with this provider meant to use it.
         wanted = report.runtime_name in built_with
-        return Check(name, "warning" if wanted else "note", report.reason or "")
+        return Diagnosis(name, "warning" if wanted else "note", report.reason or "")
     detail = report.reason or ""
     if report.distribution not in detail:
         detail = f"{detail.rstrip('.')}. It comes from {report.distribution}."
-    return Check(name, "failed", detail, _removal(report.name))
+    return Diagnosis(name, "failed", detail, _removal(report.name))
 
 
 def _removal(provider: str) -> list[str]:
-    """The command that removes a third party's plugin. Of rivals, only the user can choose."""
+    """The command that removes a third party's plugin. Empty if several share its name."""
     entries = [e for e in entry_points(group=ENTRY_POINT_GROUP) if e.name.lower() == provider]
     owner = entries[0].dist if len(entries) == 1 else None
     if owner is None or owner.name == "ortkit":
@@ -99,7 +106,7 @@ def _label(device: dict[str, object]) -> str:
     return f"{name} ({description})" if description not in ("", name) else str(name)
 
 
-def _check_limits() -> Check:
+def _check_limits() -> Diagnosis:
     quota, memory = cpu_quota(), memory_limit()
     detail = (
         f"Usable cores: {usable_cores()}, of {os.cpu_count()} logical CPUs. "
@@ -108,14 +115,16 @@ def _check_limits() -> Check:
     )
     if quota is not None and quota < 1:
         advice = "Even one thread will be throttled. Raise the quota to a whole core."
-        return Check("limits", "warning", f"{detail} {advice}")
-    return Check("limits", "ok", detail)
+        return Diagnosis("limits", "warning", f"{detail} {advice}")
+    return Diagnosis("limits", "ok", detail)
 
 
-def _check_telemetry(switch: str | None) -> Check:
+def _check_telemetry(switch: str | None) -> Diagnosis:
     if switch == "1":
-        return Check("telemetry", "ok", "ONNX Runtime's telemetry is off: ORT_DISABLE_TELEMETRY=1.")
-    return Check(
+        return Diagnosis(
+            "telemetry", "ok", "ONNX Runtime's telemetry is off: ORT_DISABLE_TELEMETRY=1."
+        )
+    return Diagnosis(
         "telemetry",
         "note",
         f"ORT_DISABLE_TELEMETRY is {'not set' if switch is None else repr(switch)}, so a recent "

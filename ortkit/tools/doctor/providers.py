@@ -1,10 +1,11 @@
-"""Each installed provider plugin, as a child process finds it."""
+"""Each installed provider plugin, as a worker process finds it."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal
 
 from ortkit.plugin.discovery import Registry
-from ortkit.tools.doctor.isolation import Outcome, run_tasks
+from ortkit.tools.doctor.tasks import probe_provider, run_tasks
 
 
 @dataclass(frozen=True)
@@ -19,25 +20,24 @@ class ProviderReport:
     abilities: dict[str, bool]
 
 
-def survey(timeout: float, *, run_model: bool = False) -> list[ProviderReport]:
+def probe_providers(timeout: float, *, run_model: bool = False) -> list[ProviderReport]:
     """A report on each plugin. Under `run_model`, one is ready only if it gets a model right."""
     registry = Registry({})
     names = registry.names()
-    outcomes = run_tasks([("try" if run_model else "describe", name) for name in names], timeout)
-    return [
-        _report(name, registry.origin(name), outcome)
-        for name, outcome in zip(names, outcomes, strict=True)
-    ]
+    tasks = [partial(probe_provider, name, run_model=run_model) for name in names]
+    return list(map(_report, names, map(registry.origin, names), run_tasks(tasks, timeout)))
 
 
-def _report(name: str, distribution: str, outcome: Outcome) -> ProviderReport:
-    facts = outcome.facts
-    unavailable = facts.get("unavailable")
+survey = probe_providers
+
+
+def _report(name: str, distribution: str, facts: dict[str, Any]) -> ProviderReport:
+    failure, unavailable = facts["failure"], facts.get("unavailable")
     return ProviderReport(
         name=name,
         distribution=distribution,
-        status="broken" if outcome.failure else "unavailable" if unavailable else "ready",
-        reason=outcome.failure or unavailable,
+        status="broken" if failure else "unavailable" if unavailable else "ready",
+        reason=failure or unavailable,
         runtime_name=facts.get("runtime_name"),
         devices=facts.get("devices", []),
         abilities=facts.get("abilities", {}),

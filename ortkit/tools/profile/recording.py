@@ -22,7 +22,7 @@ from ortkit.session import model_of
 from ortkit.session.kernels.kernel import Kernel
 from ortkit.session.kernels.staged import KERNEL_PLACEMENT
 from ortkit.session.plan import Instruments
-from ortkit.tools.profile.timeline import Run, Span, Track, whole_runs
+from ortkit.tools.profile.timeline import PieceEvents, Run, Span, whole_runs
 
 CPU = "cpu"
 
@@ -53,12 +53,12 @@ class Recording(Instruments):
 
     def end(self, spans: Sequence[Span]) -> list[Run]:
         """Stop the profiler, and give those of the runs in `spans` that it recorded whole."""
-        tracks = [
-            Track(piece.end_profiling(), f"piece {number}" if self._kernel_events else None)
+        events = [
+            PieceEvents(piece.end_profiling(), f"piece {number}" if self._kernel_events else None)
             for number, piece in enumerate(self._pieces, 1)
         ]
-        tracks += map(Track, self._kernel_events.values())
+        events += map(PieceEvents, self._kernel_events.values())
         runtime_name = provider_of(self.session.device).info.runtime_name
         return whole_runs(
-            spans, tracks, {CPU_RUNTIME_NAME: CPU, runtime_name: self.session.provider}
+            spans, events, {CPU_RUNTIME_NAME: CPU, runtime_name: self.session.provider}
         )

@@ -10,33 +10,31 @@ from functools import partial
 from pathlib import Path
 
 from ortkit._util.json_values import plain
-from ortkit.bench.environment import describe_environment
 from ortkit.bench.runner import Progress
 from ortkit.bench.settings import Settings
-from ortkit.bench.target import Feeds, open_target
+from ortkit.bench.target import BenchTarget, Feeds, open_target
 from ortkit.engine import Engine
 from ortkit.errors import InputError, OrtkitError
 from ortkit.model.source import ModelSource
 from ortkit.model.wire import MalformedError
 from ortkit.options import Options
-from ortkit.report.formats.bench import DeviceFacts, ModelFacts
 from ortkit.report.formats.profile import Profile
 from ortkit.runtime import RunControl
 from ortkit.samples import InputFlags, Workload, find_mix
 from ortkit.session import Session, model_of, runner_of
 from ortkit.timing.rounds import Call
 from ortkit.tools.profile import copies, summary, totals
+from ortkit.tools.profile.paired_runs import PairedRuns
 from ortkit.tools.profile.recording import Recording
 from ortkit.tools.profile.timeline import Run
-from ortkit.tools.profile.turns import Turns
 
-_PATIENCE_SECONDS = 2  # for a run that was told to stop, which it does only between nodes
+_STOP_SECONDS = 2  # for a run that was told to stop, which it does only between nodes
 _REMOVAL_ATTEMPTS = 3
 
 
 @contextmanager
 def scratch_folder() -> Iterator[Path]:
-    """For the runtime's files. Hold it on the main thread, as the work's may never come back."""
+    """For the runtime's files. Enter it on the main thread: the work's thread may never end."""
     folder = Path(tempfile.mkdtemp(prefix="ortkit-profile-"))
     try:
         yield folder
@@ -72,9 +70,10 @@ class Profiler:
         """`folder` takes the runtime's files, and is the caller's to remove."""
         with Engine() as engine:
             self._progress("loading the model", 0)
-            session = open_target(engine, model, self._options, callers=1).session
+            target = open_target(engine, model, self._options, callers=1)
+            session = target.session
             workload = self._find_workload(model, session)
-            self._so_far = self._begin_report(model, session, workload)
+            self._so_far = self._begin_report(model, target, workload)
             profile = self._measure(engine, model, session, workload.feeds(), folder)
             if profile.copies and not self._stopping.is_set():
                 self._progress("naming the copies", 0)
@@ -87,7 +86,7 @@ class Profiler:
         for control in self._controls:
             control.terminate = True
         # Only the thread that runs the model can safely end the profiler.
-        if self._controls and self._runs_ended.wait(_PATIENCE_SECONDS):
+        if self._controls and self._runs_ended.wait(_STOP_SECONDS):
             self._summed_up.wait()
         return self._so_far and replace(self._so_far, stop_reason=reason)
 
@@ -107,15 +106,15 @@ class Profiler:
         self._progress("loading it with the profiler", 0)
         recording = Recording(engine, model, session.options, folder)
         calls = [self._stoppable(each, feeds) for each in (session, recording.session)]
-        turns = Turns(calls[0], calls[1], recording.clock)
+        paired = PairedRuns(calls[0], calls[1], recording.clock)
         try:
             self._progress("profiling", 0)
             progress = partial(self._progress, "profiling")
-            turns.take(self._settings.iterations, self._settings.warmup, progress)
+            paired.run(self._settings.iterations, self._settings.warmup, progress)
         finally:
             self._runs_ended.set()
             try:
-                self._sum_up(recording, turns)
+                self._sum_up(recording, paired)
             finally:
                 self._summed_up.set()
         recording.session.close()
@@ -130,12 +129,12 @@ class Profiler:
             control.terminate = True
         return partial(runner_of(session).run, feeds, None, control)
 
-    def _sum_up(self, recording: Recording, turns: Turns) -> None:
+    def _sum_up(self, recording: Recording, paired: PairedRuns) -> None:
         self._progress("reading the profile", 0)
-        runs = recording.end([span for each in turns.rounds for span in each.profiled])
+        runs = recording.end([span for each in paired.rounds for span in each.profiled])
         assert self._so_far is not None
-        if turns.rounds:
-            self._so_far, self.runs = summary.summed_up(self._so_far, turns.rounds, runs), runs
+        if paired.rounds:
+            self._so_far, self.runs = summary.summed_up(self._so_far, paired.rounds, runs), runs
 
     def _name_copies(
         self, profile: Profile, engine: Engine, model: ModelSource, options: Options, folder: Path
@@ -149,23 +148,11 @@ class Profiler:
         named = (copies.with_ends(copy, site, graphs[site.piece]) for site, copy in found.items())
         return replace(profile, copies=tuple(named))
 
-    def _begin_report(self, model: ModelSource, session: Session, workload: Workload) -> Profile:
-        settings = self._settings
+    def _begin_report(self, model: ModelSource, target: BenchTarget, workload: Workload) -> Profile:
+        session = target.session
         return Profile(
-            model=ModelFacts.of(model),
-            provider=session.provider,
-            device=DeviceFacts.of(session.device),
-            placement=session.placement(),
-            fallbacks=dict(session.fallbacks),
-            options=plain(session.options),
-            unapplied=dict(session.unapplied),
-            settings={
-                "iterations": settings.iterations,
-                "warmup": settings.warmup,
-                "callers": 1,
-                "seed": self._inputs.seed,
-            },
-            environment=describe_environment(),
+            **target.describe(model) | {"options": plain(session.options)},  # one worker's
+            settings=self._settings.for_report(1, self._inputs.seed),
             inputs=workload.notes,
             guesses=workload.guesses,
             dispatch_only=summary.is_dispatch_only(session),

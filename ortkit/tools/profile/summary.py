@@ -1,4 +1,4 @@
-"""The report's figures, and what a reader must know in order not to be misled by them."""
+"""The report's figures, and the warnings that go with them."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -13,9 +13,9 @@ from ortkit.session import Session
 from ortkit.timing.ratio import paired_ratio
 from ortkit.tools.profile import totals
 from ortkit.tools.profile.copies import find_copies
+from ortkit.tools.profile.paired_runs import SpanPair
 from ortkit.tools.profile.recording import CPU
 from ortkit.tools.profile.timeline import Run, Span
-from ortkit.tools.profile.turns import Round
 
 _MISLEADING_SLOWDOWN = 1.25
 # Nothing marks a compiled subgraph, but providers number the operator types that they make up.
@@ -23,7 +23,7 @@ _COMPILED_TYPE = re.compile(r"_\d+$")
 _EVENT_LIMIT = f"The runtime's profiler stops after {MOST_EVENTS:,} events, about one a node call"
 
 
-def summed_up(profile: Profile, rounds: Sequence[Round], runs: Sequence[Run]) -> Profile:
+def summed_up(profile: Profile, rounds: Sequence[SpanPair], runs: Sequence[Run]) -> Profile:
     """`runs` are those of the rounds' profiled runs that were recorded whole."""
     if not runs:
         raise RunError(
@@ -49,11 +49,11 @@ def summed_up(profile: Profile, rounds: Sequence[Round], runs: Sequence[Run]) ->
         copies=tuple(find_copies(by_site).values()),
     )
     timed = sum(len(each.profiled) for each in rounds)
-    return replace(profile, warnings=(*profile.warnings, *_doubts(profile, timed)))
+    return replace(profile, warnings=(*profile.warnings, *_warnings(profile, timed)))
 
 
 def caveats(session: Session) -> Iterator[str]:
-    """Those that are known before any run."""
+    """The warnings that are known before any run."""
     name = session.provider
     if session.device.info.software:
         yield SOFTWARE_WARNING
@@ -72,7 +72,7 @@ def is_dispatch_only(session: Session) -> bool:
     return not session.device.memory_info.host_readable
 
 
-def _doubts(profile: Profile, timed: int) -> Iterator[str]:
+def _warnings(profile: Profile, timed: int) -> Iterator[str]:
     if profile.runs < timed:
         yield f"{_EVENT_LIMIT}, so only the first {profile.runs:,} of {timed:,} runs count."
     on_provider = (node for node in profile.nodes if node.provider == profile.provider != CPU)

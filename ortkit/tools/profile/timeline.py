@@ -19,7 +19,7 @@ class Span(NamedTuple):
 
 
 class Site(NamedTuple):
-    """What tells one node from all others. A name does so only within one graph."""
+    """A node's identity. Its name is unique only within one graph."""
 
     piece: int
     piece_label: str | None
@@ -36,7 +36,7 @@ class Site(NamedTuple):
 
 
 @dataclass(slots=True)
-class Call:
+class TimedCall:
     site: Site
     thread: int
     start_ns: int
@@ -49,10 +49,10 @@ class Call:
 
 class Run(NamedTuple):
     span: Span
-    calls: list[Call]
+    calls: list[TimedCall]
 
 
-class Track(NamedTuple):
+class PieceEvents(NamedTuple):
     """The events of one piece of the model. Only a model with Python kernels has several."""
 
     events: Iterable[Event]
@@ -60,18 +60,18 @@ class Track(NamedTuple):
 
 
 def whole_runs(
-    spans: Sequence[Span], tracks: Iterable[Track], providers: Mapping[str, str]
+    spans: Sequence[Span], pieces: Iterable[PieceEvents], providers: Mapping[str, str]
 ) -> list[Run]:
-    """The runs in `spans` that every track saw to their end. Other events are left out.
+    """The runs in `spans` whose end every piece recorded. Other events are left out.
 
     `providers` maps the runtime's names to the ones to show.
     """
     runs = {span: Run(span, []) for span in spans}
-    for piece, track in enumerate(tracks):
-        by_span = _by_span(track.events, spans)
+    for piece, (events, label) in enumerate(pieces):
+        by_span = _by_span(events, spans)
         runs = {span: run for span, run in runs.items() if _has_ended(by_span[span])}
         for span, run in runs.items():
-            run.calls.extend(_nested(by_span.pop(span), piece, track.label, providers))
+            run.calls.extend(_nested(by_span.pop(span), piece, label, providers))
     return list(runs.values())
 
 
@@ -91,10 +91,10 @@ def _has_ended(events: Iterable[Event]) -> bool:
 
 def _nested(
     events: Iterable[Event], piece: int, label: str | None, providers: Mapping[str, str]
-) -> list[Call]:
+) -> list[TimedCall]:
     """The profiler names no parents, but a body runs on its owner's thread, within its time."""
     calls = []
-    under_way: defaultdict[int, list[Call]] = defaultdict(list)
+    under_way: defaultdict[int, list[TimedCall]] = defaultdict(list)
     for start, end, thread, node in sorted(events, key=lambda e: (e.start_ns, -e.end_ns)):
         if node is None:
             continue
@@ -108,7 +108,7 @@ def _nested(
         provider = providers.get(node.provider, node.provider)
         site = Site(piece, label, names, node.name, node.position, node.op_type, provider)
         owners.append(
-            Call(site, thread, start, end, end - start, node.input_shapes, node.output_bytes)
+            TimedCall(site, thread, start, end, end - start, node.input_shapes, node.output_bytes)
         )
         calls.append(owners[-1])
     return calls

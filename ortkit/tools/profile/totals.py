@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from ortkit.report.formats.profile import NodeTime, OperatorTime
-from ortkit.tools.profile.timeline import Call, Run, Site
+from ortkit.tools.profile.timeline import Run, Site, TimedCall
 
 
 class Total(NamedTuple):
@@ -75,7 +75,7 @@ def accounted(runs: Sequence[Run]) -> float:
     return busy_ns / 1e6 / sum(run.span.ms for run in runs)
 
 
-def _total(calls: Sequence[Call], runs: int) -> Total:
+def _total(calls: Sequence[TimedCall], runs: int) -> Total:
     return Total(
         len(calls) / runs,
         sum(call.own_ns for call in calls) / 1e6 / runs,

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ortkit._util.text import format_shape
-from ortkit.tools.profile.timeline import Call, Run
+from ortkit.tools.profile.timeline import Run, TimedCall
 
 _PROCESS, _RUNS_TRACK = 1, 1
 
@@ -35,7 +35,7 @@ def _naming(what: str, track: int, name: str) -> dict[str, Any]:
     return {"ph": "M", "name": what, "tid": track, "args": {"name": name}}
 
 
-def _node_slice(call: Call, track: int, shift_ns: int) -> dict[str, Any]:
+def _node_slice(call: TimedCall, track: int, shift_ns: int) -> dict[str, Any]:
     site, start, end = call.site, call.start_ns + shift_ns, call.end_ns + shift_ns
     details = {
         "node": site.name,

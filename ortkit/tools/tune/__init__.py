@@ -1,1 +1,1 @@
-"""`ortkit tune`: racing Options against each other, each in a process that may be lost."""
+"""`ortkit tune`: searching for the fastest Options, with each candidate in a worker process."""

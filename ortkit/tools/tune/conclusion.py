@@ -30,7 +30,7 @@ def conclude(report: Tuning, winner: int) -> Tuning:
     return replace(
         report,
         summary=" ".join((_outcome(report), *_on_the_limit(report, timings))),
-        warnings=(*report.warnings, *_doubts(report, timings)),
+        warnings=(*report.warnings, *_budget_warnings(report, timings)),
     )
 
 
@@ -49,10 +49,10 @@ def _outcome(report: Tuning) -> str:
         return f"The default wins. {label} led the search, but in a fresh paired run had {gain}."
     if any(candidate.status == "kept" for candidate in report.candidates):
         return "The default stands, as the candidate that led the search was not confirmed."
-    raced = sum(candidate.status == "dropped" for candidate in report.candidates)
-    if not raced:
+    timed = sum(candidate.status == "dropped" for candidate in report.candidates)
+    if not timed:
         return "The default stands, as no other candidate could be timed."
-    return f"The default wins: no candidate was better, of {raced} timed."
+    return f"The default wins: no candidate was better, of {timed} timed."
 
 
 def _gain(report: Tuning, confirmation: Confirmation) -> str:
@@ -78,7 +78,7 @@ def _on_the_limit(report: Tuning, timings: Timings) -> Iterator[str]:
             yield f"The other's is over it, at {format_number(loser.p99_ms)} ms."
 
 
-def _doubts(report: Tuning, timings: Timings) -> Iterator[str]:
+def _budget_warnings(report: Tuning, timings: Timings) -> Iterator[str]:
     if report.untried:
         yield f"The budget left {len(report.untried)} of the changes untried. Raise --budget."
     if report.max_p99_ms is not None and timings.iterations < _SAMPLES_FOR_P99:

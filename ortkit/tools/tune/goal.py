@@ -53,21 +53,21 @@ class Goal:
         return self.callers > 1 if self.callers else self.objective == "throughput"
 
     @property
-    def may_shed_callers(self) -> bool:
-        """Callers wait for each other, so a limit on latency is first a limit on their number."""
+    def may_reduce_callers(self) -> bool:
+        """Callers queue behind each other, so fewer of them means a lower p99."""
         return self.max_p99_ms is not None and self.callers is None
 
     def fitting_callers(self, timings: Timings) -> int:
-        """How many would keep the p99 safely under its limit, as the wait grows with the queue."""
+        """How many callers keep the p99 safely under its limit, if it grows in step with them."""
         assert self.max_p99_ms is not None
         return max(1, int(timings.callers * _HEADROOM * self.max_p99_ms / timings.p99_ms))
 
     def cost(self, round_: Round, *, one_shape: bool) -> float:
-        """The milliseconds for each request that are to be as few as can be."""
+        """What the search minimises, in milliseconds per request."""
         if self.objective == "throughput":
-            return round_.wall_ms / len(round_.samples_ms)
+            return round_.wall_ms_per_call
         # The median of several shapes would speak only for the middle one.
-        return (statistics.median if one_shape else statistics.fmean)(round_.samples_ms)
+        return round_.median_ms if one_shape else statistics.fmean(round_.samples_ms)
 
     def allows(self, timings: Timings) -> bool:
         return self.max_p99_ms is None or timings.p99_ms <= self.max_p99_ms

@@ -1,4 +1,4 @@
-"""What every candidate is sent, and what the default answers. Made in a worker."""
+"""The requests that every candidate gets, and the default's outputs. Made in a worker."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -35,9 +35,9 @@ class ReferenceData:
     model: ModelSource
     requests: Sequence[Feeds]
     period: int
-    """Any so many requests in a row hold each shape in its share."""
+    """Any this many consecutive requests hold each shape in its proportion."""
     examples: Sequence[Example]
-    """The first of the requests, answered."""
+    """The first few requests, with their outputs."""
     variations: Sequence[Example]
     """Other shapes and masks that the default accepts, and which are never timed."""
     random: frozenset[str]
@@ -59,7 +59,7 @@ class ReferenceData:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Survey:
+class ModelInfo:
     """What the search has to know of the model and its traffic."""
 
     reference: ReferenceData
@@ -75,9 +75,9 @@ class Survey:
     batch_dims: frozenset[str]
 
 
-def survey(
+def collect_model_info(
     model: ModelSource, default: Options, flags: InputFlags, goal: Goal, save_inputs: Path | None
-) -> Survey:
+) -> ModelInfo:
     with Engine() as engine:
         session = engine.session(model, default)
         mix = find_mix(model, session, flags)
@@ -97,7 +97,7 @@ def survey(
             named_dims=list(_named_dims(session)),
         )
         axes = mix.first.batch_axes
-        return Survey(
+        return ModelInfo(
             reference=reference,
             model=ModelFacts.of(model),
             environment=describe_environment(),

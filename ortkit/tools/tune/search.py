@@ -4,42 +4,48 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from time import monotonic
+from typing import cast
 
 from ortkit._util.json_values import plain
 from ortkit._util.text import format_number
+from ortkit._util.workers import TaskFailed
 from ortkit.options import Options
 from ortkit.report.formats.tune import Candidate, Status
-from ortkit.tools.tune.contender import Contender, Track
+from ortkit.tools.tune.candidate import LoadedCandidate, SearchContext
 from ortkit.tools.tune.labels import describe_change, describe_difference
-from ortkit.tools.tune.race import HolderLost, Race
+from ortkit.tools.tune.pairing import BaselineFailed, PairedTiming
 from ortkit.tools.tune.space import Space, alters_arithmetic
-from ortkit.tools.tune.worker import CandidateFailed
+from ortkit.tools.tune.worker_tasks import CandidateFailed
 
 _MOST_TRIES = 2  # a change that lost may win on top of a later one
-_HOPELESS_PACE = 5
-_CLOSE_RACE_SHARES = 2  # most races end early, which leaves their time to the close ones
+_FAR_SLOWER = 5
+_TIME_SHARES = 2  # most comparisons end early, which leaves their time to the close ones
 _CONFIRMING_SHARE, _MOST_CONFIRMING_SHARE, _CONFIRMING_ROUNDS = 0.2, 0.5, 12
 
 
 @dataclass(frozen=True)
-class Leader:
+class Best:
     """A candidate that was the best for a time."""
 
     index: int
-    contender: Contender
+    loaded: LoadedCandidate
     speedup: float
 
 
 class Search:
     def __init__(
-        self, track: Track, space: Space, default: Contender, progress: Callable[[str], None]
+        self,
+        context: SearchContext,
+        space: Space,
+        default: LoadedCandidate,
+        progress: Callable[[str], None],
     ) -> None:
-        self._track, self._space, self._progress = track, space, progress
-        self._end = self._stop_by = track.deadline
+        self._context, self._space, self._progress = context, space, progress
+        self._end = self._stop_by = context.deadline
         self._default = default
-        self._leaders = [Leader(0, default, 1.0)]
+        self._bests = [Best(0, default, 1.0)]
         self._seen = {default.options}
-        # Of a candidate like the best. Its own first start may have filled a cache.
+        # An estimate for the next candidate. The best's own start may have had to fill a cache.
         self._seconds_to_start = default.seconds_to_start
         self._tries: Counter[str] = Counter()
         self.candidates: tuple[Candidate, ...] = ()
@@ -47,153 +53,150 @@ class Search:
         self._record(default, "default", speedup=1.0)
 
     @property
-    def best(self) -> Leader:
-        return self._leaders[-1]
+    def best(self) -> Best:
+        return self._bests[-1]
 
     @property
     def untried(self) -> list[str]:
         return [name for name, _ in self._pending() if not self._tries[name]]
 
     def run(self) -> None:
-        """Raises CandidateFailed only if the default fails."""
+        """Raises TaskFailed only if the default fails."""
         try:
             while pending := self._pending():
                 self._stop_by = self._end - self._time_to_confirm()
                 # Until there is something to confirm, stopping early would gain nothing.
-                self._track.deadline = self._stop_by if self.best.index else self._end
-                left = self._track.deadline - monotonic()
+                self._context.deadline = self._stop_by if self.best.index else self._end
+                left = self._context.deadline - monotonic()
                 if left < self._seconds_to_start:
                     return
                 name, options = pending[0]
                 self._tries[name] += 1
                 self._progress(f"trying {name}")
-                if not self._try(options, _CLOSE_RACE_SHARES * left / len(pending)):
+                if not self._try(options, _TIME_SHARES * left / len(pending)):
                     self._tries[name] = _MOST_TRIES
-        except CandidateFailed as unfit:
-            if unfit.status != "unfinished":
+        except TaskFailed as failure:
+            if failure.status != "unfinished":
                 raise
 
     def _pending(self) -> list[tuple[str, Options]]:
         changes = {
             describe_change(change): options
-            for change, options in self._space.neighbours(self.best.contender.options)
+            for change, options in self._space.neighbours(self.best.loaded.options)
             if options not in self._seen
         }
         allowed = (item for item in changes.items() if self._tries[item[0]] < _MOST_TRIES)
         return sorted(allowed, key=lambda item: self._tries[item[0]])
 
     def _time_to_confirm(self) -> float:
-        budget, sides = self._track.goal.budget_s, (self._default, self.best.contender)
+        budget, sides = self._context.goal.budget_s, (self._default, self.best.loaded)
         pace = max(side.seconds_per_request for side in sides)
-        round_s = pace * self._track.round_size(pace, max(side.callers for side in sides))
+        round_s = pace * self._context.round_size(*sides)
         starts = self._default.seconds_to_start + self._seconds_to_start
-        needed = (
-            len(sides) * self._track.crew.seconds_to_hire + starts + _CONFIRMING_ROUNDS * round_s
-        )
+        starts += len(sides) * self._context.workers.seconds_to_start
+        needed = starts + _CONFIRMING_ROUNDS * round_s
         return min(max(needed, _CONFIRMING_SHARE * budget), _MOST_CONFIRMING_SHARE * budget)
 
     def _try(self, options: Options, seconds: float) -> bool:
-        """Whether the candidate was fit to race, so that its change may be tried again."""
-        challenger = Contender(self._track, options, self._space.callers)
+        """Whether the candidate could be timed, so that its change may be tried again."""
+        candidate = LoadedCandidate(self._context, options, self._space.callers)
         try:
-            if self._prepare(challenger):
-                self._race(challenger, seconds)
-        except CandidateFailed as unfit:
-            self._record(challenger, unfit.status, str(unfit))
-            if unfit.status == "unfinished":
-                raise
+            if self._prepare(candidate):
+                self._compare(candidate, seconds)
+        except TaskFailed as failure:
+            self._record(candidate, failure.status, str(failure))
             return False
-        except HolderLost as lost:
-            self._record(challenger, "unfinished", "The candidate that it was racing failed.")
-            self._seen -= {options, challenger.options}
-            self._replace_best(lost.unfit)
+        except BaselineFailed as error:
+            self._record(candidate, "unfinished", "The candidate that it was compared with failed.")
+            self._seen -= {options, candidate.options}
+            self._replace_best(error.failure)
         finally:
-            if challenger is not self.best.contender:
-                challenger.leave()
+            if candidate is not self.best.loaded:
+                candidate.close()
         return True
 
-    def _prepare(self, challenger: Contender) -> bool:
+    def _prepare(self, candidate: LoadedCandidate) -> bool:
         """False if what took effect has been tried already."""
-        wanted, seen = challenger.options, set(self._seen)
+        wanted, seen = candidate.options, set(self._seen)
         self._seen.add(wanted)
-        challenger.load()
-        for name, reason in challenger.unapplied.items():
+        candidate.load()
+        for name, reason in candidate.unapplied.items():
             if name not in self._default.unapplied:
-                challenger.options = wanted
+                candidate.options = wanted
                 raise CandidateFailed(
                     "inapplicable", f"{name} was not applied: {reason.rstrip('.')}."
                 )
-        if challenger.options in seen:
+        if candidate.options in seen:
             return False
-        self._seen.add(challenger.options)
-        alters = alters_arithmetic(challenger.options, self._default.options)
-        challenger.check(with_variations=alters)
-        self._drop_if_hopeless(challenger)
-        challenger.warm_up()
-        _require_merging(challenger)
+        self._seen.add(candidate.options)
+        alters = alters_arithmetic(candidate.options, self._default.options)
+        candidate.check(with_variations=alters)
+        self._drop_if_far_slower(candidate)
+        candidate.warm_up()
+        _require_merging(candidate)
         return True
 
-    def _drop_if_hopeless(self, challenger: Contender) -> None:
+    def _drop_if_far_slower(self, candidate: LoadedCandidate) -> None:
         for _ in range(2):  # a first run can be slow for once-only reasons
-            challenger.try_pace()
-            slowdown = challenger.seconds_per_request / self.best.contender.seconds_per_request
-            if slowdown < _HOPELESS_PACE:
+            candidate.probe()
+            slowdown = candidate.seconds_per_request / self.best.loaded.seconds_per_request
+            if slowdown < _FAR_SLOWER:
                 return
         raise CandidateFailed(
             "dropped", f"It took {slowdown:.0f} times as long as the best while warming up."
         )
 
-    def _race(self, challenger: Contender, seconds: float) -> None:
-        holder = self.best
-        race = Race(self._track, holder.contender, challenger)
-        # Fusing only removes work, but often less than a short race on a noisy machine can show.
-        fuses = challenger.options.fuse and not holder.contender.options.fuse
-        wins = race.screen(min(monotonic() + seconds, self._stop_by), favoured=fuses)
-        _require_merging(challenger)
-        speedup, timings = holder.speedup / race.ratio().value, race.timings()[1]
+    def _compare(self, candidate: LoadedCandidate, seconds: float) -> None:
+        baseline = self.best
+        paired = PairedTiming(self._context, baseline.loaded, candidate)
+        # Fusing only removes work, but often less than a short timing on a noisy machine can show.
+        fuses = candidate.options.fuse and not baseline.loaded.options.fuse
+        wins = paired.screen(min(monotonic() + seconds, self._stop_by), favoured=fuses)
+        _require_merging(candidate)
+        speedup, timings = baseline.speedup / paired.ratio().value, paired.timings()[1]
         over = f"Its p99 was {format_number(timings.p99_ms)} ms, over the limit."
-        reason = None if self._track.goal.allows(timings) else over
-        self._record(challenger, "kept" if wins else "dropped", reason, speedup)
-        self._amend(holder.index, timings=holder.contender.timings)
-        self._seconds_to_start = min(self._seconds_to_start, challenger.seconds_to_start)
+        reason = None if self._context.goal.allows(timings) else over
+        self._record(candidate, "kept" if wins else "dropped", reason, speedup)
+        self._amend(baseline.index, timings=baseline.loaded.timings)
+        self._seconds_to_start = min(self._seconds_to_start, candidate.seconds_to_start)
         if wins:
-            self._seconds_to_start = challenger.seconds_to_start
-            self._leaders.append(Leader(len(self.candidates) - 1, challenger, speedup))
-            holder.contender.leave()
+            self._seconds_to_start = candidate.seconds_to_start
+            self._bests.append(Best(len(self.candidates) - 1, candidate, speedup))
+            baseline.loaded.close()
 
-    def _replace_best(self, unfit: CandidateFailed) -> None:
-        """Goes back to the leader before the one that failed."""
-        while self.best.index and unfit.status != "unfinished":
-            self._amend(self._leaders.pop().index, status=unfit.status, reason=str(unfit))
-            before = self.best.contender
-            again = Contender(self._track, before.options, before.callers)
+    def _replace_best(self, failure: TaskFailed) -> None:
+        """The best has failed: go back to the one before it."""
+        while self.best.index and failure.status != "unfinished":
+            self._amend(self._bests.pop().index, status=failure.status, reason=str(failure))
+            before = self.best.loaded
+            again = LoadedCandidate(self._context, before.options, before.callers)
             try:
                 again.start()
-            except CandidateFailed as also_unfit:
-                unfit = also_unfit
+            except TaskFailed as next_failure:
+                failure = next_failure
             else:
-                self._leaders[-1] = replace(self.best, contender=again)
+                self._bests[-1] = replace(self.best, loaded=again)
                 return
-        raise unfit
+        raise failure
 
     def _record(
         self,
-        who: Contender,
-        status: Status,
+        loaded: LoadedCandidate,
+        status: str,
         reason: str | None = None,
         speedup: float | None = None,
     ) -> None:
-        candidate = Candidate(
-            label=describe_difference(who.options, self._default.options) or "default",
+        record = Candidate(
+            label=describe_difference(loaded.options, self._default.options) or "default",
             against=self.best.index if self.candidates else None,
-            change=describe_difference(who.options, self.best.contender.options),
-            options=plain(who.options),
-            status=status,
+            change=describe_difference(loaded.options, self.best.loaded.options),
+            options=plain(loaded.options),
+            status=cast("Status", status),
             reason=reason,
-            timings=who.timings,
+            timings=loaded.timings,
             speedup=speedup,
         )
-        self.candidates += (candidate,)
+        self.candidates += (record,)
 
     def _amend(self, index: int, **changes: object) -> None:
         amended = list(self.candidates)
@@ -201,8 +204,8 @@ class Search:
         self.candidates = tuple(amended)
 
 
-def _require_merging(contender: Contender) -> None:
-    if contender.options.batching and (reason := contender.why_not_merging()):
+def _require_merging(loaded: LoadedCandidate) -> None:
+    if loaded.options.batching and (reason := loaded.why_not_merging()):
         raise CandidateFailed(
             "inapplicable", f"The pool would not merge requests: {reason.rstrip('.')}."
         )

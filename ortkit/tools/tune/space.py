@@ -8,9 +8,9 @@ import psutil
 
 from ortkit._util.machine import usable_cores
 from ortkit.options import MOST_THREADS, MOST_WORKERS, Batching, Options
+from ortkit.tools.tune.devices import DeviceKind
 from ortkit.tools.tune.goal import Goal
-from ortkit.tools.tune.offers import Offer
-from ortkit.tools.tune.reference import Survey
+from ortkit.tools.tune.reference import ModelInfo
 
 Change: TypeAlias = Mapping[str, Any]
 """Fields of Options."""
@@ -37,8 +37,8 @@ def alters_arithmetic(options: Options, default: Options) -> bool:
 @dataclass(frozen=True)
 class Space:
     goal: Goal
-    survey: Survey
-    offers: Sequence[Offer]
+    info: ModelInfo
+    kinds: Sequence[DeviceKind]
     callers: int
 
     def neighbours(self, best: Options) -> Iterator[tuple[Change, Options]]:
@@ -64,16 +64,16 @@ class Space:
 
     def _can_be_checked(self, options: Options, best: Options) -> bool:
         """Random outputs cannot show that another way to compute them is right."""
-        return not self.survey.reference.random or not (
+        return not self.info.reference.random or not (
             alters_arithmetic(options, best) or options.batching != best.batching
         )
 
     def _devices(self, best: Options) -> Iterator[Change]:
-        for offer in self.offers:
-            if best.provider not in offer.devices:
-                yield {"provider": offer.devices[0]}
-            elif 1 < len(offer.devices) <= self.callers and not best.devices:
-                yield {"devices": offer.devices, "intra_threads": None}
+        for kind in self.kinds:
+            if best.provider not in kind.devices:
+                yield {"provider": kind.devices[0]}
+            elif 1 < len(kind.devices) <= self.callers and not best.devices:
+                yield {"devices": kind.devices, "intra_threads": None}
 
     def _pools(self, best: Options) -> Iterator[Change]:
         cores, fewest = usable_cores(), len(best.devices or [best.provider])
@@ -90,25 +90,25 @@ class Space:
                     yield {"batching": replace(batching, max_batch=size)}
             yield from ({"batching": replace(batching, max_delay_ms=ms)} for ms in _DELAYS_MS)
             yield {"batching": None}
-        elif share > 1 and self.survey.can_batch and not self.survey.batch_dims & best.dims.keys():
-            sizes = self.survey.sizes
+        elif share > 1 and self.info.can_batch and not self.info.batch_dims & best.dims.keys():
+            sizes = self.info.sizes
             ragged = [dim for dim in sizes if len(sizes[dim]) > 1]
-            pad = {dim: 0 for dim in ragged if dim not in self.survey.batch_dims}
+            pad = {dim: 0 for dim in ragged if dim not in self.info.batch_dims}
             yield {"batching": Batching(pad=pad)}
             yield {"batching": Batching()}
 
     def _provider_choices(self, best: Options) -> Iterator[Change]:
-        for offer in self.offers:
-            for choice in offer.choices if best.provider in offer.devices else ():
+        for kind in self.kinds:
+            for choice in kind.choices if best.provider in kind.devices else ():
                 allowed = self.goal.lower_precision or not choice.lowers_precision
                 if allowed and (self.goal.fix_dims or "dims" not in choice.changes):
                     yield choice.changes
 
     def _fixed_dims(self, best: Options) -> Iterator[Change]:
-        free = self.survey.batch_dims if best.batching else frozenset()
+        free = self.info.batch_dims if best.batching else frozenset()
         steady = {
             dim: min(sizes)
-            for dim, sizes in self.survey.sizes.items()
+            for dim, sizes in self.info.sizes.items()
             if len(sizes) == 1 and min(sizes) > 0 and dim not in free
         }
         if self.goal.fix_dims and steady:

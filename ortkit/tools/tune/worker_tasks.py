@@ -2,30 +2,39 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import cycle, islice
 from typing import Any
 
 import numpy as np
 
+from ortkit import runtime
 from ortkit._util.text import format_names
+from ortkit._util.workers import TaskFailed
 from ortkit.accuracy import metrics
 from ortkit.accuracy.tolerance import Tolerance, differing
-from ortkit.bench.target import Target, open_target
+from ortkit.bench.target import BenchTarget, open_target
 from ortkit.engine import Engine
 from ortkit.options import Options
 from ortkit.timing.rounds import Round, round_runner, settle
 from ortkit.tools.tune.reference import Example, ReferenceData
-from ortkit.tools.tune.worker import CandidateFailed
+
+
+class CandidateFailed(TaskFailed):
+    """A check rejected the candidate. `status` is the one that the report gives it."""
 
 
 @dataclass(frozen=True)
 class _Loaded:
     engine: Engine
-    target: Target
+    target: BenchTarget
     reference: ReferenceData
 
 
 _loaded: list[_Loaded] = []  # one at most: it has to outlive the call that made it
+
+
+def prepare() -> None:
+    """Import this module and the runtime, so that no timeout has to cover that."""
+    runtime.load()
 
 
 def load(
@@ -63,10 +72,9 @@ def check(tolerance: Tolerance, *, with_variations: bool) -> None:
 
 def time_round(first: int, count: int, callers: int) -> Round:
     """Times `count` requests, from number `first`. Returns once this process is idle."""
-    target, requests = _loaded[0].target, _loaded[0].reference.requests
-    feeds = islice(cycle(requests), first % len(requests), None)
+    call = _loaded[0].target.sending(_loaded[0].reference.requests, first)
     with round_runner(callers) as run_round:
-        round_ = run_round(lambda: target.run(next(feeds)), count)
+        round_ = run_round(call, count)
     settle()
     return round_
 

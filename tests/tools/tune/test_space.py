@@ -15,11 +15,11 @@ from ortkit.model.source import locate
 from ortkit.plugin import TuningChoice
 from ortkit.samples import InputFlags
 from ortkit.tools.tune import space, worker_tasks
+from ortkit.tools.tune.devices import DeviceKind, find_device_kinds, providers_to_search
 from ortkit.tools.tune.goal import Goal
 from ortkit.tools.tune.labels import describe_change
-from ortkit.tools.tune.offers import Offer, find_offers, providers_to_search
-from ortkit.tools.tune.reference import Example, survey
-from ortkit.tools.tune.worker import CandidateFailed
+from ortkit.tools.tune.reference import Example, collect_model_info
+from ortkit.tools.tune.worker_tasks import CandidateFailed
 
 CPU = ortkit.Options(provider="cpu", intra_threads=8, inter_threads=1)
 THROUGHPUT = Goal(objective="throughput")
@@ -31,16 +31,16 @@ def _eight_cores(monkeypatch):
     monkeypatch.setattr(space, "usable_cores", lambda: 8)
 
 
-def surveyed(model=None, goal=None, flags=None):
+def model_info(model=None, goal=None, flags=None):
     source = locate(model) if model else demo_model()
-    return survey(
+    return collect_model_info(
         source, ortkit.Options(provider="cpu"), flags or InputFlags(), goal or Goal(), None
     )
 
 
-def neighbours(goal=None, best=CPU, offers=(), model=None, flags=None):
+def neighbours(goal=None, best=CPU, kinds=(), model=None, flags=None):
     goal = goal or Goal()
-    found = space.Space(goal, surveyed(model, goal, flags), offers, 32 if goal.serves_many else 1)
+    found = space.Space(goal, model_info(model, goal, flags), kinds, 32 if goal.serves_many else 1)
     return {describe_change(change): options for change, options in found.neighbours(best)}
 
 
@@ -74,9 +74,12 @@ def test_a_model_with_a_fixed_batch_is_not_batched():
 
 def test_each_provider_gets_its_own_choices_and_none_of_the_last_ones():
     choices = [TuningChoice({"provider_options": {"b": 2}}), TuningChoice({"dims": {"n": 1}})]
-    offers = [Offer(["gpu", "gpu:1"], choices), Offer(["cpu"], [TuningChoice({"spin": True})])]
+    kinds = [
+        DeviceKind(["gpu", "gpu:1"], choices),
+        DeviceKind(["cpu"], [TuningChoice({"spin": True})]),
+    ]
     best = CPU.replace(provider="gpu", pinned=True, provider_options={"a": 1})
-    found = neighbours(THROUGHPUT, best, offers)
+    found = neighbours(THROUGHPUT, best, kinds)
     assert found["provider=cpu"] == CPU
     assert found["b=2"].provider_options == {"a": 1, "b": 2}
     assert found["devices=gpu,gpu:1"].devices == ("gpu", "gpu:1")
@@ -86,8 +89,8 @@ def test_each_provider_gets_its_own_choices_and_none_of_the_last_ones():
 def test_a_random_model_is_tuned_only_in_ways_that_cannot_change_its_answers():
     noise = [node("RandomNormalLike", ["x"], ["y"])]
     model = graphs.model(noise, [tensor("x", ["n", 4])], [tensor("y", ["n", 4])])
-    assert surveyed(model).reference.random == {"y"}
-    found = neighbours(THROUGHPUT, model=model, offers=[Offer(["gpu"], [])])
+    assert model_info(model).reference.random == {"y"}
+    found = neighbours(THROUGHPUT, model=model, kinds=[DeviceKind(["gpu"], [])])
     assert {"pool_size=8", "spin=off"} <= found.keys()
     assert not any(name.startswith(("fuse", "provider", "optim", "max_batch")) for name in found)
 
@@ -100,7 +103,7 @@ def test_a_fault_that_only_padding_shows_is_found():
             nodes, inputs, [tensor("y", ["batch", "length"])], {"one": np.float32(1)}
         )
 
-    reference = surveyed(scaled_by("mask")).reference
+    reference = model_info(scaled_by("mask")).reference
     ignores_its_mask = type(reference)(**vars(reference) | {"model": locate(scaled_by("one"))})
     worker_tasks.load(ignores_its_mask, ortkit.Options(provider="cpu"), 1)
     try:
@@ -117,7 +120,7 @@ def test_named_providers_limit_the_search():
         "cpu": True,
     }
     assert providers_to_search(ortkit.Options()).items() >= {"cpu": False, "cuda": False}.items()
-    assert find_offers("cpu", named=False) == [Offer(["cpu"], [])]
+    assert find_device_kinds("cpu", named=False) == [DeviceKind(["cpu"], [])]
 
 
 @pytest.mark.parametrize(
@@ -138,7 +141,7 @@ def test_a_bad_choice_is_blamed_on_its_plugin(choices, message):
 
 
 def test_fixed_dims_excuse_a_candidate_only_from_the_sizes_that_they_rule_out():
-    reference = surveyed().reference
+    reference = model_info().reference
     fixed = ortkit.Options(provider="cpu", dims={"batch_size": 1, "sequence_length": 32})
     worker_tasks.load(reference, fixed, 1)
     worker_tasks.check(ROUNDING, with_variations=True)

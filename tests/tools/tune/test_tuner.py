@@ -12,7 +12,7 @@ import ortkit
 import plugins
 from ortkit.model.source import locate
 from ortkit.samples import InputFlags
-from ortkit.tools.tune import contender, race
+from ortkit.tools.tune import candidate, pairing
 from ortkit.tools.tune.goal import Goal
 from ortkit.tools.tune.search import Search
 from ortkit.tools.tune.space import Space
@@ -28,8 +28,8 @@ def tune(tmp_path, monkeypatch):
         "ortkit_moody", Path(moody.__file__).read_text(), name="moody"
     )
     monkeypatch.setattr(Space, "_changes", Space._provider_choices)
-    monkeypatch.setattr(contender, "_LONGEST_ROUND_SECONDS", 0.03)
-    monkeypatch.setattr(race, "_MOST_ROUNDS", 6)
+    monkeypatch.setattr(candidate, "_LONGEST_ROUND_SECONDS", 0.03)
+    monkeypatch.setattr(pairing, "_MOST_ROUNDS", 6)
     (scratch := tmp_path / "scratch").mkdir()
     monkeypatch.setattr(tempfile, "tempdir", str(scratch))
     before = set(psutil.Process().children())
@@ -78,10 +78,10 @@ def test_a_winner_that_does_not_repeat_loses_to_the_default(tune):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("mood", "stage", "patience"), [("hangs", "loading", 10), ("tires", "being timed", 150)]
+    ("mood", "stage", "timeout"), [("hangs", "loading", 10), ("tires", "being timed", 150)]
 )
-def test_a_hang_is_recorded_and_passed_over(tune, monkeypatch, mood, stage, patience):
-    monkeypatch.setattr(contender.Track, "patience", patience)
+def test_a_hang_is_recorded_and_passed_over(tune, monkeypatch, mood, stage, timeout):
+    monkeypatch.setattr(candidate.SearchContext, "timeout", timeout)
     report, winner = tune(f"{mood} quick")
     assert outcomes(report)[mood] == "hung"
     assert stage in report.candidates[1].reason
@@ -89,7 +89,7 @@ def test_a_hang_is_recorded_and_passed_over(tune, monkeypatch, mood, stage, pati
 
 
 @pytest.mark.slow
-def test_a_leader_that_crashes_later_is_not_chosen(tune):
+def test_a_best_candidate_that_crashes_later_is_not_chosen(tune):
     report, winner = tune("fickle rival")
     assert [each.status for each in report.candidates] == [
         "default",
@@ -117,7 +117,7 @@ def test_precision_is_lowered_only_when_asked(tune):
 
 
 @pytest.mark.slow
-def test_a_limit_on_p99_sheds_callers(tune):
+def test_a_limit_on_p99_reduces_callers(tune):
     """The default answers one caller in 4 ms, and 32 in 128 ms."""
     report, _ = tune("", objective="throughput", max_p99_ms=60)
     assert 1 <= report.candidates[0].timings.callers <= 12

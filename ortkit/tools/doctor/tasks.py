@@ -1,20 +1,20 @@
-"""The tasks that run in a child process. Each notes what it finds as it goes, in case it dies."""
+"""The tasks that run in worker processes. Each notes what it finds as it goes, in case it dies."""
 
-import json
-from collections.abc import Callable
-from pathlib import Path
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from time import monotonic
+from typing import Any
 
 import numpy as np
 
 from ortkit import runtime
+from ortkit._util.workers import TaskFailed, Worker, WorkerProcesses, note
 from ortkit.device import Device, provider_of
 from ortkit.engine import Engine, parts_of
-from ortkit.errors import OrtkitError, ProviderError, TensorError
+from ortkit.errors import ProviderError, TensorError
 from ortkit.options import Options
-from ortkit.plugin.hooks import describe
 from ortkit.plugin.records import Unavailable
-
-_Note = Callable[..., None]
 
 _MODEL = """
 <ir_version: 8, opset_import: ["" : 17]>
@@ -26,27 +26,33 @@ check (float[2, 4] x) => (float[2, 4] y) <float two = {2}, float one = {1}> {
 _OPTIONS_TO_TRY = {"arena_limit": 2**30, "arena_extend": "exact", "capture_graph": True}
 
 
-def main(journal: str, task: str, *arguments: str) -> None:
-    def note(**facts: object) -> None:
-        with Path(journal).open("a", encoding="utf-8") as file:
-            file.write(json.dumps(facts, default=str) + "\n")
+def run_tasks(tasks: Sequence[Callable[[], object]], timeout: float) -> list[dict[str, Any]]:
+    """Run the tasks side by side. Returns each one's notes, with its "failure" or None."""
+    with ThreadPoolExecutor(len(tasks) or 1) as threads, closing(WorkerProcesses()) as workers:
+        return list(threads.map(lambda task: _run(workers.take(), task, timeout), tasks))
 
+
+def _run(worker: Worker, task: Callable[[], object], timeout: float) -> dict[str, Any]:
+    deadline, failures = monotonic() + timeout, []
     try:
-        _TASKS[task](note, *arguments)
-    except OrtkitError as error:
-        note(error=str(error))
-    except Exception as error:
-        note(error=f"It raised {describe(error)}.")
-    note(stage="exiting", finished=True)
+        worker.call(task, "starting", timeout)
+    except TaskFailed as failure:
+        failures.append(failure)
+    try:
+        if not failures or failures[0].status == "failed":  # it is still alive
+            worker.exit(max(deadline - monotonic(), 0))
+    except TaskFailed as failure:
+        failures.append(failure)
+    return worker.notes | {"failure": " ".join(map(str, failures)) or None}
 
 
-def _load_runtime(note: _Note) -> None:
+def load_runtime() -> None:
     note(stage="being imported")
     onnxruntime = runtime.load()
     note(version=onnxruntime.__version__, built_with=onnxruntime.get_available_providers())
 
 
-def _describe_provider(note: _Note, name: str) -> list[Device]:
+def probe_provider(name: str, *, run_model: bool) -> None:
     engine = Engine()
     note(stage="being imported")
     provider = parts_of(engine).registry.get(name)
@@ -55,20 +61,16 @@ def _describe_provider(note: _Note, name: str) -> list[Device]:
         runtime.load()
     except ProviderError as error:
         note(unavailable=str(error))
-        return []
+        return
     note(stage="looking for devices")
     found = provider.probe()
     if isinstance(found, Unavailable):
         note(unavailable=str(found))
-        return []
+        return
     note(stage="describing its devices")
     devices = [engine.device(f"{name}:{info.device_id}") for info in found]
     note(devices=[_device_facts(device) for device in devices], abilities=_abilities(devices[0]))
-    return devices
-
-
-def _try_provider(note: _Note, name: str) -> None:
-    for device in _describe_provider(note, name):
+    for device in devices if run_model else ():
         note(stage=f"running a model on {device.name}")
         _check_answer(device)
 
@@ -123,10 +125,3 @@ def _check_answer(device: Device) -> None:
                 f"{device.name} gave a wrong answer on {route}: {y.ravel().tolist()}, where "
                 f"{(2 * x + 1).ravel().tolist()} is right."
             )
-
-
-_TASKS: dict[str, Callable[..., object]] = {
-    "runtime": _load_runtime,
-    "describe": _describe_provider,
-    "try": _try_provider,
-}

@@ -11,26 +11,28 @@ from ortkit.tools.profile.timeline import Span
 _LONGEST_WAKE_UP_MS = 50  # a run that takes longer does not notice that its threads had slept
 
 
-class Round(NamedTuple):
+class SpanPair(NamedTuple):
+    """The runs of one round."""
+
     plain: Sequence[Span]
     profiled: Sequence[Span]
 
 
-class Turns:
+class PairedRuns:
     def __init__(self, plain: timing.Call, profiled: timing.Call, clock: Clock) -> None:
-        self.rounds: list[Round] = []
-        """Those that have finished, which stay here if a later run fails."""
+        self.rounds: list[SpanPair] = []
+        """The finished rounds, which are kept if a later run fails."""
         self._calls = (plain, profiled)
         self._clock = clock
         self._spans: tuple[list[Span], list[Span]] = ([], [])
         self._last_side = 0
 
-    def take(
+    def run(
         self, iterations: int | None, warmup: int | None, progress: Callable[[float], None]
     ) -> None:
         def keep(done: float, rounds: list[list[timing.Round]]) -> None:
             size = len(rounds[0][-1].samples_ms)
-            self.rounds.append(Round(*(spans[-size:] for spans in self._spans)))
+            self.rounds.append(SpanPair(*(spans[-size:] for spans in self._spans)))
             progress(done)
 
         sides = [partial(self._run, side, wake_up=warmup != 0) for side in (0, 1)]

@@ -1,4 +1,4 @@
-"""When a race ends and who wins it, on timings that are written down and not measured."""
+"""When a comparison ends and who wins it, on timings that are written down and not measured."""
 
 import itertools
 import math
@@ -7,10 +7,10 @@ from types import SimpleNamespace
 import pytest
 
 from ortkit.timing.rounds import Round
-from ortkit.tools.tune.contender import Track
+from ortkit.tools.tune.candidate import SearchContext
 from ortkit.tools.tune.goal import Goal
-from ortkit.tools.tune.race import Race
-from ortkit.tools.tune.worker import CandidateFailed
+from ortkit.tools.tune.pairing import PairedTiming
+from ortkit.tools.tune.worker_tasks import CandidateFailed
 
 
 def side(*round_ms, spike_ms=None, order=None):
@@ -37,73 +37,75 @@ class Queue:
     def run_round(self, number, count):
         return Round((self.ms * self.callers,) * count, self.ms * count)
 
-    def shed_to(self, callers):
+    def set_callers(self, callers):
         self.callers = callers
 
 
-def race(holder, challenger, deadline=math.inf, **goal):
-    return Race(Track(Goal(**goal), SimpleNamespace(period=1), None, deadline), holder, challenger)
+def paired(baseline, candidate, deadline=math.inf, **goal):
+    return PairedTiming(
+        SearchContext(Goal(**goal), SimpleNamespace(period=1), None, deadline), baseline, candidate
+    )
 
 
 @pytest.mark.parametrize(
-    ("challenger_ms", "wins", "rounds"),
+    ("candidate_ms", "wins", "rounds"),
     [(20, False, 1), (12, False, 2), (10, False, 3), (9.9, False, 3), (8, True, 3)],
 )
-def test_a_clear_race_ends_early(challenger_ms, wins, rounds):
-    run = race(side(10), side(challenger_ms))
+def test_a_clear_comparison_ends_early(candidate_ms, wins, rounds):
+    run = paired(side(10), side(candidate_ms))
     assert (run.screen(math.inf), run.rounds) == (wins, rounds)
 
 
-def test_noise_is_no_win_and_a_race_out_of_time_stops():
-    run = race(side(10), side(6, 14, 9))
+def test_noise_is_no_win_and_a_comparison_out_of_time_stops():
+    run = paired(side(10), side(6, 14, 9))
     assert (run.screen(until=0), run.rounds) == (False, 3)
-    assert not race(side(10), side(7, 14)).confirm(math.inf)
-    assert race(side(10), side(8, 9)).confirm(math.inf)
+    assert not paired(side(10), side(7, 14)).confirm(math.inf)
+    assert paired(side(10), side(8, 9)).confirm(math.inf)
 
 
-def test_a_favoured_challenger_wins_unless_it_is_shown_to_be_worse():
-    assert race(side(10), side(6, 14, 9)).screen(until=0, favoured=True)
-    assert race(side(10), side(9.9)).screen(math.inf, favoured=True)
-    assert not race(side(10), side(10.2)).screen(math.inf, favoured=True)
+def test_a_favoured_candidate_wins_unless_it_is_shown_to_be_worse():
+    assert paired(side(10), side(6, 14, 9)).screen(until=0, favoured=True)
+    assert paired(side(10), side(9.9)).screen(math.inf, favoured=True)
+    assert not paired(side(10), side(10.2)).screen(math.inf, favoured=True)
 
 
 def test_the_sides_take_turns_to_go_first():
     order = []
-    race(side(10, order=order), side(8, order=order)).screen(math.inf)
+    paired(side(10, order=order), side(8, order=order)).screen(math.inf)
     assert order == [10, 8, 8, 10, 10, 8]
 
 
 def test_the_limit_on_p99_comes_before_speed():
     spiky, steady = side(5, spike_ms=50), side(10)
-    assert race(steady, spiky).screen(math.inf)
-    assert not race(steady, spiky, max_p99_ms=20).screen(math.inf)
-    assert race(spiky, steady, max_p99_ms=20).confirm(math.inf)
+    assert paired(steady, spiky).screen(math.inf)
+    assert not paired(steady, spiky, max_p99_ms=20).screen(math.inf)
+    assert paired(spiky, steady, max_p99_ms=20).confirm(math.inf)
 
 
 def test_of_two_that_are_over_the_limit_a_much_nearer_one_wins_or_else_the_faster():
-    assert race(side(5, spike_ms=50), side(10), max_p99_ms=1).screen(math.inf)
-    assert race(side(10, spike_ms=45), side(5, spike_ms=50), max_p99_ms=1).screen(math.inf)
+    assert paired(side(5, spike_ms=50), side(10), max_p99_ms=1).screen(math.inf)
+    assert paired(side(10, spike_ms=45), side(5, spike_ms=50), max_p99_ms=1).screen(math.inf)
 
 
-@pytest.mark.parametrize("decide", [Race.screen, Race.confirm])
-def test_a_faster_side_that_is_over_the_limit_sheds_callers_and_wins(decide):
+@pytest.mark.parametrize("decide", [PairedTiming.screen, PairedTiming.confirm])
+def test_a_faster_side_that_is_over_the_limit_loses_callers_and_wins(decide):
     goal = {"objective": "throughput", "max_p99_ms": 100}
-    run = race(Queue(10, 8), Queue(5, 21), **goal)
+    run = paired(Queue(10, 8), Queue(5, 21), **goal)
     assert decide(run, math.inf)
     assert [(each.callers, each.p99_ms) for each in run.timings()] == [(8, 80), (16, 80)]
 
-    run = race(Queue(5, 21), Queue(10, 8), **goal)
+    run = paired(Queue(5, 21), Queue(10, 8), **goal)
     assert not decide(run, math.inf)
     assert [(each.callers, each.p99_ms) for each in run.timings()] == [(16, 80), (8, 80)]
 
 
-@pytest.mark.parametrize("hindrance", [{"callers": 21}, {"deadline": 0}])
-def test_no_callers_are_shed_if_they_were_asked_for_or_time_is_short(hindrance):
-    run = race(Queue(10, 8), Queue(5, 21), objective="throughput", max_p99_ms=100, **hindrance)
+@pytest.mark.parametrize("obstacle", [{"callers": 21}, {"deadline": 0}])
+def test_no_callers_are_removed_if_they_were_asked_for_or_time_is_short(obstacle):
+    run = paired(Queue(10, 8), Queue(5, 21), objective="throughput", max_p99_ms=100, **obstacle)
     assert (run.screen(until=0), run.timings()[1].callers) == (False, 21)
 
 
-def test_a_restart_gives_the_race_its_time_again(monkeypatch):
+def test_a_restart_gives_the_comparison_its_time_again(monkeypatch):
     clock = SimpleNamespace(now=0)
 
     class Uneven(Queue):
@@ -111,18 +113,18 @@ def test_a_restart_gives_the_race_its_time_again(monkeypatch):
             clock.now += 1
             return Round((self.ms * self.callers,), (5, 20)[number % 2])
 
-    monkeypatch.setattr("ortkit.tools.tune.race.monotonic", lambda: clock.now)
+    monkeypatch.setattr("ortkit.tools.tune.pairing.monotonic", lambda: clock.now)
     rounds = []
     for callers in (16, 21):
         clock.now = 0
-        run = race(Queue(10, 8), Uneven(5, callers), objective="throughput", max_p99_ms=100)
+        run = paired(Queue(10, 8), Uneven(5, callers), objective="throughput", max_p99_ms=100)
         run.screen(until=6)
         rounds.append(run.rounds)
     assert rounds == [5, 5]
 
 
-def test_a_race_restarts_only_a_few_times():
-    run = race(Queue(10, 1), Queue(500, 64), objective="throughput", max_p99_ms=100)
+def test_a_comparison_restarts_only_a_few_times():
+    run = paired(Queue(10, 1), Queue(500, 64), objective="throughput", max_p99_ms=100)
     assert (run.screen(math.inf), run.timings()[1].callers) == (False, 8)
 
 
@@ -135,7 +137,7 @@ def test_a_confirmation_that_the_deadline_cuts_short_keeps_its_whole_rounds():
                 raise CandidateFailed("unfinished", "The time ran out.")
             return quick.run_round(number, count)
 
-        return race(side(10), SimpleNamespace(**vars(quick) | {"run_round": run_round}))
+        return paired(side(10), SimpleNamespace(**vars(quick) | {"run_round": run_round}))
 
     assert cut_after(3).confirm(math.inf)
     with pytest.raises(CandidateFailed):
@@ -144,5 +146,5 @@ def test_a_confirmation_that_the_deadline_cuts_short_keeps_its_whole_rounds():
 
 def test_throughput_counts_the_slow_calls_that_a_median_hides():
     spiky, steady = side(5, spike_ms=500), side(10)
-    assert race(steady, spiky, objective="latency").screen(math.inf)
-    assert not race(steady, spiky, objective="throughput").screen(math.inf)
+    assert paired(steady, spiky, objective="latency").screen(math.inf)
+    assert not paired(steady, spiky, objective="throughput").screen(math.inf)

@@ -1,4 +1,4 @@
-"""What each provider has to offer the search. Asked in a worker, as a probe may crash."""
+"""Each provider's devices and tuning choices. They are found in a worker, as a probe may crash."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,11 +13,9 @@ from ortkit.plugin.records import TuningChoice, Unavailable
 
 
 @dataclass(frozen=True)
-class Offer:
-    """One kind of device."""
-
+class DeviceKind:
     devices: Sequence[str]
-    """Those of that kind, of which only the first is searched alone."""
+    """Devices of one make. Only the first is searched alone."""
     choices: Sequence[TuningChoice]
 
 
@@ -30,7 +28,7 @@ def providers_to_search(default: Options) -> dict[str, bool]:
     return dict.fromkeys(Registry({}).names(), False) | named
 
 
-def find_offers(name: str, *, named: bool) -> list[Offer]:
+def find_device_kinds(name: str, *, named: bool) -> list[DeviceKind]:
     engine = Engine()
     first = parts_of(engine).selector.named(name, hardware_only=not named)
     provider = provider_of(first)
@@ -43,6 +41,6 @@ def find_offers(name: str, *, named: bool) -> list[Offer]:
             device = engine.device(f"{provider.name}:{info.device_id}")
             kinds.setdefault(info.name, []).append(device.name)
     return [
-        Offer(devices, provider.tuning_choices(engine.device(devices[0]).info.device_id))
+        DeviceKind(devices, provider.tuning_choices(engine.device(devices[0]).info.device_id))
         for devices in kinds.values()
     ]

@@ -1,12 +1,12 @@
 import psutil
 
-from ortkit.tools.doctor.providers import survey
+from ortkit.tools.doctor.providers import probe_providers
 
 PATIENT = 120
 
 
 def reports_by_name(timeout=PATIENT, **settings):
-    return {report.name: report for report in survey(timeout, **settings)}
+    return {report.name: report for report in probe_providers(timeout, **settings)}
 
 
 def test_each_broken_plugin_is_a_finding_and_harms_no_other(site):
@@ -38,7 +38,7 @@ def test_a_plugin_that_hangs_is_stopped(site):
     site.add_plugin("early", "time.sleep(600)")
     site.add_plugin("probe", "@hookimpl\ndef ortkit_probe(): time.sleep(600)")
     before = set(psutil.Process().children())
-    for report in survey(timeout=3):
+    for report in probe_providers(timeout=3):
         assert report.status == "broken"
         assert "hung while" in report.reason
     assert set(psutil.Process().children()) <= before

@@ -1,0 +1,148 @@
+"""A candidate as the search sees it: Options that are loaded in a worker, ready to be timed."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from time import monotonic
+from typing import TypeVar
+
+from ortkit._util.workers import TaskFailed, WorkerProcesses
+from ortkit.bench import stats
+from ortkit.options import Options
+from ortkit.report.formats.tune import Timings
+from ortkit.timing.rounds import Round
+from ortkit.tools.tune import worker_tasks
+from ortkit.tools.tune.goal import Goal
+from ortkit.tools.tune.reference import ReferenceData
+
+_T = TypeVar("_T")
+
+# A step has hung after this share of the budget, and a round after so many times its usual time.
+_TIMEOUT_SHARE, _SHORTEST_TIMEOUT, _ROUND_TIMEOUT_FACTOR = 0.25, 3.0, 20
+_ROUND_SHARE, _LONGEST_ROUND_SECONDS = 1 / 600, 0.5
+_CALLS_EACH = 3  # callers start together and end one by one, which a short round would magnify
+_MOST_CALLS = 20_000
+_MOST_FITTINGS = 4
+
+
+@dataclass
+class SearchContext:
+    """What all candidates share."""
+
+    goal: Goal
+    reference: ReferenceData
+    workers: WorkerProcesses
+    deadline: float
+
+    @property
+    def timeout(self) -> float:
+        return max(_TIMEOUT_SHARE * self.goal.budget_s, _SHORTEST_TIMEOUT)
+
+    def round_size(self, *sides: "LoadedCandidate") -> int:
+        """The requests in a round, which the slowest side decides."""
+        seconds = min(_ROUND_SHARE * self.goal.budget_s, _LONGEST_ROUND_SECONDS)
+        by_the_clock = int(seconds / max(side.seconds_per_request for side in sides))
+        fewest = _CALLS_EACH * max(side.callers for side in sides)
+        return self.whole_periods(max(min(by_the_clock, _MOST_CALLS), fewest))
+
+    def whole_periods(self, count: int) -> int:
+        return -(-count // self.reference.period) * self.reference.period
+
+
+class LoadedCandidate:
+    """Each method raises TaskFailed on an error, a crash, a hang or the end of the budget."""
+
+    def __init__(self, context: SearchContext, options: Options, callers: int) -> None:
+        self.options, self.callers = options, callers
+        self.unapplied: Mapping[str, str] = {}
+        self._rounds: list[Round] = []
+        self._latest: list[Round] = []
+        self.seconds_per_request = 0.0
+        self.seconds_to_start = 0.0
+        self._context = context
+        self._began = monotonic()
+        self._worker = context.workers.take()
+
+    @property
+    def timings(self) -> Timings | None:
+        """From all its timed rounds, or from its warm-up if it has none."""
+        rounds = self._rounds or self._latest
+        return summarize(rounds, self.callers) if rounds else None
+
+    def start(self) -> None:
+        """Get ready to be timed, for Options that are known to work."""
+        self.load()
+        self.check(with_variations=False)
+        self.probe()
+        self.warm_up()
+
+    def load(self) -> None:
+        """Afterwards, `options` is what took effect."""
+        task = partial(worker_tasks.load, self._context.reference, self.options, self.callers)
+        self.options, self.unapplied = self._call(task, "loading the model")
+
+    def check(self, *, with_variations: bool) -> None:
+        tolerance = self._context.goal.allowed_error
+        task = partial(worker_tasks.check, tolerance, with_variations=with_variations)
+        self._call(task, "running the model")
+
+    def probe(self) -> None:
+        """Time one request for each caller, as a first estimate of its speed."""
+        self._time(0, self._context.whole_periods(self.callers))
+
+    def warm_up(self) -> None:
+        """Run an uncounted round. Under a limit on p99, run a few, to fit the callers to it."""
+        goal, most = self._context.goal, self.callers
+        for attempt in range(_MOST_FITTINGS + 1):
+            round_ = self._time(0, self._context.round_size(self))
+            if not goal.may_reduce_callers or attempt == _MOST_FITTINGS:
+                break
+            fitting = min(goal.fitting_callers(summarize([round_], self.callers)), most)
+            # A pool verifies merged runs in its first round, so the first fit may be too low.
+            if fitting == self.callers or (fitting > self.callers and attempt > 1):
+                break
+            self.callers = fitting
+        self.seconds_to_start = monotonic() - self._began
+
+    def set_callers(self, callers: int) -> None:
+        """Also forgets its rounds, which had another number of callers."""
+        self.callers, self._rounds, self._latest = callers, [], []
+
+    def why_not_merging(self) -> str | None:
+        return self._call(worker_tasks.why_not_merging, "running the model")
+
+    def run_round(self, number: int, count: int) -> Round:
+        self._rounds.append(self._time(number * count, count))
+        return self._rounds[-1]
+
+    def close(self) -> None:
+        """Frees the model's memory, and the worker for another candidate."""
+        with suppress(TaskFailed):
+            if self._worker.alive:
+                self._call(worker_tasks.unload, "closing the model")
+            self._context.workers.give_back(self._worker)
+
+    def _time(self, first: int, count: int) -> Round:
+        expected = _ROUND_TIMEOUT_FACTOR * count * self.seconds_per_request
+        timeout = max(expected, _SHORTEST_TIMEOUT) if expected else None
+        task = partial(worker_tasks.time_round, first, count, self.callers)
+        round_ = self._call(task, "being timed", timeout)
+        self.seconds_per_request = max(round_.wall_ms_per_call / 1000, 1e-9)
+        self._latest = [round_]
+        return round_
+
+    def _call(self, task: Callable[[], _T], stage: str, timeout: float | None = None) -> _T:
+        context = self._context
+        return self._worker.call(task, stage, timeout or context.timeout, context.deadline)
+
+
+def summarize(rounds: Sequence[Round], callers: int) -> Timings:
+    result = stats.summarize("tune", case="", path="", items=1, rounds=rounds)
+    return Timings(
+        callers=callers,
+        iterations=result.iterations,
+        p50_ms=result.p50_ms,
+        p99_ms=result.p99_ms,
+        requests_per_s=result.items_per_s,
+    )

@@ -18,14 +18,14 @@ _BEFORE_JSON = b"\xef\xbb\xbf\xff\xfe\x00 \t\r\n"  # byte order marks, UTF-16's 
 
 @dataclass(frozen=True)
 class Choice:
-    """What was asked for one live side. No model is the demo."""
+    """The arguments for one live side. `model` is None for the demo."""
 
     model: str | None
     provider: str | None
     options_file: Path | None
 
     def or_else(self, provider: str | None, options_file: Path | None) -> "Choice":
-        """With what was given for both sides, where this side has nothing of its own."""
+        """Fills in what this side lacks from the flags that apply to both sides."""
         own_provider = provider if self.provider is None else self.provider
         return Choice(self.model, own_provider, self.options_file or options_file)
 

@@ -17,10 +17,10 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Delivery:
-    """Made before the work starts, so that what would fail after it is refused at once."""
+    """Made before the work starts, so that a bad path or a missing library is refused at once."""
 
     command: str
-    """As it was typed, which a command finds in its context's `obj`."""
+    """The command line as typed, from the typer context's `obj`."""
     as_json: bool = False
     output: Path | None = None
     html: Path | None = None
@@ -69,7 +69,7 @@ class Delivery:
 
 
 def save(flag: str, path: Path | None, text: Callable[[], str]) -> bool:
-    """Whether it went well. A failure is printed and not raised, so that it costs nothing else."""
+    """Whether it succeeded. A failure is printed, not raised, so that other output continues."""
     try:
         if path:
             write_atomically(path, text().encode())

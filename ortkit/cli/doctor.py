@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import ortkit
 from ortkit.cli import INHERITED_TELEMETRY_SWITCH, failures, flags
 from ortkit.cli.console import print_json, print_page
-from ortkit.cli.providers import DEFAULT_PATIENCE, Patience
+from ortkit.cli.providers import DEFAULT_TIMEOUT, PluginTimeout
 from ortkit.report.blocks import Column, Fact, Page, Section, Table, Tone
 
 if TYPE_CHECKING:
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 _TONES: dict[str, Tone] = {"ok": "good", "note": "plain", "warning": "warning", "failed": "bad"}
 
 
-def doctor(timeout: Patience = DEFAULT_PATIENCE, as_json: flags.Json = False) -> int:
+def doctor(timeout: PluginTimeout = DEFAULT_TIMEOUT, as_json: flags.Json = False) -> int:
     """Check the installation, run a tiny model on each provider, and say how to repair faults."""
     from ortkit.tools.doctor.doctor import examine
 

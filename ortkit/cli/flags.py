@@ -104,7 +104,7 @@ Html = Annotated[Path | None, option("--html", "FILE", "Also write a page with c
 
 
 def session_options(file: Path | None, **flags: Any) -> Options:
-    """The file's options, or the defaults, under whichever flags were given."""
+    """The file's options, or the defaults, overridden by the flags that were given."""
     from ortkit.options import Options
 
     given = {name: value for name, value in flags.items() if value is not None}
@@ -128,7 +128,7 @@ def input_flags(
 def with_batching(
     options: Options, switch: bool | None, pads: Sequence[str] | None, **flags: Any
 ) -> Options:
-    """`options` under whichever batching flags were given."""
+    """`options`, overridden by the batching flags that were given."""
     from ortkit.options import Batching
 
     given = {name: value for name, value in flags.items() if value is not None}

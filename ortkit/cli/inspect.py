@@ -101,11 +101,11 @@ def _output(facts: OutputFacts) -> Iterator[str]:
 
 
 def _stops(contract: Contract) -> Iterator[str]:
-    """One of each sort, as a model of many layers stops in the same way in each."""
-    first_of_sort: dict[tuple[str, str], Stop] = {}
+    """One stop for each operator and reason, since every layer of a model repeats them."""
+    first_of_kind: dict[tuple[str, str], Stop] = {}
     for stop in contract.stops:
-        first_of_sort.setdefault((stop.op_type, stop.reason), stop)
-    shown = list(first_of_sort.values())[:_MOST_STOPS_SHOWN]
+        first_of_kind.setdefault((stop.op_type, stop.reason), stop)
+    shown = list(first_of_kind.values())[:_MOST_STOPS_SHOWN]
     yield from map(str, shown)
     if more := len(contract.stops) - len(shown):
         yield f"and {more} more, which --json lists"

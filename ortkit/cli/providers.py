@@ -12,16 +12,16 @@ from ortkit.report.blocks import Fact, Page, Section
 if TYPE_CHECKING:
     from ortkit.tools.doctor.providers import ProviderReport
 
-DEFAULT_PATIENCE = 30
-Patience = Annotated[
+DEFAULT_TIMEOUT = 30
+PluginTimeout = Annotated[
     float,
     flags.option(
-        "--timeout", "SECONDS", f"When a plugin counts as hung. Default: {DEFAULT_PATIENCE}."
+        "--timeout", "SECONDS", f"When a plugin counts as hung. Default: {DEFAULT_TIMEOUT}."
     ),
 ]
 
 
-def providers(timeout: Patience = DEFAULT_PATIENCE, as_json: flags.Json = False) -> int:
+def providers(timeout: PluginTimeout = DEFAULT_TIMEOUT, as_json: flags.Json = False) -> int:
     """List each provider with its devices and abilities, or why it cannot run."""
     from ortkit.tools.doctor.providers import survey
 

@@ -135,7 +135,7 @@ def _check_output(output: Path | None) -> None:
 
 
 def _save(winner: Options, output: Path | None) -> Path | None:
-    """Where they were saved. A full disk must not cost the printed result too."""
+    """The path written, or None. A failure is only printed, so that the result still is."""
     try:
         if output:
             winner.save(output)

@@ -29,8 +29,8 @@ _WORDS = {bool: "true or false", int: "a whole number", float: "a number", str: 
 _LONGEST_QUOTE = 40
 _LONGEST_CALL_MS = 1e12  # 30 years: no call takes it, and no ratio of such times overflows
 _WRITE_AGAIN = "Write it again with --output."
-# What a bench report that has only the essential keys is taken to say about the rest.
-_UNSAID = {
+# For the keys that a minimal bench report may leave out.
+_BENCH_DEFAULTS = {
     "complete": True,
     "device": {"name": "unknown", "software": False},
     "placement": {},
@@ -42,7 +42,7 @@ _UNSAID = {
 }
 
 
-class _Damage(Exception):
+class _FormatError(Exception):
     """What is wrong with the document, in words that follow "damaged:"."""
 
 
@@ -51,28 +51,28 @@ def read_document(path: str | os.PathLike[str]) -> Document:
     label = printable(os.fspath(path))
     try:
         stored = _parse(Path(path).read_bytes())
-        return _read_record(_kind_of(stored, label), _completed(stored), "")
+        return _read_record(_kind_of(stored, label), _with_defaults(stored), "")
     except OSError as error:
         raise InputError(f"Cannot read {label}: {error.strerror}.") from error
-    except _Damage as damage:
-        raise InputError(f"{label} is damaged: {damage}. {_WRITE_AGAIN}") from None
+    except _FormatError as error:
+        raise InputError(f"{label} is damaged: {error}. {_WRITE_AGAIN}") from None
 
 
 def _parse(data: bytes) -> Any:
     if not data.strip():
-        raise _Damage("it is empty")
+        raise _FormatError("it is empty")
     try:
         return json.loads(data, parse_float=_finite, parse_constant=_finite)
     except json.JSONDecodeError as error:
         place = f"line {error.lineno}, column {error.colno}"
-        raise _Damage(f"it is cut short, or not JSON ({error.msg}: {place})") from None
+        raise _FormatError(f"it is cut short, or not JSON ({error.msg}: {place})") from None
     except (ValueError, RecursionError):  # not text, or beyond the parser's limits
-        raise _Damage("it is cut short, or not JSON") from None
+        raise _FormatError("it is cut short, or not JSON") from None
 
 
 def _finite(text: str) -> float:
     if not math.isfinite(number := float(text)):
-        raise _Damage(f"it holds {text[:_LONGEST_QUOTE]}, which no report does")
+        raise _FormatError(f"it holds {text[:_LONGEST_QUOTE]}, which no report does")
     return number
 
 
@@ -87,7 +87,7 @@ def _kind_of(stored: Any, label: str) -> type[Document]:
             f"({SCHEMA}). Upgrade ortkit."
         )
     if schema < 1:
-        raise _Damage(f"there is no schema {schema}")
+        raise _FormatError(f"there is no schema {schema}")
     if (kind := _read(str, stored.get("kind", Report.kind), "kind")) not in _kinds():
         raise InputError(f"{label} is a report of a newer kind, {kind!r}. Upgrade ortkit.")
     return _kinds()[kind]
@@ -100,13 +100,13 @@ def _kinds() -> dict[str, type[Document]]:
     return {vars(each)["kind"]: each for each in Document.__subclasses__()}
 
 
-def _completed(stored: dict[str, Any]) -> dict[str, Any]:
+def _with_defaults(stored: dict[str, Any]) -> dict[str, Any]:
     if stored.get("kind", Report.kind) != Report.kind:
         return stored
     for result in stored["results"] if isinstance(stored.get("results"), list) else ():
         if isinstance(result, dict) and isinstance(samples := result.get("samples_ms"), list):
             result.setdefault("round_sizes", [len(samples)] if samples else [])
-    return _UNSAID | stored
+    return _BENCH_DEFAULTS | stored
 
 
 def _read(hint: Any, value: Any, where: str) -> Any:
@@ -146,7 +146,7 @@ def _read_record(record_type: type[_Record], stored: dict[str, Any], where: str)
         if item.name in stored:
             values[item.name] = _read(_hints(record_type)[item.name], stored[item.name], place)
         elif item.default is MISSING and item.default_factory is MISSING:
-            raise _Damage(f"{place} is missing")
+            raise _FormatError(f"{place} is missing")
     record = record_type(**values)
     if isinstance(record, Result):
         _check_samples(record, where)
@@ -161,16 +161,16 @@ def _hints(record_type: type) -> dict[str, Any]:
 def _check_samples(result: Result, where: str) -> None:
     count, sizes = len(result.samples_ms), result.round_sizes
     if result.iterations != count:
-        raise _Damage(f"{where} has {count:,} samples for {result.iterations:,} iterations")
+        raise _FormatError(f"{where} has {count:,} samples for {result.iterations:,} iterations")
     if sum(sizes) != count or min(sizes, default=1) < 1:
-        raise _Damage(f"{where}.round_sizes do not add up to its {count:,} samples")
+        raise _FormatError(f"{where}.round_sizes do not add up to its {count:,} samples")
     if min(result.samples_ms, default=0) < 0:
-        raise _Damage(f"{where}.samples_ms holds a negative time")
+        raise _FormatError(f"{where}.samples_ms holds a negative time")
     if max(result.samples_ms, default=0) > _LONGEST_CALL_MS:
-        raise _Damage(f"{where}.samples_ms holds a time that no call takes")
+        raise _FormatError(f"{where}.samples_ms holds a time that no call takes")
 
 
 def _expect(is_right: bool, wanted: str, value: Any, where: str) -> Any:
     if not is_right:
-        raise _Damage(f"{where} must be {wanted}, not {json.dumps(value)[:_LONGEST_QUOTE]}")
+        raise _FormatError(f"{where} must be {wanted}, not {json.dumps(value)[:_LONGEST_QUOTE]}")
     return value

@@ -1,4 +1,4 @@
-"""A bar for each thing, from zero."""
+"""Horizontal bar charts that start at zero."""
 
 from collections.abc import Sequence
 from typing import NamedTuple

@@ -26,7 +26,7 @@ Role: TypeAlias = Literal["default", "winner", "other"]
 
 _HEIGHT = 250
 _PLOT_WIDTH = WIDTH - PLOT_MARGINS.left - PLOT_MARGINS.right
-_LOOKS: dict[Role, dict[str, Any]] = {
+_MARKERS: dict[Role, dict[str, Any]] = {
     "winner": {"marker": "*", "color": GREEN, "markersize": 20, "zorder": 3},
     "default": {"marker": "s", "color": INK, "markersize": 7, "zorder": 4},
     "other": {"marker": "o", "color": BLUE, "markersize": 8, "alpha": 0.6},
@@ -50,20 +50,20 @@ def draw_candidates(points: Sequence[Point], percentile: str, limit_ms: float | 
         across.set_x(axes, f"{percentile} latency (ms)")
         up.set_y(axes, "throughput (requests/s)")
         axes.grid()
-        for role, look in _LOOKS.items():
+        for role, style in _MARKERS.items():
             if chosen := [point for point in points if point.role == role]:
                 _, x, y, _ = zip(*chosen, strict=True)
-                axes.plot(x, y, linestyle="none", label=role, mec="white", mew=0.6, **look)
+                axes.plot(x, y, linestyle="none", label=role, mec="white", mew=0.6, **style)
         if limit_ms:
             label = f"limit, {format_tick(limit_ms)} ms"
             axes.axvline(limit_ms, color=RED, linestyle="--", linewidth=1.2, label=label)
             axes.axvspan(limit_ms, across.high, color=RED, alpha=0.06, linewidth=0)
-        _number(axes, points, across, up)
+        _label_points(axes, points, across, up)
         legend_above(axes)
         return to_svg(axes)
 
 
-def _number(axes: Axes, points: Sequence[Point], across: Scale, up: Scale) -> None:
+def _label_points(axes: Axes, points: Sequence[Point], across: Scale, up: Scale) -> None:
     """Puts each point's number beside it, where that is clear of other points and numbers."""
     places = {  # the default may also be the winner
         number: (_PLOT_WIDTH * across.share(latency_ms), _HEIGHT * up.share(per_second))

@@ -1,4 +1,4 @@
-"""What all charts share: the look, a figure that leaves matplotlib as it was, and the SVG."""
+"""The charts' style, a figure that leaves matplotlib's settings alone, and SVG output."""
 
 from __future__ import annotations
 
@@ -55,7 +55,7 @@ class Margins(NamedTuple):
 
 
 def path_colour(path: str) -> str:
-    """The same in every chart, for a path that the benchmark times."""
+    """The colour of a timed path, such as compute, in every chart."""
     return {"compute": ORANGE, "queue": GREEN}.get(path, BLUE)
 
 
@@ -79,7 +79,7 @@ def canvas(height: float, margins: Margins) -> Iterator[Axes]:
 
 
 def to_svg(axes: Axes) -> str:
-    """An element to put in a page: no prologue, no metadata, and no ids that every chart has."""
+    """An inline <svg> element, without prologue, metadata or ids that would repeat in a page."""
     from matplotlib.backends.backend_svg import FigureCanvasSVG
     from matplotlib.figure import Figure
 

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 PLOT_MARGINS = Margins(left=58, right=14, top=28)
 
 _HEIGHT = 190
-_LOOKS = ("o-", "s--", "^:")
+_LINE_STYLES = ("o-", "s--", "^:")
 _LEAST_TICK_GAP = 0.09
 _MOST_MARKERS = 24
 
@@ -36,11 +36,11 @@ def draw_lines(
         ticks = _spaced(sorted(set(xs)), across)
         axes.set_xticks(ticks, [format_tick(tick) for tick in ticks])
         axes.grid(axis="y")
-        for (name, line), look in zip(lines.items(), cycle(_LOOKS)):
+        for (name, line), style in zip(lines.items(), cycle(_LINE_STYLES)):
             size = 5 if len(line) <= _MOST_MARKERS else 2.5
             x, y = zip(*sorted(line), strict=True)
             axes.plot(
-                x, y, look, color=path_colour(name), label=name, markersize=size, linewidth=1.5
+                x, y, style, color=path_colour(name), label=name, markersize=size, linewidth=1.5
             )
         legend_above(axes)
         return to_svg(axes)
@@ -60,7 +60,7 @@ def legend_above(axes: Axes) -> None:
 
 
 def _spaced(values: Sequence[float], scale: Scale) -> list[float]:
-    """The measured values make the best ticks, where there is room for them."""
+    """The measured values to use as ticks: those whose labels have room."""
     kept = [values[0]]
     for value in values[1:]:
         gap = _LEAST_TICK_GAP * max(1, len(format_tick(value)) / 3)

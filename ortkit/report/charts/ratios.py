@@ -46,10 +46,10 @@ def draw_ratios(rows: Sequence[Interval], title: str) -> str:
 
 
 def _scale(ratios: Sequence[Ratio]) -> Scale:
-    """A few rounds can give a vast interval, which is left to run off the axis."""
+    """A very wide interval, as from few rounds, runs off the axis instead of stretching it."""
     shown = [*(ratio.value for ratio in ratios), *_LEAST_SHOWN]
-    reach = Scale(min(shown) / _FURTHEST_END, max(shown) * _FURTHEST_END)
-    return Scale.around([*shown, *(reach.clip(end) for each in ratios for end in _ends(each))])
+    bounds = Scale(min(shown) / _FURTHEST_END, max(shown) * _FURTHEST_END)
+    return Scale.around([*shown, *(bounds.clip(end) for each in ratios for end in _ends(each))])
 
 
 def _ends(ratio: Ratio) -> tuple[float, float]:

@@ -1,4 +1,4 @@
-"""Charts with a row for each thing, its name and its figures on a line above its marks."""
+"""Charts made of rows. Each row has a name and figures on a line above its marks."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _TEXT_HEIGHT = 26
-_MOST_ROWS = 6  # keeps the axis near, and a case's two or three paths together
+_MOST_ROWS = 6  # a multiple of 2 and 3, so that a case's paths stay in one chart
 _GAP = 12
 _Item = TypeVar("_Item")
 
@@ -63,7 +63,7 @@ def shorten(text: str, room: float) -> str:
 
 
 def text_width(text: str) -> float:
-    """A generous guess: the reader's font is not known."""
+    """An overestimate, since the reader's font is not known."""
     return FONT_SIZE * sum(map(_ems, text))
 
 

@@ -12,16 +12,21 @@ from ortkit.samples import InputNote
 
 @dataclass(frozen=True)
 class Result:
-    """The timings of one case. Latencies are per call, whatever its number of items.
+    """The timings of one case on one path.
 
-    docs/benchmark.md says what each field means.
+    The `_ms` figures are times per call, whatever its number of items. Percentiles are
+    interpolated linearly.
     """
 
     scenario: str
     case: str
+    """The case's name within the scenario, such as `batch=8`."""
     path: str
+    """The part of a call that was timed, such as `end_to_end` or `compute`."""
     items: int
+    """Items per call."""
     iterations: int
+    """The number of timed calls."""
     min_ms: float
     mean_ms: float
     p50_ms: float
@@ -30,9 +35,13 @@ class Result:
     p99_ms: float
     max_ms: float
     items_per_s: float
+    """Items over the wall time of the case's rounds."""
     samples_ms: tuple[float, ...]
+    """The time of every call, round after round."""
     round_sizes: tuple[int, ...]
+    """How many of the samples belong to each round."""
     allocated_bytes: int | None = None
+    """Bytes allocated per call, or None if that was not measured."""
 
 
 @dataclass(frozen=True)
@@ -60,6 +69,8 @@ class Finding:
 
 @dataclass(frozen=True)
 class ModelFacts:
+    """A model's name, and the digest of its file without any external weights."""
+
     path: str
     sha256: str
 
@@ -70,6 +81,8 @@ class ModelFacts:
 
 @dataclass(frozen=True)
 class DeviceFacts:
+    """A device's name, and whether it is emulated in software."""
+
     name: str
     software: bool
 
@@ -93,7 +106,7 @@ class SessionFacts:
 
 @dataclass(frozen=True, kw_only=True)
 class Report(SessionFacts, Document):
-    """docs/benchmark.md says what each key means."""
+    """The report of `ortkit bench`. docs/benchmark.md says what each key means."""
 
     kind: str = "bench"
     settings: Mapping[str, object]

@@ -18,7 +18,7 @@ class Side(SessionFacts):
     """What ran as A or as B."""
 
     label: str
-    """What tells this side from the other."""
+    """How this side differs from the other, such as its model or provider."""
     environment: Mapping[str, object]
 
 
@@ -35,7 +35,7 @@ class Row:
 
 @dataclass(frozen=True, kw_only=True)
 class Accuracy:
-    """How far one of B's outputs is from A's. None is a figure that does not apply."""
+    """How far one of B's outputs is from A's. A figure that does not apply is None."""
 
     name: str
     case: str

@@ -31,7 +31,7 @@ class NodeTime:
 
     name: str
     inside: tuple[str, ...]
-    """What holds it, outermost first: a piece of a model with kernels, then Ifs and loops."""
+    """Its parents, outermost first: a piece of a model with Python kernels, then Ifs and loops."""
     op_type: str
     provider: str
     fell_back: bool
@@ -52,7 +52,7 @@ class Copy:
     bytes: int
     ms: float
     value: str | None = None
-    """None where the optimised graph cannot be had, and then nothing below is known either."""
+    """None if the optimised graph is not available. The fields below are then unknown too."""
     producer: str | None = None
     """None also for an input or a weight."""
     consumers: tuple[str, ...] = ()
@@ -67,7 +67,7 @@ class Profile(SessionFacts, Document):
     inputs: tuple[InputNote, ...]
     guesses: tuple[str, ...]
     dispatch_only: bool
-    """Whether the device works on after its nodes return, so that their times are the host's."""
+    """Whether the device runs asynchronously, so that node times cover only the host's dispatch."""
     runs: int = 0
     run_ms: float | None = None
     unprofiled_run_ms: float | None = None

@@ -39,14 +39,14 @@ class Candidate:
     against: int | None = None
     """The index of the best so far when it was tried."""
     change: str = ""
-    """How it differs from that one."""
+    """How it differs from the candidate at `against`."""
     options: Mapping[str, object]
     status: Status
     """One that beat the best before it is "kept", and one that did not is "dropped"."""
     reason: str | None = None
     timings: Timings | None = None
     speedup: float | None = None
-    """Over the default, from the races that lead to it. The confirmation is the better figure."""
+    """Speed over the default's, as the search estimated it. The confirmation is more accurate."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -24,7 +24,7 @@ from ortkit.report.charts.rows import in_charts
 from ortkit.report.formats.bench import Finding, Report, Result, Skip
 from ortkit.report.pages import common
 
-_WHOLE_CALL = "end_to_end"
+_END_TO_END = "end_to_end"
 _COLUMNS = (
     *map(Column, ("scenario", "case", "path")),
     *numbers("calls", "p50 ms", "p90 ms", "p99 ms", "items/s"),
@@ -34,7 +34,7 @@ _Series: TypeAlias = dict[float, Result]
 
 
 def compose(report: Report) -> Page:
-    whole = [each for each in report.results if each.path == _WHOLE_CALL] or report.results
+    whole = [each for each in report.results if each.path == _END_TO_END] or report.results
     start_up = (
         f"load {format_number(report.load_ms)} ms, "
         f"first run {format_number(report.first_run_ms)} ms; "
@@ -88,7 +88,7 @@ def _conclusion(results: Sequence[Result]) -> str:
 
 
 def _highest_throughput(results: Sequence[Result]) -> Result:
-    """A cascade counts items that the model never saw, so it does not speak for the model."""
+    """Prefers other scenarios to coarse, whose cascade counts items that the model never ran."""
     plain_runs = [result for result in results if result.scenario != "coarse"]
     return max(plain_runs or results, key=lambda result: result.items_per_s)
 
@@ -114,7 +114,7 @@ def _memory(report: Report) -> Stat:
 def _distributions(results: Sequence[Result]) -> Iterator[Chart]:
     by_scenario: dict[str, list[Samples]] = {}
     for result in results:
-        name = result.case if result.path == _WHOLE_CALL else f"{result.case}, {result.path}"
+        name = result.case if result.path == _END_TO_END else f"{result.case}, {result.path}"
         samples = Samples(name, result.samples_ms, path_colour(result.path))
         by_scenario.setdefault(result.scenario, []).append(samples)
     for scenario, rows in by_scenario.items():
@@ -144,15 +144,15 @@ def _by_rate(results: Sequence[Result]) -> list[Chart]:
     served = {
         float(result.case.removeprefix("rate=")): result
         for result in results
-        if (result.scenario, result.path) == ("server", _WHOLE_CALL)
+        if (result.scenario, result.path) == ("server", _END_TO_END)
         and result.case.startswith("rate=")
     }
-    return _pair({_WHOLE_CALL: served}, "by arrival rate", "arrivals (requests/s)", "requests/s")
+    return _pair({_END_TO_END: served}, "by arrival rate", "arrivals (requests/s)", "requests/s")
 
 
 def _pair(paths: Mapping[str, _Series], title: str, across: str, unit: str) -> list[Chart]:
-    """What more load gains in throughput, and what it costs in latency."""
-    if len(whole := paths.get(_WHOLE_CALL, {})) < 2:
+    """Throughput and latency against load, if at least two loads were timed."""
+    if len(whole := paths.get(_END_TO_END, {})) < 2:
         return []
     throughputs = {
         path: [(load, result.items_per_s) for load, result in series.items()]

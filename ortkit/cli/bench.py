@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ortkit.cli import failures, flags, models
+from ortkit.cli import failures, flags, models, paths
 from ortkit.cli.console import Progress
 from ortkit.cli.delivery import Delivery
 from ortkit.cli.flags import option
@@ -87,8 +86,9 @@ def bench(
 
     name = models.one_name(model, model_dir, demo)
     flags.check_timeout(timeout)
-    delivery = Delivery(context.obj, as_json, output, html)
-    flags.check_writable("--save-inputs", save_inputs)
+    delivery = Delivery(
+        context.obj, as_json, output, html, also_writes={"--save-inputs": save_inputs}
+    )
     options = flags.session_options(
         options_file,
         provider=provider,
@@ -124,9 +124,9 @@ def bench(
 
     def work() -> Report:
         source = models.find(name, progress)
-        read = [source.path, options_file, Path(coarse_model) if coarse_model else None]
-        delivery.check_spares([*read, inputs, save_inputs])
-        flags.check_distinct("--save-inputs", save_inputs, read)
+        coarse = [] if coarse_model is None else [models.find(coarse_model, progress)]
+        delivery.protect(paths.files_read([source, *coarse], [options], inputs))
+        delivery.protect([(options_file, "the --options file")])
         return benchmark.run(source)
 
     try:

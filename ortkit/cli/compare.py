@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ortkit.cli import failures, flags, models
+from ortkit.cli import failures, flags, models, paths
 from ortkit.cli.compare_sides import live_sides, saved_reports
 from ortkit.cli.console import Progress
 from ortkit.cli.delivery import Delivery
@@ -99,17 +99,18 @@ def compare(
 
     as_markdown = _wants_markdown(view, as_json)
     limits = Limits(None if fail_above is None else _percent(fail_above), tolerance, min_cosine)
-    delivery = Delivery(context.obj, as_json, output, html, as_markdown)
-    if paths := saved_reports(sides or ()):
+    delivery = Delivery(
+        context.obj, as_json, output, html, as_markdown, {"--save-inputs": save_inputs}
+    )
+    if reports := saved_reports(sides or ()):
         _refuse_live_flags(context)
-        delivery.check_spares(map(Path, paths))
-        comparison = _compare_saved(paths, limits)
+        delivery.protect((Path(name), "a report to compare") for name in reports)
+        comparison = _compare_saved(reports, limits)
         return delivery.deliver(comparison, comparison.failures)
 
     if limits.on_outputs and not check_outputs:
         raise OptionsError("--no-check-outputs leaves no outputs to hold to a limit. Drop one.")
     flags.check_timeout(timeout)
-    flags.check_writable("--save-inputs", save_inputs)
     named: list[str | None] = [None] * demo + ([] if model is None else [model])
     chosen = live_sides(sides or (), named, (provider_a, provider_b), (options_a, options_b))
     a, b = (side.or_else(provider, options_file) for side in chosen)
@@ -139,9 +140,9 @@ def compare(
         from ortkit.tools.compare.contender import Contender
 
         sources = [models.find(side.model, progress) for side in (a, b)]
-        read = [*(each.path for each in sources), options_file, a.options_file, b.options_file]
-        delivery.check_spares([*read, inputs, save_inputs])
-        flags.check_distinct("--save-inputs", save_inputs, read)
+        delivery.protect(paths.files_read(sources, options, inputs))
+        files = (options_file, a.options_file, b.options_file)
+        delivery.protect((file, "an Options file") for file in files)
         return live.run(*map(Contender, "AB", (a.label(b), b.label(a)), sources, options))
 
     try:
@@ -177,10 +178,10 @@ def _refuse_live_flags(context: typer.Context) -> None:
             )
 
 
-def _compare_saved(paths: tuple[str, str], limits: Limits) -> Comparison:
+def _compare_saved(names: tuple[str, str], limits: Limits) -> Comparison:
     from ortkit.tools.compare.saved import compare_saved
 
-    return compare_saved(_read_bench(paths[0]), _read_bench(paths[1]), paths, limits)
+    return compare_saved(_read_bench(names[0]), _read_bench(names[1]), names, limits)
 
 
 def _read_bench(path: str) -> Report:

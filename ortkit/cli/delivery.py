@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ortkit._util.files import write_atomically
-from ortkit.cli import failures, flags
+from ortkit.cli import failures, paths
 from ortkit.cli.console import print_json, print_page, print_problem, print_text
 
 if TYPE_CHECKING:
@@ -25,21 +25,27 @@ class Delivery:
     output: Path | None = None
     html: Path | None = None
     as_markdown: bool = False
+    also_writes: Mapping[str, Path | None] = field(default_factory=dict)
+    """The files that the command writes itself, by flag."""
 
     def __post_init__(self) -> None:
-        flags.check_writable("--output", self.output)
-        flags.check_writable("--html", self.html)
-        flags.check_distinct("--html", self.html, [self.output])
+        paths.check_outputs(self._outputs())
         if self.html:
             from ortkit.report.html import require_libraries
 
             require_libraries()
 
-    def check_spares(self, in_use: Iterable[Path | None]) -> None:
-        """Refuse to write over the other files that the command reads or writes."""
-        in_use = list(in_use)
-        flags.check_distinct("--output", self.output, in_use)
-        flags.check_distinct("--html", self.html, in_use)
+    def _outputs(self) -> dict[str, Path]:
+        given = {"--output": self.output, "--html": self.html, **self.also_writes}
+        return {flag: path for flag, path in given.items() if path}
+
+    def protect(self, in_use: Iterable[paths.FileInUse], except_from: str = "") -> None:
+        """Refuses to write over files that the command reads, except with the flag given."""
+        outputs = self._outputs().items()
+        if existing := {
+            flag: path for flag, path in outputs if flag != except_from and path.exists()
+        }:
+            paths.check_unused(existing, in_use)
 
     def deliver(self, report: Document, failed_checks: Sequence[str] = (), **layout: object) -> int:
         """Saves and prints the report, and returns the exit status.

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import math
-import os
 import re
-import tempfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -179,37 +177,3 @@ def split_rates(text: str) -> tuple[float, ...]:
 def check_timeout(seconds: float | None) -> None:
     if seconds is not None and not 0 < seconds < math.inf:
         raise OptionsError(f"--timeout must be a number of seconds above 0, not {seconds:g}.")
-
-
-def check_writable(flag: str, path: Path | None) -> None:
-    """Refuse now a path that would otherwise fail only when the work is done."""
-    if path is None:
-        return
-    try:
-        problem = _why_unwritable(path)
-    except (OSError, RuntimeError) as error:
-        problem = getattr(error, "strerror", None) or str(error)
-    if problem:
-        raise OptionsError(f"Cannot write {flag} {path}: {problem}. Give another path.")
-
-
-def check_distinct(flag: str, path: Path | None, others: Iterable[Path | None]) -> None:
-    """Refuse to write over a file that the same command reads or writes."""
-    if path and any(
-        other and os.path.realpath(path) == os.path.realpath(other) for other in others
-    ):
-        raise OptionsError(f"{flag} {path} would replace a file in use here. Give another path.")
-
-
-def _why_unwritable(path: Path) -> str | None:
-    if path.is_dir():
-        return "it is a folder"
-    if path.exists() and not os.access(path, os.W_OK):
-        return "it is read-only"
-    if path.exists() and not path.is_file():
-        return None  # a pipe or a device
-    folder = path.resolve().parent
-    if not folder.is_dir():
-        return "its folder does not exist"
-    tempfile.TemporaryFile(dir=folder).close()
-    return None

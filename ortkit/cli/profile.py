@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ortkit.cli import failures, flags, models
+from ortkit.cli import failures, flags, models, paths
 from ortkit.cli.console import Progress
 from ortkit.cli.delivery import Delivery, save
 from ortkit.cli.flags import option
@@ -57,19 +57,19 @@ def profile(
     name = models.one_name(model, model_dir, demo)
     check_count("--top", top, 1, _MOST_ROWS)
     flags.check_timeout(timeout)
-    delivery = Delivery(context.obj, as_json, output, html)
-    flags.check_writable("--trace", trace)
-    flags.check_writable("--save-inputs", save_inputs)
+    also_writes = {"--trace": trace, "--save-inputs": save_inputs}
+    delivery = Delivery(context.obj, as_json, output, html, also_writes=also_writes)
+    options = flags.session_options(
+        options_file,
+        provider=provider,
+        intra_threads=intra_threads,
+        inter_threads=inter_threads,
+        mem_arena=mem_arena,
+        pinned=pinned,
+    )
     progress = Progress()
     profiler = Profiler(
-        flags.session_options(
-            options_file,
-            provider=provider,
-            intra_threads=intra_threads,
-            inter_threads=inter_threads,
-            mem_arena=mem_arena,
-            pinned=pinned,
-        ),
+        options,
         flags.input_flags(dims, shapes, values, inputs, seed),
         Settings(iterations=iterations, warmup=warmup),
         save_inputs=save_inputs,
@@ -78,10 +78,8 @@ def profile(
 
     def work(folder: Path) -> Profile:
         source = models.find(name, progress)
-        read = [source.path, options_file]
-        delivery.check_spares([*read, inputs, save_inputs, trace])
-        flags.check_distinct("--trace", trace, [*read, inputs, save_inputs])
-        flags.check_distinct("--save-inputs", save_inputs, read)
+        delivery.protect(paths.files_read([source], [options], inputs))
+        delivery.protect([(options_file, "the --options file")])
         return profiler.run(source, folder)
 
     def stopped(reason: str) -> Profile | None:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any, cast
 
 import typer
 
-from ortkit.cli import failures, flags, models
+from ortkit.cli import failures, flags, models, paths
 from ortkit.cli.console import Progress, print_problem
 from ortkit.cli.delivery import Delivery
 from ortkit.cli.flags import option
@@ -82,8 +82,8 @@ def tune(
 
     name = models.one_name(model, model_dir, demo)
     _check_output(output)
-    flags.check_writable("--save-inputs", save_inputs)
-    delivery = Delivery(context.obj, as_json, html=html)
+    also_writes = {"--output": output, "--save-inputs": save_inputs}
+    delivery = Delivery(context.obj, as_json, html=html, also_writes=also_writes)
     goal = Goal(
         objective=cast(Any, objective.lower()),
         budget_s=budget,
@@ -93,9 +93,10 @@ def tune(
         lower_precision=lower_precision,
         fix_dims=fix_dims,
     )
+    options = flags.session_options(options_file, provider=provider)
     progress = Progress()
     tuner = Tuner(
-        flags.session_options(options_file, provider=provider),
+        options,
         flags.input_flags(dims, shapes, values, inputs, seed),
         goal,
         save_inputs=save_inputs,
@@ -104,10 +105,9 @@ def tune(
 
     def work() -> tuple[Tuning, Options]:
         source = models.find(name, progress)
-        delivery.check_spares([source.path, options_file, inputs, save_inputs, output])
-        # It may replace --options: that is how to tune further.
-        flags.check_distinct("--output", output, [source.path, inputs, save_inputs])
-        flags.check_distinct("--save-inputs", save_inputs, [source.path, options_file])
+        delivery.protect(paths.files_read([source], [options], inputs))
+        # Saving the winner over --options is the way to tune further.
+        delivery.protect([(options_file, "the --options file")], except_from="--output")
         return tuner.run(source)
 
     try:
@@ -126,7 +126,6 @@ def tune(
 
 
 def _check_output(output: Path | None) -> None:
-    flags.check_writable("--output", output)
     if output and output.suffix.lower() in (".json", ".onnx", ".ort", ".html"):
         raise OptionsError(
             f"--output is for the winning Options, so name it FILE.toml and not {output.name}. "

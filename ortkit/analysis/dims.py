@@ -1,11 +1,12 @@
 """What a free dim stands for, judged one input at a time."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, IntEnum
 
 from ortkit.analysis.demands import AxisUse
 from ortkit.analysis.ports import Port, mentions
 from ortkit.analysis.roles import COMPANIONS, PAYLOADS, Role
+from ortkit.model.names import meaningful_name
 
 
 class Kind(Enum):
@@ -30,11 +31,13 @@ class Kind(Enum):
 EXTENTS = (Kind.TOKENS, Kind.SAMPLES, Kind.FRAMES, Kind.SIDE, Kind.GRID, Kind.PAST, Kind.COUNT)
 
 
-class Evidence(IntEnum):
+class Basis(IntEnum):
+    """What a dim's kind was judged by, from the weakest to the strongest."""
+
     POSITION = 0
     NAME = 1
-    GRAPH = 2
-    STATED = 3  # the model's author called it the batch
+    STATED = 2  # the model's author called it the batch
+    GRAPH = 3
 
 
 @dataclass(frozen=True)
@@ -43,7 +46,7 @@ class Dim:
 
     name: str
     kind: Kind
-    evidence: Evidence
+    basis: Basis
     demanded: tuple[int, ...] = ()  # sizes that fit the graph's weights
 
 
@@ -58,29 +61,45 @@ _BY_NAME = (
     (Kind.PARTS, "choices|codebooks|quantizers|views|crops|tiles|(num|n) images"),
     (Kind.COUNT, "nodes|edges|points|keypoints|boxes|atoms|vertices"),
 )
-_MADE_UP_NAME = "dynamic axes"  # exporters build these from the name of the input
 _LENGTH_WORDS = "len|length|frames?|time"
+_STEP_WORDS = "seq|seqlen|sequence|time|timesteps?|^[tl]$"
 
 
-def describe_dim(port: Port, role: Role, axis: int) -> Dim:
-    """The free dim at `axis`, as far as this one input can tell."""
-    declared = (port.shape or ())[axis]
-    name = declared if isinstance(declared, str) else ""
-    meaning = "" if mentions(name, _MADE_UP_NAME) else name
-    named = _kind_by_name(port, role, axis, meaning)
-    use = port.demands.layout.uses.get(axis)
-    if mentions(meaning, "batch|batchsize|bsz?"):
-        kind, evidence = Kind.BATCH, Evidence.STATED
+def describe_axes(port: Port, role: Role) -> tuple[int | Dim, ...]:
+    """An input's fixed sizes and free dims, as far as this one input can tell."""
+    axes = [
+        size if isinstance(size, int) else _describe_dim(port, role, axis)
+        for axis, size in enumerate(port.shape or ())
+    ]
+    batches = {i: d for i, d in enumerate(axes) if isinstance(d, Dim) and d.kind is Kind.BATCH}
+    if any(dim.basis >= Basis.STATED for dim in batches.values()):
+        for axis, dim in batches.items():
+            if dim.basis < Basis.STATED:  # a guess gives way to a known batch dim
+                axes[axis] = replace(dim, kind=_length_kind(port, role), basis=Basis.POSITION)
+    return tuple(axes)
+
+
+def _describe_dim(port: Port, role: Role, axis: int) -> Dim:
+    layout, name = port.demands.layout, meaningful_name((port.shape or ())[axis])
+    named, use = _kind_by_name(port, role, axis, name), layout.uses.get(axis)
+    if use in (None, AxisUse.BATCH) and ("batch" in name.lower() or mentions(name, "bsz?")):
+        kind, basis = Kind.BATCH, Basis.STATED
     elif use and not (use is AxisUse.SPACE and named in (Kind.FEATURES, Kind.CLIP)):
-        kind, evidence = _kind_by_use(port, role, axis, use), Evidence.GRAPH
+        kind, basis = _kind_by_use(port, role, axis, use), Basis.GRAPH
         if named is Kind.FRAMES and kind in (Kind.SIDE, Kind.GRID):  # a spectrogram, not a picture
-            kind, evidence = named, Evidence.NAME
+            kind, basis = named, Basis.NAME
     elif named:
-        kind, evidence = named, Evidence.NAME
+        kind, basis = named, Basis.NAME
     else:
-        kind, evidence = _kind_by_position(port, role, axis), Evidence.POSITION
-    demanded = () if kind is Kind.BATCH else port.demands.layout.sizes.get(axis, ())
-    return Dim(name or f"{port.name}[{axis}]", kind, evidence, demanded)
+        kind, basis = _kind_by_position(port, role, axis), Basis.POSITION
+    if kind is Kind.BATCH and axis in layout.time_axes:
+        # The first layers treat the steps as a batch of frames, and a later one connects them.
+        kind, basis = (
+            Kind.FRAMES if role is Role.WAVEFORM else _length_kind(port, role),
+            Basis.GRAPH,
+        )
+    demanded = () if kind is Kind.BATCH else layout.sizes.get(axis, ())
+    return Dim(port.dim_name(axis), kind, basis, demanded)
 
 
 def _kind_by_use(port: Port, role: Role, axis: int, use: AxisUse) -> Kind:
@@ -96,7 +115,8 @@ def _kind_by_use(port: Port, role: Role, axis: int, use: AxisUse) -> Kind:
 
 
 def _kind_by_name(port: Port, role: Role, axis: int, name: str) -> Kind | None:
-    if axis == 0 and mentions(name, "^[nb]$"):
+    follows_length = axis == 1 and mentions(meaningful_name((port.shape or ())[0]), _STEP_WORDS)
+    if (axis == 0 or follows_length) and mentions(name, "^[nb]$"):
         return Kind.BATCH
     if mentions(name, "samples") and (axis > 0 or role is Role.WAVEFORM):
         return Kind.SAMPLES
@@ -124,7 +144,8 @@ def _kind_by_position(port: Port, role: Role, axis: int) -> Kind:
         return _vector_kind(port, role)
     if role is Role.PIXELS and port.rank == 3 and {shape[0], shape[2]} & set(_CHANNEL_COUNTS):
         return Kind.SIDE  # one image, with no batch dim
-    if axis == 0:
+    is_transposed = port.rank == 2 and port.demands.layout.uses.get(0) is AxisUse.FEATURES
+    if axis == 0 or is_transposed:
         return Kind.BATCH
     if role is Role.PIXELS:
         is_channels = port.rank > 3 and axis == _channel_axis(port)

@@ -4,21 +4,18 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import ml_dtypes
 import numpy as np
-import onnx
 
 from ortkit.analysis.demands import Demands, find_demands
+from ortkit.errors import ModelError
+from ortkit.memory.spec import TensorSpec
 from ortkit.model.graph import Graph
+from ortkit.model.names import without_placeholder
+from ortkit.shapes.protos import declared_dims, declared_edge, tensor_types
 
-if TYPE_CHECKING:
-    from ortkit.memory.spec import TensorSpec
-    from ortkit.session import Session
-
-# Names that exporters give to every free dim alike, so sharing one does not mean sharing a size.
-_PLACEHOLDERS = {"", "?", "-1", "*", "none", "null", "unk", "unknown", "dynamic", "dyn"}
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 
 DeclaredShape = tuple[int | str | None, ...]
@@ -39,6 +36,11 @@ class Port:
     def rank(self) -> int:
         return len(self.shape or ())
 
+    def dim_name(self, axis: int) -> str:
+        """The name of a free dim. One that the model leaves unnamed is called INPUT[AXIS]."""
+        declared = (self.shape or ())[axis]
+        return declared if isinstance(declared, str) else f"{self.name}[{axis}]"
+
     @property
     def category(self) -> str:
         """One of "text", "bool", "int" and "float"."""
@@ -55,10 +57,6 @@ class Port:
         return describe(self.dtype)
 
 
-def read_ports(session: Session, graph: Graph | None) -> list[Port]:
-    return [read_port(name, spec, graph) for name, spec in session.inputs.items()]
-
-
 def mentions(name: str, pattern: str) -> bool:
     """Whether whole words of `name` match `pattern`, in which a space stands between words."""
     return re.search(rf"\b(?:{pattern})\b", " ".join(words(name))) is not None
@@ -73,35 +71,32 @@ def read_port(name: str, spec: TensorSpec, graph: Graph | None) -> Port:
     shape = () if spec.kind == "map" else spec.shape
     if spec.kind != "map" and not shape and graph and name in graph.inputs:
         # The runtime has no shape for a sequence's items, and gives unknown rank as rank 0.
-        shape = _declared_shape(_element(graph.inputs[name]))
+        shape = next(map(declared_dims, tensor_types(graph.inputs[name])), None)
     if shape is not None:
         shape = tuple(_dim(dim) for dim in shape)
     rank = None if shape is None else len(shape)
     demands = find_demands(graph, name, rank) if graph else Demands()
-    if shape and demands.layout.is_broadcast:  # so its dims need not match their namesakes
+    if shape and demands.layout.is_broadcast:  # its dims may differ from others of the same name
         shape = tuple(dim if isinstance(dim, int) else None for dim in shape)
     has_text_keys = spec.key_dtype is None or spec.key_dtype.kind == "O"
     return Port(name, spec.dtype, shape, spec.kind, demands, has_text_keys)
 
 
-def _element(declared: onnx.TypeProto) -> onnx.TypeProto.Tensor:
-    if declared.HasField("optional_type"):
-        return _element(declared.optional_type.elem_type)
-    if declared.HasField("sequence_type"):
-        return _element(declared.sequence_type.elem_type)
-    return declared.tensor_type
-
-
-def _declared_shape(tensor: onnx.TypeProto.Tensor) -> DeclaredShape | None:
-    if not tensor.HasField("shape"):
-        return None
-    dims = tensor.shape.dim
-    return tuple(dim.dim_value if dim.HasField("dim_value") else dim.dim_param for dim in dims)
+def input_specs(graph: Graph) -> dict[str, TensorSpec]:
+    """The types of a graph's inputs, without shapes. Raises ModelError for an unusable type."""
+    specs = {}
+    for name, declared in graph.inputs.items():
+        outer = declared_edge(declared)
+        edge, optional = outer.inner or outer, outer.inner is not None
+        if edge.kind is None or edge.kind == "optional" or edge.dtype is None:
+            raise ModelError(f"Input {name!r} has no type that ortkit can pass. Export it again.")
+        specs[name] = TensorSpec(
+            None, edge.dtype, kind=edge.kind, optional=optional, key_dtype=edge.key_dtype
+        )
+    return specs
 
 
 def _dim(dim: int | str | None) -> int | str | None:
     if isinstance(dim, str):
-        if dim.isdecimal():
-            return int(dim)
-        return None if dim.strip().lower() in _PLACEHOLDERS else dim
+        return int(dim) if dim.isdecimal() else without_placeholder(dim)
     return dim if dim is not None and dim >= 0 else None

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from ortkit.analysis.demands import AxisUse
-from ortkit.analysis.dims import EXTENTS, Dim, Evidence, Kind, describe_dim
+from ortkit.analysis.dims import EXTENTS, Basis, Dim, Kind, describe_axes
 from ortkit.analysis.ports import Port, mentions, words
 from ortkit.analysis.roles import COMPANIONS, PAYLOADS, Role, find_role
 
@@ -29,8 +29,8 @@ class Input:
     def batch_axis(self) -> int | None:
         if self.port.kind != "tensor":
             return None
-        batches = (dim for dim in self.dims if dim.kind is Kind.BATCH)
-        return next((self.axes.index(dim) for dim in batches), None)
+        batches = [dim for dim in self.dims if dim.kind is Kind.BATCH]
+        return self.axes.index(max(batches, key=lambda dim: dim.basis)) if batches else None
 
     @property
     def fixed_batch(self) -> int:
@@ -51,7 +51,7 @@ class Input:
         return free or ([max(fixed)] if fixed else [])
 
 
-class Signature:
+class InputSignature:
     """Inputs of known rank, in the model's order."""
 
     def __init__(self, ports: Sequence[Port], max_length: int | None = None) -> None:
@@ -95,14 +95,14 @@ class Signature:
         if self._spans_past(each) and isinstance(last := each.axes[-1], Dim):
             # Some exports reuse the name of the new tokens' dim for this longer one.
             name = f"{each.name}[{len(axes) - 1}]" if self._is_shared(last) else last.name
-            axes[-1] = Dim(name, Kind.TOTAL, Evidence.NAME)
+            axes[-1] = Dim(name, Kind.TOTAL, Basis.NAME)
         return replace(each, axes=tuple(axes))
 
     def _follow(self, each: Input, own: Dim, model: int | Dim) -> Dim:
         if self._is_shared(own):
             return own
         if isinstance(model, int):
-            is_vague = own.evidence is Evidence.POSITION
+            is_vague = own.basis is Basis.POSITION
             return replace(own, demanded=(model,)) if is_vague and model > 1 else own
         if own.name.startswith(f"{each.name}["):
             return model
@@ -123,17 +123,13 @@ class Signature:
 
 def _describe(port: Port) -> Input:
     role = find_role(port)
-    axes = tuple(
-        size if isinstance(size, int) else describe_dim(port, role, axis)
-        for axis, size in enumerate(port.shape or ())
-    )
-    return Input(port, role, axes)
+    return Input(port, role, describe_axes(port, role))
 
 
 def _as_column(each: Input) -> Input:
     """Beside batched inputs, a vector of unknown meaning has one number for each row."""
     match each.role, each.axes:
-        case Role.NUMBERS, (Dim(kind=Kind.COUNT, evidence=Evidence.POSITION) as dim,):
+        case Role.NUMBERS, (Dim(kind=Kind.COUNT, basis=Basis.POSITION) as dim,):
             return replace(each, axes=(replace(dim, kind=Kind.BATCH),))
     return each
 
@@ -143,9 +139,9 @@ def _dims_of(inputs: Sequence[Input], role: Role) -> Iterator[Dim]:
 
 
 def _share_dims(inputs: list[Input]) -> list[Input]:
-    """Make dims of one name the same Dim: the one with the best evidence."""
+    """Make dims of one name the same Dim: the one with the strongest basis."""
     views = [(dim, each.role not in COMPANIONS) for each in inputs for dim in each.dims]
-    views.sort(key=lambda view: (view[1], bool(view[0].demanded), view[0].evidence), reverse=True)
+    views.sort(key=lambda view: (view[1], bool(view[0].demanded), view[0].basis), reverse=True)
     best: dict[str, Dim] = {}
     for dim, _ in views:
         best.setdefault(dim.name, dim)

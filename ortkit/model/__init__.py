@@ -1,1 +1,1 @@
-"""Finding and reading model files, and what a graph demands of its inputs."""
+"""Finding and reading model files, and indexing, sorting, inlining and cutting their graphs."""

@@ -6,13 +6,13 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple, TypeAlias
 
-import onnx
-import onnx.inliner
-from onnx import FunctionProto, ModelProto, NodeProto, ValueInfoProto, helper
+from onnx import ModelProto, NodeProto, ValueInfoProto, helper
 
 from ortkit._util.text import printable
 from ortkit.errors import ModelError
 from ortkit.model import flow
+from ortkit.model.functions import inline
+from ortkit.model.names import plain_domain
 
 Picker: TypeAlias = Callable[[NodeProto], bool]
 
@@ -103,25 +103,10 @@ class Cut:
         return ValueInfoProto(name=name) if declared is None else declared
 
 
-def has_picked(model: ModelProto, picks: Picker) -> bool:
-    groups = (model.graph.node, *(function.node for function in model.functions))
-    return any(picks(node) for nodes in groups for node in flow.all_nodes(nodes))
-
-
-def opset_versions(model: ModelProto) -> dict[str, int]:
-    """By domain, with those that only a local function imports."""
-    owners = (*model.functions, model)
-    return {
-        "" if entry.domain in flow.STANDARD_DOMAINS else entry.domain: entry.version
-        for owner in owners
-        for entry in owner.opset_import
-    }
-
-
 def _with_picked_at_top(model: ModelProto, picks: Picker) -> ModelProto:
-    """The model with any local functions that hide a picked node inlined."""
+    """Inline the local functions if one holds a picked node. Raises ModelError if a body does."""
     if any(picks(node) for function in model.functions for node in flow.all_nodes(function.node)):
-        model = _inlined(model, picks)
+        model = inline(model, keep=picks)
     for outer in model.graph.node:
         for node in flow.all_nodes(inner for body in flow.bodies(outer) for inner in body.node):
             if picks(node):
@@ -133,51 +118,6 @@ def _with_picked_at_top(model: ModelProto, picks: Picker) -> ModelProto:
                     )
                 )
     return model
-
-
-def _inlined(model: ModelProto, picks: Picker) -> ModelProto:
-    """The outermost functions go first, so that each call's attributes are settled by its turn."""
-    # The inliner passes over a function whose opsets differ from the model's, though ONNX
-    # allows only differences that change no operator.
-    opsets = [helper.make_opsetid(*entry) for entry in opset_versions(model).items()]
-    for owner in (model, *model.functions):
-        del owner.opset_import[:]
-        owner.opset_import.extend(opsets)
-    left = {
-        (function.domain, function.name, function.overload): function
-        for function in model.functions
-        if not picks(NodeProto(domain=function.domain, op_type=function.name))
-    }
-    while left:
-        called = {_callee(node) for f in left.values() for node in flow.all_nodes(f.node)}
-        outermost = {key: left.pop(key) for key in left.keys() - called}
-        if not outermost:
-            raise ModelError("The model's local functions call themselves. Export it again.")
-        model = _with_calls_replaced(model, outermost)
-    return model
-
-
-def _with_calls_replaced(
-    whole: ModelProto, functions: Mapping[tuple[str, str, str], FunctionProto]
-) -> ModelProto:
-    model = ModelProto(
-        ir_version=whole.ir_version,
-        opset_import=whole.opset_import,
-        graph=whole.graph,
-        functions=functions.values(),
-    )
-    for node in flow.all_nodes(model.graph.node):
-        if function := functions.get(_callee(node)):  # the inliner would drop its defaults
-            given = {attribute.name for attribute in node.attribute}
-            node.attribute.extend(a for a in function.attribute_proto if a.name not in given)
-    try:
-        return onnx.inliner.inline_local_functions(model)
-    except (RuntimeError, onnx.checker.ValidationError) as error:
-        raise ModelError(f"The model's local functions cannot be inlined: {error}.") from error
-
-
-def _callee(node: NodeProto) -> tuple[str, str, str]:
-    return node.domain, node.op_type, node.overload
 
 
 def _check_defined(nodes: list[NodeProto], outputs: Iterable[str], defined: set[str]) -> None:
@@ -196,7 +136,7 @@ def _fixed_values(nodes: list[NodeProto], weights: set[str], picks: Picker) -> s
 
 
 def _is_repeatable(node: NodeProto) -> bool:
-    known = node.domain in flow.STANDARD_DOMAINS or node.op_type == "DequantizeLinear"
+    known = not plain_domain(node.domain) or node.op_type == "DequantizeLinear"
     by_chance = node.op_type in flow.RANDOM_OPERATORS or node.op_type == "Dropout"
     return known and not by_chance and not any(flow.bodies(node))
 

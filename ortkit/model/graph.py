@@ -3,49 +3,69 @@
 from __future__ import annotations
 
 import math
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import onnx
-import onnx.inliner
-from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
 from numpy.typing import NDArray
 
-from ortkit.model.skim import MOST_VALUES_KEPT, skim_model
+from ortkit.errors import ModelError
+from ortkit.model import flow
+from ortkit.model.functions import inline
+from ortkit.model.reading import constant_tensor, read_structure
+from ortkit.model.skim import MOST_VALUES_KEPT
 from ortkit.model.source import ModelSource
-from ortkit.model.wire import MalformedError
 
 _CARRIES_CONSTANT = {"Identity", "Cast", "CastLike", "DequantizeLinear", "QuantizeLinear"}
 
 
 class Graph:
-    """The nodes of a model, subgraphs included, looked up by the values that they touch."""
+    """The nodes of a model, bodies included, looked up by the values that they read and write.
+
+    Stand-in "BodyInput" and "BodyOutput" nodes connect each body to the node that owns it.
+    """
 
     def __init__(self, model: onnx.ModelProto) -> None:
-        self.model = model
+        self.model, top = model, model.graph
+        weights = flow.weight_names(top)
+        self.inputs = {value.name: value.type for value in top.input if value.name not in weights}
+        self.outputs = [value.name for value in top.output]
         self.nodes: list[onnx.NodeProto] = []
+        self.made_by: dict[str, onnx.NodeProto] = {}
         self._constants: dict[str, onnx.TensorProto] = {}
-        self._producers: dict[str, onnx.NodeProto] = {}
-        self._readers: defaultdict[str, list[tuple[onnx.NodeProto, int]]] = defaultdict(list)
-        for graph in graphs_within(model.graph):
-            self._constants.update(_constants(graph))
-            for node in graph.node:
-                for each in (node, *_links_into_body(node)):
-                    self._add(each)
-        self.inputs = {
-            value.name: value.type
-            for value in model.graph.input
-            if value.name not in self._constants
+        self._readers: dict[str, list[tuple[onnx.NodeProto, int]]] = {
+            name: [] for name in (*self.inputs, *weights)
         }
+        self._index(top)
 
     def readers(self, value: str) -> list[tuple[onnx.NodeProto, int]]:
         """The nodes that read `value`, each with the position at which it does."""
         return self._readers.get(value, [])
 
-    def producer(self, value: str) -> onnx.NodeProto | None:
-        return self._producers.get(value)
+    def producer(self, value: str, *op_types: str) -> onnx.NodeProto | None:
+        """The node that writes `value`. With `op_types`, only if it is one of those operators."""
+        node = self.made_by.get(value)
+        return node if node and (not op_types or flow.operator_name(node) in op_types) else None
+
+    def downstream(
+        self, values: Iterable[str], skip: Collection[str] = (), resized: Collection[str] = ()
+    ) -> set[str]:
+        """`values` and everything computed from their contents, without passing through `skip`.
+
+        Shape and Size nodes are followed only from the values in `resized`.
+        """
+        reached: set[str] = set()
+        pending = list(values)
+        while pending:
+            value = pending.pop()
+            if value and value not in reached and value not in skip:
+                reached.add(value)
+                for node, _ in self.readers(value):
+                    if node.op_type not in ("Shape", "Size") or value in resized:
+                        pending += node.output
+        return reached
 
     def constant_shape(self, value: str) -> tuple[int, ...] | None:
         """The shape of a constant, even one that is cast, dequantised or transposed first."""
@@ -82,25 +102,38 @@ class Graph:
             value = node.input[0]
         return value
 
+    def _index(self, graph: onnx.GraphProto) -> None:
+        self._constants.update(_constants(graph))
+        nodes = flow.in_order(graph.node)
+        for node in nodes:
+            self._add(node)
+        for node, body in ((each, body) for each in nodes for body in flow.bodies(each)):
+            skipped = 2 if node.op_type == "Loop" else 0  # the trip count and the condition
+            for outer, inner in list(zip(node.input, body.input, strict=False))[skipped:]:
+                self._add(onnx.helper.make_node("BodyInput", [outer], [inner.name]))
+            self._index(body)
+            results = [value.name for value in body.output]
+            self._add(onnx.helper.make_node("BodyOutput", results, node.output or [""]))
+
     def _add(self, node: onnx.NodeProto) -> None:
         self.nodes.append(node)
         for slot, name in enumerate(node.input):
-            self._readers[name].append((node, slot))
+            self._readers.setdefault(name, []).append((node, slot))
         # A body may reuse an outer name. The first producer wins, so tracing back cannot loop.
         for name in node.output:
             if name and name not in self._readers:
-                self._producers.setdefault(name, node)
+                self.made_by.setdefault(name, node)
 
 
-def read_graph(source: ModelSource, *, inline: bool = True) -> Graph | None:
-    """The graph of a model, or None where there is none to read, as in an .ort file."""
-    if source.is_ort_format:
-        return None
+def read_graph(source: ModelSource) -> Graph | None:
+    """A model's graph with its functions inlined, or None for an .ort or a damaged file."""
     try:
-        model = skim_model(source)
-    except (DecodeError, MalformedError):
+        model = read_structure(source)
+    except ModelError:
         return None
-    return Graph(_inline_functions(model) if inline else model)
+    with suppress(ModelError):  # the functions stay opaque, and the rest is still indexed
+        model = inline(model)
+    return Graph(model)
 
 
 def attribute(node: onnx.NodeProto, name: str, default: Any = None) -> Any:
@@ -115,65 +148,11 @@ def operand(node: onnx.NodeProto, slot: int) -> str:
     return str(node.input[slot]) if slot < len(node.input) else ""
 
 
-def graphs_within(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
-    yield graph
-    for node in graph.node:
-        for each in node.attribute:
-            if each.type == onnx.AttributeProto.GRAPH:
-                yield from graphs_within(each.g)
-
-
-def external_tensors(model: onnx.ModelProto) -> list[onnx.TensorProto]:
-    """Every tensor whose values are in another file, in bodies and functions too."""
-    tensors = [*_tensors_in(model.graph)]
-    tensors += [tensor for each in model.functions for tensor in _attribute_tensors(each.node)]
-    return [tensor for tensor in tensors if tensor.data_location == tensor.EXTERNAL]
-
-
-def move_external_data(model: onnx.ModelProto, locations: Mapping[str, str]) -> None:
-    """Change the names of the files that its tensors point to."""
-    for tensor in external_tensors(model):
-        for entry in tensor.external_data:
-            if entry.key == "location":
-                entry.value = locations.get(entry.value, entry.value)
-
-
-def _tensors_in(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
-    yield from graph.initializer
-    for sparse in graph.sparse_initializer:
-        yield from (sparse.values, sparse.indices)
-    yield from _attribute_tensors(graph.node)
-
-
-def _attribute_tensors(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.TensorProto]:
-    for each in (each for node in nodes for each in node.attribute):
-        yield from (each.t, *each.tensors, each.sparse_tensor.values, each.sparse_tensor.indices)
-        if each.type == onnx.AttributeProto.GRAPH:
-            yield from _tensors_in(each.g)
-
-
 def _constants(graph: onnx.GraphProto) -> Iterator[tuple[str, onnx.TensorProto]]:
     for tensor in graph.initializer:
         yield tensor.name, tensor
     for node in graph.node:
-        if node.op_type == "Constant" and node.attribute:
-            value = onnx.helper.get_attribute_value(node.attribute[0])
-            if isinstance(value, onnx.TensorProto):
-                yield node.output[0], value
-            elif node.attribute[0].name.startswith(("value_int", "value_float")):
-                yield node.output[0], onnx.numpy_helper.from_array(np.array(value))
-
-
-def _links_into_body(node: onnx.NodeProto) -> Iterator[onnx.NodeProto]:
-    """Stand-in nodes that join a loop's inputs to the names that its body gives them."""
-    if node.op_type in ("Loop", "Scan") and (body := attribute(node, "body")):
-        skipped = 2 if node.op_type == "Loop" else 0  # the trip count and the condition
-        for outer, inner in list(zip(node.input, body.input, strict=False))[skipped:]:
-            yield onnx.helper.make_node("BodyInput", [outer], [inner.name])
-
-
-def _inline_functions(model: onnx.ModelProto) -> onnx.ModelProto:
-    try:
-        return onnx.inliner.inline_local_functions(model) if model.functions else model
-    except (RuntimeError, onnx.checker.ValidationError):
-        return model  # the functions stay opaque, and the rest of the graph still counts
+        if node.op_type == "Constant":
+            with suppress(ValueError, LookupError):  # malformed, which the runtime will report
+                if isinstance(value := constant_tensor(node), onnx.TensorProto):
+                    yield node.output[0], value

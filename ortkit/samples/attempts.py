@@ -7,7 +7,7 @@ from dataclasses import replace
 from ortkit.analysis.dims import Dim, Kind
 from ortkit.analysis.ports import Port
 from ortkit.analysis.roles import Role
-from ortkit.analysis.signature import Signature
+from ortkit.analysis.signature import InputSignature
 from ortkit.errors import InputError
 from ortkit.samples.formulas import evaluate
 from ortkit.samples.plan import Plan
@@ -25,7 +25,7 @@ def plans(ports: Sequence[Port], request: Request, max_length: int | None) -> It
     """Every plausible plan. Where ranks are unknown, each guess at them takes its turn."""
     streams, first_error = [], None
     for ranked in _with_ranks(_named_apart(ports, request), request):
-        signature = Signature(ranked, max_length)
+        signature = InputSignature(ranked, max_length)
         try:
             streams.append(_plans_for(signature, *bind(request, signature)))
         except InputError as error:
@@ -68,7 +68,9 @@ def _with_ranks(ports: Sequence[Port], request: Request) -> Iterator[list[Port]]
         ]
 
 
-def _plans_for(signature: Signature, request: Request, pinned: dict[str, int]) -> Iterator[Plan]:
+def _plans_for(
+    signature: InputSignature, request: Request, pinned: dict[str, int]
+) -> Iterator[Plan]:
     pinned = pinned | _past_implied(signature, request, pinned)
     options = {
         dim: list(candidates(dim, signature, pinned).items())
@@ -93,12 +95,14 @@ def _plans_for(signature: Signature, request: Request, pinned: dict[str, int]) -
         )
 
 
-def _is_derived(dim: Dim, signature: Signature) -> bool:
+def _is_derived(dim: Dim, signature: InputSignature) -> bool:
     plain = {name: 1 for name in signature.dims if name.isidentifier()}
     return dim.kind is Kind.TOTAL or evaluate(dim.name, plain) is not None
 
 
-def _past_implied(signature: Signature, request: Request, pinned: dict[str, int]) -> dict[str, int]:
+def _past_implied(
+    signature: InputSignature, request: Request, pinned: dict[str, int]
+) -> dict[str, int]:
     """A mask of a given length leaves the past whatever the new tokens do not take."""
     pasts = [dim.name for dim in signature.of_kind(Kind.PAST)]
     totals = [dim for dim in signature.of_kind(Kind.TOTAL) if dim.name in pinned]

@@ -7,18 +7,18 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 
 from ortkit._util.text import format_shape, printable
-from ortkit.analysis.dims import Dim, Evidence, Kind
+from ortkit.analysis.dims import Basis, Dim, Kind
 from ortkit.analysis.roles import COMPANIONS, Role
 from ortkit.analysis.signature import Input
 from ortkit.samples.plan import Plan
 
 _MOST_LISTED = 3
 _LONGEST_CAUSE = 240
-_EVIDENCE = {
-    Evidence.GRAPH: "by its use in the graph",
-    Evidence.STATED: "by its name",
-    Evidence.NAME: "by its name",
-    Evidence.POSITION: "by its place in the shape",
+_BASES = {
+    Basis.GRAPH: "by its use in the graph",
+    Basis.STATED: "by its name",
+    Basis.NAME: "by its name",
+    Basis.POSITION: "by its place in the shape",
 }
 
 Rejection = tuple[Plan, Exception]
@@ -67,7 +67,7 @@ def _reason(plan: Plan, dim: Dim) -> str | None:
         return dim.kind.value if dim.kind is Kind.TOTAL else "worked out from its name"
     if dim.name not in plan.reasons:
         return None
-    return f"{dim.kind.value}, {_EVIDENCE[dim.evidence]}; {plan.reasons[dim.name]}"
+    return f"{dim.kind.value}, {_BASES[dim.basis]}; {plan.reasons[dim.name]}"
 
 
 def _difference(plan: Plan, accepted: Plan) -> str:

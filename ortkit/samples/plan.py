@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from ortkit.analysis.dims import Dim, Kind
 from ortkit.analysis.roles import Role
-from ortkit.analysis.signature import Input, Signature
+from ortkit.analysis.signature import Input, InputSignature
 from ortkit.samples.formulas import evaluate
 from ortkit.samples.request import Request
 from ortkit.samples.values import Order, generate
@@ -22,7 +22,7 @@ _MAP_KEYS = 8
 class Plan:
     """Dims that are missing from `sizes` are worked out from the others."""
 
-    signature: Signature
+    signature: InputSignature
     request: Request
     sizes: Mapping[str, int]
     reasons: Mapping[str, str] = field(default_factory=dict)  # for the sizes that were guessed

@@ -11,7 +11,7 @@ from ortkit._util.text import format_shape, printable
 from ortkit.analysis.dims import Dim, Kind
 from ortkit.analysis.ports import Port
 from ortkit.analysis.roles import Role
-from ortkit.analysis.signature import Input, Signature
+from ortkit.analysis.signature import Input, InputSignature
 from ortkit.errors import InputError
 from ortkit.samples.convert import convert, to_array
 from ortkit.samples.files import read_inputs
@@ -63,7 +63,7 @@ def read_request(flags: InputFlags, ports: Sequence[Port]) -> Request:
     return request
 
 
-def bind(request: Request, signature: Signature) -> tuple[Request, dict[str, int]]:
+def bind(request: Request, signature: InputSignature) -> tuple[Request, dict[str, int]]:
     """The request with its values shaped to the inputs, and the sizes that it settles."""
     pins = _Pins(signature)
     for name, text in split_assignments("--dim", request.dims, signature.dims, "NAME=N").items():
@@ -85,7 +85,7 @@ def bind(request: Request, signature: Signature) -> tuple[Request, dict[str, int
 class _Pins:
     """The sizes that the user settled, each with the flag that did."""
 
-    def __init__(self, signature: Signature) -> None:
+    def __init__(self, signature: InputSignature) -> None:
         # A decoder or a streaming model starts with nothing in its cache.
         self._may_be_empty = {
             dim.name

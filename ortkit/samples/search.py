@@ -8,11 +8,9 @@ from collections import deque
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from ortkit.analysis.demands import find_max_length
+from ortkit.analysis import ModelAnalysis
 from ortkit.analysis.dims import Kind
-from ortkit.analysis.ports import read_ports
 from ortkit.errors import InputError
-from ortkit.model.graph import read_graph
 from ortkit.model.source import ModelSource
 from ortkit.samples.attempts import plans
 from ortkit.samples.explain import (
@@ -51,12 +49,10 @@ MOST_SECONDS_PER_CALL = 4.0
 
 def find_workload(model: ModelSource, session: Session, flags: InputFlags) -> Workload:
     """Inputs that `session` was seen to accept. Raises InputError if there are none."""
-    graph = read_graph(model)
-    ports = read_ports(session, graph)
-    request = read_request(flags, ports)
-    trial = Trial(session, graph)
-    max_length = find_max_length(graph) if graph else None
-    plan, seconds, rejections = _first_accepted(plans(ports, request, max_length), trial)
+    analysis = ModelAnalysis(model, session.inputs)
+    attempts = plans(analysis.ports, read_request(flags, analysis.ports), analysis.max_length)
+    trial = Trial(session, analysis.graph)
+    plan, seconds, rejections = _first_accepted(attempts, trial)
     remarks = tuple(describe_rejections(rejections, plan))
     return Workload(_lighten(plan, seconds, trial), trial, seconds * 1000, remarks)
 

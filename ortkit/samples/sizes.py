@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from ortkit.analysis.dims import EXTENTS, Dim, Kind
 from ortkit.analysis.roles import Role
-from ortkit.analysis.signature import Signature
+from ortkit.analysis.signature import InputSignature
 
 _USUAL = {
     Kind.BATCH: (1, 2),
@@ -31,7 +31,7 @@ SMALLEST_REALISTIC = {
 _STREAMING_CHUNK = 512  # a model that carries state is fed sound a few milliseconds at a time
 
 
-def candidates(dim: Dim, signature: Signature, pinned: Mapping[str, int]) -> dict[int, str]:
+def candidates(dim: Dim, signature: InputSignature, pinned: Mapping[str, int]) -> dict[int, str]:
     """The sizes to try for `dim`, in order, each with the reason for it."""
     sizes = dict.fromkeys(dim.demanded, "fits the rest of the model")
     if dim.kind not in (Kind.FEATURES, Kind.CHANNELS, Kind.COUNT):
@@ -58,7 +58,7 @@ def _why_usual(dim: Dim, size: int) -> str:
     return "one item" if size == 1 and dim.kind is Kind.BATCH else "a usual size"
 
 
-def _usual(dim: Dim, signature: Signature) -> tuple[int, ...]:
+def _usual(dim: Dim, signature: InputSignature) -> tuple[int, ...]:
     first, *rest = _USUAL[dim.kind]
     if dim.kind is Kind.BATCH:  # another input may have its batch fixed
         leading = (each.axes[0] for each in signature.inputs if len(each.axes) > 1)
@@ -70,7 +70,7 @@ def _usual(dim: Dim, signature: Signature) -> tuple[int, ...]:
     return (first, *rest)
 
 
-def _length_limit(dim: Dim, signature: Signature, pinned: Mapping[str, int]) -> int | None:
+def _length_limit(dim: Dim, signature: InputSignature, pinned: Mapping[str, int]) -> int | None:
     if signature.max_length is None or dim.kind not in (Kind.TOKENS, Kind.PAST, Kind.FRAMES):
         return None
     if not signature.of_kind(Kind.PAST):

@@ -9,10 +9,11 @@ import onnx
 from ortkit._util.text import printable
 from ortkit.errors import ShapeError
 from ortkit.memory.dtypes import Array, DType, element_of
+from ortkit.model.flow import node_name
 from ortkit.shapes.context import Exchange, MisuseError, ShapeContext
 from ortkit.shapes.formula import UndecidedError
 from ortkit.shapes.operators import Operator
-from ortkit.shapes.protos import Attributes, declared_edge, node_name
+from ortkit.shapes.protos import Attributes, declared_edge
 from ortkit.shapes.results import Edge
 
 

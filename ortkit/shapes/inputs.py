@@ -11,15 +11,14 @@ import onnx
 
 from ortkit._util.text import format_shape, suggest
 from ortkit.errors import InputError
+from ortkit.model.names import without_placeholder
 from ortkit.shapes.formula import Dim, Formula, as_dim, substitute, symbol
-from ortkit.shapes.protos import fixed_size
+from ortkit.shapes.protos import declared_dims
 from ortkit.shapes.value import Value, tensor, typed
 
 InputShapes: TypeAlias = "Mapping[str, Sequence[int | str | Formula | None]]"
 _Declared: TypeAlias = "tuple[int | str | None, ...] | None"
 _Given: TypeAlias = "list[Dim | None]"
-
-_PLACEHOLDERS = frozenset({"", "?", "*", "-1", "None"})  # written for dims that are not related
 
 
 def input_values(
@@ -44,10 +43,8 @@ def input_values(
 
 
 def _declared_shape(declared: onnx.TypeProto) -> _Declared:
-    if not declared.tensor_type.HasField("shape"):
-        return None
-    dims = declared.tensor_type.shape.dim
-    return tuple(fixed_size(d) if d.dim_param in _PLACEHOLDERS else d.dim_param for d in dims)
+    dims = declared_dims(declared.tensor_type)
+    return dims and tuple(map(without_placeholder, dims))
 
 
 def _names_in(shape: Iterable[object] | None) -> list[str]:

@@ -7,6 +7,7 @@ from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 from ortkit.errors import OptionsError
+from ortkit.model.names import plain_domain, qualified_name
 from ortkit.shapes.context import ShapeContext
 
 
@@ -78,12 +79,3 @@ class Operators:
 
     def __len__(self) -> int:
         return sum(map(len, self._versions.values()))
-
-
-def plain_domain(domain: str) -> str:
-    """The standard domain has two spellings, of which this picks the empty one."""
-    return "" if domain == "ai.onnx" else domain
-
-
-def qualified_name(domain: str, op_type: str) -> str:
-    return f"{domain}.{op_type}" if plain_domain(domain) else op_type

@@ -37,11 +37,6 @@ class Attributes(Mapping[str, Any]):
         return repr(self._values)
 
 
-def node_name(node: onnx.NodeProto) -> str:
-    """A node's name, or else that of its first output."""
-    return str(node.name or next((name for name in node.output if name), ""))
-
-
 def dtype_of(code: int) -> DType | None:
     if code in BY_CODE:
         return BY_CODE[code].dtype
@@ -70,7 +65,7 @@ def declared_edge(declared: onnx.TypeProto) -> Edge:
 
 
 def tensor_types(outer: onnx.TypeProto) -> Iterator[onnx.TypeProto.Tensor]:
-    """The tensor type at the heart of a type, if there is one."""
+    """The tensor type inside a type, if there is one."""
     match outer.WhichOneof("value"):
         case "tensor_type":
             yield outer.tensor_type
@@ -78,6 +73,12 @@ def tensor_types(outer: onnx.TypeProto) -> Iterator[onnx.TypeProto.Tensor]:
             yield from tensor_types(getattr(outer, kind).elem_type)
         case "map_type":
             yield from tensor_types(outer.map_type.value_type)
+
+
+def declared_dims(tensor: onnx.TypeProto.Tensor) -> tuple[int | str | None, ...] | None:
+    """A tensor type's sizes and dim names, or None if it declares no rank."""
+    dims = tuple(dim.dim_param or fixed_size(dim) for dim in tensor.shape.dim)
+    return dims if tensor.HasField("shape") else None
 
 
 def fixed_size(dim: onnx.TensorShapeProto.Dimension) -> int | None:

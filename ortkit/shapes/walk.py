@@ -6,25 +6,24 @@ from collections import ChainMap
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-import numpy as np
 import onnx
 
 from ortkit.errors import ShapeError
 from ortkit.memory.dtypes import element_of
+from ortkit.model import flow
+from ortkit.model.functions import DEEPEST_NESTING, Functions, instantiate
+from ortkit.model.names import plain_domain
+from ortkit.model.reading import constant_tensor
 from ortkit.shapes import control, rules
 from ortkit.shapes.custom import OperatorNode
 from ortkit.shapes.formula import Dim, UndecidedError, is_known, unknowns_in
-from ortkit.shapes.functions import instantiate, opsets_of
-from ortkit.shapes.operators import Operator, Operators, plain_domain, qualified_name
-from ortkit.shapes.order import in_order
-from ortkit.shapes.protos import Attributes, node_name
+from ortkit.shapes.operators import Operator, Operators
+from ortkit.shapes.protos import Attributes
 from ortkit.shapes.results import Edge, Stop
 from ortkit.shapes.rules import dependence
 from ortkit.shapes.rules.call import Call
 from ortkit.shapes.standard import OnnxInference, find_schema
 from ortkit.shapes.value import Value, either, stored, tensor, typed
-
-DEEPEST_NESTING = 64
 
 
 class TooComplexError(ShapeError):
@@ -36,7 +35,7 @@ class Pass:
     """What all the scopes of one pass share."""
 
     operators: Operators
-    functions: Mapping[tuple[str, str, str], onnx.FunctionProto]
+    functions: Functions
     strict: bool
     visits_left: int
     inputs_without_rank: frozenset[str]
@@ -96,7 +95,7 @@ class Scope:
     def _walk(self, nodes: Iterable[onnx.NodeProto], inputs: Mapping[str, Value]) -> None:
         for name, value in inputs.items():
             self._set(name, value)
-        for node in in_order(nodes):
+        for node in flow.in_order(nodes):
             self.shared.visits_left -= 1
             if self.shared.visits_left < 0:
                 raise TooComplexError(
@@ -130,7 +129,7 @@ class Scope:
         if operator := self.shared.operators.find(domain, op_type, opset):
             return self._call_operator(operator, node, inputs)
         schema = find_schema(domain, op_type, opset)
-        function = self.shared.functions.get((domain, op_type, node.overload))
+        function = self.shared.functions.called_by(node)
         if function and not schema:
             return self._call_function(function, node, inputs)
         call = Call(inputs, Attributes(node), len(node.output), opset, self.sizes)
@@ -159,7 +158,7 @@ class Scope:
     ) -> list[Value]:
         inner = replace(
             self._deeper(),
-            opsets={**self.opsets, **opsets_of(function.opset_import)},
+            opsets={**self.opsets, **flow.opset_versions(function)},
             values=ChainMap(),
             declared={each.name: each.type for each in function.value_info},
             in_function=True,
@@ -191,7 +190,7 @@ class Scope:
             )
             self._set(name, value)
         if is_open and (why := self._why_open(node, given, reason, by_values)):
-            stop = Stop(node_name(node), qualified_name(node.domain, node.op_type), why)
+            stop = Stop(flow.node_name(node), flow.operator_name(node), why)
             self.shared.stops.setdefault((stop.node, stop.op_type), stop)
 
     def _why_open(
@@ -204,7 +203,7 @@ class Scope:
             return None
         if reason:
             return reason
-        if (plain_domain(node.domain), node.op_type, node.overload) in self.shared.functions:
+        if self.shared.functions.called_by(node):
             return None
         if by_values:
             return "the shape of its output depends on values that are known only in a run"
@@ -232,12 +231,7 @@ def _from_edge(edge: Edge | None, is_fed: bool) -> Value:
 
 
 def _constant(node: onnx.NodeProto) -> Value:
-    (attribute,) = node.attribute
-    value = onnx.helper.get_attribute_value(attribute)
+    value = constant_tensor(node)
     if isinstance(value, onnx.SparseTensorProto):
         return tensor(value.values.data_type, value.dims)
-    if not isinstance(value, onnx.TensorProto):
-        kind = attribute.name.removeprefix("value_").removesuffix("s")
-        dtype = {"int": np.int64, "float": np.float32, "string": object}[kind]
-        value = onnx.numpy_helper.from_array(np.array(value, dtype))
     return stored(value)

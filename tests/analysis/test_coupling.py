@@ -3,6 +3,7 @@ import pytest
 from onnx import helper
 
 from graphs import model, node, tensor
+from ortkit.analysis import ModelAnalysis
 from ortkit.analysis.coupling import find_coupling
 from ortkit.model.source import locate
 
@@ -13,7 +14,7 @@ SWAP = node("Transpose", ["x"], ["t"])
 def findings(nodes, padded=(), opset=17):
     inputs = [tensor(name, ["n", "length"]) for name in ("x", "mask")]
     proto = model(nodes, inputs, [tensor("y", None)], WEIGHTS, opset=opset)
-    return find_coupling(locate(proto), {"x": 0, "mask": 0}, padded)
+    return find_coupling(ModelAnalysis(locate(proto)), {"x": 0, "mask": 0}, padded)
 
 
 def branch(op_type, **attributes):

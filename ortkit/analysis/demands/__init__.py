@@ -5,7 +5,7 @@ This is evidence, not proof: only a run shows that a model accepts an input.
 
 from dataclasses import dataclass, field
 
-from ortkit.analysis.demands.axes import AxisUse, Layout, trace_layout
+from ortkit.analysis.demands.axes import AxisDemands, AxisUse, trace_layout
 from ortkit.analysis.demands.footprint import largest_step_bytes
 from ortkit.analysis.demands.lengths import find_max_length
 from ortkit.analysis.demands.values import Contents, ValueUse, trace_contents
@@ -25,7 +25,7 @@ __all__ = [
 class Demands:
     """What is asked of one input's axes and of its values."""
 
-    layout: Layout = field(default_factory=Layout)
+    layout: AxisDemands = field(default_factory=AxisDemands)
     contents: Contents = field(default_factory=Contents)
 
 

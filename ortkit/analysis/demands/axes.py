@@ -13,7 +13,7 @@ from ortkit.model.graph import Graph, attribute, operand
 # For each axis of a value, the axis of the input that it still is, or None.
 Axes = tuple[int | None, ...]
 
-_RECURRENT = {"LSTM", "GRU", "RNN"}
+RECURRENT = {"LSTM", "GRU", "RNN", "DynamicQuantizeLSTM"}
 _PRODUCTS = {"MatMul", "MatMulInteger", "FusedMatMul", "DynamicQuantizeMatMul", "Gemm"}
 _RANKS = {"Gemm": 2, "LSTM": 3, "GRU": 3, "RNN": 3}
 
@@ -27,12 +27,14 @@ class AxisUse(Enum):
 
 
 @dataclass
-class Layout:
+class AxisDemands:
     """The demands on one input's axes."""
 
     rank: int | None = None
     uses: dict[int, AxisUse] = field(default_factory=dict)
     sizes: dict[int, tuple[int, ...]] = field(default_factory=dict)  # that fit the weights
+    # Axes that a recurrent layer steps along, at any depth. `ModelAnalysis` fills this in.
+    time_axes: set[int] = field(default_factory=set)
     is_state: bool = False
     is_broadcast: bool = False  # the graph expands it to whatever shape it needs
 
@@ -44,16 +46,18 @@ class _Finding:
     sizes: tuple[int, ...] = ()
 
 
-def trace_layout(graph: Graph, name: str, rank: int | None) -> Layout:
-    layout = Layout(_demanded_rank(graph, name) if rank is None else rank)
+def trace_layout(graph: Graph, name: str, rank: int | None) -> AxisDemands:
+    layout = AxisDemands(_demanded_rank(graph, name) if rank is None else rank)
     start: Axes = tuple(range(layout.rank or 0))
     if len(start) > 3 and {(n.op_type, slot) for n, slot in graph.readers(name)} == {("Expand", 0)}:
-        return Layout(layout.rank, sizes=dict.fromkeys(range(len(start)), (1,)), is_broadcast=True)
+        return AxisDemands(
+            layout.rank, sizes=dict.fromkeys(range(len(start)), (1,)), is_broadcast=True
+        )
     pending, seen = deque([(name, start)]), {name}
-    while pending:  # breadth first, so that the nearest layer has the say
+    while pending:  # breadth first, so that the nearest layer decides
         value, axes = pending.popleft()
         for node, slot in graph.readers(value):
-            layout.is_state |= node.op_type in _RECURRENT and slot in (5, 6)
+            layout.is_state |= node.op_type in RECURRENT and slot in (5, 6)
             for finding in _findings(graph, node, slot, axes):
                 _record(layout, finding)
             moved = _move(graph, node, slot, axes)
@@ -63,7 +67,12 @@ def trace_layout(graph: Graph, name: str, rank: int | None) -> Layout:
     return layout
 
 
-def _record(layout: Layout, finding: _Finding) -> None:
+def time_axis(recurrent: NodeProto) -> int:
+    """The time axis of a recurrent layer's data: 0 or 1. The other of the two is the batch."""
+    return 1 if attribute(recurrent, "layout") else 0
+
+
+def _record(layout: AxisDemands, finding: _Finding) -> None:
     if finding.axis is not None and finding.use:
         layout.uses.setdefault(finding.axis, finding.use)
     if finding.axis is not None and finding.sizes:
@@ -94,7 +103,7 @@ def _findings(graph: Graph, node: NodeProto, slot: int, axes: Axes) -> Iterator[
     op = node.op_type
     if not axes:
         return
-    if op in _RECURRENT and len(axes) == 3:
+    if op in RECURRENT and len(axes) == 3:
         yield from _recurrent(graph, node, slot, axes)
     elif op in ("Add", "Sub", "Mul", "Div"):
         shape = graph.constant_shape(node.input[1 - slot]) or ()
@@ -147,9 +156,11 @@ def _sliding(graph: Graph, node: NodeProto, axes: Axes) -> Iterator[_Finding]:
 
 def _recurrent(graph: Graph, node: NodeProto, slot: int, axes: Axes) -> Iterator[_Finding]:
     outer, batch, features = axes
-    if attribute(node, "layout"):
+    if time_axis(node):
         outer, batch = batch, outer
     weights = graph.constant_shape(node.input[1 if slot == 0 else 2]) or ()
+    if node.op_type == "DynamicQuantizeLSTM" and len(weights) == 3:  # its weights are transposed
+        weights = (weights[0], weights[2], weights[1])
     if slot in (0, 5, 6):
         yield _Finding(batch, AxisUse.BATCH)
         yield _Finding(features, AxisUse.FEATURES, weights[2:])
@@ -220,7 +231,7 @@ def _remove(axes: Axes, indices: tuple[int, ...]) -> Axes:
 
 
 def _forget(axes: Axes, indices: tuple[int, ...]) -> Axes:
-    """`axes` without the trail of those whose size the node changes."""
+    """`axes` with None for those whose size the node changes."""
     return tuple(
         None if index in indices or index - len(axes) in indices else axis
         for index, axis in enumerate(axes)

@@ -7,6 +7,7 @@ from typing import Any
 
 from onnx import NodeProto, TensorProto
 
+from ortkit.analysis.demands.axes import RECURRENT
 from ortkit.model.graph import Graph, attribute, operand
 
 # Operators whose first input's values reach the output unchanged, though perhaps rearranged.
@@ -39,7 +40,7 @@ class ValueUse(Enum):
 
 _USES = {
     **{(op, 1): ValueUse.INDEX for op in (*_GATHER_AXES, "GatherND", "ScatterElements")},
-    **{(op, 4): ValueUse.LENGTH for op in ("LSTM", "GRU", "RNN", "DynamicQuantizeLSTM")},
+    **{(op, 4): ValueUse.LENGTH for op in RECURRENT},
     **{(op, 0): ValueUse.POSITIVE for op in ("Log", "Sqrt", "Reciprocal")},
     ("Div", 1): ValueUse.POSITIVE,
     ("Mod", 1): ValueUse.POSITIVE,

@@ -14,6 +14,7 @@ from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
 from ortkit.model import flow
 from ortkit.model.graph import operand
+from ortkit.model.names import plain_domain
 from ortkit.rewrite.fusion.sketch import read_scores
 from ortkit.rewrite.fusion.source_graph import CONTRIB_DOMAIN, Dims, SourceGraph
 
@@ -82,7 +83,7 @@ def _match(
     if masks is None or shape is None or len(shape) != 3 or original.float_shape(output) != shape:
         return None
     replaced = original.between([hidden, *masks], output)
-    if not replaced or any(node.domain not in flow.STANDARD_DOMAINS for node in replaced):
+    if not replaced or any(plain_domain(node.domain) for node in replaced):
         return None
     if _is_read_elsewhere(original, replaced, output):
         return None
@@ -116,7 +117,8 @@ def _is_read_elsewhere(original: SourceGraph, nodes: list[NodeProto], output: st
             costly.update(node.output)
     inside = set(map(id, nodes))
     return any(
-        name in original.outputs or not inside.issuperset(map(id, original.readers[name]))
+        name in original.outputs
+        or any(id(node) not in inside for node, _ in original.readers(name))
         for name in costly - {output}
     )
 

@@ -45,7 +45,7 @@ def rewrite(source: ModelSource, target: Target) -> bytes:
 def _check_worth_trying(original: SourceGraph) -> None:
     if not attentions(original):
         raise NothingToFuseError(_NOTHING_FOUND)
-    if any(node.op_type in _QUANTISING for node in flow.all_nodes(original.nodes)):
+    if any(node.op_type in _QUANTISING for node in original.nodes):
         raise NothingToFuseError(
             "the model quantises its activations, which would magnify fusion's rounding"
         )
@@ -69,9 +69,7 @@ def _graft(original: SourceGraph, fusions: Sequence[Candidate]) -> ModelProto:
     graph = original.model.graph
     used = {name for node in nodes for name in (*flow.reads(node), *node.output)}
     used.update(original.outputs, (value.name for value in graph.input))
-    outdated = len(graph.node)
-    graph.node.extend(nodes)
-    del graph.node[:outdated]
+    flow.replace_nodes(graph, nodes)
     graph.initializer.extend(weight for fusion in fusions for weight in fusion.weights)
     for named in (graph.initializer, graph.value_info):
         _keep(named, lambda item: item.name in used)

@@ -15,7 +15,8 @@ from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
 from onnx.external_data_helper import ExternalDataInfo
 
 from ortkit.model import flow
-from ortkit.model.graph import external_tensors, operand
+from ortkit.model.graph import operand
+from ortkit.model.reading import external_tensors
 from ortkit.rewrite.fusion.source_graph import SourceGraph
 
 _MOST_MASKS = 2
@@ -51,7 +52,7 @@ def attentions(original: SourceGraph) -> list[tuple[NodeProto, Scores]]:
     """Each Softmax that looks like an attention's."""
     return [
         (node, scores)
-        for node in original.nodes
+        for node in original.model.graph.node
         if flow.operator_name(node) == "Softmax"
         and (scores := read_scores(original, node.input[0]))
     ]
@@ -60,7 +61,7 @@ def attentions(original: SourceGraph) -> list[tuple[NodeProto, Scores]]:
 def sketch(original: SourceGraph) -> ModelProto:
     made_by = dict(original.made_by)
     zeros: list[TensorProto] = []
-    for node in original.nodes:
+    for node in original.model.graph.node:
         if width := _width_of_missing_bias(original, node):
             name = f"{node.output[0]}/bias"
             zeros.append(numpy_helper.from_array(np.zeros(width, np.float32), name))
@@ -94,7 +95,7 @@ def _width_of_missing_bias(original: SourceGraph, node: NodeProto) -> int | None
         return None if operand(node, 2) else int(weight.dims[-1])
     if name != "MatMul":
         return None
-    readers = original.readers[node.output[0]]
+    readers = [each for each, _ in original.readers(node.output[0])]
     adds = [each for each in readers if each.op_type == "Add"]
     has_bias = any(_is_constant(original, value) for add in adds for value in add.input)
     borders_heads = original.producer(node.input[0], "Reshape") or any(
@@ -153,10 +154,10 @@ def _is_needed(original: SourceGraph, weight: TensorProto) -> bool:
     """Of the matrices, the optimiser reads only those that it packs. Most are not sent."""
 
     def is_projection(node: NodeProto) -> bool:
-        siblings = [each.op_type for each in original.readers[node.input[0]]]
+        siblings = [each.op_type for each, _ in original.readers(node.input[0])]
         return node.op_type == "MatMul" and siblings.count("MatMul") >= _PROJECTIONS
 
-    return len(weight.dims) < 2 or any(map(is_projection, original.readers[weight.name]))
+    return len(weight.dims) < 2 or any(is_projection(n) for n, _ in original.readers(weight.name))
 
 
 def _read_external_weights(model: ModelProto, original: SourceGraph) -> None:

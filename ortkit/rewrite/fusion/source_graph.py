@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Collection, Iterable
 from typing import TypeAlias
 
@@ -12,7 +11,8 @@ from onnx import ModelProto, NodeProto, TensorProto, helper
 
 from ortkit.model import flow
 from ortkit.model.external import external_weights
-from ortkit.model.graph import move_external_data
+from ortkit.model.graph import Graph
+from ortkit.model.reading import read_whole
 from ortkit.model.source import ModelSource
 from ortkit.shapes import Operators
 from ortkit.shapes.formula import Dim
@@ -23,21 +23,11 @@ CONTRIB_DOMAIN = "com.microsoft"
 Dims: TypeAlias = tuple[Dim, ...]
 
 
-class SourceGraph:
+class SourceGraph(Graph):
     def __init__(self, source: ModelSource) -> None:
-        self.source = source
-        data = source.path.read_bytes() if source.path else source.data or b""
-        self.model = onnx.load_model_from_string(data)
         self.external = external_weights(source)
-        move_external_data(self.model, self.external.locations)
+        super().__init__(read_whole(source, self.external.locations))
         graph = self.model.graph
-        self.nodes = list(graph.node)
-        self.made_by = flow.producers(self.nodes)
-        self.readers: defaultdict[str, list[NodeProto]] = defaultdict(list)
-        for node in self.nodes:
-            for name in flow.reads(node):
-                self.readers[name].append(node)
-        self.outputs = [value.name for value in graph.output]
         fed = {value.name for value in graph.input}
         self.weights = {each.name: each for each in graph.initializer if each.name not in fed}
         """The initializers that no feed can replace."""
@@ -50,11 +40,6 @@ class SourceGraph:
             return None
         known = tuple(dim for dim in edge.shape if dim is not None)
         return known if len(known) == len(edge.shape) else None
-
-    def producer(self, value: str, *op_types: str) -> NodeProto | None:
-        """The node that makes `value`, if it is one of these standard operators."""
-        node = self.made_by.get(value)
-        return node if node is not None and flow.operator_name(node) in op_types else None
 
     def between(self, inputs: Collection[str], output: str) -> list[NodeProto] | None:
         """The nodes that compute `output`, if they need nothing but `inputs` and weights."""

@@ -13,14 +13,13 @@ from ortkit.options import Batching
 from ortkit.serving.batching.batch import Batch
 from ortkit.serving.batching.grouping import Grouping
 from ortkit.serving.batching.keys import FormReader
-from ortkit.serving.batching.layout import Layout, find_layout
+from ortkit.serving.batching.layout import find_layout
 from ortkit.serving.batching.splitting import Splitter, part
 from ortkit.serving.batching.verifier import MismatchError, Verifier
 from ortkit.serving.meter import Meter
 from ortkit.serving.request import Answer, Request, run_for, serve_alone
 from ortkit.session import Session, model_of
 
-_UNBEATABLE_FILL = 1e4  # padding this far out is taken to be chosen so that no data loses to it
 _TO_THE_CALLER_OF_POOL = 5
 
 
@@ -30,11 +29,11 @@ class Batcher:
     ) -> None:
         signature = model_of(sessions[0]).signature
         self._meter = meter
-        self._layout = layout = find_layout(signature, batching.pad)
-        obstacles = {**_findings(source, layout, batching), **layout.rowless}
+        self._layout = layout = find_layout(source, signature, batching)
+        obstacles = layout.obstacles
         self._mergeable = [name for name in signature.outputs if name not in obstacles]
         self._forms = FormReader(layout, sessions[0], self._mergeable, self._explain)
-        self._verifier = Verifier(batching, Splitter(signature, layout.dims), meter)
+        self._verifier = Verifier(batching, Splitter(signature, layout), meter)
         self.grouping = Grouping(batching, len(sessions), meter)
         # A thread's own time leaves out its waits for a core, but Windows counts it too coarsely.
         on_host = os.name != "nt" and all(model_of(each).native.only_on_cpu for each in sessions)
@@ -116,18 +115,3 @@ class Batcher:
 def _warn(message: str) -> None:
     with suppress(RuntimeWarning):  # made an error, it must not cost a request its answer
         warnings.warn(message, RuntimeWarning, stacklevel=1)
-
-
-def _findings(source: ModelSource, layout: Layout, batching: Batching) -> dict[str, str]:
-    """The outputs that the graph shows merging would change, each with why."""
-    if not batching.verify:
-        return {}
-    from ortkit.analysis.coupling import find_coupling  # onnx is slow to import
-
-    rows = {name: stacked.axis for name, stacked in layout.stacked.items()}
-    padded = [
-        dim
-        for dim, fill in batching.pad.items()
-        if isinstance(fill, str) or abs(fill) < _UNBEATABLE_FILL
-    ]
-    return find_coupling(source, rows, padded)

@@ -14,6 +14,7 @@ import numpy as np
 from ortkit._util.text import format_shape
 from ortkit.memory.spec import Shape
 from ortkit.serving.batching.batch import Batch
+from ortkit.serving.batching.layout import Layout
 from ortkit.serving.request import Outputs
 from ortkit.session.signature import Signature
 
@@ -26,13 +27,12 @@ Cuts: TypeAlias = dict[str, list[tuple[slice, ...]]]
 
 
 class Splitter:
-    def __init__(self, signature: Signature, dims: Sequence[str]) -> None:
+    def __init__(self, signature: Signature, layout: Layout) -> None:
         self.is_as_declared = True
         """False once an axis is free, yet not named after the input dim that it seems to follow."""
-        self._signature = signature
-        self._dims = dims
+        self._outputs, self._dims = layout.outputs, layout.dims
         named = {dim for spec in signature.inputs.values() for dim in spec.shape or ()}
-        self._unpadded = named - {None, *dims}
+        self._unpadded = named - {None, *layout.dims}
         self._lock = threading.Lock()
         self._roles: dict[str, list[set[int]]] = {}  # those that no solo run has ruled out
         self._extents: dict[tuple[str, int], dict[int, object]] = {}  # as solo runs bore out
@@ -106,7 +106,7 @@ class Splitter:
         return {axis: size for axis, (size, roles) in enumerate(sizes) if roles == {_NOTHING}}
 
     def _is_declared(self, name: str) -> bool:
-        declared, roles = self._signature.outputs[name].shape, self._roles[name]
+        declared, roles = self._outputs[name].shape, self._roles[name]
         if declared is None or len(declared) != len(roles):
             return roles == [{_ROWS}]
         return all(

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -16,7 +15,8 @@ from ortkit._util.text import printable
 from ortkit.errors import ModelError, OptionsError, ShapeError
 from ortkit.memory.dtypes import element_of
 from ortkit.memory.spec import TensorSpec
-from ortkit.model.cutting import Cut, Piece, has_picked, opset_versions
+from ortkit.model import flow
+from ortkit.model.cutting import Cut, Piece
 from ortkit.model.diagnosis import diagnose
 from ortkit.model.external import (
     ExternalWeights,
@@ -24,9 +24,9 @@ from ortkit.model.external import (
     external_weights,
     weights_folder_entry,
 )
-from ortkit.model.flow import describe_node
-from ortkit.model.graph import move_external_data, read_graph
+from ortkit.model.names import plain_domain
 from ortkit.model.outline import outline_if_any
+from ortkit.model.reading import read_structure, read_whole
 from ortkit.model.source import ModelSource
 from ortkit.options import MOST_THREADS, Options
 from ortkit.plugin.records import SessionConfig
@@ -39,7 +39,6 @@ from ortkit.session.plan import LoadPlan
 from ortkit.session.signature import Signature
 from ortkit.shapes import Edge, Operator, Operators
 from ortkit.shapes.graph import infer
-from ortkit.shapes.operators import plain_domain
 from ortkit.shapes.protos import declared_edge
 
 _STOP_SPINNING = "session.force_spinning_stop"
@@ -48,15 +47,20 @@ _STOP_SPINNING = "session.force_spinning_stop"
 def load(plan: LoadPlan, operators: Operators) -> LoadedModel | None:
     """The model with its kernels, or None if no node of it has one."""
     source, options, config = plan.source, plan.options, plan.config
-    skimmed = read_graph(source, inline=False)
-    if skimmed is None:
+    try:
+        skimmed = read_structure(source)
+    except ModelError:  # a plain load will explain it
         return None
-    kernel_for = functools.partial(_kernel_for, operators, opset_versions(skimmed.model))
+    opsets = flow.opset_versions(*skimmed.functions, skimmed)
+
+    def kernel_for(node: NodeProto) -> Operator | None:
+        found = operators.find(node.domain, node.op_type, opsets.get(plain_domain(node.domain), 1))
+        return found if found and found.kernel else None
 
     def has_kernel(node: NodeProto) -> bool:
         return kernel_for(node) is not None
 
-    if not has_picked(skimmed.model, has_kernel):
+    if not any(map(has_kernel, flow.model_nodes(skimmed))):
         return None
     external = _external_weights(source)
     cut = Cut(_read(source, options.dims, external), has_kernel)
@@ -74,13 +78,6 @@ def load(plan: LoadPlan, operators: Operators) -> LoadedModel | None:
     return StagedModel(native, signature, plan)
 
 
-def _kernel_for(
-    operators: Operators, opsets: Mapping[str, int], node: NodeProto
-) -> Operator | None:
-    found = operators.find(node.domain, node.op_type, opsets.get(plain_domain(node.domain), 1))
-    return found if found and found.kernel else None
-
-
 def _check_options(options: Options, config: SessionConfig, pieces: int) -> None:
     if options.capture_graph:
         raise OptionsError("Python kernels cannot be captured. Leave capture_graph off.")
@@ -93,7 +90,7 @@ def _check_options(options: Options, config: SessionConfig, pieces: int) -> None
 
 
 class _Builder:
-    """Makes the steps in order, as each needs the types that those before it turn out to give."""
+    """Builds the steps in order, because each needs the output types of the earlier ones."""
 
     def __init__(self, cut: Cut, plan: LoadPlan, external: ExternalWeights) -> None:
         self.cut = cut
@@ -156,9 +153,7 @@ def _external_weights(source: ModelSource) -> ExternalWeights:
 
 def _read(source: ModelSource, dims: Mapping[str, int], external: ExternalWeights) -> ModelProto:
     """The model with `dims` fixed. External weights stay in their files."""
-    data = source.path.read_bytes() if source.path else source.data or b""
-    model = onnx.load_model_from_string(data)
-    move_external_data(model, external.locations)
+    model = read_whole(source, external.locations)
     for value in (*model.graph.input, *model.graph.output):
         for dim in value.type.tensor_type.shape.dim:
             if dim.dim_param in dims:
@@ -174,7 +169,7 @@ def _read_external_attributes(node: NodeProto, source: ModelSource, folder: Path
                     raise ValueError("the model has no folder")
                 load_external_data_for_tensor(tensor, str(folder))
             except (ValueError, OSError, onnx.checker.ValidationError) as error:
-                problem = f"Cannot read an attribute of {describe_node(node)}: {error}."
+                problem = f"Cannot read an attribute of {flow.describe_node(node)}: {error}."
                 raise diagnose(source, error) or ModelError(printable(problem)) from error
 
 
@@ -186,7 +181,7 @@ def _proved_shapes(piece: ModelSource) -> Mapping[str, Edge]:
 
 
 def _confirmed(spec: TensorSpec, proved: Edge) -> TensorSpec:
-    """The runtime's word on a size can be wrong, and the steps that follow would enforce it."""
+    """Keep only the inferred sizes: the runtime's can be wrong, and later steps enforce them."""
     if spec.kind != "tensor" or spec.shape is None:
         return spec
     dims = proved.shape or (None,) * len(spec.shape)

@@ -27,16 +27,9 @@ def count_parameters(graph: GraphProto) -> Parameters:
 
 
 def random_values(graph: Graph, shaped_by_values: Collection[str]) -> set[str]:
-    """The values that chance has a part in."""
-    top = graph.model.graph
-    found: set[str] = set()
-    for node in flow.nodes_behind((value.name for value in top.output), flow.producers(top.node)):
-        sources = found.intersection(flow.reads(node))
-        if node.op_type in ("Shape", "Size"):
-            sources = sources.intersection(shaped_by_values)
-        if sources or any(_draws(graph, each) for each in flow.all_nodes([node])):
-            found.update(node.output)
-    return found
+    """The values that depend on random numbers."""
+    drawn = (name for node in graph.nodes if _draws(graph, node) for name in node.output)
+    return graph.downstream(drawn, resized=shaped_by_values)
 
 
 def _draws(graph: Graph, node: NodeProto) -> bool:

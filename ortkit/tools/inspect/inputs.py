@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from ortkit._util.text import format_names, printable
-from ortkit.analysis.demands import ValueUse, find_max_length
-from ortkit.analysis.dims import Dim, Evidence, Kind
-from ortkit.analysis.ports import Port, read_port
+from ortkit.analysis import ModelAnalysis
+from ortkit.analysis.demands import ValueUse
+from ortkit.analysis.dims import Basis, Dim, Kind
+from ortkit.analysis.ports import Port
 from ortkit.analysis.roles import Role
-from ortkit.analysis.signature import Signature
 from ortkit.errors import InputError
-from ortkit.memory.spec import TensorSpec
-from ortkit.model.graph import Graph
 from ortkit.samples.flags import parse_size, split_assignments
 from ortkit.tools.inspect.contract import DimFacts, InputFacts
 
@@ -27,13 +25,12 @@ _DEMANDS = {
 
 
 class Inputs:
-    def __init__(
-        self, specs: Mapping[str, TensorSpec], graph: Graph | None, dim_flags: Sequence[str]
-    ) -> None:
-        self._specs = specs
-        self._ports = [read_port(name, spec, graph) for name, spec in specs.items()]
-        ranked = [port for port in self._ports if port.shape is not None]
-        self._signature = Signature(ranked, find_max_length(graph) if graph else None)
+    def __init__(self, analysis: ModelAnalysis, dim_flags: Sequence[str]) -> None:
+        self._specs, self._ports, self._signature = (
+            analysis.specs,
+            analysis.ports,
+            analysis.signature,
+        )
         self._ranked = {each.name: each for each in self._signature.inputs}
         texts = split_assignments("--dim", dim_flags, self._signature.dims, "NAME=N")
         self.sizes = {name: self._size(name, text) for name, text in texts.items()}
@@ -106,5 +103,5 @@ class Inputs:
 
 
 def _meaning(dim: Dim) -> str:
-    is_guess = dim.evidence is Evidence.POSITION and dim.kind is not Kind.COUNT
+    is_guess = dim.basis is Basis.POSITION and dim.kind is not Kind.COUNT
     return f"probably {dim.kind.value}" if is_guess else dim.kind.value

@@ -10,15 +10,15 @@ from dataclasses import replace
 
 import onnx
 
+from ortkit.analysis import ModelAnalysis
 from ortkit.engine import Engine, parts_of
-from ortkit.errors import ModelError, OrtkitError, ShapeError
+from ortkit.errors import OrtkitError, ShapeError
 from ortkit.memory.spec import TensorSpec
 from ortkit.model import flow
-from ortkit.model.graph import Graph, read_graph
 from ortkit.model.source import ModelSource
 from ortkit.shapes import Edge, Shapes
-from ortkit.shapes.graph import ShapeGraph
-from ortkit.shapes.protos import declared_edge, fixed_size
+from ortkit.shapes.graph import infer
+from ortkit.shapes.protos import declared_dims, declared_edge
 from ortkit.tools.inspect import census
 from ortkit.tools.inspect.contract import Contract, DimFacts, Dims, ModelFacts, OutputFacts
 from ortkit.tools.inspect.inputs import Inputs
@@ -29,18 +29,19 @@ _LARGEST_MODEL_LOADED = 256 * 2**20  # beyond this, seeing whether it loads woul
 
 def inspect_model(engine: Engine, source: ModelSource, dim_flags: Sequence[str] = ()) -> Contract:
     """`dim_flags` are the values of --dim, as typed."""
-    graph = read_graph(source)
+    analysis = ModelAnalysis(source)
+    graph = analysis.graph
     if graph is None or not (graph.model.graph.output and graph.model.opset_import):
         return _from_session(engine, source, dim_flags)
     top = graph.model.graph
-    inputs = Inputs(dict(_input_specs(graph)), graph, dim_flags)
+    inputs = Inputs(analysis, dim_flags)
     problems = list(_out_of_range(inputs.dims()))
-    inference = ShapeGraph(source, parts_of(engine).operators.with_plugins())
+    operators = parts_of(engine).operators.with_plugins()
     try:
-        shapes = inference.infer(inputs.shapes())
+        shapes = infer(source, operators, inputs.shapes())
     except ShapeError as error:
         problems.append(str(error))
-        shapes = inference.infer(inputs.shapes(), strict=False)
+        shapes = infer(source, operators, inputs.shapes(), strict=False)
     if inputs.sizes:  # without any, onnx may merely be stricter than the runtime
         problems += [str(stop) for stop in shapes.stops if stop.reason.startswith(_REJECTED)]
     random = census.random_values(graph, shapes.value_dependent)
@@ -63,7 +64,7 @@ def inspect_model(engine: Engine, source: ModelSource, dim_flags: Sequence[str] 
 def _from_session(engine: Engine, source: ModelSource, dim_flags: Sequence[str]) -> Contract:
     """What an .ort file declares. Any other file fails to load here, with the reason."""
     with engine.session(source) as session:
-        inputs, specs = Inputs(session.inputs, None, dim_flags), session.outputs
+        inputs, specs = Inputs(ModelAnalysis(source, session.inputs), dim_flags), session.outputs
     outputs = [
         OutputFacts(
             name=name,
@@ -100,21 +101,6 @@ def _model_facts(source: ModelSource, model: onnx.ModelProto) -> ModelFacts:
     )
 
 
-def _input_specs(graph: Graph) -> Iterator[tuple[str, TensorSpec]]:
-    """Without their shapes, which `Inputs` reads from the graph."""
-    for name, declared in graph.inputs.items():
-        outer = declared_edge(declared)
-        edge, optional = outer.inner or outer, outer.inner is not None
-        if edge.kind is None or edge.kind == "optional" or edge.dtype is None:
-            raise ModelError(f"Input {name!r} has no type that ortkit can pass. Export it again.")
-        yield (
-            name,
-            TensorSpec(
-                None, edge.dtype, kind=edge.kind, optional=optional, key_dtype=edge.key_dtype
-            ),
-        )
-
-
 def _output(value: onnx.ValueInfoProto, shapes: Shapes, random: Collection[str]) -> OutputFacts:
     edge = shapes[value.name]
     if edge.dtype is None:
@@ -125,7 +111,7 @@ def _output(value: onnx.ValueInfoProto, shapes: Shapes, random: Collection[str])
         kind=edge.kind,
         dtype=_dtype_name(edge),
         shape=_inferred_dims(edge),
-        declared_shape=_declared_dims(value.type.tensor_type),
+        declared_shape=declared_dims(value.type.tensor_type),
         random=value.name in random,
         shape_depends_on_values=value.name in shapes.value_dependent,
     )
@@ -135,12 +121,6 @@ def _inferred_dims(edge: Edge) -> Dims:
     if edge.shape is None:
         return None
     return tuple(dim if dim is None or isinstance(dim, int) else str(dim) for dim in edge.shape)
-
-
-def _declared_dims(tensor: onnx.TypeProto.Tensor) -> Dims:
-    if not tensor.HasField("shape"):
-        return None
-    return tuple(dim.dim_param or fixed_size(dim) for dim in tensor.shape.dim)
 
 
 def _dtype_name(value: Edge | TensorSpec) -> str | None:

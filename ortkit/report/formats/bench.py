@@ -12,13 +12,10 @@ from ortkit.samples import InputNote
 
 @dataclass(frozen=True)
 class Result:
-    """The timings of one case on one path.
-
-    The `_ms` figures are times per call, whatever its number of items. Percentiles are
-    interpolated linearly.
-    """
+    """The timings of one case on one path. Times are per call, whatever its number of items."""
 
     scenario: str
+    """The scenario's name."""
     case: str
     """The case's name within the scenario, such as `batch=8`."""
     path: str
@@ -28,12 +25,19 @@ class Result:
     iterations: int
     """The number of timed calls."""
     min_ms: float
+    """The fastest call."""
     mean_ms: float
+    """The mean call."""
     p50_ms: float
+    """The median. Percentiles are interpolated linearly."""
     p90_ms: float
+    """The 90th percentile."""
     p95_ms: float
+    """The 95th percentile."""
     p99_ms: float
+    """The 99th percentile."""
     max_ms: float
+    """The slowest call."""
     items_per_s: float
     """Items over the wall time of the case's rounds."""
     samples_ms: tuple[float, ...]

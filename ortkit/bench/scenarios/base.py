@@ -24,7 +24,7 @@ _LONGEST_QUOTE = 240
 
 @dataclass(frozen=True)
 class Case:
-    """One row of the report: a call to time, with its inputs already made."""
+    """A call to time, which becomes one row of the report. Make its inputs beforehand."""
 
     name: str
     """Its name in the report."""
@@ -47,12 +47,12 @@ class Outcome:
     _: KW_ONLY
     skipped: Sequence[Skip] = ()
     warnings: Sequence[str] = ()
-    """Sentences for people."""
+    """Sentences to add to the report's warnings."""
 
 
 @dataclass(frozen=True)
 class Context:
-    """The model, its inputs and the means to time them, as one scenario sees them.
+    """What a scenario is given: the model, valid inputs for it, and methods to time calls.
 
     Only the members in the API reference are for plugins.
     """
@@ -78,7 +78,11 @@ class Context:
 
     @property
     def pool(self) -> Pool:
-        """The same as a pool, for a scenario that `serves`."""
+        """The model as a pool. The benchmark closes it.
+
+        Raises:
+            OptionsError: No pool was opened. Give the Scenario `serves=True`.
+        """
         if self.target.pool is None:
             raise OptionsError(f"The {self.scenario} scenario has no pool. It needs serves=True.")
         return self.target.pool
@@ -106,7 +110,17 @@ class Context:
             raise NotApplicable(excess if asked_for else f"{excess}; {flag} runs it anyway")
 
     def feeds(self, items: int | None = None) -> Feeds:
-        """So many items, which the model has just been seen to accept; or NotApplicable."""
+        """Make inputs that the model accepts.
+
+        Args:
+            items: The batch size. By default, the one that the input flags give.
+
+        Returns:
+            A value for each input, by name.
+
+        Raises:
+            NotApplicable: The model cannot run on that many items.
+        """
         if items in (None, self.workload.items):
             return self.workload.feeds()
         with or_not_applicable(f"the model fails on {items} items per call"):
@@ -115,11 +129,22 @@ class Context:
         return feeds
 
     def requests(self) -> Sequence[Feeds]:
-        """The feeds of many callers: all different, and in each of the shapes that --dim lists."""
+        """Make the feeds of many different requests, in each of the shapes that --dim lists."""
         return self.mix.requests()
 
     def measure(self, cases: Sequence[Case]) -> list[Result]:
-        """Times the cases in turn, following --iterations, --warmup and --callers."""
+        """Time the cases in alternating rounds, following --iterations, --warmup and --callers.
+
+        Args:
+            cases: The calls to time. With several callers, each must be thread-safe.
+
+        Returns:
+            A Result for each case, in order.
+
+        Example:
+            feeds = context.feeds()
+            [result] = context.measure([Case("run", 1, lambda: context.session.run(feeds))])
+        """
 
         def results(timings: Sequence[Sequence[Round]]) -> list[Result]:
             return [
@@ -150,7 +175,21 @@ class Context:
         items: int = 1,
         path: str = END_TO_END,
     ) -> Result:
-        """The result of calls that the scenario timed itself, over `wall_ms` in all."""
+        """Summarise calls that the scenario timed itself.
+
+        Args:
+            case: The row's name in the report.
+            samples_ms: The latency of each call.
+            wall_ms: The time that all the calls took together, which gives the throughput.
+            items: How many items one call handles.
+            path: What the time covers.
+
+        Returns:
+            The Result to put in the Outcome.
+
+        Raises:
+            NotApplicable: There are no samples.
+        """
         if not len(samples_ms):
             raise NotApplicable(f"{case} has no samples")
         samples = tuple(map(float, samples_ms))
@@ -159,12 +198,23 @@ class Context:
 
 @dataclass(frozen=True)
 class Scenario:
-    """A way to measure a model. `run` raises NotApplicable, with the reason, if it cannot."""
+    """A way to measure a model, which a plugin returns from `ortkit_scenarios`.
+
+    Raises:
+        OptionsError: The name has a character that is not allowed.
+
+    Example:
+        def run(context):
+            feeds = context.feeds()
+            return Outcome(context.measure([Case("run", 1, lambda: context.session.run(feeds))]))
+
+        scenario = Scenario("plain", run)
+    """
 
     name: str
     """What --scenario takes, made of a-z, 0-9, '-' and '_'."""
     run: Callable[[Context], Outcome]
-    """Takes the measurements."""
+    """Takes the measurements, or raises NotApplicable with the reason why it cannot."""
     _: KW_ONLY
     serves: bool = False
     """Whether it gets a pool and runs once on all shapes together. Otherwise, once for each."""
@@ -178,7 +228,7 @@ class Scenario:
 
 @contextmanager
 def or_not_applicable(reason: str) -> Iterator[None]:
-    """For a first try at something that a sound model may refuse."""
+    """Turn the model's refusal of an input or a run into NotApplicable."""
     try:
         yield
     except (InputError, RunError) as error:

@@ -14,6 +14,7 @@ from ortkit.plugin import ProviderInfo, SessionConfig, TuningChoice, hookimpl
 
 _THREE = np.array(3, np.float32)
 _NAP_SECONDS = {"sluggish": 0.004, "dozing": 0.012, "asleep": 0.1}
+_LOAD_SECONDS = {"compiles": 3.5, "toils": 1000}
 
 
 class _Runs:
@@ -29,10 +30,18 @@ class _Runs:
             os._exit(3)
         if self.mood == "hangs" or (self.mood == "tires" and self.count > 10):
             time.sleep(1000)
+        if self.count == 1:
+            _load(self.mood)
         if self.mood in _NAP_SECONDS:
             time.sleep(_NAP_SECONDS[self.mood])
 
     def __exit__(self, *exception):
+        pass
+
+
+def _load(mood):
+    end = time.monotonic() + _LOAD_SECONDS.get(mood, 0)
+    while time.monotonic() < end:
         pass
 
 

@@ -1,9 +1,10 @@
-"""Starting a child process, and saying how it ended."""
+"""Starting a child process, watching what it uses, and saying how it ended."""
 
 import json
 import os
 import signal
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 _TAIL_BYTES = 200
@@ -18,6 +19,29 @@ def python_command(module: str, *arguments: str) -> list[str]:
     )
     path = json.dumps([os.fspath(entry) for entry in sys.path])
     return [sys.executable, "-P", "-c", code, path, *arguments]
+
+
+def tree_usage(pid: int) -> tuple[float, int]:
+    """The CPU seconds and resident bytes of a process and its descendants."""
+    import psutil
+
+    seconds, resident = 0.0, 0
+    with suppress(psutil.Error, OSError):
+        root = psutil.Process(pid)
+        for process in (root, *root.children(recursive=True)):
+            with suppress(psutil.Error, OSError):
+                seconds += sum(process.cpu_times()[:4])  # its own, and its ended children's
+                resident += process.memory_info().rss
+    return seconds, resident
+
+
+def kill_descendants(pid: int) -> None:
+    import psutil
+
+    with suppress(psutil.Error, OSError):
+        for process in psutil.Process(pid).children(recursive=True):
+            with suppress(psutil.Error, OSError):
+                process.kill()
 
 
 def describe_death(status: int, stage: str, log: Path) -> str:

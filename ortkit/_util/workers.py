@@ -16,7 +16,7 @@ from time import monotonic
 from typing import IO, Any, TypeVar, cast
 
 from ortkit._util.json_values import plain
-from ortkit._util.processes import describe_death, python_command
+from ortkit._util.processes import describe_death, kill_descendants, python_command, tree_usage
 from ortkit._util.text import describe_error
 from ortkit.errors import ClosedError, OrtkitError
 
@@ -25,6 +25,7 @@ _T = TypeVar("_T")
 _GREETING = b"ortkit worker\n"  # what the interpreter prints as it starts comes before this
 _ORPHAN_SECONDS, _LONGEST_TIMER_SECONDS = 5, 1e6
 _DYING_SECONDS, _POLL_SECONDS = 1, 0.1
+_STALL_SECONDS, _PROGRESS_CPU_SECONDS, _PROGRESS_BYTES = 2, 0.04, 1 << 20
 
 _to_parent: IO[bytes]  # set only in a worker
 
@@ -67,12 +68,19 @@ class Worker:
         return self._process.poll() is None
 
     def call(
-        self, task: Callable[[], _T], stage: str, timeout: float, deadline: float = math.inf
+        self,
+        task: Callable[[], _T],
+        stage: str,
+        timeout: float,
+        deadline: float = math.inf,
+        *,
+        extension: float = 0,
     ) -> _T:
         """Run a picklable `task` there, and return its result or raise TaskFailed.
 
-        It has "hung" after `timeout` seconds, and is "unfinished" at the `deadline`. Either one
-        stops the worker. `stage` completes "while ..." in messages.
+        It has "hung" after `timeout` seconds, but gets up to `extension` more while it makes
+        progress. At the end of those, or at the `deadline`, it is "unfinished". Either one stops
+        the worker. `stage` completes "while ..." in messages.
         """
         if prepare := self._prepare:
             # Starting Python can take seconds on a busy machine, which the timeout leaves out.
@@ -81,22 +89,27 @@ class Worker:
             self.seconds_to_start = monotonic() - self._began
         self.notes["stage"] = stage
         reply: Future[_T] = Future()
-        if (seconds := min(timeout, deadline - monotonic())) > 0:
-            request = pickle.dumps((task, seconds))
+        start = monotonic()
+        hangs_at, end = start + timeout, min(start + timeout + extension, deadline)
+        if end > start:
+            request = pickle.dumps((task, end - start))
             exchange = threading.Thread(target=self._talk, args=(request, reply), daemon=True)
             exchange.start()
             self._exchange = exchange
-        if self._wait(reply, seconds):
+        self._wait(reply, min(hangs_at, end))
+        has_hung = hangs_at <= end and (not extension or self._stalls(reply, end))
+        if reply.done():
             return reply.result()
-        status = self._process.poll()
+        status, seconds = self._process.poll(), f"{round(monotonic() - start, 1):g} s"
         self.stop()
         stage = self.notes["stage"]
         if status is not None:
             raise TaskFailed("crashed", describe_death(status, stage, self._log))
-        if seconds < timeout:
-            raise TaskFailed("unfinished", f"The time ran out while {stage}.")
-        reason = f"It hung while {stage}, and was stopped after {round(timeout, 1):g} s."
-        raise TaskFailed("hung", reason)
+        if has_hung:
+            raise TaskFailed("hung", f"It hung while {stage}, and was stopped after {seconds}.")
+        if end < deadline:
+            raise TaskFailed("unfinished", f"It was still busy {stage} after {seconds}.")
+        raise TaskFailed("unfinished", f"The time ran out while {stage}.")
 
     def exit(self, timeout: float) -> None:
         """End it normally, with its exit handlers. Raises TaskFailed if they crash or hang."""
@@ -107,7 +120,9 @@ class Worker:
                 raise
 
     def stop(self) -> None:
-        """Kill it. Safe from any thread."""
+        """Kill it, and the processes that it started. Safe from any thread."""
+        if self.alive:
+            kill_descendants(self._process.pid)
         self._process.kill()
         with suppress(subprocess.TimeoutExpired):  # a stuck driver can make it unkillable
             self._process.wait(_DYING_SECONDS)
@@ -119,12 +134,24 @@ class Worker:
             with suppress(OSError):
                 pipe.close()
 
-    def _wait(self, reply: Future[_T], seconds: float) -> bool:
-        """Whether it replied. The process is polled, as a fork of it can keep the pipe open."""
-        end = monotonic() + seconds
-        while not reply.done() and self.alive and (left := end - monotonic()) > 0:
+    def _wait(self, reply: Future[_T], end: float) -> bool:
+        """Whether the task is still running. Polls, as a fork of the worker can hold the pipe."""
+        while not reply.done() and self.alive:
+            if (left := end - monotonic()) <= 0:
+                return True
             wait([reply], min(left, _POLL_SECONDS))
-        return reply.done()
+        return False
+
+    def _stalls(self, reply: Future[_T], end: float) -> bool:
+        """Wait for as long as the worker or its children use the CPU or read into memory."""
+        before = tree_usage(self._process.pid)
+        while self._wait(reply, min(monotonic() + _STALL_SECONDS, end)) and monotonic() < end:
+            after = tree_usage(self._process.pid)
+            seconds, resident = (abs(new - old) for new, old in zip(after, before, strict=True))
+            if seconds < _PROGRESS_CPU_SECONDS and resident < _PROGRESS_BYTES:
+                return True
+            before = after
+        return False
 
     def _talk(self, request: bytes, reply: Future[_T]) -> None:
         """Runs on a thread of its own, because a pipe takes no timeout on Windows."""

@@ -2,7 +2,7 @@ import os
 import subprocess
 import sys
 import time
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import partial
 from time import monotonic
 
@@ -68,6 +68,28 @@ def test_a_timeout_is_a_hang_and_a_deadline_is_not(processes):
     assert failure(processes.take(), "time.sleep(600)", PATIENCE, monotonic())[0] == "unfinished"
 
 
+def test_an_extension_is_only_for_a_task_that_makes_progress(processes, monkeypatch):
+    monkeypatch.setattr(workers, "_STALL_SECONDS", 0.7)
+    worker = processes.take()
+    busy = script("end = time.monotonic() + 1\nwhile time.monotonic() < end: pass")
+    assert worker.call(busy, "working", 0.01, extension=PATIENCE) is None
+    assert failure(worker, "time.sleep(600)", 0.01, extension=PATIENCE)[0] == "hung"
+
+
+def test_a_busy_subprocess_is_progress_and_is_stopped_with_its_worker(processes, monkeypatch):
+    monkeypatch.setattr(workers, "_STALL_SECONDS", 0.7)
+    worker = processes.take()
+    code = """
+import subprocess
+child = subprocess.Popen([sys.executable, "-c", "for _ in range(10**10): pass"])
+note(child=child.pid)
+child.wait()
+"""
+    status, reason = failure(worker, code, 0.5, extension=1.5)
+    assert (status, reason.startswith("It was still busy working")) == ("unfinished", True)
+    assert ends(worker.notes["child"])
+
+
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="there is no fork")
 def test_a_crash_is_seen_though_a_fork_holds_the_pipe(processes):
     worker = processes.take()
@@ -89,14 +111,14 @@ worker.call(partial(time.sleep, 600), "", 2)
 """
     environment = os.environ | {"TMPDIR": str(tmp_path)}
     pid = int(subprocess.check_output([sys.executable, "-c", code], env=environment))
+    assert ends(pid)
+
+
+def ends(pid):
     deadline = monotonic() + PATIENCE
-    while is_running(pid) and monotonic() < deadline:
-        time.sleep(0.1)
-    assert not is_running(pid)
-
-
-def is_running(pid):
-    try:
-        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
+    with suppress(psutil.NoSuchProcess):
+        while psutil.Process(pid).status() != psutil.STATUS_ZOMBIE:
+            if monotonic() > deadline:
+                return False
+            time.sleep(0.1)
+    return True

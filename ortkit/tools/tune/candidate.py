@@ -20,6 +20,7 @@ _T = TypeVar("_T")
 
 # A step has hung after this share of the budget, and a round after so many times its usual time.
 _TIMEOUT_SHARE, _SHORTEST_TIMEOUT, _ROUND_TIMEOUT_FACTOR = 0.25, 3.0, 20
+_LOAD_TIMEOUT_FACTOR = 2  # a load always gets so many times what the default's took
 _ROUND_SHARE, _LONGEST_ROUND_SECONDS = 1 / 600, 0.5
 _CALLS_EACH = 3  # callers start together and end one by one, which a short round would magnify
 _MOST_CALLS = 20_000
@@ -79,8 +80,13 @@ class LoadedCandidate:
 
     def load(self) -> None:
         """Afterwards, `options` is what took effect."""
-        task = partial(worker_tasks.load, self._context.reference, self.options, self.callers)
-        self.options, self.unapplied = self._call(task, "loading the model")
+        context = self._context
+        task = partial(worker_tasks.load, context.reference, self.options, self.callers)
+        timeout = max(context.timeout, _LOAD_TIMEOUT_FACTOR * context.reference.load_seconds)
+        # A first load may have to fuse or compile the model, which is slow but no hang.
+        self.options, self.unapplied = self._worker.call(
+            task, "loading the model", timeout, context.deadline, extension=context.timeout
+        )
 
     def check(self, *, with_variations: bool) -> None:
         tolerance = self._context.goal.allowed_error

@@ -42,6 +42,8 @@ class ReferenceData:
     """Other shapes and masks that the default accepts, and which are never timed."""
     random: frozenset[str]
     """The outputs in which the default differs from itself."""
+    load_seconds: float
+    """What the default's first load took."""
     named_dims: Sequence[tuple[str, int, str]]
     """An input, an axis of it, and the name of that dim."""
 
@@ -79,7 +81,9 @@ def collect_model_info(
     model: ModelSource, default: Options, flags: InputFlags, goal: Goal, save_inputs: Path | None
 ) -> ModelInfo:
     with Engine() as engine:
+        start = perf_counter()
         session = engine.session(model, default)
+        load_seconds = perf_counter() - start
         mix = find_mix(model, session, flags)
         if save_inputs:
             mix.save(save_inputs)
@@ -94,6 +98,7 @@ def collect_model_info(
             examples=examples,
             variations=list(_vary(session, mix)),
             random=_random_outputs(session, examples),
+            load_seconds=load_seconds,
             named_dims=list(_named_dims(session)),
         )
         axes = mix.first.batch_axes

@@ -104,7 +104,8 @@ class Search:
             if self._prepare(candidate):
                 self._compare(candidate, seconds)
         except TaskFailed as failure:
-            self._record(candidate, failure.status, str(failure))
+            advice = " Raise --budget." if failure.status == "unfinished" else ""
+            self._record(candidate, failure.status, f"{failure}{advice}")
             return False
         except BaselineFailed as error:
             self._record(candidate, "unfinished", "The candidate that it was compared with failed.")

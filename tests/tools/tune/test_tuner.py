@@ -2,6 +2,7 @@
 
 import tempfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -86,6 +87,30 @@ def test_a_hang_is_recorded_and_passed_over(tune, monkeypatch, mood, stage, time
     assert outcomes(report)[mood] == "hung"
     assert stage in report.candidates[1].reason
     assert winner.provider_options == {"mood": "quick"}
+
+
+@pytest.mark.slow
+def test_a_busy_load_gets_more_time_and_is_never_called_hung(tune, monkeypatch):
+    monkeypatch.setattr(candidate.SearchContext, "timeout", 3)
+    report, winner = tune("toils compiles")
+    assert outcomes(report) == {"default": "default", "toils": "unfinished", "compiles": "kept"}
+    assert "still busy loading the model" in report.candidates[1].reason
+    assert "Raise --budget" in report.candidates[1].reason
+    assert winner.provider_options == {"mood": "compiles"}
+
+
+def test_a_load_gets_twice_as_long_as_the_defaults_took():
+    timeouts = []
+
+    def call(task, stage, timeout, deadline, extension):
+        timeouts.append(timeout)
+        return MOODY, {}
+
+    workers = SimpleNamespace(take=lambda: SimpleNamespace(call=call))
+    for seconds in (1, 20):
+        context = candidate.SearchContext(Goal(), SimpleNamespace(load_seconds=seconds), workers, 0)
+        candidate.LoadedCandidate(context, MOODY, 1).load()
+    assert timeouts == [15, 40]
 
 
 @pytest.mark.slow

@@ -93,9 +93,9 @@ class LoadedCandidate:
         task = partial(worker_tasks.check, tolerance, with_variations=with_variations)
         self._call(task, "running the model")
 
-    def probe(self) -> None:
-        """Time one request for each caller, as a first estimate of its speed."""
-        self._time(0, self._context.whole_periods(self.callers))
+    def probe(self) -> float:
+        """Time one request for each caller, as a first estimate. Returns the milliseconds taken."""
+        return self._time(0, self._context.whole_periods(self.callers)).wall_ms
 
     def warm_up(self) -> None:
         """Run an uncounted round. Under a limit on p99, run a few, to fit the callers to it."""

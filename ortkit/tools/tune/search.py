@@ -19,6 +19,7 @@ from ortkit.tools.tune.worker_tasks import CandidateFailed
 
 _MOST_TRIES = 2  # a change that lost may win on top of a later one
 _FAR_SLOWER = 5
+_RELIABLE_PROBE_MS = 100
 _TIME_SHARES = 2  # most comparisons end early, which leaves their time to the close ones
 _CONFIRMING_SHARE, _MOST_CONFIRMING_SHARE, _CONFIRMING_ROUNDS = 0.2, 0.5, 12
 
@@ -138,10 +139,11 @@ class Search:
         return True
 
     def _drop_if_far_slower(self, candidate: LoadedCandidate) -> None:
+        """A short probe mostly measures cold caches and waking threads, so it drops nothing."""
         for _ in range(2):  # a first run can be slow for once-only reasons
-            candidate.probe()
+            probe_ms = candidate.probe()
             slowdown = candidate.seconds_per_request / self.best.loaded.seconds_per_request
-            if slowdown < _FAR_SLOWER:
+            if slowdown < _FAR_SLOWER or probe_ms < _RELIABLE_PROBE_MS:
                 return
         raise CandidateFailed(
             "dropped", f"It took {slowdown:.0f} times as long as the best while warming up."

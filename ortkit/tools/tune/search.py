@@ -11,6 +11,7 @@ from ortkit._util.text import format_number
 from ortkit._util.workers import TaskFailed
 from ortkit.options import Options
 from ortkit.report.formats.tune import Candidate, Status
+from ortkit.timing.cpu_load import CpuLoad
 from ortkit.tools.tune.candidate import LoadedCandidate, SearchContext
 from ortkit.tools.tune.labels import describe_change, describe_difference
 from ortkit.tools.tune.pairing import BaselineFailed, PairedTiming
@@ -49,6 +50,7 @@ class Search:
         # An estimate for the next candidate. The best's own start may have had to fill a cache.
         self._seconds_to_start = default.seconds_to_start
         self._tries: Counter[str] = Counter()
+        self.cpu_load = CpuLoad()
         self.candidates: tuple[Candidate, ...] = ()
         """Replaced whole, so that another thread can read it."""
         self._record(default, "default", speedup=1.0)
@@ -154,7 +156,8 @@ class Search:
         paired = PairedTiming(self._context, baseline.loaded, candidate)
         # Fusing only removes work, but often less than a short timing on a noisy machine can show.
         fuses = candidate.options.fuse and not baseline.loaded.options.fuse
-        wins = paired.screen(min(monotonic() + seconds, self._stop_by), favoured=fuses)
+        with self.cpu_load.measuring():
+            wins = paired.screen(min(monotonic() + seconds, self._stop_by), favoured=fuses)
         _require_merging(candidate)
         speedup, timings = baseline.speedup / paired.ratio().value, paired.timings()[1]
         over = f"Its p99 was {format_number(timings.p99_ms)} ms, over the limit."

@@ -14,6 +14,7 @@ from ortkit.model.source import ModelSource
 from ortkit.options import Options
 from ortkit.report.formats.tune import Confirmation, Tuning
 from ortkit.samples import InputFlags
+from ortkit.timing.cpu_load import CpuLoad
 from ortkit.tools.tune import conclusion, worker_tasks
 from ortkit.tools.tune.candidate import LoadedCandidate, SearchContext
 from ortkit.tools.tune.devices import DeviceKind, find_device_kinds, providers_to_search
@@ -44,6 +45,7 @@ class Tuner:
         self._save_inputs = save_inputs
         self._workers: WorkerProcesses | None = None
         self._start = 0.0
+        self._confirming_load = CpuLoad()
         self._begun: tuple[Tuning, Search] | None = None
 
     def run(self, model: ModelSource) -> tuple[Tuning, Options]:
@@ -122,7 +124,8 @@ class Tuner:
             for side in sides:
                 side.start()
             paired = PairedTiming(context, *sides)
-            wins = paired.confirm(until=context.deadline)
+            with self._confirming_load.measuring():
+                wins = paired.confirm(until=context.deadline)
         except (TaskFailed, BaselineFailed) as error:
             is_late = isinstance(error, TaskFailed) and error.status == "unfinished"
             advice = " Raise --budget." if is_late else ""
@@ -142,6 +145,8 @@ class Tuner:
     def _so_far(self) -> Tuning:
         assert self._begun is not None
         report, search = self._begun
+        if busy := self._confirming_load.warning() or search.cpu_load.warning():
+            report = replace(report, warnings=(*report.warnings, busy))
         return replace(report, candidates=search.candidates, elapsed_s=monotonic() - self._start)
 
     def _show(self, stage: str) -> None:

@@ -13,6 +13,7 @@ import ortkit
 import plugins
 from ortkit.model.source import locate
 from ortkit.samples import InputFlags
+from ortkit.timing import cpu_load
 from ortkit.tools.tune import candidate, pairing
 from ortkit.tools.tune.goal import Goal
 from ortkit.tools.tune.search import Search
@@ -67,6 +68,17 @@ def test_the_search_goes_on_past_crashes_and_wrong_answers(tune):
     assert report.summary.startswith("mood=quick wins: in a fresh paired run")
     assert winner.provider_options == {"mood": "quick"}
     assert (winner.provider, winner.intra_threads is None) == ("moody", False)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("others", "busy"), [((0, 0), 0), ((5, 0), 1), ((0, 5), 1), ((5, 5), 1)])
+def test_a_machine_that_is_busy_in_the_search_or_the_confirmation_gets_one_warning(
+    tune, monkeypatch, others, busy
+):
+    readings = iter(reading for seconds in others for reading in [(0, 0), (10, seconds)])
+    monkeypatch.setattr(cpu_load, "_cpu_seconds", lambda: next(readings))
+    report, _ = tune("quick")
+    assert sum("other processes took 50%" in each for each in report.warnings) == busy
 
 
 @pytest.mark.slow

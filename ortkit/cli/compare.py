@@ -137,13 +137,13 @@ def compare(
     )
 
     def work() -> Comparison:
-        from ortkit.tools.compare.contender import Contender
+        from ortkit.tools.compare.sides import SideSpec
 
         sources = [models.find(side.model, progress) for side in (a, b)]
         delivery.protect(paths.files_read(sources, options, inputs))
         files = (options_file, a.options_file, b.options_file)
         delivery.protect((file, "an Options file") for file in files)
-        return live.run(*map(Contender, "AB", (a.label(b), b.label(a)), sources, options))
+        return live.run(*map(SideSpec, "AB", (a.label(b), b.label(a)), sources, options))
 
     try:
         comparison = supervise(work, progress, timeout)

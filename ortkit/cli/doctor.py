@@ -14,7 +14,7 @@ from ortkit.cli.providers import DEFAULT_TIMEOUT, PluginTimeout
 from ortkit.report.blocks import Column, Fact, Page, Section, Table, Tone
 
 if TYPE_CHECKING:
-    from ortkit.tools.doctor.doctor import Check
+    from ortkit.tools.doctor.doctor import Diagnosis
 
 _TONES: dict[str, Tone] = {"ok": "good", "note": "plain", "warning": "warning", "failed": "bad"}
 
@@ -40,7 +40,7 @@ def doctor(timeout: PluginTimeout = DEFAULT_TIMEOUT, as_json: flags.Json = False
     return failures.DONE if healthy else failures.CHECK_FAILED
 
 
-def _page(checks: list[Check], environment: dict[str, str]) -> Page:
+def _page(checks: list[Diagnosis], environment: dict[str, str]) -> Page:
     versions = Fact("ortkit", ["{ortkit} on Python {python}, {platform}".format(**environment)])
     results = [
         Fact(each.status, [f"{each.name}: {each.detail}"], _TONES[each.status]) for each in checks

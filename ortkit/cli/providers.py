@@ -23,10 +23,10 @@ PluginTimeout = Annotated[
 
 def providers(timeout: PluginTimeout = DEFAULT_TIMEOUT, as_json: flags.Json = False) -> int:
     """List each provider with its devices and abilities, or why it cannot run."""
-    from ortkit.tools.doctor.providers import survey
+    from ortkit.tools.doctor.providers import probe_providers
 
     flags.check_timeout(timeout)
-    reports = survey(timeout)
+    reports = probe_providers(timeout)
     if as_json:
         print_json({"schema": 1, "providers": [dataclasses.asdict(r) for r in reports]})
     else:

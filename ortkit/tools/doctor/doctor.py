@@ -23,9 +23,6 @@ class Diagnosis:
     """Commands to run, in order."""
 
 
-Check = Diagnosis
-
-
 def examine(timeout: float, telemetry_switch: str | None) -> list[Diagnosis]:
     """`telemetry_switch` is ORT_DISABLE_TELEMETRY as the user has it."""
     installed = wheels.installed_wheels()

@@ -28,9 +28,6 @@ def probe_providers(timeout: float, *, run_model: bool = False) -> list[Provider
     return list(map(_report, names, map(registry.origin, names), run_tasks(tasks, timeout)))
 
 
-survey = probe_providers
-
-
 def _report(name: str, distribution: str, facts: dict[str, Any]) -> ProviderReport:
     failure, unavailable = facts["failure"], facts.get("unavailable")
     return ProviderReport(

@@ -51,6 +51,10 @@ class Port:
         return "int" if "int" in self.dtype.name else "float"
 
     @property
+    def dtype_name(self) -> str:
+        return "string" if self.category == "text" else self.dtype.name
+
+    @property
     def limits(self) -> Any:
         """The dtype's `iinfo` or `finfo`."""
         describe: Any = ml_dtypes.iinfo if self.category == "int" else ml_dtypes.finfo

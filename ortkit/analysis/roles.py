@@ -11,7 +11,7 @@ class Role(Enum):
     SEGMENTS = auto()
     POSITIONS = auto()
     MASK = auto()
-    PADDING = auto()  # a mask of the other sense: true where there is nothing
+    PADDING = auto()  # an inverted mask: true where there is padding
     LENGTH = auto()
     LAST_POSITION = auto()
     PAST_LENGTH = auto()
@@ -35,9 +35,9 @@ class Role(Enum):
     NUMBERS = auto()
 
 
-# Inputs that mark up another input, element for element.
+# Inputs that annotate another input, element for element.
 COMPANIONS = frozenset({Role.MASK, Role.PADDING, Role.SEGMENTS, Role.POSITIONS})
-# Inputs that hold what the model works on, as opposed to how.
+# Inputs that hold the data itself, and not a setting or an annotation.
 PAYLOADS = frozenset(
     {Role.IDS, Role.PIXELS, Role.WAVEFORM, Role.EMBEDDING, Role.TEXT, Role.CATEGORY, Role.NUMBERS}
 )

@@ -84,29 +84,29 @@ class InputSignature:
         return max(payloads, key=likeness, default=None)
 
     def _follow_subject(self, each: Input) -> Input:
-        """Give a mask or the like the extents of the input that it marks up."""
+        """Give a mask or the like the extents of the input that it annotates."""
         subject = self.subject(each)
         if each.role not in COMPANIONS or subject is None:
             return each
         axes = list(each.axes)
-        for index, model in zip(range(len(axes))[::-1], subject.extents[::-1], strict=False):
+        for index, extent in zip(range(len(axes))[::-1], subject.extents[::-1], strict=False):
             if isinstance(own := axes[index], Dim) and own.kind is not Kind.BATCH:
-                axes[index] = self._follow(each, own, model)
+                axes[index] = self._follow(each, own, extent)
         if self._spans_past(each) and isinstance(last := each.axes[-1], Dim):
             # Some exports reuse the name of the new tokens' dim for this longer one.
             name = f"{each.name}[{len(axes) - 1}]" if self._is_shared(last) else last.name
             axes[-1] = Dim(name, Kind.TOTAL, Basis.NAME)
         return replace(each, axes=tuple(axes))
 
-    def _follow(self, each: Input, own: Dim, model: int | Dim) -> Dim:
+    def _follow(self, each: Input, own: Dim, extent: int | Dim) -> Dim:
         if self._is_shared(own):
             return own
-        if isinstance(model, int):
+        if isinstance(extent, int):
             is_vague = own.basis is Basis.POSITION
-            return replace(own, demanded=(model,)) if is_vague and model > 1 else own
+            return replace(own, demanded=(extent,)) if is_vague and extent > 1 else own
         if own.name.startswith(f"{each.name}["):
-            return model
-        return replace(model, name=own.name)
+            return extent
+        return replace(extent, name=own.name)
 
     def _is_shared(self, dim: Dim) -> bool:
         return any(dim in other.dims for other in self.inputs if other.role not in COMPANIONS)

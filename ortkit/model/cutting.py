@@ -53,7 +53,7 @@ class Cut:
         in_python = dict.fromkeys([*(n for node in picked for n in node.input), *self.outputs])
         held = [name for name in in_python if name in self._fixed or name in weights]
         self.constants = Piece(flow.nodes_behind(held, self._fixed_by), [], held)
-        """Gives the values that no input affects, as far as they are needed outside the pieces."""
+        """Computes the constants that picked nodes read, or that are outputs of the model."""
 
         wanted = set(in_python)
         self.steps: list[Piece | NodeProto] = []

@@ -10,7 +10,7 @@ from ortkit.model.source import ModelSource
 from ortkit.model.wire import MalformedError, TruncatedError
 
 _EXPORT = "Export the model to ONNX first."
-_IMPOSTORS = (
+_OTHER_FORMATS = (
     (
         rb"version https://git-lfs",
         "is a Git LFS pointer, not the model. Run `git lfs pull`, or download the file itself.",
@@ -34,7 +34,7 @@ _TRUNCATED = "is truncated. Download or copy it again."
 
 def diagnose(source: ModelSource, error: Exception) -> ModelError | None:
     """The fault in the model itself that explains why loading it failed, if there is one."""
-    cause = _file_fault(source) or _runtime_complaint(source, error)
+    cause = _file_fault(source) or _runtime_fault(source, error)
     return ModelError(f"{printable(source.label)} {cause}") if cause else None
 
 
@@ -49,7 +49,7 @@ def _file_fault(source: ModelSource) -> str | None:
         return "is empty. Download or export it again."
     if source.is_ort_format:
         return None
-    for signature, cause in _IMPOSTORS:
+    for signature, cause in _OTHER_FORMATS:
         if re.match(signature, head):
             return cause
     starts_like_onnx = head[0] == 0x08  # the tag of ir_version
@@ -82,11 +82,11 @@ def _missing_weights(source: ModelSource) -> str | None:
 
 
 def _pointer_in_place_of(weights: ModelSource) -> str | None:
-    signature, cause = _IMPOSTORS[0]
+    signature, cause = _OTHER_FORMATS[0]
     return cause if weights.head().startswith(signature) else None
 
 
-def _runtime_complaint(source: ModelSource, error: Exception) -> str | None:
+def _runtime_fault(source: ModelSource, error: Exception) -> str | None:
     message = " ".join(str(error).split())
     version = runtime.load().__version__
     upgrade = "Upgrade ONNX Runtime, or"

@@ -1,7 +1,7 @@
 """Valid inputs for a model, from the model alone or completed from what the user gave.
 
-`ports` reads the signature, `roles` and `dims` say what each input and free dim is for, `plan`
-turns a choice of sizes into arrays, and `search` tries choices until the model accepts one.
+`ortkit.analysis` says what each input and free dim is for, `plan` turns a choice of sizes into
+arrays, and `search` tries choices until the model accepts one.
 """
 
 from ortkit.samples.flags import InputFlags

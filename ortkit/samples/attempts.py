@@ -10,24 +10,24 @@ from ortkit.analysis.roles import Role
 from ortkit.analysis.signature import InputSignature
 from ortkit.errors import InputError
 from ortkit.samples.formulas import evaluate
+from ortkit.samples.overrides import Overrides, bind
 from ortkit.samples.plan import Plan
-from ortkit.samples.request import Request, bind
 from ortkit.samples.sizes import candidates
 from ortkit.samples.values import VARIANTS
 
 _LIKELY_RANKS = (2, 4, 3, 1, 0)
 _MOST_CHANGES = 3
 
-_Choice = Mapping[Kind | Role, int]  # how far down its list each kind of dim or of value goes
+_Choice = Mapping[Kind | Role, int]  # for each kind of dim or role, an index into its options
 
 
-def plans(ports: Sequence[Port], request: Request, max_length: int | None) -> Iterator[Plan]:
-    """Every plausible plan. Where ranks are unknown, each guess at them takes its turn."""
+def plans(ports: Sequence[Port], overrides: Overrides, max_length: int | None) -> Iterator[Plan]:
+    """Every plausible plan. Where ranks are unknown, the guesses at them are interleaved."""
     streams, first_error = [], None
-    for ranked in _with_ranks(_named_apart(ports, request), request):
+    for ranked in _with_ranks(_named_apart(ports, overrides), overrides):
         signature = InputSignature(ranked, max_length)
         try:
-            streams.append(_plans_for(signature, *bind(request, signature)))
+            streams.append(_plans_for(signature, *bind(overrides, signature)))
         except InputError as error:
             first_error = first_error or error
     if first_error and not streams:
@@ -35,15 +35,15 @@ def plans(ports: Sequence[Port], request: Request, max_length: int | None) -> It
     return (plan for turn in itertools.zip_longest(*streams) for plan in turn if plan)
 
 
-def _named_apart(ports: Sequence[Port], request: Request) -> list[Port]:
-    """Unname the dims that the user's shapes show to differ from their namesakes.
+def _named_apart(ports: Sequence[Port], overrides: Overrides) -> list[Port]:
+    """Drop a dim's name where the user's shapes give that name two sizes.
 
     Exporters reuse names such as "height" for unrelated dims, and the runtime never compares them.
     """
     sizes: dict[str, int] = {}
     apart = []
     for port in ports:
-        dims, given = list(port.shape or ()), request.shape(port) or ()
+        dims, given = list(port.shape or ()), overrides.shape(port) or ()
         for axis in range(1, len(dims)) if len(given) == len(dims) else ():
             if (
                 isinstance(name := dims[axis], str)
@@ -54,9 +54,9 @@ def _named_apart(ports: Sequence[Port], request: Request) -> list[Port]:
     return apart
 
 
-def _with_ranks(ports: Sequence[Port], request: Request) -> Iterator[list[Port]]:
+def _with_ranks(ports: Sequence[Port], overrides: Overrides) -> Iterator[list[Port]]:
     def known_rank(port: Port) -> int | None:
-        given = request.shape(port)
+        given = overrides.shape(port)
         return port.demands.layout.rank if given is None else len(given)
 
     is_open = any(port.shape is None and known_rank(port) is None for port in ports)
@@ -69,9 +69,9 @@ def _with_ranks(ports: Sequence[Port], request: Request) -> Iterator[list[Port]]
 
 
 def _plans_for(
-    signature: InputSignature, request: Request, pinned: dict[str, int]
+    signature: InputSignature, overrides: Overrides, pinned: dict[str, int]
 ) -> Iterator[Plan]:
-    pinned = pinned | _past_implied(signature, request, pinned)
+    pinned = pinned | _past_implied(signature, overrides, pinned)
     options = {
         dim: list(candidates(dim, signature, pinned).items())
         for dim in signature.dims.values()
@@ -81,14 +81,14 @@ def _plans_for(
     for dim, sizes in options.items():
         counts[dim.kind] = max(counts.get(dim.kind, 0), len(sizes))
     for each in signature.inputs:
-        if each.name not in request.sources:
+        if each.name not in overrides.sources:
             counts[each.role] = VARIANTS.get(each.role, 1)
     trusted = {Kind.BATCH} | {dim.kind for dim in options if dim.demanded}
     for choice in _choices(counts, trusted):
         picks = {d.name: s[min(choice.get(d.kind, 0), len(s) - 1)] for d, s in options.items()}
         yield Plan(
             signature,
-            request,
+            overrides,
             sizes=pinned | {name: size for name, (size, _) in picks.items()},
             reasons={name: reason for name, (_, reason) in picks.items()},
             variants={role: index for role, index in choice.items() if isinstance(role, Role)},
@@ -101,7 +101,7 @@ def _is_derived(dim: Dim, signature: InputSignature) -> bool:
 
 
 def _past_implied(
-    signature: InputSignature, request: Request, pinned: dict[str, int]
+    signature: InputSignature, overrides: Overrides, pinned: dict[str, int]
 ) -> dict[str, int]:
     """A mask of a given length leaves the past whatever the new tokens do not take."""
     pasts = [dim.name for dim in signature.of_kind(Kind.PAST)]
@@ -109,7 +109,7 @@ def _past_implied(
     if not totals or pinned.keys() & pasts:
         return {}
     tokens = {dim.name: pinned.get(dim.name, 1) for dim in signature.of_kind(Kind.TOKENS)}
-    new = Plan(signature, request, tokens).new_tokens(totals[0])
+    new = Plan(signature, overrides, tokens).new_tokens(totals[0])
     return tokens | dict.fromkeys(pasts, max(0, pinned[totals[0].name] - new))
 
 
@@ -117,9 +117,9 @@ def _choices(counts: _Choice, trusted: set[Kind]) -> Iterator[_Choice]:
     """No change from the first guess, then each single change, then pairs, and so on."""
     for changes in range(_MOST_CHANGES + 1):
         choices = (
-            dict(zip(knobs, indices, strict=True))
-            for knobs in itertools.combinations(counts, changes)
-            for indices in itertools.product(*(range(1, counts[knob]) for knob in knobs))
+            dict(zip(keys, indices, strict=True))
+            for keys in itertools.combinations(counts, changes)
+            for indices in itertools.product(*(range(1, counts[key]) for key in keys))
         )
         yield from sorted(
             choices, key=lambda choice: (len(choice.keys() & trusted), sum(choice.values()))

@@ -93,7 +93,7 @@ def broken_demands(plan: Plan) -> Iterator[str]:
             yield f"Its weights fit {_dim_flag(dim, dim.demanded[0])}."
     for each in plan.signature.inputs:
         indices = each.port.demands.contents.indices
-        values = plan.request.given.get(each.name, plan.request.fills.get(each.name))
+        values = plan.overrides.given.get(each.name, plan.overrides.fills.get(each.name))
         if not indices or not isinstance(values, np.ndarray) or each.port.category == "text":
             continue
         if np.any((values >= indices.stop) | (values < indices.start)):
@@ -106,7 +106,7 @@ def _advice(plan: Plan, message: str) -> str:
         plan.signature.inputs,
         key=lambda each: (
             f"'{each.name}'" not in message,
-            each.name in plan.request.sources,
+            each.name in plan.overrides.sources,
             each.role in COMPANIONS or each.role is Role.CACHE,
         ),
     )

@@ -42,7 +42,7 @@ class Mix:
 
     @property
     def guesses(self) -> tuple[str, ...]:
-        """Those that only some shapes needed say which."""
+        """The guesses of all shapes. One that only some shapes needed starts with their label."""
         shared = set.intersection(*(set(each.guesses) for each in self.workloads.values()))
         lines = (
             guess if guess in shared else f"{label}: {guess}"

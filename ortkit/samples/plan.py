@@ -11,8 +11,8 @@ from ortkit.analysis.dims import Dim, Kind
 from ortkit.analysis.roles import Role
 from ortkit.analysis.signature import Input, InputSignature
 from ortkit.samples.formulas import evaluate
-from ortkit.samples.request import Request
-from ortkit.samples.values import Order, generate
+from ortkit.samples.overrides import Overrides
+from ortkit.samples.values import ValueSpec, generate
 
 _SEQUENCE_ITEMS = 4
 _MAP_KEYS = 8
@@ -23,7 +23,7 @@ class Plan:
     """Dims that are missing from `sizes` are worked out from the others."""
 
     signature: InputSignature
-    request: Request
+    overrides: Overrides
     sizes: Mapping[str, int]
     reasons: Mapping[str, str] = field(default_factory=dict)  # for the sizes that were guessed
     variants: Mapping[Role, int] = field(default_factory=dict)  # which of a role's values to use
@@ -58,51 +58,51 @@ class Plan:
         return {each.name: self.feed(each) for each in self.signature.inputs}
 
     def feed(self, each: Input) -> Any:
-        if each.name in self.request.given:
+        if each.name in self.overrides.given:
             return self._given(each)
-        order = self._order(each, self.shape(each))
+        spec = self._spec(each, self.shape(each))
         if each.port.kind == "sequence":
-            return [self._values(each, order) for _ in range(_SEQUENCE_ITEMS)]
+            return [self._values(each, spec) for _ in range(_SEQUENCE_ITEMS)]
         if each.port.kind == "map":
-            return self._map(each, order)
-        return self._values(each, order)
+            return self._map(each, spec)
+        return self._values(each, spec)
 
     def generated(self, each: Input, shape: tuple[int, ...]) -> NDArray[Any]:
         """The values that an input would have if the user had given none."""
-        return generate(each.role, self._order(each, shape))[0]
+        return generate(each.role, self._spec(each, shape))[0]
 
     def source(self, each: Input) -> str:
         """Why an input has the values that it has."""
-        if each.name in self.request.sources:
-            return self.request.sources[each.name]
-        token = tuple(min(size, 4) for size in self.shape(each))  # the words need few values
-        return generate(each.role, self._order(each, token))[1]
+        if each.name in self.overrides.sources:
+            return self.overrides.sources[each.name]
+        small = tuple(min(size, 4) for size in self.shape(each))  # only the description is used
+        return generate(each.role, self._spec(each, small))[1]
 
-    def _values(self, each: Input, order: Order) -> Any:
-        if each.name in self.request.fills:
-            return np.full(order.shape, self.request.fills[each.name], each.port.dtype)
-        return generate(each.role, order)[0]
+    def _values(self, each: Input, spec: ValueSpec) -> Any:
+        if each.name in self.overrides.fills:
+            return np.full(spec.shape, self.overrides.fills[each.name], each.port.dtype)
+        return generate(each.role, spec)[0]
 
-    def _map(self, each: Input, order: Order) -> dict[Any, Any]:
+    def _map(self, each: Input, spec: ValueSpec) -> dict[Any, Any]:
         keys = each.port.demands.contents.keys or [
             str(key) if each.port.has_text_keys else key for key in range(_MAP_KEYS)
         ]
-        return {key: self._values(each, order).item() for key in keys}
+        return {key: self._values(each, spec).item() for key in keys}
 
     def _given(self, each: Input) -> Any:
         """The user's values, their rows repeated or cut to fill the batch."""
-        value, axis = self.request.given[each.name], each.batch_axis
+        value, axis = self.overrides.given[each.name], each.batch_axis
         if axis is None or value.shape[axis] == self.size(each.axes[axis]):
             return value
         return np.take(value, np.arange(self.size(each.axes[axis])) % value.shape[axis], axis)
 
-    def _order(self, each: Input, shape: tuple[int, ...]) -> Order:
+    def _spec(self, each: Input, shape: tuple[int, ...]) -> ValueSpec:
         subject = self.signature.subject(each)
-        return Order(
+        return ValueSpec(
             port=each.port,
             shape=shape,
             # A stream for each input, so that giving one does not change the others.
-            rng=np.random.default_rng([self.request.seed, self.signature.inputs.index(each)]),
+            rng=np.random.default_rng([self.overrides.seed, self.signature.inputs.index(each)]),
             variant=self.variants.get(each.role, 0),
             past=self.past,
             subject=subject.name if subject else "",

@@ -28,8 +28,8 @@ from ortkit.samples.hints import (
     plans_with_equal_lengths,
 )
 from ortkit.samples.memory import TooLarge
+from ortkit.samples.overrides import read_overrides
 from ortkit.samples.plan import Plan
-from ortkit.samples.request import read_request
 from ortkit.samples.sizes import SMALLEST_REALISTIC, halved
 from ortkit.samples.trial import REJECTIONS, Trial
 from ortkit.samples.workload import Workload
@@ -50,11 +50,11 @@ MOST_SECONDS_PER_CALL = 4.0
 def find_workload(model: ModelSource, session: Session, flags: InputFlags) -> Workload:
     """Inputs that `session` was seen to accept. Raises InputError if there are none."""
     analysis = ModelAnalysis(model, session.inputs)
-    attempts = plans(analysis.ports, read_request(flags, analysis.ports), analysis.max_length)
+    attempts = plans(analysis.ports, read_overrides(flags, analysis.ports), analysis.max_length)
     trial = Trial(session, analysis.graph)
     plan, seconds, rejections = _first_accepted(attempts, trial)
     remarks = tuple(describe_rejections(rejections, plan))
-    return Workload(_lighten(plan, seconds, trial), trial, seconds * 1000, remarks)
+    return Workload(_shrink_if_slow(plan, seconds, trial), trial, seconds * 1000, remarks)
 
 
 def _first_accepted(attempts: Iterator[Plan], trial: Trial) -> tuple[Plan, float, list[Rejection]]:
@@ -64,7 +64,7 @@ def _first_accepted(attempts: Iterator[Plan], trial: Trial) -> tuple[Plan, float
         try:
             return plan, trial.seconds(trial.feeds(plan)), rejections
         except REJECTIONS as error:
-            # Squeezing the other dims to make room for the user's would time something else.
+            # Shrinking the other dims to fit the user's sizes would time a different workload.
             has_set_sizes = plan.sizes.keys() != plan.reasons.keys()
             if isinstance(error, TooLarge) and not rejections and (has_set_sizes or not plan.sizes):
                 raise
@@ -109,18 +109,18 @@ def _hinted(rejections: list[Rejection]) -> Iterator[Plan]:
                 pending.append(rejections[-1])
 
 
-def _lighten(plan: Plan, seconds: float, trial: Trial) -> Plan:
+def _shrink_if_slow(plan: Plan, seconds: float, trial: Trial) -> Plan:
     """Halve the guessed sizes while a run takes too long and the model still accepts them."""
     batch = [plan.size(dim) for dim in plan.signature.of_kind(Kind.BATCH)]
     budget = MOST_SECONDS_PER_ITEM * max(batch) if batch else MOST_SECONDS_PER_CALL
     while seconds > budget and (sizes := _smaller_sizes(plan)):
-        # A first run pays for warming up, so a near miss gets a second one.
+        # A first run pays for warming up, so one that is only a little slow is repeated.
         if seconds < 10 * budget and (seconds := trial.seconds(plan.feeds())) <= budget:
             break
         reason = f"halved, as a run took {seconds:.1f} s (set it with --dim to compare machines)"
-        lighter = plan.resized(sizes, reason)
+        smaller = plan.resized(sizes, reason)
         try:
-            plan, seconds = lighter, trial.seconds(lighter.feeds())
+            plan, seconds = smaller, trial.seconds(smaller.feeds())
         except REJECTIONS:
             break
     return plan

@@ -20,7 +20,7 @@ _USUAL = {
     Kind.PARTS: (4, 8, 2, 1, 3, 9, 12, 16, 32),
     Kind.COUNT: (128, 16, 4, 3, 2, 1),
 }
-# The least that is still worth timing, for the kinds that a heavy model has cut down.
+# The smallest sizes to which a slow model's guessed dims are reduced.
 SMALLEST_REALISTIC = {
     Kind.TOKENS: 16,
     Kind.SAMPLES: 16000,

@@ -13,10 +13,10 @@ from ortkit.analysis.ports import Port, mentions
 from ortkit.analysis.roles import Role
 
 _T = TypeVar("_T")
-_Made = tuple[Any, str]  # values that broadcast to the shape, and what they are
+_Made = tuple[Any, str]  # values that broadcast to the shape, and their description
 
 # Stop (exclusive) for ids whose table was not found: inside any vocabulary, then any table.
-_BLIND_ID_STOPS = (100, 10, 2, 1)
+_FALLBACK_ID_STOPS = (100, 10, 2, 1)
 _SAMPLE_RATES = (16000, 8000, 22050, 24000, 44100, 48000)
 _SETTINGS = (1, 0, 2, 16)
 _LIMITS = (16, 128, 1)
@@ -25,7 +25,7 @@ _WORDS = ("the", "a", "good", "small", "model", "river", "runs", "reads", "over"
 
 # How many sets of values a role has for the search to try, where it has several.
 VARIANTS = {
-    Role.IDS: len(_BLIND_ID_STOPS),
+    Role.IDS: len(_FALLBACK_ID_STOPS),
     Role.SAMPLE_RATE: len(_SAMPLE_RATES),
     Role.SETTING: len(_SETTINGS),
     Role.LIMIT: len(_LIMITS),
@@ -39,7 +39,7 @@ VARIANTS = {
 
 
 @dataclass(frozen=True)
-class Order:
+class ValueSpec:
     """All that the values of one input depend on. The subject is the input that it describes."""
 
     port: Port
@@ -61,26 +61,26 @@ class Order:
         return np.resize(values, self.shape[-1:])
 
 
-def generate(role: Role, order: Order) -> tuple[NDArray[Any], str]:
+def generate(role: Role, spec: ValueSpec) -> tuple[NDArray[Any], str]:
     """Values for an input, and a few words on what they are."""
-    values, description = _MAKERS[role](order)
-    if isinstance(values, int) and order.port.category == "int":
-        values = min(values, _largest_whole(order.port))
-    array = np.empty(order.shape, order.port.dtype)
+    values, description = _MAKERS[role](spec)
+    if isinstance(values, int) and spec.port.category == "int":
+        values = min(values, _largest_whole(spec.port))
+    array = np.empty(spec.shape, spec.port.dtype)
     array[...] = values
     return array, description
 
 
-def _ids(order: Order) -> _Made:
-    indices = order.port.demands.contents.indices
-    first = int(ValueUse.POSITIVE in order.port.demands.contents.uses)  # never divide by zero
-    blind = range(first, first + order.pick(*_BLIND_ID_STOPS))
-    if indices and order.variant == 0:
+def _ids(spec: ValueSpec) -> _Made:
+    indices = spec.port.demands.contents.indices
+    first = int(ValueUse.POSITIVE in spec.port.demands.contents.uses)  # never divide by zero
+    fallback = range(first, first + spec.pick(*_FALLBACK_ID_STOPS))
+    if indices and spec.variant == 0:
         why = "the size of the table that they index"
     else:
-        indices, why = (indices or blind)[: len(blind)], "a range that most tables cover"
-    stop = min(indices.stop, _largest_whole(order.port) + 1)
-    ids = order.rng.integers(min(indices.start, stop - 1), stop, order.shape)
+        indices, why = (indices or fallback)[: len(fallback)], "a range that most tables cover"
+    stop = min(indices.stop, _largest_whole(spec.port) + 1)
+    ids = spec.rng.integers(min(indices.start, stop - 1), stop, spec.shape)
     return ids, f"random ids below {stop}, {why}"
 
 
@@ -91,109 +91,109 @@ def _largest_whole(port: Port) -> int:
     return 1 << (int(port.limits.nmant) + 1)
 
 
-def _positions(order: Order) -> _Made:
-    positions = order.past + np.arange(math.prod(order.shape[-1:])).reshape(order.shape[-1:])
-    if indices := order.port.demands.contents.indices:
+def _positions(spec: ValueSpec) -> _Made:
+    positions = spec.past + np.arange(math.prod(spec.shape[-1:])).reshape(spec.shape[-1:])
+    if indices := spec.port.demands.contents.indices:
         positions = np.clip(positions, indices.start, indices.stop - 1)
-    return positions, f"positions counting up from {order.past}"
+    return positions, f"positions counting up from {spec.past}"
 
 
-def _length(order: Order) -> _Made:
-    if not order.extents or order.variant:
-        size = min((size for size in order.subject_shape if size > 1), default=_LIMITS[0])
+def _length(spec: ValueSpec) -> _Made:
+    if not spec.extents or spec.variant:
+        size = min((size for size in spec.subject_shape if size > 1), default=_LIMITS[0])
         return size, f"{size}, a length that fits every dim"
-    if mentions(order.port.name, "total"):
-        return order.past + order.extents[-1], "the number of past and new tokens"
-    return order.extents[-1], f"{order.extents[-1]}, the length of {order.subject}"
+    if mentions(spec.port.name, "total"):
+        return spec.past + spec.extents[-1], "the number of past and new tokens"
+    return spec.extents[-1], f"{spec.extents[-1]}, the length of {spec.subject}"
 
 
-def _last_position(order: Order) -> _Made:
-    return order.past + sum(order.extents[-1:]) - 1, "the position of the last token"
+def _last_position(spec: ValueSpec) -> _Made:
+    return spec.past + sum(spec.extents[-1:]) - 1, "the position of the last token"
 
 
-def _offsets(order: Order) -> _Made:
-    (rows,), total = order.shape, sum(order.extents[-1:])
-    return np.arange(rows) * total // rows, f"offsets that share out {order.subject} evenly"
+def _offsets(spec: ValueSpec) -> _Made:
+    (rows,), total = spec.shape, sum(spec.extents[-1:])
+    return np.arange(rows) * total // rows, f"offsets that share out {spec.subject} evenly"
 
 
-def _image_size(order: Order) -> _Made:
-    height, width = order.extents[-2:] if len(order.extents) > 1 else (224, 224)
-    return order.along_last_axis((height, width, 1)), f"the image's size, {height} by {width}"
+def _image_size(spec: ValueSpec) -> _Made:
+    height, width = spec.extents[-2:] if len(spec.extents) > 1 else (224, 224)
+    return spec.along_last_axis((height, width, 1)), f"the image's size, {height} by {width}"
 
 
-def _shape(order: Order) -> _Made:
-    count = math.prod(order.shape)
-    whole = order.subject_shape[-count:]
-    if order.variant == 0 and whole and len(order.shape) < 2:
+def _shape(spec: ValueSpec) -> _Made:
+    count = math.prod(spec.shape)
+    whole = spec.subject_shape[-count:]
+    if spec.variant == 0 and whole and len(spec.shape) < 2:
         padded = (1,) * (count - len(whole)) + whole
-        return order.along_last_axis(padded), f"a shape, taken from {order.subject}"
+        return spec.along_last_axis(padded), f"a shape, taken from {spec.subject}"
     return _LIMITS[0], f"a shape, {_LIMITS[0]} along each dim"
 
 
-def _flag(order: Order) -> _Made:
-    value = (order.past > 0) == (order.variant == 0)  # with a past, take the branch that uses it
+def _flag(spec: ValueSpec) -> _Made:
+    value = (spec.past > 0) == (spec.variant == 0)  # with a past, take the branch that uses it
     return value, f"a flag, set to {str(value).lower()}"
 
 
-def _sample_rate(order: Order) -> _Made:
-    tested = [rate for rate in order.port.demands.contents.compared_with if rate >= 1000]
-    rate = order.pick(*sorted(tested, key=lambda rate: rate != _SAMPLE_RATES[0]), *_SAMPLE_RATES)
+def _sample_rate(spec: ValueSpec) -> _Made:
+    tested = [rate for rate in spec.port.demands.contents.compared_with if rate >= 1000]
+    rate = spec.pick(*sorted(tested, key=lambda rate: rate != _SAMPLE_RATES[0]), *_SAMPLE_RATES)
     return rate, f"a sample rate of {rate} Hz"
 
 
-def _one_of(values: tuple[int, ...], what: str) -> Callable[[Order], _Made]:
-    return lambda order: (order.pick(*values), f"{what}, set to {order.pick(*values)}")
+def _one_of(values: tuple[int, ...], what: str) -> Callable[[ValueSpec], _Made]:
+    return lambda spec: (spec.pick(*values), f"{what}, set to {spec.pick(*values)}")
 
 
-def _scale(order: Order) -> _Made:
-    if order.variant and order.port.category == "float":
+def _scale(spec: ValueSpec) -> _Made:
+    if spec.variant and spec.port.category == "float":
         return 0.5, "a scale of 0.5"
     return 1, "ones: a neutral scale"
 
 
-def _category(order: Order) -> _Made:
-    keys = order.port.demands.contents.keys
-    if order.port.kind == "map":
-        return _text(order) if order.port.category == "text" else _numbers(order)
-    picks = order.rng.integers(len(keys), size=order.shape)
+def _category(spec: ValueSpec) -> _Made:
+    keys = spec.port.demands.contents.keys
+    if spec.port.kind == "map":
+        return _text(spec) if spec.port.category == "text" else _numbers(spec)
+    picks = spec.rng.integers(len(keys), size=spec.shape)
     return np.array(keys, object)[picks], f"random picks from the model's {len(keys)} categories"
 
 
-def _text(order: Order) -> _Made:
-    if order.variant:
-        digits = order.rng.integers(10, size=order.shape)
+def _text(spec: ValueSpec) -> _Made:
+    if spec.variant:
+        digits = spec.rng.integers(10, size=spec.shape)
         return np.asarray(digits).astype(str), "random digits, as text"
-    words = order.rng.choice(_WORDS, (math.prod(order.shape), _WORDS_PER_TEXT))
-    texts = np.array([" ".join(row) for row in words], object).reshape(order.shape)
+    words = spec.rng.choice(_WORDS, (math.prod(spec.shape), _WORDS_PER_TEXT))
+    texts = np.array([" ".join(row) for row in words], object).reshape(spec.shape)
     return texts, "short random sentences"
 
 
-def _pixels(order: Order) -> _Made:
-    if order.port.category == "int":
-        stop = min(256, _largest_whole(order.port) + 1)
-        return order.rng.integers(stop, size=order.shape, dtype=np.uint8), "random pixels"
-    return order.uniform(), "random pixels from 0 to 1"
+def _pixels(spec: ValueSpec) -> _Made:
+    if spec.port.category == "int":
+        stop = min(256, _largest_whole(spec.port) + 1)
+        return spec.rng.integers(stop, size=spec.shape, dtype=np.uint8), "random pixels"
+    return spec.uniform(), "random pixels from 0 to 1"
 
 
-def _waveform(order: Order) -> _Made:
-    full_scale = min(_largest_whole(order.port), 1 << 15) if order.port.category == "int" else 1
-    floor = 0 if order.port.dtype.kind == "u" else 0.5
-    return (order.uniform() - floor) * (full_scale / 2), "white noise, as sound"
+def _waveform(spec: ValueSpec) -> _Made:
+    full_scale = min(_largest_whole(spec.port), 1 << 15) if spec.port.category == "int" else 1
+    floor = 0 if spec.port.dtype.kind == "u" else 0.5
+    return (spec.uniform() - floor) * (full_scale / 2), "white noise, as sound"
 
 
-def _embedding(order: Order) -> _Made:
-    return order.rng.standard_normal(order.shape, np.float32) * 0.1, "small random vectors"
+def _embedding(spec: ValueSpec) -> _Made:
+    return spec.rng.standard_normal(spec.shape, np.float32) * 0.1, "small random vectors"
 
 
-def _numbers(order: Order) -> _Made:
-    if order.port.category == "int":
-        return _ids(order)
-    if order.variant:
+def _numbers(spec: ValueSpec) -> _Made:
+    if spec.port.category == "int":
+        return _ids(spec)
+    if spec.variant:
         return 1, "ones"
-    return order.uniform(), "random numbers from 0 to 1"
+    return spec.uniform(), "random numbers from 0 to 1"
 
 
-_MAKERS: dict[Role, Callable[[Order], _Made]] = {
+_MAKERS: dict[Role, Callable[[ValueSpec], _Made]] = {
     Role.IDS: _ids,
     Role.SEGMENTS: lambda _: (0, "zeros: every token is in the first segment"),
     Role.POSITIONS: _positions,
@@ -201,9 +201,9 @@ _MAKERS: dict[Role, Callable[[Order], _Made]] = {
     Role.PADDING: lambda _: (0, "a mask of zeros: nothing is hidden"),
     Role.LENGTH: _length,
     Role.LAST_POSITION: _last_position,
-    Role.PAST_LENGTH: lambda order: (order.past, f"{order.past}, the length of the past"),
+    Role.PAST_LENGTH: lambda spec: (spec.past, f"{spec.past}, the length of the past"),
     Role.OFFSETS: _offsets,
-    Role.CACHE: lambda order: (_embedding(order)[0], "random past keys or values"),
+    Role.CACHE: lambda spec: (_embedding(spec)[0], "random past keys or values"),
     Role.STATE: lambda _: (0, "zeros: a fresh recurrent state"),
     Role.FLAG: _flag,
     Role.SAMPLE_RATE: _sample_rate,

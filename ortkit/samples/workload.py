@@ -47,7 +47,7 @@ class NotApplicable(OrtkitError):
 
 
 class Workload:
-    """Only `feeds()` is known to run: a model may still refuse another number of items."""
+    """Inputs for a model, at any batch size. Only `feeds()` is known to run."""
 
     def __init__(
         self, plan: Plan, trial: Trial, first_run_ms: float, remarks: tuple[str, ...]
@@ -55,18 +55,29 @@ class Workload:
         inputs = plan.signature.inputs
         self._plan, self._trial = plan, trial
         self.first_run_ms = first_run_ms
+        """How long the first accepted run took."""
         self.notes = tuple(_note(plan, each) for each in inputs)
         self.batch_axes: Mapping[str, int] = {
             each.name: each.batch_axis for each in inputs if each.batch_axis is not None
         }
+        """The batch axis of each input that has one."""
         self.items = _count_items(plan)
-        self.generated = not plan.request.from_file
+        """The batch size of `feeds()`."""
+        self.generated = not plan.overrides.from_file
         self.guesses = (*describe_sizes(plan), *remarks)
-        if plan.request.from_file & self.batch_axes.keys():
+        if plan.overrides.from_file & self.batch_axes.keys():
             self.guesses += (f"batches of more than {self.items} repeat the rows of --inputs",)
 
     def feeds(self, items: int | None = None) -> dict[str, Any]:
-        """Seeded feeds of `items` rows. Raises InputError if they cannot fit in memory."""
+        """Make seeded feeds, by input name.
+
+        Args:
+            items: The batch size. By default, `self.items`.
+
+        Raises:
+            NotApplicable: The batch size differs, and the model has no free batch dim.
+            InputError: `items` is below 1, or the feeds cannot fit in memory.
+        """
         if items is None or items == self.items:
             return self._plan.feeds()
         if items < 1:
@@ -76,21 +87,28 @@ class Workload:
         return self._trial.feeds(_with_items(self._plan, items))
 
     def request(self, number: int) -> dict[str, Any]:
-        """One of many callers' feeds: values of its own, or one row of --inputs."""
-        request = self._plan.request
-        seed = request.seed + (number << _SEED_BITS)
+        """Make the feeds of request `number`: values of its own, or one row of --inputs."""
+        overrides = self._plan.overrides
+        seed = overrides.seed + (number << _SEED_BITS)
         rows = {
             name: np.take(value, [number % value.shape[axis]], axis)
-            for name, value in request.given.items()
+            for name, value in overrides.given.items()
             if (axis := self.batch_axes.get(name)) is not None
         }
-        if not request.from_file & rows.keys():
-            return replace(self._plan, request=replace(request, seed=seed)).feeds()
-        request = replace(request, seed=seed, given=request.given | rows)
-        return _with_items(replace(self._plan, request=request), 1).feeds()
+        if not overrides.from_file & rows.keys():
+            return replace(self._plan, overrides=replace(overrides, seed=seed)).feeds()
+        overrides = replace(overrides, seed=seed, given=overrides.given | rows)
+        return _with_items(replace(self._plan, overrides=overrides), 1).feeds()
 
     def shorten(self, feeds: Mapping[str, Any]) -> tuple[dict[str, Any], str]:
-        """The same rows, cut along a free dim other than the batch, and what was cut."""
+        """Cut `feeds` along a free dim other than the batch.
+
+        Returns:
+            The shorter feeds, and a description such as "length 64 -> 16".
+
+        Raises:
+            NotApplicable: There is no such dim, or the model rejects shorter inputs.
+        """
         if self._shorter is None:
             if next(_shorter_sizes(self._plan), None):
                 raise NotApplicable("the model rejects shortened inputs")
@@ -118,7 +136,7 @@ class Workload:
         return list(find_padding(self._plan))
 
     def save(self, path: Path) -> None:
-        """Write `feeds()` as an .npz. Sequences and maps are left for the seed to make again."""
+        """Write `feeds()` as an .npz. Sequences and maps are not saved."""
         feeds = self.feeds().items()
         arrays = {name: value for name, value in feeds if isinstance(value, np.ndarray)}
         if not arrays:
@@ -137,8 +155,8 @@ class Workload:
 
 
 def _note(plan: Plan, each: Input) -> InputNote:
-    dtype = "string" if each.port.category == "text" else each.port.dtype.name
-    given = plan.request.given.get(each.name, plan.request.fills.get(each.name))
+    dtype = each.port.dtype_name
+    given = plan.overrides.given.get(each.name, plan.overrides.fills.get(each.name))
     origin = plan.source(each), None if given is None else _digest(given)
     if each.port.kind == "tensor":
         return InputNote(each.name, plan.shape(each), dtype, *origin)

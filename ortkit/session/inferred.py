@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from ortkit.shapes.formula import Dim
 
 InputShapes: TypeAlias = tuple[tuple[str, Shape], ...]
-_Question: TypeAlias = tuple[tuple[str, tuple[int | str, ...]], ...]
+_Query: TypeAlias = tuple[tuple[str, tuple[int | str, ...]], ...]
 
 _MOST_REMEMBERED = 256
 _MOST_INFERENCES = 8
@@ -24,9 +24,9 @@ _LARGEST_MODEL_KEPT = 16 * 2**20  # bytes that have no file would be held as lon
 
 
 class InferredShapes:
-    """The graph is walked once, for formulas that then serve every size.
+    """Predicts output shapes. Formulas are inferred once, and evaluated for each input shape.
 
-    Where formulas are not to be had it is walked for the sizes at hand, but only a few times.
+    Outputs that have no formula are inferred from the concrete sizes, a limited number of times.
     """
 
     def __init__(
@@ -35,7 +35,7 @@ class InferredShapes:
         self._source = source if len(source.data or b"") <= _LARGEST_MODEL_KEPT else None
         self._signature = signature
         self._operators = operators
-        self._answers: dict[_Question, dict[str, tuple[Dim, ...]]] = {}
+        self._results: dict[_Query, dict[str, tuple[Dim, ...]]] = {}
         self._unknowable: set[str] = set()
         self._predictions: dict[InputShapes, dict[str, Shape]] = {}
 
@@ -51,42 +51,42 @@ class InferredShapes:
             self._predictions[inputs] = shapes
         return shapes
 
-    def _as_symbols(self, inputs: InputShapes) -> _Question:
+    def _as_symbols(self, inputs: InputShapes) -> _Query:
         def symbols(name: str, rank: int) -> tuple[int | str, ...]:
             dims = self._signature.feedable[name].shape or (None,) * rank
             return tuple(f"{name}[{i}]" if dim is None else dim for i, dim in enumerate(dims))
 
         return tuple((name, symbols(name, len(shape))) for name, shape in sorted(inputs))
 
-    def _evaluate(self, inputs: InputShapes, question: _Question) -> dict[str, Shape]:
+    def _evaluate(self, inputs: InputShapes, query: _Query) -> dict[str, Shape]:
         actual = dict(inputs)
         sizes = {
             dim: size
-            for name, dims in question
+            for name, dims in query
             for dim, size in zip(dims, actual[name], strict=False)
             if isinstance(dim, str)
         }
         shapes = {}
-        for name, dims in self._answer(question).items():
+        for name, dims in self._dims_for(query).items():
             with suppress(ShapeError):  # a formula can divide by zero
                 shapes[name] = tuple(d if isinstance(d, int) else d.evaluate(sizes) for d in dims)
         return shapes
 
-    def _answer(self, question: _Question) -> dict[str, tuple[Dim, ...]]:
-        if question not in self._answers and len(self._answers) < _MOST_INFERENCES:
+    def _dims_for(self, query: _Query) -> dict[str, tuple[Dim, ...]]:
+        if query not in self._results and len(self._results) < _MOST_INFERENCES:
             try:
-                self._answers[question] = self._infer(question)
+                self._results[query] = self._infer(query)
             except (Exception, SystemExit):  # these are hints, and the run goes on without them
                 self._source = None
-        return self._answers.get(question, {})
+        return self._results.get(query, {})
 
-    def _infer(self, question: _Question) -> dict[str, tuple[Dim, ...]]:
+    def _infer(self, query: _Query) -> dict[str, tuple[Dim, ...]]:
         source = self._source
         if source is None or source.is_ort_format:
             return {}
         from ortkit.shapes.graph import infer  # imports onnx
 
-        shapes = infer(source, self._operators(), inputs=dict(question))
+        shapes = infer(source, self._operators(), inputs=dict(query))
         self._unknowable |= shapes.value_dependent.intersection(shapes.outputs)
         found = {name: shapes[name].shape for name in shapes.outputs}
         known = {
@@ -94,6 +94,6 @@ class InferredShapes:
             for name, dims in found.items()
             if dims is not None and all(dim is not None for dim in dims)
         }
-        if all(isinstance(dim, int) for _, dims in question for dim in dims):
-            self._unknowable |= found.keys() - known.keys()  # other sizes would fare no better
+        if all(isinstance(dim, int) for _, dims in query for dim in dims):
+            self._unknowable |= found.keys() - known.keys()  # other sizes would not help
         return known

@@ -24,8 +24,8 @@ class MisuseError(ShapeError):
 
 
 @dataclass
-class Exchange:
-    """The questions and answers of one call to a shape function. An omitted input is None."""
+class CallState:
+    """The inputs and results of one call to a shape function. An omitted input is None."""
 
     label: str
     attributes: Mapping[str, Any]
@@ -40,12 +40,19 @@ class Exchange:
 class ShapeContext:
     """One node's inputs and attributes, and the place to put its output shapes.
 
-    A dim is an int or a Formula, and arithmetic works on both. A question that has no answer yet,
-    such as whether a symbolic dim is 1, ends the function and leaves the outputs unknown.
+    A dim is an int or a Formula, and arithmetic works on both. Asking for what is not yet known,
+    such as whether a symbolic dim is 1, ends the function and leaves the outputs unknown. Inputs
+    and outputs are given by index. A bad index, an omitted input, or any use after the shape
+    function has returned raises ShapeError.
+
+    Example:
+        >>> def repeat_shape(ctx):
+        ...     *outer, last = ctx.input_shape(0)
+        ...     ctx.set_output_shape(0, [*outer, last * ctx.attribute("times", 2)])
     """
 
-    def __init__(self, exchange: Exchange) -> None:
-        self._exchange = exchange
+    def __init__(self, state: CallState) -> None:
+        self._state = state
 
     @property
     def input_count(self) -> int:
@@ -59,11 +66,19 @@ class ShapeContext:
 
     @property
     def attributes(self) -> Mapping[str, Any]:
-        """The node's attributes, over the operator's defaults."""
+        """The node's attributes, with the operator's defaults for those that it lacks."""
         return self._open("attributes").attributes
 
     def attribute(self, name: str, default: Any = _REQUIRED) -> Any:
-        """One of `attributes`. If it is missing, `default`, or without that an error."""
+        """Get one of `attributes`.
+
+        Args:
+            name: The attribute's name.
+            default: What to return if the node lacks it.
+
+        Raises:
+            ShapeError: It is missing, and no default was given.
+        """
         attributes = self._open(f"attribute({name!r})").attributes
         if name in attributes:
             return attributes[name]
@@ -72,52 +87,64 @@ class ShapeContext:
         return default
 
     def is_input_valid(self, index: int) -> bool:
-        """False for an omitted input or a bad index."""
+        """Whether input `index` is present: False if it is omitted or out of range."""
         inputs = self._open(f"is_input_valid({index!r})").inputs
         return _is_index(index, inputs) and inputs[index] is not None
 
     def is_output_valid(self, index: int) -> bool:
-        """False for an omitted output or a bad index."""
+        """Whether output `index` is present: False if it is omitted or out of range."""
         names = self._open(f"is_output_valid({index!r})").output_names
         return _is_index(index, names) and bool(names[index])
 
     def input_edge(self, index: int) -> Edge:
-        """What kind of value an input is, and its dtype."""
+        """Get an input's kind, dtype and shape."""
         edge = self._input("input_edge", index)
         if edge.dtype is None:
             raise UndecidedError(f"the type of input {index} is not known")
         return edge if edge.shape is None else replace(edge, shape=_guarded(edge.shape))
 
     def input_rank(self, index: int) -> int:
-        """How many dims a tensor input has."""
+        """Get a tensor input's number of dims. Raises ShapeError for a non-tensor."""
         return len(self._shape("input_rank", index))
 
     def input_shape(self, index: int) -> tuple[Dim, ...]:
-        """A tensor input's dims: numbers in a run, and perhaps formulas before one."""
+        """Get a tensor input's dims: ints in a run, and ints or Formulas before one."""
         return self._shape("input_shape", index)
 
     def constant_input(self, index: int) -> Array | None:
-        """An input's contents, read-only, or None if they are not known before the run."""
+        """Get an input's contents, read-only, or None if they are not known before the run."""
         self._check_index("constant_input", index, "input")
-        if (array := self._exchange.constants[index]) is None:
+        if (array := self._state.constants[index]) is None:
             return None
         view = array.view()
         view.flags.writeable = False
         return view
 
     def set_output_shape(self, index: int, shape: Iterable[Dim | None] | None) -> None:
-        """None stands for an unknown dim, or for a shape of unknown rank."""
+        """Set an output's shape.
+
+        Args:
+            index: The output's position.
+            shape: Its dims, each an int, a Formula or None if unknown. None for an unknown rank.
+
+        Raises:
+            ShapeError: A dim is negative or is not a whole number.
+        """
         self._check_index("set_output_shape", index, "output")
         if isinstance(shape, str | bytes) or not isinstance(shape, Iterable | None):
             raise self._misuse(f"the shape of output {index} is a sequence of dims, not {shape!r}.")
         dims = None if shape is None else tuple(self._checked_dim(index, dim) for dim in shape)
-        self._exchange.shapes[index] = dims
+        self._state.shapes[index] = dims
 
     def set_output_type(self, index: int, dtype: DTypeLike) -> None:
-        """Without this call an output has the dtype that the model declares, or else input 0's."""
+        """Set an output's dtype. By default it is the one the model declares, or else input 0's.
+
+        Raises:
+            ShapeError: ONNX has no such type.
+        """
         self._check_index("set_output_type", index, "output")
         try:
-            self._exchange.dtypes[index] = element_of(dtype).dtype
+            self._state.dtypes[index] = element_of(dtype).dtype
         except TensorError as error:
             raise self._misuse(f"output {index} cannot have that type. {error}") from None
 
@@ -134,7 +161,7 @@ class ShapeContext:
 
     def _input(self, method: str, index: int) -> Edge:
         self._check_index(method, index, "input")
-        if (edge := self._exchange.inputs[index]) is None:
+        if (edge := self._state.inputs[index]) is None:
             raise self._misuse(f"input {index} is omitted. Check is_input_valid({index}) first.")
         return edge
 
@@ -153,22 +180,22 @@ class ShapeContext:
         return size
 
     def _check_index(self, method: str, index: int, side: str) -> None:
-        exchange = self._open(f"{method}({index!r})")
-        listed = exchange.inputs if side == "input" else exchange.output_names
+        state = self._open(f"{method}({index!r})")
+        listed = state.inputs if side == "input" else state.output_names
         if not _is_index(index, listed):
             raise self._misuse(
                 f"{method} was asked for {side} {index!r}, but {side}_count is {len(listed)}."
             )
 
-    def _open(self, use: str) -> Exchange:
-        if not self._exchange.is_open:
+    def _open(self, use: str) -> CallState:
+        if not self._state.is_open:
             raise self._misuse(
                 f"{use} was used after the shape function returned. Do not keep the context."
             )
-        return self._exchange
+        return self._state
 
     def _misuse(self, problem: str) -> MisuseError:
-        return MisuseError(f"{self._exchange.label}: {problem}")
+        return MisuseError(f"{self._state.label}: {problem}")
 
 
 def _is_index(index: object, items: Sequence[object]) -> TypeGuard[int]:

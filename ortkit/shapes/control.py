@@ -40,7 +40,9 @@ def _loop(call: Call, bodies: Bodies) -> list[Value]:
     # The runtime gives these two the rank that the body declares, and runs it only while true.
     step, go = (_single(each.type) for each in body.input[:2])
     go = replace(go, contents=None if go.shape is None else np.ones([1] * len(go.shape), bool))
-    final, results = _settle(initial, lambda state: bodies.run(body, [step, go, *state]), skip=1)
+    final, results = _fixed_point(
+        initial, lambda state: bodies.run(body, [step, go, *state]), skip=1
+    )
     starts = not call.has(1) or _truth(call.input(1))
     limit = _number(call.input(0)) if call.has(0) else None
     runs = bool(starts) and (not call.has(0) or (limit is not None and at_most(1, limit)))
@@ -67,7 +69,7 @@ def _scan(call: Call, bodies: Bodies) -> list[Value]:
         steps = shape.pop(axis)
         items.append(replace(call.input(index), shape=tuple(shape), contents=None))
     initial = [call.input(index) for index in range(count)]
-    final, results = _settle(initial, lambda state: bodies.run(body, [*state, *items]), skip=0)
+    final, results = _fixed_point(initial, lambda state: bodies.run(body, [*state, *items]), skip=0)
     axes = call.get("scan_output_axes") or [0] * (len(results) - count)
     return [*final, *(_stacked(*each, steps) for each in zip(results[count:], axes, strict=True))]
 
@@ -78,26 +80,26 @@ def _sequence_map(call: Call, bodies: Bodies) -> list[Value]:
     return [bodies.sequence_of(result) for result in bodies.run(call.attributes["body"], items)]
 
 
-def _settle(
+def _fixed_point(
     state: list[Value], step: Callable[[list[Value]], list[Value]], skip: int
 ) -> tuple[list[Value], list[Value]]:
     """What holds of the carried values after any number of steps, and the results of any step.
 
-    Each round forgets what a step changed, until there is nothing left to forget.
+    Each round makes unknown whatever a step changed, until a round changes nothing.
     """
     forgotten: set[Dim] = set()
     while True:
         results = step(state)
         after = results[skip : skip + len(state)]
         merged = [either(*pair) for pair in zip(state, after, strict=True)]
-        if all(_says_no_more(*pair, forgotten) for pair in zip(state, merged, strict=True)):
+        if all(_is_unchanged(*pair, forgotten) for pair in zip(state, merged, strict=True)):
             return merged, results
         for old, new in zip(state, merged, strict=True):
             forgotten.update(set(new.shape or ()) - set(old.shape or ()))
         state = merged
 
 
-def _says_no_more(old: Value, new: Value, forgotten: set[Dim]) -> bool:
+def _is_unchanged(old: Value, new: Value, forgotten: set[Dim]) -> bool:
     if replace(old, shape=None, contents=None) != replace(new, shape=None, contents=None):
         return False
     if old.contents is not new.contents or old.shape is None or new.shape is None:

@@ -10,7 +10,7 @@ from ortkit._util.text import printable
 from ortkit.errors import ShapeError
 from ortkit.memory.dtypes import Array, DType, element_of
 from ortkit.model.flow import node_name
-from ortkit.shapes.context import Exchange, MisuseError, ShapeContext
+from ortkit.shapes.context import CallState, MisuseError, ShapeContext
 from ortkit.shapes.formula import UndecidedError
 from ortkit.shapes.operators import Operator
 from ortkit.shapes.protos import Attributes, declared_edge
@@ -38,9 +38,9 @@ class OperatorNode:
         self, inputs: Sequence[Edge | None], constants: Sequence[Array | None]
     ) -> list[Edge | None]:
         """The outputs, None for omitted ones. UndecidedError if the inputs say too little."""
-        exchange = Exchange(self.label, self.attributes, inputs, constants, self._output_names)
+        state = CallState(self.label, self.attributes, inputs, constants, self._output_names)
         try:
-            returned = self.operator.infer(ShapeContext(exchange))
+            returned = self.operator.infer(ShapeContext(state))
         except (UndecidedError, MisuseError):
             raise
         except Exception as error:
@@ -48,14 +48,14 @@ class OperatorNode:
                 f"{self.label}: its shape function raised {type(error).__name__}: {error}"
             ) from error
         finally:
-            exchange.is_open = False
-        if returned is not None and not exchange.shapes:
+            state.is_open = False
+        if returned is not None and not state.shapes:
             raise ShapeError(
                 f"{self.label}: its shape function returned a value, which nothing reads. "
                 "Call ctx.set_output_shape(index, shape) instead."
             )
         return [
-            self._output(exchange, index) if name else None
+            self._output(state, index) if name else None
             for index, name in enumerate(self._output_names)
         ]
 
@@ -70,13 +70,13 @@ class OperatorNode:
             raise ShapeError(f"{self.label}: its outputs cannot be sized, as {error}.") from error
         return [self._concrete(index, edge) if edge else None for index, edge in enumerate(outputs)]
 
-    def _output(self, exchange: Exchange, index: int) -> Edge:
+    def _output(self, state: CallState, index: int) -> Edge:
         declared = self._declared[index]
-        if index not in exchange.shapes and declared.kind not in ("tensor", None):
+        if index not in state.shapes and declared.kind not in ("tensor", None):
             return declared
-        first = exchange.inputs[0] if exchange.inputs else None
-        choices = (exchange.dtypes.get(index), declared.dtype, first.dtype if first else None)
-        edge = Edge(exchange.shapes.get(index), next((d for d in choices if d is not None), None))
+        first = state.inputs[0] if state.inputs else None
+        choices = (state.dtypes.get(index), declared.dtype, first.dtype if first else None)
+        edge = Edge(state.shapes.get(index), next((d for d in choices if d is not None), None))
         if _contradicts(edge, declared):
             raise ShapeError(
                 f"{self.label}: its shape function makes output {index} {edge}, but the model "

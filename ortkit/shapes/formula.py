@@ -61,11 +61,18 @@ class Formula:
 
     @cached_property
     def names(self) -> frozenset[str]:
-        """The dims that it depends on."""
+        """The names of the dims that it depends on."""
         return frozenset(symbol.text for symbol in self._symbols)
 
     def evaluate(self, sizes: Mapping[str, int]) -> int:
-        """Its value, given a size for each of `names`."""
+        """Compute the formula's value.
+
+        Args:
+            sizes: A size for each of `names`.
+
+        Raises:
+            ShapeError: A size is missing, or the formula divides by zero.
+        """
         if missing := self.names - sizes.keys():
             raise ShapeError(f"To evaluate {self}, give a size to {format_names(sorted(missing))}.")
         try:

@@ -61,6 +61,6 @@ def infer(
 
 def _reported(value: Value) -> Edge:
     edge = value.edge()
-    if value.shape is None:
+    if value.shape is None or value.is_exact:
         return edge
     return replace(edge, shape=tuple(dim if is_known(dim) else None for dim in value.shape))

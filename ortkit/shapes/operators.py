@@ -13,7 +13,19 @@ from ortkit.shapes.context import ShapeContext
 
 @dataclass(frozen=True)
 class Operator:
-    """A shape function, and optionally a kernel, for the nodes of one domain and type."""
+    """A shape function, and optionally a kernel, for the nodes of one domain and type.
+
+    Raises:
+        OptionsError: A field has the wrong type.
+
+    Example:
+        >>> def same_shape(ctx):
+        ...     ctx.set_output_shape(0, ctx.input_shape(0))
+        >>> def negate(inputs, outputs, attributes):
+        ...     outputs[0][...] = -inputs[0]
+        >>> operator = ortkit.Operator("com.example", "Negate", same_shape, kernel=negate)
+        >>> engine = ortkit.Engine(operators=[operator])
+    """
 
     domain: str
     """The nodes' domain, such as "com.example"."""
@@ -25,7 +37,7 @@ class Operator:
     kernel: Callable[..., None] | None = None
     """Called as `kernel(inputs, outputs, attributes)`, to fill outputs that `infer` sized."""
     version: int = 1
-    """The first opset of the domain that it serves. It does so until a later Operator's."""
+    """The first opset version that it applies to, up to the `version` of a later Operator."""
     defaults: Mapping[str, Any] = field(default_factory=dict, hash=False)
     """Values for the attributes that a node leaves out."""
 

@@ -22,21 +22,21 @@ class Edge:
     shape: tuple[Dim | None, ...] | None = None
     """A tensor's dims, or None if its rank is unknown."""
     dtype: DType | None = None
-    """That of a tensor, or of a container's items."""
+    """The dtype of a tensor, or of a container's items."""
     _: KW_ONLY
     kind: Literal["tensor", "sequence", "map", "optional"] | None = "tensor"
     """What sort of value it is."""
     key_dtype: DType | None = None
-    """That of a map's keys."""
+    """The dtype of a map's keys."""
     inner: Edge | None = None
     """What an optional holds when it is not empty."""
 
     def __str__(self) -> str:
         if self.inner is not None:
             return f"optional {self.inner}"
-        text = _dtype_text(self.dtype)
+        text = dtype_text(self.dtype)
         if self.key_dtype is not None:
-            text = f"map from {_dtype_text(self.key_dtype)} to {text}"
+            text = f"map from {dtype_text(self.key_dtype)} to {text}"
         if self.kind == "sequence":
             text = f"sequence of {text}"
         elif self.shape is not None:
@@ -48,10 +48,10 @@ class Edge:
 
 @dataclass(frozen=True)
 class Stop:
-    """A node at which something about the shapes ceases to be known."""
+    """A node whose output shapes could not be fully inferred."""
 
     node: str
-    """Its name, or else that of its first output."""
+    """The node's name, or else that of its first output."""
     op_type: str
     """The node's operator."""
     reason: str
@@ -63,17 +63,22 @@ class Stop:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Shapes(Mapping[str, Edge]):
-    """The shape and dtype of each value of a model, by name, in every valid run."""
+    """The shape and dtype of each value of a model, by name, in every valid run.
+
+    Example:
+        >>> print(ortkit.Engine().infer_shapes("model.onnx")["y"])
+        float32 [n, 4]
+    """
 
     _edges: Mapping[str, Edge]
     inputs: tuple[str, ...]
     """The names of the model's inputs."""
     outputs: tuple[str, ...]
-    """The names of its outputs."""
+    """The names of the model's outputs."""
     stops: tuple[Stop, ...]
-    """In graph order. Nodes that merely pass on an unknown are not listed."""
+    """The nodes at which inference stopped, in graph order, without those downstream of them."""
     value_dependent: frozenset[str]
-    """The values whose shapes depend on what the inputs hold, or on chance."""
+    """The values whose shapes depend on the inputs' contents, or on random numbers."""
 
     def __getitem__(self, name: str) -> Edge:
         return self._edges[name]
@@ -89,5 +94,5 @@ class Shapes(Mapping[str, Edge]):
         return f"<Shapes of {len(self)} values; {outputs}>"
 
 
-def _dtype_text(dtype: DType | None) -> str:
+def dtype_text(dtype: DType | None) -> str:
     return "unknown type" if dtype is None else "string" if dtype.kind == "O" else dtype.name

@@ -68,7 +68,7 @@ class Value:
 
 
 def tensor(element: int, shape: Iterable[Dim | None] | None) -> Value:
-    """A tensor in which each dim that is None, or of no use, becomes a new unknown."""
+    """A tensor in which each dim that is None, out of range or too long becomes a new unknown."""
     return Value(element, None if shape is None else tuple(map(_usable, shape)))
 
 

@@ -241,7 +241,7 @@ def test_no_caller_holds_anothers_data(make):
         requests = [{"x": np.int64([index])} for index in (0, 2, last)]
         with held(pool, requests[0]):
             futures = [pool.submit(feeds) for feeds in requests]
-            mates = [weakref.ref(r.feeds["x"]) for r in pool._workers._backlog.unfinished()]
+            mates = [weakref.ref(r.feeds["x"]) for r in pool._workers._queue.unfinished()]
         kept.append(futures.pop().exception() or futures[1])
         assert futures[0].result()["y"].base is None
         mates.append(weakref.ref(futures[0].result()["y"]))

@@ -23,11 +23,8 @@ def largest_step_bytes(graph: Graph, shapes: Mapping[str, tuple[int, ...]]) -> i
     Weights, and values whose sizes cannot be worked out, count as nothing.
     """
     top = graph.model.graph
-    given = {
-        name: shapes[name]
-        for name, declared in graph.inputs.items()
-        if name in shapes and declared.HasField("tensor_type")
-    }
+    tensors = {name for name, declared in graph.inputs.items() if declared.HasField("tensor_type")}
+    given = {name: shape for name, shape in shapes.items() if name in tensors}
     try:
         edges = infer(graph.model, Operators(), given, strict=False, fixed_weights=True)
     except OrtkitError:

@@ -19,7 +19,7 @@ from ortkit import runtime
 from ortkit.accuracy.tolerance import REWRITE, REWRITE_ON_DEVICE, Tolerance, difference
 from ortkit.model import flow
 from ortkit.model.graph import attribute
-from ortkit.rewrite.fusion.candidates import Candidate
+from ortkit.rewrite.fusion.matching import Fusion
 from ortkit.rewrite.fusion.source_graph import SourceGraph
 from ortkit.rewrite.target import Target
 from ortkit.runtime import CPU_RUNTIME_NAME, NativeSession
@@ -32,51 +32,51 @@ _FREE_SIZES = ((3, 7), (2, 40), (2, 130))
 _LOWEST = np.finfo(np.float32).min
 
 
-def is_faithful(original: SourceGraph, candidate: Candidate) -> bool:
-    """Whether it gives the values that the original's nodes do, on the CPU."""
-    trials = list(_trials(candidate))
-    read = {name for node in candidate.replaced for name in flow.reads(node)}
-    weights = [original.weights[name] for name in read & original.weights.keys()]
-    before = _model(original, candidate.replaced, trials[0], candidate.output, weights)
-    after = _model(original, candidate.nodes, trials[0], candidate.output, candidate.weights)
-    expected, found = (_run_on_cpu(original, model, trials) for model in (before, after))
+def is_faithful(graph: SourceGraph, fusion: Fusion) -> bool:
+    """Whether a fusion gives the same values as the nodes that it replaces, on the CPU."""
+    trials = list(_trials(fusion))
+    read = {name for node in fusion.replaced for name in flow.reads(node)}
+    weights = [graph.weights[name] for name in read & graph.weights.keys()]
+    before = _model(graph, fusion.replaced, trials[0], fusion.output, weights)
+    after = _model(graph, fusion.nodes, trials[0], fusion.output, fusion.weights)
+    expected, found = (_run_on_cpu(graph, model, trials) for model in (before, after))
     return _agree(expected, found, REWRITE)
 
 
-def runs_on(target: Target, original: SourceGraph, candidate: Candidate) -> bool:
+def runs_on(target: Target, graph: SourceGraph, fusion: Fusion) -> bool:
     """Whether the provider has a kernel for it, and one that agrees with the CPU's."""
     if target.runtime_name == CPU_RUNTIME_NAME:
         return True
-    trials = [_widened(candidate, trial) for trial in _trials(candidate)]
-    data = _model(original, [candidate.node], trials[0], candidate.output, candidate.weights)
+    trials = [_widened(fusion, trial) for trial in _trials(fusion)]
+    data = _model(graph, [fusion.node], trials[0], fusion.output, fusion.weights)
     with closing(target.open(data)) as session:
         if target.runtime_name not in session.placement:
             return False
-        found = [session.run([candidate.output], dict(trial))[0] for trial in trials]
-    return _agree(_run_on_cpu(original, data, trials), found, REWRITE_ON_DEVICE)
+        found = [session.run([fusion.output], dict(trial))[0] for trial in trials]
+    return _agree(_run_on_cpu(graph, data, trials), found, REWRITE_ON_DEVICE)
 
 
-def _trials(candidate: Candidate) -> Iterator[_Values]:
+def _trials(fusion: Fusion) -> Iterator[_Values]:
     random = np.random.default_rng(0)
-    spread, heads = _telling_spread(candidate), attribute(candidate.node, "num_heads")
+    spread, heads = _input_spread(fusion), attribute(fusion.node, "num_heads")
     for number, free in enumerate(_FREE_SIZES):
         batch, tokens, width = (
             dim if isinstance(dim, int) else size
-            for dim, size in zip(candidate.shape, (*free, 1), strict=True)
+            for dim, size in zip(fusion.shape, (*free, 1), strict=True)
         )
-        trial = {candidate.input: _normal(random, (batch, tokens, width), spread)}
+        trial = {fusion.input: _normal(random, (batch, tokens, width), spread)}
         # Padding is alike for every head, and a position bias for every row.
         shapes = [(batch, 1, 1, tokens), (1, heads, tokens, tokens)]
-        for index, name in enumerate(candidate.masks):
+        for index, name in enumerate(fusion.masks):
             trial[name] = _normal(random, shapes[(number + index) % 2])
-        if candidate.masks:
-            _hide_tokens(random, trial[candidate.masks[-1]])
+        if fusion.masks:
+            _hide_tokens(random, trial[fusion.masks[-1]])
         yield trial
 
 
-def _telling_spread(candidate: Candidate) -> float:
-    """Of inputs whose attention is neither flat nor all on one token, where errors would hide."""
-    packed = numpy_helper.to_array(candidate.weights[0])
+def _input_spread(fusion: Fusion) -> float:
+    """A standard deviation at which attention is neither flat nor one-hot: both hide errors."""
+    packed = numpy_helper.to_array(fusion.weights[0])
     queries, keys, _ = (float(np.linalg.norm(part)) for part in np.array_split(packed, 3, axis=1))
     return math.sqrt(packed.shape[1] / 3 / (queries * keys or 1))
 
@@ -86,23 +86,23 @@ def _normal(random: np.random.Generator, shape: tuple[int, ...], spread: float =
 
 
 def _hide_tokens(random: np.random.Generator, mask: _Floats) -> None:
-    """Make holes, and among several rows one that hides every token."""
+    """Mask random tokens, and all of the second row if there is one."""
     mask[random.random(mask.shape) < 0.3] = _LOWEST
     mask.reshape(-1, mask.shape[-1])[1:2] = _LOWEST
 
 
-def _widened(candidate: Candidate, trial: _Values) -> _Values:
+def _widened(fusion: Fusion, trial: _Values) -> _Values:
     """The trial as the fused node itself receives it."""
-    feeds = {candidate.input: trial[candidate.input]}
-    if candidate.masks:
-        tokens = trial[candidate.input].shape[1]
+    feeds = {fusion.input: trial[fusion.input]}
+    if fusion.masks:
+        tokens = trial[fusion.input].shape[1]
         square = np.zeros((tokens, tokens), np.float32)
-        feeds[candidate.widened_mask] = sum((trial[name] for name in candidate.masks), square)
+        feeds[fusion.widened_mask] = sum((trial[name] for name in fusion.masks), square)
     return feeds
 
 
 def _model(
-    original: SourceGraph,
+    graph: SourceGraph,
     nodes: Iterable[NodeProto],
     trial: _Values,
     output: str,
@@ -112,16 +112,16 @@ def _model(
         helper.make_tensor_value_info(name, TensorProto.FLOAT, [None] * array.ndim)
         for name, array in trial.items()
     ]
-    return bytes(original.model_of(nodes, inputs, [output], weights).SerializeToString())
+    return bytes(graph.model_of(nodes, inputs, [output], weights).SerializeToString())
 
 
-def _run_on_cpu(original: SourceGraph, model: bytes, trials: Iterable[_Values]) -> list[_Floats]:
+def _run_on_cpu(graph: SourceGraph, model: bytes, trials: Iterable[_Values]) -> list[_Floats]:
     """The output of each trial, with none of the runtime's own rewriting."""
     settings = runtime.load().SessionOptions()
     settings.intra_op_num_threads = settings.inter_op_num_threads = 1
     settings.enable_cpu_mem_arena = False
     settings.graph_optimization_level = runtime.load().GraphOptimizationLevel.ORT_DISABLE_ALL
-    for key, value in original.external.entries.items():
+    for key, value in graph.external.entries.items():
         settings.add_session_config_entry(key, value)
     with closing(NativeSession(model, settings, [(CPU_RUNTIME_NAME, {})])) as session:
         names = [name for name, _, _ in session.outputs]

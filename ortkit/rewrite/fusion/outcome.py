@@ -1,4 +1,4 @@
-"""The ways in which fusing can come to nothing."""
+"""The errors that mean a model is not fused."""
 
 
 class NotFusedError(Exception):
@@ -6,4 +6,4 @@ class NotFusedError(Exception):
 
 
 class NothingToFuseError(NotFusedError):
-    """As above, and trying again would give the same answer."""
+    """Fusing failed for a reason that will not change, so the result can be cached."""

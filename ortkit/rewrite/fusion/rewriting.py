@@ -1,4 +1,4 @@
-"""Making a fused graph. The optimiser proposes, and only what is proved goes into the original.
+"""Making a fused graph. Only the optimiser's fusions that pass the audit are applied.
 
 Everything else stays as the user's exporter wrote it: inputs, outputs, metadata, masks, functions,
 bodies, and references to external weights.
@@ -15,7 +15,7 @@ from onnx import ModelProto
 from ortkit.model import flow
 from ortkit.model.source import ModelSource
 from ortkit.rewrite.fusion import audit
-from ortkit.rewrite.fusion.candidates import Candidate, candidates
+from ortkit.rewrite.fusion.matching import Fusion, find_fusions
 from ortkit.rewrite.fusion.outcome import NotFusedError, NothingToFuseError
 from ortkit.rewrite.fusion.sketch import attentions, sketch
 from ortkit.rewrite.fusion.source_graph import SourceGraph, import_fused_operators
@@ -28,53 +28,53 @@ _NOTHING_FOUND = "the model has no float32 self-attention in a form that can be 
 
 def rewrite(source: ModelSource, target: Target) -> bytes:
     """The fused model. Raises NotFusedError, and may raise anything for a malformed graph."""
-    original = SourceGraph(source)
-    _check_worth_trying(original)
-    found = list(candidates(original, _proposal(original)))
+    graph = SourceGraph(source)
+    _check_worth_trying(graph)
+    found = list(find_fusions(graph, _proposal(graph)))
     if not found:
         raise NothingToFuseError(_NOTHING_FOUND)
-    faithful = [each for each in found if audit.is_faithful(original, each)]
+    faithful = [each for each in found if audit.is_faithful(graph, each)]
     if not faithful:
         raise NothingToFuseError("each fusion that was found would change the model's results")
-    supported = [each for each in faithful if audit.runs_on(target, original, each)]
+    supported = [each for each in faithful if audit.runs_on(target, graph, each)]
     if not supported:
         raise NothingToFuseError("the provider has no working kernel for fused attention")
-    return bytes(_graft(original, supported).SerializeToString())
+    return bytes(_apply(graph, supported).SerializeToString())
 
 
-def _check_worth_trying(original: SourceGraph) -> None:
-    if not attentions(original):
+def _check_worth_trying(graph: SourceGraph) -> None:
+    if not attentions(graph):
         raise NothingToFuseError(_NOTHING_FOUND)
-    if any(node.op_type in _QUANTISING for node in original.nodes):
+    if any(node.op_type in _QUANTISING for node in graph.nodes):
         raise NothingToFuseError(
             "the model quantises its activations, which would magnify fusion's rounding"
         )
 
 
-def _proposal(original: SourceGraph) -> ModelProto:
+def _proposal(graph: SourceGraph) -> ModelProto:
     try:
-        return onnx.load_model_from_string(optimise(sketch(original).SerializeToString()))
+        return onnx.load_model_from_string(optimise(sketch(graph).SerializeToString()))
     except UnknownFormError as error:
         raise NothingToFuseError(str(error)) from error
     except OptimiserError as error:
         raise NotFusedError(f"the runtime's transformer optimiser failed: {error}") from error
 
 
-def _graft(original: SourceGraph, fusions: Sequence[Candidate]) -> ModelProto:
-    """The original's own model, changed in place, as a copy would double the memory."""
-    made_by = dict(original.made_by)
+def _apply(graph: SourceGraph, fusions: Sequence[Fusion]) -> ModelProto:
+    """Put the fusions into the model, in place, since a copy would double the memory."""
+    made_by = dict(graph.made_by)
     for fusion in reversed(fusions):  # the first layer's widening can serve the later ones
         made_by.update(flow.producers(fusion.nodes))
-    nodes = flow.nodes_behind(original.outputs, made_by)
-    graph = original.model.graph
+    nodes = flow.nodes_behind(graph.outputs, made_by)
+    top = graph.model.graph
     used = {name for node in nodes for name in (*flow.reads(node), *node.output)}
-    used.update(original.outputs, (value.name for value in graph.input))
-    flow.replace_nodes(graph, nodes)
-    graph.initializer.extend(weight for fusion in fusions for weight in fusion.weights)
-    for named in (graph.initializer, graph.value_info):
+    used.update(graph.outputs, (value.name for value in top.input))
+    flow.replace_nodes(top, nodes)
+    top.initializer.extend(weight for fusion in fusions for weight in fusion.weights)
+    for named in (top.initializer, top.value_info):
         _keep(named, lambda item: item.name in used)
-    import_fused_operators(original.model)
-    return original.model
+    import_fused_operators(graph.model)
+    return graph.model
 
 
 def _keep(items: MutableSequence[Any], is_wanted: Callable[[Any], bool]) -> None:

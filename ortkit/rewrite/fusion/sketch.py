@@ -33,81 +33,78 @@ class Scores(NamedTuple):
     """Whatever is added: padding, causality, a position bias."""
 
 
-def read_scores(original: SourceGraph, value: str, depth: int = _MOST_MASKS) -> Scores | None:
+def read_scores(graph: SourceGraph, value: str, depth: int = _MOST_MASKS) -> Scores | None:
     """How `value` is made, if it is the scores of an attention."""
-    if depth and (add := original.producer(value, "Add")):
+    if depth and (add := graph.producer(value, "Add")):
         for rest, mask in (add.input, reversed(add.input)):
-            if scores := read_scores(original, rest, depth - 1):
+            if scores := read_scores(graph, rest, depth - 1):
                 return scores._replace(masks=(*scores.masks, mask))
-    elif product := original.producer(_unscaled(original, value), "MatMul"):
-        query, key = (
-            original.producer(_unscaled(original, side), "Transpose") for side in product.input
-        )
+    elif product := graph.producer(_unscaled(graph, value), "MatMul"):
+        query, key = (graph.producer(_unscaled(graph, side), "Transpose") for side in product.input)
         if query and key:
             return Scores(query, key, ())
     return None
 
 
-def attentions(original: SourceGraph) -> list[tuple[NodeProto, Scores]]:
+def attentions(graph: SourceGraph) -> list[tuple[NodeProto, Scores]]:
     """Each Softmax that looks like an attention's."""
     return [
         (node, scores)
-        for node in original.model.graph.node
-        if flow.operator_name(node) == "Softmax"
-        and (scores := read_scores(original, node.input[0]))
+        for node in graph.model.graph.node
+        if flow.operator_name(node) == "Softmax" and (scores := read_scores(graph, node.input[0]))
     ]
 
 
-def sketch(original: SourceGraph) -> ModelProto:
-    made_by = dict(original.made_by)
+def sketch(graph: SourceGraph) -> ModelProto:
+    made_by = dict(graph.made_by)
     zeros: list[TensorProto] = []
-    for node in original.model.graph.node:
-        if width := _width_of_missing_bias(original, node):
+    for node in graph.model.graph.node:
+        if width := _width_of_missing_bias(graph, node):
             name = f"{node.output[0]}/bias"
             zeros.append(numpy_helper.from_array(np.zeros(width, np.float32), name))
             made_by.update(flow.producers(_with_bias(node, name)))
-    for softmax, scores in attentions(original):
+    for softmax, scores in attentions(graph):
         made_by.update(flow.producers(_plain_softmax(softmax, scores)))
-        made_by.update(flow.producers(_stating_heads(original, scores.query)))
-    nodes = flow.nodes_behind(original.outputs, made_by)
+        made_by.update(flow.producers(_stating_heads(graph, scores.query)))
+    nodes = flow.nodes_behind(graph.outputs, made_by)
     read = {name for node in nodes for name in flow.reads(node)}
-    weights = (each for each in (*original.weights.values(), *zeros) if each.name in read)
-    shown = [each for each in weights if _is_needed(original, each)]
+    weights = (each for each in (*graph.weights.values(), *zeros) if each.name in read)
+    shown = [each for each in weights if _is_needed(graph, each)]
     hidden = sorted(read - made_by.keys() - {each.name for each in shown})
     inputs = [helper.make_empty_tensor_value_info(name) for name in hidden]
-    model = original.model_of(nodes, inputs, original.outputs, shown)
-    _read_external_weights(model, original)
+    model = graph.model_of(nodes, inputs, graph.outputs, shown)
+    _read_external_weights(model, graph)
     return model
 
 
-def _unscaled(original: SourceGraph, value: str) -> str:
-    while scaling := original.producer(value, "Mul", "Div"):
+def _unscaled(graph: SourceGraph, value: str) -> str:
+    while scaling := graph.producer(value, "Mul", "Div"):
         value = scaling.input[0]
     return value
 
 
-def _width_of_missing_bias(original: SourceGraph, node: NodeProto) -> int | None:
-    """For a normalisation that has none, or a projection into or out of an attention's heads."""
-    name, weight = flow.operator_name(node), original.weights.get(operand(node, 1))
+def _width_of_missing_bias(graph: SourceGraph, node: NodeProto) -> int | None:
+    """The size of the bias that a normalisation or an attention's projection lacks, if any."""
+    name, weight = flow.operator_name(node), graph.weights.get(operand(node, 1))
     if weight is None or not weight.dims:
         return None
     if name == "LayerNormalization":
         return None if operand(node, 2) else int(weight.dims[-1])
     if name != "MatMul":
         return None
-    readers = [each for each, _ in original.readers(node.output[0])]
+    readers = [each for each, _ in graph.readers(node.output[0])]
     adds = [each for each in readers if each.op_type == "Add"]
-    has_bias = any(_is_constant(original, value) for add in adds for value in add.input)
-    borders_heads = original.producer(node.input[0], "Reshape") or any(
+    has_bias = any(_is_constant(graph, value) for add in adds for value in add.input)
+    borders_heads = graph.producer(node.input[0], "Reshape") or any(
         each.op_type == "Reshape" for each in readers
     )
     return int(weight.dims[-1]) if borders_heads and not has_bias else None
 
 
-def _is_constant(original: SourceGraph, value: str) -> bool:
-    while copy := original.producer(value, "Identity"):  # as PyTorch shares equal weights
+def _is_constant(graph: SourceGraph, value: str) -> bool:
+    while copy := graph.producer(value, "Identity"):  # as PyTorch shares equal weights
         value = copy.input[0]
-    return value in original.weights or original.producer(value, "Constant") is not None
+    return value in graph.weights or graph.producer(value, "Constant") is not None
 
 
 def _with_bias(node: NodeProto, bias: str) -> list[NodeProto]:
@@ -123,49 +120,49 @@ def _with_bias(node: NodeProto, bias: str) -> list[NodeProto]:
 
 
 def _plain_softmax(softmax: NodeProto, scores: Scores) -> list[NodeProto]:
-    """In the one form that every version of the optimiser takes as attention without a mask."""
+    """The scores and Softmax in the form that every optimiser version reads as unmasked."""
     product, one, scaled = (f"{softmax.output[0]}/{part}" for part in ("product", "one", "scaled"))
     return [
         helper.make_node("MatMul", [scores.query.output[0], scores.key.output[0]], [product]),
-        _constant(one, np.array(1, np.float32)),
+        constant(one, np.array(1, np.float32)),
         helper.make_node("Div", [product, one], [scaled]),
         helper.make_node("Softmax", [scaled], softmax.output),
     ]
 
 
-def _stating_heads(original: SourceGraph, query: NodeProto) -> list[NodeProto]:
+def _stating_heads(graph: SourceGraph, query: NodeProto) -> list[NodeProto]:
     """The query's Reshape with the inferred heads as a constant, where the optimiser reads them."""
-    reshape = original.producer(query.input[0], "Reshape")
-    heads = (original.float_shape(query.input[0]) or ())[2:]
+    reshape = graph.producer(query.input[0], "Reshape")
+    heads = (graph.float_shape(query.input[0]) or ())[2:]
     if reshape is None or len(heads) != 2 or not all(isinstance(dim, int) for dim in heads):
         return []
     shape = f"{reshape.output[0]}/heads"
     return [
-        _constant(shape, np.array([0, 0, *heads], np.int64)),
+        constant(shape, np.array([0, 0, *heads], np.int64)),
         helper.make_node("Reshape", [reshape.input[0], shape], reshape.output),
     ]
 
 
-def _constant(name: str, values: np.ndarray) -> NodeProto:
-    return helper.make_node("Constant", [], [name], value=numpy_helper.from_array(values))
+def constant(name: str, values: np.ndarray) -> NodeProto:
+    return helper.make_node("Constant", [], [name], name, value=numpy_helper.from_array(values))
 
 
-def _is_needed(original: SourceGraph, weight: TensorProto) -> bool:
-    """Of the matrices, the optimiser reads only those that it packs. Most are not sent."""
+def _is_needed(graph: SourceGraph, weight: TensorProto) -> bool:
+    """Whether the optimiser reads this weight. Of the matrices, it reads only those it packs."""
 
     def is_projection(node: NodeProto) -> bool:
-        siblings = [each.op_type for each, _ in original.readers(node.input[0])]
+        siblings = [each.op_type for each, _ in graph.readers(node.input[0])]
         return node.op_type == "MatMul" and siblings.count("MatMul") >= _PROJECTIONS
 
-    return len(weight.dims) < 2 or any(is_projection(n) for n, _ in original.readers(weight.name))
+    return len(weight.dims) < 2 or any(is_projection(n) for n, _ in graph.readers(weight.name))
 
 
-def _read_external_weights(model: ModelProto, original: SourceGraph) -> None:
-    """onnx's own reader refuses a file that has a hard link, which the runtime reads."""
+def _read_external_weights(model: ModelProto, graph: SourceGraph) -> None:
+    """Load external tensors. onnx's reader is not used, as it refuses hard-linked files."""
     for tensor in external_tensors(model):
         place = ExternalDataInfo(tensor)
         item_bytes = helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
-        with (original.external.folder / place.location).open("rb") as file:
+        with (graph.external.folder / place.location).open("rb") as file:
             file.seek(place.offset or 0)
             tensor.raw_data = file.read(place.length or math.prod(tensor.dims) * item_bytes)
         tensor.ClearField("data_location")

@@ -16,18 +16,18 @@ from ortkit.serving.request import Request
 
 class Batch:
     def __init__(self, requests: Sequence[Request], layout: Layout) -> None:
-        """The requests must have forms with one key."""
+        """The requests' keys must all have the same `group`."""
         self.requests = requests
         self.layout = layout
-        self.forms = forms = [request.form for request in requests if request.form]
-        ends = list(accumulate([form.rows for form in forms], initial=0))
+        self.keys = keys = [request.form for request in requests if request.form]
+        ends = list(accumulate([key.rows for key in keys], initial=0))
         self.places = [slice(start, end) for start, end in pairwise(ends)]
         """Where each request's rows lie."""
         self.rows = ends[-1]
-        self.sizes: tuple[int, ...] = tuple(map(max, *[form.sizes for form in forms]))
+        self.sizes: tuple[int, ...] = tuple(map(max, *[key.sizes for key in keys]))
         """What the padded dims are padded to."""
         self.cells = self.rows * math.prod(self.sizes)
-        self.padded = [index for index, form in enumerate(forms) if form.sizes != self.sizes]
+        self.padded = [index for index, key in enumerate(keys) if key.sizes != self.sizes]
         """The requests that were padded, by index."""
         self.feeds: dict[str, Array] = {
             name: self._stack(name, layout.stacked[name]) if name in layout.stacked else value
@@ -37,23 +37,23 @@ class Batch:
     @property
     def padding(self) -> int:
         """The cells that hold no request's data."""
-        return self.cells - sum(f.rows * f.width for f in self.forms) if self.padded else 0
+        return self.cells - sum(k.rows * k.width for k in self.keys) if self.padded else 0
 
     def wanted(self) -> list[str]:
         """The outputs that any request asks for."""
-        return list(dict.fromkeys(name for form in self.forms for name in form.outputs))
+        return list(dict.fromkeys(name for key in self.keys for name in key.outputs))
 
     def row_contents(self, index: int) -> tuple[Hashable, ...]:
         """For each row of a request, a value that only rows with the same data share."""
-        feeds, form = self.requests[index].feeds, self.forms[index]
+        feeds, key = self.requests[index].feeds, self.keys[index]
         parts = [
             feeds[name].swapaxes(0, stacked.axis)
             for name, stacked in self.layout.stacked.items()
             if name in feeds
         ]
         return tuple(
-            (form.sizes, *(contents(part[row : row + 1]) for part in parts))
-            for row in range(form.rows)
+            (key.sizes, *(contents(part[row : row + 1]) for part in parts))
+            for row in range(key.rows)
         )
 
     def _stack(self, name: str, stacked: Stacked) -> Array:

@@ -12,7 +12,7 @@ from ortkit.model.source import ModelSource
 from ortkit.options import Batching
 from ortkit.serving.batching.batch import Batch
 from ortkit.serving.batching.grouping import Grouping
-from ortkit.serving.batching.keys import FormReader
+from ortkit.serving.batching.keys import KeyReader
 from ortkit.serving.batching.layout import find_layout
 from ortkit.serving.batching.splitting import Splitter, part
 from ortkit.serving.batching.verifier import MismatchError, Verifier
@@ -20,7 +20,7 @@ from ortkit.serving.meter import Meter
 from ortkit.serving.request import Answer, Request, run_for, serve_alone
 from ortkit.session import Session, model_of
 
-_TO_THE_CALLER_OF_POOL = 5
+_POOL_CALLER_STACK_LEVEL = 5
 
 
 class Batcher:
@@ -32,7 +32,7 @@ class Batcher:
         self._layout = layout = find_layout(source, signature, batching)
         obstacles = layout.obstacles
         self._mergeable = [name for name in signature.outputs if name not in obstacles]
-        self._forms = FormReader(layout, sessions[0], self._mergeable, self._explain)
+        self._keys = KeyReader(layout, sessions[0], self._mergeable, self._explain)
         self._verifier = Verifier(batching, Splitter(signature, layout), meter)
         self.grouping = Grouping(batching, len(sessions), meter)
         # A thread's own time leaves out its waits for a core, but Windows counts it too coarsely.
@@ -42,11 +42,11 @@ class Batcher:
             name, meter.solo_reason = next(iter(obstacles.items()))
             which = f"Requests for {name!r}" if self._mergeable else "Requests"
             message = f"{which} will run one at a time: {meter.solo_reason}."
-            warnings.warn(message, RuntimeWarning, stacklevel=_TO_THE_CALLER_OF_POOL)
+            warnings.warn(message, RuntimeWarning, stacklevel=_POOL_CALLER_STACK_LEVEL)
 
     def prepare(self, request: Request) -> None:
-        """Check a request and give it its form, on its caller's thread."""
-        request.feeds, request.form = self._forms.read(request.feeds, request.outputs)
+        """Check a request and give it its key, on its caller's thread."""
+        request.feeds, request.form = self._keys.read(request.feeds, request.outputs)
 
     def serve(self, requests: Sequence[Request], session: Session) -> None:
         if len(requests) > 1 and self._serve_merged(Batch(requests, self._layout), session):
@@ -76,11 +76,11 @@ class Batcher:
             return False
         self._meter.count_run(batch.rows, batch.cells, batch.padding)
         for index, request in enumerate(batch.requests):
-            request.answer(part(merged, cuts, index, batch.forms[index].outputs))
+            request.answer(part(merged, cuts, index, batch.keys[index].outputs))
         return True
 
     def _recover(self, batch: Batch, error: BaseException, session: Session) -> None:
-        """After a merged run failed, find out whose fault that was."""
+        """After a merged run failed, run its requests alone to find which of them fails."""
         answers = [self._alone(request, session) for request in batch.requests]
         if all(isinstance(answer, dict) for answer in answers):
             self._stop_merging(f"requests that succeed alone fail when merged ({error})")
@@ -91,8 +91,8 @@ class Batcher:
     def _alone(self, request: Request, session: Session) -> Answer | None:
         started = self._clock()
         answer = serve_alone(request, session, self._meter)
-        if type(answer) is dict and (form := request.form):
-            self.grouping.costs.add(form.rows * form.width, self._clock() - started)
+        if type(answer) is dict and (key := request.form):
+            self.grouping.costs.add(key.rows * key.width, self._clock() - started)
         return answer
 
     def _explain(self, reason: str) -> None:
@@ -113,5 +113,5 @@ class Batcher:
 
 
 def _warn(message: str) -> None:
-    with suppress(RuntimeWarning):  # made an error, it must not cost a request its answer
+    with suppress(RuntimeWarning):  # a warnings filter of "error" must not fail a request
         warnings.warn(message, RuntimeWarning, stacklevel=1)

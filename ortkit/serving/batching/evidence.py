@@ -14,7 +14,7 @@ from ortkit.memory.dtypes import Array
 from ortkit.serving.batching.batch import Batch
 from ortkit.serving.batching.keys import contents
 
-_TRIAL_ROWS, _TRIAL_RUNS = 16, 4
+_ROWS_NEEDED, _RUNS_NEEDED = 16, 4
 _RUNS_PER_SAMPLE = 32
 _MOST_KINDS_KEPT = 16384
 _LARGEST_SWITCH = 4  # a shared feed of so few values may choose what the model does
@@ -22,18 +22,18 @@ _STRIDES = 8  # a strided layer treats lengths differently by their remainder
 
 
 @dataclass
-class _Trial:
-    """The distinct rows that came through a merge unchanged, and in how many runs."""
+class _Matches:
+    """The distinct rows whose merged results matched their solo ones, and in how many runs."""
 
     rows: set[int] = field(default_factory=set)
     runs: int = 0
-    is_over: bool = False
+    is_enough: bool = False
 
     def add(self, rows: set[int]) -> None:
-        if not (self.is_over or rows <= self.rows):
+        if not (self.is_enough or rows <= self.rows):
             self.rows |= rows
             self.runs += 1
-            self.is_over = len(self.rows) >= _TRIAL_ROWS and self.runs >= _TRIAL_RUNS
+            self.is_enough = len(self.rows) >= _ROWS_NEEDED and self.runs >= _RUNS_NEEDED
 
 
 @dataclass
@@ -41,18 +41,18 @@ class _Traits:
     """A coarse description of batches or of padded requests."""
 
     kinds: set[Hashable] = field(default_factory=set)
-    records: dict[Hashable, int] = field(default_factory=dict)
-    """The greatest size of each sort, since a threshold can lie anywhere."""
+    maxima: dict[Hashable, int] = field(default_factory=dict)
+    """The greatest value of each measure, kept exact since a threshold can lie anywhere."""
 
     def covers(self, other: _Traits) -> bool:
         return other.kinds <= self.kinds and all(
-            size <= self.records.get(sort, -math.inf) for sort, size in other.records.items()
+            size <= self.maxima.get(measure, -math.inf) for measure, size in other.maxima.items()
         )
 
     def add(self, other: _Traits) -> None:
         self.kinds |= other.kinds
-        for sort, size in other.records.items():
-            self.records[sort] = max(size, self.records.get(sort, size))
+        for measure, size in other.maxima.items():
+            self.maxima[measure] = max(size, self.maxima.get(measure, size))
 
 
 @dataclass(frozen=True)
@@ -66,23 +66,23 @@ class Check:
 class Evidence:
     """What merging has been seen to leave unchanged.
 
-    A model may couple rows, or feel padding, only at some sizes or values. So a batch or a padded
-    request is checked if it has a trait that no checked one had.
+    A model may couple rows, or be affected by padding, only at some sizes or values. So a batch
+    or a padded request is checked if it has a trait that no checked one had.
     """
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._merging, self._padding = _Trial(), _Trial()
+        self._merging, self._padding = _Matches(), _Matches()
         self._seen = _Traits()
         self._random = random.Random()
 
     def needed(self, batch: Batch, device: str, *, exact_lengths: bool) -> Check:
         traits = _batch_traits(batch, device)
-        everyone = not (self._merging.is_over and self._seen.covers(traits))
+        everyone = not (self._merging.is_enough and self._seen.covers(traits))
         indices = []
         for index in batch.padded:
             own = _padding_traits(batch, index, exact_lengths)
-            if everyone or not (self._padding.is_over and self._seen.covers(own)):
+            if everyone or not (self._padding.is_enough and self._seen.covers(own)):
                 indices.append(index)
                 traits.add(own)
         if everyone:
@@ -95,12 +95,12 @@ class Evidence:
         """Record that the check passed. `rows` has the contents of the requests that it took."""
         own = {index: set(map(hash, held)) for index, held in rows.items()}
         present = set().union(*own.values())
-        # Beside copies of itself a row can come out right in a model that mixes rows.
-        telling = {row for held in own.values() if held != present for row in held}
-        if not telling and len(own) == len(batch.requests):
+        # A row merged only with copies of itself can be right even if the model mixes rows.
+        informative = {row for held in own.values() if held != present for row in held}
+        if not informative and len(own) == len(batch.requests):
             return
         with self._lock:
-            self._merging.add(telling)
+            self._merging.add(informative)
             self._padding.add({row for index in batch.padded for row in own.get(index, ())})
             if len(self._seen.kinds) > _MOST_KINDS_KEPT:
                 self._seen = _Traits()
@@ -109,11 +109,11 @@ class Evidence:
 
 def _batch_traits(batch: Batch, device: str) -> _Traits:
     traits = _Traits({device})
-    traits.kinds.update(form.rows.bit_length() for form in batch.forms)  # one row may be squeezed
+    traits.kinds.update(key.rows.bit_length() for key in batch.keys)  # one row may be squeezed
     for name, array in batch.feeds.items():
         for axis, size in enumerate(array.shape):
             traits.kinds.add((name, axis, size.bit_length()))
-            traits.records[name, axis] = size
+            traits.maxima[name, axis] = size
         if name not in batch.layout.stacked and array.size <= _LARGEST_SWITCH:
             traits.kinds.add((name, contents(array), bool(batch.padded)))
         else:
@@ -123,7 +123,7 @@ def _batch_traits(batch: Batch, device: str) -> _Traits:
 
 def _padding_traits(batch: Batch, index: int, exact_lengths: bool) -> _Traits:
     traits = _Traits()
-    sizes = zip(batch.forms[index].sizes, batch.sizes, strict=True)
+    sizes = zip(batch.keys[index].sizes, batch.sizes, strict=True)
     for dim, (size, padded) in enumerate(sizes):
         if added := padded - size:
             traits.kinds |= {
@@ -131,7 +131,7 @@ def _padding_traits(batch: Batch, index: int, exact_lengths: bool) -> _Traits:
                 (dim, "remainder", size % _STRIDES),
                 (dim, "padding", added.bit_length()),
             }
-            traits.records |= {(dim, "padding"): added, (dim, "shortness"): -size}
+            traits.maxima |= {(dim, "padding"): added, (dim, "shortness"): -size}
     for name, array in batch.requests[index].feeds.items():
         if (stacked := batch.layout.stacked.get(name)) and stacked.padded:
             traits.kinds.update((name, "padded", *end) for end in _range(array))

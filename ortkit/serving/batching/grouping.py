@@ -12,7 +12,7 @@ from ortkit.serving.batching.keys import BatchKey
 from ortkit.serving.meter import Meter
 from ortkit.serving.request import Request
 
-_BATCHES_SEARCHED = 8  # how far down the queue to look for batch-mates
+_BATCHES_SEARCHED = 8  # how far down the queue to look for requests to merge
 _BATCHES_SORTED = 4  # how many `map` keeps queued, so that some are alike in length
 _MOST_WASTE = 0.5
 _LEAST_SPREAD = 4  # runs closer in size than this factor differ mostly by noise
@@ -20,7 +20,7 @@ _UNLIMITED = 1e12
 
 
 class RunCosts:
-    """Fits the time of a run as a fixed overhead, and so much for each cell."""
+    """Fits the time of a run as a fixed overhead plus a cost per cell."""
 
     def __init__(self) -> None:
         self.seconds = math.inf
@@ -59,7 +59,7 @@ class Grouping:
         oldest = next(iter(waiting))
         # Waiting for longer than a run takes would cost more than it could save.
         left = oldest.arrived + min(self._delay, self.costs.seconds) - perf_counter()
-        rows = sum(form.rows for _, form in self._alike(waiting))
+        rows = sum(key.rows for _, key in self._alike(waiting))
         return left if 0 < rows < self._most_rows else 0
 
     def choose(self, waiting: Collection[Request]) -> Sequence[Request]:
@@ -71,41 +71,41 @@ class Grouping:
         if first[1].sizes:
             return self._nearest(*first, list(alike), share)
         chosen, room = [first[0]], self._most_rows - first[1].rows
-        for request, form in alike:
+        for request, key in alike:
             if room <= 0 or len(chosen) >= share:
                 break
-            if form.rows <= room:
+            if key.rows <= room:
                 chosen.append(request)
-                room -= form.rows
+                room -= key.rows
         return chosen
 
     def _alike(self, waiting: Collection[Request]) -> Iterator[tuple[Request, BatchKey]]:
         """The oldest request, if it can be merged, and those that it can be merged with."""
         oldest = next(iter(waiting)).form
-        if self.enabled and oldest is not None and (key := oldest.key) is not None:
+        if self.enabled and oldest is not None and (group := oldest.group) is not None:
             for request in islice(waiting, min(len(waiting), self._most_rows * _BATCHES_SEARCHED)):
-                if (form := request.form) is not None and form.key == key:
-                    yield request, form
+                if (key := request.form) is not None and key.group == group:
+                    yield request, key
 
     def _nearest(
         self, oldest: Request, own: BatchKey, others: list[tuple[Request, BatchKey]], share: int
     ) -> list[Request]:
-        """Add the nearest in length, each if that lowers the cost of a useful cell."""
+        """Add requests, the nearest in length first, where that lowers the cost per useful cell."""
         others.sort(key=lambda other: abs(other[1].width - own.width))
         # A noisy fit must not rule out all padding.
         overhead = max(self.costs.overhead, own.width / 2)
         chosen, rows, sizes = [oldest], own.rows, own.sizes
         useful = own.rows * own.width
         best = (overhead + useful) / useful
-        for request, form in others:
+        for request, key in others:
             if rows >= self._most_rows or len(chosen) >= share:
                 break
-            grown = tuple(map(max, sizes, form.sizes))
-            cells = (rows + form.rows) * math.prod(grown)
-            gained = useful + form.rows * form.width
+            grown = tuple(map(max, sizes, key.sizes))
+            cells = (rows + key.rows) * math.prod(grown)
+            gained = useful + key.rows * key.width
             cost = (overhead + cells) / gained
-            fits = rows + form.rows <= self._most_rows
+            fits = rows + key.rows <= self._most_rows
             if fits and cost <= best and gained >= cells * (1 - _MOST_WASTE):
                 chosen.append(request)
-                rows, sizes, useful, best = rows + form.rows, grown, gained, cost
+                rows, sizes, useful, best = rows + key.rows, grown, gained, cost
         return chosen

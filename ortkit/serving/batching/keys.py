@@ -1,4 +1,4 @@
-"""The form of a request: its size, and which others it can be merged with."""
+"""A request's batch key: its size, and which other requests it can be merged with."""
 
 from __future__ import annotations
 
@@ -16,24 +16,24 @@ from ortkit.serving.snapshot import lies_on_a_device
 from ortkit.session import Session, model_of
 from ortkit.session.feeds import Feeds
 
-_MOST_FORMS_KEPT = 1024
+_MOST_KEYS_KEPT = 1024
 
 
 @dataclass(frozen=True, slots=True)
 class BatchKey:
-    key: Hashable
+    group: Hashable
     """Equal for requests that can be merged. None for one that cannot."""
     outputs: Sequence[str]
     rows: int = 1
     sizes: tuple[int, ...] = ()
-    """Of each dim that may be padded."""
+    """The size of each dim that may be padded."""
     width: int = 1
     """The cells in one row: the product of `sizes`."""
     shared: tuple[str, ...] = ()
     """The feeds that have no batch dim."""
 
 
-class FormReader:
+class KeyReader:
     def __init__(
         self,
         layout: Layout,
@@ -43,7 +43,7 @@ class FormReader:
     ) -> None:
         """`mergeable` holds the outputs that a merged run can give.
 
-        `explain` is told when the name of a dim holds a request back.
+        `explain` is called with the reason when a dim's name prevents a merge.
         """
         self._explain = explain
         self._layout = layout
@@ -53,9 +53,9 @@ class FormReader:
         self._known: dict[Hashable, BatchKey] = {}
 
     def read(self, feeds: Feeds, outputs: Any) -> tuple[Feeds, BatchKey | None]:
-        """The feeds as checked host arrays, and their form. Feeds on a device have none."""
-        form = self._recall(feeds, outputs)
-        if form is not None:
+        """The feeds as checked host arrays, and their key. Feeds on a device have none."""
+        key = self._recall(feeds, outputs)
+        if key is not None:
             arrays = dict(feeds)
         elif isinstance(feeds, Mapping) and any(map(lies_on_a_device, feeds.values())):
             return feeds, None
@@ -63,35 +63,35 @@ class FormReader:
             names = self._signature.select(outputs)
             checked = self._reader.read(feeds).items()
             arrays = {name: value.read() for name, value in checked if isinstance(value, Buffer)}
-            form = self._measure(arrays, names)
-            self._remember(arrays, outputs, form)
-        if form.shared and form.key is not None:
-            # Its batch-mates may run on these after a caller that gave up has reused them.
-            arrays.update({name: arrays[name].copy() for name in form.shared})
-            form = replace(form, key=(form.key, *(contents(arrays[n]) for n in form.shared)))
-        return arrays, form
+            key = self._measure(arrays, names)
+            self._remember(arrays, outputs, key)
+        if key.shared and key.group is not None:
+            # Copied, as a merged run may read them after a caller that gave up has reused them.
+            arrays.update({name: arrays[name].copy() for name in key.shared})
+            key = replace(key, group=(key.group, *(contents(arrays[n]) for n in key.shared)))
+        return arrays, key
 
     def _recall(self, feeds: Feeds, outputs: Any) -> BatchKey | None:
-        """The form of plain arrays like some that were checked before. Most calls end here."""
+        """The cached key, for plain arrays of shapes and dtypes that were checked before."""
         if type(feeds) is not dict:
             return None
-        looks = [outputs]
+        cache_key = [outputs]
         for name, value in feeds.items():
             if type(value) is not np.ndarray:
                 return None
-            looks += name, value.shape, value.dtype
+            cache_key += name, value.shape, value.dtype
         try:
-            return self._known.get(tuple(looks))
+            return self._known.get(tuple(cache_key))
         except TypeError:  # `outputs` holds something other than names
             return None
 
-    def _remember(self, arrays: Mapping[str, Array], outputs: Any, form: BatchKey) -> None:
+    def _remember(self, arrays: Mapping[str, Array], outputs: Any, key: BatchKey) -> None:
         if any(array.dtype.kind == "O" for array in arrays.values()):
             return  # any of the next one's items might not be text
-        if len(self._known) >= _MOST_FORMS_KEPT:
+        if len(self._known) >= _MOST_KEYS_KEPT:
             self._known.clear()
-        looks = (part for name, a in arrays.items() for part in (name, a.shape, a.dtype))
-        self._known[outputs, *looks] = form
+        cache_key = (part for name, a in arrays.items() for part in (name, a.shape, a.dtype))
+        self._known[outputs, *cache_key] = key
 
     def _measure(self, arrays: Mapping[str, Array], outputs: Sequence[str]) -> BatchKey:
         layout = self._layout
@@ -108,16 +108,16 @@ class FormReader:
                     shape[axis] = -1
             fixed[name] = tuple(shape)
         self._check_renamed(arrays, rows)
-        # Where a request is empty or at odds with itself, padding could hide the fault.
+        # Padding could hide the fault in a request that is empty or has inconsistent sizes.
         if any(len(found) != 1 or 0 in found for found in (rows, *sizes)):
             return BatchKey(None, outputs)
         lengths = tuple(found.pop() for found in sizes)
         shared = tuple(name for name in fixed if name not in layout.stacked)
-        # A shared feed is never padded, so it holds the others to their length in its dims.
+        # A shared feed is never padded, so requests must match in the dims that it has.
         held = {dim for name in shared for dim in self._signature.feedable[name].shape or ()}
         pinned = [size for dim, size in zip(layout.dims, lengths, strict=True) if dim in held]
-        key = (*fixed.items(), *pinned) if self._mergeable.issuperset(outputs) else None
-        return BatchKey(key, outputs, rows.pop(), lengths, math.prod(lengths), shared)
+        group = (*fixed.items(), *pinned) if self._mergeable.issuperset(outputs) else None
+        return BatchKey(group, outputs, rows.pop(), lengths, math.prod(lengths), shared)
 
     def _check_renamed(self, arrays: Mapping[str, Array], rows: set[int]) -> None:
         for name, dim in self._layout.renamed.items():

@@ -1,6 +1,6 @@
 """Cutting a merged run's outputs into each request's own.
 
-Exporters name the dims of outputs carelessly, so what each axis follows is learnt from solo runs.
+Output dim names are unreliable, so solo runs show which input dim each output axis follows.
 """
 
 from __future__ import annotations
@@ -29,19 +29,19 @@ Cuts: TypeAlias = dict[str, list[tuple[slice, ...]]]
 class Splitter:
     def __init__(self, signature: Signature, layout: Layout) -> None:
         self.is_as_declared = True
-        """False once an axis is free, yet not named after the input dim that it seems to follow."""
+        """False once a free output axis is not named after the input dim that it follows."""
         self._outputs, self._dims = layout.outputs, layout.dims
         named = {dim for spec in signature.inputs.values() for dim in spec.shape or ()}
         self._unpadded = named - {None, *layout.dims}
         self._lock = threading.Lock()
         self._roles: dict[str, list[set[int]]] = {}  # those that no solo run has ruled out
-        self._extents: dict[tuple[str, int], dict[int, object]] = {}  # as solo runs bore out
+        self._extents: dict[tuple[str, int], dict[int, object]] = {}  # as solo runs confirmed
 
     def learn(self, batch: Batch, merged: Outputs, index: int, solo: Outputs) -> str | None:
-        """Take in one request's solo results. Gives the reason if no cut could yield them."""
-        form = batch.forms[index]
-        known = {_ROWS: (batch.rows, form.rows)}
-        known.update(enumerate(zip(batch.sizes, form.sizes, strict=True)))
+        """Record one request's solo shapes. Returns the reason if no cut could give them."""
+        key = batch.keys[index]
+        known = {_ROWS: (batch.rows, key.rows)}
+        known.update(enumerate(zip(batch.sizes, key.sizes, strict=True)))
         with self._lock:
             for name, result in merged.items():
                 whole, own = _shape(result), _shape(solo[name])
@@ -56,7 +56,7 @@ class Splitter:
                 if not (same_rank and all(roles) and any(_ROWS in each for each in roles)):
                     return (
                         f"output {name!r} cannot be split: it is {format_shape(whole)} for "
-                        f"{batch.rows} merged rows, and {format_shape(own)} for {form.rows} alone"
+                        f"{batch.rows} merged rows, and {format_shape(own)} for {key.rows} alone"
                     )
                 self._roles[name] = roles
                 extents = self._free_extents(name, whole)
@@ -67,7 +67,7 @@ class Splitter:
         return None
 
     def expect(self, batch: Batch, merged: Outputs) -> None:
-        """Take these sizes as the rule for like feeds, once `learn` has had every request."""
+        """Expect these output sizes for such feeds. Call it after `learn` for every request."""
         with self._lock:
             if len(self._extents) >= _MOST_EXTENTS_KEPT:
                 self._extents.clear()
@@ -76,7 +76,7 @@ class Splitter:
                     self._extents[_alike(name, batch)] = extents
 
     def cuts(self, batch: Batch, merged: Outputs) -> Cuts | None:
-        """None if what has been learnt does not fit these results, or leaves a doubt."""
+        """Where each request's part lies, or None if the solo runs so far do not settle that."""
         cuts = {}
         for name, result in merged.items():
             shape, roles = _shape(result), self._roles.get(name)
@@ -94,7 +94,7 @@ class Splitter:
         return cuts
 
     def _is_expected(self, name: str, batch: Batch, shape: Shape) -> bool:
-        """Whether solo runs of like feeds had these sizes, which might fit the longest row."""
+        """Whether solo runs confirmed these sizes. Otherwise they may follow the longest row."""
         extents = self._free_extents(name, shape)
         return not extents or extents == self._extents.get(_alike(name, batch))
 
@@ -118,7 +118,7 @@ class Splitter:
 
 
 def part(merged: Outputs, cuts: Cuts, index: int, names: Sequence[str]) -> Outputs:
-    """One request's outputs, copied: a view would lead to its batch-mates' and keep them alive."""
+    """One request's outputs, copied: a view would expose, and keep alive, the others'."""
     own = {}
     for name in names:
         result, where = merged[name], cuts[name][index]
@@ -127,7 +127,7 @@ def part(merged: Outputs, cuts: Cuts, index: int, names: Sequence[str]) -> Outpu
 
 
 def _alike(name: str, batch: Batch) -> tuple[str, int]:
-    return name, hash((batch.forms[0].key, batch.sizes))
+    return name, hash((batch.keys[0].group, batch.sizes))
 
 
 def _shape(result: Any) -> Shape:
@@ -138,5 +138,5 @@ def _slices(batch: Batch, size: int, role: int) -> list[slice] | None:
     if role == _ROWS:
         return batch.places if size == batch.rows else None
     if role == _NOTHING:
-        return [slice(size)] * len(batch.forms)
-    return [slice(form.sizes[role]) for form in batch.forms] if size == batch.sizes[role] else None
+        return [slice(size)] * len(batch.keys)
+    return [slice(key.sizes[role]) for key in batch.keys] if size == batch.sizes[role] else None

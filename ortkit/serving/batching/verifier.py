@@ -92,8 +92,8 @@ class Verifier:
 
 
 def _mismatch(fault: str, batch: Batch, index: int) -> MismatchError:
-    """The fault of one request, with the way round it if that request was padded."""
-    sizes = zip(batch.layout.dims, batch.forms[index].sizes, batch.sizes, strict=True)
+    """The error for one request, with advice on `pad` if that request was padded."""
+    sizes = zip(batch.layout.dims, batch.keys[index].sizes, batch.sizes, strict=True)
     if dims := " and ".join(repr(dim) for dim, own, padded in sizes if own != padded):
         fault += (
             f". Only padded requests showed this: leaving {dims} out of pad would still merge "

@@ -12,21 +12,21 @@ _BEYOND_ANY_SIZE = 2**62
 _TO_THE_END = (2**31 - 1, 2**63 - 1)  # the runtime reads these so in either direction
 
 
-class Cut(NamedTuple):
+class AxisSlice(NamedTuple):
     axis: int
     start: Dim | None
     end: Dim | None
     step: Dim | None
 
 
-def cuts(call: Call) -> list[Cut]:
+def cuts(call: Call) -> list[AxisSlice]:
     starts, ends = call.argument(1, "starts") or [], call.argument(2, "ends") or []
     axes = call.numbers(3, "axes") or range(len(starts))
     steps = call.argument(4) or [1] * len(starts)
-    return [Cut(*each) for each in zip(axes, starts, ends, steps, strict=True)]
+    return [AxisSlice(*each) for each in zip(axes, starts, ends, steps, strict=True)]
 
 
-def span(call: Call, cut: Cut) -> tuple[Dim, Dim] | None:
+def span(call: Call, cut: AxisSlice) -> tuple[Dim, Dim] | None:
     """The first index taken and how many are, or None if that is not known."""
     size = call.shape()[cut.axis]
     if not isinstance(cut.step, int) or cut.start is None or cut.end is None:

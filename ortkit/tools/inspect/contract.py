@@ -11,7 +11,7 @@ Dims: TypeAlias = tuple[int | str | None, ...] | None
 
 
 @dataclass(frozen=True, kw_only=True)
-class ModelFacts:
+class ModelHeader:
     path: str
     producer: str = ""
     ir_version: int | None = None
@@ -19,17 +19,17 @@ class ModelFacts:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Value:
+class ValueFacts:
     name: str
     type: str
-    """All of the following in words, such as "sequence of float32"."""
+    """The kind, dtype and shape in words, such as "sequence of float32"."""
     kind: str | None
     dtype: str | None
     shape: Dims
 
 
 @dataclass(frozen=True, kw_only=True)
-class InputFacts(Value):
+class InputFacts(ValueFacts):
     range: tuple[int, int] | None = None
     """The least and the greatest value that the graph can take."""
     demand: str | None = None
@@ -37,7 +37,7 @@ class InputFacts(Value):
 
 
 @dataclass(frozen=True, kw_only=True)
-class OutputFacts(Value):
+class OutputFacts(ValueFacts):
     declared_shape: Dims = None
     random: bool = False
     shape_depends_on_values: bool = False
@@ -63,15 +63,15 @@ class Parameters:
 @dataclass(frozen=True, kw_only=True)
 class Contract:
     schema: int = 1
-    model: ModelFacts
+    model: ModelHeader
     inputs: list[InputFacts]
     dims: list[DimFacts]
     outputs: list[OutputFacts]
-    parameters: Parameters | None
-    operators: dict[str, int]
-    stops: list[Stop]
-    problems: list[str]
+    parameters: Parameters | None = None
+    operators: dict[str, int] = field(default_factory=dict)
+    stops: list[Stop] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)
     """Checks that failed: a shape function did, or a --dim does not fit the graph."""
-    load_error: str | None
+    load_error: str | None = None
     bench_command: str | None
-    """None if it is known that it would not run."""
+    """None if the model is known not to run."""

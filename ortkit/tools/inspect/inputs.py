@@ -55,7 +55,7 @@ class Inputs:
                 name=port.name,
                 type=str(spec),
                 kind=spec.kind,
-                dtype="string" if port.category == "text" else spec.dtype.name,
+                dtype=port.dtype_name,
                 shape=spec.shape,
                 range=(indices[0], indices[-1]) if indices else None,
                 demand=self._demand(port),

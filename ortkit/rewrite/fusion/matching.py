@@ -1,6 +1,6 @@
 """The optimiser's Attention nodes, each matched to the nodes that it would replace.
 
-Here a fusion must prove that it takes every shape that those do. The audit then checks its values.
+A fusion must accept every shape that those nodes do. The audit then checks its values.
 """
 
 from __future__ import annotations
@@ -10,26 +10,26 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
+from onnx import ModelProto, NodeProto, TensorProto, helper
 
 from ortkit.model import flow
 from ortkit.model.graph import operand
 from ortkit.model.names import plain_domain
-from ortkit.rewrite.fusion.sketch import read_scores
+from ortkit.rewrite.fusion.sketch import constant, read_scores
 from ortkit.rewrite.fusion.source_graph import CONTRIB_DOMAIN, Dims, SourceGraph
 
-_MASK_SLOT = 5  # attention_bias, which is added to the scores just as the original's masks are
+_MASK_SLOT = 5  # attention_bias, which is added to the scores just as the model's masks are
 _FROM_OUTPUT_TO_SCORES = ("Reshape", "Transpose", "MatMul", "Softmax")
 
 
 @dataclass(frozen=True)
-class Candidate:
+class Fusion:
     node: NodeProto
     """The Attention node."""
     weights: list[TensorProto]
     """The three projections packed side by side, and then their biases."""
     shape: Dims
-    """Of its input and its output: batch, tokens and width."""
+    """The shape of its input and output: batch, tokens and width."""
     masks: tuple[str, ...]
     replaced: list[NodeProto]
 
@@ -47,7 +47,7 @@ class Candidate:
 
     @property
     def nodes(self) -> list[NodeProto]:
-        """All that goes into the graph."""
+        """The nodes to add to the graph."""
         return [*self._widening(), self.node] if self.masks else [self.node]
 
     def _widening(self) -> list[NodeProto]:
@@ -57,7 +57,7 @@ class Candidate:
             f"{wide}/{part}" for part in ("ones", "shape", "square", "target", "total")
         )
         return [
-            _node("Constant", [], ones, value=numpy_helper.from_array(np.ones(2, np.int64))),
+            constant(ones, np.ones(2, np.int64)),
             _node("Shape", [self.input], shape),
             _node("Gather", [shape, ones], square),
             _node("Concat", [ones, square], target, axis=0),
@@ -66,28 +66,26 @@ class Candidate:
         ]
 
 
-def candidates(original: SourceGraph, proposal: ModelProto) -> Iterator[Candidate]:
+def find_fusions(graph: SourceGraph, proposal: ModelProto) -> Iterator[Fusion]:
     packed = {tensor.name: tensor for tensor in proposal.graph.initializer}
     for node in proposal.graph.node:
         if flow.operator_name(node) == f"{CONTRIB_DOMAIN}.Attention":
             weights = [packed[name] for name in node.input[1:3] if name in packed]
-            if found := _match(original, node, weights):
+            if found := _match(graph, node, weights):
                 yield found
 
 
-def _match(
-    original: SourceGraph, proposed: NodeProto, weights: list[TensorProto]
-) -> Candidate | None:
+def _match(graph: SourceGraph, proposed: NodeProto, weights: list[TensorProto]) -> Fusion | None:
     hidden, output = proposed.input[0], proposed.output[0]
-    shape, masks = original.float_shape(hidden), _masks_behind(original, output)
-    if masks is None or shape is None or len(shape) != 3 or original.float_shape(output) != shape:
+    shape, masks = graph.float_shape(hidden), _masks_behind(graph, output)
+    if masks is None or shape is None or len(shape) != 3 or graph.float_shape(output) != shape:
         return None
-    replaced = original.between([hidden, *masks], output)
+    replaced = graph.between([hidden, *masks], output)
     if not replaced or any(plain_domain(node.domain) for node in replaced):
         return None
-    if _is_read_elsewhere(original, replaced, output):
+    if _is_read_elsewhere(graph, replaced, output):
         return None
-    # Names that are made from the original's own cannot clash with them.
+    # These names extend an existing value's name, to avoid clashes.
     for index, weight in enumerate(weights):
         weight.name = f"{output}/fused/{index}"
     inputs = [hidden, *(weight.name for weight in weights)]
@@ -95,21 +93,21 @@ def _match(
         inputs += [""] * (_MASK_SLOT - len(inputs)) + [f"{'+'.join(masks)}/fused/{shape[1]}"]
     node = helper.make_node("Attention", inputs, [output], f"{output}/fused", domain=CONTRIB_DOMAIN)
     node.attribute.extend(proposed.attribute)
-    return Candidate(node, weights, shape, masks, replaced)
+    return Fusion(node, weights, shape, masks, replaced)
 
 
-def _masks_behind(original: SourceGraph, value: str) -> tuple[str, ...] | None:
-    """None if `value` is not an attention's output."""
+def _masks_behind(graph: SourceGraph, value: str) -> tuple[str, ...] | None:
+    """The masks of the attention whose output is `value`, or None if there is no such one."""
     for op_type in _FROM_OUTPUT_TO_SCORES:
-        node = original.producer(value, op_type)
+        node = graph.producer(value, op_type)
         if node is None:
             return None
         value = node.input[0]
-    scores = read_scores(original, value)
+    scores = read_scores(graph, value)
     return scores.masks if scores else None
 
 
-def _is_read_elsewhere(original: SourceGraph, nodes: list[NodeProto], output: str) -> bool:
+def _is_read_elsewhere(graph: SourceGraph, nodes: list[NodeProto], output: str) -> bool:
     """Whether keys or scores are used for more, so that they would be computed twice."""
     costly: set[str] = set()
     for node in nodes:
@@ -117,8 +115,7 @@ def _is_read_elsewhere(original: SourceGraph, nodes: list[NodeProto], output: st
             costly.update(node.output)
     inside = set(map(id, nodes))
     return any(
-        name in original.outputs
-        or any(id(node) not in inside for node, _ in original.readers(name))
+        name in graph.outputs or any(id(node) not in inside for node, _ in graph.readers(name))
         for name in costly - {output}
     )
 

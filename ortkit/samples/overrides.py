@@ -25,7 +25,7 @@ from ortkit.samples.flags import (
 
 
 @dataclass(frozen=True)
-class Request:
+class Overrides:
     seed: int
     dims: Sequence[str]  # as typed: which dims exist is not settled until every rank is
     shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
@@ -42,44 +42,44 @@ class Request:
         return None
 
 
-def read_request(flags: InputFlags, ports: Sequence[Port]) -> Request:
+def read_overrides(flags: InputFlags, ports: Sequence[Port]) -> Overrides:
     if flags.seed < 0:
         raise InputError(f"--seed must be 0 or more, not {flags.seed}.")
     by_name = {port.name: port for port in ports}
     shapes = split_assignments("--shape", flags.shapes, by_name, "INPUT=1x3x224x224")
     texts = split_assignments("--value", flags.values, by_name, "INPUT=0.6,1,0.8")
     stored = read_inputs(flags.path, list(by_name)) if flags.path else {}
-    request = Request(
+    overrides = Overrides(
         flags.seed,
         flags.dims,
         {name: parse_shape(text, f"--shape {printable(name)}") for name, text in shapes.items()},
         from_file=frozenset(stored.keys() - texts.keys()),
     )
-    for name in sorted(request.from_file):
-        request.given[name] = convert(stored[name], by_name[name], f"--inputs, {name!r}")
-        request.sources[name] = "from --inputs"
+    for name in sorted(overrides.from_file):
+        overrides.given[name] = convert(stored[name], by_name[name], f"--inputs, {name!r}")
+        overrides.sources[name] = "from --inputs"
     for name, text in texts.items():
-        _add_value(request, by_name[name], text)
-    return request
+        _add_value(overrides, by_name[name], text)
+    return overrides
 
 
-def bind(request: Request, signature: InputSignature) -> tuple[Request, dict[str, int]]:
-    """The request with its values shaped to the inputs, and the sizes that it settles."""
+def bind(overrides: Overrides, signature: InputSignature) -> tuple[Overrides, dict[str, int]]:
+    """The overrides with their values shaped to the inputs, and the sizes that they fix."""
     pins = _Pins(signature)
-    for name, text in split_assignments("--dim", request.dims, signature.dims, "NAME=N").items():
+    for name, text in split_assignments("--dim", overrides.dims, signature.dims, "NAME=N").items():
         where = f"--dim {printable(name)}"
         pins.add(signature.dims[name], parse_size(text, where), where)
-    given = dict(request.given)
+    given = dict(overrides.given)
     for each in signature.inputs:
-        if each.name in request.shapes:
-            pins.add_shape(each, request.shapes[each.name], f"--shape {printable(each.name)}")
-        if each.name in request.from_file and each.port.kind == "tensor":
+        if each.name in overrides.shapes:
+            pins.add_shape(each, overrides.shapes[each.name], f"--shape {printable(each.name)}")
+        if each.name in overrides.from_file and each.port.kind == "tensor":
             given[each.name] = _with_unit_dims(given[each.name], each)
             pins.add_shape(each, given[each.name].shape, f"--inputs, {each.name!r}")
     for each in signature.inputs:
-        if each.name in given.keys() - request.from_file and each.port.kind == "tensor":
+        if each.name in given.keys() - overrides.from_file and each.port.kind == "tensor":
             given[each.name] = _fit_typed_values(given[each.name], each, pins)
-    return replace(request, given=given), pins.sizes
+    return replace(overrides, given=given), pins.sizes
 
 
 class _Pins:
@@ -121,14 +121,14 @@ class _Pins:
                 self.add(axis, size, where)
 
 
-def _add_value(request: Request, port: Port, text: str) -> None:
+def _add_value(overrides: Overrides, port: Port, text: str) -> None:
     where = f"--value {printable(port.name)}"
     value = parse_values(text, where, is_text=port.category == "text")
     if isinstance(value, list | dict):
-        request.given[port.name] = convert(value, port, where)
+        overrides.given[port.name] = convert(value, port, where)
     else:
-        request.fills[port.name] = to_array(value, port, where)
-    request.sources[port.name] = "from --value"
+        overrides.fills[port.name] = to_array(value, port, where)
+    overrides.sources[port.name] = "from --value"
 
 
 def _with_unit_dims(array: NDArray[Any], each: Input) -> NDArray[Any]:

@@ -7,6 +7,7 @@ import shlex
 import subprocess
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import onnx
 
@@ -19,8 +20,9 @@ from ortkit.model.source import ModelSource
 from ortkit.shapes import Edge, Shapes
 from ortkit.shapes.graph import infer
 from ortkit.shapes.protos import declared_dims, declared_edge
-from ortkit.tools.inspect import census
-from ortkit.tools.inspect.contract import Contract, DimFacts, Dims, ModelFacts, OutputFacts
+from ortkit.shapes.results import dtype_text
+from ortkit.tools.inspect import counting
+from ortkit.tools.inspect.contract import Contract, DimFacts, ModelHeader, OutputFacts
 from ortkit.tools.inspect.inputs import Inputs
 
 _REJECTED = "onnx rejects it"
@@ -28,7 +30,7 @@ _LARGEST_MODEL_LOADED = 256 * 2**20  # beyond this, seeing whether it loads woul
 
 
 def inspect_model(engine: Engine, source: ModelSource, dim_flags: Sequence[str] = ()) -> Contract:
-    """`dim_flags` are the values of --dim, as typed."""
+    """Describe a model. `dim_flags` are the values of --dim, as typed."""
     analysis = ModelAnalysis(source)
     graph = analysis.graph
     if graph is None or not (graph.model.graph.output and graph.model.opset_import):
@@ -44,8 +46,8 @@ def inspect_model(engine: Engine, source: ModelSource, dim_flags: Sequence[str] 
         shapes = infer(source, operators, inputs.shapes(), strict=False)
     if inputs.sizes:  # without any, onnx may merely be stricter than the runtime
         problems += [str(stop) for stop in shapes.stops if stop.reason.startswith(_REJECTED)]
-    random = census.random_values(graph, shapes.value_dependent)
-    parameters = census.count_parameters(top)
+    random = counting.random_values(graph, shapes.value_dependent)
+    parameters = counting.count_parameters(top)
     load_error = _load_error(engine, source) if parameters.bytes <= _LARGEST_MODEL_LOADED else None
     return Contract(
         model=_model_facts(source, graph.model),
@@ -53,7 +55,7 @@ def inspect_model(engine: Engine, source: ModelSource, dim_flags: Sequence[str] 
         dims=inputs.dims(),
         outputs=[_output(value, shapes, random) for value in top.output],
         parameters=parameters,
-        operators=census.count_operators(top),
+        operators=counting.count_operators(top),
         stops=list(shapes.stops),
         problems=problems,
         load_error=load_error,
@@ -65,35 +67,19 @@ def _from_session(engine: Engine, source: ModelSource, dim_flags: Sequence[str])
     """What an .ort file declares. Any other file fails to load here, with the reason."""
     with engine.session(source) as session:
         inputs, specs = Inputs(ModelAnalysis(source, session.inputs), dim_flags), session.outputs
-    outputs = [
-        OutputFacts(
-            name=name,
-            type=str(spec),
-            kind=spec.kind,
-            dtype=_dtype_name(spec),
-            shape=spec.shape,
-            declared_shape=spec.shape,
-        )
-        for name, spec in specs.items()
-    ]
     return Contract(
-        model=ModelFacts(path=source.label),
+        model=ModelHeader(path=source.label),
         inputs=list(inputs.facts()),
         dims=inputs.dims(),
-        outputs=outputs,
-        parameters=None,
-        operators={},
-        stops=[],
-        problems=[],
-        load_error=None,
+        outputs=[_facts(name, spec, declared_shape=spec.shape) for name, spec in specs.items()],
         bench_command=_bench_command(source, inputs.sizes),
     )
 
 
-def _model_facts(source: ModelSource, model: onnx.ModelProto) -> ModelFacts:
+def _model_facts(source: ModelSource, model: onnx.ModelProto) -> ModelHeader:
     used = {node.domain or "ai.onnx" for node in flow.all_nodes(model.graph.node)}
     opsets = {entry.domain or "ai.onnx": entry.version for entry in model.opset_import}
-    return ModelFacts(
+    return ModelHeader(
         path=source.label,
         producer=f"{model.producer_name} {model.producer_version}".strip(),
         ir_version=model.ir_version,
@@ -105,27 +91,21 @@ def _output(value: onnx.ValueInfoProto, shapes: Shapes, random: Collection[str])
     edge = shapes[value.name]
     if edge.dtype is None:
         edge = replace(declared_edge(value.type), shape=edge.shape)
-    return OutputFacts(
-        name=value.name,
-        type=str(edge),
-        kind=edge.kind,
-        dtype=_dtype_name(edge),
-        shape=_inferred_dims(edge),
+    return _facts(
+        value.name,
+        edge,
         declared_shape=declared_dims(value.type.tensor_type),
         random=value.name in random,
         shape_depends_on_values=value.name in shapes.value_dependent,
     )
 
 
-def _inferred_dims(edge: Edge) -> Dims:
-    if edge.shape is None:
-        return None
-    return tuple(dim if dim is None or isinstance(dim, int) else str(dim) for dim in edge.shape)
-
-
-def _dtype_name(value: Edge | TensorSpec) -> str | None:
-    return (
-        None if value.dtype is None else "string" if value.dtype.kind == "O" else value.dtype.name
+def _facts(name: str, value: Edge | TensorSpec, **more: Any) -> OutputFacts:
+    dims = tuple(d if d is None or isinstance(d, int) else str(d) for d in value.shape or ())
+    shape = None if value.shape is None else dims
+    dtype = None if value.dtype is None else dtype_text(value.dtype)
+    return OutputFacts(
+        name=name, type=str(value), kind=value.kind, dtype=dtype, shape=shape, **more
     )
 
 
@@ -144,7 +124,7 @@ def _load_error(engine: Engine, source: ModelSource) -> str | None:
 
 
 def _bench_command(source: ModelSource, sizes: Mapping[str, int]) -> str:
-    """It sets only the sizes that were given, as `bench` finds others that the model accepts."""
+    """The command, with only the sizes that were given: `bench` finds the others."""
     words = ["ortkit", "bench", f"./{source.label}" if source.label[0] == "-" else source.label]
     for name, size in sizes.items():
         words += ["--dim", f"{name}={size}"]

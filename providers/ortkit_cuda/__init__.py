@@ -60,7 +60,7 @@ def ortkit_probe() -> list[DeviceInfo] | Unavailable:
         )
     from ortkit_cuda.probe import probe
 
-    return probe(getattr(onnxruntime, "cuda_version", ""))
+    return probe(getattr(onnxruntime, "cuda_version", ""), onnxruntime.__version__)
 
 
 @hookimpl

@@ -19,10 +19,12 @@ _FOLDERS = ("nvidia/*/lib", "nvidia/*/bin", "nvidia/*/bin/*", "torch/lib")
 _CUDNN = 9
 
 
-def preload(major: int) -> Unavailable | None:
+def preload(major: int, *, needs_cudnn: bool) -> Unavailable | None:
     """Load the libraries of CUDA `major`, so that the runtime finds them loaded. None if all do."""
     # In the order in which they need each other.
-    needed = {"cudart": major, "cublasLt": major, "cublas": major, "cudnn": _CUDNN}
+    needed = {"cudart": major, "cublasLt": major, "cublas": major}
+    if needs_cudnn:
+        needed["cudnn"] = _CUDNN
     if not _WINDOWS:
         needed["curand"] = 10
     if major == 12:
@@ -36,7 +38,7 @@ def preload(major: int) -> Unavailable | None:
     if missing:
         return _explain(missing, major, folders)
     # The runtime opens these when a model needs them.
-    for name, version in (("nvrtc", major), ("cufft", major - 1)):
+    for name, version in (("cudnn", _CUDNN), ("nvrtc", major), ("cufft", major - 1)):
         load(_file_name(name, version), folders)
     if _WINDOWS:  # where cuDNN does not look beside itself for its own parts
         for part in {path.name for path in _matches(_file_name("cudnn_*", _CUDNN), folders)}:
@@ -64,10 +66,8 @@ def _explain(missing: dict[str, int], major: int, folders: Sequence[Path]) -> Un
     wanted = [_file_name(name, version) for name, version in missing.items()]
     found = {path.name for name in missing for path in _matches(_file_name(name, "*"), folders)}
     found.update(filter(None, map(ctypes.util.find_library, missing)))
-    reason = (
-        f"This onnxruntime-gpu needs CUDA {major} and cuDNN {_CUDNN}, and cannot load "
-        f"{', '.join(wanted)}"
-    )
+    cudnn = f" and cuDNN {_CUDNN}" if "cudnn" in missing else ""
+    reason = f"This onnxruntime-gpu needs CUDA {major}{cudnn}, and cannot load {', '.join(wanted)}"
     fix = 'Run: pip install "onnxruntime-gpu[cuda,cudnn]"'
     if others := sorted(found.difference(wanted)):
         reason += f". Other versions are installed: {', '.join(others)}"

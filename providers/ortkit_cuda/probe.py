@@ -10,6 +10,7 @@ from ortkit.plugin import DeviceInfo, Unavailable
 from ortkit_cuda import libraries
 
 _DRIVER = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
+_CUDNN_ON_DEMAND = (1, 28)  # from this runtime on, the Linux wheel does not link to cuDNN
 _IN_A_CONTAINER = "In a container, pass the GPU in, as with docker run --gpus all."
 _NO_DRIVER = Unavailable(
     f"There is no NVIDIA driver ({_DRIVER})",
@@ -17,7 +18,7 @@ _NO_DRIVER = Unavailable(
 )
 
 
-def probe(cuda_version: str) -> list[DeviceInfo] | Unavailable:
+def probe(cuda_version: str, runtime_version: str) -> list[DeviceInfo] | Unavailable:
     """`cuda_version` is what the runtime was built for, such as "13.0", or "" if it does not say.
 
     The cheap checks come first: the libraries take a second to load.
@@ -30,7 +31,9 @@ def probe(cuda_version: str) -> list[DeviceInfo] | Unavailable:
     devices = _devices(major)
     if isinstance(devices, Unavailable) or not major:
         return devices
-    return libraries.preload(major) or devices
+    release = tuple(map(int, runtime_version.split(".")[:2]))
+    needs_cudnn = sys.platform != "linux" or release < _CUDNN_ON_DEMAND
+    return libraries.preload(major, needs_cudnn=needs_cudnn) or devices
 
 
 def _has_bindings() -> bool:

@@ -1,5 +1,6 @@
 """Why CUDA cannot run. Each case has a process to itself, as a library cannot be unloaded."""
 
+import ctypes.util
 import json
 import os
 import subprocess
@@ -17,7 +18,7 @@ HAS_GPU_WHEEL = "CUDAExecutionProvider" in onnxruntime.get_available_providers()
 # No machine has the libraries of this version, whatever else is installed.
 PROBE_FOR_CUDA_99 = """
 from ortkit_cuda.probe import probe
-found = probe("99.0")
+found = probe("99.0", "1.32.0")
 print(json.dumps([d.name for d in found] if isinstance(found, list) else str(found)))
 """
 LIBRARIES = ("cudart.so.99", "cublas.so.99", "cublasLt.so.99", "curand.so.10", "cudnn.so.9")
@@ -113,6 +114,18 @@ def test_libraries_are_found_where_pip_and_pytorch_put_them(tmp_path, folder):
     script = f"{PROBE_FOR_CUDA_99}\nimport ctypes\nctypes.CDLL('libcudart.so.99')"
     names = run(script, driver={"devices": 2, "version": 99000}, site=tmp_path)
     assert names == ["Fake GPU 0", "Fake GPU 1"]
+
+
+@without_a_driver
+@pytest.mark.skipif(bool(ctypes.util.find_library("cudnn")), reason="needs a system without cuDNN")
+@pytest.mark.parametrize(
+    ("runtime", "expected"), [("1.27.0", "cannot load libcudnn.so.9"), ("1.28.0", "Fake GPU 0")]
+)
+def test_cudnn_is_required_only_of_a_runtime_that_links_to_it(tmp_path, runtime, expected):
+    for name in LIBRARIES[:-1]:
+        fake_cuda.build_library(tmp_path / "torch/lib" / f"lib{name}")
+    script = PROBE_FOR_CUDA_99.replace("1.32.0", runtime)
+    assert expected in run(script, driver={"devices": 1, "version": 99000}, site=tmp_path)
 
 
 @without_a_driver

@@ -6,6 +6,8 @@ import heapq
 import itertools
 import threading
 import weakref
+from contextlib import suppress
+from queue import Empty, SimpleQueue
 from time import perf_counter
 
 from ortkit.errors import DeadlineError
@@ -16,12 +18,13 @@ _FEWEST_SWEPT = 256
 
 
 class Deadlines:
-    """Ends each request that outlasts its timeout. Its thread starts when first needed."""
+    """Ends each request that outlasts its timeout, once `thread` has been started."""
 
     def __init__(self, queue: RequestQueue) -> None:
-        self.thread: threading.Thread | None = None
+        self.thread = threading.Thread(target=self._work, name="ortkit-timer", daemon=True)
         self._queue = queue
-        self._changed = threading.Condition()
+        self._lock = threading.Lock()
+        self._wake_ups: SimpleQueue[None] = SimpleQueue()
         self._heap: list[tuple[float, int, float, weakref.ref[Request]]] = []
         self._tie_breaks = itertools.count()
         self._sweep_at = _FEWEST_SWEPT
@@ -29,25 +32,21 @@ class Deadlines:
 
     def watch(self, request: Request, timeout: float) -> None:
         entry = request.arrived + timeout, next(self._tie_breaks), timeout, weakref.ref(request)
-        with self._changed:
+        with self._lock:
             if len(self._heap) >= self._sweep_at:
                 self._sweep()
+            if not self._heap or entry < self._heap[0]:
+                self._wake_ups.put(None)  # first, or Ctrl-C could leave the timer asleep too long
             heapq.heappush(self._heap, entry)
-            if self.thread is None:
-                self.thread = threading.Thread(target=self._work, name="ortkit-clock", daemon=True)
-                self.thread.start()
-            elif self._heap[0] is entry:
-                self._changed.notify()
 
     def close(self) -> None:
-        with self._changed:
-            self._closed = True
-            self._changed.notify()
+        self._closed = True
+        self._wake_ups.put(None)
 
     def _sweep(self) -> None:
         """Forget answered requests, which would pile up under a long timeout."""
-        self._heap = [entry for entry in self._heap if (held := entry[-1]()) and not held.done]
-        heapq.heapify(self._heap)
+        waiting = (entry for entry in self._heap if (held := entry[-1]()) and not held.done)
+        self._heap = sorted(waiting)
         self._sweep_at = max(_FEWEST_SWEPT, 2 * len(self._heap))
 
     def _work(self) -> None:
@@ -60,10 +59,11 @@ class Deadlines:
             del request
 
     def _next_due(self) -> tuple[float, weakref.ref[Request]] | None:
-        with self._changed:
-            while not self._closed:
+        while not self._closed:
+            with self._lock:
                 left = self._heap[0][0] - perf_counter() if self._heap else threading.TIMEOUT_MAX
                 if left <= 0:
                     return heapq.heappop(self._heap)[2:]
-                self._changed.wait(min(left, threading.TIMEOUT_MAX))
+            with suppress(Empty):
+                self._wake_ups.get(timeout=min(left, threading.TIMEOUT_MAX))
         return None

@@ -14,6 +14,7 @@ from ortkit.model.source import ModelSource
 from ortkit.options import Options
 from ortkit.serving.reentry import takes_pool_locks
 from ortkit.serving.stats import PoolStats
+from ortkit.serving.waiting import wait_unless_deadlocked
 from ortkit.session import Session, model_of
 from ortkit.session.feeds import Feeds
 
@@ -60,7 +61,7 @@ class Pool(Closeable):
         request = self._workers.new_request(feeds, outputs, copy=False)
         self._workers.submit(request, self.options.overload, _checked(timeout))
         try:
-            return request.result()
+            return request.result(self._workers.threads)
         except BaseException:
             self._workers.cancel(request)
             raise
@@ -78,7 +79,8 @@ class Pool(Closeable):
         admitted = self._workers.submit(request, self.options.overload, _checked(timeout))
         if admitted and not self._workers.is_own_thread():
             try:
-                admitted.wait()
+                # In a cycle of callbacks, the request stays in line and its caller goes on.
+                wait_unless_deadlocked(admitted, self._workers.threads)
             except BaseException:
                 self._workers.cancel(request)
                 raise
@@ -141,10 +143,10 @@ class Pool(Closeable):
                 ahead.append(self._workers.new_request(feeds, names, copy=True))
                 self._workers.submit(ahead[-1], "wait", timeout)
                 if len(ahead) >= self._workers.prefetch_depth:
-                    yield ahead[0].result()
+                    yield ahead[0].result(self._workers.threads)
                     ahead.popleft()
             while ahead:
-                yield ahead[0].result()
+                yield ahead[0].result(self._workers.threads)
                 ahead.popleft()
         finally:
             # The collector may get here under the queue's lock, so leave them for workers to skip.

@@ -2,26 +2,23 @@
 
 from __future__ import annotations
 
-import os
+import threading
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
-from threading import Lock
 from time import perf_counter
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from ortkit.runtime import RunControl
+from ortkit.serving.future import PoolFuture, claim, settle
 from ortkit.serving.meter import Meter, Outcome
+from ortkit.serving.waiting import Latch, WorkerThread, wait_for_answer
 from ortkit.session import Session, model_of, runner_of
 from ortkit.session.feeds import Feeds
 
 if TYPE_CHECKING:
     from ortkit.serving.batching.keys import BatchKey
-    from ortkit.serving.future import PoolFuture
 
 Outputs: TypeAlias = dict[str, Any]
 Answer: TypeAlias = Outputs | BaseException
-
-_LONGEST_SLEEP = 0.1 if os.name == "nt" else -1  # there, Ctrl-C does not interrupt a lock
 
 
 class Request:
@@ -36,8 +33,8 @@ class Request:
         "arrived",
         "done",
         "feeds",
-        "form",
         "future",
+        "key",
         "outputs",
         "run",
     )
@@ -46,7 +43,7 @@ class Request:
         self.arrived = perf_counter()
         self.feeds = feeds
         self.outputs = outputs
-        self.form: BatchKey | None = None
+        self.key: BatchKey | None = None
         """Set if the request can be merged with others."""
         self.future: PoolFuture | None = None
         self.run: tuple[RunControl, Sequence[Request]] | None = None
@@ -54,13 +51,17 @@ class Request:
         self.done = False
         self._meter = meter
         self._started: float | None = None
-        self._ended = Lock()
-        self._ended.acquire()
+        self._answer: Answer | None = None
+        self._ended = Latch()
+
+    def claim(self) -> None:
+        """It is leaving the queue: end it if its future was cancelled, which it cannot be later."""
+        if self.future is not None and not claim(self.future):
+            self.end(None, "cancelled")
 
     def start(self) -> bool:
-        """Whether it is still wanted. Whoever takes it off the queue calls this, once."""
-        if self.future is not None and not self.future.set_running_or_notify_cancel():
-            self.end(None, "cancelled")
+        """Whether it is still wanted. The worker that takes it calls this, once."""
+        self.claim()
         with self._meter.lock:
             if self.done:
                 return False
@@ -77,29 +78,38 @@ class Request:
         with meter.lock:
             if self.done:
                 return
-            self.done = True
+            self.done, self._answer = True, answer
             started = self._started
             if started is None:
                 started = now
             else:
                 meter.running -= 1
+            if self.future is not None:
+                self.future.queue_ms = (started - self.arrived) * 1000
+                self.future.compute_ms = (now - started) * 1000
             meter.outcomes[outcome] += 1
             if outcome == "completed":
                 meter.queue_seconds += started - self.arrived
                 meter.compute_seconds += now - started
+        self.deliver()
+
+    def deliver(self) -> None:
+        """Stop its run, and wake its caller. If Ctrl-C cut that short, this may be repeated."""
         if (run := self.run) and all(request.done for request in run[1]):
             run[0].terminate = True
         if self.future is None:
-            self._answer = answer
-            self._ended.release()
-        elif answer is not None:
-            with suppress(BaseException):  # a callback's SystemExit is not the pool's concern
-                self.future._settle(answer, started - self.arrived, now - started)  # noqa: SLF001
+            self._ended.set()
+        elif self._answer is not None:
+            try:
+                settle(self.future, self._answer)
+            except BaseException:
+                # A callback's SystemExit must not end a worker, but Ctrl-C must reach its caller.
+                if threading.current_thread() is threading.main_thread():
+                    raise
 
-    def result(self) -> Outputs:
-        """Wait for the answer to a request that has no future."""
-        while not self._ended.acquire(True, _LONGEST_SLEEP):
-            pass
+    def result(self, workers: Sequence[WorkerThread]) -> Outputs:
+        """Wait for `workers` to answer a request that has no future."""
+        wait_for_answer(self._ended, workers, None)
         answer, self._answer = self._answer, None
         if isinstance(answer, dict):
             return answer
@@ -133,7 +143,7 @@ def serve_alone(request: Request, session: Session, meter: Meter) -> Answer | No
     """The answer of a run of its own, counted but not yet given. None if it is not wanted."""
     answer = run_for((request,), session, request.feeds, request.outputs)
     if type(answer) is dict:
-        rows, width = (request.form.rows, request.form.width) if request.form else (1, 1)
+        rows, width = (request.key.rows, request.key.width) if request.key else (1, 1)
         meter.count_run(rows, rows * width)
     return answer
 

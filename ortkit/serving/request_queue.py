@@ -10,6 +10,7 @@ from typing import Literal, Protocol, TypeAlias
 
 from ortkit.errors import ClosedError, OverloadedError
 from ortkit.serving.request import Request
+from ortkit.serving.waiting import Latch
 
 WhenFull: TypeAlias = Literal["wait", "error"]
 
@@ -25,16 +26,19 @@ class Policy(Protocol):
 
 
 class RequestQueue:
-    """Requests in order of arrival. Those that find it full wait for room, in order too."""
+    """Requests in order of arrival. Those that find it full wait for room, in order too.
 
-    def __init__(self, size: int, workers: int, policy: Policy | None) -> None:
+    Ctrl-C can end a caller's method after any call, so each change is ordered to leave a state from
+    which the workers can go on.
+    """
+
+    def __init__(self, size: int, policy: Policy | None) -> None:
         self.closed = False
         self._size = size
-        self._workers = workers
         self._policy = policy
         self._lock = threading.Lock()
         self._entries: OrderedDict[Request, None] = OrderedDict()
-        self._blocked: OrderedDict[Request, threading.Event] = OrderedDict()
+        self._blocked: OrderedDict[Request, Latch] = OrderedDict()
         self._taken: dict[int, Sequence[Request]] = {}  # by the worker that serves them
         # Not a Condition: a finaliser may call `close` at any point, even under the lock.
         self._wake_ups: SimpleQueue[None] = SimpleQueue()
@@ -43,17 +47,17 @@ class RequestQueue:
     def __len__(self) -> int:
         return len(self._entries)
 
-    def put(self, request: Request, when_full: WhenFull) -> threading.Event | None:
-        """Add a request. If it must wait for room, the event says when that wait is over."""
+    def put(self, request: Request, when_full: WhenFull) -> Latch | None:
+        """Add a request. If it must wait for room, the latch says when that wait is over."""
         with self._lock:
             if self.closed:
                 raise ClosedError("This Pool is closed. Make a new one.")
             if len(self._entries) < self._size:
-                self._entries[request] = None
                 self._wake_one()
+                self._entries[request] = None
                 return None
             if when_full == "wait":
-                admitted = self._blocked[request] = threading.Event()
+                admitted = self._blocked[request] = Latch()
                 return admitted
         raise OverloadedError(
             f"The Pool's queue is full, with {self._size} waiting. Try again later, raise "
@@ -67,6 +71,7 @@ class RequestQueue:
             with self._lock:
                 self._taken[worker] = ()
                 self._idle_workers -= timed_out
+                self._admit()
                 patience = None
                 while self._entries and (patience := self._patience()) <= 0:
                     if started := self._start_next():
@@ -74,6 +79,7 @@ class RequestQueue:
                         return started
                     patience = None
                 if self.closed and not self._entries:
+                    self._wake_ups.put(None)
                     return ()
                 self._idle_workers += 1
             try:
@@ -85,14 +91,12 @@ class RequestQueue:
     def withdraw(self, request: Request) -> None:
         """Take a request off the queue, if it is still there, so that it can be ended."""
         with self._lock:
-            if request in self._entries:
-                del self._entries[request]
-                self._admit()
-            elif request in self._blocked:
-                self._blocked.pop(request).set()
-            else:
-                return
-            request.start()
+            request.claim()
+            if admitted := self._blocked.get(request):
+                admitted.set()
+                del self._blocked[request]
+            self._entries.pop(request, None)
+            self._admit()
 
     def unfinished(self) -> list[Request]:
         """Every request, the last to run first."""
@@ -102,10 +106,8 @@ class RequestQueue:
 
     def close(self) -> None:
         """Refuse new requests. Workers still get those that were already made."""
-        if not self.closed:
-            self.closed = True
-            for _ in range(self._workers):
-                self._wake_ups.put(None)
+        self.closed = True
+        self._wake_ups.put(None)  # each worker passes it on as it leaves
 
     def _patience(self) -> float:
         # Waiting pays only in a burst, and only if it leaves no other worker idle.
@@ -126,9 +128,10 @@ class RequestQueue:
 
     def _admit(self) -> None:
         while self._blocked and len(self._entries) < self._size:
-            request, admitted = self._blocked.popitem(last=False)
-            self._entries[request] = None
+            request, admitted = next(iter(self._blocked.items()))
             admitted.set()
+            self._entries[request] = None
+            del self._blocked[request]
 
     def _wake_one(self) -> None:
         if self._idle_workers > 0:

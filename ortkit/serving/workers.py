@@ -22,6 +22,7 @@ from ortkit.serving.request import Request, detached, serve_alone
 from ortkit.serving.request_queue import RequestQueue, WhenFull
 from ortkit.serving.snapshot import snapshot
 from ortkit.serving.stats import PoolStats
+from ortkit.serving.waiting import Latch, WorkerThread, wait_unless_deadlocked
 from ortkit.session import Session, model_of
 from ortkit.session.feeds import Feeds
 
@@ -55,44 +56,51 @@ class Workers:
             self.prefetch_depth = min(
                 self.prefetch_depth * grouping.reach, options.queue_size + len(sessions)
             )
-        self._queue = RequestQueue(options.queue_size, len(sessions), grouping)
+        self._queue = RequestQueue(options.queue_size, grouping)
         self._deadlines = Deadlines(self._queue)
-        self._live_workers = len(sessions)
-        self._all_done = threading.Event()
+        self._all_done = Latch()
         self._cancelling: set[threading.Thread] = set()  # these run callbacks too
         # Daemons, so that an idle pool does not keep the process alive; exit drains them.
-        self._threads = [
-            threading.Thread(target=self._work, args=worker, name="ortkit-pool", daemon=True)
+        self.threads = [
+            WorkerThread(target=self._work, args=worker, name="ortkit-pool", daemon=True)
             for worker in enumerate(sessions)
         ]
-        for thread in self._threads:
-            thread.start()
+        try:
+            for thread in (*self.threads, self._deadlines.thread):
+                thread.start()
+        except BaseException:
+            self._queue.close()
+            self._deadlines.close()
+            raise
         _running.add(self)
 
     @property
     def stopping(self) -> bool:
         return self._queue.closed
 
-    def submit(
-        self, request: Request, when_full: WhenFull, timeout: float | None
-    ) -> threading.Event | None:
-        """Queue a request without blocking. If there is no room yet, the event says when."""
+    def submit(self, request: Request, when_full: WhenFull, timeout: float | None) -> Latch | None:
+        """Queue a request without blocking. If there is no room yet, the latch says when."""
         if self._pid != os.getpid():
             raise _forked()
         if self._batcher and not self.stopping:
             try:
                 self._batcher.prepare(request)
             except Exception as error:  # it fails where it would have without batching
-                request.start()
+                request.claim()
                 request.answer(detached(error))
                 return None
         try:
             admitted = self._queue.put(request, when_full)
+            if timeout is not None:
+                self._deadlines.watch(request, timeout)
         except OverloadedError:
             request.end(None, "rejected")
             raise
-        if timeout is not None:
-            self._deadlines.watch(request, timeout)
+        except ClosedError:
+            raise
+        except BaseException:  # Ctrl-C, after which nobody waits for it
+            self.cancel(request)
+            raise
         return admitted
 
     def new_request(self, feeds: Feeds, outputs: Iterable[str] | None, *, copy: bool) -> Request:
@@ -107,7 +115,7 @@ class Workers:
             if self._pid == os.getpid() and (held := reference()):
                 self._queue.withdraw(held)
 
-        request.future = PoolFuture(withdraw)
+        request.future = PoolFuture(withdraw, self.threads)
         return request.future
 
     def cancel(self, request: Request) -> None:
@@ -116,6 +124,7 @@ class Workers:
             request.future.cancel()
         self._queue.withdraw(request)
         request.end(ClosedError("The Pool was closed before this request finished."), "cancelled")
+        request.deliver()  # in case an earlier call was interrupted
 
     def stats(self) -> PoolStats:
         if self._pid != os.getpid():
@@ -146,8 +155,7 @@ class Workers:
                 _thread.start_new_thread(lambda: self.stop(cancel=True), ())
             return
         self.stop(cancel=cancel)
-        if not self.is_own_thread():
-            self.join()
+        if not self.is_own_thread() and self.join():
             self._release_sessions()
 
     def check_may_wait(self) -> None:
@@ -160,21 +168,22 @@ class Workers:
     def is_own_thread(self) -> bool:
         """Whether the caller is a future's callback, which must not wait for the pool."""
         current = threading.current_thread()
-        is_clock = current is self._deadlines.thread
-        return is_clock or current in self._threads or current in self._cancelling
+        return current in self.threads or current in (self._deadlines.thread, *self._cancelling)
 
-    def join(self) -> None:
+    def join(self) -> bool:
+        """Wait for the threads to end. False if they are waiting for the caller."""
         if self._pid != os.getpid():
-            return
+            return True
         try:
-            self._all_done.wait()  # Ctrl-C in Thread.join can mark a live thread as ended
-            for thread in self._threads:
+            # Ctrl-C in Thread.join can mark a live thread as ended, so the long wait is not there.
+            if not wait_unless_deadlocked(self._all_done, self.threads):
+                return False
+            for thread in (*self.threads, self._deadlines.thread):
                 thread.join()
-            if (clock := self._deadlines.thread) and clock.is_alive():
-                clock.join()
         except BaseException:
             self.stop(cancel=True)
             raise
+        return True
 
     def _release_sessions(self) -> None:
         for session in self._sessions if self._closes_sessions else ():
@@ -185,8 +194,8 @@ class Workers:
             self._serve(requests, session)
             del requests  # or their feeds and results would live until the next ones
         with self._meter.lock:
-            self._live_workers -= 1
-            is_last = not self._live_workers
+            self.threads[worker].finished = True
+            is_last = all(thread.finished for thread in self.threads)
         if is_last:
             self._all_done.set()
             self._deadlines.close()
@@ -201,6 +210,9 @@ class Workers:
         except BaseException as error:  # such as a MemoryError; the worker must live on
             for request in requests:
                 request.answer(RunError(f"The Pool could not serve this request: {error!r}."))
+        for request in requests:
+            if request.future is not None and not request.future.done():
+                request.deliver()  # the thread that ended it was interrupted
 
 
 def _forked() -> ClosedError:

@@ -115,7 +115,7 @@ def test_a_steady_delay_is_sustained_only_in_a_run_long_enough_to_tell(count, de
     ],
     ids=["slow but steady", "one hiccup", "2% behind", "20% behind"],
 )
-def test_only_a_lasting_rise_is_a_backlog(delays, growing):
+def test_only_a_lasting_rise_is_a_queue(delays, growing):
     assert verdict.is_growing(10.0 * np.arange(100), delays) is growing
 
 

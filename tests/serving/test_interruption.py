@@ -143,3 +143,62 @@ def test_a_signal_handler_cancels_the_run_that_it_interrupted():
             print("cancelled")
     """
     assert "cancelled" in run_isolated(code, prelude=CTRL_C_ONCE_CLOSING)
+
+
+CALLS = {
+    "run": "pool.run(steps(1), timeout=0.02)",
+    "submit": "pool.submit(steps(1), timeout=0.02)",
+    "map": "list(pool.map([steps(1)] * 2, timeout=0.02))",
+    "result": "waiting.result(0.001)",
+    "callback": "waiting.add_done_callback(print), waiting.running(), pool.stats()",
+    "cancel": "waiting.cancel()",
+    "close": "pool.close(cancel=True)",
+}
+
+
+@pytest.mark.parametrize("call", CALLS)
+def test_ctrl_c_at_any_point_of_a_call_leaves_no_request_hanging(call):
+    """Python handles a signal on entering a function, or after a call."""
+    code = f"""
+        import contextlib, faulthandler, itertools, sys, threading
+        from concurrent.futures import CancelledError
+        import graphs, ortkit
+        from graphs import FOREVER, steps
+        from pools import wait_until
+
+        faulthandler.dump_traceback_later(100, exit=True)
+        engine, proto = ortkit.Engine(), graphs.countdown()
+
+        def interrupt(frame, event, _):
+            if event != "c_call" and next(points) == chosen:
+                raise KeyboardInterrupt
+
+        def wait_for(future):
+            with contextlib.suppress(CancelledError):
+                future.exception()
+
+        for chosen in itertools.count():
+            pool, points = engine.pool(proto, queue_size=1, intra_threads=1), itertools.count()
+            running = pool.submit(steps(FOREVER))
+            wait_until(running.running)
+            waiting = pool.submit(steps(1))
+            others = [threading.Thread(target=wait_for, args=[f]) for f in (running, waiting)]
+            for thread in others:
+                thread.start()
+            try:
+                sys.setprofile(interrupt)
+                {CALLS[call]}
+            except (KeyboardInterrupt, TimeoutError):
+                pass
+            finally:
+                sys.setprofile(None)
+            pool.close(cancel=True)
+            for thread in others:
+                thread.join()
+            assert running.done() and waiting.done()
+            assert (pool.stats().running, pool.stats().waiting) == (0, 0)
+            if next(points) <= chosen:
+                break
+        assert chosen > 5
+    """
+    run_isolated(code)

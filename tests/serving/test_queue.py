@@ -123,9 +123,9 @@ def test_closing_with_cancel_frees_every_kind_of_waiter(make):
     calls = [pool.run, lambda f: asyncio.run(pool.run_async(f)), lambda f: list(pool.map([f]))]
     with ThreadPoolExecutor(4) as threads:
         waiters = [threads.submit(call, ONE) for call in calls]
-        wait_until(lambda: len(pool._workers._backlog.unfinished()) == 4)
+        wait_until(lambda: len(pool._workers._queue.unfinished()) == 4)
         submitting = threads.submit(pool.submit, ONE)
-        wait_until(lambda: len(pool._workers._backlog.unfinished()) == 5)
+        wait_until(lambda: len(pool._workers._queue.unfinished()) == 5)
         pool.close(cancel=True)
     assert all(isinstance(waiter.exception(), ortkit.ClosedError) for waiter in waiters)
     assert submitting.result().cancelled()

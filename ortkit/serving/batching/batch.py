@@ -19,7 +19,7 @@ class Batch:
         """The requests' keys must all have the same `group`."""
         self.requests = requests
         self.layout = layout
-        self.keys = keys = [request.form for request in requests if request.form]
+        self.keys = keys = [request.key for request in requests if request.key]
         ends = list(accumulate([key.rows for key in keys], initial=0))
         self.places = [slice(start, end) for start, end in pairwise(ends)]
         """Where each request's rows lie."""

@@ -46,7 +46,7 @@ class Batcher:
 
     def prepare(self, request: Request) -> None:
         """Check a request and give it its key, on its caller's thread."""
-        request.feeds, request.form = self._keys.read(request.feeds, request.outputs)
+        request.feeds, request.key = self._keys.read(request.feeds, request.outputs)
 
     def serve(self, requests: Sequence[Request], session: Session) -> None:
         if len(requests) > 1 and self._serve_merged(Batch(requests, self._layout), session):
@@ -91,7 +91,7 @@ class Batcher:
     def _alone(self, request: Request, session: Session) -> Answer | None:
         started = self._clock()
         answer = serve_alone(request, session, self._meter)
-        if type(answer) is dict and (key := request.form):
+        if type(answer) is dict and (key := request.key):
             self.grouping.costs.add(key.rows * key.width, self._clock() - started)
         return answer
 

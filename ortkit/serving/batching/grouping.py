@@ -81,10 +81,10 @@ class Grouping:
 
     def _alike(self, waiting: Collection[Request]) -> Iterator[tuple[Request, BatchKey]]:
         """The oldest request, if it can be merged, and those that it can be merged with."""
-        oldest = next(iter(waiting)).form
+        oldest = next(iter(waiting)).key
         if self.enabled and oldest is not None and (group := oldest.group) is not None:
             for request in islice(waiting, min(len(waiting), self._most_rows * _BATCHES_SEARCHED)):
-                if (key := request.form) is not None and key.group == group:
+                if (key := request.key) is not None and key.group == group:
                     yield request, key
 
     def _nearest(

@@ -1,0 +1,114 @@
+"""Waiting for a pool, in a way that neither Ctrl-C nor another pool's callbacks can make endless.
+
+threading's Event and Condition take their locks in Python code, where an interrupt can leave one
+held. A pool's callers therefore use only locks that are entered and left in C, and a Latch.
+"""
+
+from __future__ import annotations
+
+import math
+import os
+import threading
+from collections.abc import Sequence
+from contextlib import suppress
+from time import perf_counter
+from typing import NamedTuple
+
+from ortkit.errors import InputError
+
+# On Windows, Ctrl-C does not interrupt the wait for a lock.
+_LONGEST_SLEEP = 0.1 if os.name == "nt" else threading.TIMEOUT_MAX
+_DEADLOCK_CHECK_SECONDS = 0.05
+
+
+class Latch:
+    """An event that is set once. Each waiter has a lock of its own, so none can block another."""
+
+    __slots__ = ("_waiters", "is_set")
+
+    def __init__(self) -> None:
+        self.is_set = False
+        self._waiters: list[threading.Lock] = []
+
+    def set(self) -> None:
+        """If this is interrupted, calling it again wakes the rest."""
+        self.is_set = True
+        for waiter in tuple(self._waiters):
+            with suppress(RuntimeError):  # it has been released before
+                waiter.release()
+
+    def wait(self, timeout: float = math.inf) -> bool:
+        waiter, deadline = threading.Lock(), perf_counter() + timeout
+        waiter.acquire()
+        self._waiters.append(waiter)
+        try:
+            while not self.is_set and (left := deadline - perf_counter()) > 0:
+                waiter.acquire(True, min(left, _LONGEST_SLEEP))
+        finally:
+            self._waiters.remove(waiter)
+        return self.is_set
+
+
+class _Wait(NamedTuple):
+    latch: Latch
+    workers: Sequence[WorkerThread]
+    """Those of the pool that is to set the latch."""
+    ends_anyway: bool
+
+
+class WorkerThread(threading.Thread):
+    """A pool's worker. It runs futures' callbacks, which may wait for another pool."""
+
+    waiting: _Wait | None = None
+    finished = False
+
+
+def wait_for_answer(latch: Latch, workers: Sequence[WorkerThread], timeout: float | None) -> None:
+    """Wait until `workers` set the latch, or for `timeout` seconds."""
+    if not _wait(_Wait(latch, workers, timeout is not None), timeout) and timeout is None:
+        raise InputError(
+            "A future's callback waits for a Pool whose own workers are waiting for it. "
+            "Use submit there, with another callback."
+        )
+
+
+def wait_unless_deadlocked(latch: Latch, workers: Sequence[WorkerThread]) -> bool:
+    """Wait until `workers` set the latch. False as soon as it is clear that they never can."""
+    return _wait(_Wait(latch, workers, ends_anyway=True), None)
+
+
+def _wait(wait: _Wait, timeout: float | None) -> bool:
+    thread = threading.current_thread()
+    if not isinstance(thread, WorkerThread):
+        return wait.latch.wait(math.inf if timeout is None else timeout)
+    # It is noted before the check, so that of two threads that close a cycle, one sees it.
+    thread.waiting = wait
+    try:
+        if timeout is not None:
+            return wait.latch.wait(timeout)
+        while not _is_deadlocked(wait):
+            if wait.latch.wait(_DEADLOCK_CHECK_SECONDS):
+                return True
+        return wait.latch.is_set
+    finally:
+        thread.waiting = None
+
+
+def _is_deadlocked(start: _Wait) -> bool:
+    """Whether every worker that this wait depends on is waiting too.
+
+    A wait that must have its answer leaves a cycle to be broken by one that need not.
+    """
+    pending = list(start.workers)
+    seen: dict[WorkerThread, _Wait] = {}
+    while pending:
+        worker = pending.pop()
+        if worker in seen or worker.finished:
+            continue
+        wait = worker.waiting
+        if wait is None or (wait.ends_anyway and not start.ends_anyway):
+            return False
+        seen[worker] = wait
+        pending += wait.workers
+    # Checked last, since a worker may have set a latch just before it began its own wait.
+    return bool(seen) and not any(wait.latch.is_set for wait in seen.values())

@@ -8,8 +8,8 @@ from collections.abc import Callable, Mapping
 from importlib.metadata import EntryPoint, entry_points
 from typing import Generic, NamedTuple, TypeVar
 
+from ortkit._util.text import describe_error
 from ortkit.errors import OrtkitError, ProviderError
-from ortkit.plugin.hooks import describe
 from ortkit.plugin.provider import Provider
 from ortkit.runtime import unlocked_after_fork
 
@@ -86,7 +86,7 @@ class PluginGroup(Generic[_Plugin]):
         except OrtkitError as error:
             return self.setting_aside(name, str(error))
         except (Exception, SystemExit) as error:
-            return self.setting_aside(name, f"Loading it raised {describe(error)}.")
+            return self.setting_aside(name, f"Loading it raised {describe_error(error)}.")
 
 
 class Registry(PluginGroup[Provider]):

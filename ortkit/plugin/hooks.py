@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import pluggy
 
-from ortkit._util.text import printable, suggest
+from ortkit._util.text import describe_error, suggest
 from ortkit.errors import OrtkitError, ProviderError
 from ortkit.plugin import hookspecs
 
@@ -67,7 +67,7 @@ class Hooks:
         except OrtkitError:
             raise
         except (Exception, SystemExit) as error:
-            raise self.fault(hook, f"raised {describe(error)}") from error
+            raise self.fault(hook, f"raised {describe_error(error)}") from error
 
     def listed(self, hook: str, record: type[_Item], /, **arguments: object) -> list[_Item]:
         """The result of a hook that returns a list of `record`s."""
@@ -80,10 +80,6 @@ class Hooks:
 
     def fault(self, hook: str, what: str) -> ProviderError:
         return ProviderError(f"The hook {hook} of {self._owner} {what}.")
-
-
-def describe(error: BaseException) -> str:
-    return printable(f"{type(error).__name__}: {error}".rstrip(". "))
 
 
 def _only_implementation(caller: pluggy.HookCaller) -> pluggy.HookImpl:

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 from onnx import NodeProto, TypeProto
 
+from ortkit._util.text import describe_error
 from ortkit.errors import ModelError, RunError, ShapeError, TensorError
 from ortkit.memory import host
 from ortkit.memory.dtypes import Array, DType, element_of
 from ortkit.memory.spec import Shape, TensorSpec, checked_shape
-from ortkit.plugin.hooks import describe
 from ortkit.runtime import RunControl
 from ortkit.shapes import Edge, Operator, ShapeContext
 from ortkit.shapes.custom import OperatorNode
@@ -55,7 +55,9 @@ class Kernel:
         try:
             returned: object = self._function(inputs, outputs, self._node.attributes)
         except (Exception, SystemExit) as error:
-            raise RunError(f"{self._node.label}: its kernel raised {describe(error)}.") from error
+            raise RunError(
+                f"{self._node.label}: its kernel raised {describe_error(error)}."
+            ) from error
         if returned is not None and not any(returned is output for output in outputs):
             raise RunError(
                 f"{self._node.label}: its kernel returned a {type(returned).__name__}. It must "

@@ -9,8 +9,9 @@ import numpy as np
 from ortkit.accuracy import metrics
 from ortkit.memory.dtypes import Array
 
-# Rounding alone moves a short float by more than a tolerance that suits float32.
-_LEAST_SHARES = {"float16": 1e-2, "bfloat16": 5e-2}
+# Rounding alone moves a short float by more than a tolerance that suits float32. TF32 has
+# float16's ten bits of fraction.
+_LEAST_SHARES = {"float16": 1e-2, "tf32": 1e-2, "bfloat16": 5e-2}
 _LEAST_SHARE_OF_A_BYTE = 1e-2
 
 
@@ -24,6 +25,10 @@ class Tolerance:
 
     share: float
 
+    def at(self, *precisions: str) -> "Tolerance":
+        """This policy for outputs of providers that compute float32 in these precisions."""
+        return Tolerance(max([self.share, *(_LEAST_SHARES.get(each, 0) for each in precisions)]))
+
     def allows(self, errors: Array, expected: Array, dtype: np.dtype[Any], scale: float) -> bool:
         least = _LEAST_SHARE_OF_A_BYTE if dtype.itemsize == 1 else _LEAST_SHARES.get(dtype.name, 0)
         share, scale = max(self.share, least), max(scale, _scale(expected))
@@ -36,6 +41,9 @@ class Tolerance:
 @dataclass(frozen=True)
 class ShareOfLargest(Tolerance):
     """Each float may be off by `share` of the largest size in its output, whatever the dtype."""
+
+    def at(self, *precisions: str) -> Tolerance:
+        return self
 
     def allows(self, errors: Array, expected: Array, dtype: np.dtype[Any], scale: float) -> bool:
         return metrics.largest(errors) <= self.share * metrics.largest(expected)

@@ -93,6 +93,8 @@ class SessionConfig:
     """Held around the load and every run. It must be re-entrant, and usable from any thread."""
     stream: int | None = None
     """The stream that the session computes on, which its hooks then receive."""
+    precision: Literal["float32", "tf32", "float16", "bfloat16"] = "float32"
+    """The coarsest type in which it computes float32 operators. Default tolerances follow it."""
     unapplied: Mapping[str, str] = field(default_factory=dict)
     """Fields of Options that the caller set and the provider cannot honour, each with why."""
 

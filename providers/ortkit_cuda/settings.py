@@ -75,6 +75,7 @@ def session_config(context: PrimaryContext, options: Options) -> SessionConfig:
         stream=stream,
         serial=bool(one_stream),
         guard=context,
+        precision="float32" if values.get("use_tf32") == "0" else "tf32",
         run_entries={GRAPH_ID: _NO_GRAPH} if options.capture_graph else {},
         # A captured graph goes on using memory that the arena believes to be free.
         device_arena=not options.capture_graph,

@@ -78,3 +78,10 @@ def test_values_near_zero_are_judged_by_the_scale_of_earlier_ones():
     expected, actual = np.float32([1e-7]), np.float32([3e-7])
     assert difference(expected, actual)
     assert not difference(expected, actual, scale=scale_of(np.float32([0.5, np.inf])))
+
+
+def test_the_default_follows_the_coarsest_precision_and_a_given_share_does_not():
+    expected, actual = np.float32([1, 2]), np.float32([1.002, 2])
+    assert difference(expected, actual, ROUNDING.at("float32"))
+    assert not difference(expected, actual, ROUNDING.at("float32", "tf32"))
+    assert difference(expected, actual, ShareOfLargest(1e-4).at("tf32"))

@@ -97,3 +97,8 @@ def test_runs_on_one_stream_take_turns(fake):
     assert config(capture_graph=True).serial
     assert config(provider_options={"user_compute_stream": fake.new_stream()}).serial
     assert not config().serial
+
+
+def test_the_precision_follows_use_tf32(fake):
+    assert config().precision == "tf32"
+    assert config(provider_options={"use_tf32": False}).precision == "float32"

@@ -11,7 +11,7 @@ from ortkit.serving.batching.evidence import Check, Evidence
 from ortkit.serving.batching.splitting import Cuts, Splitter, part
 from ortkit.serving.meter import Meter
 from ortkit.serving.request import Outputs, run_for
-from ortkit.session import Session
+from ortkit.session import Session, model_of
 
 
 class MismatchError(Exception):
@@ -54,18 +54,19 @@ class Verifier:
         with self._meter.lock:
             self._meter.verified += len(solos)
         for index, solo in solos.items():
-            if fault := self._difference(part(merged, cuts, index, list(solo)), solo):
+            if fault := self._difference(part(merged, cuts, index, list(solo)), solo, session):
                 fault += " and padded" if index in batch.padded else ""
                 raise _mismatch(fault, batch, index)
         if len(solos) == len(indices):
             self._evidence.add(batch, check, rows)
         return cuts
 
-    def _difference(self, merged: Outputs, solo: Outputs) -> str | None:
+    def _difference(self, merged: Outputs, solo: Outputs, session: Session) -> str | None:
         """How the first output that is out of tolerance differs."""
+        tolerance = self._tolerance.at(model_of(session).config.precision)
         for name, alone in solo.items():
             self._scales[name] = scale = max(self._scales.get(name, 0), scale_of(alone))
-            if change := difference(alone, merged[name], self._tolerance, scale):
+            if change := difference(alone, merged[name], tolerance, scale):
                 return f"output {name!r} {change} when its request is merged with others"
         return None
 

@@ -8,11 +8,12 @@ from typing import Any, Self
 import numpy as np
 
 from ortkit.accuracy.distance import distance
-from ortkit.accuracy.tolerance import differing
+from ortkit.accuracy.tolerance import ROUNDING, differing
 from ortkit.bench.target import BenchTarget, Feeds
 from ortkit.memory.spec import TensorSpec
 from ortkit.report.formats.compare import Accuracy
 from ortkit.samples.padding import Padding
+from ortkit.session import model_of
 
 _REPEATS = 3  # a random label may well come up twice
 
@@ -26,6 +27,7 @@ class Answer:
     random: frozenset[str]
     """The outputs that changed when the same feeds ran again."""
     runs_with_nan: Counter[str]
+    precision: str
 
     @classmethod
     def of(cls, target: BenchTarget, feeds: Feeds) -> Self:
@@ -35,7 +37,10 @@ class Answer:
             again = target.run(feeds)
             random.update(differing(values, again))
             runs_with_nan.update(_with_nan(again))
-        return cls(values, dict(target.session.outputs), frozenset(random), runs_with_nan)
+        precision = model_of(target.session).config.precision
+        return cls(
+            values, dict(target.session.outputs), frozenset(random), runs_with_nan, precision
+        )
 
 
 def _with_nan(values: Mapping[str, Any]) -> list[str]:
@@ -84,7 +89,7 @@ def _assess_pair(
         return Accuracy(name=name, case=case, agreement="random", note="; ".join(notes))
     if real is not None:
         notes.append(f"padding left out ({1 - real.mean():.0%} of the values)")
-    found = distance(first, second)
+    found = distance(first, second, ROUNDING.at(a.precision, b.precision))
     return Accuracy(
         name=name,
         case=case,

@@ -17,7 +17,7 @@ from ortkit.options import Options
 from ortkit.report.formats.bench import ModelFacts
 from ortkit.samples import InputFlags, InputNote, Mix, find_mix
 from ortkit.samples.trial import REJECTIONS
-from ortkit.session import Session
+from ortkit.session import Session, model_of
 from ortkit.tools.tune.goal import Goal
 
 _MOST_ANSWERS, _MOST_ANSWER_BYTES = 32, 64 << 20
@@ -42,6 +42,8 @@ class ReferenceData:
     """Other shapes and masks that the default accepts, and which are never timed."""
     random: frozenset[str]
     """The outputs in which the default differs from itself."""
+    precision: str
+    """That in which the default's provider computes."""
     load_seconds: float
     """What the default's first load took."""
     named_dims: Sequence[tuple[str, int, str]]
@@ -98,6 +100,7 @@ def collect_model_info(
             examples=examples,
             variations=list(_vary(session, mix)),
             random=_random_outputs(session, examples),
+            precision=model_of(session).config.precision,
             load_seconds=load_seconds,
             named_dims=list(_named_dims(session)),
         )

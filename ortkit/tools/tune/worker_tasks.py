@@ -14,6 +14,7 @@ from ortkit.accuracy.tolerance import Tolerance, differing
 from ortkit.bench.target import BenchTarget, open_target
 from ortkit.engine import Engine
 from ortkit.options import Options
+from ortkit.session import model_of
 from ortkit.timing.rounds import Round, round_runner, settle
 from ortkit.tools.tune.reference import Example, ReferenceData
 
@@ -58,6 +59,9 @@ def unload() -> None:
 def check(tolerance: Tolerance, *, with_variations: bool) -> None:
     """Raises CandidateFailed unless it answers as the default does."""
     target, reference = _loaded[0].target, _loaded[0].reference
+    # Half precision is a loss that the user must ask for, with --lower-precision.
+    own = model_of(target.session).config.precision
+    tolerance = tolerance.at(reference.precision, own if own == "tf32" else "float32")
     requests = [example.feeds for example in reference.examples]
     # All at once, so that a batching pool merges them.
     answers = target.pool.map(requests) if target.pool else map(target.run, requests)

@@ -8,6 +8,7 @@ from harness import Targets
 # isort: split
 import numpy as np
 import psutil
+from onnx.numpy_helper import from_array
 
 import graphs
 import ortkit
@@ -71,7 +72,24 @@ def steady_scratchpad():
     targets.at_most("addresses of its output in 21 runs", len(addresses), 1)
 
 
+def closing():
+    """Weights small enough that the C library would keep them in its heap."""
+    names = ["x", *(f"v{index}" for index in range(99)), "y"]
+    nodes = [node("MatMul", [a, f"{a}.w"], [b]) for a, b in itertools.pairwise(names)]
+    model = graphs.model(nodes, [tensor("x", ["n", 512])], [tensor("y", ["n", 512])])
+    random = np.random.default_rng(0)
+    for name in names[:-1]:
+        model.graph.initializer.append(from_array(random.random((512, 512), "f4"), f"{name}.w"))
+    data, resident = model.SerializeToString(), lambda: psutil.Process().memory_info().rss
+    before = resident()
+    with engine.session(data, provider="cpu"):
+        loaded = resident()
+    kept = (resident() - before) / (loaded - before)
+    targets.at_most("share of a 100 MiB model kept after close", kept, 0.1)
+
+
 if __name__ == "__main__":
+    closing()
     many_shapes()
     many_calls()
     steady_scratchpad()

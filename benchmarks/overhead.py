@@ -1,6 +1,8 @@
 """What a call costs, as a ratio to the bare runtime's InferenceSession.run."""
 
 import compileall
+import contextlib
+import os
 import statistics
 import subprocess
 import sys
@@ -71,6 +73,51 @@ def minilm():
     report("Session.run, MiniLM at 16 tokens", seconds, "run", 1.02)
 
 
+def decoder():
+    """One step after 256 tokens. $DECODER is an export of a decoder with a key-value cache."""
+    if not (path := os.environ.get("DECODER")):
+        print("Session.run, a decoder: set DECODER, as docs/performance.md says")
+        return
+    bare, session = sessions(str(locate(path).path))
+    feeds = {}
+    for name, spec in session.inputs.items():
+        free = iter((1, 256 if len(spec.shape) == 4 else 257 if "mask" in name else 1))
+        shape = [dim if isinstance(dim, int) else next(free) for dim in spec.shape]
+        feeds[name] = np.ones(shape, spec.dtype)
+    sides = {"bare": lambda: bare.run(None, feeds), "run": lambda: session.run(feeds)}
+    seconds = in_turn(sides, rounds=81, calls=10, pause=0.1)
+    report(f"Session.run, a decoder with {len(session.outputs)} outputs", seconds, "run", 1.02)
+
+
+def many_inputs():
+    """Ten times the inputs and outputs should cost about ten times the time."""
+
+    def calls(count):
+        nodes = [graphs.node("Neg", [f"x{i}"], [f"y{i}"]) for i in range(count)]
+        xs, ys = ([graphs.tensor(f"{c}{i}", ["n", 1]) for i in range(count)] for c in "xy")
+        model = graphs.model(nodes, xs, ys).SerializeToString()
+        session = engine.session(model, provider="cpu", intra_threads=1)
+        feeds = {f"x{i}": view for i, view in enumerate(np.ones((count, 2, 1), np.float32))}
+        pad, out = session.scratchpad(), session.run(feeds)
+
+        def refuse():
+            with contextlib.suppress(ortkit.InputError):
+                session.run(dict(list(feeds.items())[:-1]))
+
+        return {
+            "Scratchpad.run": lambda: pad.run(feeds),
+            "bind": lambda: session.bind(feeds, out),
+            "a batching pool": lambda: engine.pool(model, batching=ortkit.Batching()).close(),
+            "a missing input": refuse,
+        }
+
+    few, many = calls(150), calls(1500)
+    for name in few:
+        seconds = in_turn({"few": few[name], "many": many[name]}, rounds=7)
+        ratio = median_ratio(seconds["many"], seconds["few"])
+        targets.at_most(f"1,500 inputs against 150: {name}", ratio, 20)
+
+
 def start_up():
     """Timed inside each new interpreter, from before the import until the session exists."""
     programs = {
@@ -109,7 +156,15 @@ def buffer_import():
 
 if __name__ == "__main__":
     print(f"onnxruntime {onnxruntime.__version__}")
-    for benchmark in (one_node, large_tensor, minilm, start_up, buffer_import):
+    for benchmark in (
+        one_node,
+        large_tensor,
+        minilm,
+        decoder,
+        many_inputs,
+        start_up,
+        buffer_import,
+    ):
         if benchmark.__name__ in sys.argv or len(sys.argv) == 1:
             benchmark()
     targets.exit()

@@ -71,6 +71,7 @@ class InferenceSession(_Base):  # type: ignore[misc]
         available = _only_available(providers, provider_options)
         super().__init__(path_or_bytes, settings, *available, **keywords)
         _check_providers(required, self.get_providers())
+        runtime.leaked_after_fork(self)
 
     def set_providers(self, providers: Any = None, provider_options: Any = None) -> None:
         """As the runtime's, but a ProviderError if none of `providers` starts."""

@@ -1,7 +1,7 @@
 """The core's only door to onnxruntime: its version differences and private names stay here."""
 
 from ortkit.runtime import values
-from ortkit.runtime.lifecycle import end_thread_if_exiting, unlocked_after_fork
+from ortkit.runtime.lifecycle import end_thread_if_exiting, leaked_after_fork, unlocked_after_fork
 from ortkit.runtime.loader import CPU_RUNTIME_NAME, explain, load
 from ortkit.runtime.locks import NO_LOCK, DeviceLock, SerialLock
 from ortkit.runtime.session import NativeBinding, NativeSession, RunControl
@@ -19,6 +19,7 @@ __all__ = [
     "SerialLock",
     "end_thread_if_exiting",
     "explain",
+    "leaked_after_fork",
     "load",
     "unlocked_after_fork",
     "values",

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from typing import Any, NoReturn, TypeAlias
 
+from ortkit._util.heap import release_free_memory
 from ortkit.errors import ClosedError
 from ortkit.runtime import bindings, lifecycle, values
 from ortkit.runtime.loader import CPU_RUNTIME_NAME, load
@@ -107,6 +108,7 @@ class NativeSession:
         control.terminate = True
         with suppress(load().capi._pybind_state.Fail):
             self.run([name for name, _, _ in self.outputs], {}, control)
+        release_free_memory()
 
     def check_usable(self) -> None:
         _ = self._calls.run
@@ -114,7 +116,9 @@ class NativeSession:
     def close(self) -> None:
         """Refuse new calls. Those under way finish, and the last of them frees the session."""
         self._calls = _Refusing("This Session is closed. Make a new one.")
-        self._holder = None
+        was_open, self._holder = self._holder is not None, None
+        if was_open:
+            release_free_memory()
 
     def disown(self, *, parent_had_threads: bool) -> None:
         """In a forked child, refuse calls unless it is certain that they need no lost thread."""

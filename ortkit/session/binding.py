@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import threading
 from collections.abc import Mapping
 from contextlib import suppress
@@ -83,11 +82,16 @@ class _Given(NamedTuple):
     def current(self) -> Buffer:
         return self.buffer if self.array is None else Buffer.from_array(self.array)
 
-    def overlaps(self, other: _Given) -> bool:
-        mine, theirs = (g.buffer.storage if g.array is None else g.array for g in (self, other))
-        if mine is None or theirs is None:
-            return self.buffer.overlaps(other.buffer)
-        return bool(np.may_share_memory(mine, theirs))
+    def extent(self) -> tuple[bool, int, int]:
+        """Whether it is on the host, where it starts, and where it ends."""
+        buffer = self.buffer
+        if self.array is not None:
+            start = host.address_of(self.array)
+            return True, start, start + self.array.nbytes
+        on_host = buffer.storage is not None
+        is_handle = not on_host and buffer.memory.dlpack_type is None  # equal or unrelated
+        size = min(buffer.nbytes, 1) if is_handle else buffer.nbytes
+        return on_host, buffer.address, buffer.address + size
 
 
 class _State:
@@ -232,12 +236,27 @@ def _read_buffers(
         writable = given.buffer.access == "write" if given.array is None else value.flags.writeable
         if not writable or np.isscalar(value):
             raise TensorError(f"Output {name!r} is read-only, or may be. Pass a writable buffer.")
-
-    pairs = itertools.product(outputs.items(), inputs.items())
-    for (name, given), (other, rival) in (*pairs, *itertools.combinations(outputs.items(), 2)):
-        if given.overlaps(rival):
-            raise TensorError(f"Output {name!r} overlaps {other!r} in memory. Give it its own.")
+    _check_outputs_apart(inputs, outputs)
     return inputs, outputs
+
+
+def _check_outputs_apart(inputs: Mapping[str, _Given], outputs: Mapping[str, _Given]) -> None:
+    """In order of address, each buffer can only overlap the one that reaches furthest so far."""
+    extents = [
+        (*given.extent(), is_output, name)
+        for is_output, buffers in ((False, inputs), (True, outputs))
+        for name, given in buffers.items()
+    ]
+    furthest: dict[tuple[bool, bool], tuple[int, str]] = {}
+    for on_host, start, end, is_output, name in sorted(e for e in extents if e[1] < e[2]):
+        for other_is_output in (True, False) if is_output else (True,):
+            reach, other = furthest.get((on_host, other_is_output), (0, ""))
+            if start < reach:
+                output, rival = (other, name) if other_is_output else (name, other)
+                raise TensorError(
+                    f"Output {output!r} overlaps {rival!r} in memory. Give it its own."
+                )
+        furthest[on_host, is_output] = max((end, name), furthest.get((on_host, is_output), (0, "")))
 
 
 def _borrow(model: LoadedModel, what: str, value: object) -> _Given:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import bisect
 from collections.abc import Mapping
 from typing import TypeVar
 
@@ -9,6 +10,7 @@ import numpy as np
 
 from ortkit.memory.buffer import Buffer
 from ortkit.memory.dtypes import STRING, Array
+from ortkit.memory.host import address_of
 from ortkit.memory.spec import TensorSpec
 from ortkit.plugin.provider import Provider
 
@@ -25,6 +27,8 @@ class BufferCache:
         self._device_id = device_id
         self._pinned = pinned
         self._blocks: dict[str, Array] = {}
+        self._bounds: list[int] | None = None
+        """Where each block starts and ends, in order. None after a change."""
 
     @property
     def nbytes(self) -> int:
@@ -36,16 +40,22 @@ class BufferCache:
         block = self._blocks.get(name)
         if block is None or block.nbytes < needed:
             size = max(needed, 0 if block is None else int(block.nbytes * _GROWTH))
+            self._bounds = None
             block = self._blocks[name] = self._allocate(size)
         return Buffer.from_address(block.ctypes.data, spec, block)
 
     def drop(self, name: str) -> None:
+        self._bounds = None
         del self._blocks[name]
 
     def holds(self, array: Array) -> bool:
+        """Whether this is a view of one of the blocks."""
         if array.flags.owndata:
             return False
-        return any(np.may_share_memory(array, block) for block in self._blocks.values())
+        if self._bounds is None:
+            blocks = self._blocks.values()
+            self._bounds = sorted(address_of(b) + end for b in blocks for end in (0, b.nbytes))
+        return bisect(self._bounds, address_of(array)) % 2 == 1
 
     def stage(self, feeds: Mapping[str, Buffer | _Other]) -> dict[str, Buffer | _Other]:
         """The feeds with each pageable host tensor moved to page-locked memory, if that is on."""

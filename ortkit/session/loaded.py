@@ -23,7 +23,7 @@ from ortkit.session.plan import LoadPlan
 from ortkit.session.signature import Signature, is_beyond_numpy, is_numeric_tensor
 
 # An output that the runtime allocated keeps its whole arena alive, so it is copied out whenever
-# that is cheap: when it is small, or small beside the time that the run took.
+# that is cheap: when it is small, or all of them together are small beside the run's time.
 _ALWAYS_COPIED_BYTES = 16 * 1024
 _COPIED_BYTES_PER_SECOND = 50e6
 
@@ -64,19 +64,18 @@ class LoadedModel:
         else:
             checked = self.reader.read(feeds)  # held to the end, as results may point into it
             results = self._run_checked(names, checked, control)
-        owned = {}
-        for name in names:
-            result = results.pop(0)
+        owned, keeps_large = {}, None
+        for name, result in zip(names, results):  # noqa: B905 - strict would slow every call
             if type(result) is not ndarray:
                 result = _owned_items(result)
-            elif (
-                result.nbytes <= _ALWAYS_COPIED_BYTES
-                or result.nbytes <= (perf_counter() - started) * _COPIED_BYTES_PER_SECOND
-                or name in signature.passed_through
-            ):
+            elif result.nbytes <= _ALWAYS_COPIED_BYTES or name in signature.passed_through:
                 result = result.copy()
             else:
-                self._arena_is_lent = True
+                if keeps_large is None:
+                    keeps_large = _is_costly_to_copy(results, perf_counter() - started)
+                    self._arena_is_lent |= keeps_large
+                if not keeps_large:
+                    result = result.copy()
             owned[name] = result
         return owned
 
@@ -187,6 +186,11 @@ class LoadedModel:
         if result.dtype.kind == "O":
             return Tensor(self.device, Buffer.from_array(result))
         return Tensor(self.device, self.provider.import_host(self.device_id, result))
+
+
+def _is_costly_to_copy(results: Sequence[Any], run_seconds: float) -> bool:
+    nbytes = sum([result.nbytes for result in results if type(result) is ndarray])
+    return bool(nbytes > run_seconds * _COPIED_BYTES_PER_SECOND)
 
 
 def _as_native(checked: Mapping[str, Checked]) -> dict[str, Any]:

@@ -71,7 +71,7 @@ class Signature:
             if name not in self.feedable:
                 raise InputError(f"The model has no input {name!r}. {suggest(name, self.inputs)}")
         if not self.required <= feeds.keys():
-            name = next(name for name in self.inputs if name in self.required - feeds.keys())
+            name = next(name for name in self.inputs if name in self.required and name not in feeds)
             raise InputError(f"Input {name!r} is missing. It must be {self.inputs[name]}.")
 
     def select(self, outputs: Iterable[str] | None) -> Sequence[str]:

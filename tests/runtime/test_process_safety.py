@@ -309,3 +309,21 @@ def test_threads_stay_within_the_affinity_mask():
         started = set(os.listdir("/proc/self/task")) - before
         assert [os.sched_getaffinity(int(thread)) for thread in started] == [only] * 2
     """)
+
+
+@needs_fork
+def test_a_forked_child_may_drop_the_drop_in_session():
+    run_isolated("""
+        import os, signal, time
+        from ortkit.compat import InferenceSession
+
+        model = graphs.double().SerializeToString()
+        session = InferenceSession(model, options=ortkit.Options(intra_threads=3))
+        time.sleep(0.3)  # until its threads sleep
+        if not (pid := os.fork()):
+            signal.alarm(20)
+            del session
+            gc.collect()
+            os._exit(0)
+        assert os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == 0
+    """)

@@ -174,3 +174,23 @@ def test_outputs_outlive_the_binding_and_the_session(session, x):
         _ = binding.outputs
     del binding
     assert_array_equal(y.to_numpy(), 2 * x)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_exactly_the_outputs_that_overlap_something_are_refused(engine, seed):
+    random, table = np.random.default_rng(seed), np.zeros(40, np.float32)
+    nodes = [graphs.node("Neg", [f"x{i}"], [f"y{i}"]) for i in range(3)]
+    xs, ys = ([graphs.tensor(f"{c}{i}", [None]) for i in range(3)] for c in "xy")
+    sizes = random.integers(0, 6, 3)
+    feeds, out = (
+        {f"{c}{i}": table[random.integers(34) :][:size] for i, size in enumerate(sizes)}
+        for c in "xy"
+    )
+    everything = [*feeds.values(), *out.values()]
+    overlaps = any(a is not b and np.shares_memory(a, b) for a in out.values() for b in everything)
+    session = engine.session(graphs.model(nodes, xs, ys), provider="cpu")
+    if overlaps:
+        with pytest.raises(ortkit.TensorError, match="overlaps"):
+            session.bind(feeds, out)
+    else:
+        session.bind(feeds, out).run()

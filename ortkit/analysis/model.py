@@ -90,12 +90,16 @@ class ModelAnalysis:
         if spec.shape is None or inferred is None:
             return spec
         declared = spec.shape if len(spec.shape) == len(inferred) else (None,) * len(inferred)
-        names = {dim for port in self.ports for dim in port.shape or ()}
+        names = self._declared_dims
         dims = (
             str(new) if isinstance(new, Formula) and (isinstance(old, int) or new in names) else old
             for old, new in zip(declared, inferred, strict=True)
         )
         return replace(spec, shape=tuple(dims))
+
+    @cached_property
+    def _declared_dims(self) -> set[object]:
+        return {dim for port in self.ports for dim in port.shape or ()}
 
     def _follow_into_recurrent_layers(self) -> None:
         """Find the input axes that become a recurrent layer's time and batch, at any depth."""

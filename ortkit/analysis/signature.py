@@ -59,7 +59,11 @@ class InputSignature:
         self.inputs = _share_dims([_describe(port) for port in ports])
         if any(each.batch_axis is not None for each in self.inputs):
             self.inputs = [_as_column(each) for each in self.inputs]
+        self._own_dims = {d for i in self.inputs if i.role not in COMPANIONS for d in i.dims}
+        self._has_past = any(dim.kind is Kind.PAST for dim in _dims_of(self.inputs, Role.CACHE))
+        self._subjects: dict[object, Input | None] = {}
         self.inputs = _share_dims([self._follow_subject(each) for each in self.inputs])
+        self._subjects.clear()
         self.dims = {dim.name: dim for each in self.inputs for dim in each.dims}
 
     def of_kind(self, *kinds: Kind) -> list[Dim]:
@@ -80,13 +84,15 @@ class InputSignature:
                 len(other.axes) > 1,
             )
 
-        payloads = (each for each in self.inputs if each.role in PAYLOADS and each.extents)
-        return max(payloads, key=likeness, default=None)
+        key = frozenset(own), of.role, len(of.axes)  # numbered inputs all have the same words
+        if key not in self._subjects:
+            payloads = (each for each in self.inputs if each.role in PAYLOADS and each.extents)
+            self._subjects[key] = max(payloads, key=likeness, default=None)
+        return self._subjects[key]
 
     def _follow_subject(self, each: Input) -> Input:
         """Give a mask or the like the extents of the input that it annotates."""
-        subject = self.subject(each)
-        if each.role not in COMPANIONS or subject is None:
+        if each.role not in COMPANIONS or (subject := self.subject(each)) is None:
             return each
         axes = list(each.axes)
         for index, extent in zip(range(len(axes))[::-1], subject.extents[::-1], strict=False):
@@ -109,7 +115,7 @@ class InputSignature:
         return replace(extent, name=own.name)
 
     def _is_shared(self, dim: Dim) -> bool:
-        return any(dim in other.dims for other in self.inputs if other.role not in COMPANIONS)
+        return dim in self._own_dims
 
     def _spans_past(self, each: Input) -> bool:
         names = [each.name, *(dim.name for dim in each.dims[-1:])]
@@ -117,7 +123,7 @@ class InputSignature:
             each.role in (Role.MASK, Role.PADDING)
             and len(each.axes) > 1
             and not any(mentions(name, _CROSS_ATTENTION) for name in names)
-            and any(dim.kind is Kind.PAST for dim in _dims_of(self.inputs, Role.CACHE))
+            and self._has_past
         )
 
 

@@ -1,6 +1,5 @@
 """What each axis of an input is for, found by following it to the first layer with weights."""
 
-from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -8,6 +7,7 @@ from enum import Enum, auto
 from onnx import NodeProto
 
 from ortkit.analysis.demands.grid import CONVOLUTIONS, ELEMENTWISE, POOLS, fitting_sides
+from ortkit.analysis.demands.summaries import Summaries
 from ortkit.model.graph import Graph, attribute, operand
 
 # For each axis of a value, the axis of the input that it still is, or None.
@@ -15,6 +15,7 @@ Axes = tuple[int | None, ...]
 
 RECURRENT = {"LSTM", "GRU", "RNN", "DynamicQuantizeLSTM"}
 _PRODUCTS = {"MatMul", "MatMulInteger", "FusedMatMul", "DynamicQuantizeMatMul", "Gemm"}
+_HIGHEST_RANK = 64  # a body that reuses a name could add axes for ever
 _RANKS = {"Gemm": 2, "LSTM": 3, "GRU": 3, "RNN": 3}
 
 
@@ -44,6 +45,11 @@ class _Finding:
     axis: int | None
     use: AxisUse | None = None
     sizes: tuple[int, ...] = ()
+    is_state: bool = False
+
+
+_Place = tuple[str, Axes]
+_Distances = dict[_Finding, int]  # in nodes, the nearest first
 
 
 def trace_layout(graph: Graph, name: str, rank: int | None) -> AxisDemands:
@@ -53,18 +59,37 @@ def trace_layout(graph: Graph, name: str, rank: int | None) -> AxisDemands:
         return AxisDemands(
             layout.rank, sizes=dict.fromkeys(range(len(start)), (1,)), is_broadcast=True
         )
-    pending, seen = deque([(name, start)]), {name}
-    while pending:  # breadth first, so that the nearest layer decides
-        value, axes = pending.popleft()
-        for node, slot in graph.readers(value):
-            layout.is_state |= node.op_type in RECURRENT and slot in (5, 6)
-            for finding in _findings(graph, node, slot, axes):
-                _record(layout, finding)
-            moved = _move(graph, node, slot, axes)
-            if any(axis is not None for axis in moved) and node.output[0] not in seen:
-                seen.add(node.output[0])
-                pending.append((node.output[0], moved))
+    for finding in _NEAREST.of(graph, (name, start)):
+        _record(layout, finding)
     return layout
+
+
+def _next_places(graph: Graph, place: _Place) -> Iterator[_Place]:
+    value, axes = place
+    for node, slot in graph.readers(value):
+        moved = _move(graph, node, slot, axes)
+        if any(axis is not None for axis in moved) and len(moved) <= _HIGHEST_RANK:
+            yield node.output[0], moved
+
+
+def _nearest_findings(graph: Graph, place: _Place, known: dict[_Place, _Distances]) -> _Distances:
+    """The findings that no nearer layer overrules."""
+    value, axes = place
+    found: list[tuple[_Finding, int]] = []
+    for node, slot in graph.readers(value):
+        found += [(finding, 0) for finding in _findings(graph, node, slot, axes)]
+        if node.op_type in RECURRENT and slot in (5, 6):
+            found.append((_Finding(None, is_state=True), 0))
+    for later in _next_places(graph, place):
+        found += [(finding, distance + 1) for finding, distance in known.get(later, {}).items()]
+    nearest: dict[object, tuple[_Finding, int]] = {}
+    for finding, distance in sorted(found, key=lambda each: each[1]):
+        subject = finding.axis, bool(finding.use), bool(finding.sizes), finding.is_state
+        nearest.setdefault(subject, (finding, distance))
+    return dict(nearest.values())
+
+
+_NEAREST = Summaries(_next_places, _nearest_findings)
 
 
 def time_axis(recurrent: NodeProto) -> int:
@@ -73,6 +98,7 @@ def time_axis(recurrent: NodeProto) -> int:
 
 
 def _record(layout: AxisDemands, finding: _Finding) -> None:
+    layout.is_state |= finding.is_state
     if finding.axis is not None and finding.use:
         layout.uses.setdefault(finding.axis, finding.use)
     if finding.axis is not None and finding.sizes:

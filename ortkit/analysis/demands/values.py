@@ -8,6 +8,7 @@ from typing import Any
 from onnx import NodeProto, TensorProto
 
 from ortkit.analysis.demands.axes import RECURRENT
+from ortkit.analysis.demands.summaries import Summaries
 from ortkit.model.graph import Graph, attribute, operand
 
 # Operators whose first input's values reach the output unchanged, though perhaps rearranged.
@@ -25,6 +26,7 @@ _FUSED_TABLES = {
     ("QEmbedLayerNormalization", 1): 4,
 }
 _GATHER_AXES = {"Gather": "axis", "GatherElements": "axis", "GatherBlockQuantized": "gather_axis"}
+_Destinations = dict[tuple[int, int], tuple[NodeProto, int, int]]
 
 
 class ValueUse(Enum):
@@ -70,7 +72,7 @@ class Contents:
 
 def trace_contents(graph: Graph, name: str) -> Contents:
     contents = Contents()
-    for node, slot, offset in _destinations(graph, name):
+    for node, slot, offset in _DESTINATIONS.of(graph, name).values():
         if use := _use(graph, node, slot):
             contents.uses.add(use)
         if rows := table_rows(graph, node, slot):
@@ -107,18 +109,33 @@ def shift(graph: Graph, node: NodeProto, slot: int) -> int | None:
     return None
 
 
-def _destinations(graph: Graph, name: str) -> Iterator[tuple[NodeProto, int, int]]:
-    """Each node that sees the input's values, with the slot and the constant added on the way."""
-    pending, seen = [(name, 0)], {name}
-    while pending:
-        value, offset = pending.pop()
-        for node, slot in graph.readers(value):
-            yield node, slot, offset
-            added = 0 if _keeps_values(node, slot) else shift(graph, node, slot)
-            if added is not None:
-                outputs = [output for output in node.output if output and output not in seen]
-                seen.update(outputs)
-                pending.extend((output, offset + added) for output in outputs)
+def _carriers(graph: Graph, value: str) -> Iterator[tuple[str, int]]:
+    """The values that hold this one's items one node later, each with the constant added."""
+    for node, slot in graph.readers(value):
+        added = 0 if _keeps_values(node, slot) else shift(graph, node, slot)
+        if added is not None:
+            yield from ((output, added) for output in node.output if output)
+
+
+def _destinations(graph: Graph, value: str, known: dict[str, _Destinations]) -> _Destinations:
+    """Each node that demands something of the items, with the slot and the constant added."""
+    found = {
+        (id(node), slot): (node, slot, 0)
+        for node, slot in graph.readers(value)
+        if _use(graph, node, slot)
+        or table_rows(graph, node, slot)
+        or node.op_type == "Equal"
+        or _categories(node)
+    }
+    for later, added in _carriers(graph, value):
+        for key, (node, slot, offset) in known.get(later, {}).items():
+            # Of two ways to a node, the one that shifts more is for wrapping negative indices.
+            if key not in found or abs(offset + added) < abs(found[key][2]):
+                found[key] = node, slot, offset + added
+    return found
+
+
+_DESTINATIONS = Summaries(lambda graph, value: dict(_carriers(graph, value)), _destinations)
 
 
 def _keeps_values(node: NodeProto, slot: int) -> bool:

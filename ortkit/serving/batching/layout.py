@@ -127,7 +127,7 @@ def _shared_dims(signature: Signature, stacked: Collection[str]) -> set[object]:
     """The named dims that only inputs without a batch dim have."""
     dims = {name: spec.shape or () for name, spec in signature.inputs.items()}
     named = {dim for shape in dims.values() for dim in shape if meaningful_name(dim)}
-    return {dim for dim in named if not any(dim in dims[name] for name in stacked)}
+    return {*named} - {dim for name in stacked for dim in dims[name]}
 
 
 def _why_rowless(name: str, spec: TensorSpec, shared: Collection[object]) -> str | None:

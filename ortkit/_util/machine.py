@@ -2,6 +2,7 @@
 
 import os
 import platform
+import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -32,11 +33,12 @@ def cpu_quota() -> float | None:
 
 
 def memory_limit() -> int | None:
-    """The tightest cgroup memory limit, in bytes."""
+    """The tightest cgroup memory limit, in bytes. Beyond memory.high a process is stalled."""
     limits = (
         int(word)
         for group in _cgroups("memory")
-        for word in _words(group / "memory.max") or _words(group / "memory.limit_in_bytes")
+        for name in ("memory.max", "memory.high", "memory.limit_in_bytes")
+        for word in _words(group / name)
         if word.isdigit()
     )
     return min((limit for limit in limits if limit < _UNLIMITED_MEMORY), default=None)
@@ -70,16 +72,43 @@ def _physical_cores() -> int:
 
 def _cgroups(controller: str) -> Iterator[Path]:
     """This process's cgroup folders and their ancestors, whose limits all apply."""
-    for line in _words(_ROOT / "proc/self/cgroup"):
+    for line in _text(_ROOT / "proc/self/cgroup").split("\n"):
         controllers, _, path = line.partition(":")[2].partition(":")
-        if not controllers or controller in controllers.split(","):
-            group = Path(path.lstrip("/"))
-            for folder in (group, *group.parents):
-                yield _ROOT / "sys/fs/cgroup" / controllers / folder
+        if path and (not controllers or controller in controllers.split(",")):
+            for root, mount in _mounts(controller if controllers else None):
+                # A container's mount may show only its own part of the hierarchy.
+                group = Path(path).relative_to(root if Path(path).is_relative_to(root) else "/")
+                for folder in (group, *group.parents):
+                    yield mount / folder
+
+
+def _mounts(controller: str | None) -> list[tuple[str, Path]]:
+    """Each mount of a v1 controller, or for None of v2: the group that it shows, and where."""
+    mounts = []
+    for line in _text(_ROOT / "proc/self/mountinfo").split("\n"):
+        mount, _, system = line.partition(" - cgroup " if controller else " - cgroup2 ")
+        if system and (controller is None or controller in system.split(" ")[-1].split(",")):
+            root, place = map(_unescape, mount.split(" ")[3:5])
+            mounts.append((root, _ROOT / place.lstrip("/")))
+    if mounts:
+        return mounts
+    usual = _ROOT / "sys/fs/cgroup"  # some sandboxes list no mounts
+    if controller is None:
+        return [("/", usual)]
+    return [("/", folder) for folder in usual.glob("*") if controller in folder.name.split(",")]
+
+
+def _unescape(path: str) -> str:
+    """The kernel writes a space in a mount's path as \\040."""
+    return re.sub(r"\\([0-7]{3})", lambda found: chr(int(found[1], 8)), path)
 
 
 def _words(path: Path) -> list[str]:
+    return _text(path).split()
+
+
+def _text(path: Path) -> str:
     try:
-        return path.read_text(errors="replace").split()
+        return os.fsdecode(path.read_bytes())
     except OSError:
-        return []
+        return ""

@@ -60,3 +60,52 @@ def test_hyper_threads_count_once(machine):
     topology = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
     machine({topology.format(cpu): f"{cpu % 8},{cpu % 8 + 8}" for cpu in range(16)})
     assert (_machine.usable_cores(), _machine.memory_limit()) == (8, None)
+
+
+def mount(root, place, system):
+    return f"35 26 0:30 {root} {place} rw,nosuid shared:9 - {system}\n"
+
+
+@pytest.mark.parametrize(
+    ("group", "mounts", "folder"),
+    [
+        ("cpuacct,cpu:/app", "", "sys/fs/cgroup/cpu,cpuacct/app"),
+        ("cpu:/my app: 1", "", "sys/fs/cgroup/cpu/my app: 1"),
+        (
+            "cpuacct,cpu:/app",
+            mount("/", "/sys/fs/cgroup/cpuset", "cgroup cgroup rw,cpuset")
+            + mount("/", "/sys/fs/cgroup/cpu,cpuacct", "cgroup cgroup rw,cpuacct,cpu"),
+            "sys/fs/cgroup/cpu,cpuacct/app",
+        ),
+        (
+            "cpu:/my pod/app",
+            mount(r"/my\040pod", r"/control\040groups", "cgroup none rw,cpu"),
+            "control groups/app",
+        ),
+    ],
+)
+def test_cgroup_v1_wherever_it_is_mounted(machine, group, mounts, folder):
+    machine(
+        {
+            "proc/self/cgroup": f"5:cpuset:/\n3:{group}\n",
+            "proc/self/mountinfo": mount("/", "/", "ext4 /dev/vda rw") + mounts,
+            f"{folder}/cpu.cfs_quota_us": "300000",
+            f"{folder}/cpu.cfs_period_us": "100000",
+        }
+    )
+    assert _machine.cpu_quota() == 3
+
+
+@pytest.mark.parametrize(
+    ("most", "high", "limit"), [("max", "500", 500), ("400", "500", 400), ("max", "max", None)]
+)
+def test_cgroup_v2_memory_beside_v1_and_with_a_space(machine, most, high, limit):
+    machine(
+        {
+            "proc/self/cgroup": "1:name=systemd:/\n0::/my app\n",
+            "proc/self/mountinfo": mount("/", "/sys/fs/cgroup/unified", "cgroup2 cgroup2 rw"),
+            "sys/fs/cgroup/unified/my app/memory.max": most,
+            "sys/fs/cgroup/unified/my app/memory.high": high,
+        }
+    )
+    assert _machine.memory_limit() == limit

@@ -154,6 +154,11 @@ def to_capsule(buffer: Buffer, versioned: bool) -> object:
     return capsule
 
 
+def is_copied(capsule: object) -> bool:
+    """Whether its producer says that it holds a copy. A legacy capsule cannot say."""
+    return bool(getattr(_open(capsule)[1], "flags", 0) & _IS_COPIED)
+
+
 def mark_copied(capsule: object) -> None:
     name, managed = _open(capsule)
     if name == _VERSIONED:

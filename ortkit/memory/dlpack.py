@@ -8,7 +8,7 @@ import numpy as np
 
 from ortkit.errors import OrtkitError, TensorError
 from ortkit.memory import capsule, host
-from ortkit.memory.buffer import Buffer
+from ortkit.memory.buffer import Access, Buffer
 from ortkit.memory.capsule import DLPackTensor
 from ortkit.memory.dtypes import STRING, Array, element_of
 from ortkit.memory.spec import DLPACK_CPU, HOST_MEMORY, MemoryInfo
@@ -51,24 +51,38 @@ def take(source: Any, *, copy: bool | None = None, stream: int | None = None) ->
     to be copied before it can be exported.
     """
     if capsule.is_capsule(source):
-        return capsule.consume(source, legacy_access="write")
+        return _consume(source, copy, "write")
     # PyTorch negates lazily, and exports the bytes as if it did not.
     if hasattr(source, "resolve_neg") and source.is_neg():
         refuse_copy(copy, "it is a lazily negated view")
         source = source.resolve_neg()
-    ordering = {} if stream is None else {"stream": stream}
     try:
-        try:
-            exported = source.__dlpack__(max_version=capsule.MAX_VERSION, **ordering)
-        except TypeError as error:
-            if type(error) is not TypeError:  # a refusal, and not a producer from before 1.0
-                raise
-            exported = source.__dlpack__(**ordering)
+        exported = _export(source, copy, stream)
     except OrtkitError:
         raise
     except Exception as error:
-        raise _refusal(source, error) from error
-    return capsule.consume(exported, legacy_access="unknown")
+        raise _refusal(source, error, copy) from error
+    return _consume(exported, copy, "unknown")
+
+
+def _export(source: Any, copy: bool | None, stream: int | None) -> object:
+    """Call `__dlpack__` with as many of the newer keywords as it takes."""
+    oldest: dict[str, object] = {} if stream is None else {"stream": stream}
+    versioned = oldest | {"max_version": capsule.MAX_VERSION}
+    # copy=True is not passed on: the importer copies, which works with every producer.
+    for keywords in [versioned | {"copy": False}, versioned] if copy is False else [versioned]:
+        try:
+            return source.__dlpack__(**keywords)
+        except TypeError as error:
+            if type(error) is not TypeError:  # a refusal, and not an unknown keyword
+                raise
+    return source.__dlpack__(**oldest)
+
+
+def _consume(exported: object, copy: bool | None, legacy_access: Access) -> DLPackTensor:
+    if copy is False and capsule.is_copied(exported):
+        refuse_copy(copy, "its producer exported a copy")
+    return capsule.consume(exported, legacy_access=legacy_access)
 
 
 def import_host(
@@ -141,5 +155,6 @@ def _check_on_host(device: tuple[int, int]) -> None:
         )
 
 
-def _refusal(source: object, error: Exception) -> TensorError:
-    return TensorError(f"The {type(source).__name__} could not be exported by DLPack: {error}")
+def _refusal(source: object, error: Exception, copy: bool | None = None) -> TensorError:
+    how = "by DLPack without a copy" if copy is False else "by DLPack"
+    return TensorError(f"The {type(source).__name__} could not be exported {how}: {error}")

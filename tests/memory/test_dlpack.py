@@ -5,7 +5,9 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
+import graphs
 import ortkit
+from ortkit import plugin
 from ortkit.memory import capsule
 from producers import Legacy, Modern, handmade, read_only, unaligned
 
@@ -148,3 +150,62 @@ def test_export_arguments_are_checked(cpu, x):
             tensor.__dlpack__(**arguments)
     with pytest.raises(BufferError, match="no strings"):
         cpu.from_host(["a"]).__dlpack__()
+
+
+class Copying(Legacy):
+    """Exports a copy, and says so, whatever it is asked."""
+
+    def __dlpack__(self, **keywords):
+        return handmade(self._array.copy(), self._array.shape, name=VERSIONED, flags=2)
+
+
+class CopyingWithoutTheKeyword(Copying):
+    def __dlpack__(self, stream=None, max_version=None):
+        return super().__dlpack__()
+
+
+class CopyingUnlessForbidden(Legacy):
+    """Its capsules are legacy ones, which have no flag."""
+
+    def __dlpack__(self, *, copy=None, **keywords):
+        if copy is False:
+            raise BufferError("it is compressed")
+        return self._array.copy().__dlpack__()
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [Copying, CopyingWithoutTheKeyword, CopyingUnlessForbidden, lambda x: Copying(x).__dlpack__()],
+)
+def test_a_producers_copy_is_refused_wherever_a_copy_is(engine, cpu, wrap):
+    x = np.ones((2, 4), np.float32)
+    session = engine.session(graphs.double(), provider="cpu")
+    for route in (
+        lambda source: cpu.from_dlpack(source, copy=False),
+        lambda source: plugin.take_dlpack(source, copy=False),
+        lambda source: plugin.import_host_dlpack(source, copy=False),
+        lambda source: session.bind({"x": source}),
+        lambda source: session.bind({"x": x.copy()}, {"y": source}),
+    ):
+        with pytest.raises(ortkit.TensorError, match="without a copy"):
+            route(wrap(x))
+    assert_array_equal(cpu.from_dlpack(wrap(x)).view(), x)
+    assert_array_equal(session.run({"x": wrap(x)})["y"], 2 * x)
+
+
+def test_a_producer_that_copies_by_default_is_asked_not_to(cpu, x):
+    class Cautious(Legacy):
+        def __dlpack__(self, *, copy=None, **keywords):
+            return (x if copy is False else x.copy()).__dlpack__()
+
+    assert cpu.from_dlpack(Cautious(x), copy=False).data_ptr == x.ctypes.data
+
+
+def test_a_producer_without_the_copy_keyword_still_gives_its_flags(cpu, x):
+    class Early(Legacy):
+        def __dlpack__(self, stream=None, max_version=None):
+            assert max_version
+            return handmade(x, x.shape, name=VERSIONED, flags=1)
+
+    taken = plugin.take_dlpack(Early(x), copy=False)
+    assert (taken.address, taken.access) == (x.ctypes.data, "read")

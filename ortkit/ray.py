@@ -28,6 +28,8 @@ from ortkit.session import Session, model_of
 
 __all__ = ["Predictor", "StoredModel", "put"]
 
+_PART_BYTES = 16 * 2**20
+
 
 @dataclass(frozen=True)
 class StoredModel:
@@ -35,17 +37,18 @@ class StoredModel:
 
     _label: str
     _file_name: str
-    _files: Mapping[str, Any] = field(repr=False)  # ObjectRefs, by path within the model's folder
+    # The ObjectRefs of each file's parts, by its path within the model's folder.
+    _files: Mapping[str, Sequence[Any]] = field(repr=False)
 
 
 def put(model: ModelLike) -> StoredModel:
     """Copy a model and its external weights to Ray's object store, where any node can get them."""
     source = locate(model)
     if source.path is None:
-        return StoredModel(source.label, "model", {"model": _ray().put(source.data)})
+        return StoredModel(source.label, "model", {"model": _put_parts(source)})
     folder = source.path.parent
-    names = [source.path.name, *_weight_files(source, folder)]
-    files = {name: _ray().put(_contents(folder / name)) for name in names}
+    weights = [ModelSource(name, folder / name) for name in _weight_files(source, folder)]
+    files = {source.path.name: _put_parts(source)} | {w.label: _put_parts(w) for w in weights}
     return StoredModel(source.label, source.path.name, files)
 
 
@@ -177,12 +180,12 @@ def _weight_files(source: ModelSource, folder: Path) -> list[str]:
     return names
 
 
-def _contents(path: Path) -> Array | bytes:
-    """Mapped, so that Ray copies it straight from the file and actors read it without a copy."""
-    try:
-        return np.asarray(np.memmap(path, np.uint8, "r")) if path.stat().st_size else b""
-    except OSError as error:
-        raise ModelError(f"Cannot read {printable(str(path))}: {error.strerror}.") from error
+def _put_parts(source: ModelSource) -> list[Any]:
+    """In parts, so that no process holds a whole file. Actors read arrays without a copy."""
+    ray = _ray()
+    with source.open() as file:
+        parts = iter(lambda: file.read(_PART_BYTES), b"")
+        return [ray.put(np.frombuffer(part, np.uint8)) for part in parts]
 
 
 @contextmanager
@@ -192,10 +195,11 @@ def _on_this_node(model: StoredModel | ModelLike) -> Iterator[ModelSource]:
         yield _located(model)
         return
     with tempfile.TemporaryDirectory(prefix="ortkit-", ignore_cleanup_errors=True) as folder:
-        for name, reference in model._files.items():
+        for name, parts in model._files.items():
             path = Path(folder, name)
             path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_bytes(_ray().get(reference))
+            with path.open("wb") as file:
+                file.writelines(map(_ray().get, parts))
         yield ModelSource(model._label, Path(folder, model._file_name))
 
 

@@ -22,13 +22,8 @@ class ExternalWeights(NamedTuple):
     """The session config entries that lead the runtime to `folder`."""
 
     def digests(self) -> dict[str, str]:
-        try:
-            return {
-                name: ModelSource(name, self.folder / name).sha256()
-                for name in self.locations.values()
-            }
-        except OSError as error:
-            raise UnreachableError(f"its weights cannot be read: {error.strerror}") from error
+        files = {name: self.folder / name for name in self.locations.values()}
+        return {name: ModelSource(str(file), file).sha256() for name, file in files.items()}
 
 
 def external_weights(source: ModelSource) -> ExternalWeights:

@@ -23,6 +23,7 @@ _PATHS_TO_EXTERNAL_DATA = {
     "sparse": {1: "tensor", 2: "tensor"},
     "tensor": {13: "entry"},
 }
+_LARGEST_SEARCHED = 4096
 
 _Dims = tuple[int | str | None, ...]
 
@@ -37,7 +38,7 @@ class Outline(NamedTuple):
 
 def read_outline(source: ModelSource) -> Outline | None:
     """None for a well-formed message that is not a whole model. Raises wire.MalformedError."""
-    with wire.mapped(source) as data:
+    with wire.opened(source) as data:
         model = (0, len(data))
         opsets = {
             wire.text(data, entry, 1) or "ai.onnx": wire.integer(data, entry, 2) or 0
@@ -65,7 +66,7 @@ def outline_if_any(source: ModelSource) -> Outline | None:
 def external_files(source: ModelSource) -> list[str]:
     """The files that hold the model's external weights, relative to its folder."""
     locations = set()
-    with wire.mapped(source) as data:
+    with wire.opened(source) as data:
         pending = [("model", (0, len(data)))]
         while pending:
             kind, span = pending.pop()
@@ -75,9 +76,14 @@ def external_files(source: ModelSource) -> list[str]:
                 continue
             paths = _PATHS_TO_EXTERNAL_DATA[kind]
             for number, wire_type, child in wire.fields(data, span):
-                if number in paths and wire_type == wire.NESTED:
+                if number in paths and wire_type == wire.NESTED and _may_name_a_file(data, child):
                     pending.append((paths[number], child))
     return sorted(locations)
+
+
+def _may_name_a_file(data: wire.Data, span: wire.Span) -> bool:
+    """Searching a small message is much quicker than walking it."""
+    return span[1] - span[0] > _LARGEST_SEARCHED or b"location" in data.read(*span)
 
 
 def _declared_shape(data: wire.Data, value: wire.Span) -> _Dims | None:

@@ -19,7 +19,7 @@ def skim_model(source: ModelSource) -> onnx.ModelProto:
 
     Raises wire.MalformedError or protobuf's DecodeError.
     """
-    with wire.mapped(source) as data:
+    with wire.opened(source) as data:
         return onnx.load_model_from_string(_skim(data, (0, len(data)), onnx.ModelProto.DESCRIPTOR))
 
 
@@ -35,7 +35,7 @@ def _skim(data: wire.Data, span: wire.Span, message: Any) -> bytes:
             skipped = True
             continue
         else:
-            payload = data[start:end]
+            payload = data.read(start, end)
         parts.append(wire.encode(number, wire_type, payload))
     if skipped:  # of two values for one field, the later counts
         parts.append(onnx.TensorProto(data_location=onnx.TensorProto.EXTERNAL).SerializeToString())

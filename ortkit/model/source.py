@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import io
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
@@ -30,11 +33,35 @@ class ModelSource:
     path: Path | None = None
     data: bytes | None = field(default=None, repr=False)
 
+    @contextmanager
+    def open(self) -> Iterator[io.BufferedIOBase]:
+        """The model's bytes. Raises ModelError if its file is gone, or is written to meanwhile."""
+        if self.path is None:
+            yield io.BytesIO(self.data or b"")
+            return
+        try:
+            with self.path.open("rb") as file:
+                before = _version(file)
+                try:
+                    yield file
+                except Exception:  # a change explains whatever else went wrong
+                    self._check_unchanged(file, before)
+                    raise
+                self._check_unchanged(file, before)
+        except OSError as error:
+            reason = error.strerror or error
+            raise ModelError(f"Cannot read {printable(self.label)}: {reason}.") from error
+
+    def _check_unchanged(self, file: io.BufferedIOBase, before: tuple[int, int]) -> None:
+        if _version(file) != before:
+            raise ModelError(
+                f"{printable(self.label)} changed while it was being read. Load it again. To "
+                "replace a model, write the new file beside it and then rename that over it."
+            )
+
     def head(self) -> bytes:
         """The first bytes, enough to tell what kind of file this is."""
-        if self.path is None:
-            return (self.data or b"")[:_HEAD_BYTES]
-        with self.path.open("rb") as file:
+        with self.open() as file:
             return file.read(_HEAD_BYTES)
 
     @property
@@ -45,10 +72,13 @@ class ModelSource:
         """The digest of the model file itself, without any external weights."""
         import hashlib
 
-        if self.path is None:
-            return hashlib.sha256(self.data or b"").hexdigest()
-        with self.path.open("rb") as file:
+        with self.open() as file:
             return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _version(file: io.BufferedIOBase) -> tuple[int, int]:
+    status = os.fstat(file.fileno())
+    return status.st_size, status.st_mtime_ns
 
 
 def locate(model: ModelLike) -> ModelSource:

@@ -1,0 +1,74 @@
+"""Reading a model a block at a time, while its file may be replaced."""
+
+import os
+
+import numpy as np
+import onnx
+import pytest
+
+import graphs
+import ortkit
+from graphs import node, tensor
+from ortkit.model import wire
+from ortkit.model.outline import external_files, read_outline
+from ortkit.model.skim import skim_model
+from ortkit.model.source import ModelSource, locate
+
+READERS = [read_outline, external_files, skim_model]
+
+
+def chain(length=1500):
+    nodes = [node("Tanh", [f"h{i}"], [f"h{i + 1}"]) for i in range(length)]
+    weights = {"unused": np.arange(200, dtype=np.float32)}
+    return graphs.model(nodes, [tensor("h0", ["n"])], [tensor(f"h{length}", ["n"])], weights)
+
+
+@pytest.fixture
+def path(tmp_path):
+    return graphs.save(chain(), tmp_path / "model.onnx")
+
+
+def during_a_read(monkeypatch, action):
+    fields, pending = wire.fields, [action]
+
+    def interrupted(data, span):
+        if pending and span[0]:  # within the model, so some of it has been read
+            pending.pop()()
+        return fields(data, span)
+
+    monkeypatch.setattr(wire, "fields", interrupted)
+
+
+@pytest.mark.parametrize("read", [*READERS, lambda source: ortkit.Engine().session(source)])
+@pytest.mark.parametrize("content", [b"", chain(1600).SerializeToString()], ids=["empty", "other"])
+def test_a_file_that_is_overwritten_is_an_error(path, monkeypatch, read, content):
+    during_a_read(monkeypatch, lambda: path.write_bytes(content))
+    with pytest.raises(ortkit.ModelError, match="changed while it was being read"):
+        read(locate(path))
+
+
+@pytest.mark.skipif(os.name != "posix", reason="Windows does not replace an open file")
+def test_a_file_that_is_renamed_over_is_read_whole(path, monkeypatch):
+    other = graphs.save(chain(3), path.with_name("other.onnx"))
+    during_a_read(monkeypatch, lambda: other.replace(path))
+    assert list(read_outline(locate(path)).outputs) == ["h1500"]
+
+
+@pytest.mark.parametrize("read", [*READERS, ModelSource.sha256, ortkit.Engine().session])
+def test_a_file_that_has_gone_is_an_error(path, read):
+    source = locate(path)
+    path.unlink()
+    with pytest.raises(ortkit.ModelError, match=r"Cannot read .*model\.onnx"):
+        read(source)
+
+
+@pytest.mark.parametrize("size", [1, 7, 64])
+def test_fields_may_cross_blocks(tmp_path, monkeypatch, size):
+    monkeypatch.setattr(wire, "_BLOCK_BYTES", size)
+    proto = chain(20)
+    assert skim_model(locate(proto)) == proto
+    assert read_outline(locate(proto)).outputs == {"h20": ("n",)}
+    onnx.save(
+        proto, tmp_path / "m.onnx", save_as_external_data=True, location="w", size_threshold=0
+    )
+    assert external_files(locate(tmp_path / "m.onnx")) == ["w"]

@@ -12,6 +12,7 @@ import ortkit
 from ortkit.cli import bench, compare, doctor, inspect, profile, providers, tune
 from ortkit.cli.console import prepare_streams, print_json, print_problem
 from ortkit.cli.failures import describe, exit_status
+from ortkit.cli.flags import expand_groups
 from ortkit.cli.supervisor import leave_if_work_is_stuck
 
 app = typer.Typer(
@@ -20,10 +21,10 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-app.command()(bench.bench)
-app.command()(compare.compare)
-app.command()(tune.tune)
-app.command()(profile.profile)
+app.command()(expand_groups(bench.bench))
+app.command()(expand_groups(compare.compare))
+app.command()(expand_groups(tune.tune))
+app.command()(expand_groups(profile.profile))
 app.command()(inspect.inspect)
 app.command()(providers.providers)
 app.command()(doctor.doctor)

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ortkit.cli import failures, flags, models, paths
+from ortkit.cli import failures, flags, models
 from ortkit.cli.console import Progress
-from ortkit.cli.delivery import Delivery
+from ortkit.cli.delivery import Delivery, files_read
 from ortkit.cli.flags import option
 from ortkit.cli.supervisor import salvage, supervise
 
@@ -43,6 +43,7 @@ CoarseModel = Annotated[
 
 
 def bench(
+    *,
     context: typer.Context,
     model: models.Model = None,
     model_dir: models.ModelDir = None,
@@ -60,22 +61,9 @@ def bench(
     pool_size: flags.PoolSize = None,
     callers: flags.Callers = None,
     queue_size: flags.QueueSize = None,
-    batching: flags.BatchingSwitch = None,
-    max_batch: flags.MaxBatch = None,
-    max_delay_ms: flags.MaxDelay = None,
-    pads: flags.Pads = None,
-    verify: flags.Verify = None,
-    intra_threads: flags.IntraThreads = None,
-    inter_threads: flags.InterThreads = None,
-    mem_arena: flags.MemArena = None,
-    pinned: flags.Pinned = None,
-    options_file: flags.OptionsFile = None,
-    dims: flags.Dims = None,
-    shapes: flags.Shapes = None,
-    values: flags.Values = None,
-    inputs: flags.Inputs = None,
-    save_inputs: flags.SaveInputs = None,
-    seed: flags.Seed = 0,
+    batching: flags.BatchingFlags,
+    session: flags.SessionFlags,
+    samples: flags.SampleFlags,
     as_json: flags.Json = False,
     output: flags.Output = None,
     html: flags.Html = None,
@@ -87,24 +75,13 @@ def bench(
     name = models.one_name(model, model_dir, demo)
     flags.check_timeout(timeout)
     delivery = Delivery(
-        context.obj, as_json, output, html, also_writes={"--save-inputs": save_inputs}
+        context.obj, as_json, output, html, also_writes={"--save-inputs": samples.save_inputs}
     )
-    options = flags.session_options(
-        options_file,
-        provider=provider,
-        pool_size=pool_size,
-        queue_size=queue_size,
-        intra_threads=intra_threads,
-        inter_threads=inter_threads,
-        mem_arena=mem_arena,
-        pinned=pinned,
-    )
+    options = session.options(provider=provider, pool_size=pool_size, queue_size=queue_size)
     progress = Progress()
     benchmark = Benchmark(
-        flags.with_batching(
-            options, batching, pads, max_batch=max_batch, max_delay_ms=max_delay_ms, verify=verify
-        ),
-        flags.input_flags(dims, shapes, values, inputs, seed),
+        batching.applied_to(options),
+        samples.checked(),
         Settings(
             scenarios=flags.split_list("--scenario", scenario.lower()),
             iterations=iterations,
@@ -118,15 +95,15 @@ def bench(
             coarse_model=coarse_model,
             rates=None if rate is None else flags.split_rates(rate),
         ),
-        save_inputs=save_inputs,
+        save_inputs=samples.save_inputs,
         progress=progress,
     )
 
     def work() -> Report:
         source = models.find(name, progress)
         coarse = [] if coarse_model is None else [models.find(coarse_model, progress)]
-        delivery.protect(paths.files_read([source, *coarse], [options], inputs))
-        delivery.protect([(options_file, "the --options file")])
+        delivery.protect(files_read([source, *coarse], [options], samples.inputs))
+        delivery.protect([(session.options_file, "the --options file")])
         return benchmark.run(source)
 
     try:

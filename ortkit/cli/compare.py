@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ortkit.cli import failures, flags, models, paths
+from ortkit.cli import failures, flags, models
 from ortkit.cli.compare_sides import live_sides, saved_reports
 from ortkit.cli.console import Progress
-from ortkit.cli.delivery import Delivery
+from ortkit.cli.delivery import Delivery, files_read
 from ortkit.cli.flags import option
 from ortkit.cli.supervisor import salvage, supervise
 from ortkit.errors import InputError, OptionsError
@@ -19,7 +19,6 @@ from ortkit.errors import InputError, OptionsError
 if TYPE_CHECKING:
     from ortkit.report.formats.bench import Report
     from ortkit.report.formats.compare import Comparison
-    from ortkit.tools.compare.limits import Limits
 
 _FOR_SAVED_REPORTS = {"sides", "fail_above", "view", "as_json", "output", "html"}
 
@@ -58,6 +57,7 @@ View = Annotated[str, option("--format", "text|markdown", "What to print. Defaul
 
 
 def compare(
+    *,
     context: typer.Context,
     sides: Sides = None,
     model: OneModel = None,
@@ -76,17 +76,8 @@ def compare(
     callers: Callers = None,
     provider: flags.Provider = None,
     pool_size: flags.PoolSize = None,
-    intra_threads: flags.IntraThreads = None,
-    inter_threads: flags.InterThreads = None,
-    mem_arena: flags.MemArena = None,
-    pinned: flags.Pinned = None,
-    options_file: flags.OptionsFile = None,
-    dims: flags.Dims = None,
-    shapes: flags.Shapes = None,
-    values: flags.Values = None,
-    inputs: flags.Inputs = None,
-    save_inputs: flags.SaveInputs = None,
-    seed: flags.Seed = 0,
+    session: flags.SessionFlags,
+    samples: flags.SampleFlags,
     view: View = "text",
     as_json: flags.Json = False,
     output: flags.Output = None,
@@ -96,16 +87,19 @@ def compare(
     from ortkit.bench.settings import Settings
     from ortkit.tools.compare.limits import Limits
     from ortkit.tools.compare.live import LiveComparison
+    from ortkit.tools.compare.saved import compare_saved
+    from ortkit.tools.compare.sides import SideSpec
 
     as_markdown = _wants_markdown(view, as_json)
     limits = Limits(None if fail_above is None else _percent(fail_above), tolerance, min_cosine)
     delivery = Delivery(
-        context.obj, as_json, output, html, as_markdown, {"--save-inputs": save_inputs}
+        context.obj, as_json, output, html, as_markdown, {"--save-inputs": samples.save_inputs}
     )
     if reports := saved_reports(sides or ()):
         _refuse_live_flags(context)
         delivery.protect((Path(name), "a report to compare") for name in reports)
-        comparison = _compare_saved(reports, limits)
+        old, new = map(_read_bench, reports)
+        comparison = compare_saved(old, new, reports, limits)
         return delivery.deliver(comparison, comparison.failures)
 
     if limits.on_outputs and not check_outputs:
@@ -113,35 +107,25 @@ def compare(
     flags.check_timeout(timeout)
     named: list[str | None] = [None] * demo + ([] if model is None else [model])
     chosen = live_sides(sides or (), named, (provider_a, provider_b), (options_a, options_b))
-    a, b = (side.or_else(provider, options_file) for side in chosen)
+    a, b = (side.or_else(provider, session.options_file) for side in chosen)
     options = [
-        flags.session_options(
-            side.options_file,
-            provider=side.provider,
-            pool_size=pool_size,
-            intra_threads=intra_threads,
-            inter_threads=inter_threads,
-            mem_arena=mem_arena,
-            pinned=pinned,
-        )
+        session.options(options_file=side.options_file, provider=side.provider, pool_size=pool_size)
         for side in (a, b)
     ]
     progress = Progress()
     live = LiveComparison(
-        flags.input_flags(dims, shapes, values, inputs, seed),
+        samples.checked(),
         Settings(iterations=iterations, warmup=warmup, callers=callers),
         limits,
         check_outputs=check_outputs,
-        save_inputs=save_inputs,
+        save_inputs=samples.save_inputs,
         progress=progress,
     )
 
     def work() -> Comparison:
-        from ortkit.tools.compare.sides import SideSpec
-
         sources = [models.find(side.model, progress) for side in (a, b)]
-        delivery.protect(paths.files_read(sources, options, inputs))
-        files = (options_file, a.options_file, b.options_file)
+        delivery.protect(files_read(sources, options, samples.inputs))
+        files = (session.options_file, a.options_file, b.options_file)
         delivery.protect((file, "an Options file") for file in files)
         return live.run(*map(SideSpec, "AB", (a.label(b), b.label(a)), sources, options))
 
@@ -176,12 +160,6 @@ def _refuse_live_flags(context: typer.Context) -> None:
                 f"{flag} means nothing for saved reports, which hold only finished timings. "
                 "Drop it, or compare the models themselves."
             )
-
-
-def _compare_saved(names: tuple[str, str], limits: Limits) -> Comparison:
-    from ortkit.tools.compare.saved import compare_saved
-
-    return compare_saved(_read_bench(names[0]), _read_bench(names[1]), names, limits)
 
 
 def _read_bench(path: str) -> Report:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import inspect
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, fields, is_dataclass, replace
+from functools import wraps
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -27,63 +29,12 @@ Provider = Annotated[
     str | None, option("--provider", "NAME[,FALLBACK]", "Where to run. Default: auto.")
 ]
 PoolSize = Annotated[int | None, option("--pool-size", "N", "Workers. Default: 1.")]
-IntraThreads = Annotated[
-    int | None, option("--intra-threads", "N", "Threads within an operator. Default: to fit.")
-]
-InterThreads = Annotated[
-    int | None, option("--inter-threads", "N", "Operators that may run at once. Default: 1.")
-]
-MemArena = Annotated[
-    bool | None,
-    option("--enable-mem-arena/--no-enable-mem-arena", None, "The host's arena. Default: on."),
-]
-Pinned = Annotated[
-    bool | None,
-    option("--pinned/--no-pinned", None, "Transfer through page-locked memory. Default: off."),
-]
 QueueSize = Annotated[
     int | None, option("--queue-size", "N", "Requests that may wait. Default: 1024.")
 ]
-BatchingSwitch = Annotated[
-    bool | None,
-    option(
-        "--batching/--no-batching",
-        None,
-        "Merge waiting requests. Default: off, unless one of the next four is given.",
-    ),
-]
-MaxBatch = Annotated[int | None, option("--max-batch", "N", "Rows in a merged run. Default: 8.")]
-MaxDelay = Annotated[
-    float | None, option("--max-delay-ms", "MS", "Longest wait for batch-mates. Default: 2.")
-]
-Pads = Annotated[
-    list[str] | None, option("--pad", "DIM[=FILL]", "A dim to pad, by default with 0. Repeatable.")
-]
-Verify = Annotated[
-    bool | None,
-    option("--verify/--no-verify", None, "Check merged runs against solo ones. Default: on."),
-]
-OptionsFile = Annotated[
-    Path | None, option("--options", "FILE.toml", "Saved Options. Flags override them.")
-]
-
 Dims = Annotated[
     list[str] | None, option("--dim", "NAME=N[,N]", "A free dim's size or sizes. Repeatable.")
 ]
-Shapes = Annotated[
-    list[str] | None, option("--shape", "INPUT=1x3x224x224", "An input's shape. Repeatable.")
-]
-Values = Annotated[
-    list[str] | None, option("--value", "INPUT=0.6,1,0.8", "An input's values. Repeatable.")
-]
-Inputs = Annotated[
-    Path | None, option("--inputs", "PATH", "Real inputs: .npz, JSON, or a folder of .npy or .pb.")
-]
-SaveInputs = Annotated[
-    Path | None, option("--save-inputs", "FILE.npz", "Save the inputs, for --inputs to read.")
-]
-Seed = Annotated[int, option("--seed", "N", "For generated inputs. Default: 0.")]
-
 Iterations = Annotated[
     int | None, option("--iterations", "N", "Timed calls per case. Default: by the clock.")
 ]
@@ -101,44 +52,121 @@ Output = Annotated[Path | None, option("--output", "FILE", "Also write the JSON 
 Html = Annotated[Path | None, option("--html", "FILE", "Also write a page with charts.")]
 
 
-def session_options(file: Path | None, **flags: Any) -> Options:
-    """The file's options, or the defaults, overridden by the flags that were given."""
-    from ortkit.options import Options
+@dataclass(frozen=True, kw_only=True)
+class SessionFlags:
+    intra_threads: Annotated[
+        int | None, option("--intra-threads", "N", "Threads within an operator. Default: to fit.")
+    ] = None
+    inter_threads: Annotated[
+        int | None, option("--inter-threads", "N", "Operators that may run at once. Default: 1.")
+    ] = None
+    mem_arena: Annotated[
+        bool | None,
+        option("--enable-mem-arena/--no-enable-mem-arena", None, "The host's arena. Default: on."),
+    ] = None
+    pinned: Annotated[
+        bool | None,
+        option("--pinned/--no-pinned", None, "Transfer through page-locked memory. Default: off."),
+    ] = None
+    options_file: Annotated[
+        Path | None, option("--options", "FILE.toml", "Saved Options. Flags override them.")
+    ] = None
 
-    given = {name: value for name, value in flags.items() if value is not None}
-    return (Options.load(file) if file else Options()).replace(**given)
+    def options(self, **more: Any) -> Options:
+        """The file's options, or the defaults, overridden by the flags that were given."""
+        from ortkit.options import Options
+
+        given = _given(vars(self) | more)
+        file = given.pop("options_file", None)
+        return (Options.load(file) if file else Options()).replace(**given)
 
 
-def input_flags(
-    dims: Sequence[str] | None,
-    shapes: Sequence[str] | None,
-    values: Sequence[str] | None,
-    inputs: Path | None,
-    seed: int,
-) -> InputFlags:
-    from ortkit.bench.settings import LARGEST_SEED, check_count
-    from ortkit.samples import InputFlags
+@dataclass(frozen=True, kw_only=True)
+class BatchingFlags:
+    switch: Annotated[
+        bool | None,
+        option(
+            "--batching/--no-batching",
+            None,
+            "Merge waiting requests. Default: off, unless one of the next four is given.",
+        ),
+    ] = None
+    max_batch: Annotated[
+        int | None, option("--max-batch", "N", "Rows in a merged run. Default: 8.")
+    ] = None
+    max_delay_ms: Annotated[
+        float | None, option("--max-delay-ms", "MS", "Longest wait for batch-mates. Default: 2.")
+    ] = None
+    pad: Annotated[
+        list[str] | None,
+        option("--pad", "DIM[=FILL]", "A dim to pad, by default with 0. Repeatable."),
+    ] = None
+    verify: Annotated[
+        bool | None,
+        option("--verify/--no-verify", None, "Check merged runs against solo ones. Default: on."),
+    ] = None
 
-    check_count("--seed", seed, 0, LARGEST_SEED)
-    return InputFlags(dims or (), shapes or (), values or (), inputs, seed)
+    def applied_to(self, options: Options) -> Options:
+        from ortkit.options import Batching
+
+        given = _given(vars(self) | {"pad": dict(map(_split_pad, self.pad or ())) or None})
+        if given.pop("switch", None) is False:
+            if given:
+                raise OptionsError("--no-batching contradicts the other batching flags. Drop one.")
+            return options.replace(batching=None)
+        if not (self.switch or given):
+            return options
+        return options.replace(batching=replace(options.batching or Batching(), **given))
 
 
-def with_batching(
-    options: Options, switch: bool | None, pads: Sequence[str] | None, **flags: Any
-) -> Options:
-    """`options`, overridden by the batching flags that were given."""
-    from ortkit.options import Batching
+@dataclass(frozen=True, kw_only=True)
+class SampleFlags:
+    dims: Dims = None
+    shapes: Annotated[
+        list[str] | None, option("--shape", "INPUT=1x3x224x224", "An input's shape. Repeatable.")
+    ] = None
+    values: Annotated[
+        list[str] | None, option("--value", "INPUT=0.6,1,0.8", "An input's values. Repeatable.")
+    ] = None
+    inputs: Annotated[
+        Path | None,
+        option("--inputs", "PATH", "Real inputs: .npz, JSON, or a folder of .npy or .pb."),
+    ] = None
+    save_inputs: Annotated[
+        Path | None, option("--save-inputs", "FILE.npz", "Save the inputs, for --inputs to read.")
+    ] = None
+    seed: Annotated[int, option("--seed", "N", "For generated inputs. Default: 0.")] = 0
 
-    given = {name: value for name, value in flags.items() if value is not None}
-    if pads:
-        given["pad"] = dict(map(_split_pad, pads))
-    if switch is False:
-        if given:
-            raise OptionsError("--no-batching contradicts the other batching flags. Drop one.")
-        return options.replace(batching=None)
-    if not (switch or given):
-        return options
-    return options.replace(batching=replace(options.batching or Batching(), **given))
+    def checked(self) -> InputFlags:
+        from ortkit.bench.settings import LARGEST_SEED, check_count
+        from ortkit.samples import InputFlags
+
+        check_count("--seed", self.seed, 0, LARGEST_SEED)
+        given = (self.dims or (), self.shapes or (), self.values or ())
+        return InputFlags(*given, self.inputs, self.seed)
+
+
+def expand_groups(command: Callable[..., int]) -> Callable[..., int]:
+    """Lets a command take a dataclass of flags as one parameter. Typer is shown its fields."""
+    declared = inspect.signature(command, eval_str=True).parameters
+    groups = {name: p.annotation for name, p in declared.items() if is_dataclass(p.annotation)}
+    flags: list[inspect.Parameter] = []
+    for name, parameter in declared.items():
+        group = inspect.signature(groups[name], eval_str=True) if name in groups else None
+        flags += group.parameters.values() if group else [parameter]
+
+    @wraps(command)
+    def run(**given: Any) -> int:
+        for name, group in groups.items():
+            given[name] = group(**{each.name: given.pop(each.name) for each in fields(group)})
+        return command(**given)
+
+    run.__signature__ = inspect.Signature(flags)  # type: ignore[attr-defined]
+    return run
+
+
+def _given(flags: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in flags.items() if value is not None}
 
 
 def _split_pad(text: str) -> tuple[str, int | float | str]:

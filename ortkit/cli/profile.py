@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ortkit.cli import failures, flags, models, paths
+from ortkit.cli import failures, flags, models
 from ortkit.cli.console import Progress
-from ortkit.cli.delivery import Delivery, save
+from ortkit.cli.delivery import Delivery, files_read, save
 from ortkit.cli.flags import option
 from ortkit.cli.supervisor import salvage, supervise
 
@@ -25,6 +25,7 @@ Trace = Annotated[Path | None, option("--trace", "FILE", "Also write a trace for
 
 
 def profile(
+    *,
     context: typer.Context,
     model: models.Model = None,
     model_dir: models.ModelDir = None,
@@ -35,17 +36,8 @@ def profile(
     warmup: flags.Warmup = None,
     timeout: flags.Timeout = None,
     provider: flags.Provider = None,
-    intra_threads: flags.IntraThreads = None,
-    inter_threads: flags.InterThreads = None,
-    mem_arena: flags.MemArena = None,
-    pinned: flags.Pinned = None,
-    options_file: flags.OptionsFile = None,
-    dims: flags.Dims = None,
-    shapes: flags.Shapes = None,
-    values: flags.Values = None,
-    inputs: flags.Inputs = None,
-    save_inputs: flags.SaveInputs = None,
-    seed: flags.Seed = 0,
+    session: flags.SessionFlags,
+    samples: flags.SampleFlags,
     as_json: flags.Json = False,
     output: flags.Output = None,
     html: flags.Html = None,
@@ -57,29 +49,22 @@ def profile(
     name = models.one_name(model, model_dir, demo)
     check_count("--top", top, 1, _MOST_ROWS)
     flags.check_timeout(timeout)
-    also_writes = {"--trace": trace, "--save-inputs": save_inputs}
+    also_writes = {"--trace": trace, "--save-inputs": samples.save_inputs}
     delivery = Delivery(context.obj, as_json, output, html, also_writes=also_writes)
-    options = flags.session_options(
-        options_file,
-        provider=provider,
-        intra_threads=intra_threads,
-        inter_threads=inter_threads,
-        mem_arena=mem_arena,
-        pinned=pinned,
-    )
+    options = session.options(provider=provider)
     progress = Progress()
     profiler = Profiler(
         options,
-        flags.input_flags(dims, shapes, values, inputs, seed),
+        samples.checked(),
         Settings(iterations=iterations, warmup=warmup),
-        save_inputs=save_inputs,
+        save_inputs=samples.save_inputs,
         progress=progress,
     )
 
     def work(folder: Path) -> Profile:
         source = models.find(name, progress)
-        delivery.protect(paths.files_read([source], [options], inputs))
-        delivery.protect([(options_file, "the --options file")])
+        delivery.protect(files_read([source], [options], samples.inputs))
+        delivery.protect([(session.options_file, "the --options file")])
         return profiler.run(source, folder)
 
     def stopped(reason: str) -> Profile | None:

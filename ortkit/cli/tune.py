@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Annotated, Any, cast
 
 import typer
 
-from ortkit.cli import failures, flags, models, paths
+from ortkit.cli import failures, flags, models
 from ortkit.cli.console import Progress, print_problem
-from ortkit.cli.delivery import Delivery
+from ortkit.cli.delivery import Delivery, files_read
 from ortkit.cli.flags import option
 from ortkit.cli.supervisor import salvage, supervise
 from ortkit.errors import OptionsError
@@ -53,6 +53,7 @@ FixDims = Annotated[
 
 
 def tune(
+    *,
     context: typer.Context,
     model: models.Model = None,
     model_dir: models.ModelDir = None,
@@ -67,12 +68,7 @@ def tune(
     tolerance: Tolerance = None,
     lower_precision: LowerPrecision = False,
     fix_dims: FixDims = False,
-    dims: flags.Dims = None,
-    shapes: flags.Shapes = None,
-    values: flags.Values = None,
-    inputs: flags.Inputs = None,
-    save_inputs: flags.SaveInputs = None,
-    seed: flags.Seed = 0,
+    samples: flags.SampleFlags,
     as_json: flags.Json = False,
     html: flags.Html = None,
 ) -> int:
@@ -82,7 +78,7 @@ def tune(
 
     name = models.one_name(model, model_dir, demo)
     _check_output(output)
-    also_writes = {"--output": output, "--save-inputs": save_inputs}
+    also_writes = {"--output": output, "--save-inputs": samples.save_inputs}
     delivery = Delivery(context.obj, as_json, html=html, also_writes=also_writes)
     goal = Goal(
         objective=cast(Any, objective.lower()),
@@ -93,19 +89,19 @@ def tune(
         lower_precision=lower_precision,
         fix_dims=fix_dims,
     )
-    options = flags.session_options(options_file, provider=provider)
+    options = flags.SessionFlags(options_file=options_file).options(provider=provider)
     progress = Progress()
     tuner = Tuner(
         options,
-        flags.input_flags(dims, shapes, values, inputs, seed),
+        samples.checked(),
         goal,
-        save_inputs=save_inputs,
+        save_inputs=samples.save_inputs,
         progress=progress,
     )
 
     def work() -> tuple[Tuning, Options]:
         source = models.find(name, progress)
-        delivery.protect(paths.files_read([source], [options], inputs))
+        delivery.protect(files_read([source], [options], samples.inputs))
         # Saving the winner over --options is the way to tune further.
         delivery.protect([(options_file, "the --options file")], except_from="--output")
         return tuner.run(source)

@@ -1,7 +1,7 @@
 """One benchmark from end to end: open the model, find its inputs, run the scenarios."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
@@ -19,7 +19,7 @@ from ortkit.errors import InputError, OptionsError, RunError
 from ortkit.model.source import ModelSource, locate
 from ortkit.options import Options
 from ortkit.report.formats.bench import Report, Skip
-from ortkit.report.wording.common import SOFTWARE_WARNING
+from ortkit.report.wording import SOFTWARE_WARNING
 from ortkit.samples import InputFlags, Mix, NotApplicable, Workload, find_mix
 
 Progress: TypeAlias = Callable[[str, float], None]
@@ -33,42 +33,39 @@ class _SoFar(NamedTuple):
     """The whole rounds of the current scenario."""
 
 
+@dataclass
 class Benchmark:
     """A run whose finished part can be read from another thread at any moment."""
 
-    def __init__(
-        self,
-        options: Options,
-        inputs: InputFlags,
-        settings: Settings,
-        *,
-        save_inputs: Path | None = None,
-        progress: Progress = lambda stage, done: None,
-    ) -> None:
-        # Arrivals at a fixed rate cannot wait for room in the queue: more are on their way.
-        self._options = options.replace(overload="error") if settings.rates else options
-        self._inputs = inputs
-        self._settings = settings
-        self._save_inputs = save_inputs
-        self._progress = progress
+    options: Options
+    inputs: InputFlags
+    settings: Settings
+    save_inputs: Path | None = None
+    progress: Progress = lambda stage, done: None
+
+    def __post_init__(self) -> None:
+        if self.settings.rates:  # such arrivals cannot wait for room: more are on their way
+            self.options = self.options.replace(overload="error")
         self._so_far: _SoFar | None = None  # replaced whole, never changed
 
     def run(self, model: ModelSource) -> Report:
         with Engine() as engine:
-            scenarios = self._select(engine)
-            self._progress("loading the model", 0)
-            callers, serves = self._settings.callers, any(each.serves for each in scenarios)
-            target = open_target(engine, model, self._options, callers, with_pool=serves)
+            scenarios = select(self.settings.scenarios, parts_of(engine).extensions)
+            if self.settings.rates and all(each in BUILT_IN for each in scenarios):
+                raise OptionsError("None of these scenarios takes --rate. Add --scenario server.")
+            self.progress("loading the model", 0)
+            callers, serves = self.settings.callers, any(each.serves for each in scenarios)
+            target = open_target(engine, model, self.options, callers, with_pool=serves)
             coarse_target = self._open_coarse_model(engine)
 
-            self._progress("finding inputs", 0)
-            mix = find_mix(model, target.session, self._inputs)
-            if self._save_inputs:
-                mix.save(self._save_inputs)
+            self.progress("finding inputs", 0)
+            mix = find_mix(model, target.session, self.inputs)
+            if self.save_inputs:
+                mix.save(self.save_inputs)
             report = self._begin_report(model, target, mix)
             self._so_far = _SoFar(report, target.callers)
 
-            base = partial(Context, target, coarse_target, mix, self._settings, self._inputs.seed)
+            base = partial(Context, target, coarse_target, mix, self.settings, self.inputs.seed)
             contexts = {
                 shape: partial(base, workload, self._budget(target, workload, scenarios))
                 for shape, workload in mix.workloads.items()
@@ -88,19 +85,13 @@ class Benchmark:
         assert self._so_far is not None
         self._so_far = self._so_far._replace(under_way=lambda: _labelled(outcome(), shape))
 
-    def _select(self, engine: Engine) -> list[Scenario]:
-        scenarios = select(self._settings.scenarios, parts_of(engine).extensions)
-        if self._settings.rates and all(each in BUILT_IN for each in scenarios):
-            raise OptionsError("None of these scenarios takes --rate. Add --scenario server.")
-        return scenarios
-
     def _outcomes(
         self, scenarios: Sequence[Scenario], contexts: Mapping[str, Callable[..., Context]]
     ) -> Iterator[Outcome]:
         for scenario in scenarios:
             shapes = {"": next(iter(contexts.values()))} if scenario.serves else contexts
             for shape, context_for in shapes.items():
-                progress = partial(self._progress, f"{scenario.name} {shape}".strip())
+                progress = partial(self.progress, f"{scenario.name} {shape}".strip())
                 progress(0)
                 context = context_for(
                     scenario.name, progress, partial(self._keep_if_stopped, shape)
@@ -108,11 +99,11 @@ class Benchmark:
                 yield _labelled(self._run_scenario(scenario, context), shape)
 
     def _open_coarse_model(self, engine: Engine) -> BenchTarget | None:
-        if self._settings.coarse_model is None:
+        if self.settings.coarse_model is None:
             return None
-        options = self._options.replace(dims={}, batching=None)  # they name the other model's dims
-        model = locate(self._settings.coarse_model)
-        return open_target(engine, model, options, self._settings.callers)
+        options = self.options.replace(dims={}, batching=None)  # they name the other model's dims
+        model = locate(self.settings.coarse_model)
+        return open_target(engine, model, options, self.settings.callers)
 
     def _budget(
         self, target: BenchTarget, workload: Workload, scenarios: Sequence[Scenario]
@@ -125,17 +116,17 @@ class Benchmark:
             len(target.sessions),
         )
         running = {scenario.name for scenario in scenarios}
-        if "batch" in running and self._settings.batch_sizes:
-            _require_room(budget, "--batch-sizes", max(self._settings.batch_sizes))
-        if "coarse" in running and self._settings.candidates:
-            _require_room(budget, "--candidates", self._settings.candidates)
+        if "batch" in running and self.settings.batch_sizes:
+            _require_room(budget, "--batch-sizes", max(self.settings.batch_sizes))
+        if "coarse" in running and self.settings.candidates:
+            _require_room(budget, "--candidates", self.settings.candidates)
         return budget
 
     def _run_scenario(self, scenario: Scenario, context: Context) -> Outcome:
         try:
             outcome = scenario.run(context)
         except NotApplicable as reason:
-            if scenario.name in self._settings.scenarios:
+            if scenario.name in self.settings.scenarios:
                 raise NotApplicable(
                     f"The {scenario.name} scenario cannot apply: {str(reason).rstrip('.')}."
                 ) from reason
@@ -148,7 +139,7 @@ class Benchmark:
         workload = mix.first
         return Report(
             **target.describe(model),
-            settings=plain(self._settings) | {"callers": target.callers, "seed": self._inputs.seed},
+            settings=plain(self.settings) | {"callers": target.callers, "seed": self.inputs.seed},
             inputs=workload.notes,
             shapes=tuple(filter(None, mix.shares)),
             guesses=mix.guesses,

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import cycle, islice
 from queue import SimpleQueue
 from time import perf_counter
-from typing import Any, TypeAlias
+from typing import Any
 
 from ortkit._util.json_values import plain
 from ortkit.bench.environment import describe_environment
@@ -17,9 +17,8 @@ from ortkit.options import Options
 from ortkit.report.formats.bench import DeviceFacts, ModelFacts
 from ortkit.serving import Pool
 from ortkit.session import Session
+from ortkit.session.feeds import Feeds as Feeds
 from ortkit.timing.rounds import Call
-
-Feeds: TypeAlias = Mapping[str, Any]
 
 
 @dataclass(frozen=True)

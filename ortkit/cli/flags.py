@@ -148,12 +148,14 @@ class SampleFlags:
 
 def expand_groups(command: Callable[..., int]) -> Callable[..., int]:
     """Lets a command take a dataclass of flags as one parameter. Typer is shown its fields."""
-    declared = inspect.signature(command, eval_str=True).parameters
-    groups = {name: p.annotation for name, p in declared.items() if is_dataclass(p.annotation)}
+    groups: dict[str, Any] = {}
     flags: list[inspect.Parameter] = []
-    for name, parameter in declared.items():
-        group = inspect.signature(groups[name], eval_str=True) if name in groups else None
-        flags += group.parameters.values() if group else [parameter]
+    for name, parameter in inspect.signature(command, eval_str=True).parameters.items():
+        if is_dataclass(parameter.annotation):
+            groups[name] = parameter.annotation
+            flags += inspect.signature(groups[name], eval_str=True).parameters.values()
+        else:
+            flags.append(parameter)
 
     @wraps(command)
     def run(**given: Any) -> int:

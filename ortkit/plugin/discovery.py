@@ -76,8 +76,8 @@ class PluginGroup(Generic[_Plugin]):
         return f"The plugin {name!r} from {self.origin(name)} was set aside. {reason}"
 
     def _load(self, name: str) -> _Plugin | str:
-        candidate, *rivals = self._candidates[name]
-        if rivals:
+        candidate, *others = self._candidates[name]
+        if others:
             return (
                 f"Two plugins are named {name!r}: from {self.origin(name)}. Remove or rename one."
             )

@@ -1,4 +1,4 @@
-"""One plugin's hooks: checked when it is registered, and fenced when they are called."""
+"""One plugin's hooks: checked when it is registered, and their errors wrapped when called."""
 
 from __future__ import annotations
 

@@ -3,28 +3,29 @@
 import json
 import math
 import os
-import pkgutil
 import sys
 import types
 import typing
 from collections.abc import Mapping
 from dataclasses import MISSING, fields, is_dataclass
 from functools import cache
-from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from ortkit._util.text import printable
 from ortkit.errors import InputError
-from ortkit.report import formats
 from ortkit.report.formats.bench import Report, Result
+from ortkit.report.formats.compare import Comparison
 from ortkit.report.formats.document import SCHEMA, Document
+from ortkit.report.formats.profile import Profile
+from ortkit.report.formats.tune import Tuning
 
 if TYPE_CHECKING:
     from _typeshed import DataclassInstance
 
 _Record = TypeVar("_Record", bound="DataclassInstance")
 
+_KINDS = {each.kind: each for each in (Report, Comparison, Profile, Tuning)}
 _WORDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
 _LONGEST_QUOTE = 40
 _LONGEST_CALL_MS = 1e12  # 30 years: no call takes it, and no ratio of such times overflows
@@ -40,6 +41,7 @@ _BENCH_DEFAULTS = {
     "guesses": [],
     "created": "",
 }
+_hints = cache(typing.get_type_hints)
 
 
 class _FormatError(Exception):
@@ -88,16 +90,9 @@ def _kind_of(stored: Any, label: str) -> type[Document]:
         )
     if schema < 1:
         raise _FormatError(f"there is no schema {schema}")
-    if (kind := _read(str, stored.get("kind", Report.kind), "kind")) not in _kinds():
+    if (kind := _read(str, stored.get("kind", Report.kind), "kind")) not in _KINDS:
         raise InputError(f"{label} is a report of a newer kind, {kind!r}. Upgrade ortkit.")
-    return _kinds()[kind]
-
-
-@cache
-def _kinds() -> dict[str, type[Document]]:
-    for module in pkgutil.iter_modules(formats.__path__):
-        import_module(f"{formats.__name__}.{module.name}")
-    return {vars(each)["kind"]: each for each in Document.__subclasses__()}
+    return _KINDS[kind]
 
 
 def _with_defaults(stored: dict[str, Any]) -> dict[str, Any]:
@@ -125,9 +120,8 @@ def _read(hint: Any, value: Any, where: str) -> Any:
         items = _expect(isinstance(value, dict), "an object", value, where).items()
         return {key: _read(arguments[1], item, f"{where}[{key!r}]") for key, item in items}
     if isinstance(hint, type) and is_dataclass(hint):
-        return _read_record(
-            hint, _expect(isinstance(value, dict), "an object", value, where), where
-        )
+        stored = _expect(isinstance(value, dict), "an object", value, where)
+        return _read_record(hint, stored, where)
     return _read_scalar(hint, value, where)
 
 
@@ -151,11 +145,6 @@ def _read_record(record_type: type[_Record], stored: dict[str, Any], where: str)
     if isinstance(record, Result):
         _check_samples(record, where)
     return record
-
-
-@cache
-def _hints(record_type: type) -> dict[str, Any]:
-    return typing.get_type_hints(record_type)
 
 
 def _check_samples(result: Result, where: str) -> None:

@@ -1,9 +1,7 @@
 """The conformance suite for provider plugins. It needs pytest."""
 
-from ortkit.testing._exports import ExportTests
-from ortkit.testing._imports import ImportTests
+from ortkit.testing._exchange import ExportTests, ImportTests, OwnershipTests
 from ortkit.testing._options import OptionTests
-from ortkit.testing._ownership import OwnershipTests
 from ortkit.testing._running import RunTests
 from ortkit.testing._storage import StorageTests
 

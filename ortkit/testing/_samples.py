@@ -2,24 +2,21 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import DTypeLike
-from onnx import NodeProto, helper, numpy_helper
+from onnx import TensorProto
+from onnx.parser import parse_model
 
 from ortkit.memory.dtypes import Array, element_of
 
-_WIDTH = 4
-_WEIGHTS = np.arange(_WIDTH**2, dtype=np.float32).reshape(_WIDTH, _WIDTH) % 3 - 1
-_OPSET, _IR_VERSION = 17, 8  # pinned: onnx's defaults are too new for some runtimes
+_WEIGHTS = np.arange(16, dtype=np.float32).reshape(4, 4) % 3 - 1
 
 
 def rows(count: int = 3, seed: int = 0) -> Array:
     """An input for the models, different for each seed."""
-    return np.random.default_rng(seed).integers(1, 25, (count, _WIDTH)).astype(np.float32)
+    return np.random.default_rng(seed).integers(1, 25, (count, 4)).astype(np.float32)
 
 
 def noise(shape: Sequence[int], dtype: DTypeLike) -> Array:
@@ -31,26 +28,27 @@ def noise(shape: Sequence[int], dtype: DTypeLike) -> Array:
     return raw.view(element.dtype).reshape(shape)
 
 
-@functools.cache
 def affine_model() -> bytes:
-    nodes = [_node("Mul", "x two", "twice"), _node("Add", "twice one", "y")]
-    return _model(nodes, ["y"], {"two": np.float32(2), "one": np.float32(1)})
+    return _model("""affine (float[n, 4] x) => (float[n, 4] y) <float two = {2}, float one = {1}> {
+        twice = Mul(x, two)
+        y = Add(twice, one)
+    }""")
 
 
 def affine(x: Array) -> Array:
     return np.asarray(2 * x + 1)
 
 
-@functools.cache
 def forked_model() -> bytes:
     """A model with weights, an intermediate value and two outputs."""
-    nodes = [
-        _node("MatMul", "x weights", "product"),
-        _node("Add", "product one", "shifted"),
-        _node("Relu", "shifted", "positive"),
-        _node("Neg", "x", "negated"),
-    ]
-    return _model(nodes, ["positive", "negated"], {"weights": _WEIGHTS, "one": np.float32(1)})
+    weights = ", ".join(map(str, _WEIGHTS.flat))
+    return _model(f"""forked (float[n, 4] x) => (float[n, 4] positive, float[n, 4] negated)
+    <float[4, 4] weights = {{{weights}}}, float one = {{1}}> {{
+        product = MatMul(x, weights)
+        shifted = Add(product, one)
+        positive = Relu(shifted)
+        negated = Neg(x)
+    }}""")
 
 
 def forked(x: Array) -> dict[str, Array]:
@@ -58,25 +56,11 @@ def forked(x: Array) -> dict[str, Array]:
 
 
 def identity_model(dtype: DTypeLike) -> bytes:
-    return _model([_node("Identity", "x", "y")], ["y"], {}, dtype)
+    name = TensorProto.DataType.Name(element_of(dtype).code).lower()
+    return _model(f"identity ({name}[n, 4] x) => ({name}[n, 4] y) {{ y = Identity(x) }}")
 
 
-def _node(op_type: str, inputs: str, output: str) -> NodeProto:
-    return helper.make_node(op_type, inputs.split(), [output])
-
-
-def _model(
-    nodes: Sequence[NodeProto],
-    outputs: Sequence[str],
-    weights: Mapping[str, Any],
-    dtype: DTypeLike = np.float32,
-) -> bytes:
-    code = element_of(dtype).code
-    x, *ports = (helper.make_tensor_value_info(n, code, ["n", _WIDTH]) for n in ("x", *outputs))
-    constants = [numpy_helper.from_array(np.asarray(w), name) for name, w in weights.items()]
-    model = helper.make_model(
-        helper.make_graph(nodes, "conformance", [x], ports, constants),
-        opset_imports=[helper.make_opsetid("", _OPSET)],
-        ir_version=_IR_VERSION,
-    )
+def _model(graph: str) -> bytes:
+    # The versions are pinned: onnx's defaults are too new for some runtimes.
+    model = parse_model(f'<ir_version: 8, opset_import: ["" : 17]> {graph}')
     return bytes(model.SerializeToString())

@@ -31,7 +31,7 @@ _BASIC_RENDER_DRIVER = (MICROSOFT, 0x8C)  # which lacks that flag when it drives
 _FIX = "DirectML needs Windows 10 version 1903 or later, and a DirectX 12 GPU with its driver."
 
 
-class _Description(NamedTuple):
+class _AdapterDescription(NamedTuple):
     name: str
     luid: int
     software: bool
@@ -45,7 +45,7 @@ def probe() -> list[DeviceInfo] | Unavailable:
             ranking = [_describe(adapter).luid for adapter in _fastest_first(factory)]
             usable = [
                 (number, _describe(adapter))
-                for number, adapter in enumerate(_in_order(factory))
+                for number, adapter in enumerate(_each(_numbered(factory)))
                 # With nowhere to put the device, the call only says whether it could make one.
                 if create_device(c_void_p(adapter.address), _FEATURE_LEVEL_11_0, DEVICE, None) >= 0
             ]
@@ -83,10 +83,6 @@ def _numbered(factory: Interface) -> Any:
     return factory.method(_ENUM_ADAPTERS1, c_uint32, c_void_p)
 
 
-def _in_order(factory: Interface) -> Iterator[Interface]:
-    return _each(_numbered(factory))
-
-
 def _fastest_first(factory: Interface) -> Iterator[Interface]:
     ranked = factory.method(_ENUM_ADAPTER_BY_GPU_PREFERENCE, c_uint32, c_uint32, c_char_p, c_void_p)
     return _each(ranked, _HIGH_PERFORMANCE, _ADAPTER1)
@@ -102,9 +98,11 @@ def _each(adapter_at: Any, *arguments: object) -> Iterator[Interface]:
             yield adapter
 
 
-def _describe(adapter: Interface) -> _Description:
+def _describe(adapter: Interface) -> _AdapterDescription:
     raw = ctypes.create_string_buffer(_ADAPTER_DESC1.size)
     _com.check(adapter.method(_GET_DESC1, c_void_p)(raw))
     name, vendor, model, luid, flags = _ADAPTER_DESC1.unpack(raw)
     software = bool(flags & _SOFTWARE_FLAG) or (vendor, model) == _BASIC_RENDER_DRIVER
-    return _Description(name.decode("utf-16-le", "replace").partition("\0")[0], luid, software)
+    return _AdapterDescription(
+        name.decode("utf-16-le", "replace").partition("\0")[0], luid, software
+    )

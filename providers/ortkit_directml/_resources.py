@@ -21,7 +21,7 @@ _ALLOW_UNORDERED_ACCESS = 4
 _STATE_UNORDERED_ACCESS = 8
 
 
-class _Description(ctypes.Structure):
+class _ResourceDescription(ctypes.Structure):
     """D3D12_RESOURCE_DESC."""
 
     _fields_ = (
@@ -41,7 +41,7 @@ class _Description(ctypes.Structure):
 
 def create(device_id: int, nbytes: int) -> Interface:
     """A buffer in the heap and the state that the runtime expects."""
-    description = _Description(
+    description = _ResourceDescription(
         dimension=_BUFFER,
         width=nbytes,
         height=1,
@@ -60,7 +60,7 @@ def create(device_id: int, nbytes: int) -> Interface:
 
 def checked_size(device_id: int, resource: Interface) -> int:
     """The size in bytes of a caller's resource, if DirectML can use it on this adapter."""
-    description = _Description()
+    description = _ResourceDescription()
     # A method that returns a structure takes its address as a hidden parameter.
     resource.method(_GET_DESC, c_void_p, result=c_void_p)(ctypes.byref(description))
     if description.dimension != _BUFFER:

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import graphs
-from ortkit.bench.allocations import allocated_bytes
+from ortkit.bench.scenarios.scratchpad import allocated_bytes
 
 MIB = 1 << 20
 FEEDS = {"x": np.ones((MIB // 16, 4), np.float32)}

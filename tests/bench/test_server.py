@@ -10,7 +10,7 @@ from graphs import node, tensor
 from isolation import run_isolated
 from ortkit.bench.demo import demo_model
 from ortkit.bench.runner import Benchmark
-from ortkit.bench.server import load, verdict
+from ortkit.bench.server import load, scenario
 from ortkit.bench.settings import Settings
 from ortkit.model.source import locate
 from ortkit.runtime import NativeSession
@@ -102,7 +102,7 @@ def test_a_steady_delay_is_sustained_only_in_a_run_long_enough_to_tell(count, de
     steady = load.Load(None, [{}] * count)
     steady.due[:] = steady.sent[:] = 10 * np.arange(count)
     steady.queue[:], steady.compute[:], steady.answered[:] = 0, delay_ms, steady.due + delay_ms
-    assert verdict._verdict(steady, 100, 1000 * count / steady.answered[-1])[0] is sustained
+    assert scenario._verdict(steady, 100, 1000 * count / steady.answered[-1])[0] is sustained
 
 
 @pytest.mark.parametrize(
@@ -116,7 +116,7 @@ def test_a_steady_delay_is_sustained_only_in_a_run_long_enough_to_tell(count, de
     ids=["slow but steady", "one hiccup", "2% behind", "20% behind"],
 )
 def test_only_a_lasting_rise_is_a_queue(delays, growing):
-    assert verdict.is_growing(10.0 * np.arange(100), delays) is growing
+    assert scenario.is_growing(10.0 * np.arange(100), delays) is growing
 
 
 def test_without_a_rate_each_caller_waits_for_its_answer(monkeypatch):

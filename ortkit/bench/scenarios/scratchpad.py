@@ -1,20 +1,22 @@
 """`scratchpad`: Session.run against Scratchpad.run, in time, in bytes and in what they return."""
 
-from collections.abc import Callable, Mapping
+import tracemalloc
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ortkit._util.text import format_bytes, format_names
 from ortkit.accuracy.tolerance import differing
-from ortkit.bench.allocations import allocated_bytes
 from ortkit.bench.scenarios.base import Case, Context, Outcome
 from ortkit.bench.target import Feeds, on_a_free_worker
 from ortkit.report.formats.bench import Finding, Result
 from ortkit.samples import NotApplicable
+from ortkit.timing.rounds import Call
 
 _ITEMS = 8
 _COST_IN_CASES = 4  # the two cases, and as much again for the bytes and the check
@@ -95,3 +97,39 @@ def _finding(plain: Result, padded: Result, wrong: list[str], random: list[str])
     )
     values = {"speedup": speedup, "outputs": outputs}
     return Finding(plain.scenario, summary, values, failed=bool(wrong))
+
+
+def allocated_bytes(call: Call) -> int:
+    """The host bytes that a warm call allocates for its results and its Python temporaries.
+
+    tracemalloc cannot see the runtime's allocations, so results are judged by address: while the
+    last call's are still held, an array that lies anywhere else must be new memory. So must one
+    whose shape has changed: no buffer could be ready for it, so the runtime allocated it first.
+    """
+    held = call()
+    was_tracing = tracemalloc.is_tracing()
+    tracemalloc.start()
+    try:
+        tracemalloc.reset_peak()
+        before, _ = tracemalloc.get_traced_memory()
+        result = call()
+        after, peak = tracemalloc.get_traced_memory()
+    finally:
+        if not was_tracing:
+            tracemalloc.stop()
+    earlier = list(_arrays(held))
+    new = sum(
+        array.nbytes
+        for array in _arrays(result)
+        if not any(array.shape == old.shape and np.may_share_memory(array, old) for old in earlier)
+    )
+    # Arrays that numpy itself allocated show in both counts.
+    return max(new, after - before) + peak - after
+
+
+def _arrays(value: object) -> Iterator[NDArray[Any]]:
+    if isinstance(value, np.ndarray):
+        yield value
+    elif isinstance(value, Mapping | list):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _arrays(item)

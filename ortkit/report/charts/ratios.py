@@ -6,7 +6,7 @@ from typing import NamedTuple
 from ortkit.report.charts.canvas import GREEN, INK, MUTED, RED, RULE, to_svg
 from ortkit.report.charts.rows import baseline, row_canvas
 from ortkit.report.charts.scales import Scale
-from ortkit.report.wording.compare import format_interval
+from ortkit.report.wording import format_interval
 from ortkit.timing.ratio import SAME_WITHIN, Ratio, Verdict
 
 _HEIGHT = 20

@@ -1,14 +1,14 @@
-"""Charts made of rows. Each row has a name and figures on a line above its marks."""
+"""Charts made of rows, such as bars. Each row has a name and figures on a line above its marks."""
 
 from __future__ import annotations
 
 import unicodedata
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from ortkit._util.text import printable
-from ortkit.report.charts.canvas import FONT_SIZE, MUTED, RULE, WIDTH, Margins, canvas
+from ortkit.report.charts.canvas import BLUE, FONT_SIZE, MUTED, RULE, WIDTH, Margins, canvas, to_svg
 from ortkit.report.charts.scales import Scale
 
 if TYPE_CHECKING:
@@ -18,6 +18,8 @@ _TEXT_HEIGHT = 26
 _MOST_ROWS = 6  # a multiple of 2 and 3, so that a case's paths stay in one chart
 _GAP = 12
 _Item = TypeVar("_Item")
+
+_BAR_HEIGHT = 10
 
 
 @contextmanager
@@ -80,3 +82,23 @@ def _keep_ticks_inside(axes: Axes, scale: Scale) -> None:
         position, half = WIDTH * scale.share(tick), text_width(label.get_text()) / 2
         if not half <= position <= WIDTH - half:
             label.set_horizontalalignment("left" if position < half else "right")
+
+
+class Bar(NamedTuple):
+    name: str
+    value: float
+    figures: str
+    colour: str = BLUE
+
+
+def draw_bars(bars: Sequence[Bar], title: str) -> str:
+    scale = Scale.from_zero([bar.value for bar in bars], margin=0.02)
+    with row_canvas([(bar.name, bar.figures) for bar in bars], _BAR_HEIGHT, scale, title) as axes:
+        axes.barh(
+            [baseline(row, _BAR_HEIGHT) for row in range(len(bars))],
+            [scale.clip(bar.value) for bar in bars],
+            _BAR_HEIGHT,
+            align="edge",
+            color=[bar.colour for bar in bars],
+        )
+        return to_svg(axes)

@@ -1,4 +1,4 @@
-"""The benchmark's report, a stored format: keys may be added, but never changed or removed."""
+"""The benchmark's report."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field

@@ -1,4 +1,4 @@
-"""A comparison's report, a stored format: keys may be added, but never changed or removed."""
+"""A comparison's report."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass

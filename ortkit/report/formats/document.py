@@ -1,4 +1,4 @@
-"""What the reports of all commands share. They are stored formats: keys are only ever added."""
+"""What the reports of all commands share."""
 
 import json
 from collections.abc import Mapping
@@ -10,16 +10,12 @@ from ortkit._util.json_values import plain
 SCHEMA = 1
 
 
-def _now() -> str:
-    return datetime.now(UTC).isoformat(timespec="seconds")
-
-
 @dataclass(frozen=True, kw_only=True)
 class Document:
     schema: int = SCHEMA
     kind: str
     """The command that made it."""
-    created: str = field(default_factory=_now)
+    created: str = field(default_factory=lambda: datetime.now(UTC).isoformat(timespec="seconds"))
     command: str | None = None
     complete: bool = False
     stop_reason: str | None = None

@@ -1,4 +1,4 @@
-"""The profile's report, a stored format: keys may be added, but never changed or removed.
+"""The profile's report.
 
 Times, calls and bytes are means per run. A share is of the time of all nodes, from 0 to 1.
 """

@@ -19,7 +19,7 @@ from ortkit.report.blocks import (
 )
 from ortkit.report.charts.canvas import path_colour
 from ortkit.report.charts.distributions import HOW_TO_READ, Samples, draw_distributions
-from ortkit.report.charts.lines import draw_lines
+from ortkit.report.charts.plots import draw_lines
 from ortkit.report.charts.rows import in_charts
 from ortkit.report.formats.bench import Finding, Report, Result, Skip
 from ortkit.report.pages import common
@@ -35,6 +35,7 @@ _Series: TypeAlias = dict[float, Result]
 
 def compose(report: Report) -> Page:
     whole = [each for each in report.results if each.path == _END_TO_END] or report.results
+    conclusion, speed = _headline(whole)
     start_up = (
         f"load {format_number(report.load_ms)} ms, "
         f"first run {format_number(report.first_run_ms)} ms; "
@@ -50,9 +51,9 @@ def compose(report: Report) -> Page:
             Section("Results", [Table(_COLUMNS, list(map(_row, report.results)))]),
             Section("Findings", notes),
         ],
-        _conclusion(whole),
+        conclusion,
         subjects=[f"{report.model.path} on {report.provider}"],
-        stats=[*_speed(whole), _memory(report)],
+        stats=[*speed, _memory(report)],
     )
 
 
@@ -77,33 +78,19 @@ def _skips(skipped: Sequence[Skip]) -> Note:
     return Note("Skipped", lines, "warning")
 
 
-def _conclusion(results: Sequence[Result]) -> str:
+def _headline(results: Sequence[Result]) -> tuple[str, list[Stat]]:
     if not results:
-        return "Nothing was timed"
-    first, best = results[0], _highest_throughput(results)
-    return (
-        f"{format_number(first.p50_ms)} ms a call, and {'up to ' if len(results) > 1 else ''}"
-        f"{format_number(best.items_per_s)} items a second"
-    )
-
-
-def _highest_throughput(results: Sequence[Result]) -> Result:
-    """Prefers other scenarios to coarse, whose cascade counts items that the model never ran."""
+        return "Nothing was timed", []
+    # The cascade of the coarse scenario counts items that the model never ran.
     plain_runs = [result for result in results if result.scenario != "coarse"]
-    return max(plain_runs or results, key=lambda result: result.items_per_s)
-
-
-def _speed(results: Sequence[Result]) -> Iterator[Stat]:
-    if not results:
-        return
-    first, best = results[0], _highest_throughput(results)
-    yield Stat("Median latency", format_number(first.p50_ms), "ms", _name(first))
-    yield Stat("p99 latency", format_number(first.p99_ms), "ms", f"of {first.iterations:,} timed")
-    yield Stat("Best throughput", format_number(best.items_per_s), "items/s", _name(best))
-
-
-def _name(result: Result) -> str:
-    return f"{result.scenario}, {result.case}"
+    first, best = results[0], max(plain_runs or results, key=lambda result: result.items_per_s)
+    median, throughput = format_number(first.p50_ms), format_number(best.items_per_s)
+    up_to = "up to " if len(results) > 1 else ""
+    return f"{median} ms a call, and {up_to}{throughput} items a second", [
+        Stat("Median latency", median, "ms", f"{first.scenario}, {first.case}"),
+        Stat("p99 latency", format_number(first.p99_ms), "ms", f"of {first.iterations:,} timed"),
+        Stat("Best throughput", throughput, "items/s", f"{best.scenario}, {best.case}"),
+    ]
 
 
 def _memory(report: Report) -> Stat:

@@ -9,7 +9,7 @@ from ortkit.report.blocks import Fact, Note, Section, View
 from ortkit.report.formats.bench import ModelFacts, Report, SessionFacts
 from ortkit.report.formats.document import Document
 from ortkit.report.formats.profile import Profile
-from ortkit.report.wording.common import format_options
+from ortkit.report.wording import format_options
 from ortkit.samples import InputNote
 
 _ALWAYS_SHOWN = ("intra_threads", "inter_threads", "mem_arena", "pool_size")

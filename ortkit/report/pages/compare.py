@@ -23,7 +23,7 @@ from ortkit.report.charts.rows import in_charts
 from ortkit.report.formats.bench import Result
 from ortkit.report.formats.compare import Accuracy, Comparison, Measure, Row, Side
 from ortkit.report.pages import common
-from ortkit.report.wording.compare import format_cosine, format_error, format_interval, format_ratio
+from ortkit.report.wording import format_cosine, format_error, format_interval, format_ratio
 
 _SENTENCES = {
     "faster": "B is faster than A",
@@ -99,20 +99,13 @@ def _speed(report: Comparison) -> Table:
 
 def _accuracy(outputs: Sequence[Accuracy]) -> Table:
     words = (Column("output", "name"), Column("case", "name"), Column("agreement"))
-    rows = [
-        [
-            each.name,
-            each.case,
-            each.agreement,
-            format_error(each.max_error),
-            format_cosine(each.cosine),
-        ]
-        for each in outputs
-    ]
-    differing = (index for index, each in enumerate(outputs) if each.agreement == "differs")
-    return Table(
-        [*words, *numbers("largest error", "cosine")], rows, dict.fromkeys(differing, "warning")
-    )
+    rows, tones = [], dict[int, Tone]()
+    for index, each in enumerate(outputs):
+        figures = (format_error(each.max_error), format_cosine(each.cosine))
+        rows.append([each.name, each.case, each.agreement, *figures])
+        if each.agreement == "differs":
+            tones[index] = "warning"
+    return Table([*words, *numbers("largest error", "cosine")], rows, tones)
 
 
 def _conclusion(rows: Sequence[Row]) -> str:

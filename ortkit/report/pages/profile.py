@@ -1,7 +1,8 @@
 """The page of `ortkit profile`."""
 
-from collections.abc import Callable, Iterator, Sequence
-from typing import TypeVar
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import TypeAlias
 
 from ortkit._util.text import format_bytes, format_number, format_shape
 from ortkit.report.blocks import (
@@ -17,8 +18,8 @@ from ortkit.report.blocks import (
     Tone,
     numbers,
 )
-from ortkit.report.charts.bars import Bar, draw_bars
 from ortkit.report.charts.canvas import BLUE, ORANGE
+from ortkit.report.charts.rows import Bar, draw_bars
 from ortkit.report.formats.profile import Copy, NodeTime, OperatorTime, Profile
 from ortkit.report.pages import common
 
@@ -40,7 +41,7 @@ _COPY_COLUMNS = (
     Column("to", "remark"),
     *numbers("size", "ms"),
 )
-_Part = TypeVar("_Part", OperatorTime, NodeTime, Copy)
+_Part: TypeAlias = OperatorTime | NodeTime | Copy
 
 
 def compose(profile: Profile, top: int | None = None) -> Page:
@@ -48,30 +49,17 @@ def compose(profile: Profile, top: int | None = None) -> Page:
     fell_back = [node for node in profile.nodes if node.fell_back]
     fallback = Note("Fallback", _describe_fallback(profile, fell_back))
     copies = Note("Copies", _describe_copies(profile.copies))
+    slowest = partial(_slowest, top)
     return Page(
         [
             Section("Set-up", common.session_facts(profile)),
             common.inputs_section(profile.inputs, profile.guesses),
             Section("Timing", list(_timing(profile))),
             Section("Where the time goes", charts=lambda: _charts(profile)),
-            _slowest("Operators", _OPERATOR_COLUMNS, _operator_row, profile.operators, top),
-            _slowest("Nodes", _NODE_COLUMNS, _node_row, profile.nodes, top),
-            _slowest(
-                "Nodes that fell back to the CPU",
-                _NODE_COLUMNS,
-                _node_row,
-                fell_back,
-                top,
-                fallback,
-            ),
-            _slowest(
-                "Copies between host and device",
-                _COPY_COLUMNS,
-                _copy_row,
-                profile.copies,
-                top,
-                copies,
-            ),
+            slowest("Operators", _OPERATOR_COLUMNS, profile.operators),
+            slowest("Nodes", _NODE_COLUMNS, profile.nodes),
+            slowest("Nodes that fell back to the CPU", _NODE_COLUMNS, fell_back, fallback),
+            slowest("Copies between host and device", _COPY_COLUMNS, profile.copies, copies),
             Section("Problems", common.problems(profile)),
         ],
         _conclusion(profile),
@@ -93,16 +81,15 @@ def _timing(profile: Profile) -> Iterator[Fact]:
 
 
 def _slowest(
+    top: int | None,
     title: str,
     columns: Sequence[Column],
-    row: Callable[[_Part], list[str]],
     parts: Sequence[_Part],
-    top: int | None,
     warning: Note | None = None,
 ) -> Section:
     limit, see = (top, "--top") if top else (_HTML_ROWS, "the JSON report")
     blocks: list[Fact | Table] = [warning] if warning else []
-    blocks.append(Table(columns, list(map(row, parts[:limit]))))
+    blocks.append(Table(columns, list(map(_row, parts[:limit]))))
     if rest := parts[limit:]:
         blocks.append(
             Fact("Not shown", [f"{len(rest):,} more, {_cost(rest)} (see {see})"], "muted")
@@ -111,13 +98,15 @@ def _slowest(
     return Section(title, blocks, lead="Means for one run, slowest first.", tone=tone)
 
 
-def _operator_row(operator: OperatorTime) -> list[str]:
-    return [operator.op_type, operator.provider, f"{operator.nodes:,}", *_times(operator)]
-
-
-def _node_row(node: NodeTime) -> list[str]:
-    shapes = Listing(" ".join(map(format_shape, node.input_shapes)))
-    return [_label(node), node.op_type, node.provider, shapes, *_times(node)]
+def _row(part: _Part) -> list[str]:
+    if isinstance(part, Copy):
+        return _copy_row(part)
+    calls = f"{part.calls:,.2f}".rstrip("0").rstrip(".")
+    times = [calls, format_number(part.ms), f"{part.share:.1%}"]
+    if isinstance(part, OperatorTime):
+        return [part.op_type, part.provider, f"{part.nodes:,}", *times]
+    shapes = Listing(" ".join(map(format_shape, part.input_shapes)))
+    return [_label(part), part.op_type, part.provider, shapes, *times]
 
 
 def _copy_row(copy: Copy) -> list[str]:
@@ -136,11 +125,6 @@ def _label(node: NodeTime | Copy) -> str:
     return " > ".join((*node.inside, node.name))
 
 
-def _times(part: OperatorTime | NodeTime) -> list[str]:
-    calls = f"{part.calls:,.2f}".rstrip("0").rstrip(".")
-    return [calls, format_number(part.ms), f"{part.share:.1%}"]
-
-
 def _describe_fallback(profile: Profile, nodes: Sequence[NodeTime]) -> list[str]:
     if profile.provider == "cpu" or not profile.nodes:
         return []
@@ -157,7 +141,7 @@ def _describe_copies(copies: Sequence[Copy]) -> list[str]:
     return [f"{len(copies):,} between nodes, of {size} in all, {_cost(copies)} a run"]
 
 
-def _cost(parts: Sequence[OperatorTime | NodeTime | Copy]) -> str:
+def _cost(parts: Sequence[_Part]) -> str:
     return f"taking {format_number(sum(part.ms for part in parts))} ms"
 
 

@@ -18,13 +18,13 @@ from ortkit.report.blocks import (
     View,
     numbers,
 )
-from ortkit.report.charts.bars import Bar, draw_bars
-from ortkit.report.charts.candidates import Point, Role, draw_candidates
 from ortkit.report.charts.canvas import BLUE, GREEN, INK
+from ortkit.report.charts.plots import Point, Role, draw_candidates
 from ortkit.report.charts.ratios import Interval, draw_ratios, how_to_read
+from ortkit.report.charts.rows import Bar, draw_bars
 from ortkit.report.formats.tune import Timings, Tuning
 from ortkit.report.pages import common
-from ortkit.report.wording.common import format_options
+from ortkit.report.wording import format_options
 from ortkit.timing.ratio import CONFIDENCE
 
 _FAULTS = ("mismatch", "failed", "crashed", "hung")

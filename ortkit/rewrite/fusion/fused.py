@@ -33,21 +33,17 @@ def find(source: ModelSource, target: Target) -> Fused:
     if outline_if_any(source) is None:
         raise NotFusedError("only an .onnx file's graph can be rewritten")
     try:
-        return _find(source, target)
+        key = _key(source, target)
+        entry = cache.read(key)
+        if entry is None:
+            entry = _make(source, target)
+            if key == _key(source, target):  # or the files were replaced meanwhile
+                cache.write(key, entry)
+        if isinstance(entry, str):
+            raise NotFusedError(entry)
+        return Fused(entry, {**_KEEP_EMBEDDINGS, **external_weights(source).entries})
     except UnreachableError as error:
         raise NotFusedError(str(error)) from error
-
-
-def _find(source: ModelSource, target: Target) -> Fused:
-    key = _key(source, target)
-    entry = cache.read(key)
-    if entry is None:
-        entry = _make(source, target)
-        if key == _key(source, target):  # or the files were replaced meanwhile
-            cache.write(key, entry)
-    if isinstance(entry, str):
-        raise NotFusedError(entry)
-    return Fused(entry, {**_KEEP_EMBEDDINGS, **external_weights(source).entries})
 
 
 def _make(source: ModelSource, target: Target) -> cache.Entry:

@@ -6,8 +6,7 @@ bodies, and references to external weights.
 
 from __future__ import annotations
 
-from collections.abc import Callable, MutableSequence, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import onnx
 from onnx import ModelProto
@@ -29,7 +28,12 @@ _NOTHING_FOUND = "the model has no float32 self-attention in a form that can be 
 def rewrite(source: ModelSource, target: Target) -> bytes:
     """The fused model. Raises NotFusedError, and may raise anything for a malformed graph."""
     graph = SourceGraph(source)
-    _check_worth_trying(graph)
+    if not attentions(graph):
+        raise NothingToFuseError(_NOTHING_FOUND)
+    if any(node.op_type in _QUANTISING for node in graph.nodes):
+        raise NothingToFuseError(
+            "the model quantises its activations, which would magnify fusion's rounding"
+        )
     found = list(find_fusions(graph, _proposal(graph)))
     if not found:
         raise NothingToFuseError(_NOTHING_FOUND)
@@ -40,15 +44,6 @@ def rewrite(source: ModelSource, target: Target) -> bytes:
     if not supported:
         raise NothingToFuseError("the provider has no working kernel for fused attention")
     return bytes(_apply(graph, supported).SerializeToString())
-
-
-def _check_worth_trying(graph: SourceGraph) -> None:
-    if not attentions(graph):
-        raise NothingToFuseError(_NOTHING_FOUND)
-    if any(node.op_type in _QUANTISING for node in graph.nodes):
-        raise NothingToFuseError(
-            "the model quantises its activations, which would magnify fusion's rounding"
-        )
 
 
 def _proposal(graph: SourceGraph) -> ModelProto:
@@ -72,12 +67,8 @@ def _apply(graph: SourceGraph, fusions: Sequence[Fusion]) -> ModelProto:
     flow.replace_nodes(top, nodes)
     top.initializer.extend(weight for fusion in fusions for weight in fusion.weights)
     for named in (top.initializer, top.value_info):
-        _keep(named, lambda item: item.name in used)
+        for index in reversed(range(len(named))):
+            if named[index].name not in used:
+                del named[index]
     import_fused_operators(graph.model)
     return graph.model
-
-
-def _keep(items: MutableSequence[Any], is_wanted: Callable[[Any], bool]) -> None:
-    for index in reversed(range(len(items))):
-        if not is_wanted(items[index]):
-            del items[index]

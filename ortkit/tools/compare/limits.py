@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from ortkit._util.text import format_names
 from ortkit.errors import OptionsError
 from ortkit.report.formats.compare import Accuracy, Comparison, Row
-from ortkit.report.wording.compare import format_cosine, format_error, format_interval
+from ortkit.report.wording import format_cosine, format_error, format_interval
 from ortkit.timing.ratio import Ratio
 
 

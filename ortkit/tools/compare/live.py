@@ -1,7 +1,7 @@
 """Running two sides in turn on the same inputs."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from time import perf_counter
@@ -35,30 +35,25 @@ class _Case(NamedTuple):
     requests: Sequence[Feeds]
 
 
+@dataclass
 class LiveComparison:
     """A run whose finished rounds can be read from another thread at any moment."""
 
-    def __init__(
-        self,
-        inputs: InputFlags,
-        settings: Settings,
-        limits: Limits,
-        *,
-        check_outputs: bool = True,
-        save_inputs: Path | None = None,
-        progress: Progress = lambda stage, done: None,
-    ) -> None:
-        self._inputs, self._settings, self._limits = inputs, settings, limits
-        self._check_outputs = check_outputs
-        self._save_inputs = save_inputs
-        self._progress = progress
+    inputs: InputFlags
+    settings: Settings
+    limits: Limits
+    check_outputs: bool = True
+    save_inputs: Path | None = None
+    progress: Progress = lambda stage, done: None
+
+    def __post_init__(self) -> None:
         self._cases: list[_Case] = []
         self._timings: Alternation[list[Round]] = Alternation([])
         self._untimed: Comparison | None = None
 
     def run(self, a: SideSpec, b: SideSpec) -> Comparison:
         to_fill = min(max(a.callers_to_fill, b.callers_to_fill), MOST_CALLERS)
-        callers = self._settings.callers or to_fill
+        callers = self.settings.callers or to_fill
         with Engine() as engine, round_runner(callers) as run_round:
             report, first, second = self._prepare(engine, run_round, callers, a, b)
             self._untimed = report
@@ -73,30 +68,30 @@ class LiveComparison:
         self, engine: Engine, run_round: RunRound, callers: int, a: SideSpec, b: SideSpec
     ) -> tuple[Comparison, SideTimer, SideTimer]:
         """Run every case on both sides. The report has everything but the timings."""
-        merges, warmup = bool(a.options.batching or b.options.batching), self._settings.warmup
+        merges, warmup = bool(a.options.batching or b.options.batching), self.settings.warmup
         if warmup is None and merges:
             warmup = _MERGING_WARMUP
         new_timer = partial(SideTimer, engine, run_round, warmup)
-        self._progress("loading the models", 0)
+        self.progress("loading the models", 0)
         with b.loaded(engine, callers) as target:
             b_inputs = dict(target.session.inputs)
         with a.loaded(engine, callers) as target:
-            self._progress("finding inputs", 0)
+            self.progress("finding inputs", 0)
             adapter = Adapter(dict(target.session.inputs), b_inputs)
-            mix = find_mix(a.model, target.session, adapter.fitting(self._inputs))
+            mix = find_mix(a.model, target.session, adapter.fitting(self.inputs))
             self._cases = cases = [_case(*each, varied=merges) for each in mix.workloads.items()]
             a_answers = self._answers(target, [case.workload.feeds() for case in cases])
             first = new_timer(a, target, [case.requests for case in cases])
-        if self._save_inputs:
-            mix.save(self._save_inputs)
+        if self.save_inputs:
+            mix.save(self.save_inputs)
         feeds = [adapter.adapt(case.workload.feeds()) for case in cases]
         with b.loaded(engine, callers) as target:
             b_answers = self._answers(target, feeds)
             second = new_timer(b, target, [[*map(adapter.adapt, c.requests)] for c in cases])
         settings = {
-            **self._settings.for_report(callers, self._inputs.seed),
-            "check_outputs": self._check_outputs,
-            **plain(self._limits),
+            **self.settings.for_report(callers, self.inputs.seed),
+            "check_outputs": self.check_outputs,
+            **plain(self.limits),
         }
         report = Comparison(
             environment=first.facts.environment,
@@ -114,19 +109,19 @@ class LiveComparison:
         return report, first, second
 
     def _answers(self, target: BenchTarget, feeds: Sequence[Feeds]) -> list[Answer]:
-        return [Answer.of(target, each) for each in feeds if self._check_outputs]
+        return [Answer.of(target, each) for each in feeds if self.check_outputs]
 
     def _time(self, a: SideTimer, b: SideTimer, measure: Measure) -> None:
         paces = [(first + second) / 2 for first, second in zip(a.paces_ms, b.paces_ms, strict=True)]
         load_ms = (a.load_ms + b.load_ms) / 2
-        schedule = Schedule(paces, load_ms, a.callers, self._settings.iterations, self._limits)
+        schedule = Schedule(paces, load_ms, a.callers, self.settings.iterations, self.limits)
         self._timings = Alternation(
             [lambda n: a.time_cases(schedule.calls(n)), lambda n: b.time_cases(schedule.calls(n))]
         )
         confidence = shared_among(len(self._cases), EARLY_STOP_CONFIDENCE)
         start, done = perf_counter(), 0.0
         while done < 1:
-            self._progress("timing", done)
+            self.progress("timing", done)
             self._timings.run_round()
             ratios = [_ratio(rounds, measure, confidence) for rounds in self._rounds_by_case()]
             done = schedule.done(self._timings.rounds, perf_counter() - start, ratios)
@@ -141,7 +136,7 @@ class LiveComparison:
             a, b = (summarize("compare", case.name, END_TO_END, case.items, s) for s in rounds)
             ratio = _ratio(rounds, report.measure, shared_among(len(self._cases)))
             rows.append(Row(name=case.name, a=a, b=b, ratio=ratio, verdict=ratio.verdict))
-        return self._limits.applied_to(
+        return self.limits.applied_to(
             replace(report, rows=tuple(rows), complete=stop_reason is None, stop_reason=stop_reason)
         )
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from dataclasses import fields, replace
 
 import numpy as np
 
@@ -10,9 +10,9 @@ from ortkit._util.json_values import plain
 from ortkit._util.text import format_names, format_shape
 from ortkit.bench.stats import round_medians
 from ortkit.errors import InputError
-from ortkit.report.formats.bench import Report, Result
+from ortkit.report.formats.bench import Report, Result, SessionFacts
 from ortkit.report.formats.compare import Comparison, Row, Side
-from ortkit.report.wording.common import format_option
+from ortkit.report.wording import format_option
 from ortkit.samples import InputNote
 from ortkit.timing.ratio import CONFIDENCE, shared_among, unpaired_ratio
 from ortkit.tools.compare.limits import Limits
@@ -60,17 +60,9 @@ def _by_name(report: Report) -> dict[str, Result]:
 
 
 def _side(label: str, report: Report) -> Side:
-    return Side(
-        label=label,
-        model=report.model,
-        provider=report.provider,
-        device=report.device,
-        placement=report.placement,
-        fallbacks=report.fallbacks,
-        options=report.options,
-        unapplied=report.unapplied,
-        environment={**dict.fromkeys((*_MACHINE, *_VERSIONS), "unknown"), **report.environment},
-    )
+    facts = {each.name: getattr(report, each.name) for each in fields(SessionFacts)}
+    environment = {**dict.fromkeys((*_MACHINE, *_VERSIONS), "unknown"), **report.environment}
+    return Side(label=label, environment=environment, **facts)
 
 
 def _row(name: str, a: Result, b: Result, confidence: float) -> Row:

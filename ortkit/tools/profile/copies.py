@@ -20,8 +20,7 @@ from ortkit.report.formats.profile import Copy
 from ortkit.runtime.profiler import SavingSession
 from ortkit.session import model_of
 from ortkit.session.plan import Instruments
-from ortkit.tools.profile.timeline import Site
-from ortkit.tools.profile.totals import Total
+from ortkit.tools.profile.timeline import Site, Total
 
 _DIRECTIONS: Mapping[str, Literal["to_device", "to_host"]] = {
     "MemcpyFromHost": "to_device",

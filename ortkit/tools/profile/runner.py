@@ -5,7 +5,7 @@ import tempfile
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -23,10 +23,10 @@ from ortkit.runtime import RunControl
 from ortkit.samples import InputFlags, Workload, find_mix
 from ortkit.session import Session, model_of, runner_of
 from ortkit.timing.rounds import Call
-from ortkit.tools.profile import copies, summary, totals
+from ortkit.tools.profile import copies, summary
 from ortkit.tools.profile.paired_runs import PairedRuns
 from ortkit.tools.profile.recording import Recording
-from ortkit.tools.profile.timeline import Run
+from ortkit.tools.profile.timeline import Run, totals_by_site
 
 _STOP_SECONDS = 2  # for a run that was told to stop, which it does only between nodes
 _REMOVAL_ATTEMPTS = 3
@@ -43,23 +43,17 @@ def scratch_folder() -> Iterator[Path]:
             shutil.rmtree(folder, ignore_errors=True)
 
 
+@dataclass
 class Profiler:
     """A run that another thread can stop, keeping its whole rounds."""
 
-    def __init__(
-        self,
-        options: Options,
-        inputs: InputFlags,
-        settings: Settings,
-        *,
-        save_inputs: Path | None = None,
-        progress: Progress = lambda stage, done: None,
-    ) -> None:
-        self._options = options
-        self._inputs = inputs
-        self._settings = settings
-        self._save_inputs = save_inputs
-        self._progress = progress
+    options: Options
+    inputs: InputFlags
+    settings: Settings
+    save_inputs: Path | None = None
+    progress: Progress = lambda stage, done: None
+
+    def __post_init__(self) -> None:
         self._controls: list[RunControl] = []
         self._stopping, self._runs_ended, self._summed_up = (threading.Event() for _ in range(3))
         self._so_far: Profile | None = None
@@ -69,14 +63,14 @@ class Profiler:
     def run(self, model: ModelSource, folder: Path) -> Profile:
         """`folder` takes the runtime's files, and is the caller's to remove."""
         with Engine() as engine:
-            self._progress("loading the model", 0)
-            target = open_target(engine, model, self._options, callers=1)
+            self.progress("loading the model", 0)
+            target = open_target(engine, model, self.options, callers=1)
             session = target.session
             workload = self._find_workload(model, session)
             self._so_far = self._begin_report(model, target, workload)
             profile = self._measure(engine, model, session, workload.feeds(), folder)
             if profile.copies and not self._stopping.is_set():
-                self._progress("naming the copies", 0)
+                self.progress("naming the copies", 0)
                 profile = self._name_copies(profile, engine, model, session.options, folder)
         return replace(profile, complete=True)
 
@@ -92,25 +86,25 @@ class Profiler:
 
     def _find_workload(self, model: ModelSource, session: Session) -> Workload:
         """On the session without the profiler, so that the trials leave no events."""
-        self._progress("finding inputs", 0)
-        mix = find_mix(model, session, self._inputs)
+        self.progress("finding inputs", 0)
+        mix = find_mix(model, session, self.inputs)
         if len(mix.workloads) > 1:
             raise InputError("A profile is of one shape. Give each --dim one size.")
-        if self._save_inputs:
-            mix.save(self._save_inputs)
+        if self.save_inputs:
+            mix.save(self.save_inputs)
         return mix.first
 
     def _measure(
         self, engine: Engine, model: ModelSource, session: Session, feeds: Feeds, folder: Path
     ) -> Profile:
-        self._progress("loading it with the profiler", 0)
+        self.progress("loading it with the profiler", 0)
         recording = Recording(engine, model, session.options, folder)
         calls = [self._stoppable(each, feeds) for each in (session, recording.session)]
         paired = PairedRuns(calls[0], calls[1], recording.clock)
         try:
-            self._progress("profiling", 0)
-            progress = partial(self._progress, "profiling")
-            paired.run(self._settings.iterations, self._settings.warmup, progress)
+            self.progress("profiling", 0)
+            progress = partial(self.progress, "profiling")
+            paired.run(self.settings.iterations, self.settings.warmup, progress)
         finally:
             self._runs_ended.set()
             try:
@@ -130,7 +124,7 @@ class Profiler:
         return partial(runner_of(session).run, feeds, None, control)
 
     def _sum_up(self, recording: Recording, paired: PairedRuns) -> None:
-        self._progress("reading the profile", 0)
+        self.progress("reading the profile", 0)
         runs = recording.end([span for each in paired.rounds for span in each.profiled])
         assert self._so_far is not None
         if paired.rounds:
@@ -144,7 +138,7 @@ class Profiler:
         except (OrtkitError, OSError, MalformedError) as error:
             warning = f"The copies' values are unknown, as the graph cannot be saved. {error}"
             return replace(profile, warnings=(*profile.warnings, warning))
-        found = copies.find_copies(totals.by_site(self.runs))
+        found = copies.find_copies(totals_by_site(self.runs))
         named = (copies.with_ends(copy, site, graphs[site.piece]) for site, copy in found.items())
         return replace(profile, copies=tuple(named))
 
@@ -152,7 +146,7 @@ class Profiler:
         session = target.session
         return Profile(
             **target.describe(model) | {"options": plain(session.options)},  # one worker's
-            settings=self._settings.for_report(1, self._inputs.seed),
+            settings=self.settings.for_report(1, self.inputs.seed),
             inputs=workload.notes,
             guesses=workload.guesses,
             dispatch_only=summary.is_dispatch_only(session),

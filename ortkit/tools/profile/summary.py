@@ -1,21 +1,21 @@
 """The report's figures, and the warnings that go with them."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from statistics import fmean
 
 from ortkit.errors import RunError
-from ortkit.report.formats.profile import Profile
-from ortkit.report.wording.common import SOFTWARE_WARNING
+from ortkit.report.formats.profile import NodeTime, OperatorTime, Profile
+from ortkit.report.wording import SOFTWARE_WARNING
 from ortkit.runtime.profiler import MOST_EVENTS
 from ortkit.session import Session
 from ortkit.timing.ratio import paired_ratio
-from ortkit.tools.profile import totals
 from ortkit.tools.profile.copies import find_copies
 from ortkit.tools.profile.paired_runs import SpanPair
 from ortkit.tools.profile.recording import CPU
-from ortkit.tools.profile.timeline import Run, Span
+from ortkit.tools.profile.timeline import Run, Site, Span, Total, totals_by_site
 
 _MISLEADING_SLOWDOWN = 1.25
 # Nothing marks a compiled subgraph, but providers number the operator types that they make up.
@@ -32,8 +32,8 @@ def summed_up(profile: Profile, rounds: Sequence[SpanPair], runs: Sequence[Run])
         )
     # Once it is full, the profiler costs less.
     recorded = [each for each in rounds if each.profiled[0].start_ns <= runs[-1].span.start_ns]
-    by_site = totals.by_site(runs)
-    nodes = totals.node_times(by_site, fallback=None if profile.provider == CPU else CPU)
+    by_site = totals_by_site(runs)
+    nodes = _node_times(by_site, fallback=None if profile.provider == CPU else CPU)
     profile = replace(
         profile,
         runs=len(runs),
@@ -43,8 +43,8 @@ def summed_up(profile: Profile, rounds: Sequence[SpanPair], runs: Sequence[Run])
             [_mean_ms(each.plain) for each in recorded],
             [_mean_ms(each.profiled) for each in recorded],
         ),
-        accounted=totals.accounted(runs),
-        operators=totals.operator_times(nodes),
+        accounted=_accounted(runs),
+        operators=_operator_times(nodes),
         nodes=nodes,
         copies=tuple(find_copies(by_site).values()),
     )
@@ -85,6 +85,54 @@ def _warnings(profile: Profile, timed: int) -> Iterator[str]:
         yield "No node ran: the outputs are inputs or constants, or the device replayed a graph."
     elif (ratio := profile.slowdown) and (ratio.low or ratio.value) > _MISLEADING_SLOWDOWN:
         yield "The profiler adds time to every call, so small nodes and loops look too slow."
+
+
+def _node_times(totals: Mapping[Site, Total], fallback: str | None) -> tuple[NodeTime, ...]:
+    """`fallback` is the provider that has the nodes which the session's own would not take."""
+    all_ms = sum(total.ms for total in totals.values())
+    return tuple(
+        NodeTime(
+            name=site.name,
+            inside=site.inside,
+            op_type=site.op_type,
+            provider=site.provider,
+            fell_back=site.provider == fallback,
+            calls=total.calls,
+            ms=total.ms,
+            share=total.ms / all_ms if all_ms else 0.0,
+            input_shapes=total.input_shapes,
+        )
+        for site, total in totals.items()
+    )
+
+
+def _operator_times(nodes: Iterable[NodeTime]) -> tuple[OperatorTime, ...]:
+    grouped = defaultdict(list)
+    for node in nodes:
+        grouped[node.op_type, node.provider].append(node)
+    operators = (
+        OperatorTime(
+            op_type=op_type,
+            provider=provider,
+            nodes=len(alike),
+            calls=sum(node.calls for node in alike),
+            ms=sum(node.ms for node in alike),
+            share=sum(node.share for node in alike),
+        )
+        for (op_type, provider), alike in grouped.items()
+    )
+    return tuple(sorted(operators, key=lambda operator: -operator.ms))
+
+
+def _accounted(runs: Sequence[Run]) -> float:
+    """The part of the runs' time with a node under way. Nodes that overlap count once."""
+    busy_ns = 0
+    for run in runs:
+        reached = run.span.start_ns
+        for call in sorted(run.calls, key=lambda call: call.start_ns):
+            busy_ns += max(0, call.end_ns - max(call.start_ns, reached))
+            reached = max(reached, call.end_ns)
+    return busy_ns / 1e6 / sum(run.span.ms for run in runs)
 
 
 def _mean_ms(spans: Sequence[Span]) -> float:

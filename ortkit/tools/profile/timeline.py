@@ -1,4 +1,4 @@
-"""The timed runs, and each call of a node within them."""
+"""The timed runs, each call of a node within them, and each node's totals."""
 
 from bisect import bisect_right
 from collections import defaultdict
@@ -112,3 +112,31 @@ def _nested(
         )
         calls.append(owners[-1])
     return calls
+
+
+class Total(NamedTuple):
+    """One node's means per run, and its shapes at its first call."""
+
+    calls: float
+    ms: float
+    output_bytes: int
+    input_shapes: tuple[tuple[int, ...], ...]
+
+
+def totals_by_site(runs: Sequence[Run]) -> dict[Site, Total]:
+    """The slowest first."""
+    grouped = defaultdict(list)
+    for run in runs:
+        for call in run.calls:
+            grouped[call.site].append(call)
+    totals = {site: _total(calls, len(runs)) for site, calls in grouped.items()}
+    return dict(sorted(totals.items(), key=lambda item: -item[1].ms))
+
+
+def _total(calls: Sequence[TimedCall], runs: int) -> Total:
+    return Total(
+        len(calls) / runs,
+        sum(call.own_ns for call in calls) / 1e6 / runs,
+        round(sum(call.output_bytes for call in calls) / runs),
+        calls[0].input_shapes,
+    )

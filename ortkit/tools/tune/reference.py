@@ -15,7 +15,8 @@ from ortkit.engine import Engine
 from ortkit.model.source import ModelSource
 from ortkit.options import Options
 from ortkit.report.formats.bench import ModelFacts
-from ortkit.samples import InputFlags, InputNote, Mix, find_mix
+from ortkit.report.formats.tune import Tuning
+from ortkit.samples import InputFlags, Mix, find_mix
 from ortkit.samples.trial import REJECTIONS
 from ortkit.session import Session, model_of
 from ortkit.tools.tune.goal import Goal
@@ -67,11 +68,8 @@ class ModelInfo:
     """What the search has to know of the model and its traffic."""
 
     reference: ReferenceData
-    model: ModelFacts
-    environment: Mapping[str, object]
-    inputs: tuple[InputNote, ...]
-    shapes: tuple[str, ...]
-    guesses: tuple[str, ...]
+    report: Tuning
+    """So far it has only the goal, the model and its inputs."""
     seconds_per_request: float
     can_batch: bool
     sizes: Mapping[str, frozenset[int]]
@@ -105,13 +103,19 @@ def collect_model_info(
             named_dims=list(_named_dims(session)),
         )
         axes = mix.first.batch_axes
-        return ModelInfo(
-            reference=reference,
-            model=ModelFacts.of(model),
+        report = Tuning(
             environment=describe_environment(),
+            model=ModelFacts.of(model),
+            objective=goal.objective,
+            max_p99_ms=goal.max_p99_ms,
+            budget_s=goal.budget_s,
             inputs=mix.first.notes,
             shapes=tuple(filter(None, mix.shares)),
             guesses=mix.guesses,
+        )
+        return ModelInfo(
+            reference=reference,
+            report=report,
             seconds_per_request=seconds_per_request,
             can_batch=bool(axes),
             sizes=_sizes(session, requests),

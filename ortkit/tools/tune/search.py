@@ -13,9 +13,8 @@ from ortkit.options import Options
 from ortkit.report.formats.tune import Candidate, Status
 from ortkit.timing.cpu_load import CpuLoad
 from ortkit.tools.tune.candidate import LoadedCandidate, SearchContext
-from ortkit.tools.tune.labels import describe_change, describe_difference
 from ortkit.tools.tune.pairing import BaselineFailed, PairedTiming
-from ortkit.tools.tune.space import Space, alters_arithmetic
+from ortkit.tools.tune.space import Space, alters_arithmetic, describe_change, describe_difference
 from ortkit.tools.tune.worker_tasks import CandidateFailed
 
 _MOST_TRIES = 2  # a change that lost may win on top of a later one

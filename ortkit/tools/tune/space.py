@@ -1,4 +1,4 @@
-"""The changes that are worth trying on the best Options so far, the most promising first."""
+"""The changes that are worth trying on the best Options so far, and their names in the report."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -6,8 +6,10 @@ from typing import Any, TypeAlias
 
 import psutil
 
+from ortkit._util.json_values import plain
 from ortkit._util.machine import usable_cores
 from ortkit.options import MOST_THREADS, MOST_WORKERS, Batching, Options
+from ortkit.report.wording import format_options
 from ortkit.tools.tune.devices import DeviceKind
 from ortkit.tools.tune.goal import Goal
 from ortkit.tools.tune.reference import ModelInfo
@@ -49,6 +51,7 @@ class Space:
                 yield change, options
 
     def _changes(self, best: Options) -> Iterator[Change]:
+        """The most promising first."""
         yield from self._devices(best)
         yield from self._pools(best)
         yield {"fuse": not best.fuse}
@@ -127,3 +130,34 @@ def _apply(change: Change, best: Options) -> Options:
         best = best.replace(**{name: getattr(Options(), name) for name in _OF_THE_DEVICE})
     provider_options = {**best.provider_options, **change.get("provider_options", {})}
     return best.replace(**{**change, "provider_options": provider_options})
+
+
+def describe_difference(options: Options, base: Options) -> str:
+    changed = {name: value for name, value in vars(options).items() if value != vars(base)[name]}
+    if changed.get("batching") and base.batching:
+        before, after = vars(base.batching), vars(changed.pop("batching"))
+        changed |= {name: value for name, value in after.items() if value != before[name]}
+    return describe_change(changed)
+
+
+def describe_change(change: Change) -> str:
+    """In the words of an Options file."""
+    words: dict[str, object] = {}
+    for name, value in change.items():
+        if name == "batching":
+            words |= _batching_words(value)
+        elif name == "provider_options":
+            words |= value
+        elif name == "devices" and value:
+            words[name] = ",".join(value)
+        elif value is not None:
+            words[name] = value
+    return format_options(words)
+
+
+def _batching_words(batching: Batching | None) -> dict[str, object]:
+    if batching is None:
+        return {"batching": False}
+    usual = plain(Batching())
+    unusual = {name: value for name, value in plain(batching).items() if value != usual[name]}
+    return {"max_batch": batching.max_batch, **unusual}

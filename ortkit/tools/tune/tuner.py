@@ -1,6 +1,6 @@
 """One tuning from end to end: learn the model's traffic, search, and confirm the best."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from time import monotonic
@@ -29,20 +29,17 @@ _WAVE_SHARE = 1 / 150  # of the budget, for each caller to be answered once
 _SPARE_SHARE, _MOST_SPARE_SECONDS = 0.1, 2  # for the command to start and end within the budget too
 
 
+@dataclass
 class Tuner:
     """A run whose finished part can be read from another thread at any moment."""
 
-    def __init__(
-        self,
-        default: Options,
-        inputs: InputFlags,
-        goal: Goal,
-        *,
-        save_inputs: Path | None = None,
-        progress: Progress = lambda stage, done: None,
-    ) -> None:
-        self._default, self._inputs, self._goal, self._progress = default, inputs, goal, progress
-        self._save_inputs = save_inputs
+    default: Options
+    inputs: InputFlags
+    goal: Goal
+    save_inputs: Path | None = None
+    progress: Progress = lambda stage, done: None
+
+    def __post_init__(self) -> None:
         self._workers: WorkerProcesses | None = None
         self._start = 0.0
         self._confirming_load = CpuLoad()
@@ -67,13 +64,11 @@ class Tuner:
         return report and replace(report, stop_reason=reason)
 
     def _run(self, model: ModelSource, workers: WorkerProcesses) -> tuple[Tuning, Options]:
-        goal = self._goal
+        goal = self.goal
         spare = min(_SPARE_SHARE * goal.budget_s, _MOST_SPARE_SECONDS)
         deadline = self._start + goal.budget_s - spare
         self._show("finding inputs")
-        task = partial(
-            collect_model_info, model, self._default, self._inputs, goal, self._save_inputs
-        )
+        task = partial(collect_model_info, model, self.default, self.inputs, goal, self.save_inputs)
         info = workers.call(task, "finding inputs", goal.budget_s, deadline)
 
         context = SearchContext(goal, info.reference, workers, deadline)
@@ -81,11 +76,12 @@ class Tuner:
         self._show("asking the providers")
         kinds, passed_over = self._ask_providers(context)
         self._show("timing the default")
-        default = LoadedCandidate(context, self._default, _choose_callers(goal, info))
+        default = LoadedCandidate(context, self.default, _choose_callers(goal, info))
         callers = default.callers
         default.start()
         search = Search(context, Space(goal, info, kinds, callers), default, self._show)
-        self._begun = _begin_report(goal, info, default, passed_over), search
+        warnings = conclusion.caveats(info.reference.random, default.unapplied)
+        self._begun = replace(info.report, passed_over=passed_over, warnings=warnings), search
         search.run()
 
         context.deadline = deadline
@@ -98,7 +94,7 @@ class Tuner:
 
     def _ask_providers(self, context: SearchContext) -> tuple[list[DeviceKind], dict[str, str]]:
         kinds, passed_over = [], {}
-        for name, named in providers_to_search(self._default).items():
+        for name, named in providers_to_search(self.default).items():
             task = partial(find_device_kinds, name, named=named)
             try:
                 kinds += context.workers.call(
@@ -150,17 +146,17 @@ class Tuner:
         return replace(report, candidates=search.candidates, elapsed_s=monotonic() - self._start)
 
     def _show(self, stage: str) -> None:
-        self._progress(stage, min(1, (monotonic() - self._start) / self._goal.budget_s))
+        self.progress(stage, min(1, (monotonic() - self._start) / self.goal.budget_s))
 
     def _default_failed(self, failure: TaskFailed) -> OrtkitError:
         if failure.status == "failed":
             return OrtkitError(str(failure))
         # Choosing a provider loads other plugins too, and the fault may be theirs.
-        is_chosen = not (is_named(self._default.provider) or self._default.devices)
+        is_chosen = not (is_named(self.default.provider) or self.default.devices)
         advice = " (To rule out a faulty plugin, name one --provider.)" if is_chosen else ""
         if failure.status in ("hung", "unfinished"):
             return RunError(
-                f"A --budget of {self._goal.budget_s:g} s is too short to time the default. "
+                f"A --budget of {self.goal.budget_s:g} s is too short to time the default. "
                 f"{failure} Raise it, unless the model never ends on these inputs.{advice}"
             )
         return RunError(
@@ -178,20 +174,3 @@ def _choose_callers(goal: Goal, info: ModelInfo) -> int:
     ):
         callers //= 2
     return callers
-
-
-def _begin_report(
-    goal: Goal, info: ModelInfo, default: LoadedCandidate, passed_over: dict[str, str]
-) -> Tuning:
-    return Tuning(
-        environment=info.environment,
-        model=info.model,
-        objective=goal.objective,
-        max_p99_ms=goal.max_p99_ms,
-        budget_s=goal.budget_s,
-        inputs=info.inputs,
-        shapes=info.shapes,
-        guesses=info.guesses,
-        passed_over=passed_over,
-        warnings=conclusion.caveats(info.reference.random, default.unapplied),
-    )

@@ -17,8 +17,8 @@ from ortkit.samples import InputFlags
 from ortkit.tools.tune import space, worker_tasks
 from ortkit.tools.tune.devices import DeviceKind, find_device_kinds, providers_to_search
 from ortkit.tools.tune.goal import Goal
-from ortkit.tools.tune.labels import describe_change
 from ortkit.tools.tune.reference import Example, collect_model_info
+from ortkit.tools.tune.space import describe_change
 from ortkit.tools.tune.worker_tasks import CandidateFailed
 
 CPU = ortkit.Options(provider="cpu", intra_threads=8, inter_threads=1)

@@ -1,8 +1,9 @@
-"""The tuner's candidates, by latency and throughput."""
+"""Charts with two axes: lines through measured points, and the tuner's candidates."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from itertools import cycle
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
 
 from ortkit.report.charts.canvas import (
@@ -13,19 +14,27 @@ from ortkit.report.charts.canvas import (
     MUTED,
     RED,
     WIDTH,
+    Margins,
     canvas,
+    path_colour,
     to_svg,
 )
-from ortkit.report.charts.lines import PLOT_MARGINS, legend_above
 from ortkit.report.charts.scales import Scale, format_tick
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
+_MARGINS = Margins(left=58, right=14, top=28)
+
+_LINES_HEIGHT = 190
+_LINE_STYLES = ("o-", "s--", "^:")
+_LEAST_TICK_GAP = 0.09
+_MOST_MARKERS = 24
+
 Role: TypeAlias = Literal["default", "winner", "other"]
 
-_HEIGHT = 250
-_PLOT_WIDTH = WIDTH - PLOT_MARGINS.left - PLOT_MARGINS.right
+_POINTS_HEIGHT = 250
+_PLOT_WIDTH = WIDTH - _MARGINS.left - _MARGINS.right
 _MARKERS: dict[Role, dict[str, Any]] = {
     "winner": {"marker": "*", "color": GREEN, "markersize": 20, "zorder": 3},
     "default": {"marker": "s", "color": INK, "markersize": 7, "zorder": 4},
@@ -33,6 +42,55 @@ _MARKERS: dict[Role, dict[str, Any]] = {
 }
 _LABEL_OFFSETS = ((0, 14), (0, -14), (15, 0), (-15, 0))
 _CLEARANCE = 13
+
+
+def draw_lines(
+    lines: Mapping[str, Sequence[tuple[float, float]]],
+    x_title: str,
+    y_title: str,
+    *,
+    from_zero: bool = True,
+) -> str:
+    """The lines' names are ortkit's own, so they need no shortening."""
+    xs, ys = zip(*(point for line in lines.values() for point in line), strict=True)
+    across = Scale.around(xs)
+    with canvas(_LINES_HEIGHT, _MARGINS) as axes:
+        across.set_x(axes, x_title)
+        (Scale.from_zero(ys) if from_zero else Scale.around(ys)).set_y(axes, y_title)
+        ticks = _spaced(sorted(set(xs)), across)
+        axes.set_xticks(ticks, [format_tick(tick) for tick in ticks])
+        axes.grid(axis="y")
+        for (name, line), style in zip(lines.items(), cycle(_LINE_STYLES)):
+            size = 5 if len(line) <= _MOST_MARKERS else 2.5
+            x, y = zip(*sorted(line), strict=True)
+            axes.plot(
+                x, y, style, color=path_colour(name), label=name, markersize=size, linewidth=1.5
+            )
+        _legend_above(axes)
+        return to_svg(axes)
+
+
+def _legend_above(axes: Axes) -> None:
+    axes.legend(
+        loc="lower right",
+        bbox_to_anchor=(1, 1.02),
+        ncols=4,
+        borderpad=0,
+        borderaxespad=0,
+        handlelength=1.6,
+        handletextpad=0.4,
+        columnspacing=0.9,
+    )
+
+
+def _spaced(values: Sequence[float], scale: Scale) -> list[float]:
+    """The measured values to use as ticks: those whose labels have room."""
+    kept = [values[0]]
+    for value in values[1:]:
+        gap = _LEAST_TICK_GAP * max(1, len(format_tick(value)) / 3)
+        if scale.share(value) - scale.share(kept[-1]) >= gap:
+            kept.append(value)
+    return kept
 
 
 class Point(NamedTuple):
@@ -46,7 +104,7 @@ def draw_candidates(points: Sequence[Point], percentile: str, limit_ms: float | 
     latencies = [point.latency_ms for point in points]
     across = Scale.around([*latencies, limit_ms] if limit_ms else latencies, margin=0.1)
     up = Scale.around([point.per_second for point in points], margin=0.12)
-    with canvas(_HEIGHT, PLOT_MARGINS) as axes:
+    with canvas(_POINTS_HEIGHT, _MARGINS) as axes:
         across.set_x(axes, f"{percentile} latency (ms)")
         up.set_y(axes, "throughput (requests/s)")
         axes.grid()
@@ -59,14 +117,14 @@ def draw_candidates(points: Sequence[Point], percentile: str, limit_ms: float | 
             axes.axvline(limit_ms, color=RED, linestyle="--", linewidth=1.2, label=label)
             axes.axvspan(limit_ms, across.high, color=RED, alpha=0.06, linewidth=0)
         _label_points(axes, points, across, up)
-        legend_above(axes)
+        _legend_above(axes)
         return to_svg(axes)
 
 
 def _label_points(axes: Axes, points: Sequence[Point], across: Scale, up: Scale) -> None:
     """Puts each point's number beside it, where that is clear of other points and numbers."""
     places = {  # the default may also be the winner
-        number: (_PLOT_WIDTH * across.share(latency_ms), _HEIGHT * up.share(per_second))
+        number: (_PLOT_WIDTH * across.share(latency_ms), _POINTS_HEIGHT * up.share(per_second))
         for number, latency_ms, per_second, _ in points
     }
     taken = list(places.values())

@@ -1,11 +1,25 @@
-"""Ratios and accuracy figures in words."""
+"""Options, ratios and accuracy figures in words, for the pages and for the tools' own messages."""
 
 import math
+from collections.abc import Mapping
 
 from ortkit.timing.ratio import Ratio
 
+SOFTWARE_WARNING = "The device is a software adapter: these timings say nothing about a GPU."
+
 _NONE = "-"
 _COSINE_PLACES = 6
+
+
+def format_options(options: Mapping[str, object]) -> str:
+    """As `name=value` words."""
+    return " ".join(f"{name}={format_option(value)}" for name, value in options.items())
+
+
+def format_option(value: object) -> str:
+    if isinstance(value, Mapping):
+        return ",".join(f"{name}:{item}" for name, item in value.items()) or "none"
+    return ("on" if value else "off") if isinstance(value, bool) else str(value)
 
 
 def format_interval(ratio: Ratio) -> str:

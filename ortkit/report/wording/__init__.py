@@ -1,1 +1,0 @@
-"""Phrases that both the pages and the tools' own messages use."""

@@ -2,7 +2,9 @@
 
 import json
 import os
+import shlex
 import signal
+import subprocess
 import sys
 from contextlib import suppress
 from pathlib import Path
@@ -19,6 +21,11 @@ def python_command(module: str, *arguments: str) -> list[str]:
     )
     path = json.dumps([os.fspath(entry) for entry in sys.path])
     return [sys.executable, "-P", "-c", code, path, *arguments]
+
+
+def shell_line(words: list[str]) -> str:
+    """A command, quoted for this system's shell."""
+    return subprocess.list2cmdline(words) if sys.platform == "win32" else shlex.join(words)
 
 
 def tree_usage(pid: int) -> tuple[float, int]:

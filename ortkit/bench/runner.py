@@ -44,7 +44,8 @@ class Benchmark:
     progress: Progress = lambda stage, done: None
 
     def __post_init__(self) -> None:
-        if self.settings.rates:  # such arrivals cannot wait for room: more are on their way
+        if self.settings.rates:
+            # Arrivals at a fixed rate cannot wait for room in the queue: more are on their way.
             self.options = self.options.replace(overload="error")
         self._so_far: _SoFar | None = None  # replaced whole, never changed
 

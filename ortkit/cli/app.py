@@ -1,14 +1,12 @@
 """The list of commands, and the one place where a failure becomes a message and an exit status."""
 
-import os
-import shlex
-import subprocess
 from contextlib import suppress
 from typing import Annotated
 
 import typer
 
 import ortkit
+from ortkit._util.processes import shell_line
 from ortkit.cli import bench, compare, doctor, inspect, profile, providers, tune
 from ortkit.cli.console import prepare_streams, print_json, print_problem
 from ortkit.cli.failures import describe, exit_status
@@ -62,6 +60,5 @@ def run(arguments: list[str]) -> int:
 
 
 def _dispatch(arguments: list[str]) -> int:
-    as_typed = subprocess.list2cmdline if os.name == "nt" else shlex.join
-    command = as_typed(["ortkit", *arguments])
+    command = shell_line(["ortkit", *arguments])
     return app(arguments, prog_name="ortkit", standalone_mode=False, obj=command) or 0

@@ -1,7 +1,7 @@
 """Running work that may never end, so that Ctrl-C and --timeout still do their job.
 
 No signal can interrupt a call into the runtime. So the work runs on a thread of its own, and the
-main thread, which only waits, can walk away from it.
+main thread, which only waits, can stop waiting.
 """
 
 import os

@@ -102,10 +102,13 @@ class SessionConfig:
     def from_options(
         cls, options: Options, *, honours: Collection[str] = (), **changes: Any
     ) -> SessionConfig:
-        """The generic mapping, with `changes` on top.
+        """Map the options that mean the same on every provider.
 
-        Of `arena_limit`, `arena_extend`, `pinned` and `capture_graph`, those that are set and not
-        in `honours` are marked as unapplied.
+        Args:
+            options: What `ortkit_session_config` was given.
+            honours: Which of `arena_limit`, `arena_extend`, `pinned` and `capture_graph` the
+                provider applies. Any other of them that is set is marked as unapplied.
+            **changes: Fields to set instead. An `unapplied` is added to those marked here.
         """
         unapplied = {
             name: reason

@@ -33,7 +33,7 @@ class OptionTests(Base):
         self, engine: Engine, device: Device, name: str, value: Any
     ) -> None:
         changes = {name: value, "dims": {"n": len(rows())}}  # graph capture needs fixed shapes
-        # In a list, a provider reports what it cannot honour. Named, it refuses.
+        # An option that cannot be applied is reported if `provider` is a list, and else refused.
         listed = self._settings(**changes)
         listed["provider"] = [self.provider]
         session = engine.session(affine_model(), **listed)

@@ -44,7 +44,7 @@ def run_scratchpad(context: Context) -> Outcome:
         }
         cases = [Case(name, items, on_a_free_worker(sides[name], callers)) for name in sides]
         timed = context.measure(cases)
-        # Other rows go through first, so that what is left in a buffer cannot pass for right.
+        # Run other rows first, so that a stale buffer cannot hold the right answer.
         pads[0].run(_rows_reversed(feeds, context.workload.batch_axes))
         check = _check_outputs(sides["run"][0], pads[0].run(feeds))
         plain, padded = (

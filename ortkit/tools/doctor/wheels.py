@@ -4,13 +4,13 @@ import csv
 import importlib.metadata
 import importlib.util
 import re
-import shlex
-import subprocess
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.machinery import PathFinder
 from pathlib import Path
+
+from ortkit._util.processes import shell_line
 
 PACKAGE = "onnxruntime"
 
@@ -72,7 +72,7 @@ def pip_command(action: str, *names: str) -> str:
     else:
         confirmed = ["-y"] if action == "uninstall" else []
         words = [sys.executable, "-m", "pip", action, *confirmed, *names]
-    return subprocess.list2cmdline(words) if sys.platform == "win32" else shlex.join(words)
+    return shell_line(words)
 
 
 def _read(distribution: importlib.metadata.Distribution) -> Wheel | None:

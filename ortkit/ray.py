@@ -8,18 +8,20 @@ import sys
 import tempfile
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
+from ortkit._util import ray_batches
 from ortkit._util.machine import usable_cores
 from ortkit._util.text import format_shape, printable, suggest
 from ortkit.engine import Engine, resolve
 from ortkit.errors import InputError, ModelError, OrtkitError, RunError
 from ortkit.memory.dtypes import Array
+from ortkit.memory.spec import TensorSpec
 from ortkit.model.outline import external_files
 from ortkit.model.source import ModelLike, ModelSource, locate
 from ortkit.model.wire import MalformedError
@@ -72,19 +74,46 @@ class Predictor:
         **overrides: Any,
     ) -> None:
         options = _within_reservation(resolve(options, overrides))
+        is_in_ray_data = _actor_context() is not None and "ray.data" in sys.modules
         with _on_this_node(model) as source:
             self.session: Session = Engine().session(source, options)
             """The loaded model, for a subclass that feeds it another way."""
-        self._outputs = model_of(self.session).signature.select(outputs)
+            self._outputs = model_of(self.session).signature.select(outputs)
+            self._free_outputs = {
+                name for name in self._outputs if _is_free(self.session.outputs[name])
+            }
+            self._varying = self._vary_for_one_input_shape(source) if is_in_ray_data else set()
         self._keep = None if keep is None else [keep] if isinstance(keep, str) else list(keep)
+        if is_in_ray_data:
+            ray_batches.wrap_conversions()
 
     def __call__(self, batch: Mapping[str, Array]) -> dict[str, Array]:
-        """The columns of one batch in, and those of its results out."""
-        if not isinstance(batch, Mapping):
-            raise InputError(
-                f"A batch is a dict of arrays, not {type(batch).__name__}. "
-                'Pass batch_format="numpy" to map_batches.'
-            )
+        """The columns of one batch in, and those of its results out. An Arrow table gives one."""
+        if isinstance(batch, Mapping):
+            return self._add_outputs(batch, self._varying)
+        if (arrow := sys.modules.get("pyarrow")) and isinstance(batch, arrow.Table):
+            _ray()  # its conversions are used
+            results = self._add_outputs(ray_batches.to_arrays(batch), self._free_outputs)
+            return cast("dict[str, Array]", ray_batches.to_table(results))
+        raise InputError(
+            f"A batch is a dict of arrays or an Arrow table, not {type(batch).__name__}. "
+            'Pass batch_format="numpy" or "pyarrow" to map_batches.'
+        )
+
+    def _vary_for_one_input_shape(self, source: ModelSource) -> set[str]:
+        """The outputs in which a row's shape depends on values, or on the number of rows."""
+        names = set()
+        for name in self._free_outputs:
+            rows, *dims = self.session.outputs[name].shape or [None]
+            if isinstance(rows, str) and rows in dims:
+                names.add(name)
+        with suppress(OrtkitError):  # an .ort file, or a graph that inference cannot follow
+            if self._free_outputs:
+                names |= self._free_outputs & Engine().infer_shapes(source).value_dependent
+        return names
+
+    def _add_outputs(self, batch: Mapping[str, Array], varying: set[str]) -> dict[str, Array]:
+        """`varying` names the outputs that are stored with a free shape even for dense inputs."""
         kept = self._kept(batch)
         columns = {
             name: _column(batch, name, f"the input {name!r}")
@@ -93,9 +122,11 @@ class Predictor:
         }
         rows = max(map(len, batch.values()), default=0)
         nested = [name for name, column in columns.items() if _holds_arrays(column)]
-        if not nested:
-            return kept | self._run(columns, rows)
-        return kept | self._run_by_shape(columns, nested, rows)
+        if nested:
+            results, varying = self._run_by_shape(columns, nested, rows), self._free_outputs
+        else:
+            results = self._run(columns, rows)
+        return kept | results | {n: ray_batches.with_free_shape(results[n]) for n in varying}
 
     def _kept(self, batch: Mapping[str, Array]) -> dict[str, Array]:
         names = self._keep
@@ -133,9 +164,15 @@ class Predictor:
     def _typed(self, name: str, cells: Array) -> Array:
         """Dense if the model fixes a row's shape, so that every batch has one type of column."""
         spec = self.session.outputs[name]
-        is_fixed = spec.shape is not None and all(isinstance(dim, int) for dim in spec.shape[1:])
-        is_dense = is_fixed and len({np.shape(cell) for cell in cells}) == 1
+        is_dense = not _is_free(spec) and len({np.shape(cell) for cell in cells}) == 1
         return np.array(list(cells), spec.dtype) if is_dense else cells
+
+
+def _is_free(spec: TensorSpec) -> bool:
+    """Whether the model leaves the shape of an output's rows open."""
+    if spec.kind != "tensor" or spec.shape is None:
+        return True
+    return not all(isinstance(dim, int) for dim in spec.shape[1:])
 
 
 def _ray() -> Any:

@@ -1,39 +1,80 @@
-"""Models on the Hugging Face Hub: hf://org/repo[@revision][/path]."""
+"""Models on the Hugging Face Hub: hf://[type/]org/repo[@revision][/path]."""
 
+import importlib
 import posixpath
+import re
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+from urllib.parse import unquote
 
-from ortkit._util.text import format_names, printable, suggest
+from ortkit._util.text import format_names, printable, suggest, warn_caller
 from ortkit.errors import ModelError
 from ortkit.model.outline import external_files
-from ortkit.model.source import HUB_SCHEME, SUFFIXES, USUAL_PLACES, ModelSource
+from ortkit.model.source import SUFFIXES, USUAL_PLACES, ModelSource
 from ortkit.model.wire import MalformedError
+
+_FORM = "The form is hf://org/repo[@revision]/path/model.onnx."
+# The client's grammar, for versions of it that have no parse_hf_uri.
+_ADDRESS = re.compile(
+    r"hf://(?:(?P<type>model|dataset|space|kernel|bucket)s/)?+(?P<id>[^/@]+/[^/@]+)"
+    r"(?:@(?P<revision>refs/(?:convert/[\w.-]+|pr/\d+)|[^/]+))?(?:/(?P<path>.*))?"
+)
+
+
+class Address(NamedTuple):
+    type: str
+    id: str
+    revision: str | None
+    path: str
 
 
 def download(address: str) -> Path:
     """Fetch a model and its external weights into the Hub's cache, or find them there."""
-    owner, name, path, *_ = *address.removeprefix(HUB_SCHEME).split("/", 2), "", ""
-    name, _, revision = name.partition("@")
-    if not (owner and name):
-        raise ModelError(f"{address!r} is incomplete. The form is hf://org/repo/path/model.onnx.")
-    repository = _Repository(f"{owner}/{name}", revision or None)
+    parsed = parse(address)
+    if parsed.type == "bucket":
+        raise ModelError(
+            f"{address!r} is in a bucket, whose files the Hub's client does not cache. "
+            "Copy the model with `hf buckets cp`, and give its path."
+        )
+    repository, path = _Repository(parsed), parsed.path
     if not path.lower().endswith(SUFFIXES):
-        path = repository.model_in(path.strip("/"))
-    file = repository.fetch(path)
+        path = repository.model_in(path)
+    file = repository.fetch(path, parsed.revision)
     try:
         weights = external_files(ModelSource(address, file))
     except MalformedError:
         return file  # an .ort file has none, and loading explains any other
+    # The weights must be of the model's own commit, even if the branch has moved on since.
+    snapshot = file.parents[path.count("/")].name
+    revision = snapshot if re.fullmatch("[0-9a-f]{40}", snapshot) else parsed.revision
     for location in weights:
-        repository.fetch(posixpath.normpath(posixpath.join(posixpath.dirname(path), location)))
+        beside = posixpath.normpath(posixpath.join(posixpath.dirname(path), location))
+        repository.fetch(beside, revision)
     return file
 
 
+def parse(address: str) -> Address:
+    try:
+        parse_hf_uri = importlib.import_module("huggingface_hub.utils").parse_hf_uri
+    except (ImportError, AttributeError):
+        if not (found := _ADDRESS.fullmatch(address.rstrip("/"))):
+            raise ModelError(f"{address!r} is incomplete or malformed. {_FORM}") from None
+        revision = found["revision"] and unquote(found["revision"])
+        return Address(found["type"] or "model", found["id"], revision, found["path"] or "")
+    try:
+        uri = parse_hf_uri(address)
+    except ValueError as error:
+        reason = printable(getattr(error, "msg", str(error)).strip())
+        raise ModelError(f"{address!r} is incomplete or malformed. {reason} {_FORM}") from None
+    return Address(uri.type, uri.id, uri.revision, uri.path_in_repo)
+
+
 class _Repository:
-    def __init__(self, name: str, revision: str | None) -> None:
+    def __init__(self, address: Address) -> None:
         try:
             import huggingface_hub
+            import huggingface_hub.constants
             import huggingface_hub.errors
         except ImportError:
             raise ModelError(
@@ -41,26 +82,47 @@ class _Repository:
                 '(it is what the extra "ortkit[hub]" installs)'
             ) from None
         self._hub: Any = huggingface_hub
-        self._name = name
-        self._revision = revision
+        self._name = address.id
+        self._revision = address.revision
+        self._type = {} if address.type == "model" else {"repo_type": address.type}
 
-    def fetch(self, path: str) -> Path:
+    def fetch(self, path: str, revision: str | None) -> Path:
         try:
-            return Path(self._hub.hf_hub_download(self._name, path, revision=self._revision))
+            file = self._hub.hf_hub_download(self._name, path, revision=revision, **self._type)
         except Exception as error:
             raise ModelError(
                 f"Cannot fetch {path!r} from {self._name!r}. {self._advice(error, path)}"
             ) from error
+        return Path(file)
 
     def model_in(self, folder: str) -> str:
         try:
             models = self._models()
         except Exception as error:
+            return self._cached_model_in(folder, error)
+        return self._choose(models, folder)
+
+    def _cached_model_in(self, folder: str, error: Exception) -> str:
+        """As the client does, use the cache when the Hub cannot be reached or refuses access."""
+        models = []
+        if not isinstance(error, self._hub.errors.RevisionNotFoundError):
+            with suppress(OSError, ValueError):  # nothing is cached, or the name is not valid
+                models = self._cached_models()
+        if not _inside(models, folder):
             raise ModelError(
                 f"Cannot list {self._name!r}. {self._advice(error, folder)} "
                 "An address that ends in the model's file name needs no listing."
             ) from error
-        inside = [path for path in models if not folder or path.startswith(f"{folder}/")]
+        path = self._choose(models, folder)
+        if posixpath.basename(path) not in USUAL_PLACES:  # the Hub may have one that is preferred
+            warn_caller(
+                f"Cannot list {self._name!r}, so its only cached model is used: {path!r}. "
+                "End the address with the file's name to be sure which one is loaded."
+            )
+        return path
+
+    def _choose(self, models: list[str], folder: str) -> str:
+        inside = _inside(models, folder)
         for place in USUAL_PLACES:
             if (path := posixpath.join(folder, place)) in inside:
                 return path
@@ -71,20 +133,49 @@ class _Repository:
         raise ModelError(f"Name one model of {self._name!r}: {format_names(inside or models)}.")
 
     def _models(self) -> list[str]:
-        files = self._hub.list_repo_files(self._name, revision=self._revision)
+        files = self._hub.list_repo_files(self._name, revision=self._revision, **self._type)
         return [path for path in files if path.lower().endswith(SUFFIXES)]
+
+    def _cached_models(self) -> list[str]:
+        # With every file ignored, the client accepts a snapshot that has only some of them.
+        how = {"local_files_only": True, "ignore_patterns": "*", **self._type}
+        snapshot = Path(self._hub.snapshot_download(self._name, revision=self._revision, **how))
+        files = (file for file in snapshot.rglob("*") if file.suffix.lower() in SUFFIXES)
+        return sorted(file.relative_to(snapshot).as_posix() for file in files if file.is_file())
 
     def _advice(self, error: Exception, path: str) -> str:
         errors = self._hub.errors
+        if any(isinstance(each, errors.OfflineModeIsEnabled) for each in (error, error.__cause__)):
+            return "It is not in the cache, and HF_HUB_OFFLINE is set. Fetch it once without that."
+        if isinstance(error, errors.GatedRepoError):
+            return (
+                f"It is gated. Ask for access at {self._page()}, and then run `hf auth login` "
+                "or set HF_TOKEN."
+            )
         if isinstance(error, errors.LocalEntryNotFoundError):
             return (
-                "It is not in the cache, and the Hub did not serve it. Check the name and network."
+                f"It is not in the cache, and the Hub did not serve it "
+                f"({_one_line(error.__cause__ or error)}). Check the name and network."
             )
-        if isinstance(error, errors.RepositoryNotFoundError | errors.RevisionNotFoundError):
-            return "Check its name and revision; if it is private or gated, run `hf auth login`."
+        if isinstance(error, errors.RevisionNotFoundError):
+            return f"It has no revision {self._revision or 'main'!r}. See {self._page()}."
+        if isinstance(error, errors.RepositoryNotFoundError):
+            return "Check its name. If it is private, run `hf auth login` or set HF_TOKEN."
         if isinstance(error, errors.EntryNotFoundError):
             try:
                 return f"It has no such file. {suggest(path, self._models())}"
             except Exception:  # the listing was only for the suggestion
                 return "It has no such file."
-        return printable(" ".join(str(error).split()))
+        return _one_line(error)
+
+    def _page(self) -> str:
+        prefix = "".join(f"{name}s/" for name in self._type.values())
+        return f"{self._hub.constants.ENDPOINT}/{prefix}{self._name}"
+
+
+def _inside(paths: list[str], folder: str) -> list[str]:
+    return [path for path in paths if not folder or path.startswith(f"{folder}/")]
+
+
+def _one_line(error: BaseException) -> str:
+    return printable(" ".join(str(error).split()))

@@ -1,7 +1,10 @@
-"""Writing files so that a crash or a full disk never leaves half of one."""
+"""Writing files so that a crash never leaves half of one, and the folders that ortkit keeps."""
 
 import os
+import sys
 from pathlib import Path
+
+CACHE_VARIABLE = "ORTKIT_CACHE_DIR"
 
 
 def write_atomically(path: Path, data: bytes) -> None:
@@ -22,3 +25,23 @@ def write_atomically(path: Path, data: bytes) -> None:
         draft.replace(target)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def cache_folder(name: str) -> Path:
+    """One of the folders in ortkit's cache. It may not exist yet."""
+    if chosen := os.environ.get(CACHE_VARIABLE):
+        return Path(os.path.expanduser(chosen), name)  # noqa: PTH111 - Path's would raise
+    import platformdirs
+
+    return platformdirs.user_cache_path("ortkit", appauthor=False) / name
+
+
+def make_private(folder: Path) -> None:
+    """A cache holds the user's weights, and whoever can write to it chooses what the user runs."""
+    if sys.platform == "win32":
+        return
+    status = folder.stat()
+    if status.st_uid != os.geteuid():
+        raise PermissionError(0, "it belongs to another user")
+    if status.st_mode & 0o077:
+        folder.chmod(0o700)

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
+from ortkit.model.hub_cache import cache_holding
 from ortkit.model.outline import external_files
 from ortkit.model.source import ModelSource
 
@@ -29,8 +30,8 @@ class ExternalWeights(NamedTuple):
 def external_weights(source: ModelSource) -> ExternalWeights:
     """Raises UnreachableError if they are missing, or lie where the runtime would not look.
 
-    By path, the runtime follows links into the folder of the model's own target, as a Hugging Face
-    cache needs. For bytes it does not, so they are followed here.
+    By path, the runtime follows links into the folder of the model's own target, and into a Hugging
+    Face cache's blobs. For bytes it does not, so they are followed here.
     """
     try:
         names = external_files(source)
@@ -43,11 +44,11 @@ def external_weights(source: ModelSource) -> ExternalWeights:
     files = {name: source.path.parent / name for name in names}
     if all(file.is_file() for file in files.values()):
         targets = {name: file.resolve() for name, file in files.items()}
-        for model in (source.path.parent.resolve() / source.path.name, source.path.resolve()):
-            if all(target.is_relative_to(model.parent) for target in targets.values()):
-                within = {n: t.relative_to(model.parent).as_posix() for n, t in targets.items()}
-                entries = weights_folder_entry(ModelSource(source.label, model))
-                return ExternalWeights(model.parent, within, entries)
+        own = (source.path.parent.resolve(), source.path.resolve().parent)
+        for folder in (*own, cache_holding(source.path, targets.values())):
+            if folder and all(target.is_relative_to(folder) for target in targets.values()):
+                within = {n: t.relative_to(folder).as_posix() for n, t in targets.items()}
+                return ExternalWeights(folder, within, {_WEIGHTS_FOLDER: str(folder)})
     raise UnreachableError("its weights are not all files in its folder")
 
 

@@ -90,17 +90,26 @@ def locate(model: ModelLike) -> ModelSource:
     if isinstance(model, str) and model.startswith(HUB_SCHEME):
         from ortkit.model.hub import download
 
-        return ModelSource(model, download(model))
+        return _loadable(ModelSource(model, download(model)))
     if isinstance(model, str | os.PathLike):
         path = _model_file(os.fspath(model))
         # Not resolved: external weights lie beside a link, not beside its target.
-        return ModelSource(str(path), path.absolute())
+        return _loadable(ModelSource(str(path), path.absolute()))
     if type(model).__name__ == "ModelProto":
         return ModelSource("<ModelProto>", data=_serialize(model))
     raise ModelError(
         f"A model is a path, an hf:// address, bytes or an onnx.ModelProto, "
         f"not {type(model).__name__}."
     )
+
+
+def _loadable(source: ModelSource) -> ModelSource:
+    """A link may be into the Hub's cache, whose layout some runtimes refuse."""
+    if source.path is None or not source.path.is_symlink():
+        return source
+    from ortkit.model.hub_cache import gathered
+
+    return gathered(source)
 
 
 def _serialize(model: onnx.ModelProto) -> bytes:

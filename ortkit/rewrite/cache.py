@@ -6,19 +6,17 @@ A file is replaced in one step and checked as it is read, so writers and readers
 import hashlib
 import os
 import re
-import sys
 import time
 from contextlib import suppress
 from pathlib import Path
 from typing import TypeAlias
 
-from ortkit._util.files import write_atomically
+from ortkit._util.files import CACHE_VARIABLE, cache_folder, make_private, write_atomically
 from ortkit._util.text import printable, warn_caller
 
 Entry: TypeAlias = bytes | str
 """A fused model, or why there is none."""
 
-FOLDER_VARIABLE = "ORTKIT_CACHE_DIR"
 MOST_BYTES = 4 * 2**30
 MOST_ENTRIES = 1000
 
@@ -30,18 +28,14 @@ _ABANDONED_AFTER_S = 3600
 
 
 def folder() -> Path:
-    if chosen := os.environ.get(FOLDER_VARIABLE):
-        return Path(os.path.expanduser(chosen), "fused")  # noqa: PTH111 - Path's would raise
-    import platformdirs
-
-    return platformdirs.user_cache_path("ortkit", appauthor=False) / "fused"
+    return cache_folder("fused")
 
 
 def read(key: str) -> Entry | None:
     """None for an entry that is missing or damaged."""
     path = folder() / key
     try:
-        _check_private(path.parent)
+        make_private(path.parent)
         with path.open("rb", buffering=0) as file:
             digest, kind, payload = file.read(_DIGEST_BYTES), file.read(1), file.readall()
     except OSError:
@@ -59,14 +53,14 @@ def write(key: str, entry: Entry) -> None:
     place = folder()
     try:
         place.mkdir(mode=0o700, parents=True, exist_ok=True)
-        _check_private(place)
+        make_private(place)
         _make_room(place, len(payload))
         write_atomically(place / key, b"".join([_digest(key, kind, payload), kind, payload]))
     except OSError as error:
         if not _is_in_use(error) and read(key) is None:
             warn_caller(
                 f"Cannot cache fused graphs in {printable(str(place))}: {error.strerror}. Each "
-                f"load will fuse again. Set {FOLDER_VARIABLE} to a folder that you can write to."
+                f"load will fuse again. Set {CACHE_VARIABLE} to a folder that you can write to."
             )
 
 
@@ -82,17 +76,6 @@ def _digest(key: str, kind: bytes, payload: bytes) -> bytes:
     digest = hashlib.sha256(key.encode() + kind)
     digest.update(payload)
     return digest.digest()
-
-
-def _check_private(place: Path) -> None:
-    """Entries hold the user's weights, and whoever can write one chooses what the user runs."""
-    if sys.platform == "win32":
-        return
-    status = place.stat()
-    if status.st_uid != os.geteuid():
-        raise PermissionError(0, "it belongs to another user")
-    if status.st_mode & 0o077:
-        place.chmod(0o700)
 
 
 def _make_room(place: Path, incoming: int) -> None:

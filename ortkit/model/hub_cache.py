@@ -1,0 +1,151 @@
+"""Loading external weights from the Hugging Face cache.
+
+A snapshot there is a folder of links to blobs. A blob is in `<repository>/blobs`, or in
+`<cache>/blobs/<2 hex digits>` if it came by Xet, so a model and its weights can be in different
+folders. Runtimes before 1.32 refuse such a model, and are given a folder of hard links or copies.
+"""
+
+import os
+import shutil
+import time
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from pathlib import Path
+
+from ortkit import runtime
+from ortkit._util.files import CACHE_VARIABLE, cache_folder, make_private
+from ortkit._util.text import printable, warn_caller
+from ortkit.errors import OrtkitError
+from ortkit.model.outline import external_files
+from ortkit.model.source import ModelSource
+from ortkit.model.wire import MalformedError
+
+_FIRST_TO_FOLLOW_LINKS = (1, 32)
+_ORIGIN = ".origin"  # a file in each gathered folder, with the path of the model that it is for
+_DRAFT = ".draft"
+_ABANDONED_AFTER_S = 24 * 3600
+
+
+def cache_holding(model: Path, targets: Iterable[Path]) -> Path | None:
+    """The cache that `model` is in, if every one of the resolved `targets` is a blob of it."""
+    repository = _repository_of(model)
+    if repository is None:
+        return None
+    stores = (repository / "blobs", repository.parent / "blobs")
+    are_blobs = all(any(map(target.is_relative_to, stores)) for target in targets)
+    return repository.parent if are_blobs else None
+
+
+def gathered(source: ModelSource) -> ModelSource:
+    """The model, in one folder with its weights if this runtime needs that."""
+    path = source.path
+    if path is None or not (repository := _repository_of(path)):
+        return source
+    may_be_refused = (repository.parent / "blobs").is_dir() and _runtime_is_old()
+    if not may_be_refused or not (blobs := _scattered_blobs(source, path)):
+        return source
+    try:
+        # This is on the blobs' own file system, and goes when the repository is deleted.
+        folder = _gather(path, blobs, repository / ".ortkit", os.link)
+    except OSError:
+        own = cache_folder("hub")
+        try:
+            own.mkdir(mode=0o700, parents=True, exist_ok=True)
+            make_private(own)
+            folder = _gather(path, blobs, own, _link_or_copy)
+        except OSError as error:
+            warn_caller(
+                f"ONNX Runtime before 1.32 needs {printable(source.label)} in one folder with its "
+                f"weights, and none can be made in {printable(str(own))}: {error.strerror}. Set "
+                f"{CACHE_VARIABLE} to a folder that you can write to, or upgrade the runtime."
+            )
+            return source
+    return ModelSource(source.label, folder / path.name)
+
+
+def _repository_of(model: Path) -> Path | None:
+    for folder in model.parent.resolve().parents:
+        if folder.name == "snapshots" and "--" in folder.parent.name:
+            return folder.parent
+    return None
+
+
+def _runtime_is_old() -> bool:
+    try:
+        version = runtime.load().__version__
+    except OrtkitError:  # reading a model needs no runtime
+        return False
+    return tuple(map(int, version.split(".")[:2])) < _FIRST_TO_FOLLOW_LINKS
+
+
+def _scattered_blobs(source: ModelSource, path: Path) -> dict[str, Path]:
+    """The blob of each of the model's files, if they are in several folders of one cache."""
+    try:
+        names = [path.name, *external_files(source)]
+    except MalformedError:
+        return {}  # an .ort file has no weights, and loading explains any other
+    for name in names:
+        if Path(name).anchor or os.pardir in Path(name).parts or not (path.parent / name).is_file():
+            return {}  # loading explains these too
+    blobs = {os.path.normpath(name): (path.parent / name).resolve() for name in names}
+    is_scattered = len({blob.parent for blob in blobs.values()}) > 1
+    return blobs if is_scattered and cache_holding(path, blobs.values()) else {}
+
+
+def _gather(
+    model: Path, blobs: Mapping[str, Path], place: Path, bring: Callable[[Path, Path], object]
+) -> Path:
+    """A folder in `place` that holds the blobs by their names. It appears whole or not at all."""
+    import hashlib
+
+    sizes = {name: blob.stat().st_size for name, blob in blobs.items()}
+    # A blob is named by its content. Its time changes if it is downloaded again.
+    identity = [(name, blob.name, blob.stat().st_mtime_ns) for name, blob in blobs.items()]
+    folder = place / hashlib.sha256(ascii(identity).encode()).hexdigest()[:32]
+    if _holds(folder, sizes):
+        return folder
+    origin = model.parent.resolve() / model.name
+    draft = place / f"{os.urandom(6).hex()}{_DRAFT}"
+    draft.mkdir(parents=True)
+    try:
+        _remove_unused(folder, origin)
+        for name, blob in blobs.items():
+            (draft / name).parent.mkdir(parents=True, exist_ok=True)
+            bring(blob, draft / name)
+        (draft / _ORIGIN).write_bytes(os.fsencode(origin))
+        if folder.exists() and not _holds(folder, sizes):
+            shutil.rmtree(folder, ignore_errors=True)
+        draft.rename(folder)
+    except OSError:
+        if not _holds(folder, sizes):  # or another process has just made it
+            raise
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+    return folder
+
+
+def _holds(folder: Path, sizes: Mapping[str, int]) -> bool:
+    try:
+        return all((folder / name).stat().st_size == size for name, size in sizes.items())
+    except OSError:
+        return False
+
+
+def _link_or_copy(blob: Path, target: Path) -> None:
+    try:
+        os.link(blob, target)
+    except OSError:
+        shutil.copyfile(blob, target)
+
+
+def _remove_unused(newest: Path, its_origin: Path) -> None:
+    """Remove what `newest` replaces, the folders of deleted models, and killed writers' drafts."""
+    for folder in set(newest.parent.iterdir()) - {newest}:
+        with suppress(OSError):  # another process may be clearing up too
+            if folder.suffix == _DRAFT:
+                is_unused = time.time() - folder.stat().st_mtime > _ABANDONED_AFTER_S
+            else:
+                origin = Path(os.fsdecode((folder / _ORIGIN).read_bytes()))
+                is_unused = origin == its_origin or not origin.exists()
+            if is_unused:
+                shutil.rmtree(folder)

@@ -88,7 +88,7 @@ class Predictor:
             ray_batches.wrap_conversions()
 
     def __call__(self, batch: Mapping[str, Array]) -> dict[str, Array]:
-        """The columns of one batch in, and those of its results out. An Arrow table gives one."""
+        """The columns of one batch in, and those of its results out: dicts, or Arrow tables."""
         if isinstance(batch, Mapping):
             return self._add_outputs(batch, self._varying)
         if (arrow := sys.modules.get("pyarrow")) and isinstance(batch, arrow.Table):

@@ -128,8 +128,9 @@ def _same(a: Any, b: Any) -> bool:
 
 def _free_shaped(name: str, rows: NDArray[Any]) -> Any:
     cells = list(rows)
-    if not cells or not all(isinstance(cell, np.ndarray) and cell.ndim for cell in cells):
-        return None
+    ranks = {cell.ndim if isinstance(cell, np.ndarray) else 0 for cell in cells}
+    if len(ranks) != 1 or 0 in ranks or cells[0].dtype.type.__module__ != "numpy":
+        return None  # scalars, maps, and what Arrow has no tensors for, such as bfloat16
     arrow = importlib.import_module("pyarrow")
     if cells[0].dtype != object:
         tensors = importlib.import_module("ray.data.extensions").ArrowVariableShapedTensorArray

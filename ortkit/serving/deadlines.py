@@ -13,6 +13,7 @@ from time import perf_counter
 from ortkit.errors import DeadlineError
 from ortkit.serving.request import Request
 from ortkit.serving.request_queue import RequestQueue
+from ortkit.serving.waiting import Latch, WorkerThread
 
 _FEWEST_SWEPT = 256
 
@@ -21,7 +22,8 @@ class Deadlines:
     """Ends each request that outlasts its timeout, once `thread` has been started."""
 
     def __init__(self, queue: RequestQueue) -> None:
-        self.thread = threading.Thread(target=self._work, name="ortkit-timer", daemon=True)
+        self.thread = WorkerThread(target=self._work, name="ortkit-timer", daemon=True)
+        self.stopped = Latch()
         self._queue = queue
         self._lock = threading.Lock()
         self._wake_ups: SimpleQueue[None] = SimpleQueue()
@@ -57,6 +59,7 @@ class Deadlines:
                 late = f"This request had no answer within its timeout of {timeout:g} s."
                 request.end(DeadlineError(late), "timed_out")
             del request
+        self.stopped.set()
 
     def _next_due(self) -> tuple[float, weakref.ref[Request]] | None:
         while not self._closed:

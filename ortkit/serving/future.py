@@ -35,12 +35,15 @@ class PoolFuture(Future[dict[str, Any]]):
     compute_ms: float = 0.0
     """From then until the answer."""
 
-    def __init__(self, withdraw: Callable[[], object], workers: Sequence[WorkerThread]) -> None:
+    def __init__(
+        self, withdraw: Callable[[], object], workers: Sequence[WorkerThread], *, has_deadline: bool
+    ) -> None:
         super().__init__()
         self._condition = lock = _StateLock()  # type: ignore[assignment]
         self._done = lock.done
         self._withdraw = withdraw
         self._workers = workers
+        self._has_deadline = has_deadline
 
     def result(self, timeout: float | None = None) -> dict[str, Any]:
         """Wait for the outputs, or raise the request's error. TimeoutError after `timeout`."""
@@ -65,7 +68,7 @@ class PoolFuture(Future[dict[str, Any]]):
 
     def _wait(self, timeout: float | None) -> None:
         if not self.done():
-            wait_for_answer(self._done, self._workers, timeout)
+            wait_for_answer(self._done, self._workers, timeout, has_deadline=self._has_deadline)
 
 
 def claim(future: PoolFuture) -> bool:

@@ -58,8 +58,8 @@ class Pool(Closeable):
             OverloadedError: The queue is full, and `overload` is "error".
         """
         self._workers.check_may_wait()
-        request = self._workers.new_request(feeds, outputs, copy=False)
-        self._workers.submit(request, self.options.overload, _checked(timeout))
+        request = self._workers.new_request(feeds, outputs, _checked(timeout), copy=False)
+        self._workers.submit(request, self.options.overload)
         try:
             return request.result(self._workers.threads)
         except BaseException:
@@ -74,9 +74,9 @@ class Pool(Closeable):
         Host arrays are copied, so the caller may reuse them at once. Only OverloadedError and
         ClosedError are raised here.
         """
-        request = self._workers.new_request(feeds, outputs, copy=True)
+        request = self._workers.new_request(feeds, outputs, _checked(timeout), copy=True)
         future = self._workers.new_future(request)
-        admitted = self._workers.submit(request, self.options.overload, _checked(timeout))
+        admitted = self._workers.submit(request, self.options.overload)
         if admitted and not self._workers.is_own_thread():
             try:
                 # In a cycle of callbacks, the request stays in line and its caller goes on.
@@ -93,9 +93,9 @@ class Pool(Closeable):
         import asyncio
 
         self._workers.check_may_wait()
-        request = self._workers.new_request(feeds, outputs, copy=True)
+        request = self._workers.new_request(feeds, outputs, _checked(timeout), copy=True)
         future = self._workers.new_future(request)
-        self._workers.submit(request, self.options.overload, _checked(timeout))
+        self._workers.submit(request, self.options.overload)
         try:
             return await asyncio.wrap_future(future)
         except asyncio.CancelledError:
@@ -140,8 +140,8 @@ class Pool(Closeable):
         ahead: deque[Request] = deque()
         try:
             for feeds in requests:
-                ahead.append(self._workers.new_request(feeds, names, copy=True))
-                self._workers.submit(ahead[-1], "wait", timeout)
+                ahead.append(self._workers.new_request(feeds, names, timeout, copy=True))
+                self._workers.submit(ahead[-1], "wait")
                 if len(ahead) >= self._workers.prefetch_depth:
                     yield ahead[0].result(self._workers.threads)
                     ahead.popleft()

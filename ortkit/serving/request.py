@@ -37,12 +37,14 @@ class Request:
         "key",
         "outputs",
         "run",
+        "timeout",
     )
 
-    def __init__(self, feeds: Feeds, outputs: Any, meter: Meter) -> None:
+    def __init__(self, feeds: Feeds, outputs: Any, timeout: float | None, meter: Meter) -> None:
         self.arrived = perf_counter()
         self.feeds = feeds
         self.outputs = outputs
+        self.timeout = timeout
         self.key: BatchKey | None = None
         """Set if the request can be merged with others."""
         self.future: PoolFuture | None = None
@@ -102,14 +104,15 @@ class Request:
         elif self._answer is not None:
             try:
                 settle(self.future, self._answer)
-            except BaseException:
-                # A callback's SystemExit must not end a worker, but Ctrl-C must reach its caller.
-                if threading.current_thread() is threading.main_thread():
+            except BaseException as error:
+                # A callback's SystemExit must not stop the pool, but Ctrl-C must reach its caller.
+                on_main_thread = threading.current_thread() is threading.main_thread()
+                if on_main_thread and isinstance(error, KeyboardInterrupt):
                     raise
 
     def result(self, workers: Sequence[WorkerThread]) -> Outputs:
         """Wait for `workers` to answer a request that has no future."""
-        wait_for_answer(self._ended, workers, None)
+        wait_for_answer(self._ended, workers, has_deadline=self.timeout is not None)
         answer, self._answer = self._answer, None
         if isinstance(answer, dict):
             return answer

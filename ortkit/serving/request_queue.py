@@ -135,5 +135,5 @@ class RequestQueue:
 
     def _wake_one(self) -> None:
         if self._idle_workers > 0:
-            self._wake_ups.put(None)
             self._idle_workers -= 1
+            self._wake_ups.put(None)

@@ -57,14 +57,22 @@ class _Wait(NamedTuple):
 
 
 class WorkerThread(threading.Thread):
-    """A pool's worker. It runs futures' callbacks, which may wait for another pool."""
+    """A pool's worker or timer. It runs futures' callbacks, which may wait for another pool."""
 
     waiting: _Wait | None = None
     finished = False
 
 
-def wait_for_answer(latch: Latch, workers: Sequence[WorkerThread], timeout: float | None) -> None:
-    """Wait until `workers` set the latch, or for `timeout` seconds."""
+def wait_for_answer(
+    latch: Latch,
+    workers: Sequence[WorkerThread],
+    timeout: float | None = None,
+    *,
+    has_deadline: bool,
+) -> None:
+    """Wait until `workers`, or the request's deadline, set the latch; or for `timeout` seconds."""
+    if timeout is None and has_deadline:
+        timeout = math.inf
     if not _wait(_Wait(latch, workers, timeout is not None), timeout) and timeout is None:
         raise InputError(
             "A future's callback waits for a Pool whose own workers are waiting for it. "

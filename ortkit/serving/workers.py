@@ -78,7 +78,7 @@ class Workers:
     def stopping(self) -> bool:
         return self._queue.closed
 
-    def submit(self, request: Request, when_full: WhenFull, timeout: float | None) -> Latch | None:
+    def submit(self, request: Request, when_full: WhenFull) -> Latch | None:
         """Queue a request without blocking. If there is no room yet, the latch says when."""
         if self._pid != os.getpid():
             raise _forked()
@@ -91,8 +91,8 @@ class Workers:
                 return None
         try:
             admitted = self._queue.put(request, when_full)
-            if timeout is not None:
-                self._deadlines.watch(request, timeout)
+            if request.timeout is not None:
+                self._deadlines.watch(request, request.timeout)
         except OverloadedError:
             request.end(None, "rejected")
             raise
@@ -103,10 +103,13 @@ class Workers:
             raise
         return admitted
 
-    def new_request(self, feeds: Feeds, outputs: Iterable[str] | None, *, copy: bool) -> Request:
+    def new_request(
+        self, feeds: Feeds, outputs: Iterable[str] | None, timeout: float | None, *, copy: bool
+    ) -> Request:
         if outputs is not None and isinstance(outputs, Iterable) and not isinstance(outputs, str):
             outputs = tuple(outputs)
-        return Request(snapshot(feeds, self._reader) if copy else feeds, outputs, self._meter)
+        feeds = snapshot(feeds, self._reader) if copy else feeds
+        return Request(feeds, outputs, timeout, self._meter)
 
     def new_future(self, request: Request) -> PoolFuture:
         reference = weakref.ref(request)  # a future that is kept must not keep the feeds
@@ -115,7 +118,9 @@ class Workers:
             if self._pid == os.getpid() and (held := reference()):
                 self._queue.withdraw(held)
 
-        request.future = PoolFuture(withdraw, self.threads)
+        request.future = PoolFuture(
+            withdraw, self.threads, has_deadline=request.timeout is not None
+        )
         return request.future
 
     def cancel(self, request: Request) -> None:
@@ -176,7 +181,11 @@ class Workers:
             return True
         try:
             # Ctrl-C in Thread.join can mark a live thread as ended, so the long wait is not there.
-            if not wait_unless_deadlocked(self._all_done, self.threads):
+            timer = self._deadlines
+            if not (
+                wait_unless_deadlocked(self._all_done, self.threads)
+                and wait_unless_deadlocked(timer.stopped, [timer.thread])
+            ):
                 return False
             for thread in (*self.threads, self._deadlines.thread):
                 thread.join()

@@ -79,3 +79,33 @@ def test_callbacks_may_close_each_others_pools(engine):
             future = pool.submit(steps(1))
             future.add_done_callback(lambda _, o=other: (both_in_callbacks.wait(), o.close()))
     wait_until(lambda: all(pool.sessions[0].closed for pool in pools))
+
+
+def test_a_cycle_in_which_one_request_has_a_timeout_is_left_to_that(engine):
+    pools = [engine.pool(graphs.countdown()) for _ in range(2)]
+    both_in_callbacks, outcomes = threading.Barrier(2), [Future(), Future()]
+
+    def ask_the_other(index):
+        both_in_callbacks.wait()
+        try:
+            outcomes[index].set_result(pools[1 - index].run(steps(1), timeout=[0.2, None][index]))
+        except ortkit.OrtkitError as error:
+            outcomes[index].set_result(error)
+
+    for index, pool in enumerate(pools):
+        with held(pool, steps(1)):
+            pool.submit(steps(1)).add_done_callback(lambda _, index=index: ask_the_other(index))
+    assert [type(outcome.result(60)) for outcome in outcomes] == [ortkit.DeadlineError, dict]
+
+
+def test_a_pool_may_be_closed_by_one_that_its_timer_waits_for(engine):
+    first, second = (engine.pool(graphs.countdown()) for _ in range(2))
+    both_in_callbacks, answer = threading.Barrier(2), Future()
+    with held(second, steps(1)):
+        second.submit(steps(1)).add_done_callback(
+            lambda _: (both_in_callbacks.wait(), first.close())
+        )
+    first.submit(steps(graphs.FOREVER), timeout=0.3).add_done_callback(
+        lambda _: (both_in_callbacks.wait(), answer.set_result(second.run(steps(1))))
+    )
+    assert answer.result(60)

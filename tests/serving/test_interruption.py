@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import sys
 import threading
 from concurrent.futures import Future
 
@@ -202,3 +203,13 @@ def test_ctrl_c_at_any_point_of_a_call_leaves_no_request_hanging(call):
         assert chosen > 5
     """
     run_isolated(code)
+
+
+def test_a_callback_that_exits_does_not_stop_the_cancelling(engine):
+    pool = engine.pool(graphs.countdown(), pool_size=2)
+    futures = [pool.submit(steps(FOREVER), timeout=60) for _ in range(2)]
+    for future in futures:
+        wait_until(future.running)
+        future.add_done_callback(lambda _: sys.exit())
+    pool.close(cancel=True)
+    assert [type(future.exception(0)) for future in futures] == [ortkit.ClosedError] * 2

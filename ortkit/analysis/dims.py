@@ -23,6 +23,7 @@ class Kind(Enum):
     CLIP = "frames of a video"
     CHANNELS = "channels"
     FEATURES = "features"
+    KERNEL = "a side of a kernel"
     PARTS = "parts of one item"
     COUNT = "a count of unknown meaning"
 
@@ -84,6 +85,9 @@ def _describe_dim(port: Port, role: Role, axis: int) -> Dim:
     named, use = _kind_by_name(port, role, axis, name), layout.uses.get(axis)
     if use in (None, AxisUse.BATCH) and ("batch" in name.lower() or mentions(name, "bsz?")):
         kind, basis = Kind.BATCH, Basis.STATED
+    elif role is Role.WEIGHTS:
+        is_kernel = use is AxisUse.KERNEL
+        kind, basis = (Kind.KERNEL, Basis.GRAPH) if is_kernel else (Kind.FEATURES, Basis.POSITION)
     elif use and not (use is AxisUse.SPACE and named in (Kind.FEATURES, Kind.CLIP)):
         kind, basis = _kind_by_use(port, role, axis, use), Basis.GRAPH
         if named is Kind.FRAMES and kind in (Kind.SIDE, Kind.GRID):  # a spectrogram, not a picture

@@ -33,6 +33,7 @@ class Role(Enum):
     EMBEDDING = auto()
     TEXT = auto()
     NUMBERS = auto()
+    WEIGHTS = auto()
 
 
 # Inputs that annotate another input, element for element.
@@ -86,6 +87,8 @@ def find_role(port: Port) -> Role:
         return Role.CATEGORY
     if port.category == "text":
         return Role.TEXT
+    if port.demands.layout.is_weights:
+        return Role.WEIGHTS
     if port.demands.layout.is_state:
         return Role.STATE
     named = _role_by_name(port)

@@ -1,12 +1,15 @@
 """A model's inputs taken together: which free dims they share, and which input describes which."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from ortkit.analysis.demands import AxisUse
 from ortkit.analysis.dims import EXTENTS, Basis, Dim, Kind, describe_axes
 from ortkit.analysis.ports import Port, mentions, words
 from ortkit.analysis.roles import COMPANIONS, PAYLOADS, Role, find_role
+from ortkit.analysis.ties import Ties, solve
+from ortkit.model.graph import Graph
+from ortkit.shapes.formula import Formula, symbol
 
 _CROSS_ATTENTION = "encoder|cross|memory|pixel|image"
 
@@ -52,19 +55,46 @@ class Input:
 
 
 class InputSignature:
-    """Inputs of known rank, in the model's order."""
+    """Inputs of known rank, in the model's order. With `graph`, also how it ties their dims."""
 
-    def __init__(self, ports: Sequence[Port], max_length: int | None = None) -> None:
+    def __init__(
+        self, ports: Sequence[Port], max_length: int | None = None, graph: Graph | None = None
+    ) -> None:
         self.max_length = max_length
         self.inputs = _share_dims([_describe(port) for port in ports])
         if any(each.batch_axis is not None for each in self.inputs):
-            self.inputs = [_as_column(each) for each in self.inputs]
+            of_weights = {dim.name for dim in _dims_of(self.inputs, Role.WEIGHTS)}
+            self.inputs = [_as_column(each, of_weights) for each in self.inputs]
+        self._annotated: dict[str, str] = {}  # a mask's dim or the like, and its subject's
         self._own_dims = {d for i in self.inputs if i.role not in COMPANIONS for d in i.dims}
         self._has_past = any(dim.kind is Kind.PAST for dim in _dims_of(self.inputs, Role.CACHE))
         self._subjects: dict[object, Input | None] = {}
         self.inputs = _share_dims([self._follow_subject(each) for each in self.inputs])
         self._subjects.clear()
         self.dims = {dim.name: dim for each in self.inputs for dim in each.dims}
+        self.equations: list[Formula] = []
+        """Formulas of the dims that come to 0 where the sizes fit each other."""
+        self.limits: dict[str, int] = {}
+        """The most that each length can be, with any past, if a table of positions bounds it."""
+        lengths = [dim.name for dim in self.of_kind(Kind.TOKENS, Kind.FRAMES)]
+        if graph:
+            ties = Ties(graph, self.shapes())
+            self.equations = ties.equations
+            self.limits = ties.length_limits(lengths, [d.name for d in self.of_kind(Kind.PAST)])
+            self._correct_batch_guesses(ties.summed())
+        if max_length and not self.limits:
+            self.limits = dict.fromkeys(self._likeliest_positioned(lengths), max_length)
+        tied = {name for equation in self.equations for name in equation.names}
+        gaps = (symbol(a) - symbol(b) for a, b in self._annotated.items() if a not in tied)
+        self.equations += [gap for gap in gaps if isinstance(gap, Formula)]
+
+    def shapes(self) -> dict[str, tuple[int | str, ...]]:
+        """Those of the tensors, with a name for each free dim."""
+        return {
+            each.name: tuple(axis if isinstance(axis, int) else axis.name for axis in each.axes)
+            for each in self.inputs
+            if each.port.kind == "tensor"
+        }
 
     def of_kind(self, *kinds: Kind) -> list[Dim]:
         return [dim for dim in self.dims.values() if dim.kind in kinds]
@@ -90,6 +120,26 @@ class InputSignature:
             self._subjects[key] = max(payloads, key=likeness, default=None)
         return self._subjects[key]
 
+    def _likeliest_positioned(self, lengths: list[str]) -> list[str]:
+        """The length that a table of positions bounds, unless that could be one of several."""
+        if len(lengths) > 1:
+            lengths = list({dim.name for dim in _dims_of(self.inputs, Role.IDS)} & {*lengths})
+        return lengths if len(lengths) == 1 else []
+
+    def _correct_batch_guesses(self, summed: set[str]) -> None:
+        """A leading dim is not the batch if the graph ties it to features, as it does a bias."""
+        vectors = {dim.name for each in self.inputs if len(each.axes) == 1 for dim in each.dims}
+        features = {dim.name for dim in self.of_kind(Kind.FEATURES, Kind.CHANNELS)}
+        for equation in self.equations:
+            for name in equation.names & self.dims.keys():
+                dim, others = self.dims[name], equation.names - {name}
+                is_guess = dim.kind is Kind.BATCH and dim.basis is Basis.POSITION
+                if is_guess and (solution := solve(equation, name)):
+                    is_fixed = (name in vectors or name in summed) and solution != (1, 1)
+                    if others <= features if others else is_fixed:
+                        self.dims[name] = replace(dim, kind=Kind.FEATURES, basis=Basis.GRAPH)
+        self.inputs = _with_dims(self.inputs, self.dims)
+
     def _follow_subject(self, each: Input) -> Input:
         """Give a mask or the like the extents of the input that it annotates."""
         if each.role not in COMPANIONS or (subject := self.subject(each)) is None:
@@ -112,6 +162,7 @@ class InputSignature:
             return replace(own, demanded=(extent,)) if is_vague and extent > 1 else own
         if own.name.startswith(f"{each.name}["):
             return extent
+        self._annotated[own.name] = extent.name
         return replace(extent, name=own.name)
 
     def _is_shared(self, dim: Dim) -> bool:
@@ -132,11 +183,12 @@ def _describe(port: Port) -> Input:
     return Input(port, role, describe_axes(port, role))
 
 
-def _as_column(each: Input) -> Input:
+def _as_column(each: Input, of_weights: Collection[str]) -> Input:
     """Beside batched inputs, a vector of unknown meaning has one number for each row."""
     match each.role, each.axes:
         case Role.NUMBERS, (Dim(kind=Kind.COUNT, basis=Basis.POSITION) as dim,):
-            return replace(each, axes=(replace(dim, kind=Kind.BATCH),))
+            if dim.name not in of_weights:
+                return replace(each, axes=(replace(dim, kind=Kind.BATCH),))
     return each
 
 
@@ -146,12 +198,17 @@ def _dims_of(inputs: Sequence[Input], role: Role) -> Iterator[Dim]:
 
 def _share_dims(inputs: list[Input]) -> list[Input]:
     """Make dims of one name the same Dim: the one with the strongest basis."""
-    views = [(dim, each.role not in COMPANIONS) for each in inputs for dim in each.dims]
+    secondary = {*COMPANIONS, Role.WEIGHTS}
+    views = [(dim, each.role not in secondary) for each in inputs for dim in each.dims]
     views.sort(key=lambda view: (view[1], bool(view[0].demanded), view[0].basis), reverse=True)
     best: dict[str, Dim] = {}
     for dim, _ in views:
         best.setdefault(dim.name, dim)
+    return _with_dims(inputs, best)
+
+
+def _with_dims(inputs: list[Input], dims: Mapping[str, Dim]) -> list[Input]:
     return [
-        replace(each, axes=tuple(best[a.name] if isinstance(a, Dim) else a for a in each.axes))
+        replace(each, axes=tuple(dims[a.name] if isinstance(a, Dim) else a for a in each.axes))
         for each in inputs
     ]

@@ -4,16 +4,19 @@ import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
+from ortkit.analysis import ModelAnalysis
 from ortkit.analysis.dims import Dim, Kind
 from ortkit.analysis.ports import Port
 from ortkit.analysis.roles import Role
 from ortkit.analysis.signature import InputSignature
 from ortkit.errors import InputError
+from ortkit.samples.followers import find_followers
 from ortkit.samples.formulas import evaluate
 from ortkit.samples.overrides import Overrides, bind
 from ortkit.samples.plan import Plan
 from ortkit.samples.sizes import candidates
 from ortkit.samples.values import VARIANTS
+from ortkit.shapes.formula import Formula
 
 _LIKELY_RANKS = (2, 4, 3, 1, 0)
 _MOST_CHANGES = 3
@@ -21,13 +24,13 @@ _MOST_CHANGES = 3
 _Choice = Mapping[Kind | Role, int]  # for each kind of dim or role, an index into its options
 
 
-def plans(ports: Sequence[Port], overrides: Overrides, max_length: int | None) -> Iterator[Plan]:
+def plans(ports: Sequence[Port], overrides: Overrides, analysis: ModelAnalysis) -> Iterator[Plan]:
     """Every plausible plan. Where ranks are unknown, the guesses at them are interleaved."""
     streams, first_error = [], None
     for ranked in _with_ranks(_named_apart(ports, overrides), overrides):
-        signature = InputSignature(ranked, max_length)
+        signature = InputSignature(ranked, analysis.max_length, analysis.graph)
         try:
-            streams.append(_plans_for(signature, *bind(overrides, signature)))
+            streams += _streams(signature, *bind(overrides, signature))
         except InputError as error:
             first_error = first_error or error
     if first_error and not streams:
@@ -68,15 +71,33 @@ def _with_ranks(ports: Sequence[Port], overrides: Overrides) -> Iterator[list[Po
         ]
 
 
-def _plans_for(
+def _streams(
     signature: InputSignature, overrides: Overrides, pinned: dict[str, int]
-) -> Iterator[Plan]:
+) -> Iterator[Iterator[Plan]]:
+    """Plans that keep the graph's ties, and plans without: a tie may be in a branch not taken."""
     pinned = pinned | _past_implied(signature, overrides, pinned)
-    options = {
-        dim: list(candidates(dim, signature, pinned).items())
+    free = {
+        dim.name: dim
         for dim in signature.dims.values()
         if dim.name not in pinned and not _is_derived(dim, signature)
     }
+    followers = find_followers(signature, pinned, free)
+    for tied in (followers, {}) if followers else (followers,):
+        chosen = [dim for name, dim in free.items() if name not in tied]
+        reasons = {name: _why_tied(formula) for name, formula in tied.items()}
+        sizes = pinned | {dim.name: 1 for dim in chosen}
+        yield _variants(Plan(signature, overrides, sizes, reasons, followers=tied), chosen, pinned)
+
+
+def _why_tied(formula: int | Formula) -> str:
+    if isinstance(formula, int):
+        return "fits the rest of the model"
+    return f"the same as {formula}"
+
+
+def _variants(base: Plan, chosen: list[Dim], pinned: dict[str, int]) -> Iterator[Plan]:
+    signature, overrides = base.signature, base.overrides
+    options = {dim: list(candidates(dim, signature, pinned).items()) for dim in chosen}
     counts: dict[Kind | Role, int] = {}
     for dim, sizes in options.items():
         counts[dim.kind] = max(counts.get(dim.kind, 0), len(sizes))
@@ -86,11 +107,10 @@ def _plans_for(
     trusted = {Kind.BATCH} | {dim.kind for dim in options if dim.demanded}
     for choice in _choices(counts, trusted):
         picks = {d.name: s[min(choice.get(d.kind, 0), len(s) - 1)] for d, s in options.items()}
-        yield Plan(
-            signature,
-            overrides,
+        yield replace(
+            base,
             sizes=pinned | {name: size for name, (size, _) in picks.items()},
-            reasons={name: reason for name, (_, reason) in picks.items()},
+            reasons={**base.reasons, **{name: reason for name, (_, reason) in picks.items()}},
             variants={role: index for role, index in choice.items() if isinstance(role, Role)},
         )
 

@@ -82,13 +82,15 @@ def _difference(plan: Plan, accepted: Plan) -> str:
 
 def broken_demands(plan: Plan) -> Iterator[str]:
     """Where what the user gave goes against what the graph demands."""
-    limit = plan.signature.max_length
+    pasts = plan.signature.of_kind(Kind.PAST)
+    past = max((plan.size(dim) for dim in pasts if dim.name not in plan.reasons), default=0)
     for dim in plan.signature.dims.values():
-        size = plan.size(dim)
+        size, limit = plan.size(dim), plan.signature.limits.get(dim.name)
         if dim.name not in plan.sizes or dim.name in plan.reasons:
             continue
-        if limit and dim.kind in (Kind.TOKENS, Kind.FRAMES) and size + plan.past > limit:
-            yield f"It has positions for {limit} tokens. Try {_dim_flag(dim, limit - plan.past)}."
+        if limit and size + past > limit:
+            room = max(1, limit - past)
+            yield f"It has positions for {limit} tokens. Try {_dim_flag(dim, room)}."
         elif dim.demanded and size not in dim.demanded:
             yield f"Its weights fit {_dim_flag(dim, dim.demanded[0])}."
     for each in plan.signature.inputs:

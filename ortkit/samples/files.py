@@ -29,11 +29,16 @@ _UNREADABLE = (
 _Entries = list[tuple[str, Any]]
 
 
-def read_inputs(path: Path, names: Sequence[str]) -> dict[str, Any]:
+def read_inputs(
+    path: Path, required: Sequence[str], optional: Sequence[str] = ()
+) -> dict[str, Any]:
     """The values in a file or folder, by input name, not yet converted to the inputs' dtypes."""
+    names = [*required, *optional]
+    # Unnamed values are for the only required input, unless the file is named after another.
+    is_lone = len(required or optional) == 1 and path.stem not in optional
     label = f"--inputs {printable(str(path))}"
     try:
-        entries = _read(path.expanduser(), names)
+        entries = _read(path.expanduser(), names, names[0] if is_lone else None)
     except _UNREADABLE as error:
         reason = error.strerror if isinstance(error, OSError) and error.strerror else str(error)
         raise InputError(f"{label}: {printable(reason).rstrip('.')}. Give {_FORMATS}.") from error
@@ -72,19 +77,19 @@ def _storable(array: NDArray[Any]) -> NDArray[Any]:
     return array if array.dtype.type.__module__ == "numpy" else array.astype(np.float32)
 
 
-def _read(path: Path, names: Sequence[str]) -> _Entries:
+def _read(path: Path, names: Sequence[str], only: str | None) -> _Entries:
     if path.is_dir():
         return _read_folder(path, names)
     require_memory(path.stat().st_size, "the file")
     suffix = path.suffix.lower()
     if suffix == ".npy":
-        return [(names[0] if len(names) == 1 else path.stem, _read_npy(path))]
+        return [(only or path.stem, _read_npy(path))]
     if suffix == ".pb":
-        return [_read_pb(path, names)]
+        return [_read_pb(path, names, only)]
     # By content, since --save-inputs writes an archive under any name that it is given.
     if suffix == ".npz" or (path.is_file() and zipfile.is_zipfile(path)):
         return _read_npz(path)
-    return _read_json(path, names)
+    return _read_json(path, only)
 
 
 def _read_folder(folder: Path, names: Sequence[str]) -> _Entries:
@@ -134,27 +139,27 @@ def _read_array(file: Any, name: str) -> Any:
         ) from error
 
 
-def _read_pb(path: Path, names: Sequence[str]) -> tuple[str, Any]:
+def _read_pb(path: Path, names: Sequence[str], only: str | None = None) -> tuple[str, Any]:
     tensor = onnx.load_tensor_from_string(path.read_bytes())
     if not tensor.data_type or tensor.data_location == onnx.TensorProto.EXTERNAL:
         raise ValueError(f"{path.name} is not a tensor that holds its own data")
-    lone = names[0] if len(names) == 1 and not _BY_POSITION.fullmatch(path.stem) else path.stem
+    lone = only if only and not _BY_POSITION.fullmatch(path.stem) else path.stem
     position = _BY_POSITION.fullmatch(lone)
     if position and int(position[1]) < len(names):
         lone = names[int(position[1])]
     return tensor.name if tensor.name in names else lone, onnx.numpy_helper.to_array(tensor)
 
 
-def _read_json(path: Path, names: Sequence[str]) -> _Entries:
+def _read_json(path: Path, only: str | None) -> _Entries:
     try:
         document = json.loads(path.read_bytes(), object_pairs_hook=_without_repeats)
     except (json.JSONDecodeError, UnicodeDecodeError) as error:
         raise ValueError(f"not valid JSON ({error})") from error
     if isinstance(document, dict):
         return list(document.items())
-    if len(names) != 1:
+    if only is None:
         raise ValueError('the JSON must be an object such as {"INPUT": [[1, 2, 3]]}')
-    return [(names[0], document)]
+    return [(only, document)]
 
 
 def _without_repeats(pairs: _Entries) -> dict[str, Any]:

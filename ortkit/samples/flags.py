@@ -27,12 +27,19 @@ class InputFlags:
 
 
 def split_assignments(
-    flag: str, texts: Sequence[str], names: Collection[str], example: str
+    flag: str,
+    texts: Sequence[str],
+    names: Collection[str],
+    example: str,
+    optional: Collection[str] = (),
 ) -> dict[str, str]:
-    """The right-hand side of each NAME=TEXT. The name may be left out if there is only one."""
+    """The right-hand side of each NAME=TEXT, for the names in `names` and in `optional`.
+
+    The name may be left out if `names` has only one.
+    """
     assigned: dict[str, str] = {}
     for text in texts:
-        name, value = _split(flag, text, names, example)
+        name, value = _split(flag, text, names, example, optional)
         if assigned.setdefault(name, value) != value:
             raise InputError(f"{flag} is given twice for {name!r}. Keep one.")
     return assigned
@@ -68,19 +75,22 @@ def parse_values(text: str, where: str, *, is_text: bool) -> Any:
     return numbers if len(numbers) > 1 else numbers[0]
 
 
-def _split(flag: str, text: str, names: Collection[str], example: str) -> tuple[str, str]:
+def _split(
+    flag: str, text: str, names: Collection[str], example: str, optional: Collection[str]
+) -> tuple[str, str]:
+    known = [*names, *optional]
     # A name may itself hold "=", so try each one in turn.
     for equals in re.finditer("=", text):
         for name in (text[: equals.start()], text[: equals.start()].strip()):
-            if name in names:
+            if name in known:
                 return name, text[equals.end() :]
     if "=" in text:
         name = text.partition("=")[0].strip()
         what = "free dim" if flag == "--dim" else "input"
-        raise InputError(f"{flag}: the model has no {what} {name!r}. {suggest(name, names)}")
-    if len(names) != 1:
+        raise InputError(f"{flag}: the model has no {what} {name!r}. {suggest(name, known)}")
+    if len(names or known) != 1:
         raise InputError(f"{flag} {text!r} does not say what to set. Write {flag} {example}.")
-    return next(iter(names)), text
+    return known[0], text
 
 
 def _number(text: str, where: str) -> bool | int | float:

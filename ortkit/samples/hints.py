@@ -53,7 +53,7 @@ def _open_dims(plan: Plan) -> dict[Kind, list[str]]:
     """The dims that neither the user nor the graph has settled, by kind."""
     names: dict[Kind, list[str]] = {}
     for dim in plan.signature.dims.values():
-        if dim.name in plan.reasons and dim.kind is not Kind.BATCH and not dim.demanded:
+        if plan.is_guessed(dim) and dim.kind is not Kind.BATCH:
             names.setdefault(dim.kind, []).append(dim.name)
     return names
 

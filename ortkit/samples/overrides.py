@@ -8,11 +8,14 @@ from typing import Any
 from numpy.typing import NDArray
 
 from ortkit._util.text import format_shape, printable
+from ortkit.analysis import ModelAnalysis
+from ortkit.analysis.defaults import fed_defaults
 from ortkit.analysis.dims import Dim, Kind
 from ortkit.analysis.ports import Port
 from ortkit.analysis.roles import Role
 from ortkit.analysis.signature import Input, InputSignature
 from ortkit.errors import InputError
+from ortkit.memory.spec import TensorSpec
 from ortkit.samples.convert import convert, to_array
 from ortkit.samples.files import read_inputs
 from ortkit.samples.flags import (
@@ -42,13 +45,21 @@ class Overrides:
         return None
 
 
-def read_overrides(flags: InputFlags, ports: Sequence[Port]) -> Overrides:
+def read_overrides(
+    flags: InputFlags, analysis: ModelAnalysis, defaults: Mapping[str, TensorSpec]
+) -> tuple[list[Port], Overrides]:
+    """The inputs to feed, and what the flags say of them.
+
+    An input in `defaults` is fed only if a flag names it, or a dim that no required input has.
+    """
     if flags.seed < 0:
         raise InputError(f"--seed must be 0 or more, not {flags.seed}.")
-    by_name = {port.name: port for port in ports}
-    shapes = split_assignments("--shape", flags.shapes, by_name, "INPUT=1x3x224x224")
-    texts = split_assignments("--value", flags.values, by_name, "INPUT=0.6,1,0.8")
-    stored = read_inputs(flags.path, list(by_name)) if flags.path else {}
+    by_name = {port.name: port for port in analysis.ports}
+    shapes = split_assignments("--shape", flags.shapes, by_name, "INPUT=1x3x224x224", defaults)
+    texts = split_assignments("--value", flags.values, by_name, "INPUT=0.6,1,0.8", defaults)
+    stored = read_inputs(flags.path, list(by_name), list(defaults)) if flags.path else {}
+    named = {*shapes, *texts, *stored}
+    by_name |= {p.name: p for p in fed_defaults(analysis, defaults, named, flags.dims)}
     overrides = Overrides(
         flags.seed,
         flags.dims,
@@ -60,7 +71,7 @@ def read_overrides(flags: InputFlags, ports: Sequence[Port]) -> Overrides:
         overrides.sources[name] = "from --inputs"
     for name, text in texts.items():
         _add_value(overrides, by_name[name], text)
-    return overrides
+    return list(by_name.values()), overrides
 
 
 def bind(overrides: Overrides, signature: InputSignature) -> tuple[Overrides, dict[str, int]]:

@@ -1,6 +1,7 @@
 """One complete choice of sizes and values, from which feeds can be made."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -10,9 +11,11 @@ from numpy.typing import NDArray
 from ortkit.analysis.dims import Dim, Kind
 from ortkit.analysis.roles import Role
 from ortkit.analysis.signature import Input, InputSignature
+from ortkit.errors import ShapeError
 from ortkit.samples.formulas import evaluate
 from ortkit.samples.overrides import Overrides
 from ortkit.samples.values import ValueSpec, generate
+from ortkit.shapes import Formula
 
 _SEQUENCE_ITEMS = 4
 _MAP_KEYS = 8
@@ -27,6 +30,19 @@ class Plan:
     sizes: Mapping[str, int]
     reasons: Mapping[str, str] = field(default_factory=dict)  # for the sizes that were guessed
     variants: Mapping[Role, int] = field(default_factory=dict)  # which of a role's values to use
+    followers: Mapping[str, int | Formula] = field(default_factory=dict)  # tied by the graph
+
+    def __post_init__(self) -> None:
+        sizes = dict(self.sizes)
+        for name, formula in self.followers.items():
+            with suppress(ShapeError):  # it cannot be worked out, so the size stays as it is
+                sizes[name] = formula if isinstance(formula, int) else formula.evaluate(sizes)
+            sizes[name] = max(sizes.get(name, 1), 0)
+        object.__setattr__(self, "sizes", sizes)
+
+    def is_guessed(self, dim: Dim) -> bool:
+        """Whether neither the user nor the graph has settled a dim."""
+        return dim.name in self.reasons and dim.name not in self.followers and not dim.demanded
 
     def size(self, axis: int | Dim) -> int:
         if isinstance(axis, int):

@@ -5,12 +5,13 @@ from __future__ import annotations
 import itertools
 import time
 from collections import deque
-from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
 from ortkit.analysis import ModelAnalysis
 from ortkit.analysis.dims import Kind
 from ortkit.errors import InputError
+from ortkit.memory.spec import TensorSpec
 from ortkit.model.source import ModelSource
 from ortkit.samples.attempts import plans
 from ortkit.samples.explain import (
@@ -33,9 +34,7 @@ from ortkit.samples.plan import Plan
 from ortkit.samples.sizes import SMALLEST_REALISTIC, halved
 from ortkit.samples.trial import REJECTIONS, Trial
 from ortkit.samples.workload import Workload
-
-if TYPE_CHECKING:
-    from ortkit.session import Session
+from ortkit.session import Session, model_of
 
 MOST_ATTEMPTS = 100
 MOST_SEARCH_SECONDS = 60
@@ -50,11 +49,20 @@ MOST_SECONDS_PER_CALL = 4.0
 def find_workload(model: ModelSource, session: Session, flags: InputFlags) -> Workload:
     """Inputs that `session` was seen to accept. Raises InputError if there are none."""
     analysis = ModelAnalysis(model, session.inputs)
-    attempts = plans(analysis.ports, read_overrides(flags, analysis.ports), analysis.max_length)
+    defaults = {n: spec for n, spec in feedable(session).items() if n not in session.inputs}
+    attempts = plans(*read_overrides(flags, analysis, defaults), analysis)
     trial = Trial(session, analysis.graph)
     plan, seconds, rejections = _first_accepted(attempts, trial)
     remarks = tuple(describe_rejections(rejections, plan))
     return Workload(_shrink_if_slow(plan, seconds, trial), trial, seconds * 1000, remarks)
+
+
+def feedable(session: Session) -> Mapping[str, TensorSpec]:
+    """All that `session.run` takes: its inputs, and as optional ones those that have a default."""
+    return {
+        name: spec if name in session.inputs else replace(spec, optional=True)
+        for name, spec in model_of(session).signature.feedable.items()
+    }
 
 
 def _first_accepted(attempts: Iterator[Plan], trial: Trial) -> tuple[Plan, float, list[Rejection]]:
@@ -130,7 +138,5 @@ def _smaller_sizes(plan: Plan) -> dict[str, int]:
     return {
         dim.name: halved(plan.size(dim))
         for dim in plan.signature.of_kind(*SMALLEST_REALISTIC)
-        if dim.name in plan.reasons
-        and not dim.demanded
-        and halved(plan.size(dim)) >= SMALLEST_REALISTIC[dim.kind]
+        if plan.is_guessed(dim) and halved(plan.size(dim)) >= SMALLEST_REALISTIC[dim.kind]
     }

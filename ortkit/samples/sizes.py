@@ -17,6 +17,7 @@ _USUAL = {
     Kind.CLIP: (16, 8, 32, 4, 2, 1),
     Kind.CHANNELS: (3, 1, 4, 2),
     Kind.FEATURES: (128, 80, 64, 256, 384, 512, 768, 1024, 40, 32, 16, 8, 4, 3, 2, 1),
+    Kind.KERNEL: (3, 1),
     Kind.PARTS: (4, 8, 2, 1, 3, 9, 12, 16, 32),
     Kind.COUNT: (128, 16, 4, 3, 2, 1),
 }
@@ -34,22 +35,33 @@ _STREAMING_CHUNK = 512  # a model that carries state is fed sound a few millisec
 def candidates(dim: Dim, signature: InputSignature, pinned: Mapping[str, int]) -> dict[int, str]:
     """The sizes to try for `dim`, in order, each with the reason for it."""
     sizes = dict.fromkeys(dim.demanded, "fits the rest of the model")
-    if dim.kind not in (Kind.FEATURES, Kind.CHANNELS, Kind.COUNT):
-        for other in signature.of_kind(dim.kind):
-            if other.name in pinned:
-                sizes.setdefault(pinned[other.name], f"the same as {other.name}")
+    alike = {name: pinned[name] for name in pinned if signature.dims[name].kind is dim.kind}
+    for name, size in alike.items():
+        if _goes_with(dim, name, signature):
+            sizes.setdefault(size, f"the same as {name}")
     limit = _length_limit(dim, signature, pinned)
+    positions = signature.limits.get(dim.name, signature.max_length)
     for size in _usual(dim, signature):
         if limit is not None and size > limit:
-            sizes.setdefault(limit, f"the model has {signature.max_length} positions")
+            sizes.setdefault(limit, f"the model has {positions} positions")
         else:
             sizes.setdefault(size, _why_usual(dim, size))
+        # Second, since the graph may tie the two in a way that cannot be read from it.
+        for name in alike if dim.kind not in (Kind.FEATURES, Kind.CHANNELS, Kind.COUNT) else ():
+            sizes.setdefault(alike[name], f"the same as {name}")
     return sizes
 
 
 def halved(size: int) -> int:
     """About half of `size`, as a power of two, which strides and windows divide evenly."""
     return 1 << max(0, (size * 3 // 5).bit_length() - 1)
+
+
+def _goes_with(dim: Dim, other: str, signature: InputSignature) -> bool:
+    """A request has one batch and one past, and an image is square unless it is told otherwise."""
+    if dim.kind in (Kind.SIDE, Kind.GRID, Kind.KERNEL):
+        return any({dim.name, other} <= {d.name for d in each.dims} for each in signature.inputs)
+    return dim.kind in (Kind.BATCH, Kind.PAST)
 
 
 def _why_usual(dim: Dim, size: int) -> str:
@@ -73,9 +85,13 @@ def _usual(dim: Dim, signature: InputSignature) -> tuple[int, ...]:
 def _length_limit(dim: Dim, signature: InputSignature, pinned: Mapping[str, int]) -> int | None:
     if signature.max_length is None or dim.kind not in (Kind.TOKENS, Kind.PAST, Kind.FRAMES):
         return None
-    if not signature.of_kind(Kind.PAST):
-        return signature.max_length
-    # Past and new tokens share the positions.
-    others = signature.of_kind(Kind.TOKENS if dim.kind is Kind.PAST else Kind.PAST)
-    taken = [pinned[other.name] for other in others if other.name in pinned]
-    return max(1, signature.max_length - max(taken, default=signature.max_length // 2))
+    # Where it is not known which length the positions are for, every guess stays within them.
+    lengths = (each.name for each in signature.of_kind(Kind.TOKENS, Kind.FRAMES))
+    limits = signature.limits or dict.fromkeys(lengths, signature.max_length)
+    pasts = [each.name for each in signature.of_kind(Kind.PAST)]
+    if dim.kind is Kind.PAST:  # past and new tokens share the positions
+        left = [most - pinned[name] for name, most in signature.limits.items() if name in pinned]
+        return max(0, min(left, default=signature.max_length // 2))
+    if (most := limits.get(dim.name)) is None or not pasts:
+        return most
+    return max(1, most - max((pinned[name] for name in pasts if name in pinned), default=most // 2))

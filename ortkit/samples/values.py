@@ -220,4 +220,5 @@ _MAKERS: dict[Role, Callable[[ValueSpec], _Made]] = {
     Role.EMBEDDING: _embedding,
     Role.TEXT: _text,
     Role.NUMBERS: _numbers,
+    Role.WEIGHTS: _numbers,
 }

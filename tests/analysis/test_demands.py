@@ -122,6 +122,17 @@ def test_the_longest_sequence(nodes, expected):
     assert find_max_length(graph_of(nodes, weights)) == expected
 
 
+def test_branches_that_use_one_name_for_different_values():
+    def branch(first, indices):
+        start = node("Constant", [], ["start"], value=numpy_helper.from_array(np.int64(first)))
+        count = node("Range", ["start", "n", "one"], ["count"])
+        return body([start, count, node("Gather", ["table", indices], ["out"])])
+
+    for pair in ((branch(0, "count"), branch(2, "x")), (branch(2, "x"), branch(0, "count"))):
+        choice = node("If", ["c"], ["y"], then_branch=pair[0], else_branch=pair[1])
+        assert find_max_length(graph_of([choice], {"table": zeros(50, 4), "one": ints(1)})) == 50
+
+
 def test_channels_last_is_seen_through_a_transpose():
     nodes = [node("Transpose", ["x"], ["t"], perm=[0, 3, 1, 2]), node("Conv", ["t", "w"], ["y"])]
     found = layout(nodes, None, w=zeros(8, 3, 3, 3))

@@ -86,7 +86,7 @@ def test_ids_and_features_get_one_length_if_they_must(workload):
     inputs = [tensor("x", [1, None, 4]), tensor("pitch", [1, None], I64)]
     found = workload(model(nodes, inputs, [tensor("y", None)], {"table": np.ones((9, 4), "f")}))
     assert shapes(found) == [(1, 64, 4), (1, 64)]
-    assert sum(guess.startswith("rejected") for guess in found.guesses) == 1
+    assert not any(guess.startswith("rejected") for guess in found.guesses)
 
 
 def test_a_number_for_each_token_gets_their_length(workload):

@@ -18,10 +18,10 @@ def test_a_lone_inputs_name_can_be_left_out(workload):
     assert workload(unary("Relu"), shapes=["5x4"]).items == 5
 
 
-def test_other_inputs_follow_a_size_that_was_set(workload, accepting):
+def test_a_mask_and_every_batch_follow_a_size_that_was_set(workload, accepting):
     proto = accepting(*(tensor(name, [None, None], np.int64) for name in ("ids", "mask", "other")))
     feeds = workload(proto, shapes=["ids=2x9"]).feeds()
-    assert {value.shape for value in feeds.values()} == {(2, 9)}
+    assert [value.shape for value in feeds.values()] == [(2, 9), (2, 9), (2, 64)]
 
 
 def test_a_batch_that_was_set_can_still_be_varied(workload, encoder):

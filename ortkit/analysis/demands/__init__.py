@@ -8,7 +8,9 @@ from dataclasses import dataclass, field
 from ortkit.analysis.demands.axes import AxisDemands, AxisUse, trace_layout
 from ortkit.analysis.demands.footprint import largest_step_bytes
 from ortkit.analysis.demands.lengths import find_max_length
+from ortkit.analysis.demands.scopes import with_distinct_names
 from ortkit.analysis.demands.values import Contents, ValueUse, trace_contents
+from ortkit.analysis.demands.weights import mark_weights
 from ortkit.model.graph import Graph
 
 __all__ = [
@@ -31,4 +33,7 @@ class Demands:
 
 def find_demands(graph: Graph, name: str, rank: int | None) -> Demands:
     """The demands on the input `name`. A rank of None is worked out too, where it can be."""
-    return Demands(trace_layout(graph, name, rank), trace_contents(graph, name))
+    graph = with_distinct_names(graph)
+    layout = trace_layout(graph, name, rank)
+    mark_weights(graph, name, layout)
+    return Demands(layout, trace_contents(graph, name))

@@ -14,7 +14,7 @@ from ortkit.model.graph import Graph, attribute, operand
 Axes = tuple[int | None, ...]
 
 RECURRENT = {"LSTM", "GRU", "RNN", "DynamicQuantizeLSTM"}
-_PRODUCTS = {"MatMul", "MatMulInteger", "FusedMatMul", "DynamicQuantizeMatMul", "Gemm"}
+PRODUCTS = {"MatMul", "MatMulInteger", "FusedMatMul", "DynamicQuantizeMatMul", "Gemm"}
 _HIGHEST_RANK = 64  # a body that reuses a name could add axes for ever
 _RANKS = {"Gemm": 2, "LSTM": 3, "GRU": 3, "RNN": 3}
 
@@ -25,6 +25,7 @@ class AxisUse(Enum):
     SPACE = auto()  # a convolution slides along it
     TIME = auto()  # a recurrent layer steps along it
     SAMPLES = auto()  # it is cut into windows, as sound is
+    KERNEL = auto()  # it is a side of a convolution's filters
 
 
 @dataclass
@@ -37,6 +38,7 @@ class AxisDemands:
     # Axes that a recurrent layer steps along, at any depth. `ModelAnalysis` fills this in.
     time_axes: set[int] = field(default_factory=set)
     is_state: bool = False
+    is_weights: bool = False
     is_broadcast: bool = False  # the graph expands it to whatever shape it needs
 
 
@@ -147,7 +149,7 @@ def _findings(graph: Graph, node: NodeProto, slot: int, axes: Axes) -> Iterator[
 
 def _features_taken(graph: Graph, node: NodeProto) -> int | None:
     weights = graph.constant_shape(operand(node, 1)) or ()
-    if node.op_type in _PRODUCTS and len(weights) == 2 and not attribute(node, "transA"):
+    if node.op_type in PRODUCTS and len(weights) == 2 and not attribute(node, "transA"):
         return weights[attribute(node, "transB", 0)]
     if node.op_type == "LayerNormalization" and len(weights) == 1:
         return weights[0]
@@ -229,7 +231,7 @@ def _rearrange(graph: Graph, node: NodeProto, axes: Axes) -> Axes:
         return _remove(axes, (attribute(node, "axis", 0),))
     if op == "Slice" and listed:
         return _forget(axes, listed)
-    if op in _PRODUCTS:
+    if op in PRODUCTS:
         return _forget(axes, (-1,))
     return axes if op == "Pad" else ()
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from onnx import NodeProto
 
+from ortkit.analysis.demands.scopes import with_distinct_names
 from ortkit.analysis.demands.values import REARRANGING, shift, table_rows
 from ortkit.model.graph import Graph, operand
 
@@ -14,8 +15,14 @@ _FUSED_TABLES = {"EmbedLayerNormalization": 3, "QEmbedLayerNormalization": 3}
 
 def find_max_length(graph: Graph) -> int | None:
     """The size of the smallest constant table that is cut or indexed by a run-time length."""
-    limits = (limit for node in graph.nodes for limit in _limits(graph, node))
-    return min((limit for limit in limits if limit >= _FEWEST_POSITIONS), default=None)
+    return min((limit for _, limit in position_tables(with_distinct_names(graph))), default=None)
+
+
+def position_tables(graph: Graph) -> Iterator[tuple[str, int]]:
+    """Each value that is read from a table of positions, with the most steps that it can have."""
+    for node in graph.nodes:
+        limits = (limit for limit in _limits(graph, node) if limit >= _FEWEST_POSITIONS)
+        yield from ((node.output[0], limit) for limit in limits)
 
 
 def _limits(graph: Graph, node: NodeProto) -> Iterator[int]:

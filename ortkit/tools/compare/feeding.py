@@ -47,7 +47,9 @@ class Adapter:
         return replace(flags, dims=(*flags.dims, *fixed))
 
     def adapt(self, feeds: Feeds) -> dict[str, Any]:
-        return {name: self._value(name, feeds[source]) for name, source in self._sources.items()}
+        # Any other feed replaces a default of A's, and so must replace B's.
+        replaced = {name: value for name, value in feeds.items() if name not in self._a}
+        return replaced | {name: self._value(name, feeds[a]) for name, a in self._sources.items()}
 
     def remarks(self) -> Iterator[str]:
         for name, source in self._sources.items():

@@ -1,0 +1,49 @@
+"""Which dims are chosen, and which follow from those because the graph ties them."""
+
+from collections import defaultdict, deque
+from collections.abc import Collection
+
+from ortkit.analysis.dims import EXTENTS, Dim, Kind
+from ortkit.analysis.roles import COMPANIONS, Role
+from ortkit.analysis.signature import InputSignature
+from ortkit.analysis.ties import solve
+from ortkit.shapes import Formula
+
+
+def find_followers(
+    signature: InputSignature, pinned: Collection[str], free: Collection[str]
+) -> dict[str, int | Formula]:
+    """Those of the `free` dims that follow others, each as a formula of those before it."""
+    equations = [e for e in signature.equations if all(n in pinned or n in free for n in e.names)]
+    with_name = defaultdict(list)
+    for equation in equations:
+        for name in equation.names:
+            with_name[name].append(equation)
+    # The benchmark sets the batch, so it follows nothing.
+    settled = {*pinned, *(dim.name for dim in signature.of_kind(Kind.BATCH))}
+    followers: dict[str, int | Formula] = {}
+
+    def propagate(pending: deque[Formula]) -> None:
+        while pending:
+            equation = pending.popleft()
+            if len(names := equation.names - settled) == 1:
+                [name] = names
+                if solution := solve(equation, name):
+                    followers[name] = solution[0] // solution[1]
+                    settled.add(name)
+                    pending.extend(with_name[name])
+
+    data = (e for e in signature.inputs if e.role not in COMPANIONS and e.role is not Role.WEIGHTS)
+    in_data = {dim.name for each in data for dim in each.dims}
+
+    def rank(dim: Dim) -> tuple[bool, bool, bool, int]:
+        # A dim that another is a multiple of goes first, so that no division leaves a remainder.
+        is_factor = any((s := solve(e, dim.name)) and s[1] > 1 for e in with_name[dim.name])
+        order = (*EXTENTS[:-1], dim.kind).index(dim.kind)
+        return not is_factor, not dim.demanded, dim.name not in in_data, order
+
+    propagate(deque(equations))
+    for dim in sorted((signature.dims[name] for name in free), key=rank):
+        settled.add(dim.name)
+        propagate(deque(with_name[dim.name]))
+    return followers

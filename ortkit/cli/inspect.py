@@ -23,6 +23,7 @@ Model = Annotated[
 ]
 
 _MOST_STOPS_SHOWN = 5
+_MOST_DEFAULTS_SHOWN = 8  # some exporters list every weight as an input
 
 
 def inspect(model: Model, dims: flags.Dims = None, as_json: flags.Json = False) -> int:
@@ -52,7 +53,7 @@ def _page(contract: Contract) -> Page:
     if weights := contract.parameters:
         model.append(Fact("Parameters", [f"{weights.count:,} ({format_bytes(weights.bytes)})"]))
     interface = [
-        Fact("Inputs", [line for each in contract.inputs for line in _input(each)]),
+        Fact("Inputs", list(_inputs(contract))),
         Fact("Dims", list(map(_dim, contract.dims))),
         Fact("Outputs", [line for each in contract.outputs for line in _output(each)]),
         Fact("Stops at", list(_stops(contract)), "warning"),
@@ -76,8 +77,19 @@ def _format(contract: Contract) -> str:
     return f"IR version {model.ir_version}; opsets {opsets}{made_by}"
 
 
+def _inputs(contract: Contract) -> Iterator[str]:
+    defaults = [each for each in contract.inputs if each.has_default]
+    required = [each for each in contract.inputs if not each.has_default]
+    for each in (*required, *defaults[:_MOST_DEFAULTS_SHOWN]):
+        yield from _input(each)
+    if more := len(defaults[_MOST_DEFAULTS_SHOWN:]):
+        yield f"and {more} more that have a default, which --json lists"
+
+
 def _input(facts: InputFacts) -> Iterator[str]:
     yield f"{facts.name}: {facts.type}"
+    if facts.has_default:
+        yield "  has a default"
     if facts.demand:
         yield f"  {facts.demand}"
 
@@ -85,6 +97,8 @@ def _input(facts: InputFacts) -> Iterator[str]:
 def _dim(dim: DimFacts) -> str:
     name = dim.name if dim.size is None else f"{dim.name} = {dim.size}"
     limit = f"; at most {dim.max}" if dim.max else ""
+    if dim.max_includes:
+        limit += f", less {dim.max_includes[0] if len(dim.max_includes) == 1 else 'the past'}"
     fits = f"; the weights fit {' or '.join(map(str, dim.fits))}" if dim.fits else ""
     return f"{name}: {dim.meaning}{limit}{fits}"
 

@@ -57,6 +57,53 @@ def test_a_limit_is_not_put_on_a_length_that_it_may_not_concern(inspect):
     assert [dim["max"] for dim in dims] == [None, 32, None]
 
 
+def test_each_length_has_the_limit_of_its_own_table(inspect):
+    proto = embedder()
+    proto.graph.input.append(tensor("target_ids", ["batch", "target_tokens"], np.int64))
+    more = [
+        node("Shape", ["target_ids"], ["count"], start=1),
+        node("Slice", ["words", "zero", "count", "zero"], ["other"]),
+    ]
+    proto.graph.node.extend(more)
+    assert [dim["max"] for dim in inspect(proto, "--json").json["dims"]] == [None, 32, 50]
+
+
+def test_a_past_counts_towards_the_limit(inspect):
+    proto = embedder()
+    proto.graph.input.append(tensor("past_key", ["batch", 1, "past", 8]))
+    assert "at most 32, less past" in inspect(proto).out
+    assert inspect(proto, "--dim", "tokens=2", "--dim", "past=30").status == 0
+    assert "3 after a past of 30" in inspect(proto, "--dim", "tokens=3", "--dim", "past=30").err
+
+
+@pytest.mark.parametrize(
+    ("nodes", "expected"),
+    [
+        ([node("Shape", ["b"], ["s"]), node("Reshape", ["a", "s"], ["y"])], "m"),
+        ([node("Add", ["a", "b"], ["y"])], "max(m, n)"),
+        ([node("Slice", ["a", "three", "end"], ["y"])], "n - 3"),
+        ([node("Slice", ["a", "zero", "back"], ["y"])], "n - 3"),
+        ([node("Slice", ["a", "last", "end"], ["y"])], 1),
+        ([node("Slice", ["a", "zero", "three"], ["y"])], "min(n, 3)"),
+    ],
+)
+def test_shapes_are_those_of_tensors_that_are_not_empty(inspect, nodes, expected):
+    weights = {"zero": [0], "three": [3], "back": [-3], "last": [-1], "end": [2**63 - 1]}
+    inputs = [tensor("a", ["n"]), tensor("b", ["m"])]
+    proto = graphs.model(nodes, inputs, [tensor("y", None)], weights)
+    assert inspect(proto, "--json").json["outputs"][0]["shape"] == [expected]
+    assert f"y: float32 [{expected}]" in inspect(proto).out
+
+
+@pytest.mark.parametrize(("name", "size"), [("past + tokens", 5), ("past + 1", "past + 1")])
+def test_a_dim_named_by_a_formula_is_worked_out(inspect, name, size):
+    proto = embedder()
+    past, mask = tensor("past_key", ["batch", 1, "past", 8]), tensor("mask", ["batch", name])
+    proto.graph.input.extend([past, mask])
+    report = inspect(proto, "--dim", "tokens=2", "--dim", "past=3", "--json").json
+    assert report["inputs"][-1]["shape"] == ["batch", size]
+
+
 def test_the_printed_command_runs(cli, inspect):
     ran = inspect(embedder(), "--dim", "tokens=5")
     *lines, last = ran.out.splitlines()

@@ -34,6 +34,10 @@ class InputFacts(ValueFacts):
     """The least and the greatest value that the graph can take."""
     demand: str | None = None
     """What the graph asks of the values, in words."""
+    optional: bool = False
+    """Whether a run may leave it out."""
+    has_default: bool = False
+    """Whether the model holds values for it, which a feed replaces."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,6 +54,8 @@ class DimFacts:
     size: int | None
     """As given by --dim."""
     max: int | None
+    max_includes: tuple[str, ...]
+    """Other dims, the largest of which counts towards `max`."""
     fits: tuple[int, ...]
     """Sizes that fit the weights."""
 

@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from ortkit._util.text import format_names, printable
 from ortkit.analysis import ModelAnalysis
+from ortkit.analysis.defaults import fed_defaults
 from ortkit.analysis.demands import ValueUse
 from ortkit.analysis.dims import Basis, Dim, Kind
-from ortkit.analysis.ports import Port
+from ortkit.analysis.ports import Port, read_port
 from ortkit.analysis.roles import Role
+from ortkit.analysis.signature import InputSignature
 from ortkit.errors import InputError
+from ortkit.memory.spec import TensorSpec
 from ortkit.samples.flags import parse_size, split_assignments
+from ortkit.samples.followers import find_followers
+from ortkit.samples.formulas import evaluate
 from ortkit.tools.inspect.contract import DimFacts, InputFacts
 
 _DEMANDS = {
@@ -25,31 +30,42 @@ _DEMANDS = {
 
 
 class Inputs:
-    def __init__(self, analysis: ModelAnalysis, dim_flags: Sequence[str]) -> None:
-        self._specs, self._ports, self._signature = (
-            analysis.specs,
-            analysis.ports,
-            analysis.signature,
-        )
+    def __init__(
+        self, analysis: ModelAnalysis, defaults: Mapping[str, TensorSpec], dim_flags: Sequence[str]
+    ) -> None:
+        self._defaults = defaults
+        self._specs = {
+            **analysis.specs,
+            **{n: replace(s, optional=True) for n, s in defaults.items()},
+        }
+        fed = [*analysis.ports, *fed_defaults(analysis, defaults, (), dim_flags)]
+        unfed = (read_port(name, spec, None) for name, spec in defaults.items())
+        self._ports = list({port.name: port for port in (*analysis.ports, *unfed, *fed)}.values())
+        ranked = [port for port in fed if port.shape is not None]
+        self._signature = InputSignature(ranked, analysis.max_length, analysis.graph)
+        self.may_be_zero = tuple(dim.name for dim in self._signature.of_kind(Kind.PAST))
         self._ranked = {each.name: each for each in self._signature.inputs}
         texts = split_assignments("--dim", dim_flags, self._signature.dims, "NAME=N")
         self.sizes = {name: self._size(name, text) for name, text in texts.items()}
 
     def shapes(self) -> dict[str, tuple[int | str, ...]]:
         """Those of the tensors whose rank is known. A dim that was given no size has a name."""
+        # Some exports call a mask's length "past + 1", however many new tokens there are.
+        pasts = dict.fromkeys(self.may_be_zero, 1)
+        named = (name for name in self._signature.dims if evaluate(name, pasts) is None)
+        worked_out = {name: evaluate(name, self.sizes) for name in named}
+        sizes = {name: size for name, size in worked_out.items() if size} | self.sizes
         return {
-            name: tuple(
-                axis if isinstance(axis, int) else self.sizes.get(axis.name, axis.name)
-                for axis in each.axes
-            )
-            for name, each in self._ranked.items()
-            if each.port.kind == "tensor"
+            name: tuple(dim if isinstance(dim, int) else sizes.get(dim, dim) for dim in shape)
+            for name, shape in self._signature.shapes().items()
         }
 
     def facts(self) -> Iterator[InputFacts]:
         shapes = self.shapes()
         for port in self._ports:
-            spec = replace(self._specs[port.name], shape=shapes.get(port.name))
+            has_default = port.name in self._defaults
+            shape = shapes.get(port.name, port.shape if has_default else None)
+            spec = replace(self._specs[port.name], shape=shape)
             indices = port.demands.contents.indices
             yield InputFacts(
                 name=port.name,
@@ -59,28 +75,28 @@ class Inputs:
                 shape=spec.shape,
                 range=(indices[0], indices[-1]) if indices else None,
                 demand=self._demand(port),
+                optional=spec.optional,
+                has_default=has_default,
             )
 
     def dims(self) -> list[DimFacts]:
-        positioned = self._positioned_dim()
+        limits, dims = self._signature.limits, self._signature.dims
+        of_weights = {
+            d.name for e in self._ranked.values() if e.role is Role.WEIGHTS for d in e.dims
+        }
+        followers = find_followers(self._signature, (), dims).items()
+        fits = {name: (n,) for name, n in followers if isinstance(n, int) and name in of_weights}
         return [
             DimFacts(
                 name=dim.name,
                 meaning=_meaning(dim),
                 size=self.sizes.get(dim.name),
-                max=self._signature.max_length if dim == positioned else None,
-                fits=dim.demanded,
+                max=limits.get(dim.name),
+                max_includes=self.may_be_zero if dim.name in limits else (),
+                fits=fits.get(dim.name, dim.demanded),
             )
-            for dim in self._signature.dims.values()
+            for dim in dims.values()
         ]
-
-    def _positioned_dim(self) -> Dim | None:
-        """The dim that the table of positions bounds, unless that could be one of several."""
-        lengths = set(self._signature.of_kind(Kind.TOKENS, Kind.FRAMES))
-        if len(lengths) > 1:
-            of_ids = (each.dims for each in self._signature.inputs if each.role is Role.IDS)
-            lengths &= {dim for dims in of_ids for dim in dims}
-        return lengths.pop() if len(lengths) == 1 else None
 
     def _size(self, name: str, text: str) -> int:
         where = f"--dim {printable(name)}"

@@ -2,24 +2,25 @@
 
 from __future__ import annotations
 
-import os
-import shlex
-import subprocess
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import onnx
 
+from ortkit._util.processes import shell_line
 from ortkit.analysis import ModelAnalysis
+from ortkit.analysis.defaults import default_specs
 from ortkit.engine import Engine, parts_of
 from ortkit.errors import OrtkitError, ShapeError
 from ortkit.memory.spec import TensorSpec
 from ortkit.model import flow
 from ortkit.model.source import ModelSource
+from ortkit.samples.search import feedable
 from ortkit.shapes import Edge, Shapes
 from ortkit.shapes.graph import infer
 from ortkit.shapes.protos import declared_dims, declared_edge
+from ortkit.shapes.readable import for_real_sizes
 from ortkit.shapes.results import dtype_text
 from ortkit.tools.inspect import counting
 from ortkit.tools.inspect.contract import Contract, DimFacts, ModelHeader, OutputFacts
@@ -36,7 +37,7 @@ def inspect_model(engine: Engine, source: ModelSource, dim_flags: Sequence[str] 
     if graph is None or not (graph.model.graph.output and graph.model.opset_import):
         return _from_session(engine, source, dim_flags)
     top = graph.model.graph
-    inputs = Inputs(analysis, dim_flags)
+    inputs = Inputs(analysis, default_specs(graph), dim_flags)
     problems = list(_out_of_range(inputs.dims()))
     operators = parts_of(engine).operators.with_plugins()
     try:
@@ -53,7 +54,7 @@ def inspect_model(engine: Engine, source: ModelSource, dim_flags: Sequence[str] 
         model=_model_facts(source, graph.model),
         inputs=list(inputs.facts()),
         dims=inputs.dims(),
-        outputs=[_output(value, shapes, random) for value in top.output],
+        outputs=[_output(value, shapes, random, inputs) for value in top.output],
         parameters=parameters,
         operators=counting.count_operators(top),
         stops=list(shapes.stops),
@@ -66,7 +67,9 @@ def inspect_model(engine: Engine, source: ModelSource, dim_flags: Sequence[str] 
 def _from_session(engine: Engine, source: ModelSource, dim_flags: Sequence[str]) -> Contract:
     """What an .ort file declares. Any other file fails to load here, with the reason."""
     with engine.session(source) as session:
-        inputs, specs = Inputs(ModelAnalysis(source, session.inputs), dim_flags), session.outputs
+        defaults = {n: spec for n, spec in feedable(session).items() if n not in session.inputs}
+        inputs = Inputs(ModelAnalysis(source, session.inputs), defaults, dim_flags)
+        specs = session.outputs
     return Contract(
         model=ModelHeader(path=source.label),
         inputs=list(inputs.facts()),
@@ -87,8 +90,13 @@ def _model_facts(source: ModelSource, model: onnx.ModelProto) -> ModelHeader:
     )
 
 
-def _output(value: onnx.ValueInfoProto, shapes: Shapes, random: Collection[str]) -> OutputFacts:
+def _output(
+    value: onnx.ValueInfoProto, shapes: Shapes, random: Collection[str], inputs: Inputs
+) -> OutputFacts:
     edge = shapes[value.name]
+    if edge.shape:
+        dims = (dim and for_real_sizes(dim, inputs.may_be_zero) for dim in edge.shape)
+        edge = replace(edge, shape=tuple(dims))
     if edge.dtype is None:
         edge = replace(declared_edge(value.type), shape=edge.shape)
     return _facts(
@@ -110,9 +118,13 @@ def _facts(name: str, value: Edge | TensorSpec, **more: Any) -> OutputFacts:
 
 
 def _out_of_range(dims: Sequence[DimFacts]) -> Iterator[str]:
+    sizes = {dim.name: dim.size or 0 for dim in dims}
     for dim in dims:
-        if dim.size and dim.max and dim.size > dim.max:
-            yield f"{dim.name} is {dim.size}, and the model has only {dim.max} positions."
+        past = max((sizes[name] for name in dim.max_includes), default=0)
+        if dim.max and (dim.size or 1) + past > dim.max:
+            after = f" after a past of {past}" if past else ""
+            size = dim.size or "at least 1"
+            yield f"{dim.name} is {size}{after}, and the model has only {dim.max} positions."
 
 
 def _load_error(engine: Engine, source: ModelSource) -> str | None:
@@ -128,4 +140,4 @@ def _bench_command(source: ModelSource, sizes: Mapping[str, int]) -> str:
     words = ["ortkit", "bench", f"./{source.label}" if source.label[0] == "-" else source.label]
     for name, size in sizes.items():
         words += ["--dim", f"{name}={size}"]
-    return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)
+    return shell_line(words)

@@ -1,9 +1,10 @@
 import numpy as np
 import pytest
 
-from graphs import model, node, tensor
+from graphs import model, node, save, tensor
 from ortkit.model.source import locate
 from ortkit.samples import InputFlags, find_workload
+from ortkit.samples.sets import read_samples
 
 
 @pytest.fixture
@@ -46,3 +47,16 @@ def encoder():
         tensor("scales", [3]),
     ]
     return model(nodes, inputs, [tensor("y", None)], weights)
+
+
+@pytest.fixture
+def read(engine, accepting, tmp_path):
+    """Reads a file in tmp_path, for a model or for one that has the given inputs."""
+
+    def read(name, content, *inputs, proto=None, **options):
+        if content is not None:
+            (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        source = locate(save(proto or accepting(*inputs), tmp_path / "model/onnx/m.onnx"))
+        return read_samples(tmp_path / name, source, engine.session(source).inputs, **options)
+
+    return read

@@ -1,0 +1,209 @@
+"""What a reader is given and what it returns, and the file handling that readers share."""
+
+import csv
+import importlib
+import json
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any, NamedTuple, TextIO, TypeAlias
+
+import numpy as np
+
+from ortkit._util.text import printable
+from ortkit.analysis import ModelAnalysis
+from ortkit.analysis.ports import Port, mentions
+from ortkit.analysis.roles import PAYLOADS, Role
+from ortkit.analysis.signature import Input
+from ortkit.errors import InputError, OrtkitError
+from ortkit.memory.dtypes import Array
+from ortkit.model.source import HUB_SCHEME, ModelSource
+from ortkit.samples.convert import convert
+
+Values: TypeAlias = dict[str, Any]
+"""What one sample gives, by input name. It need not give every input."""
+
+_NOT_UTF8 = 'it is not UTF-8 text. Save it as UTF-8 (in a spreadsheet, as "CSV UTF-8")'
+
+
+class Entry(NamedTuple):
+    """A sample that was found. Nothing is decoded until `load` is called."""
+
+    label: str
+    load: Callable[[], Values]
+
+
+@dataclass(frozen=True)
+class Reading:
+    """Readers and loaders raise ValueError, with the cause and the fix."""
+
+    entries: Callable[[], Iterator[Entry]]
+    how: str
+    """How the samples are prepared, to follow "Read 3 samples from FILE:"."""
+    whole: Values | None = None
+    """If the file is itself one request, whose rows are the samples: that request."""
+
+
+@dataclass(frozen=True)
+class Target:
+    """The model that the samples are for."""
+
+    model: ModelSource
+    analysis: ModelAnalysis
+    tokenizer: Path | None = None
+
+    @cached_property
+    def ports(self) -> dict[str, Port]:
+        return {port.name: port for port in self.analysis.ports}
+
+    @cached_property
+    def inputs(self) -> dict[str, Input]:
+        """The tensor inputs of known rank."""
+        inputs = self.analysis.signature.inputs
+        return {each.name: each for each in inputs if each.port.kind == "tensor"}
+
+    @cached_property
+    def payloads(self) -> list[Input]:
+        """The inputs that hold the data itself, and not a mask or a setting."""
+        inputs = list(self.inputs.values())
+        return [each for each in inputs if each.role in PAYLOADS] or inputs
+
+    @cached_property
+    def text_input(self) -> Input | None:
+        """The input that takes strings, if it is the only one that takes data."""
+        first, *others = self.payloads or [None]
+        return first if first and not others and first.port.category == "text" else None
+
+    @cached_property
+    def ids_input(self) -> Input | None:
+        ids = [e for e in self.with_role(Role.IDS) if len(e.axes) in (1, 2)]
+        return min(ids, key=lambda each: mentions(each.name, "decoder|tgt|target"), default=None)
+
+    @cached_property
+    def image_input(self) -> Input | None:
+        fits = (e for e in self.with_role(Role.PIXELS, Role.NUMBERS) if len(e.axes) in (3, 4))
+        return max(fits, key=lambda each: each.role is Role.PIXELS, default=None)
+
+    def with_role(self, *roles: Role) -> list[Input]:
+        return [each for each in self.inputs.values() if each.role in roles]
+
+    def converted(self, values: Values, where: str) -> Values:
+        return {
+            name: convert(value, self.ports[name], f"{where}, {name!r}")
+            for name, value in values.items()
+        }
+
+    def describe_inputs(self) -> str:
+        specs = list(self.analysis.specs.items())
+        return ", ".join(f"{name!r} ({spec})" for name, spec in specs[:4]) + ", ..." * (
+            len(specs) > 4
+        )
+
+    def find_beside(self, name: str) -> Path | None:
+        """The file of this name in the model's folder or its parent. It is fetched for hf://."""
+        if self.model.path is None:
+            return None
+        for folder in self.model.path.parents[:2]:
+            if (folder / name).is_file() or self._fetch(folder / name):
+                return folder / name
+        return None
+
+    def settings(self, name: str) -> dict[str, Any]:
+        """The JSON object in a file that lies with the model, or {} if there is no such file."""
+        path = self.find_beside(name)
+        return read_settings(path) if path else {}
+
+    def _fetch(self, path: Path) -> bool:
+        """The Hub's cache is laid out as TYPEs--ORG--REPO/snapshots/COMMIT/PATH."""
+        found = re.search(r"/(\w+)s--([^/]+)/snapshots/([^/]+)/(.+)", path.as_posix())
+        if not (found and self.model.label.startswith(HUB_SCHEME)):
+            return False
+        import huggingface_hub
+
+        kind, repository, commit, name = found.groups()
+        try:
+            huggingface_hub.hf_hub_download(
+                repository.replace("--", "/"), name, repo_type=kind, revision=commit
+            )
+        except (OSError, huggingface_hub.errors.EntryNotFoundError):
+            return False
+        return path.is_file()
+
+
+def read_settings(path: Path) -> dict[str, Any]:
+    with reading_errors(printable(str(path))):
+        settings = json.loads(path.read_bytes())
+        if not isinstance(settings, dict):
+            raise ValueError("it is not a JSON object")
+        return settings
+
+
+def as_request(item: Array, each: Input) -> Array:
+    """One item with the input's batch axis added, and repeated if that is fixed."""
+    if item.ndim >= len(each.axes):
+        return item
+    axis = min(each.batch_axis or 0, item.ndim)
+    rows = each.axes[axis]
+    item = np.repeat(np.expand_dims(item, axis), rows if isinstance(rows, int) else 1, axis)
+    return item.reshape(item.shape[:1] + (1,) * (len(each.axes) - item.ndim) + item.shape[1:])
+
+
+def library(module: str, package: str, purpose: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError:
+        raise InputError(
+            f'Reading {purpose} needs {package}. Run: pip install "ortkit[data]"'
+        ) from None
+
+
+@contextmanager
+def reading_errors(where: str) -> Iterator[None]:
+    try:
+        yield
+    except OrtkitError:
+        raise
+    except (OSError, ValueError, RecursionError, csv.Error) as error:
+        reason = getattr(error, "strerror", None) or str(error)
+        if isinstance(error, UnicodeDecodeError):
+            reason = _NOT_UTF8
+        elif isinstance(error, json.JSONDecodeError):
+            reason = f"not valid JSON ({error})"
+        reason = printable(reason).rstrip(".")
+        raise InputError(f"{where}: {reason}{'.' * (not reason.endswith('?'))}") from error
+
+
+def open_text(path: Path) -> TextIO:
+    return path.open(encoding="utf-8-sig")
+
+
+def lines(path: Path) -> Iterator[tuple[int, str]]:
+    """The lines that are not blank, stripped, with their numbers."""
+    with open_text(path) as file:
+        for number, line in enumerate(file, 1):
+            if "\0" in line:
+                raise ValueError(_NOT_UTF8)
+            if text := line.strip():
+                yield number, text
+
+
+def in_order(paths: Iterable[Path], folder: Path) -> list[Path]:
+    """Those that are not hidden, sorted so that 2 comes before 10."""
+
+    def key(path: Path) -> list[Any]:
+        parts = re.split(r"([0-9]+)", path.as_posix())
+        return [int(part) if index % 2 else part for index, part in enumerate(parts)]
+
+    shown = (p for p in paths if not any(n.startswith(".") for n in p.relative_to(folder).parts))
+    return sorted(shown, key=key)
+
+
+def file_entries(
+    paths: Sequence[Path], folder: Path, load: Callable[[Path], Values]
+) -> Callable[[], Iterator[Entry]]:
+    return lambda: (
+        Entry(printable(path.relative_to(folder).as_posix()), partial(load, path)) for path in paths
+    )

@@ -12,7 +12,7 @@ from ortkit._util.machine import usable_cores
 from ortkit._util.text import printable, warn_caller
 from ortkit.device.selection import AUTO
 from ortkit.engine import Engine
-from ortkit.errors import ProviderError
+from ortkit.errors import ModelError, ProviderError
 from ortkit.model.source import ModelSource, locate
 from ortkit.options import Options
 from ortkit.runtime import CPU_RUNTIME_NAME
@@ -53,6 +53,7 @@ class InferenceSession(_Base):  # type: ignore[misc]
     ) -> None:
         settings = sess_options or runtime.load().SessionOptions()
         settings.intra_op_num_threads = settings.intra_op_num_threads or usable_cores()
+        providers = _as_list(providers)
         required = _names(providers)
         if options := options or os.environ.get(_OPTIONS_VARIABLE):
             options = options if isinstance(options, Options) else Options.load(options)
@@ -69,12 +70,14 @@ class InferenceSession(_Base):  # type: ignore[misc]
                 providers, provider_options = chosen, None
         keywords["enable_fallback"] = 0
         available = _only_available(providers, provider_options)
-        super().__init__(path_or_bytes, settings, *available, **keywords)
+        super().__init__(runtime.model_argument(path_or_bytes), settings, *available, **keywords)
         _check_providers(required, self.get_providers())
         runtime.leaked_after_fork(self)
+        _check_names(self)
 
     def set_providers(self, providers: Any = None, provider_options: Any = None) -> None:
         """As the runtime's, but a ProviderError if none of `providers` starts."""
+        providers = _as_list(providers)
         super().set_providers(*_only_available(providers, provider_options))
         _check_providers(_names(providers), self.get_providers())
 
@@ -106,6 +109,11 @@ def _fused(plan: LoadPlan, options: Options, listed: list[str]) -> Fused | None:
         return None
 
 
+def _as_list(providers: Any) -> Any:
+    """The runtime lets one name pass for a list of it, with a warning."""
+    return [providers] if isinstance(providers, str) else providers
+
+
 def _names(providers: Sequence[Any] | None) -> list[str]:
     return [entry if isinstance(entry, str) else entry[0] for entry in providers or ()]
 
@@ -120,6 +128,17 @@ def _only_available(providers: Any, provider_options: Any) -> tuple[Any, Any]:
         _check_providers(_names(providers), [])
     options = provider_options and list(compress(provider_options, kept))
     return list(compress(providers, kept)), options
+
+
+def _check_names(session: Any) -> None:
+    """The runtime decodes a name each time that it is read, so any later call could fail."""
+    try:
+        for each in (*session.get_inputs(), *session.get_outputs()):
+            _ = each.name, each.shape
+    except UnicodeDecodeError as error:
+        from ortkit.model.diagnosis import name_is_not_text
+
+        raise ModelError(f"The model {name_is_not_text(error.object)}") from None
 
 
 def _check_providers(listed: list[str], started: list[str]) -> None:

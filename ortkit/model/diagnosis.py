@@ -40,7 +40,14 @@ def diagnose(source: ModelSource, error: Exception) -> ModelError | None:
 
 def lacks_operator(error: BaseException | None) -> bool:
     """Whether the runtime refused a model because it cannot run one of its nodes."""
-    return re.search(_NO_OPERATOR, str(error)) is not None
+    return re.search(_NO_OPERATOR, runtime.message_of(error) if error else "") is not None
+
+
+def name_is_not_text(name: bytes) -> str:
+    return (
+        f"has the name {repr(name)[1:]}, which is not UTF-8 as ONNX requires. "
+        "Rename it, or export the model again."
+    )
 
 
 def _file_fault(source: ModelSource) -> str | None:
@@ -87,7 +94,7 @@ def _pointer_in_place_of(weights: ModelSource) -> str | None:
 
 
 def _runtime_fault(source: ModelSource, error: Exception) -> str | None:
-    message = " ".join(str(error).split())
+    message = runtime.message_of(error)
     version = runtime.load().__version__
     upgrade = "Upgrade ONNX Runtime, or"
     if found := re.search(r"IR version: (\d+), max supported IR version: (\d+)", message):
@@ -108,6 +115,17 @@ def _runtime_fault(source: ModelSource, error: Exception) -> str | None:
             f"uses the operator {printable(found[1])}, which ONNX Runtime does not have. "
             "Give the library that defines it in op_libraries, or an Operator with a kernel."
         )
+    if found := re.search(
+        r"find an implementation for (\w+)\(\d+\) node with name '(.*)'", message
+    ):
+        return _missing_kernel(source, *found.groups())
+    if found := re.search(r"Failed to construct locale with name:([^:]*)", message):
+        return (
+            f"has a StringNormalizer that needs the locale {printable(found[1])}, which this "
+            "machine lacks. Install it, as with locale-gen, or export with locale='C.UTF-8'."
+        )
+    if isinstance(error, UnicodeDecodeError) and "ONNXRuntimeError" not in message:
+        return name_is_not_text(error.object)
     if re.search(r"(?i)external (data|initializer)", message):
         return (
             f"has external data that cannot be used: {runtime.explain(error)}. "
@@ -116,3 +134,17 @@ def _runtime_fault(source: ModelSource, error: Exception) -> str | None:
     if type(error).__name__ in ("InvalidProtobuf", "InvalidGraph") or "Load model" in message:
         return f"is not a valid model: {runtime.explain(error)}. Export it again."
     return None
+
+
+def _missing_kernel(source: ModelSource, op_type: str, node_name: str) -> str | None:
+    """The runtime knows the operator, so it is the dtypes that it has no kernel for."""
+    from ortkit.model.reading import operand_dtypes  # imports onnx
+
+    if not (dtypes := operand_dtypes(source, op_type, node_name)):
+        return None
+    node = printable(f"{op_type} node {node_name!r}" if node_name else f"{op_type} node")
+    return (
+        f"has a {node} on {' and '.join(dtypes)}, and ONNX Runtime could not find an "
+        "implementation of it. Cast its inputs to a dtype that it has one for, usually float32 or "
+        "int64, or give an Operator with a kernel."
+    )

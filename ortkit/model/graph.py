@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from ortkit.errors import ModelError
 from ortkit.model import flow
 from ortkit.model.functions import inline
-from ortkit.model.reading import constant_tensor, read_structure
+from ortkit.model.reading import NameEncodingError, constant_tensor, read_structure
 from ortkit.model.skim import MOST_VALUES_KEPT
 from ortkit.model.source import ModelSource
 
@@ -129,6 +129,8 @@ def read_graph(source: ModelSource) -> Graph | None:
     """A model's graph with its functions inlined, or None for an .ort or a damaged file."""
     try:
         model = read_structure(source)
+    except NameEncodingError:
+        raise
     except ModelError:
         return None
     with suppress(ModelError):  # the functions stay opaque, and the rest is still indexed

@@ -13,12 +13,19 @@ from onnx import ModelProto, NodeProto, SparseTensorProto, TensorProto
 
 from ortkit._util.text import printable
 from ortkit.errors import ModelError
+from ortkit.memory.dtypes import BY_CODE, STRING
 from ortkit.model import flow
+from ortkit.model.diagnosis import name_is_not_text
+from ortkit.model.functions import inline
 from ortkit.model.skim import MOST_VALUES_KEPT, skim_model
 from ortkit.model.source import ModelSource
 from ortkit.model.wire import MalformedError
 
 _CONSTANT_DTYPES = {"int": np.int64, "float": np.float32, "string": object}
+
+
+class NameEncodingError(ModelError):
+    """A model is whole, but has a name that is not text."""
 
 
 def read_structure(source: ModelSource) -> ModelProto:
@@ -35,12 +42,14 @@ def read_structure(source: ModelSource) -> ModelProto:
         ) from error
     if not model.HasField("graph"):
         raise ModelError(f"{label} holds no graph, so it is not an ONNX model.")
+    _check_names(model, label)
     for tensor in external_tensors(model):  # some exporters store even axes and shapes externally
         # Without a length, onnx would read to the end of the file.
         length = next((each.value for each in tensor.external_data if each.key == "length"), "")
         count = max(math.prod(tensor.dims), int(length) / 8) if length.isdecimal() else math.inf
         if source.path and count <= MOST_VALUES_KEPT:
-            with suppress(OSError, ValueError, onnx.checker.ValidationError):
+            # The TypeError is onnx's, for a folder whose name is not UTF-8.
+            with suppress(OSError, TypeError, ValueError, onnx.checker.ValidationError):
                 folder = str(source.path.parent)
                 onnx.external_data_helper.load_external_data_for_tensor(tensor, folder)
                 tensor.data_location = TensorProto.DEFAULT
@@ -51,6 +60,7 @@ def read_whole(source: ModelSource, locations: Mapping[str, str]) -> ModelProto:
     """The whole model. External weights stay in their files, which `locations` renames."""
     data = source.path.read_bytes() if source.path else source.data or b""
     model = onnx.load_model_from_string(data)
+    _check_names(model, printable(source.label))
     for entry in (entry for tensor in external_tensors(model) for entry in tensor.external_data):
         if entry.key == "location":
             entry.value = locations.get(entry.value, entry.value)
@@ -72,11 +82,49 @@ def constant_tensor(node: NodeProto) -> TensorProto | SparseTensorProto:
     return onnx.numpy_helper.from_array(np.array(value, dtype))
 
 
+def operand_dtypes(source: ModelSource, op_type: str, node_name: str) -> list[str]:
+    """The dtypes that the nodes of this type and name read, as far as onnx can infer them."""
+    try:
+        model = onnx.shape_inference.infer_shapes(inline(read_structure(source)))
+    except (ModelError, onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
+        return []
+    codes: dict[str, int] = {}
+    for graph in _graphs(model):
+        values = (*graph.input, *graph.value_info, *graph.output)
+        codes |= {value.name: value.type.tensor_type.elem_type for value in values}
+        codes |= {tensor.name: tensor.data_type for tensor in graph.initializer}
+    nodes = [
+        n for n in flow.model_nodes(model) if n.op_type == op_type and n.name.endswith(node_name)
+    ]
+    found = dict.fromkeys(codes.get(name, 0) for node in nodes for name in node.input)
+    elements = [BY_CODE[code] for code in found if code in BY_CODE]
+    return ["string" if element is STRING else element.numpy_name for element in elements]
+
+
+def _check_names(model: ModelProto, label: str) -> None:
+    """Protobuf gives bytes in place of a string that is not UTF-8."""
+    names: list[str | bytes] = []
+    for graph in _graphs(model):
+        for value in (*graph.input, *graph.output):
+            names += [value.name, *(dim.dim_param for dim in value.type.tensor_type.shape.dim)]
+        names += [tensor.name for tensor in graph.initializer]
+    for node in flow.model_nodes(model):
+        names += node.output
+        if isinstance(name := node.name, bytes):  # nothing refers to it, so it can be mended
+            node.name = name.decode(errors="backslashreplace")
+    for name in names:
+        if isinstance(name, bytes):
+            raise NameEncodingError(f"{label} {name_is_not_text(name)}")
+
+
+def _graphs(model: ModelProto) -> list[onnx.GraphProto]:
+    return [model.graph, *(body for node in flow.model_nodes(model) for body in flow.bodies(node))]
+
+
 def _tensors(model: ModelProto) -> Iterator[TensorProto]:
-    nodes = list(flow.model_nodes(model))
-    for graph in (model.graph, *(body for node in nodes for body in flow.bodies(node))):
+    for graph in _graphs(model):
         yield from graph.initializer
         for sparse in graph.sparse_initializer:
             yield from (sparse.values, sparse.indices)
-    for each in (each for node in nodes for each in node.attribute):
+    for each in (each for node in flow.model_nodes(model) for each in node.attribute):
         yield from (each.t, *each.tensors, each.sparse_tensor.values, each.sparse_tensor.indices)

@@ -2,7 +2,14 @@
 
 from ortkit.runtime import values
 from ortkit.runtime.lifecycle import end_thread_if_exiting, leaked_after_fork, unlocked_after_fork
-from ortkit.runtime.loader import CPU_RUNTIME_NAME, explain, load
+from ortkit.runtime.loader import (
+    CPU_RUNTIME_NAME,
+    explain,
+    load,
+    message_of,
+    model_argument,
+    native_text,
+)
 from ortkit.runtime.locks import NO_LOCK, DeviceLock, SerialLock
 from ortkit.runtime.session import NativeBinding, NativeSession, RunControl
 from ortkit.runtime.values import NativeValue, Place
@@ -21,6 +28,9 @@ __all__ = [
     "explain",
     "leaked_after_fork",
     "load",
+    "message_of",
+    "model_argument",
+    "native_text",
     "unlocked_after_fork",
     "values",
 ]

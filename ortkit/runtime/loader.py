@@ -1,6 +1,7 @@
 """Importing the runtime on first use, and reading its errors."""
 
 import functools
+import os
 import re
 from typing import Any
 
@@ -13,7 +14,9 @@ _OLDEST = (1, 24)
 _LONGEST_MESSAGE = 600
 _NOISE = (
     r"\[ONNXRuntimeError\] : \d+ : \w+ : ",
-    r"\S+\.(?:cc|h|cpp):\d+ .*?\)(?: const)?(?: \[with .*?\])? (?=[A-Za-z\[(!])",  # C++ location
+    # Where in the C++ source it failed
+    r"\S+\.(?:cc|h|cpp):\d+ .*?\)(?: const)?(?:::<lambda\(.*?\)>)*"
+    r"(?: \[with .*?\])? (?=[A-Za-z\[(!])",
     r"\S+\(\d+\)\\\S+ \(caller: \w+\) \w+\(\d+\) tid\(\w+\) ",  # the same on Windows
     r"Error in execution: |Non-zero status code returned ",
 )
@@ -33,7 +36,7 @@ def load() -> Any:
         raise _damaged(f"cannot be imported ({error})") from error
     if not hasattr(onnxruntime, "InferenceSession"):
         raise _damaged("is half removed, as happens when two of its wheels were installed")
-    if tuple(int(part) for part in onnxruntime.__version__.split(".")[:2]) < _OLDEST:
+    if _release(onnxruntime) < _OLDEST:
         raise ProviderError(
             f"ONNX Runtime {onnxruntime.__version__} is too old: ortkit needs 1.24 or later. "
             "Run: pip install --upgrade onnxruntime"
@@ -41,9 +44,44 @@ def load() -> Any:
     return onnxruntime
 
 
+def version() -> tuple[int, ...]:
+    """The runtime's major and minor version."""
+    return _release(load())
+
+
+def native_text(text: str) -> str | bytes:
+    """`text` as the runtime takes it: a file's name that is not UTF-8 goes as its own bytes."""
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        return os.fsencode(text)
+    return text
+
+
+def model_argument(model: Any) -> Any:
+    """A path or a model's bytes, for InferenceSession, which would take bytes for a model."""
+    name = os.fspath(model) if isinstance(model, str | os.PathLike) else None
+    return _RawPath(name) if isinstance(name, str) and native_text(name) != name else model
+
+
+class _RawPath(os.PathLike[bytes]):
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __fspath__(self) -> bytes:
+        return os.fsencode(self._name)
+
+
+def message_of(error: BaseException) -> str:
+    """What the runtime said, on one line. A message that is not UTF-8 arrives inside an error."""
+    if isinstance(error, UnicodeDecodeError):
+        return " ".join(error.object.decode(errors="backslashreplace").split())
+    return " ".join(str(error).split())
+
+
 def explain(error: BaseException) -> str:
     """The runtime's message on one line, without its status codes and C++ signatures."""
-    message = " ".join(str(error).split())
+    message = message_of(error)
     message = message.rpartition(" was false. ")[2] or message  # after a failed C++ check
     for noise in _NOISE:
         message = re.sub(noise, "", message)
@@ -51,6 +89,10 @@ def explain(error: BaseException) -> str:
         half = _LONGEST_MESSAGE // 2
         message = f"{message[:half]} ... {message[-half:]}"
     return printable(message.rstrip(".")) or type(error).__name__
+
+
+def _release(onnxruntime: Any) -> tuple[int, ...]:
+    return tuple(int(part) for part in onnxruntime.__version__.split(".")[:2])
 
 
 def _damaged(how: str) -> ProviderError:

@@ -10,7 +10,7 @@ from typing import Any, NoReturn, TypeAlias
 from ortkit._util.heap import release_free_memory
 from ortkit.errors import ClosedError
 from ortkit.runtime import bindings, lifecycle, values
-from ortkit.runtime.loader import CPU_RUNTIME_NAME, load
+from ortkit.runtime.loader import CPU_RUNTIME_NAME, load, model_argument
 from ortkit.runtime.locks import NO_LOCK, DeviceLock
 from ortkit.runtime.values import NativeValue, Place
 
@@ -45,6 +45,7 @@ class NativeSession:
         self.unguarded = lock is guard is NO_LOCK
         self._run_entries = run_entries or {}
         self._control = self.new_control()
+        model = model_argument(model)
         with lock, guard:
             self._adopt(
                 load().InferenceSession(model, session_options, providers, enable_fallback=0)
@@ -61,8 +62,12 @@ class NativeSession:
         self.outputs = [_describe(argument) for argument in session.get_outputs()]
         self.overridable = [_describe(item) for item in session.get_overridable_initializers()]
         self.placement: Counter[str] = Counter()
+        self.op_types: set[str] = set()
+        """Those of every node, in bodies and functions too. The runtime gives none for .ort."""
         for subgraph in session.get_provider_graph_assignment_info():
-            self.placement[subgraph.ep_name] += len(subgraph.get_nodes())
+            nodes = subgraph.get_nodes()
+            self.placement[subgraph.ep_name] += len(nodes)
+            self.op_types.update([node.op_type for node in nodes])
         # The C class takes the same calls as the public one, in half the time.
         core = getattr(session, _PRIVATE_CORE, session)
         if hasattr(core, "create_ortvalue_from_shape_and_onnx_type"):

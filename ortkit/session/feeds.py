@@ -135,7 +135,7 @@ def check_dtype(what: str, spec: TensorSpec, buffer: Buffer) -> None:
         )
         raise InputError(
             f"{what} must be {wanted}, not {given}. Nothing is cast for you: convert it, "
-            f"as with .astype({'str' if expected is STRING else repr(wanted)})."
+            f"as with np.asarray(value, {'str' if expected is STRING else repr(wanted)})."
         )
 
 

@@ -4,6 +4,7 @@ __all__ = [
     "ClosedError",
     "DeadlineError",
     "InputError",
+    "LimitError",
     "ModelError",
     "OptionsError",
     "OrtkitError",
@@ -48,6 +49,13 @@ class ShapeError(OrtkitError):
 
 class RunError(OrtkitError):
     """The model failed while it ran. The session stays usable."""
+
+
+class LimitError(InputError, RunError):
+    """An input is beyond a limit of the model: a length or an id that its tables have no row for.
+
+    The fault is the caller's, so it is an InputError. It stopped a run, so it is a RunError too.
+    """
 
 
 class OverloadedError(OrtkitError):

@@ -1,6 +1,6 @@
 """The core's only door to onnxruntime: its version differences and private names stay here."""
 
-from ortkit.runtime import values
+from ortkit.runtime import fatal, values
 from ortkit.runtime.lifecycle import end_thread_if_exiting, leaked_after_fork, unlocked_after_fork
 from ortkit.runtime.loader import (
     CPU_RUNTIME_NAME,
@@ -26,6 +26,7 @@ __all__ = [
     "SerialLock",
     "end_thread_if_exiting",
     "explain",
+    "fatal",
     "leaked_after_fork",
     "load",
     "message_of",

@@ -127,7 +127,8 @@ class _State:
         copied |= self._download()
         self._written = True
         # Elsewhere the runtime copies some inputs when they are bound, so each run must bind anew.
-        if model.native.only_on_cpu and not (copied or others or self._bound.replay_control):
+        is_repeatable = model.native.only_on_cpu and not model.guard.reads_values
+        if is_repeatable and not (copied or others or self._bound.replay_control):
             self.settled = self._bound.native
 
     def discard(self) -> None:
@@ -143,6 +144,8 @@ class _State:
         model = self._model
         model.wait_for_device()
         staged = {n: g.current() for n, g in self._given_inputs.items() if self._is_staged(g)}
+        if model.guard.is_needed:
+            model.guard.check(self._inputs | staged)
         for name, buffer in self._staging.stage(staged).items():
             model.provider.copy(buffer, self._inputs[name], model.stream)
         return bool(staged)
@@ -194,8 +197,8 @@ class _State:
         }
         if not doubted:
             return
-        self._upload()
         try:
+            self._upload()
             actual = dict(shapes_of(self._bound.run(self._inputs, {})))
         except RunError:
             actual = {}

@@ -15,9 +15,11 @@ from ortkit.device import Tensor
 from ortkit.errors import ClosedError, OrtkitError, RunError
 from ortkit.memory.buffer import Buffer
 from ortkit.memory.spec import HOST_MEMORY
+from ortkit.model.source import ModelSource
 from ortkit.runtime import NO_LOCK, DeviceLock, NativeSession, NativeValue, Place, RunControl
 from ortkit.session.buffer_cache import BufferCache
 from ortkit.session.feeds import Checked, FeedReader, Feeds
+from ortkit.session.guard import FeedGuard
 from ortkit.session.inferred import InferredShapes
 from ortkit.session.plan import LoadPlan
 from ortkit.session.signature import Signature, is_beyond_numpy, is_numeric_tensor
@@ -35,7 +37,10 @@ class LoadedModel:
     """Whether the runtime can write outputs straight into given buffers."""
     inferred: InferredShapes | None = None
 
-    def __init__(self, native: NativeSession, signature: Signature, plan: LoadPlan) -> None:
+    def __init__(
+        self, native: NativeSession, signature: Signature, plan: LoadPlan, source: ModelSource
+    ) -> None:
+        """`source` is what was loaded: the plan's model, or a piece of it."""
         # The plan itself is not kept, as it may hold the model's bytes.
         self.native = native
         self.signature = signature
@@ -43,7 +48,10 @@ class LoadedModel:
         self.options, self.config, self.unapplied = plan.options, plan.config, plan.unapplied
         self.stream = plan.config.stream
         self.provider = plan.provider.prebound()
+        self.provider_names = plan.provider_names
         self.reader = FeedReader(signature, plan.device, self.provider, self.stream)
+        self.guard = FeedGuard(source, native, signature)
+        self._is_guarded = self.guard.is_needed
 
         self._arena_is_lent = False
         self._numpy_outputs = not any(map(is_beyond_numpy, signature.outputs.values()))
@@ -57,6 +65,8 @@ class LoadedModel:
         started = perf_counter()
         if self._numpy_outputs and signature.is_plain(feeds):
             try:
+                if self._is_guarded:
+                    self.guard.check(feeds)
                 results = self.native.run(names, feeds, control)
             except Exception as error:
                 # Reading the feeds raises if one of their shapes was the trouble.
@@ -88,6 +98,7 @@ class LoadedModel:
         ):
             return {name: self._as_tensors(item) for name, item in self.run(feeds, names).items()}
         checked = self.reader.read(feeds)
+        self.guard.check(checked)
         if staging is not None:
             checked = staging.stage(checked)
         with self.exclusive():
@@ -111,6 +122,7 @@ class LoadedModel:
             with suppress(ClosedError):
                 self.native.shrink([Place()])
         self.native.close()
+        self.guard.close()
 
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         # The collector must never wait for a lock.
@@ -127,6 +139,7 @@ class LoadedModel:
         runtime.end_thread_if_exiting()
         if isinstance(error, OrtkitError):
             raise error
+        self.guard.explain(feeds, error)
         shapes = {name: feed.shape for name, feed in feeds.items() if isinstance(feed, Buffer)}
         self.signature.check_shared_dims(shapes)
         raise RunError(f"The model failed {_as_clause(runtime.explain(error))}.") from error
@@ -151,6 +164,7 @@ class LoadedModel:
         self, names: Sequence[str], checked: Mapping[str, Checked], control: RunControl
     ) -> list[Any]:
         outputs = self.signature.outputs
+        self.guard.check(checked)
         try:
             if self._numpy_outputs or not any(is_beyond_numpy(outputs[name]) for name in names):
                 return self.native.run(names, _as_native(checked), control)

@@ -35,7 +35,7 @@ def load_piece(plan: LoadPlan, piece: ModelSource) -> LoadedModel:
     """Load all or part of the plan's model. Errors describe the whole."""
     outline = outline_if_any(piece)
     native = open_native(plan, piece, one_shape=_has_one_shape(outline, plan.options.dims))
-    return LoadedModel(native, Signature(native, outline), plan)
+    return LoadedModel(native, Signature(native, outline), plan, piece)
 
 
 def open_native(plan: LoadPlan, piece: ModelSource, *, one_shape: bool = False) -> NativeSession:

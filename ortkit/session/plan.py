@@ -15,7 +15,7 @@ from ortkit.model.source import ModelSource
 from ortkit.options import Options
 from ortkit.plugin.provider import Provider
 from ortkit.plugin.records import SessionConfig
-from ortkit.runtime import NativeSession, RunControl
+from ortkit.runtime import CPU_RUNTIME_NAME, NativeSession, RunControl
 
 if TYPE_CHECKING:
     from ortkit.session.kernels.kernel import Kernel
@@ -53,6 +53,11 @@ class LoadPlan:
     @property
     def provider(self) -> Provider:
         return provider_of(self.device)
+
+    @property
+    def provider_names(self) -> dict[str, str]:
+        """What users call each provider that may take nodes, by the runtime's name for it."""
+        return {CPU_RUNTIME_NAME: "cpu", self.provider.info.runtime_name: self.provider.name}
 
     def without(self, option: str, reason: str) -> LoadPlan:
         """This plan with one option at its default, and listed as unapplied if it was set."""

@@ -93,6 +93,8 @@ class PadRunner:
         if shapes_of(feeds) != self._sized_for or any(map(self._outputs.holds, feeds.values())):
             return False
         try:
+            if self._model.guard.reads_values:
+                self._model.guard.check(feeds)
             native.run_on_arrays(feeds, control)
         except Exception:
             self._bound.native = None  # running afresh finds out what went wrong
@@ -101,7 +103,9 @@ class PadRunner:
 
     def _run_afresh(self, feeds: Feeds, control: RunControl) -> None:
         model, self._repeatable = self._model, False
-        inputs = cast("dict[str, Buffer]", self.staging.stage(model.reader.read(feeds)))
+        checked = model.reader.read(feeds)
+        model.guard.check(checked)
+        inputs = cast("dict[str, Buffer]", self.staging.stage(checked))
         for name, buffer in inputs.items():
             # One of the last outputs, as recurrent state is, would be overwritten as it is read.
             if buffer.storage is not None and self._outputs.holds(buffer.storage):

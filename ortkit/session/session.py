@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections import Counter
 from collections.abc import Iterable, Mapping
 from types import MappingProxyType
 from typing import Any, TypeVar
@@ -13,7 +12,7 @@ from ortkit._util.closing import Closeable
 from ortkit.device import Device
 from ortkit.memory.spec import TensorSpec
 from ortkit.options import Options
-from ortkit.runtime import CPU_RUNTIME_NAME, Place, unlocked_after_fork
+from ortkit.runtime import Place, unlocked_after_fork
 from ortkit.session.binding import Binding
 from ortkit.session.feeds import Feeds
 from ortkit.session.loaded import LoadedModel
@@ -61,6 +60,7 @@ class Session(Closeable):
 
         Raises:
             InputError: A feed has the wrong name, dtype or shape.
+            LimitError: A feed is too long for the model, or holds an id beyond its table.
             RunError: The model failed. The session stays usable.
 
         Example:
@@ -100,11 +100,8 @@ class Session(Closeable):
     def placement(self) -> dict[str, int]:
         """How many nodes each provider was given, before the runtime's last fusions."""
         self._check_open()
-        names = {CPU_RUNTIME_NAME: "cpu", self._model.provider.info.runtime_name: self.provider}
-        counts: Counter[str] = Counter()
-        for runtime_name, nodes in self._model.native.placement.items():
-            counts[names.get(runtime_name, runtime_name)] += nodes
-        return dict(counts)
+        names, counts = self._model.provider_names, self._model.native.placement
+        return {names.get(name, name): nodes for name, nodes in counts.items()}
 
     def shrink_memory(self) -> None:
         """Give back the arena memory that nothing is using."""

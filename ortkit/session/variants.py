@@ -40,6 +40,7 @@ def load(plan: LoadPlan, catalog: OperatorCatalog) -> LoadedModel:
         raise type(error)("\n".join([str(error), *catalog.set_aside()])) from error.__cause__
     operators = catalog.with_plugins if plan.options.op_libraries else catalog.without_plugins
     model.inferred = InferredShapes(plan.source, model.signature, operators)
+    model.guard.operators = operators
     return model
 
 

@@ -50,9 +50,12 @@ def test_a_named_dim_with_two_sizes_explains_the_failure(engine, route):
 
 
 def test_a_failing_node_is_a_run_error_and_prints_nothing(engine, route, capfd):
-    session = engine.session(graphs.lookup())
+    model = graphs.lookup()
+    model.graph.node.insert(0, node("Abs", ["x"], ["index"]))
+    model.graph.node[1].input[1] = "index"
+    session = engine.session(model)
     with pytest.raises(ortkit.RunError, match=r"failed while running Gather node.*idx=9"):
-        route(session, {"x": np.int64([9])})
+        route(session, {"x": np.int64([-9])})
     assert capfd.readouterr() == ("", "")
     assert route(session, {"x": np.int64([2])})["y"] == 7
 

@@ -75,7 +75,9 @@ def load(plan: LoadPlan, operators: Operators) -> LoadedModel | None:
     shell = builder.shell().SerializeToString()
     native = StagedSession(shell, cut.inputs, cut.overridable, program, config.run_entries)
     signature = Signature(native, outline_if_any(ModelSource(source.label, data=shell)))
-    return StagedModel(native, signature, plan)
+    model = StagedModel(native, signature, plan, source)
+    model.guard.operators = lambda: operators
+    return model
 
 
 def _check_options(options: Options, config: SessionConfig, pieces: int) -> None:
@@ -111,6 +113,7 @@ class _Builder:
         data = self.cut.model_of(piece, self._known).SerializeToString()
         source = ModelSource(self._source.label, data=data)
         model = loading.load_piece(self._plan, source)
+        model.guard.internal = set(piece.inputs) - self.cut.inputs.keys()
         proved = _proved_shapes(source)
         for name, type_name, _ in model.native.outputs:
             spec = _confirmed(model.signature.outputs[name], proved.get(name, Edge()))
@@ -168,7 +171,7 @@ def _read_external_attributes(node: NodeProto, source: ModelSource, folder: Path
                 if source.path is None:
                     raise ValueError("the model has no folder")
                 load_external_data_for_tensor(tensor, str(folder))
-            except (ValueError, OSError, onnx.checker.ValidationError) as error:
+            except (TypeError, ValueError, OSError, onnx.checker.ValidationError) as error:
                 problem = f"Cannot read an attribute of {flow.describe_node(node)}: {error}."
                 raise diagnose(source, error) or ModelError(printable(problem)) from error
 

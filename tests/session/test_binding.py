@@ -150,7 +150,7 @@ def test_there_are_no_outputs_before_a_run_or_after_a_failed_one(engine):
         binding.run()
         assert binding.outputs["y"].view() == 5 + index
         x[0] = 9
-        with pytest.raises(ortkit.RunError, match="Gather"):
+        with pytest.raises(ortkit.LimitError, match="holds 9"):
             binding.run()
 
 

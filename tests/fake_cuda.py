@@ -1,12 +1,14 @@
 """A libcuda for machines with no GPU, which NVIDIA's real bindings load and call.
 
 It checks signatures, contexts, lifetimes and the order of calls. It proves nothing about hardware.
-Its "device" memory is the host's, and queued work happens only when someone waits for it, so a
-missing wait shows as wrong data.
+Its "device" memory is the host's, and queued work happens only when someone waits for it. So a
+missing wait shows as wrong data, and a needless one as unrelated work that got done.
 """
 
 import ctypes
 import functools
+import importlib
+import itertools
 import shutil
 import subprocess
 import tempfile
@@ -22,6 +24,7 @@ import pytest
 from ortkit.plugin import Buffer, MemoryInfo, TensorSpec, to_capsule
 
 INVALID_VALUE, OUT_OF_MEMORY, NO_DEVICE, INVALID_CONTEXT, INVALID_HANDLE = 1, 2, 100, 201, 400
+NOT_READY, CAPTURE_UNSUPPORTED = 600, 900
 LEGACY_STREAM = 1
 _FIRST_CONTEXT = 0xC000
 _HOST, _DEVICE = 1, 2
@@ -80,6 +83,7 @@ class Driver:
     def __init__(self):
         self.allocations = {}
         self._thread = threading.local()
+        self._handles = itertools.count(0x5000, 16)
         self._functions = {
             name: getattr(self, name).prototype(functools.partial(self._call, name))
             for name in dir(self)
@@ -96,6 +100,11 @@ class Driver:
         self.capacity = 2**30
         self.failures = {}
         self.checks_copies = True
+        self.calls = []
+        self.capturing = None
+        """The thread that is capturing a graph, during which others' calls fail."""
+        self._events = {}
+        self._own_streams = set()
         self._streams = {}
         self._queues = defaultdict(list)
 
@@ -105,7 +114,7 @@ class Driver:
         return vars(self._thread).setdefault("stack", [])
 
     def new_stream(self, device_id=0):
-        stream = 0x5000 + 16 * len(self._streams)
+        stream = next(self._handles)
         self._streams[stream] = device_id
         return stream
 
@@ -129,6 +138,9 @@ class Driver:
 
     def _call(self, name, *arguments):
         method = getattr(self, name)
+        self.calls.append(name)
+        if self.capturing not in (None, threading.get_ident()):
+            return CAPTURE_UNSUPPORTED
         if method.needs_context and not self.contexts:
             return INVALID_CONTEXT
         return self.failures.get(name) or method(*arguments) or 0
@@ -143,6 +155,7 @@ class Driver:
     def _free(self, address, kind):
         if address not in self.allocations or self.allocations[address].kind != kind:
             return INVALID_VALUE
+        self.cuCtxSynchronize()
         del self.allocations[address]
         return 0
 
@@ -154,7 +167,8 @@ class Driver:
                 return INVALID_VALUE
             if allocation and address + nbytes > start + allocation.data.size:
                 return INVALID_VALUE
-        stream = (stream, threading.get_ident())
+        if stream not in self._own_streams:  # such a copy would queue behind others' work
+            return INVALID_HANDLE
         self.queue(stream, lambda: ctypes.memmove(target, source, nbytes), self.contexts[-1])
         return 0
 
@@ -196,13 +210,45 @@ class Driver:
     def cuCtxSynchronize(self):
         for device_id, stream in list(self._queues):
             # Copies are left to their threads, which must wait for them.
-            if device_id == self.contexts[-1] and isinstance(stream, int):
+            if device_id == self.contexts[-1] and stream not in self._own_streams:
                 self.finish(stream, device_id)
 
     @_api(c_void_p)
     def cuStreamSynchronize(self, stream):
         self.finish(stream, self.contexts[-1])
-        self.finish((stream, threading.get_ident()), self.contexts[-1])
+
+    @_api(POINTER(c_void_p), c_uint)
+    def cuStreamCreate(self, out, flags):
+        out[0] = self.new_stream(self.contexts[-1])
+        self._own_streams.add(out[0])
+        return 0 if flags == 1 else INVALID_VALUE  # any other waits for the default stream
+
+    @_api(POINTER(c_void_p), c_uint)
+    def cuEventCreate(self, out, flags):
+        out[0] = next(self._handles)
+        self._events[out[0]] = []
+
+    @_api(c_void_p, c_void_p)
+    def cuCtxRecordEvent(self, context, event):
+        self._events[event] = [
+            (key, work)
+            for key, work in list(self._queues.items())
+            if key[0] == context - _FIRST_CONTEXT and key[1] not in self._own_streams
+        ]
+
+    @_api(c_void_p)
+    def cuEventQuery(self, event):
+        pending = any(self._queues.get(key) is work for key, work in self._events[event])
+        return NOT_READY if pending else 0
+
+    @_api(c_void_p)
+    def cuEventSynchronize(self, event):
+        for (device_id, stream), _ in self._events[event]:
+            self.finish(stream, device_id)
+
+    @_api(c_void_p)
+    def cuEventDestroy(self, event):
+        del self._events[event]
 
     @_api(c_void_p, POINTER(c_void_p))
     def cuStreamGetCtx(self, stream, out):
@@ -322,6 +368,7 @@ def driver(monkeypatch):
     fake = install()
     fake.reset(devices=2)
     monkeypatch.setattr("ortkit_cuda._gpus", {})
+    importlib.import_module("ortkit_cuda.driver").context.cache_clear()
     monkeypatch.setattr("onnxruntime.cuda_version", "", raising=False)
     monkeypatch.setattr(
         "onnxruntime.get_available_providers",

@@ -98,7 +98,7 @@ class Device:
         if element.in_numpy and not np.dtype(dtype).isnative:
             raise TensorError("A pointer's data must be in native byte order. Use from_host.")
         spec = TensorSpec(dims, element.dtype)
-        lender = owner._open_buffer() if isinstance(owner, Tensor) else None
+        lender = owner._shared_buffer() if isinstance(owner, Tensor) else None
         if lender is not None:
             pointer.check_within(checked, spec, lender.address, lender.nbytes)
             owner = lender  # which closing the Tensor does not let go of

@@ -53,12 +53,12 @@ class Tensor(Closeable):
     @property
     def data_ptr(self) -> int:
         """The address or, on devices that have none, the runtime's handle."""
-        return self._open_buffer().address
+        return self._shared_buffer().address
 
     @property
     def ort_value(self) -> NativeValue:
         """An onnxruntime.OrtValue over this memory, which it keeps alive."""
-        return self._open_buffer().value
+        return self._shared_buffer().value
 
     def to_numpy(self, out: Array | None = None) -> Array:
         """Copy the data to the host, and return the array.
@@ -160,6 +160,7 @@ class Tensor(Closeable):
             buffer = self._duplicate(buffer)
         if buffer.storage is None:
             exported = provider.export_dlpack(buffer, stream, versioned)
+            buffer.shared = True
         elif stream in (None, -1):
             exported = capsule.to_capsule(buffer, versioned)
         else:
@@ -181,8 +182,9 @@ class Tensor(Closeable):
         if not buffer.element.in_numpy:
             raise AttributeError(f"__cuda_array_interface__ cannot describe {buffer.dtype}")
         # Consumers hold only this object, so it holds an export that closing leaves alone. Making
-        # one waits for the device, which is what allows a stream of None.
+        # one waits for its contents, which is what allows a stream of None.
         self._lent = self._device._provider.export_dlpack(buffer, None, False)
+        buffer.shared = True
         return {
             "version": 3,
             "shape": buffer.shape,
@@ -200,6 +202,11 @@ class Tensor(Closeable):
         buffer = self._buffer
         if buffer is None:
             raise self._closed_error()
+        return buffer
+
+    def _shared_buffer(self) -> Buffer:
+        buffer = self._open_buffer()
+        buffer.shared = True
         return buffer
 
     def _why_no_view(self, buffer: Buffer) -> str | None:

@@ -26,7 +26,7 @@ class Buffer:
     It has no `close`: the memory goes when the last buffer, view and export over it do.
     """
 
-    __slots__ = ("_address", "_value", "access", "element", "memory", "shape", "storage")
+    __slots__ = ("_address", "_value", "access", "element", "memory", "shape", "shared", "storage")
 
     def __init__(
         self,
@@ -47,6 +47,8 @@ class Buffer:
         """The memory as the host sees it, if it can: flat bytes for packed element types."""
         self.access: Access = access
         """Whether it may be written."""
+        self.shared: bool = False
+        """Whether code outside ortkit has its address, and so may have queued work on it."""
         self._value = value
         self._address: int | None = None
 
@@ -76,10 +78,13 @@ class Buffer:
             # The runtime refuses NULL, which is all that an empty tensor may have.
             value = values.over_pointer(address or _NEVER_READ, shape, element.code, memory.place)
             values.keep_alive(value, owner)
-            return cls(shape, element, memory, value=value, access=access)
-        layout = _storage_layout(shape, element)
-        storage = host.alias(address, *layout, owner, readonly=access == "read")
-        return cls(shape, element, memory, storage=storage, access=access)
+            buffer = cls(shape, element, memory, value=value, access=access)
+        else:
+            layout = _storage_layout(shape, element)
+            storage = host.alias(address, *layout, owner, readonly=access == "read")
+            buffer = cls(shape, element, memory, storage=storage, access=access)
+        buffer.shared = True
+        return buffer
 
     @classmethod
     def from_value(cls, value: NativeValue, memory: MemoryInfo, owner: object = None) -> Buffer:

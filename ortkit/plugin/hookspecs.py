@@ -163,6 +163,14 @@ def ortkit_synchronize(device_id: int, stream: int | None) -> None:
     """
 
 
+@_hookspec
+def ortkit_wait_for(device_id: int, buffers: Sequence[Buffer], stream: int | None) -> None:
+    """Wait only for the work that may still use these buffers. See `Buffer.shared`.
+
+    If a run can return before its work is done, wait for that too. Default: `ortkit_synchronize`.
+    """
+
+
 # These may also come from an extension: a plugin in the entry-point group "ortkit.extensions".
 
 

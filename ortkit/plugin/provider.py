@@ -201,6 +201,13 @@ class Provider:
         with self._lock:
             self.hooks.call("ortkit_synchronize", device_id=device_id, stream=stream)
 
+    def wait_for(self, device_id: int, buffers: Sequence[Buffer], stream: int | None) -> None:
+        if "ortkit_wait_for" not in self.hooks:
+            self.synchronize(device_id, stream)
+            return
+        with self._lock:
+            self.hooks.call("ortkit_wait_for", device_id=device_id, buffers=buffers, stream=stream)
+
     def _copy_on_device(self, source: Buffer, target: Buffer, stream: int | None) -> None:
         if "ortkit_copy" in self.hooks:
             self.hooks.call("ortkit_copy", source=source, target=target, stream=stream)

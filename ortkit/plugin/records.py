@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -91,6 +91,11 @@ class SessionConfig:
     """Whether this session's runs must take turns, whatever the provider's `concurrency`."""
     guard: AbstractContextManager[Any] | None = None
     """Held around the load and every run. It must be re-entrant, and usable from any thread."""
+    capture_guard: Callable[[], AbstractContextManager[Any]] | None = None
+    """Makes what is held around a run that may capture a graph, to keep other threads away."""
+    free_later: Callable[[Callable[[], object]], None] | None = None
+    """Called by a finaliser with a function that frees a dropped session, to call it when that is
+    safe: in `ortkit_synchronize` at the latest. By default the finaliser frees the session."""
     stream: int | None = None
     """The stream that the session computes on, which its hooks then receive."""
     precision: Literal["float32", "tf32", "float16", "bfloat16"] = "float32"

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import weakref
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from typing import Any, NoReturn, TypeAlias
 
@@ -114,6 +115,12 @@ class NativeSession:
         with suppress(load().capi._pybind_state.Fail):
             self.run([name for name, _, _ in self.outputs], {}, control)
         release_free_memory()
+
+    def free_through(self, defer: Callable[[Callable[[], object]], None]) -> None:
+        """Once nothing uses the session, give `defer` a function that frees it."""
+        assert self._holder is not None
+        last = lifecycle.leaked_after_fork(_Guarded(self._holder.core, self.lock, self.guard))
+        weakref.finalize(self._holder, defer, lambda: vars(last).clear()).atexit = False
 
     def check_usable(self) -> None:
         _ = self._calls.run

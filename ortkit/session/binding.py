@@ -142,7 +142,7 @@ class _State:
 
     def _upload(self) -> bool:
         model = self._model
-        model.wait_for_device()
+        model.wait_for([*self._inputs.values(), *self._outputs.values()])
         staged = {n: g.current() for n, g in self._given_inputs.items() if self._is_staged(g)}
         if model.guard.is_needed:
             model.guard.check(self._inputs | staged)
@@ -170,7 +170,7 @@ class _State:
             model.provider.copy(result, given.buffer, model.stream)
             if given.array is not None:
                 np.copyto(given.array, given.buffer.read())
-        model.wait_for_device()
+        model.wait_for([])  # for the run itself, where that was only queued
         return bool(staged)
 
     def _is_staged(self, given: _Given) -> bool:

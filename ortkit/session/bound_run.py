@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Mapping, Sequence
 
 from ortkit.device import Tensor
@@ -47,6 +48,7 @@ class BoundRun:
         self._memory = memory
         self._fixed = fixed
         self._replayed: list[Buffer] = []
+        self._captured_by = threading.local()
         self.replay_control: RunControl = None
 
     def run(
@@ -99,7 +101,10 @@ class BoundRun:
         for name in self._names:
             native.bind_output(name, targets[name].value if name in targets else self._memory.place)
         complete = len(targets) == len(self._names)
-        native.run(self._replaying(targets) if complete and self._fixed else control)
+        if complete and self._fixed:
+            self._run_fixed(native, targets)
+        else:
+            native.run(control)
         others = {}
         if not complete:
             for name, value in native.outputs().items():
@@ -107,15 +112,20 @@ class BoundRun:
         self.native = native
         return others
 
-    def _replaying(self, targets: Mapping[str, Buffer]) -> RunControl:
-        """The provider's run options. A captured graph holds addresses, so new ones ask again."""
-        buffers = [targets[name] for name in self._names]
+    def _run_fixed(self, native: NativeBinding, targets: Mapping[str, Buffer]) -> None:
+        """Under the provider's run options. A graph holds addresses, so new ones ask again."""
+        model, buffers = self._model, [targets[name] for name in self._names]
         if buffers != self._replayed:
-            model = self._model
             entries = model.provider.binding_config(model.device_id, model.options)
             self.replay_control = model.native.new_control(entries) if entries else None
-            self._replayed = buffers
-        return self.replay_control
+            self._replayed, self._captured_by = buffers, threading.local()
+        # On CUDA, each thread captures a graph of its own.
+        if self.replay_control is None or vars(self._captured_by):
+            native.run(self.replay_control)
+            return
+        with model.capturing():
+            native.run(self.replay_control)
+        self._captured_by.this_thread = True
 
 
 class _UnboundRun(BoundRun):

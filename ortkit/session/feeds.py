@@ -43,7 +43,8 @@ class FeedReader:
                 checked[name] = self._read(f"Input {name!r}", spec, value)
         if any(map(is_on_device, feeds.values())):
             # Whoever it was exported to may still be writing it.
-            self._provider.synchronize(self._device.info.device_id, self._stream)
+            buffers = [buffer_of(value) for value in feeds.values() if is_on_device(value)]
+            self._provider.wait_for(self._device.info.device_id, buffers, self._stream)
         return checked
 
     def buffer(self, what: str, value: object, copy: bool | None = None) -> Buffer:

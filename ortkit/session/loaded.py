@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from time import perf_counter
 from typing import Any, NoReturn
 
@@ -53,6 +53,8 @@ class LoadedModel:
         self.guard = FeedGuard(source, native, signature)
         self._is_guarded = self.guard.is_needed
 
+        if plan.config.free_later:
+            native.free_through(plan.config.free_later)
         self._arena_is_lent = False
         self._numpy_outputs = not any(map(is_beyond_numpy, signature.outputs.values()))
 
@@ -144,9 +146,13 @@ class LoadedModel:
         self.signature.check_shared_dims(shapes)
         raise RunError(f"The model failed {_as_clause(runtime.explain(error))}.") from error
 
-    def wait_for_device(self) -> None:
+    def wait_for(self, buffers: Sequence[Buffer]) -> None:
         if not self.device.memory_info.host_readable:
-            self.provider.synchronize(self.device_id, self.stream)
+            self.provider.wait_for(self.device_id, buffers, self.stream)
+
+    def capturing(self) -> AbstractContextManager[Any]:
+        """To hold, inside `exclusive`, around a run that may capture a graph."""
+        return (self.config.capture_guard or nullcontext)()
 
     def new_buffer_cache(self) -> BufferCache:
         return BufferCache(self.provider, self.device_id, pinned=self.options.pinned)

@@ -5,11 +5,13 @@ from __future__ import annotations
 import threading
 import weakref
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from types import MappingProxyType
 from typing import Any, TypeVar
 
 from ortkit._util.closing import Closeable
 from ortkit.device import Device
+from ortkit.errors import ProviderError
 from ortkit.memory.spec import TensorSpec
 from ortkit.options import Options
 from ortkit.runtime import Place, unlocked_after_fork
@@ -121,6 +123,9 @@ class Session(Closeable):
                 child.close()
         self._model.close()
         self._runner = self._model  # lets go of any page-locked memory
+        if self._model.config.free_later:
+            with suppress(ProviderError):  # a device that has failed frees nothing more
+                self.device.synchronize()
 
     @property
     def closed(self) -> bool:

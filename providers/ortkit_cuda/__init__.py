@@ -1,7 +1,8 @@
 """The CUDA provider. docs/cuda.md describes it.
 
 The runtime orders no streams, so two rules do: wait for other people's work before touching
-memory that they can see, and return only when our own is complete.
+memory that they can see, and return only when our own is complete. Memory that only ortkit has seen
+therefore needs no wait.
 
 Every machine imports this module, so the rest of the package is imported on first use.
 """
@@ -9,6 +10,7 @@ Every machine imports this module, so the rest of the package is imported on fir
 from __future__ import annotations
 
 import itertools
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from ortkit.plugin import (
@@ -70,7 +72,9 @@ def ortkit_memory_info(device_id: int, pinned: bool) -> MemoryInfo:
 
 @hookimpl
 def ortkit_session_config(device_id: int, options: Options) -> SessionConfig:
-    return settings.session_config(_gpu(device_id).context, options)
+    gpu = _gpu(device_id)
+    gpu.releases.collect(wait=True)  # a load waits for the device anyway, and may need the room
+    return settings.session_config(gpu, options)
 
 
 @hookimpl
@@ -80,7 +84,6 @@ def ortkit_binding_config(options: Options) -> dict[str, str]:
 
 @hookimpl
 def ortkit_tuning_choices() -> list[TuningChoice]:
-    # Left out: capture_graph, which only a Binding uses.
     return [
         TuningChoice({"pinned": True}),
         TuningChoice({"provider_options": {"prefer_nhwc": True}}),
@@ -117,19 +120,26 @@ def ortkit_import_pointer(
 def ortkit_export_dlpack(buffer: Buffer, stream: int | None, versioned: bool) -> object:
     gpu = _gpu(buffer.memory.device_id)
     if stream != _CONSUMER_ORDERS_ITSELF:
-        gpu.context.wait()
+        gpu.wait_for([buffer], None)
     return to_capsule(gpu.lend(buffer), versioned)
 
 
 @hookimpl
 def ortkit_copy(source: Buffer, target: Buffer, stream: int | None) -> None:
     on_device = source if target.memory.host_readable else target
-    _gpu(on_device.memory.device_id).copy(source, target, stream)
+    gpu = _gpu(on_device.memory.device_id)
+    gpu.wait_for([source, target], stream)
+    gpu.copy(source, target)
+
+
+@hookimpl
+def ortkit_wait_for(device_id: int, buffers: Sequence[Buffer], stream: int | None) -> None:
+    _gpu(device_id).wait_for(buffers, stream)
 
 
 @hookimpl
 def ortkit_synchronize(device_id: int, stream: int | None) -> None:
-    _gpu(device_id).context.wait(stream)
+    _gpu(device_id).synchronize(stream)
 
 
 def _gpu(device_id: int) -> Gpu:

@@ -2,81 +2,82 @@
 
 from __future__ import annotations
 
+import functools
+import threading
 import weakref
-from contextlib import suppress
 
 from ortkit.errors import TensorError
 from ortkit_cuda.driver import DriverError, PrimaryContext
+from ortkit_cuda.releases import Releases
 
 _MOST_IDLE_BYTES = 256 * 2**20
-_MOST_IDLE_BLOCKS = 64
 _SMALLEST = 512
 
 
 class Block:
-    """Memory that goes back to its allocator when this object does."""
+    """Memory that goes back to its allocator after this object does."""
 
     def __init__(self, address: int) -> None:
         self.address = address
 
 
 class Allocator:
-    """It has no lock, as blocks come back in finalisers. Each change to `_idle` is atomic."""
-
-    def __init__(self, context: PrimaryContext, pinned: bool) -> None:
+    def __init__(self, context: PrimaryContext, releases: Releases, pinned: bool) -> None:
         self._context = context
+        self._releases = releases
         self._pinned = pinned
-        self._idle: list[tuple[int, int]] = []
-        """Sizes and addresses, oldest first."""
+        self._lock = threading.Lock()
+        self._idle: dict[int, list[int]] = {}
+        """Addresses by size. The size that has gone longest without a release is first."""
+        self._idle_bytes = 0
 
     def allocate(self, nbytes: int) -> Block:
         size = _rounded(nbytes)
         try:
+            self._releases.collect()
             block = Block(self._reuse(size) or self._fresh(size))
         except DriverError as error:
             if error.status != "OUT_OF_MEMORY":
                 raise
             where = "pinned memory" if self._pinned else f"cuda:{self._context.device_id}"
             raise TensorError(f"Cannot allocate {nbytes:,} bytes in {where}. {error}") from None
-        # At exit the driver may be gone already, and the memory goes anyway.
-        weakref.finalize(block, self._release, size, block.address).atexit = False
+        keep = functools.partial(self._keep, size, block.address)
+        weakref.finalize(block, self._releases.defer, keep, size).atexit = False
         return block
 
     def _reuse(self, size: int) -> int | None:
-        for entry in self._idle[::-1]:
-            if entry[0] == size:
-                with suppress(ValueError):  # another thread took it
-                    self._idle.remove(entry)
-                    self._context.wait()  # a kernel that its last user queued may still be running
-                    return entry[1]
-        return None
+        with self._lock:
+            return self._take(size) if size in self._idle else None
 
     def _fresh(self, size: int) -> int:
         try:
             return self._context.allocate(size, self._pinned)
         except DriverError:
+            self._releases.collect(wait=True)
             self._trim(0)
             return self._context.allocate(size, self._pinned)
 
-    def _release(self, size: int, address: int) -> None:
-        with suppress(DriverError):  # as in a forked child, where there is nothing to free
-            if size > _MOST_IDLE_BYTES:
-                self._free(address)
-            else:
-                self._idle.append((size, address))
-                self._trim(_MOST_IDLE_BYTES)
+    def _keep(self, size: int, address: int) -> None:
+        if size > _MOST_IDLE_BYTES:
+            self._context.free(address, self._pinned)
+            return
+        with self._lock:
+            addresses = self._idle[size] = self._idle.pop(size, [])
+            addresses.append(address)
+            self._idle_bytes += size
+        self._trim(_MOST_IDLE_BYTES)
 
     def _trim(self, most_bytes: int) -> None:
-        with suppress(IndexError):  # another thread emptied it
-            while len(self._idle) > _MOST_IDLE_BLOCKS or self._idle_bytes() > most_bytes:
-                self._free(self._idle.pop(0)[1])
+        with self._context, self._lock:
+            while self._idle_bytes > most_bytes:
+                self._context.free(self._take(next(iter(self._idle))), self._pinned)
 
-    def _idle_bytes(self) -> int:
-        return sum(size for size, _ in self._idle)
-
-    def _free(self, address: int) -> None:
-        self._context.wait()
-        self._context.free(address, self._pinned)
+    def _take(self, size: int) -> int:
+        address = self._idle[size].pop()
+        self._idle_bytes -= size
+        if not self._idle[size]:
+            del self._idle[size]
+        return address
 
 
 def _rounded(nbytes: int) -> int:

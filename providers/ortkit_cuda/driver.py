@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from cuda.bindings import driver as cu
 
 from ortkit.errors import ProviderError
+from ortkit_cuda.gate import GATE
 
-LEGACY_STREAM = 1
-_THREAD_STREAM = 2  # each thread has its own, so one thread's copy need not queue behind another's
+_CONTEXT_EVENTS = (12, 5)  # the first CUDA that can record all of a device's streams in one event
 
 _FIXES = {
     "NOT_INITIALIZED": "CUDA does not survive a fork: start workers with 'spawn'.",
     "OUT_OF_MEMORY": "Free other tensors or sessions, or set arena_limit.",
-    "STREAM_CAPTURE_UNSUPPORTED": "Let the first run of a captured Binding finish on its own.",
+    "STREAM_CAPTURE_UNSUPPORTED": "Another library is capturing a graph. Let it finish first.",
 }
 _POINTER_ATTRIBUTES = [
     getattr(cu.CUpointer_attribute, f"CU_POINTER_ATTRIBUTE_{name}")
@@ -60,19 +61,67 @@ def context(device_id: int) -> PrimaryContext:
 class PrimaryContext:
     """A device's primary context, which the runtime, PyTorch, CuPy and JAX all share.
 
-    Entering it makes it current on this thread, and leaving restores the caller's.
+    Entering it waits for any capture, and makes it current on this thread. Leaving restores the
+    caller's.
     """
 
     def __init__(self, device_id: int) -> None:
         self.device_id = device_id
         # Never released: memory that is exported can outlive every object of ours.
         self._handle = _call(cu.cuDevicePrimaryCtxRetain, _call(cu.cuDeviceGet, device_id))
+        self._idle_streams: list[int] = []
 
     def __enter__(self) -> None:
-        _call(cu.cuCtxPushCurrent, self._handle)
+        GATE.enter()
+        try:
+            _call(cu.cuCtxPushCurrent, self._handle)
+        except BaseException:
+            GATE.leave()
+            raise
 
     def __exit__(self, *exception: object) -> None:
-        cu.cuCtxPopCurrent()  # a failure here would only hide the one that caused it
+        try:
+            cu.cuCtxPopCurrent()  # a failure here would only hide the one that caused it
+        finally:
+            GATE.leave()
+
+    @contextmanager
+    def own_stream(self) -> Iterator[int]:
+        """A stream with no other work, which does not even queue behind the default stream."""
+        with self:
+            try:
+                stream = self._idle_streams.pop()
+            except IndexError:
+                stream = int(_call(cu.cuStreamCreate, cu.CUstream_flags.CU_STREAM_NON_BLOCKING))
+            try:
+                yield stream
+            finally:
+                _call(cu.cuStreamSynchronize, stream)
+                self._idle_streams.append(stream)
+
+    def record_event(self) -> int:
+        """An event that passes when all the work now queued on the device has finished."""
+        with self:
+            event = _call(cu.cuEventCreate, cu.CUevent_flags.CU_EVENT_DISABLE_TIMING)
+            if version() >= _CONTEXT_EVENTS:
+                _call(cu.cuCtxRecordEvent, self._handle, event)
+            else:
+                self.wait()  # an event that was never recorded counts as passed
+        return int(event)
+
+    def has_passed(self, event: int, *, wait: bool) -> bool:
+        try:
+            with self:
+                _call(cu.cuEventSynchronize if wait else cu.cuEventQuery, event)
+        except DriverError as error:
+            if error.status != "NOT_READY":
+                raise
+            return False
+        return True
+
+    def destroy_event(self, event: int) -> None:
+        with self:
+            _call(cu.cuEventDestroy, event)
 
     def wait(self, stream: int | None = None) -> None:
         """Wait for the work queued on one stream, or on all of the device's."""
@@ -119,9 +168,8 @@ class PrimaryContext:
 
     def _copy(self, function: Callable[..., Any], target: int, source: int, nbytes: int) -> None:
         # The driver's "synchronous" copies can also return before the data has arrived.
-        with self:
-            _call(function, target, source, nbytes, _THREAD_STREAM)
-            _call(cu.cuStreamSynchronize, _THREAD_STREAM)
+        with self.own_stream() as stream:
+            _call(function, target, source, nbytes, stream)
 
 
 def _call(function: Callable[..., Any], *arguments: object) -> Any:

@@ -3,30 +3,56 @@
 from __future__ import annotations
 
 import weakref
-from contextlib import suppress
+from collections.abc import Iterable
 
 from ortkit.errors import TensorError
 from ortkit.plugin import Buffer, TensorSpec
 from ortkit_cuda import driver, settings
 from ortkit_cuda.allocator import Allocator
+from ortkit_cuda.gate import GATE
+from ortkit_cuda.releases import Releases
 
 
 class Gpu:
+    """It is entered around every load and run."""
+
     def __init__(self, device_id: int) -> None:
         self.context = driver.context(device_id)
+        self.releases = Releases(self.context)
+        self.alone = GATE.alone
         self.memory = settings.memory_info(device_id, pinned=False)
         self._pinned_memory = settings.memory_info(device_id, pinned=True)
-        self._allocators = {pinned: Allocator(self.context, pinned) for pinned in (False, True)}
+        self._allocators = {
+            pinned: Allocator(self.context, self.releases, pinned) for pinned in (False, True)
+        }
+
+    def __enter__(self) -> None:
+        self.releases.collect()
+        self.context.__enter__()
+
+    def __exit__(self, *exception: object) -> None:
+        self.context.__exit__()
 
     def allocate(self, spec: TensorSpec, pinned: bool = False) -> Buffer:
         if spec.dtype.kind == "O":
             raise TensorError("Strings cannot live in CUDA's memory. Feed them as numpy arrays.")
         block = self._allocators[pinned].allocate(spec.nbytes)
         memory = self._pinned_memory if pinned else self.memory
-        return Buffer.from_address(block.address, spec, block, memory)
+        buffer = Buffer.from_address(block.address, spec, block, memory)
+        buffer.shared = pinned  # any view of pinned memory can be given to another library's copy
+        return buffer
 
-    def copy(self, source: Buffer, target: Buffer, stream: int | None = None) -> None:
-        """Copy after the work on `stream`, or on every stream, and return when it is done."""
+    def wait_for(self, buffers: Iterable[Buffer], stream: int | None) -> None:
+        """Our own work is always complete, but others may use a shared buffer on any stream."""
+        if any(b.shared and (b.memory.pinned or not b.memory.host_readable) for b in buffers):
+            self.context.wait(stream)
+
+    def synchronize(self, stream: int | None) -> None:
+        self.context.wait(stream)
+        self.releases.collect(wait=stream is None)
+
+    def copy(self, source: Buffer, target: Buffer) -> None:
+        """Copy now, and return when it is done."""
         if not source.nbytes:
             return
         transfer = self.context.copy
@@ -34,12 +60,11 @@ class Gpu:
             transfer = self.context.upload
         elif target.memory.host_readable:
             transfer = self.context.download
-        self.context.wait(stream)
         transfer(target.address, source.address, source.nbytes)
 
-    def duplicate(self, source: Buffer, stream: int | None = None) -> Buffer:
+    def duplicate(self, source: Buffer) -> Buffer:
         target = self.allocate(source.spec)
-        self.copy(source, target, stream)
+        self.copy(source, target)
         return target
 
     def lend(self, buffer: Buffer) -> Buffer:
@@ -49,13 +74,8 @@ class Gpu:
         memory to the next run at once.
         """
         loan = _Loan()
-        # The finaliser holds the buffer, as its argument, until it has returned.
-        weakref.finalize(loan, self._take_back, buffer).atexit = False
+        weakref.finalize(loan, self.releases.defer, [buffer].clear, buffer.nbytes).atexit = False
         return Buffer.from_address(buffer.address, buffer.spec, loan, buffer.memory, buffer.access)
-
-    def _take_back(self, held: Buffer) -> None:
-        with suppress(driver.DriverError):  # a device that has failed runs nothing more
-            self.context.wait()
 
 
 class _Loan:

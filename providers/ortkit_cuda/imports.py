@@ -24,7 +24,7 @@ _DLPACK_MANAGED = 13
 def from_producer(gpu: Gpu, source: Any, copy: bool | None, stream: int | None) -> Buffer | None:
     """None for host memory, which the core uploads."""
     if not hasattr(source, "__dlpack__") and hasattr(source, "__cuda_array_interface__"):
-        return _adopt(gpu, _by_interface(gpu, source), copy, stream)
+        return _adopt(gpu, _by_interface(gpu, source), copy)
     kind, device_id = dlpack_device(source)
     if kind in _DLPACK_HOST:
         return None
@@ -38,7 +38,7 @@ def from_producer(gpu: Gpu, source: Any, copy: bool | None, stream: int | None) 
     home = driver.context(device_id)
     # The session's stream means nothing to a producer on another device.
     ready_on = stream if device_id == gpu.context.device_id else None
-    return _adopt(gpu, _by_dlpack(home, source, copy, ready_on), copy, stream)
+    return _adopt(gpu, _by_dlpack(home, source, copy, ready_on), copy)
 
 
 def from_pointer(gpu: Gpu, address: int, spec: TensorSpec, owner: object) -> Buffer:
@@ -57,13 +57,15 @@ def from_pointer(gpu: Gpu, address: int, spec: TensorSpec, owner: object) -> Buf
 def _by_dlpack(
     home: driver.PrimaryContext, source: Any, copy: bool | None, stream: int | None
 ) -> Foreign:
-    stream = stream or driver.LEGACY_STREAM
-    with home:  # PyTorch exports only from the current device
-        tensor = take_dlpack(source, copy=copy, stream=stream)
+    # The producer makes our stream wait for its own. PyTorch exports only from the current device.
+    with home.own_stream() as ours:
+        tensor = take_dlpack(source, copy=copy, stream=stream or ours)
     if tensor.device[0] not in (DLPACK_CUDA, _DLPACK_MANAGED):
         raise TensorError("This producer says that it is on a GPU, and its capsule is not.")
-    # A bare capsule cannot be asked to order anything.
-    home.wait(stream if hasattr(source, "__dlpack__") else None)
+    if not hasattr(source, "__dlpack__"):  # a bare capsule cannot be asked to order anything
+        home.wait()
+    elif stream:
+        home.wait(stream)
     return Foreign.from_dlpack(tensor, managed=tensor.device[0] == _DLPACK_MANAGED)
 
 
@@ -96,19 +98,19 @@ def _allocation(gpu: Gpu, start: int, end: int) -> driver.Allocation:
     return allocation
 
 
-def _adopt(gpu: Gpu, foreign: Foreign, copy: bool | None, stream: int | None) -> Buffer:
+def _adopt(gpu: Gpu, foreign: Foreign, copy: bool | None) -> Buffer:
     reason = foreign.why_not_usable_on(gpu.context.device_id)
     if reason is None:
         address = 0 if foreign.is_empty else foreign.address
         spec = TensorSpec(foreign.shape, foreign.dtype)
         buffer = Buffer.from_address(address, spec, foreign.owner, gpu.memory, foreign.access)
-        return gpu.duplicate(buffer, stream) if copy else buffer
+        return gpu.duplicate(buffer) if copy else buffer
     if copy is False:
         raise TensorError(
             f"This tensor cannot be used without a copy: {reason}. "
             "Allow a copy, or pass dense, C-ordered memory on the same device."
         )
-    return gpu.duplicate(Buffer.from_array(_download(foreign)), stream)
+    return gpu.duplicate(Buffer.from_array(_download(foreign)))
 
 
 def _download(foreign: Foreign) -> np.ndarray[Any, Any]:

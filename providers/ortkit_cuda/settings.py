@@ -9,6 +9,7 @@ from ortkit.plugin import MemoryInfo, Options, SessionConfig
 
 if TYPE_CHECKING:
     from ortkit_cuda.driver import PrimaryContext
+    from ortkit_cuda.gpu import Gpu
 
 DLPACK_CUDA = 2
 GRAPH_ID = "gpu_graph_id"
@@ -61,7 +62,8 @@ def memory_info(device_id: int, pinned: bool) -> MemoryInfo:
     )
 
 
-def session_config(context: PrimaryContext, options: Options) -> SessionConfig:
+def session_config(gpu: Gpu, options: Options) -> SessionConfig:
+    context = gpu.context
     values = _provider_options(context.device_id, options)
     stream = _stream(context, values.pop("user_compute_stream", "0"))
     if stream is not None:
@@ -74,7 +76,9 @@ def session_config(context: PrimaryContext, options: Options) -> SessionConfig:
         provider_options=values,
         stream=stream,
         serial=bool(one_stream),
-        guard=context,
+        guard=gpu,
+        capture_guard=gpu.alone,
+        free_later=gpu.releases.defer,
         precision="float32" if values.get("use_tf32") == "0" else "tf32",
         run_entries={GRAPH_ID: _NO_GRAPH} if options.capture_graph else {},
         # A captured graph goes on using memory that the arena believes to be free.
@@ -90,7 +94,7 @@ def _provider_options(device_id: int, options: Options) -> dict[str, str]:
     }
     implied = (
         ("device_id", device_id, "provider='cuda:N'"),
-        ("enable_cuda_graph", int(options.capture_graph), "capture_graph"),
+        ("enable_cuda_graph", int(bool(options.capture_graph)), "capture_graph"),
         ("gpu_mem_limit", options.arena_limit, "arena_limit"),
         ("arena_extend_strategy", _GROWTH.get(options.arena_extend or ""), "arena_extend"),
     )

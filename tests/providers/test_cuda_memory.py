@@ -57,19 +57,28 @@ def test_blocks_are_reused_but_never_while_in_use(fake, device, pinned):
     first = device.empty((1000,), np.float32, pinned)
     address, value = first.data_ptr, first.ort_value
     first.close()
-    assert device.empty((1000,), np.float32, pinned).data_ptr != address
-    finished = []
-    fake.queue(fake.new_stream(), lambda: finished.append(True))
+    held = [device.empty((1000,), np.float32, pinned)]
+    fake.queue(stream := fake.new_stream(), lambda: None)
     del value
+    held += [device.empty((1000,), np.float32, pinned) for _ in range(2)]
+    assert address not in [tensor.data_ptr for tensor in held]
+    fake.finish(stream)
     assert device.empty((999,), np.float32, pinned).data_ptr == address
-    assert finished
 
 
-@pytest.mark.parametrize(("count", "nbytes", "kept"), [(100, 1, 64), (3, 128 * MIB, 2)])
+@pytest.mark.parametrize(("count", "nbytes", "kept"), [(1, 300 * MIB, 0), (3, 128 * MIB, 2)])
 def test_idle_memory_is_bounded(fake, device, count, nbytes, kept):
     tensors = [device.empty((nbytes,), np.uint8) for _ in range(count)]
     tensors.clear()
+    device.synchronize()
     assert len(fake.allocations) == kept
+
+
+def test_memory_that_waits_for_a_kernel_is_bounded(fake, device):
+    fake.queue(fake.new_stream(), lambda: None)
+    for _ in range(10):
+        device.empty((100 * MIB,), np.uint8).close()
+    assert len(fake.allocations) <= 3
 
 
 def test_idle_memory_is_given_up_before_running_out(fake, device):
@@ -92,7 +101,7 @@ def test_threads_never_share_a_block(device):
 
 def test_a_driver_failure_is_named(fake, device):
     tensor = device.from_host(VALUES)
-    fake.failures["cuCtxSynchronize"] = 700
+    fake.failures["cuStreamSynchronize"] = 700
     with pytest.raises(ortkit.ProviderError, match="CUDA_ERROR_ILLEGAL_ADDRESS"):
         tensor.to_numpy()
 
@@ -143,6 +152,7 @@ def test_the_producers_memory_lives_as_long_as_the_last_export(fake, device, pro
     assert alive() is not None
     del capsule
     gc.collect()
+    device.synchronize()
     assert alive() is None
 
 
@@ -267,16 +277,21 @@ def test_a_later_write_on_any_stream_is_waited_for(fake, device, read):
     source = DLPackProducer(fake, VALUES)
     tensor = device.from_dlpack(source)
     fake.queue(source.stream, lambda: source.array.fill(7))
-    kept = read(tensor)  # noqa: F841 - letting go of an export waits too
+    read(tensor)
     equal(source.array, 7)
 
 
-def test_memory_is_held_until_a_consumers_kernels_finish(fake, device):
+@pytest.mark.parametrize("version", [12040, 13000])
+def test_memory_is_held_until_a_consumers_kernels_finish(fake, device, version):
+    fake.version = version
     source = InterfaceProducer(fake, VALUES)
     alive, seen = weakref.ref(source), []
     capsule = device.from_dlpack(source).__dlpack__(stream=-1)
     del source
-    fake.queue(fake.new_stream(), lambda: seen.append(alive() is not None))
+    fake.queue(stream := fake.new_stream(), lambda: seen.append(alive() is not None))
     del capsule
+    device.empty((), np.uint8)
+    fake.finish(stream)
+    device.empty((), np.uint8)
     assert seen == [True]
     assert alive() is None

@@ -1,6 +1,8 @@
 """What runs wait for, over a fake driver. The CPU computes, as the fake's memory is the host's."""
 
+import gc
 import threading
+import weakref
 
 import numpy as np
 import pytest
@@ -10,6 +12,7 @@ import graphs
 import ortkit
 from fake_cuda import DLPackProducer, InterfaceProducer
 from isolation import run_isolated
+from ortkit.runtime import NativeBinding
 
 VALUES = np.arange(1, 13, dtype=np.float32).reshape(3, 4)
 fake = fake_cuda.driver
@@ -71,6 +74,90 @@ def test_a_session_with_its_own_stream_waits_for_no_other(fake, open_session):
     unrelated = DLPackProducer(fake, VALUES)
     binding.run()
     assert not unrelated.array.any()
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda session, x: session.run({"x": x})["y"] / 2,
+        lambda session, x: session.run_tensors({"x": x})["y"].to_numpy() / 2,
+        lambda session, x: session.scratchpad().run({"x": x})["y"] / 2,
+        lambda session, x: (session.bind({"x": x}, {"y": (y := 0 * VALUES)}).run(), y / 2)[1],
+        lambda session, x: session.device.from_dlpack(x, copy=True).to_numpy(),
+        lambda session, x: (x.__dlpack__(stream=0x7000), session.run({"x": VALUES})["y"] / 2)[1],
+    ],
+)
+def test_memory_that_only_ortkit_has_seen_waits_for_no_stream(fake, open_session, use):
+    session, unrelated = open_session(), DLPackProducer(fake, VALUES)
+    for _ in range(3):
+        equal(use(session, session.device.from_host(VALUES)), VALUES)
+    assert not unrelated.array.any()
+
+
+@each_route
+def test_a_producer_that_is_fed_waits_for_no_other_stream(fake, open_session, run):
+    session, unrelated = open_session(), DLPackProducer(fake, VALUES)
+    equal(run(session, {"x": DLPackProducer(fake, VALUES)}), 2 * VALUES)
+    assert not unrelated.array.any()
+
+
+@pytest.mark.parametrize(
+    "share",
+    [
+        lambda tensor: tensor.data_ptr,
+        lambda tensor: tensor.ort_value,
+        lambda tensor: tensor.__dlpack__(stream=-1),
+        lambda tensor: tensor.__cuda_array_interface__,
+    ],
+)
+def test_a_tensor_whose_address_was_given_out_is_waited_for(fake, open_session, share):
+    session = open_session()
+    tensor = session.device.from_host(VALUES)
+    share(tensor)
+    memory = fake.allocations[tensor._buffer.address].data.view(np.float32)
+    fake.queue(fake.new_stream(), lambda: memory.fill(5))
+    equal(session.run({"x": tensor})["y"], 10)
+
+
+def test_no_finaliser_calls_the_driver_or_frees_a_session(fake, open_session):
+    session = open_session()
+    held = [session.device.empty((2**29,), np.uint8), session.run_tensors({"x": VALUES})["y"]]
+    held.append(held[-1].__dlpack__())
+    device, core = session.device, weakref.ref(session._model.native._holder.core)
+    fake.calls.clear()
+    del session, held
+    gc.collect()
+    assert fake.calls == []
+    assert core() is not None
+    device.synchronize()
+    assert core() is None
+    assert fake.allocations == {}
+
+
+def test_closing_a_session_frees_it(fake, open_session):
+    session = open_session()
+    core = weakref.ref(session._model.native._holder.core)
+    session.close()
+    assert core() is None
+
+
+def test_a_capture_keeps_other_threads_off_the_device(fake, open_session, monkeypatch):
+    capturing, other = open_session(capture_graph=True), open_session()
+    binding, answers = capturing.bind({"x": VALUES}), []
+    thread = threading.Thread(target=lambda: answers.append(other.device.from_host(VALUES)))
+    run = NativeBinding.run
+
+    def capture(*arguments):
+        fake.capturing = threading.get_ident()
+        thread.start()
+        thread.join(0.1)
+        fake.capturing = None
+        run(*arguments)
+
+    monkeypatch.setattr(NativeBinding, "run", capture)
+    binding.run()
+    thread.join()
+    equal(answers[0].to_numpy(), VALUES)
 
 
 def test_pinned_staging_is_allocated_once(fake, open_session):

@@ -161,7 +161,7 @@ class Engine(Closeable):
         """A session on the first provider that works, for `workers` of the pool's workers."""
 
         def open_on(device: Device, passed_over: Mapping[str, str]) -> Session:
-            fitted = _with_threads(options, workers, _shares_sessions(device))
+            fitted = _with_threads(options, workers, _shares_sessions(device, options))
             strict = is_named(wanted)
             plan = plan_load(source, device, fitted, strict=strict, instruments=instruments)
             return Session(variants.load(plan, self._operators), passed_over)
@@ -173,7 +173,7 @@ class Engine(Closeable):
     ) -> Iterator[Session]:
         """A session for each worker on one device: the same one, where the provider allows."""
         first = self._open(source, options, wanted, workers)
-        if _shares_sessions(first.device):
+        if _shares_sessions(first.device, first.options):
             yield from [first] * workers
         else:
             yield first
@@ -235,9 +235,12 @@ def _check_devices_fit_provider(options: Options) -> None:
         )
 
 
-def _shares_sessions(device: Device) -> bool:
+def _shares_sessions(device: Device, options: Options) -> bool:
+    concurrency = provider_of(device).info.concurrency
+    if concurrency == "shared" and not device.memory_info.host_readable:
+        return not options.capture_graph  # a session's graphs share one stream, and take turns
     # Where one lock covers the process, a second session would only cost memory.
-    return provider_of(device).info.concurrency != "session"
+    return concurrency != "session"
 
 
 def _with_threads(options: Options, workers: int, shared: bool) -> Options:

@@ -52,7 +52,7 @@ class Options:
     dims: Mapping[str, int] = field(default_factory=dict)
     provider_options: Mapping[str, str | int | float | bool] = field(default_factory=dict)
     op_libraries: Sequence[str | os.PathLike[str]] = ()
-    capture_graph: bool = False
+    capture_graph: bool | Literal["all"] = False
     pool_size: int = 1
     devices: Sequence[str] | None = None
     queue_size: int = 1024
@@ -137,6 +137,14 @@ def _switch(name: str, value: Any) -> bool:
     return bool(value)
 
 
+def _capture_mode(name: str, value: Any) -> bool | str:
+    if isinstance(value, bool | np.bool_):
+        return bool(value)
+    if not (isinstance(value, str) and value.lower() == "all"):
+        raise OptionsError(f'{name} must be true, false or "all", not {value!r}.')
+    return "all"
+
+
 def _one_of(*choices: str) -> _Check:
     def check(name: str, value: Any) -> str:
         if not isinstance(value, str) or value.lower() not in choices:
@@ -213,7 +221,7 @@ _CHECKS: dict[str, _Check] = {
     "dims": _table_of(_count(_LARGEST_INT)),
     "provider_options": _table_of(_scalar),
     "op_libraries": _texts,
-    "capture_graph": _switch,
+    "capture_graph": _capture_mode,
     "pool_size": _count(MOST_WORKERS),
     "devices": _device_names,
     "queue_size": _count(_LARGEST_INT),

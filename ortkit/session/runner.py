@@ -8,7 +8,7 @@ from ortkit.session.feeds import Feeds
 
 
 class Runner(Protocol):
-    """LoadedModel is the plain one, and StagedModel adds Python kernels. PinnedRunner wraps either.
+    """LoadedModel is the plain one, and StagedModel adds Python kernels. The others wrap those.
 
     Any number of threads may call one. Every failure is an OrtkitError.
     """

@@ -16,6 +16,7 @@ from ortkit.session.bound_run import bound_run, shapes_of
 from ortkit.session.feeds import Feeds
 from ortkit.session.inferred import InputShapes
 from ortkit.session.loaded import LoadedModel
+from ortkit.session.runner import Runner
 from ortkit.session.signature import is_numeric_tensor
 
 
@@ -25,9 +26,10 @@ class Scratchpad(Closeable):
     It serves one caller at a time; a second waits.
     """
 
-    def __init__(self, session: Closeable, model: LoadedModel) -> None:
+    def __init__(self, session: Closeable, model: LoadedModel, runner: Runner) -> None:
         self._session = session  # so that its engine can still close this
-        self._state: PadRunner | None = PadRunner(model, model.signature.output_names)
+        replays = runner if model.options.capture_graph == "all" else None
+        self._state: PadRunner | None = PadRunner(model, model.signature.output_names, replays)
         self._lock = unlocked_after_fork(threading.Lock())
 
     def run(self, feeds: Feeds) -> dict[str, Any]:
@@ -60,8 +62,11 @@ class Scratchpad(Closeable):
 class PadRunner:
     """All that an open pad holds. A run under way keeps it, even if the pad is closed."""
 
-    def __init__(self, model: LoadedModel, names: Sequence[str]) -> None:
+    def __init__(
+        self, model: LoadedModel, names: Sequence[str], replays: Runner | None = None
+    ) -> None:
         signature = model.signature
+        self._replays = replays
         self._model = model
         self._names = names
         self._bound = bound_run(model, names, HOST_MEMORY)
@@ -80,7 +85,11 @@ class PadRunner:
     def run(self, feeds: Feeds, control: RunControl = None) -> dict[str, Any]:
         if not self._bindable:
             return self._model.run(feeds, self._names, control)
-        if not self._repeat(feeds, control):
+        if self._replays is not None:
+            for name, result in self._replays.run(feeds, self._names, control).items():
+                self._targets[name] = self._carve(name, result.shape)
+                self._model.provider.copy(Buffer.from_array(result), self._targets[name])
+        elif not self._repeat(feeds, control):
             with self._model.exclusive():
                 self._run_afresh(feeds, control)
         return {name: self._targets[name].read() for name in self._names}

@@ -30,7 +30,7 @@ class Session(Closeable):
 
     def __init__(self, model: LoadedModel, fallbacks: Mapping[str, str]) -> None:
         self._model = model
-        self._runner: Runner = PinnedRunner(model) if model.options.pinned else model
+        self._runner = _runner_for(model)
         self._closed = False
         self._children: weakref.WeakSet[Closeable] = weakref.WeakSet()
         self._children_lock = unlocked_after_fork(threading.RLock())
@@ -97,7 +97,7 @@ class Session(Closeable):
 
     def scratchpad(self) -> Scratchpad:
         """A way to run that reuses its output buffers across calls and changing shapes."""
-        return self._adopt(Scratchpad(self, self._model))
+        return self._adopt(Scratchpad(self, self._model, self._runner))
 
     def placement(self) -> dict[str, int]:
         """How many nodes each provider was given, before the runtime's last fusions."""
@@ -139,6 +139,20 @@ class Session(Closeable):
 
     def __repr__(self) -> str:
         return f"<ortkit.Session {'closed' if self._closed else 'on ' + self.device.name}>"
+
+
+def _runner_for(model: LoadedModel) -> Runner:
+    plain: Runner = PinnedRunner(model) if model.options.pinned else model
+    if model.options.capture_graph != "all":
+        return plain
+    from ortkit.session.replay import ReplayRunner
+
+    return ReplayRunner(model, plain)
+
+
+def replayed_runs(session: Session) -> int | None:
+    """How many runs were answered by a replayed graph. None if the session replays no runs."""
+    return getattr(session._runner, "replayed", None)
 
 
 def model_of(session: Session) -> LoadedModel:

@@ -25,6 +25,14 @@ if TYPE_CHECKING:
 
 
 def load(plan: LoadPlan, catalog: OperatorCatalog) -> LoadedModel:
+    if not plan.options.capture_graph:
+        return _load(plan, catalog)
+    from ortkit.session.replay import load_capturing  # imports onnx
+
+    return load_capturing(plan, lambda chosen: _load(chosen, catalog))
+
+
+def _load(plan: LoadPlan, catalog: OperatorCatalog) -> LoadedModel:
     """The engine's own kernels always apply; plugins' do once the runtime lacks an operator."""
     if _may_use_kernels(plan.source, catalog.given) and (model := _with_kernels(plan, catalog)):
         return model

@@ -85,6 +85,7 @@ def ortkit_binding_config(options: Options) -> dict[str, str]:
 @hookimpl
 def ortkit_tuning_choices() -> list[TuningChoice]:
     return [
+        TuningChoice({"capture_graph": "all"}),
         TuningChoice({"pinned": True}),
         TuningChoice({"provider_options": {"prefer_nhwc": True}}),
         TuningChoice({"provider_options": {"cudnn_conv_algo_search": "HEURISTIC"}}),

@@ -3,12 +3,14 @@
 Its memory is WGPUBuffer handles, which the host cannot read and DLPack cannot describe.
 """
 
+import itertools
 from typing import Any
 
 from ortkit.plugin import (
     Buffer,
     DeviceInfo,
     MemoryInfo,
+    Options,
     ProviderInfo,
     SessionConfig,
     TensorSpec,
@@ -19,7 +21,7 @@ from ortkit.plugin import (
 from ortkit_webgpu import _adapter, _library, _memory
 
 # Left out: keys that take a raw pointer or select a second context, whose buffers the shared
-# allocator cannot reach, and graph capture, which replays stale buffers under a plain run.
+# allocator cannot reach, and graph capture, which `capture_graph` turns on safely.
 _OPTION_KEYS = (
     *_adapter.OPTION_KEYS,
     "enableInt64",
@@ -28,6 +30,10 @@ _OPTION_KEYS = (
     "multiRotaryCacheConcatOffset",
     "preferredLayout",
 )
+_GRAPH_ID = "gpu_graph_id"
+_NO_GRAPH = "-1"
+
+_graph_ids = itertools.count(1)
 
 
 @hookimpl
@@ -60,6 +66,24 @@ def ortkit_memory_info(pinned: bool) -> MemoryInfo | None:
 
 
 @hookimpl
+def ortkit_session_config(options: Options) -> SessionConfig | None:
+    if not options.capture_graph:
+        return None
+    return SessionConfig.from_options(
+        options,
+        honours=["capture_graph"],
+        provider_options={**options.provider_options, "enableGraphCapture": 1},
+        run_entries={_GRAPH_ID: _NO_GRAPH},
+        mem_pattern=False,
+    )
+
+
+@hookimpl
+def ortkit_binding_config(options: Options) -> dict[str, str]:
+    return {_GRAPH_ID: str(next(_graph_ids))} if options.capture_graph else {}
+
+
+@hookimpl
 def ortkit_attach(session_options: Any, config: SessionConfig) -> None:
     options = {key: _as_text(value) for key, value in config.provider_options.items()}
     _adapter.start(options)
@@ -71,7 +95,8 @@ def ortkit_tuning_choices() -> list[TuningChoice]:
     # Left out: the keys of the adapter, which the first session fixes for the whole process.
     return [
         TuningChoice({"provider_options": {"preferredLayout": "NCHW"}}),
-        # Its shaders compute on the low 32 bits.
+        # Both move int64 to its shaders, which compute on the low 32 bits.
+        TuningChoice({"capture_graph": "all"}, lowers_precision=True),
         TuningChoice({"provider_options": {"enableInt64": True}}, lowers_precision=True),
     ]
 

@@ -202,6 +202,38 @@ def test_captured_bindings_and_plain_runs_keep_apart(engine):
         equal(tensor.to_numpy(), VALUES**4)
 
 
+def test_a_small_run_does_not_wait_for_an_unrelated_kernel(session, torch):
+    x = torch.from_numpy(VALUES).cuda()
+
+    def runs():
+        equal(session.run({"x": VALUES})["y"], 2 * VALUES)
+        equal(session.run({"x": x})["y"], 2 * VALUES)
+        y = session.run_tensors({"x": session.device.from_host(VALUES)})["y"]
+        equal(y.to_numpy(), 2 * VALUES)
+        torch.from_dlpack(y)
+
+    runs()
+    with torch.cuda.stream(unrelated := torch.cuda.Stream()):
+        torch.cuda._sleep(20 * SLOW_CYCLES)
+    runs()
+    runs()
+    assert not unrelated.query()
+    unrelated.synchronize()
+
+
+def test_dropping_tensors_spares_the_callers_own_capture(engine, torch):
+    session = engine.session(graphs.double(), provider="cuda")
+    held = [torch.from_dlpack(session.run_tensors({"x": VALUES})["y"]), session]
+    held.append(session.device.empty((2**29,), np.uint8))
+    x, graph = torch.ones(4, device="cuda"), torch.cuda.CUDAGraph()
+    del session
+    with torch.cuda.graph(graph):
+        held.clear()
+        y = x * 3
+    graph.replay()
+    assert y.tolist() == [3] * 4
+
+
 def test_threads_that_have_no_context(session):
     def chain(value):
         x = session.device.from_host(np.full((3, 4), value, np.float32))

@@ -194,6 +194,31 @@ def test_a_serial_session_runs_one_call_at_a_time(fake, open_session):
     assert order == ["first", "second"]
 
 
+@pytest.mark.parametrize(("capture_graph", "sessions"), [(False, 1), (True, 3), ("all", 3)])
+def test_workers_that_replay_have_a_session_each(open_session, engine, capture_graph, sessions):
+    with engine.pool(
+        graphs.double(), provider="cuda", pool_size=3, capture_graph=capture_graph
+    ) as pool:
+        assert len(set(pool.sessions)) == sessions
+        for value in range(20):
+            equal(pool.run({"x": VALUES + value})["y"], 2 * (VALUES + value))
+
+
+def test_one_thread_captures_and_replays_for_all_callers(open_session, monkeypatch):
+    session, threads, run = open_session(capture_graph="all"), set(), NativeBinding.run
+    monkeypatch.setattr(
+        NativeBinding, "run", lambda *given: (threads.add(threading.current_thread()), run(*given))
+    )
+    for value in range(6):
+        caller = threading.Thread(target=session.run, args=[{"x": VALUES + value}])
+        caller.start()
+        caller.join()
+    assert len(threads) == 1
+    session.close()
+    (thread := threads.pop()).join(30)
+    assert not thread.is_alive()
+
+
 def test_ctrl_c_never_leaves_a_session_of_one_stream_locked(fake):
     run_isolated("""
         import contextlib, signal, fake_cuda, ortkit_cuda

@@ -18,9 +18,12 @@ _DECIDING = {
 }
 
 
+def sizing_inputs(op_type: str) -> slice:
+    return _DECIDING.get("Slice" if op_type.startswith("Reduce") else op_type, slice(0))
+
+
 def is_sized_by_values(op_type: str, inputs: Sequence[Value | None]) -> bool:
-    deciding = _DECIDING.get("Slice" if op_type.startswith("Reduce") else op_type, slice(0))
-    return any(value.is_fed for value in inputs[deciding] if value)
+    return any(value.is_fed for value in inputs[sizing_inputs(op_type)] if value)
 
 
 def is_fed(op_type: str, inputs: Sequence[Value | None]) -> bool:

@@ -1,0 +1,88 @@
+"""One captured graph, with the buffers that it reads and writes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from contextlib import suppress
+
+import numpy as np
+
+from ortkit.errors import TensorError
+from ortkit.memory.buffer import Buffer
+from ortkit.memory.dtypes import Array
+from ortkit.memory.spec import TensorSpec
+from ortkit.runtime import NativeBinding
+from ortkit.session.loaded import LoadedModel
+
+Arrays = Mapping[str, Array]
+
+
+class _Slot:
+    """A tensor's fixed place on the device, and the host memory through which it travels."""
+
+    def __init__(self, model: LoadedModel, like: Array) -> None:
+        spec = TensorSpec(like.shape, like.dtype)
+        self.device = model.provider.allocate(model.device_id, spec)
+        with suppress(TensorError):  # the provider has no pinned memory
+            self.host = model.provider.allocate(model.device_id, spec, pinned=True)
+            return
+        self.host = Buffer.allocate(spec)
+
+
+class CapturedGraph:
+    """Captured from `feeds`, whose plain run gave `outputs`. Only one thread may use it."""
+
+    def __init__(self, model: LoadedModel, feeds: Arrays, outputs: Arrays) -> None:
+        self._model = model
+        self._inputs = {name: _Slot(model, array) for name, array in feeds.items()}
+        self._outputs = {name: _Slot(model, array) for name, array in outputs.items()}
+        for slot in (*self._inputs.values(), *self._outputs.values()):
+            slot.host.shared = False
+        self._unproved = {name: _bytes(array).copy() for name, array in feeds.items()}
+        """The captured values of each input that no check has yet seen with other values."""
+        self.checked_at: int | None = None
+
+        entries = model.provider.binding_config(model.device_id, model.options)
+        self._control = model.native.new_control(entries)
+        self._binding = NativeBinding(model.native)
+        self._upload(feeds)
+        for name, slot in self._inputs.items():
+            self._binding.bind_input(name, slot.device.value)
+        for name, slot in self._outputs.items():
+            self._binding.bind_output(name, slot.device.value)
+        with model.exclusive(), model.capturing():
+            self._binding.run(self._control)
+
+    def replay(self, feeds: Arrays) -> dict[str, Array]:
+        model, outputs = self._model, {}
+        self._upload(feeds)
+        self._binding.run(self._control)
+        for name, slot in self._outputs.items():
+            model.provider.copy(slot.device, slot.host, model.stream)
+            outputs[name] = slot.host.read().copy()
+        return outputs
+
+    def changed_inputs(self, feeds: Arrays) -> list[str]:
+        """The inputs that differ from their captured values for the first time."""
+        return [
+            name
+            for name, captured in self._unproved.items()
+            if not np.array_equal(captured, _bytes(feeds[name]))
+        ]
+
+    def mark_checked(self, feeds: Arrays, epoch: int) -> None:
+        for name in self.changed_inputs(feeds):
+            del self._unproved[name]
+        self.checked_at = epoch
+
+    def _upload(self, feeds: Arrays) -> None:
+        model = self._model
+        for name, slot in self._inputs.items():
+            assert slot.host.storage is not None
+            slot.host.storage[...] = feeds[name]
+            model.provider.copy(slot.host, slot.device, model.stream)
+
+
+def _bytes(array: Array) -> Array:
+    """Compared as bytes, a NaN equals itself and 0 does not equal -0."""
+    return np.ravel(array).view(np.uint8)

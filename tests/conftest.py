@@ -5,6 +5,7 @@ import os
 import pytest
 
 import ortkit
+from ortkit.plugin import Unavailable
 
 # ortkit loads the runtime on first use, so this comes before it.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -60,6 +61,17 @@ def pytest_collection_modifyitems(items):
     for item, provider in itertools.product(items, DEVICE_MARKERS):
         if item.get_closest_marker(provider) and (reason := why_unavailable(provider)):
             item.add_marker(pytest.mark.skip(reason))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """A test that is not about CUDA expects the CPU's results, so "auto" must not find a GPU."""
+    with pytest.MonkeyPatch.context() as patch:
+        if not (item.get_closest_marker("cuda") or "cuda" in item.path.name):
+            if why_unavailable("cuda") is None:
+                patch.setattr("ortkit_cuda.probe.probe", lambda *_: Unavailable("It found no GPU"))
+                patch.setenv("CUDA_VISIBLE_DEVICES", "")  # for the processes that it starts
+        return (yield)
 
 
 @functools.cache

@@ -16,7 +16,8 @@ from ortkit.memory.spec import TensorSpec
 from ortkit.model.graph import operand, read_graph
 from ortkit.model.source import ModelSource
 from ortkit.shapes import Edge, Formula, Operators
-from ortkit.shapes.graph import infer
+from ortkit.shapes.graph import infer_values
+from ortkit.shapes.value import Value
 
 # Formulas are exact at 0 and 1, so one that equals a dim at every real size often has other
 # text, such as "(n or m)". They are compared by their values at these sizes instead.
@@ -48,9 +49,18 @@ class ModelAnalysis:
         """The role of each input of known rank, and the meaning of each of its dims."""
         return InputSignature([p for p in self.ports if p.shape is not None], self.max_length)
 
-    @cached_property
+    @property
     def shapes(self) -> Mapping[str, Edge]:
         """Every value's shape, as formulas of `Port.dim_name`. Empty if inference fails."""
+        return self._inferred[0]
+
+    @property
+    def values(self) -> Mapping[str, Value]:
+        """The same, with the contents of small constants and of computed shapes."""
+        return self._inferred[1]
+
+    @cached_property
+    def _inferred(self) -> tuple[Mapping[str, Edge], Mapping[str, Value]]:
         inputs = {
             port.name: [d if isinstance(d, int) else port.dim_name(i) for i, d in enumerate(dims)]
             for port in self.ports
@@ -58,10 +68,10 @@ class ModelAnalysis:
         }
         if self.graph:
             with suppress(OrtkitError):
-                return infer(
+                return infer_values(
                     self.graph.model, Operators(), inputs, strict=False, fixed_weights=True
                 )
-        return {}
+        return {}, {}
 
     def rank(self, value: str) -> int:
         """The rank of a value, or 0 if it is not known."""

@@ -40,4 +40,4 @@ class PoolStats:
     verified: int
     """Merged requests that were compared with a solo run."""
     solo_reason: str | None
-    """Why requests are not being merged, or None."""
+    """Why some requests are not being merged or padded now, or None."""

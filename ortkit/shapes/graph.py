@@ -37,6 +37,22 @@ def infer(
     Without `strict`, a shape function that fails is a stop and not an error. With
     `fixed_weights`, an initializer is a constant even if a feed could replace it.
     """
+    shapes, _ = infer_values(
+        model, operators, inputs, dims, strict=strict, fixed_weights=fixed_weights
+    )
+    return shapes
+
+
+def infer_values(
+    model: ModelSource | onnx.ModelProto,
+    operators: Operators,
+    inputs: InputShapes | None = None,
+    dims: Mapping[str, int] | None = None,
+    *,
+    strict: bool = True,
+    fixed_weights: bool = False,
+) -> tuple[Shapes, Mapping[str, Value]]:
+    """What `infer` gives, and the values behind it, which also have the contents of shapes."""
     model = read_structure(model) if isinstance(model, ModelSource) else model
     graph = model.graph
     weights = {each.name for each in graph.initializer}
@@ -50,13 +66,14 @@ def infer(
     scope.walk(graph, start)
     outputs = tuple(each.name for each in graph.output)
     values = {**dict.fromkeys(outputs, Value()), **shared.inner_values, **scope.values}
-    return Shapes(
+    shapes = Shapes(
         {name: _reported(value) for name, value in values.items()},
         inputs=tuple(name for name in fed if name not in weights),
         outputs=outputs,
         stops=tuple(shared.stops.values()),
         value_dependent=frozenset(name for name, value in values.items() if value.varies),
     )
+    return shapes, values
 
 
 def _reported(value: Value) -> Edge:

@@ -1,5 +1,6 @@
-"""Models whose answers merging would change: callers get solo results, and one warning."""
+"""Models whose answers merging would change: callers get solo results, and a warning."""
 
+import re
 import warnings
 
 import numpy as np
@@ -9,6 +10,7 @@ import graphs
 import ortkit
 from graphs import model, node, tensor
 from ortkit import Batching
+from ortkit.analysis.coupling import Proof
 from pools import assert_as_if_alone, largest_batch, together
 
 PADDED = Batching(pad={"length": 0})
@@ -26,7 +28,6 @@ CONSTANTS = {
 }
 rng = np.random.default_rng(0)
 
-# Einsum is not among the operators that the graph check knows.
 COLUMN_SUMS = node("Einsum", ["x"], ["sums"], equation="ij->j")
 PLUS_COLUMN_SUMS = [COLUMN_SUMS, node("Add", ["x", "sums"], ["y"])]
 TIMES_SHAPE = [node("Cast", ["size"], ["by"], to=1), node("Mul", ["x", "by"], ["y"])]
@@ -45,14 +46,19 @@ def sequences(lengths):
     return [{"x": rng.uniform(1, 2, (1, length)).astype(np.float32)} for length in lengths]
 
 
-def assert_stops(pool, requests, reason, outputs=None):
-    with pytest.warns(RuntimeWarning, match=f"Batching has stopped.*{reason}") as caught:
+@pytest.fixture
+def misjudged(monkeypatch):
+    """Every graph is cleared, so that only the comparison with solo runs is left."""
+    monkeypatch.setattr("ortkit.serving.batching.plans.prove", lambda *_: Proof())
+
+
+def assert_caught(pool, requests, reason, outputs=None):
+    with pytest.warns(RuntimeWarning, match=f"for now.*{reason}"):
         assert_as_if_alone(pool, requests, outputs)
-    merged = {size: runs for size, runs in pool.stats().batch_sizes.items() if size > 1}
-    assert_as_if_alone(pool, requests, outputs)
-    assert merged == {size: runs for size, runs in pool.stats().batch_sizes.items() if size > 1}
-    assert len(caught) == 1
-    assert pool.stats().solo_reason in str(caught[0].message)
+    with warnings.catch_warnings(action="ignore"):
+        for _ in range(3):
+            assert_as_if_alone(pool, requests, outputs)
+    assert re.search(reason, pool.stats().solo_reason)
 
 
 @pytest.mark.parametrize(
@@ -67,8 +73,9 @@ def assert_stops(pool, requests, reason, outputs=None):
         ([node("Reshape", ["x", "row"], ["r"]), node("Add", ["x", "r"], ["y"])], "fail when"),
     ],
 )
+@pytest.mark.usefixtures("misjudged")
 def test_coupling_that_the_graph_check_misses(engine, nodes, reason):
-    assert_stops(engine.pool(build(nodes), batching=Batching()), rows(24), reason)
+    assert_caught(engine.pool(build(nodes), batching=Batching()), rows(24), reason)
 
 
 def test_coupling_that_the_graph_shows(engine):
@@ -92,23 +99,24 @@ def test_only_requests_for_a_coupled_output_run_alone(engine):
     assert pool.stats().batch_sizes[8] == 1
 
 
-def test_random_results_that_the_graph_check_misses(engine):
+def test_dropout_in_training_mode_is_random(engine):
     weights = {"half": np.float32(0.5), "training": np.True_}
     dropout = node("Dropout", ["x", "half", "training"], ["y"])
     proto = model([dropout], [tensor("x", ROWS)], [tensor("y", ROWS)], weights)
-    pool = engine.pool(proto, batching=Batching())
-    with pytest.warns(RuntimeWarning, match="Batching has stopped"):
-        together(pool, rows(16))
+    with pytest.warns(RuntimeWarning, match="draws random numbers"):
+        pool = engine.pool(proto, batching=Batching())
+    together(pool, rows(16))
     assert largest_batch(pool) == 1
 
 
+@pytest.mark.usefixtures("misjudged")
 def test_identical_rows_are_no_evidence(engine):
     first = node("Slice", ["x", "zero", "one"], ["first"])
     pool = engine.pool(build([first, node("Max", ["x", "first"], ["y"])]), batching=Batching())
     for feeds in rows(30):
         assert_as_if_alone(pool, [feeds, {"x": feeds["x"].repeat(2, 0)}] * 2)
     assert pool.stats().verified == 120
-    assert_stops(pool, rows(8), "changes by")
+    assert_caught(pool, rows(8), "changes by")
 
 
 @pytest.mark.parametrize(
@@ -118,23 +126,26 @@ def test_identical_rows_are_no_evidence(engine):
         ([node("Mul", ["over", "nought"], ["spill"])], np.nan),
     ],
 )
+@pytest.mark.usefixtures("misjudged")
 def test_coupling_that_only_unfamiliar_values_bring_out(engine, nodes, spoiler):
     over = node("Sub", ["sums", "fifty"], ["over"])
     proto = build([COLUMN_SUMS, over, *nodes, node("Add", ["x", "spill"], ["y"])])
     pool, requests = engine.pool(proto, batching=Batching()), rows(8)
     assert_as_if_alone(pool, rows(200))
     requests[3]["x"][0, 0] = spoiler
-    assert_stops(pool, requests, "changes")
+    assert_caught(pool, requests, "changes")
 
 
+@pytest.mark.usefixtures("misjudged")
 def test_coupling_that_a_shared_input_switches_on(engine):
     nodes = [COLUMN_SUMS, node("Where", ["mix", "sums", "x"], ["y"])]
     proto = model(nodes, [tensor("x", ROWS), tensor("mix", [], bool)], [tensor("y", ROWS)])
     pool = engine.pool(proto, batching=Batching())
     assert_as_if_alone(pool, [{**feeds, "mix": np.False_} for feeds in rows(200)])
-    assert_stops(pool, [{**feeds, "mix": np.True_} for feeds in rows(8)], "changes by")
+    assert_caught(pool, [{**feeds, "mix": np.True_} for feeds in rows(8)], "changes by")
 
 
+@pytest.mark.usefixtures("misjudged")
 def test_padding_that_a_shared_input_makes_matter(engine):
     nodes = [
         node("ReduceMean", ["x"], ["mean"], axes=[1]),
@@ -151,13 +162,14 @@ def test_padding_that_a_shared_input_makes_matter(engine):
     for _ in range(20):
         assert_as_if_alone(pool, pair([12, 11], False))
     assert_as_if_alone(pool, pair([12, 12], True))
-    assert_stops(pool, pair([12, 11], True), "and padded")
+    assert_caught(pool, pair([12, 11], True), "with padding")
 
 
+@pytest.mark.usefixtures("misjudged")
 def test_a_shape_that_only_a_single_row_has(engine):
     pool = engine.pool(build([node("Squeeze", ["x"], ["y"])]), batching=Batching())
     assert_as_if_alone(pool, [{"x": feeds["x"].repeat(2, 0)} for feeds in rows(200)])
-    assert_stops(pool, rows(8), "cannot be split")
+    assert_caught(pool, rows(8), "cannot be split")
 
 
 def test_splitting_text_is_found_in_the_graph(engine):
@@ -168,21 +180,15 @@ def test_splitting_text_is_found_in_the_graph(engine):
     assert_as_if_alone(pool, [{"x": np.array([text])} for text in ["a", "a b", "a b c"] * 4])
 
 
-@pytest.fixture
-def unlisted(monkeypatch):
-    """StringSplit stands in for an operator that the search of the graph does not know."""
-    monkeypatch.setattr("ortkit.analysis.coupling._PADS_TO_LONGEST", ())
-
-
-@pytest.mark.usefixtures("unlisted")
 @pytest.mark.parametrize("texts", [["a b", "a b c"], ["a b c", "d e f"]])
+@pytest.mark.usefixtures("misjudged")
 def test_an_output_that_the_model_pads_to_its_longest_row(engine, texts):
     inputs, outputs = [tensor("x", ["n"], object)], [tensor("y", ["n", "words"], object)]
     proto = model([node("StringSplit", ["x"], ["y", "counts"])], inputs, outputs, opset=20)
     pool = engine.pool(proto, batching=Batching())
     assert_as_if_alone(pool, [{"x": np.array([f"row {index}"])} for index in range(64)])
     assert largest_batch(pool) == 8
-    assert_stops(pool, [{"x": np.array([text])} for text in texts * 4], "cannot be split")
+    assert_caught(pool, [{"x": np.array([text])} for text in texts * 4], "cannot be split")
 
 
 def test_an_output_of_shared_inputs_holds_back_only_its_own_requests(engine):
@@ -206,37 +212,41 @@ def test_checks_go_on_as_a_sample(engine):
     assert 5 < pool.stats().verified - before < 100
 
 
+@pytest.mark.usefixtures("misjudged")
 def test_outputs_that_nobody_asked_for_are_checked_too(engine):
     nodes = [*PLUS_COLUMN_SUMS, node("Greater", ["y", "fifty"], ["label"])]
     outputs = [tensor("y", ROWS), tensor("label", ROWS, bool)]
     proto = model(nodes, [tensor("x", ROWS)], outputs, {"fifty": CONSTANTS["fifty"]})
-    assert_stops(engine.pool(proto, batching=Batching()), rows(8), "'y'", [["label"]] * 8)
+    assert_caught(engine.pool(proto, batching=Batching()), rows(8), "'y'", [["label"]] * 8)
 
 
 @pytest.mark.parametrize(
     ("nodes", "reason"),
     [
-        ([node("ReduceMean", ["x"], ["y"], axes=[1])], "and padded"),
-        ([node("Softmax", ["x"], ["y"])], "and padded"),
-        ([node("Slice", ["x", "back", "least", "one", "back"], ["y"])], "and padded"),
+        ([node("ReduceMean", ["x"], ["y"], axes=[1])], "with padding"),
+        ([node("Softmax", ["x"], ["y"])], "with padding"),
+        ([node("Slice", ["x", "back", "least", "one", "back"], ["y"])], "with padding"),
         ([node("Unsqueeze", ["x", "one"], ["u"]), node("Conv", ["u", "window"], ["y"])], "split"),
     ],
 )
+@pytest.mark.usefixtures("misjudged")
 def test_padding_needs_evidence_of_its_own(engine, nodes, reason):
     pool = engine.pool(build(nodes, SEQUENCES), batching=PADDED)
     assert_as_if_alone(pool, sequences([12] * 200))
     assert largest_batch(pool) == 8
-    assert_stops(pool, sequences([12, 11] * 4), reason)
+    assert_caught(pool, sequences([12, 11] * 4), reason)
 
 
+@pytest.mark.usefixtures("misjudged")
 def test_padding_that_matters_only_at_some_lengths(engine):
     nodes = [node("Slice", ["x", "zero", "ten", "one"], ["y"])]  # the first ten
     pool = engine.pool(build(nodes, SEQUENCES, ["n", "length"]), batching=PADDED)
     assert_as_if_alone(pool, sequences(rng.integers(10, 20, 400)))
     assert pool.stats().padding_waste
-    assert_stops(pool, sequences([9, 10]), "cannot be split")
+    assert_caught(pool, sequences([9, 10]), "cannot be split")
 
 
+@pytest.mark.usefixtures("misjudged")
 def test_padding_that_matters_only_past_a_threshold(engine):
     nodes = [
         node("Shape", ["x"], ["length"], start=1),
@@ -247,17 +257,19 @@ def test_padding_that_matters_only_past_a_threshold(engine):
     for _ in range(30):
         assert_as_if_alone(pool, sequences([9, 10]))
     assert pool.stats().verified < 60
-    assert_stops(pool, sequences([9, 11]), "and padded")
+    assert_caught(pool, sequences([9, 11]), "with padding")
 
 
+@pytest.mark.usefixtures("misjudged")
 def test_padding_that_matters_only_for_some_values(engine):
     pool = engine.pool(build([node("Hardmax", ["x"], ["y"])], SEQUENCES), batching=PADDED)
     assert_as_if_alone(pool, sequences(rng.integers(10, 16, 400)))
     requests = sequences([12, 14])
     requests[0]["x"] *= -1
-    assert_stops(pool, requests, "and padded")
+    assert_caught(pool, requests, "with padding")
 
 
+@pytest.mark.usefixtures("misjudged")
 def test_padding_does_not_rescue_a_request_that_is_too_short(engine):
     nodes = [node("Gather", ["x", "ten"], ["y"], axis=1)]
     pool = engine.pool(build(nodes, SEQUENCES), batching=PADDED)
@@ -269,6 +281,7 @@ def test_padding_does_not_rescue_a_request_that_is_too_short(engine):
 
 
 @pytest.mark.parametrize(("tolerance", "largest"), [(1e-4, 1), (0.1, 8)])
+@pytest.mark.usefixtures("misjudged")
 def test_the_tolerance_is_relative_to_small_outputs(engine, tolerance, largest):
     nodes = [COLUMN_SUMS, node("Mul", ["x", "large"], ["own"]), node("Add", ["own", "sums"], ["y"])]
     proto = model(nodes, [tensor("x", ROWS)], [tensor("y", ROWS)], {"large": np.float32(1000)})
@@ -300,38 +313,49 @@ def test_minilm(engine, hub_model, file, merges):
     with warnings.catch_warnings(record=True, action="always") as caught:
         pool = engine.pool(path, batching=Batching(pad={"sequence_length": 0}))
         assert_as_if_alone(pool, requests)
-    assert (largest_batch(pool) > 1, len(caught)) == (merges, int(not merges))
+    assert (pool.stats().padding_waste > 0, len(caught)) == (merges, int(not merges))
+    if merges:
+        requests[3]["attention_mask"] *= 0
+        before = pool.stats().batch_sizes[1]
+        with pytest.warns(RuntimeWarning, match="Some requests merge with less padding"):
+            assert_as_if_alone(pool, requests)
+        assert pool.stats().batch_sizes[1] - before < 16
 
 
-@pytest.mark.usefixtures("unlisted")
 @pytest.mark.parametrize("verify", [True, False])
+@pytest.mark.usefixtures("misjudged")
 def test_the_first_run_of_a_new_shape_cannot_set_a_wrong_size(engine, verify):
     inputs, outputs = [tensor("x", ["n", "m"], object)], [tensor("y", ["n", "m", "words"], object)]
     proto = model([node("StringSplit", ["x"], ["y", "counts"])], inputs, outputs, opset=20)
     pool = engine.pool(proto, batching=Batching(verify=verify))
     assert_as_if_alone(pool, [{"x": np.array([[f"row {index}"] * 7])} for index in range(64)])
     smaller = [{"x": np.array([[text] * 6])} for text in ["a b", "a b c"] * 4]
-    assert_stops(pool, smaller, "cannot be split")
+    assert_caught(pool, smaller, "cannot be split")
 
 
-def test_a_mismatch_of_padding_alone_says_how_to_merge_still(engine):
-    pool = engine.pool(build([node("Softmax", ["x"], ["y"])], SEQUENCES), batching=PADDED)
-    assert_stops(pool, sequences([11, 12] * 4), "leaving 'length' out of pad would still merge")
-    pool = engine.pool(build(PLUS_COLUMN_SUMS, SEQUENCES), batching=PADDED)
-    assert_stops(pool, sequences([11, 12] * 4), "changes by")
-    assert "out of pad" not in pool.stats().solo_reason
-
-
-def test_a_finding_of_padding_alone_says_how_to_merge_still(engine):
+def test_equal_lengths_merge_where_padding_is_not_cleared(engine):
     peak = node("ReduceMax", ["x"], ["y"], axes=[1])
-    with pytest.warns(RuntimeWarning, match="leaving 'length' out of pad would still merge"):
-        engine.pool(build([peak], SEQUENCES), batching=PADDED)
-    pool = engine.pool(build([peak], SEQUENCES), batching=Batching())
+    with pytest.warns(RuntimeWarning, match="no padding along 'length'.*ReduceMax") as caught:
+        pool = engine.pool(build([peak], SEQUENCES), batching=PADDED)
     assert_as_if_alone(pool, sequences([11, 12] * 8))
-    assert largest_batch(pool) == 8
+    assert (largest_batch(pool), pool.stats().padding_waste) == (8, 0)
+    assert pool.stats().solo_reason in str(caught[0].message)
     mixed = [node("ReduceMax", ["x"], ["m"], axes=[1]), node("Softmax", ["m"], ["y"], axis=0)]
     with pytest.warns(RuntimeWarning, match=r"mixes the rows of a batch\.$"):
         engine.pool(build(mixed, SEQUENCES), batching=PADDED)
+
+
+def test_only_the_outputs_and_dims_that_are_cleared_are_padded(engine):
+    nodes = [node("Neg", ["x"], ["y"]), node("ReduceMean", ["x"], ["mean"], axes=[2])]
+    proto = model(nodes, [tensor("x", ["n", "h", "w"])], [tensor("y", None), tensor("mean", None)])
+    with pytest.warns(RuntimeWarning, match="no padding along 'w' for output 'mean'"):
+        pool = engine.pool(proto, batching=Batching(pad={"h": 0, "w": 0}))
+    sizes = [(1, h, w) for h in (20, 21) for w in (20, 21)]
+    requests = [{"x": rng.standard_normal(size, np.float32)} for size in sizes]
+    assert_as_if_alone(pool, requests)
+    assert largest_batch(pool) == 2
+    assert_as_if_alone(pool, requests, [["y"]] * 4)
+    assert largest_batch(pool) == 4
 
 
 def sum_of_two(first, second):

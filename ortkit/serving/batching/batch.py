@@ -15,8 +15,10 @@ from ortkit.serving.request import Request
 
 
 class Batch:
-    def __init__(self, requests: Sequence[Request], layout: Layout) -> None:
-        """The requests' keys must all have the same `group`."""
+    def __init__(
+        self, requests: Sequence[Request], layout: Layout, sizes: tuple[int, ...] = ()
+    ) -> None:
+        """The requests' keys must all have the same `group`. A single request needs `sizes`."""
         self.requests = requests
         self.layout = layout
         self.keys = keys = [request.key for request in requests if request.key]
@@ -24,7 +26,7 @@ class Batch:
         self.places = [slice(start, end) for start, end in pairwise(ends)]
         """Where each request's rows lie."""
         self.rows = ends[-1]
-        self.sizes: tuple[int, ...] = tuple(map(max, *[key.sizes for key in keys]))
+        self.sizes: tuple[int, ...] = sizes or tuple(map(max, *[key.sizes for key in keys]))
         """What the padded dims are padded to."""
         self.cells = self.rows * math.prod(self.sizes)
         self.padded = [index for index, key in enumerate(keys) if key.sizes != self.sizes]

@@ -76,9 +76,9 @@ class Evidence:
         self._seen = _Traits()
         self._random = random.Random()
 
-    def needed(self, batch: Batch, device: str, *, exact_lengths: bool) -> Check:
+    def needed(self, batch: Batch, device: str, *, exact_lengths: bool, in_doubt: bool) -> Check:
         traits = _batch_traits(batch, device)
-        everyone = not (self._merging.is_enough and self._seen.covers(traits))
+        everyone = in_doubt or not (self._merging.is_enough and self._seen.covers(traits))
         indices = []
         for index in batch.padded:
             own = _padding_traits(batch, index, exact_lengths)

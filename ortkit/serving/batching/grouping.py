@@ -8,6 +8,7 @@ from itertools import islice
 from time import perf_counter
 
 from ortkit.options import Batching
+from ortkit.serving.batching.holds import Holds
 from ortkit.serving.batching.keys import BatchKey
 from ortkit.serving.meter import Meter
 from ortkit.serving.request import Request
@@ -43,15 +44,14 @@ class RunCosts:
 class Grouping:
     """Every run starts from the oldest request, so none starves, whatever its length."""
 
-    def __init__(self, batching: Batching, workers: int, meter: Meter) -> None:
+    def __init__(self, batching: Batching, workers: int, meter: Meter, holds: Holds) -> None:
         self.costs = RunCosts()
-        self.enabled = True
         self.reach = batching.max_batch * (_BATCHES_SORTED if batching.pad else 1)
         """How many waiting requests a worker needs in order to choose well."""
         self._most_rows = batching.max_batch
         self._delay = batching.max_delay_ms / 1000
         self._workers = workers
-        self._meter = meter
+        self._meter, self._holds = meter, holds
 
     def patience(self, waiting: Collection[Request]) -> float:
         if len(waiting) >= self._most_rows:
@@ -70,7 +70,7 @@ class Grouping:
         share = math.ceil((len(waiting) + self._meter.running) / self._workers)
         if first[1].sizes:
             return self._nearest(*first, list(alike), share)
-        chosen, room = [first[0]], self._most_rows - first[1].rows
+        chosen, room = [first[0]], min(self._most_rows, self._most_cells(first[1])) - first[1].rows
         for request, key in alike:
             if room <= 0 or len(chosen) >= share:
                 break
@@ -79,12 +79,17 @@ class Grouping:
                 room -= key.rows
         return chosen
 
+    def _most_cells(self, key: BatchKey) -> float:
+        return self._holds.most_items / max(1, key.items)
+
     def _alike(self, waiting: Collection[Request]) -> Iterator[tuple[Request, BatchKey]]:
         """The oldest request, if it can be merged, and those that it can be merged with."""
         oldest = next(iter(waiting)).key
-        if self.enabled and oldest is not None and (group := oldest.group) is not None:
+        if self._holds.merges and oldest is not None and (group := oldest.group) is not None:
+            pads = self._holds.pads
             for request in islice(waiting, min(len(waiting), self._most_rows * _BATCHES_SEARCHED)):
-                if (key := request.key) is not None and key.group == group:
+                key = request.key
+                if key is not None and key.group == group and (pads or key.sizes == oldest.sizes):
                     yield request, key
 
     def _nearest(
@@ -96,7 +101,7 @@ class Grouping:
         overhead = max(self.costs.overhead, own.width / 2)
         chosen, rows, sizes = [oldest], own.rows, own.sizes
         useful = own.rows * own.width
-        best = (overhead + useful) / useful
+        best, most_cells = (overhead + useful) / useful, self._most_cells(own)
         for request, key in others:
             if rows >= self._most_rows or len(chosen) >= share:
                 break
@@ -104,7 +109,7 @@ class Grouping:
             cells = (rows + key.rows) * math.prod(grown)
             gained = useful + key.rows * key.width
             cost = (overhead + cells) / gained
-            fits = rows + key.rows <= self._most_rows
+            fits = rows + key.rows <= self._most_rows and cells <= most_cells
             if fits and cost <= best and gained >= cells * (1 - _MOST_WASTE):
                 chosen.append(request)
                 rows, sizes, useful, best = rows + key.rows, grown, gained, cost

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,7 +11,9 @@ import numpy as np
 
 from ortkit.memory.buffer import Buffer
 from ortkit.memory.dtypes import Array
+from ortkit.serving.batching.holds import Holds
 from ortkit.serving.batching.layout import Layout
+from ortkit.serving.batching.plans import Plan
 from ortkit.serving.snapshot import lies_on_a_device
 from ortkit.session import Session, model_of
 from ortkit.session.feeds import Feeds
@@ -31,31 +33,24 @@ class BatchKey:
     """The cells in one row: the product of `sizes`."""
     shared: tuple[str, ...] = ()
     """The feeds that have no batch dim."""
+    plan: Plan | None = None
+    items: int = 1
+    """The values that its other feeds hold for each cell."""
 
 
 class KeyReader:
-    def __init__(
-        self,
-        layout: Layout,
-        session: Session,
-        mergeable: Collection[str],
-        explain: Callable[[str], None],
-    ) -> None:
-        """`mergeable` holds the outputs that a merged run can give.
-
-        `explain` is called with the reason when a dim's name prevents a merge.
-        """
-        self._explain = explain
+    def __init__(self, layout: Layout, session: Session, holds: Holds, *, verify: bool) -> None:
+        self._holds, self._verify = holds, verify
         self._layout = layout
         self._reader = model_of(session).reader
         self._signature = model_of(session).signature
-        self._mergeable = frozenset(mergeable)
-        self._known: dict[Hashable, BatchKey] = {}
+        self._plans = [(plan, frozenset(plan.outputs)) for plan in layout.plans.allowed]
+        self._known: dict[Hashable, Sequence[BatchKey]] = {}
 
     def read(self, feeds: Feeds, outputs: Any) -> tuple[Feeds, BatchKey | None]:
         """The feeds as checked host arrays, and their key. Feeds on a device have none."""
-        key = self._recall(feeds, outputs)
-        if key is not None:
+        keys = self._recall(feeds, outputs)
+        if keys is not None:
             arrays = dict(feeds)
         elif isinstance(feeds, Mapping) and any(map(lies_on_a_device, feeds.values())):
             return feeds, None
@@ -63,16 +58,29 @@ class KeyReader:
             names = self._signature.select(outputs)
             checked = self._reader.read(feeds).items()
             arrays = {name: value.read() for name, value in checked if isinstance(value, Buffer)}
-            key = self._measure(arrays, names)
-            self._remember(arrays, outputs, key)
+            keys = self._measure(arrays, names)
+            self._remember(arrays, outputs, keys)
+        key = self._first_allowed(keys, arrays)
         if key.shared and key.group is not None:
             # Copied, as a merged run may read them after a caller that gave up has reused them.
             arrays.update({name: arrays[name].copy() for name in key.shared})
             key = replace(key, group=(key.group, *(contents(arrays[n]) for n in key.shared)))
         return arrays, key
 
-    def _recall(self, feeds: Feeds, outputs: Any) -> BatchKey | None:
-        """The cached key, for plain arrays of shapes and dtypes that were checked before."""
+    def _first_allowed(self, keys: Sequence[BatchKey], arrays: Mapping[str, Array]) -> BatchKey:
+        """The first key whose plan's conditions the feeds meet. The last key has no plan."""
+        reason = ""
+        for key in keys:
+            if key.plan is None or not (unmet := key.plan.conditions.unmet(arrays)):
+                break
+            reason = unmet
+        if reason:
+            held = "merge with less padding, or none" if key.plan else "run one at a time"
+            self._holds.note(f"some requests {held}: {reason}")
+        return key
+
+    def _recall(self, feeds: Feeds, outputs: Any) -> Sequence[BatchKey] | None:
+        """The cached keys, for plain arrays of shapes and dtypes that were checked before."""
         if type(feeds) is not dict:
             return None
         cache_key = [outputs]
@@ -85,15 +93,18 @@ class KeyReader:
         except TypeError:  # `outputs` holds something other than names
             return None
 
-    def _remember(self, arrays: Mapping[str, Array], outputs: Any, key: BatchKey) -> None:
+    def _remember(
+        self, arrays: Mapping[str, Array], outputs: Any, keys: Sequence[BatchKey]
+    ) -> None:
         if any(array.dtype.kind == "O" for array in arrays.values()):
             return  # any of the next one's items might not be text
         if len(self._known) >= _MOST_KEYS_KEPT:
             self._known.clear()
         cache_key = (part for name, a in arrays.items() for part in (name, a.shape, a.dtype))
-        self._known[outputs, *cache_key] = key
+        self._known[outputs, *cache_key] = keys
 
-    def _measure(self, arrays: Mapping[str, Array], outputs: Sequence[str]) -> BatchKey:
+    def _measure(self, arrays: Mapping[str, Array], outputs: Sequence[str]) -> list[BatchKey]:
+        """A key for each plan that can give these outputs, and one for running alone."""
         layout = self._layout
         rows: set[int] = set()
         sizes: list[set[int]] = [set() for _ in layout.dims]
@@ -110,25 +121,38 @@ class KeyReader:
         self._check_renamed(arrays, rows)
         # Padding could hide the fault in a request that is empty or has inconsistent sizes.
         if any(len(found) != 1 or 0 in found for found in (rows, *sizes)):
-            return BatchKey(None, outputs)
+            return [BatchKey(None, outputs)]
         lengths = tuple(found.pop() for found in sizes)
         shared = tuple(name for name in fixed if name not in layout.stacked)
         # A shared feed is never padded, so requests must match in the dims that it has.
         held = {dim for name in shared for dim in self._signature.feedable[name].shape or ()}
-        pinned = [size for dim, size in zip(layout.dims, lengths, strict=True) if dim in held]
-        group = (*fixed.items(), *pinned) if self._mergeable.issuperset(outputs) else None
-        return BatchKey(group, outputs, rows.pop(), lengths, math.prod(lengths), shared)
+        count, width = rows.pop(), math.prod(lengths)
+        values = sum(array.size for name, array in arrays.items() if name in layout.stacked)
+        alone = BatchKey(
+            None, outputs, count, lengths, width, shared, None, values // count // width
+        )
+        # The proofs read the stored weights: floats may make a mask, and integers may name axes.
+        replaced = [arrays[n] for n in shared if self._verify and n not in self._signature.inputs]
+        if any(array.dtype.kind in "biu" for array in replaced):
+            return [alone]
+        keys = []
+        for plan, cleared in self._plans:
+            if cleared.issuperset(outputs) and not (replaced and plan.dims):
+                sized = zip(layout.dims, lengths, strict=True)
+                pinned = [size for dim, size in sized if dim in held or dim not in plan.dims]
+                keys.append(replace(alone, group=(plan, *fixed.items(), *pinned), plan=plan))
+        return [*keys, alone]
 
     def _check_renamed(self, arrays: Mapping[str, Array], rows: set[int]) -> None:
         for name, dim in self._layout.renamed.items():
             if name in self._layout.stacked:
                 if len(rows) > 1:
-                    self._explain(
+                    self._holds.explain(
                         f"input {name!r} is taken to have its rows along {dim!r}, but a request's "
                         "inputs differ in their number of rows, so it runs alone"
                     )
             elif name in arrays and len(arrays[name]) in rows:
-                self._explain(
+                self._holds.explain(
                     f"input {name!r} leads with {dim!r}, which is not the batch dim, so requests "
                     "merge only if it is equal. If it holds rows, give both dims one name"
                 )

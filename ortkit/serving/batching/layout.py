@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -11,16 +11,14 @@ import numpy as np
 from ortkit._util.text import suggest
 from ortkit.analysis import ModelAnalysis
 from ortkit.analysis.batch import find_batch_axes
-from ortkit.analysis.coupling import find_coupling
 from ortkit.analysis.dims import Basis
 from ortkit.errors import ModelError, OptionsError
 from ortkit.memory.spec import TensorSpec
 from ortkit.model.names import meaningful_name
 from ortkit.model.source import ModelSource
 from ortkit.options import Batching
+from ortkit.serving.batching.plans import Plan, Plans, find_plans
 from ortkit.session.signature import Signature
-
-_EXTREME_FILL = 1e4  # a fill of this size is assumed to be chosen so that no max or min picks it
 
 
 @dataclass(frozen=True)
@@ -42,8 +40,7 @@ class Layout:
     """The dims that may be padded."""
     outputs: Mapping[str, TensorSpec]
     """The types of the outputs, corrected by shape inference."""
-    obstacles: Mapping[str, str]
-    """The outputs that a merged run cannot give, each with why."""
+    plans: Plans
     renamed: Mapping[str, str]
     """The inputs that may have the batch dim under another name, each with that name."""
 
@@ -76,8 +73,9 @@ def find_layout(source: ModelSource, signature: Signature, batching: Batching) -
     rowless = {n: why for n, spec in outputs.items() if (why := _why_rowless(n, spec, shared))}
     if len(rowless) == len(outputs):
         raise _refusal(next(iter(rowless.values())))
-    obstacles = {**_coupled(analysis, batch.axes, outputs, batching), **rowless}
-    return Layout(stacked, dims, outputs, obstacles, batch.renamed)
+    plans = _plans(analysis, stacked, [name for name in outputs if name not in rowless], batching)
+    plans = replace(plans, obstacles={**plans.obstacles, **rowless})
+    return Layout(stacked, dims, outputs, plans, batch.renamed)
 
 
 def _check_pad(dims: Collection[str], analysis: ModelAnalysis) -> None:
@@ -89,23 +87,26 @@ def _check_pad(dims: Collection[str], analysis: ModelAnalysis) -> None:
             raise OptionsError(f"pad names {dim!r}, the dim along which requests merge. Remove it.")
 
 
-def _coupled(
-    analysis: ModelAnalysis, axes: Mapping[str, int], outputs: Collection[str], batching: Batching
-) -> dict[str, str]:
-    """The outputs that the graph shows merging would change, each with why."""
+def _plans(
+    analysis: ModelAnalysis, stacked: Mapping[str, Stacked], outputs: list[str], batching: Batching
+) -> Plans:
+    axes, dims = {name: each.axis for name, each in stacked.items()}, tuple(batching.pad)
     for port in analysis.ports:
         if (axis := axes.get(port.name, -1)) in port.demands.layout.time_axes:
             reason = (
                 f"it has no batch dim, as {port.dim_name(axis)!r} of input {port.name!r} is the "
                 "time axis of a recurrent layer"
             )
-            return dict.fromkeys(outputs, reason)
-    padded = [
-        dim
-        for dim, fill in batching.pad.items()
-        if isinstance(fill, str) or abs(fill) < _EXTREME_FILL
-    ]
-    return find_coupling(analysis, axes, padded) if batching.verify else {}
+            return Plans([], dict.fromkeys(outputs, reason))
+    if not batching.verify:
+        return Plans([Plan(dims, outputs)])
+    # A shared feed is never padded, so neither is any dim that it has.
+    held = {dim for n, spec in analysis.specs.items() if n not in axes for dim in spec.shape or ()}
+    padding = {
+        name: {i: (dims[d], each.fills[i]) for i, d in each.padded.items() if dims[d] not in held}
+        for name, each in stacked.items()
+    }
+    return find_plans(analysis, axes, padding, outputs)
 
 
 def _fill(name: str, spec: TensorSpec, dim: str, value: Any) -> Any:
@@ -123,11 +124,11 @@ def _fill(name: str, spec: TensorSpec, dim: str, value: Any) -> Any:
     )
 
 
-def _shared_dims(signature: Signature, stacked: Collection[str]) -> set[object]:
+def _shared_dims(signature: Signature, stacked: Collection[str]) -> Collection[object]:
     """The named dims that only inputs without a batch dim have."""
     dims = {name: spec.shape or () for name, spec in signature.inputs.items()}
     named = {dim for shape in dims.values() for dim in shape if meaningful_name(dim)}
-    return {*named} - {dim for name in stacked for dim in dims[name]}
+    return named - {dim for name in stacked for dim in dims[name]}
 
 
 def _why_rowless(name: str, spec: TensorSpec, shared: Collection[object]) -> str | None:

@@ -17,6 +17,13 @@ from ortkit.session import Session, model_of
 class MismatchError(Exception):
     """Merging changed an answer. The message says how."""
 
+    def __init__(self, fault: str, batch: Batch, index: int) -> None:
+        """`index` is that of the request which showed it."""
+        sizes = zip(batch.layout.dims, batch.keys[index].sizes, batch.sizes, strict=True)
+        dims = " and ".join(repr(dim) for dim, own, padded in sizes if own != padded)
+        super().__init__(f"{fault}, with padding along {dims}" if dims else fault)
+        self.is_of_padding = bool(dims)
+
 
 class Verifier:
     def __init__(self, batching: Batching, splitter: Splitter, meter: Meter) -> None:
@@ -27,11 +34,13 @@ class Verifier:
         self._tolerance = Tolerance(batching.tolerance)
         self._scales: dict[str, float] = {}
 
-    def plan(self, batch: Batch, session: Session) -> Check:
+    def plan(self, batch: Batch, session: Session, *, in_doubt: bool) -> Check:
         if not self._compares:
-            return Check()
+            return Check(range(len(batch.requests) if in_doubt else 0))
         exact = not self._splitter.is_as_declared
-        return self._evidence.needed(batch, session.device.name, exact_lengths=exact)
+        return self._evidence.needed(
+            batch, session.device.name, exact_lengths=exact, in_doubt=in_doubt
+        )
 
     def approve(self, batch: Batch, merged: Outputs, check: Check, session: Session) -> Cuts | None:
         """How to split `merged`, or None if that is in doubt. Raises MismatchError."""
@@ -45,7 +54,7 @@ class Verifier:
         solos = self._run_alone(batch, rows, list(merged), session)
         for index, solo in solos.items():
             if fault := self._splitter.learn(batch, merged, index, solo):
-                raise _mismatch(fault, batch, index)
+                raise MismatchError(fault, batch, index)
         if cuts is None and solos:
             self._splitter.expect(batch, merged)
         cuts = self._splitter.cuts(batch, merged)
@@ -55,8 +64,7 @@ class Verifier:
             self._meter.verified += len(solos)
         for index, solo in solos.items():
             if fault := self._difference(part(merged, cuts, index, list(solo)), solo, session):
-                fault += " and padded" if index in batch.padded else ""
-                raise _mismatch(fault, batch, index)
+                raise MismatchError(fault, batch, index)
         if len(solos) == len(indices):
             self._evidence.add(batch, check, rows)
         return cuts
@@ -87,17 +95,6 @@ class Verifier:
                 continue
             if isinstance(solo, BaseException):
                 fault = "a request that fails alone succeeds when merged with others"
-                raise _mismatch(fault, batch, index)
+                raise MismatchError(fault, batch, index)
             solos[index] = by_contents[held] = solo
         return solos
-
-
-def _mismatch(fault: str, batch: Batch, index: int) -> MismatchError:
-    """The error for one request, with advice on `pad` if that request was padded."""
-    sizes = zip(batch.layout.dims, batch.keys[index].sizes, batch.sizes, strict=True)
-    if dims := " and ".join(repr(dim) for dim, own, padded in sizes if own != padded):
-        fault += (
-            f". Only padded requests showed this: leaving {dims} out of pad would still merge "
-            "equal lengths"
-        )
-    return MismatchError(fault)

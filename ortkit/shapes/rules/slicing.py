@@ -48,6 +48,8 @@ def _clamped(call: Call, index: Dim, size: Dim, low: int, high: Dim) -> Dim | No
         return high if index > 0 else low if low < 0 or high == size else minimum(low, high)
     if call.is_size(index):
         return 0 if index == 0 and high == size else minimum(index, high)
+    if index == -size and high == size:  # as in x[-n:], where n may be 0
+        return 0
     if at_most(index, -1):
         counted = maximum(size + index, low)
         return counted if low < 0 or high == size else minimum(counted, high)

@@ -1,0 +1,111 @@
+"""Proving from a graph that merging and padding leave a request's answer as it is.
+
+The batch dim and each padded dim are followed from the inputs, node by node, with the values that
+the padding holds. A node may work along a padded axis only where those values cannot count: zeros
+in a sum, or scores far below the rest in a softmax or a maximum. It may never work along the rows,
+or compute with a size that merging changes. A node with no rule proves nothing.
+
+Two things are assumed of what layers with weights give: that it is finite, and that it does not
+make up for a mask of -10,000.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from ortkit.analysis.coupling.conditions import Conditions
+from ortkit.analysis.coupling.facts import Fact, Part, Region, regions
+from ortkit.analysis.coupling.sizes import Sizes
+from ortkit.analysis.coupling.spans import COMPUTED, Reading, Span, either, span_of
+from ortkit.analysis.coupling.walk import Findings, Walk
+from ortkit.analysis.model import ModelAnalysis
+from ortkit.analysis.ports import Port
+from ortkit.model import flow
+from ortkit.shapes.formula import as_atom, symbol
+
+__all__ = ["Padding", "Proof", "prove"]
+
+Padding = Mapping[str, Mapping[int, tuple[str, Any]]]
+"""For each input, its padded axes, each with the name of its dim and the value that fills it."""
+_MOST_PADDED_AXES = 4
+
+
+@dataclass(frozen=True)
+class Proof:
+    faults: Mapping[str, str] = field(default_factory=dict)
+    """The outputs that merging may change, each with why."""
+    conditions: Conditions = field(default_factory=Conditions)
+    """The others are unchanged for the requests that meet these."""
+
+
+def prove(analysis: ModelAnalysis, batch_axes: Mapping[str, int], padding: Padding) -> Proof:
+    """Judge stacking requests along `batch_axes`, and padding them. `analysis` needs a graph."""
+    graph, conditions = analysis.graph, Conditions()
+    assert graph is not None
+    rows: dict[str, None] = {}
+    padded: dict[str, str] = {}
+    sources = {}
+    for port in analysis.ports:
+        if port.name in batch_axes:
+            rows[port.dim_name(batch_axes[port.name])] = None
+        padded |= {port.dim_name(i): dim for i, (dim, _) in padding.get(port.name, {}).items()}
+        for axis in range(port.rank if _is_always_fed(analysis, port) else 0):
+            sources[port.dim_name(axis)] = Reading(port.name, "size", axis)
+    sources |= {dim: sources[name] for name, dim in padded.items() if name in sources}
+    dims = Sizes(rows, padded, sources, conditions)
+    found: Findings = {name: Fact() for name in graph.inputs}
+    for port in analysis.ports:
+        found[port.name] = _of_input(analysis, port, batch_axes, padding, dims)
+    walk = Walk(analysis.values, flow.opset_versions(graph.model).get("", 1), dims, conditions)
+    results = zip(graph.outputs, walk.run(graph.model.graph, found), strict=True)
+    faults = {name: fault for name, each in results if (fault := _fault(name, each, dims))}
+    return Proof(faults, conditions)
+
+
+def _is_always_fed(analysis: ModelAnalysis, port: Port) -> bool:
+    return port.kind == "tensor" and not analysis.specs[port.name].optional
+
+
+def _of_input(
+    analysis: ModelAnalysis,
+    port: Port,
+    batch_axes: Mapping[str, int],
+    padding: Padding,
+    dims: Sizes,
+) -> Fact | str:
+    fills = {axis: fill for axis, (_, fill) in padding.get(port.name, {}).items()}
+    free = [axis for axis, dim in enumerate(port.shape or ()) if not isinstance(dim, int)]
+    shape = {axis: dims.simplified(symbol(port.dim_name(axis))) for axis in free}
+    axes = {axis: dims.axis(dim) for axis, dim in shape.items() if dims.changes(dim)}
+    if axes.keys() != {*fills, batch_axes.get(port.name)} - {None}:
+        return f"its input {port.name!r} has a merged dim on an axis that is not merged"
+    if len(fills) > _MOST_PADDED_AXES:
+        return f"its input {port.name!r} has more than {_MOST_PADDED_AXES} padded axes"
+    is_readable = port.dtype.kind in "biuf" and _is_always_fed(analysis, port)
+    low, high = (0, 1) if port.dtype.kind == "b" else (-np.inf, np.inf)
+
+    def span_at(where: Region) -> Span:
+        axes_in = {part: [axis for axis, each in where if each is part] for part in Part}
+        if padded := axes_in[Part.PADDING]:
+            return either(*(span_of(np.asarray(fills[axis])) for axis in padded))
+        first = axes_in[Part.FIRST]
+        reading = Reading(port.name, "first", first[0]) if first else Reading(port.name, "values")
+        return Span(low, high, recipe=reading) if is_readable else COMPUTED
+
+    return Fact(axes, {where: span_at(where) for where in regions(axes)})
+
+
+def _fault(name: str, finding: Fact | str, dims: Sizes) -> str | None:
+    """Why an output cannot be cut into the answers of solo runs."""
+    if isinstance(finding, str):
+        return finding
+    if not any(axis.rows for axis in finding.axes.values()):
+        return f"its output {name!r} has no batch dim"
+    for axis in finding.axes.values():
+        if (atom := as_atom(axis.size)) is None or atom.text not in dims.merged:
+            return f"its output {name!r} has an axis of size {axis.size}, which cannot be split"
+    return None

@@ -1,0 +1,51 @@
+"""What a proof needs of each request's sizes and values."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from ortkit.analysis.coupling.spans import Reading, Span
+from ortkit.memory.dtypes import Array
+from ortkit.shapes.formula import Bounds
+
+_MOST_VERDICTS_KEPT = 4096
+
+
+class UnprovenError(Exception):
+    """Merging may change a value. The message completes a sentence about the node."""
+
+
+class Conditions:
+    """Spans that must lie within bounds. Once they are all added, any thread may test feeds."""
+
+    def __init__(self) -> None:
+        self._needs: list[tuple[Span, Bounds, str]] = []
+        self._readings: dict[Reading, None] = {}
+        self._verdicts: dict[tuple[Bounds, ...], str] = {}
+
+    def require(self, span: Span, low: float, high: float, reason: str) -> bool:
+        """Make it a condition unless it always holds. False if no request could meet it."""
+        if low <= span.low and span.high <= high:
+            return True
+        if span.recipe is None or span.high < low or span.low > high:
+            return span.recipe is None and span.lies_within(low, high)
+        self._needs.append((span, (low, high), reason))
+        self._readings.update(dict.fromkeys(span.readings()))
+        return True
+
+    def unmet(self, feeds: Mapping[str, Array]) -> str:
+        """The reason for the first condition that these feeds do not meet, or ""."""
+        if not self._needs:
+            return ""
+        taken = tuple([reading.take(feeds) for reading in self._readings])
+        if (verdict := self._verdicts.get(taken)) is None:
+            known = dict(zip(self._readings, taken, strict=True))
+            unmet = (
+                reason
+                for span, bounds, reason in self._needs
+                if not span.narrowed(known).lies_within(*bounds)
+            )
+            if len(self._verdicts) >= _MOST_VERDICTS_KEPT:
+                self._verdicts.clear()
+            verdict = self._verdicts[taken] = next(unmet, "")
+        return verdict

@@ -1,0 +1,129 @@
+"""The fused operators of a transformer. Their scores are laid out [batch, head, query, key]."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import NamedTuple
+
+from ortkit.analysis.coupling.conditions import UnprovenError
+from ortkit.analysis.coupling.facts import (
+    OWN,
+    Axes,
+    Fact,
+    Outcome,
+    Part,
+    Placement,
+    Region,
+    Rule,
+    Step,
+    region,
+)
+from ortkit.analysis.coupling.spans import COMPUTED, ZERO, Span, apply, point
+
+_QUERY, _KEY = 2, 3
+_DEFAULT_MASK_VALUE = -10000
+
+
+class _Slots(NamedTuple):
+    keys: Sequence[int]
+    """Keys and values. With none, the operator attends to its first input."""
+    mask: int | None
+    """It flags the keys that are kept, or counts them."""
+    bias: int
+    """It is added to the scores."""
+    unsupported: Sequence[int]
+    """A cache, and lengths that go with one."""
+
+
+def _attend(slots: _Slots, step: Step) -> Sequence[Outcome]:
+    if any(map(step.has, slots.unsupported)) or len(step.shape()) > 4:
+        raise UnprovenError("has a cache or packed inputs, which are not followed")
+    placed = _placements(step, slots)
+    axes = step.align(placed)
+    if _QUERY in axes and not any(map(step.has, slots.keys)):
+        axes.setdefault(_KEY, axes[_QUERY])
+    for index, axis in axes.items():
+        if index and (index == 1 or axis.rows or len(axis.factors) > 1):
+            raise step.refusal(axis)
+    # Some causal masks are aligned with the last key, which padding moves.
+    if _is_causal(step) and axes.get(_QUERY) != axes.get(_KEY):
+        raise step.refusal(axes.get(_KEY) or axes[_QUERY])
+    if _KEY in axes:
+        _require_keys_hidden(step, slots, placed, axes)
+    places = {place: index for index, place in placed[0].items()}
+    return [Fact({places[index]: axis for index, axis in axes.items() if index != _KEY})]
+
+
+def _placements(step: Step, slots: _Slots) -> dict[int, Placement]:
+    placed: dict[int, Placement] = {
+        slot: {0: 0, 1 if len(step.shape(slot)) == 3 else 2: _KEY if slot else _QUERY}
+        for slot in filter(step.has, (0, *slots.keys))
+    }
+    if step.has(slots.bias):
+        placed[slots.bias] = step.from_the_right(slots.bias, 4)
+    if slots.mask is not None and step.has(slots.mask):
+        places = {1: [0], 2: [0, _KEY], 3: [0, _QUERY, _KEY]}[len(step.shape(slots.mask))]
+        placed[slots.mask] = dict(enumerate(places))
+    return placed
+
+
+def _require_keys_hidden(
+    step: Step, slots: _Slots, placed: Mapping[int, Placement], axes: Axes
+) -> None:
+    mask, bias, length = slots.mask, slots.bias, axes[_KEY]
+
+    def score_at(where: Region) -> Span:
+        score = COMPUTED
+        if bias in placed:
+            added = step.facts[bias].at(where, placed[bias])
+            if step.input(bias).edge().dtype == bool:
+                added = apply("Where", added, ZERO, point(-math.inf))
+            score = apply("Add", score, added)
+        if mask is not None and mask in placed:
+            is_kept = apply("Greater", step.facts[mask].at(where, placed[mask]), ZERO)
+            hidden = point(step.get("mask_filter_value", _DEFAULT_MASK_VALUE))
+            score = apply("Add", score, apply("Where", is_kept, ZERO, hidden))
+        return score
+
+    if step.get("softcap"):
+        raise step.refusal(length)
+    if mask is not None and len(placed.get(mask, ())) == 1 and bias not in placed:
+        count = step.facts[mask].at(OWN)
+        step.require(count, 1, math.inf, length)
+        step.require(apply("Sub", step.dims.span(length.size), count), 0, math.inf, length)
+    elif bias in placed or mask in placed or not _is_causal(step):
+        step.require_masked(axes, _KEY, score_at)
+
+
+def _is_causal(step: Step) -> bool:
+    return bool(step.get("is_causal") or step.get("unidirectional"))
+
+
+def _embed(step: Step) -> Sequence[Outcome]:
+    """The embeddings, how many positions the mask keeps, and the embeddings before their norm."""
+    axes = step.align({slot: {0: 0, 1: 1} for slot in (0, 1, 7, 8) if step.has(slot)})
+    count = Fact({0: axes[0]} if 0 in axes else {})
+    if length := axes.get(1):
+        if length.rows or len(length.factors) > 1:
+            raise step.refusal(length)
+        if step.has(7):
+            mask = step.facts[7]
+            step.require(mask.at(region(Part.PADDING, [1])), 0, 0, length)
+            kept = apply("Mul", apply("Equal", mask.at(OWN), point(1)), step.dims.span(length.size))
+            count = Fact(count.axes, {OWN: kept})
+    return [Fact(axes), count, Fact(axes)]
+
+
+def _attention(slots: _Slots) -> Rule:
+    return Rule(partial(_attend, slots), {0, *slots.keys, slots.mask or 0, slots.bias})
+
+
+RULES = {
+    "Attention": _attention(_Slots(keys=[1, 2], mask=None, bias=3, unsupported=[4, 6])),
+    "EmbedLayerNormalization": Rule(_embed, [0, 1, 7, 8]),
+    "MultiHeadAttention": _attention(_Slots(keys=[1, 2], mask=4, bias=5, unsupported=[6])),
+    "QAttention": _attention(_Slots(keys=[], mask=5, bias=9, unsupported=[8])),
+    "com.microsoft.Attention": _attention(_Slots(keys=[], mask=3, bias=5, unsupported=[4])),
+}

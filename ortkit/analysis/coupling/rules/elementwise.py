@@ -1,0 +1,68 @@
+"""Operators that compute each item from the items at the same place."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from functools import cache, partial
+
+from ortkit.analysis.coupling.facts import OWN, Fact, Rule, Step
+from ortkit.analysis.coupling.spans import COMPUTED, KNOWN_OPERATORS, ZERO, Span, apply, point
+from ortkit.shapes.protos import dtype_of
+
+_OTHERS = """Acos Acosh BiasAdd BiasGelu Binarizer BitShift BitwiseAnd BitwiseNot BitwiseOr
+    BitwiseXor CategoryMapper Cos Cosh HardSigmoid IsInf LabelEncoder Mean Mod PRelu
+    QLinearAdd QLinearLeakyRelu QLinearMul QLinearSigmoid QLinearWhere RegexFullMatch Shrink
+    Softplus StringConcat ThresholdedRelu Xor"""
+
+
+def _broadcast(step: Step, op_type: str = "", slots: Sequence[int] = ()) -> Fact:
+    if step.get("broadcast"):
+        raise ValueError("it broadcasts as only the oldest opsets do")
+    rank = len(step.result())
+    placed = {slot: step.from_the_right(slot, rank) for slot in slots or _given(step)}
+    # Most regions have the same operands.
+    compute = cache(
+        partial(apply, op_type or step.op_type, dtype=dtype_of(step.results[0].element))
+    )
+    return step.fact(
+        step.align(placed),
+        lambda where: compute(*(step.facts[slot].at(where, to) for slot, to in placed.items())),
+    )
+
+
+def _given(step: Step) -> list[int]:
+    return [slot for slot in range(len(step.inputs)) if step.has(slot)]
+
+
+def _clip(step: Step) -> Fact:
+    def limit(slot: int, name: str, default: float) -> Span:
+        return step.facts[slot].at(OWN) if step.has(slot) else point(step.get(name, default))
+
+    data, low, high = step.facts[0], limit(1, "min", -math.inf), limit(2, "max", math.inf)
+    return step.fact(data.axes, lambda at: apply("Min", apply("Max", data.at(at), low), high))
+
+
+def _quantize(step: Step) -> Fact:
+    """Scales lie along one axis, or in blocks that span every axis."""
+    data, scales = step.facts[0], step.shape(1)
+    if any(dim != 1 for dim in scales):
+        along = step.axis(1)
+        own = {0: along} if len(scales) == 1 else step.in_place(but=[along])
+        placed = {0: step.in_place() if len(scales) == 1 else own, 1: own, 2: own}
+        return Fact(step.align({slot: placed[slot] for slot in _given(step)}, stretch=False))
+    step.align({slot: {} for slot in _given(step)[1:]})
+    scale, zero = step.facts[1].at(OWN), step.facts[2].at(OWN) if step.has(2) else ZERO
+    if step.op_type == "DequantizeLinear":
+        return step.fact(data.axes, lambda at: apply("Mul", apply("Sub", data.at(at), zero), scale))
+    return step.fact(data.axes, lambda at: zero if data.at(at).is_zero else COMPUTED)
+
+
+RULES = {
+    **dict.fromkeys((*KNOWN_OPERATORS, *_OTHERS.split()), Rule(_broadcast, data=None)),
+    **dict.fromkeys(("QuantizeLinear", "DequantizeLinear"), Rule(_quantize, data=None)),
+    "CastLike": Rule(partial(_broadcast, op_type="Cast", slots=[0]), data=None, sizes=[1]),
+    "Clip": Rule(_clip),
+    "Dropout": Rule(lambda step: [step.facts[0], Fact(step.facts[0].axes)]),
+    "Identity": Rule(lambda step: step.facts[0]),
+}

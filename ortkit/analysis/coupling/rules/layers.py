@@ -1,0 +1,149 @@
+"""Layers that work along known axes: normalisations, windows, recurrences and classical models."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+
+import numpy as np
+
+from ortkit.analysis.coupling.conditions import UnprovenError
+from ortkit.analysis.coupling.facts import OWN, Fact, Outcome, Part, Rule, Step, paddings, region
+from ortkit.analysis.coupling.spans import ZERO, apply
+
+_WEIGHTS = {"Conv": 1, "FusedConv": 1, "ConvInteger": 1, "QLinearConv": 3}
+
+
+def _along(mixed: Callable[[Step, int], Iterable[int]], slots: Sequence[int] = (0,)) -> Rule:
+    """An operator that works along the axes that `mixed` gives for its rank, and keeps the rest."""
+
+    def prove(step: Step) -> Fact:
+        rank = len(step.shape())
+        along = {index % rank for index in mixed(step, rank)}
+        placed = {
+            slot: {i: to for i, to in step.from_the_right(slot, rank).items() if to not in along}
+            for slot in slots
+        }
+        return Fact(step.align(placed))
+
+    return Rule(prove, slots)
+
+
+def _row_by_row(step: Step) -> Fact:
+    """An operator whose inputs and outputs lead with the batch."""
+    slots = [slot for slot, fact in enumerate(step.facts) if fact.axes]
+    is_one_row = len(step.shape()) < 2
+    axes = step.align({slot: {} if is_one_row else {0: 0} for slot in slots}, stretch=False)
+    return Fact(axes)
+
+
+def _resize(step: Step) -> Fact:
+    """An axis is left as it is only if its size is, and no region is cropped from it."""
+    before, after = step.shape(), step.result()
+    mode = step.get("coordinate_transformation_mode", "")
+    is_shifted = mode.startswith("tf_crop") or mode == "tf_half_pixel_for_nn"
+    kept = {i: i for i, dim in enumerate(before) if dim == after[i] and not is_shifted}
+    return Fact(step.align({0: kept}))
+
+
+def _windows(step: Step) -> Sequence[Outcome]:
+    """A window that reaches past a request's end must find there what the operator would add."""
+    data, rank = step.facts[0], len(step.shape())
+    if step.get("channels_last") or not any(index > 1 for index in data.axes):
+        return [Fact(step.align({0: {0: 0}}))]
+    kernel = step.get("kernel_shape") or step.shape(_WEIGHTS[step.op_type])[2:]
+    ones, auto_pad = [1] * (rank - 2), step.get("auto_pad", "NOTSET")
+    pads, strides = step.get("pads", [0] * 2 * (rank - 2)), step.get("strides", ones)
+    axes, is_inside = step.align({0: step.in_place(but=[1])}), True
+    for index, axis in ((index, axis) for index, axis in data.axes.items() if index > 1):
+        side, is_same = index - 2, auto_pad.startswith("SAME")
+        # With a stride, SAME puts the first window where the length decides.
+        is_moved = (is_same and strides[side] > 1) or step.get("ceil_mode")
+        if axis.rows or len(axis.factors) > 1 or is_moved:
+            raise step.refusal(axis)
+        before, after = pads[side], pads[side + rank - 2]
+        reach = (kernel[side] - 1) * step.get("dilations", ones)[side] + 1
+        if reach > 1 if is_same else after:
+            if step.op_type not in ("Conv", "FusedConv"):
+                raise step.refusal(axis)
+            for where in paddings(data.axes):
+                step.require(data.at(where), 0, 0, axis)
+        is_inside &= not (is_same or after)
+        if not is_same:
+            step.dims.assume(reach - before - after, axis.size)
+        axes[index] = step.dims.axis(step.result()[index])
+    zeros = [i for i in axes if i > 1 and is_inside and _gives_zero_padding(step, i)]
+    return [Fact(axes, {region(Part.PADDING, [index]): ZERO for index in zeros})]
+
+
+def _gives_zero_padding(step: Step, index: int) -> bool:
+    """The first window past the end has only its last tap in the padding, so no other may count."""
+    weights = step.input(1).constant if step.op_type == "Conv" and not step.has(2) else None
+    is_zero = all(step.facts[0].at(where).is_zero for where in paddings(step.facts[0].axes))
+    return is_zero and weights is not None and not np.delete(weights, -1, index).any()
+
+
+def _recurrent(step: Step) -> Sequence[Outcome]:
+    """Steps run forwards into the padding, unless each row has a length that stops them."""
+    time, batch = (1, 0) if step.get("layout") else (0, 1)
+    placed = {0: {time: time, batch: batch}, 4: {0: batch}, 5: {batch: batch}, 6: {batch: batch}}
+    axes = step.align({slot: to for slot, to in placed.items() if step.has(slot)}, stretch=False)
+    rows = {batch: axes[batch]} if batch in axes else {}
+    state: Outcome = Fact(rows)
+    if steps := axes.get(time):
+        if steps.rows or len(steps.factors) > 1:
+            raise step.refusal(steps)
+        if step.has(4):
+            spare = apply("Sub", step.dims.span(steps.size), step.facts[4].at(OWN))
+            step.require(spare, 0, math.inf, steps)
+        elif step.get("direction", "forward") != "forward":
+            raise UnprovenError(f"starts from the padded end of {step.dims.describe(steps.size)}")
+        else:
+            state = UnprovenError(f"ends in the padding of {step.dims.describe(steps.size)}")
+    places = {time: time, batch: 0 if time else 2}
+    return [Fact({places[index]: axis for index, axis in axes.items()}), state, state]
+
+
+def _from_axis(step: Step, rank: int) -> range:
+    return range(step.axis(-1), rank)
+
+
+def _last(_: Step, rank: int) -> list[int]:
+    return [rank - 1]
+
+
+def _one(step: Step, _: int) -> list[int]:
+    return [step.axis(-1)]
+
+
+def _batch_norm(step: Step, rank: int) -> Iterable[int]:
+    is_training = step.get("training_mode") or step.output_count > 1
+    return range(rank) if is_training else [1]
+
+
+_NORMS = ("LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization")
+_SKIP_NORMS = ("SkipLayerNormalization", "SkipSimplifiedLayerNormalization")
+_ALONG_THE_LAST = "GemmFastGelu Imputer MatMulBnb4 MatMulNBits Normalizer Scaler"
+_ROW_BY_ROW = """Col2Im ConvTranspose DepthToSpace GroupNorm GroupNormalization
+    InstanceNormalization LinearClassifier LinearRegressor NhwcMaxPool QLinearAveragePool
+    QLinearGlobalAveragePool STFT SVMClassifier SVMRegressor SpaceToDepth TfIdfVectorizer
+    TreeEnsemble TreeEnsembleClassifier TreeEnsembleRegressor ZipMap"""
+
+RULES = {
+    **dict.fromkeys(_NORMS, _along(_from_axis)),
+    **dict.fromkeys(_SKIP_NORMS, _along(_last, [0, 1])),
+    **dict.fromkeys(_ALONG_THE_LAST.split(), _along(_last)),
+    **dict.fromkeys(("LpNormalization", "TopK"), _along(_one)),
+    **dict.fromkeys(_ROW_BY_ROW.split(), Rule(_row_by_row)),
+    **dict.fromkeys((*_WEIGHTS, "AveragePool", "LpPool", "MaxPool"), Rule(_windows)),
+    **dict.fromkeys(("GRU", "LSTM", "RNN"), Rule(_recurrent, data=[0, 4, 5, 6])),
+    **dict.fromkeys(("Resize", "Upsample"), Rule(_resize, sizes=[3])),
+    "BatchNormalization": _along(_batch_norm),
+    "Det": _along(lambda *_: [-2, -1]),
+    "FeatureVectorizer": Rule(_row_by_row, data=None),
+    "GridSample": Rule(_row_by_row, data=[0, 1]),
+    "LRN": _along(lambda *_: [1]),
+    "MeanVarianceNormalization": _along(lambda step, _: step.get("axes", (0, 2, 3))),
+    "QLinearSoftmax": _along(_from_axis),
+    "com.microsoft.RotaryEmbedding": Rule(_row_by_row, data=[0, 1]),
+}

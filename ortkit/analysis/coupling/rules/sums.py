@@ -1,0 +1,212 @@
+"""Operators that combine the values along an axis: products of matrices, reductions and softmax."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from functools import partial, reduce
+
+from ortkit.analysis.coupling.conditions import UnprovenError
+from ortkit.analysis.coupling.facts import (
+    OWN,
+    Axes,
+    Fact,
+    Part,
+    Placement,
+    Region,
+    Rule,
+    Step,
+    paddings,
+    region,
+)
+from ortkit.analysis.coupling.spans import COMPUTED, ZERO, Span, apply
+
+_SOFTMAX_OF_ONE_AXIS_SINCE = 13
+_SUMS = ("ReduceSum", "ReduceL1", "ReduceL2", "ReduceSumSquare")
+# Operator -> the slots of its right side, and of its left side's zero point.
+_QUANTIZED = {
+    "MatMulInteger": (1, 2),
+    "MatMulIntegerToFloat": (1, 4),
+    "QGemm": (3, 2),
+    "QLinearMatMul": (3, 2),
+}
+
+
+def _sum_of_products(step: Step, placed: Mapping[int, Placement], rank: int) -> Fact:
+    """Axes that are placed at `rank` or beyond are summed over, so their padding must add 0."""
+    axes = step.align(placed)
+    summed = _without_rows(step, {index: axis for index, axis in axes.items() if index >= rank})
+
+    def factors(where: Region) -> list[Span]:
+        return [step.facts[slot].at(where, placement) for slot, placement in placed.items()]
+
+    for where in paddings(summed):
+        term = reduce(partial(apply, "Mul"), factors(where))
+        step.require(term, 0, 0, summed[min(dict(where))])
+
+    def span_at(where: Region) -> Span:
+        parts = (where | more for more in (OWN, *paddings(summed)))
+        return ZERO if all(any(f.is_zero for f in factors(part)) for part in parts) else COMPUTED
+
+    return step.fact({index: axis for index, axis in axes.items() if index < rank}, span_at)
+
+
+def _without_rows(step: Step, axes: Axes) -> Axes:
+    for axis in axes.values():
+        if axis.rows:
+            raise step.refusal(axis)
+    return axes
+
+
+def _matrices(step: Step, right: int) -> dict[int, Placement]:
+    rank = len(step.result())
+    ranks = len(step.shape(0)), len(step.shape(right))
+    stacked = rank - sum(own > 1 for own in ranks)
+    placed: dict[int, Placement] = {}
+    for slot, own, last, flag in (
+        (0, ranks[0], [stacked, rank], "transA"),
+        (right, ranks[1], [rank, rank - 1], "transB"),
+    ):
+        last = [rank] if own == 1 else last[::-1] if step.get(flag) else last
+        placed[slot] = dict(enumerate([*range(stacked - own + len(last), stacked), *last]))
+    return placed
+
+
+def _matmul(step: Step) -> Fact:
+    if step.get("transBatchA") or step.get("transBatchB"):
+        raise ValueError("it moves the stacked axes")
+    return _sum_of_products(step, _matrices(step, 1), len(step.result()))
+
+
+def _gemm(step: Step) -> Fact:
+    fact = _matmul(step)
+    if not step.has(2):
+        return fact if step.op_type == "Gemm" else Fact(fact.axes)
+    axes = step.align({**_matrices(step, 1), 2: step.from_the_right(2, 2)})
+    return Fact({index: axis for index, axis in axes.items() if index < 2})
+
+
+def _quantized_matmul(step: Step, right: int, zero_point: int) -> Fact:
+    """Along a summed axis, the padding of the left side must be its zero point."""
+    placed, rank = _matrices(step, right), len(step.result())
+    axes = step.align(placed)
+    if summed := axes.pop(rank, None):
+        zero = step.facts[zero_point].at(OWN) if step.has(zero_point) else ZERO
+        padding = step.facts[0].at(region(Part.PADDING, [rank]), placed[0])
+        step.require(apply("Sub", padding, zero), 0, 0, summed)
+    return Fact(axes)
+
+
+def _einsum(step: Step) -> Fact:
+    operands, arrow, result = step.get("equation").replace(" ", "").partition("->")
+    terms = [_labels(term, len(step.shape(slot))) for slot, term in enumerate(operands.split(","))]
+    if not arrow:
+        once = sorted(
+            each for each in set(operands) if each.isalpha() and operands.count(each) == 1
+        )
+        result = "..." * ("..." in operands) + "".join(once)
+    rank = len(step.result())
+    order = list(dict.fromkeys([*_labels(result, rank), *(each for t in terms for each in t)]))
+    placed: dict[int, Placement] = {
+        slot: {i: order.index(label) for i, label in enumerate(term) if term.count(label) == 1}
+        for slot, term in enumerate(terms)
+    }
+    if any(len(placed[slot]) < len(term) for slot, term in enumerate(terms)):
+        raise UnprovenError("takes a diagonal")
+    return _sum_of_products(step, placed, rank)
+
+
+def _labels(term: str, rank: int) -> list[str]:
+    """A label for each axis. Those of an ellipsis are numbered from the right."""
+    before, _, after = term.partition("...")
+    return [*before, *map(str, range(rank - len(before) - len(after), 0, -1)), *after]
+
+
+def _reduced_axes(step: Step) -> Sequence[int]:
+    rank = len(step.shape())
+    if step.op_type.startswith("Arg"):
+        return [step.axis(0)]
+    if step.op_type.startswith("Global"):
+        return range(2, rank)
+    listed = step.numbers(1, "axes") or (() if step.get("noop_with_empty_axes") else range(rank))
+    return [index % rank for index in listed]
+
+
+def _reduce(step: Step) -> Fact:
+    data, op, rank = step.facts[0], step.op_type, len(step.shape())
+    along = _reduced_axes(step)
+    kept = step.in_place(but=along)
+    if not step.get("keepdims", 1):
+        kept = {old: new for new, old in enumerate(kept)}
+    if op in _SUMS:
+        fact = _sum_of_products(step, {0: {i: kept.get(i, rank + i) for i in range(rank)}}, rank)
+        if op == "ReduceSum" and len(along) == 1 and along[0] in data.axes:  # it may be a length
+            total = apply("Mul", data.at(OWN), step.dims.span(data.axes[along[0]].size))
+            return Fact(fact.axes, {**fact.spans, OWN: total})
+        return fact
+    reduced = _without_rows(step, {i: axis for i, axis in data.axes.items() if i in along})
+    if op in ("ReduceProd", "ReduceLogSum"):
+        neutral = float(op == "ReduceProd")
+        for where in paddings(reduced):
+            step.require(data.at(where), neutral, neutral, reduced[min(dict(where))])
+    elif reduced and ("Max" in op or "Min" in op or op == "ReduceLogSumExp"):
+        _require_never_picked(step, reduced)
+    elif reduced:
+        raise UnprovenError(f"depends on the size of {step.dims.describe(*step.shape())}")
+    axes = {kept[index]: axis for index, axis in data.axes.items() if index in kept}
+    if op in ("ReduceMax", "ReduceMin", "ReduceMean") and not reduced:
+        return step.fact(axes, lambda where: data.at(where, kept))
+    return Fact(axes)
+
+
+def _require_never_picked(step: Step, along: Axes) -> None:
+    data = step.facts[0]
+
+    def score_at(where: Region) -> Span:
+        return apply("Neg", data.at(where)) if "Min" in step.op_type else data.at(where)
+
+    is_lowest = all(score_at(where).high <= score_at(OWN).low for where in paddings(along))
+    if is_lowest and step.op_type in ("ReduceMax", "ReduceMin", "GlobalMaxPool"):
+        return
+    (index, axis), *more = along.items()
+    if more or (step.op_type.startswith("Arg") and len(axis.factors) > 1):
+        raise step.refusal(axis)
+    step.require_masked(data.axes, index, score_at)
+
+
+def _softmax(step: Step) -> Fact:
+    data, is_old = step.facts[0], step.opset < _SOFTMAX_OF_ONE_AXIS_SINCE
+    first = step.axis(1 if is_old else -1)
+    along = {i: axis for i, axis in data.axes.items() if i == first or (is_old and i > first)}
+    if _without_rows(step, along):
+        _require_never_picked(step, along)
+    if step.op_type == "LogSoftmax":
+        return Fact(data.axes)
+    hidden = region(Part.PADDING, along)
+    return step.fact(data.axes, lambda where: ZERO if along and where == hidden else Span(0, 1))
+
+
+def _running_sum(step: Step) -> Fact:
+    data, index = step.facts[0], (step.numbers(1) or [])[0] % len(step.shape())
+    if axis := data.axes.get(index):
+        if axis.rows or len(axis.factors) > 1:
+            raise step.refusal(axis)
+        if step.get("reverse"):
+            step.require(data.at(region(Part.PADDING, [index])), 0, 0, axis)
+    return Fact(data.axes)
+
+
+_OTHER_REDUCTIONS = """ArgMax ArgMin GlobalAveragePool GlobalLpPool GlobalMaxPool ReduceLogSum
+    ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd"""
+
+RULES = {
+    **dict.fromkeys((*_SUMS, *_OTHER_REDUCTIONS.split()), Rule(_reduce)),
+    **dict.fromkeys(("Softmax", "LogSoftmax", "Hardmax"), Rule(_softmax)),
+    **dict.fromkeys(("MatMul", "FusedMatMul", "TransposeMatMul"), Rule(_matmul, data=[0, 1])),
+    **dict.fromkeys(("Gemm", "FusedGemm"), Rule(_gemm, data=None)),
+    **{
+        name: Rule(partial(_quantized_matmul, right=right, zero_point=zero), data=[0, right])
+        for name, (right, zero) in _QUANTIZED.items()
+    },
+    "CumSum": Rule(_running_sum),
+    "Einsum": Rule(_einsum, data=None),
+}

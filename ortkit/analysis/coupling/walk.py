@@ -1,0 +1,182 @@
+"""Carrying facts from a graph's inputs to its outputs. What has no rule is not proved."""
+
+from __future__ import annotations
+
+from collections import ChainMap
+from collections.abc import Mapping, MutableMapping, Sequence
+
+from onnx import GraphProto, NodeProto, TensorProto
+
+from ortkit._util.text import printable
+from ortkit.analysis.coupling.conditions import Conditions, UnprovenError
+from ortkit.analysis.coupling.facts import OWN, Fact, Outcome, Step, regions
+from ortkit.analysis.coupling.rules import REFUSED, find_rule
+from ortkit.analysis.coupling.sizes import MIXES_ROWS, NOT_FOLLOWED, Sizes
+from ortkit.analysis.coupling.spans import either, span_of
+from ortkit.errors import ShapeError
+from ortkit.model import flow
+from ortkit.model.graph import attribute, operand
+from ortkit.shapes.protos import Attributes
+from ortkit.shapes.value import Value
+
+Findings = MutableMapping[str, Fact | str]
+"""For each value, its fact or the reason why merging may change it."""
+
+_MOVE_ITEMS = {"Concat", "Gather", "Identity", "Reshape", "Slice", "Squeeze", "Unsqueeze", "Split"}
+_WHOLE_NUMBERS = (TensorProto.INT32, TensorProto.INT64)
+# Rules take a node to be well formed, as those of shape inference do.
+_MALFORMED = (ShapeError, ArithmeticError, LookupError, TypeError, ValueError)
+
+
+class Walk:
+    def __init__(
+        self, values: Mapping[str, Value], opset: int, dims: Sizes, conditions: Conditions
+    ) -> None:
+        self._values, self._opset = values, opset
+        self._dims, self._conditions = dims, conditions
+
+    def run(self, graph: GraphProto, found: Findings) -> list[Fact | str]:
+        """The findings for a graph's outputs, given those for its inputs."""
+        for name in flow.weight_names(graph):
+            found[name] = self._unchanged(name)
+        for node in flow.in_order(graph.node):
+            found.update(zip(node.output, self._visit(node, found), strict=False))
+        return [found.get(value.name, "an output has no source") for value in graph.output]
+
+    def _visit(self, node: NodeProto, found: Findings) -> Sequence[Fact | str]:
+        label = f"{node.op_type} node {printable(node.name)!r}" if node.name else node.op_type
+        names = filter(None, node.input) if node.op_type == "If" else flow.reads(node)
+        read = [found.get(name, f"its {label} reads a value with no source") for name in names]
+        if reason := next((each for each in read if isinstance(each, str)), None):
+            return [reason] * len(node.output)
+        is_merged = any(isinstance(each, Fact) and (each.axes or each.is_size) for each in read)
+        outcomes: Sequence[Outcome]
+        try:
+            if node.op_type == "If" and not is_merged:
+                return self._branches(node, label, found)
+            outcomes = self._prove(node, label, found, is_merged)
+        except UnprovenError as error:
+            outcomes = [error] * len(node.output)
+        except _MALFORMED:
+            outcomes = [UnprovenError(NOT_FOLLOWED)] * len(node.output)
+        return [each if isinstance(each, Fact) else f"its {label} {each}" for each in outcomes]
+
+    def _prove(
+        self, node: NodeProto, label: str, found: Findings, is_merged: bool
+    ) -> Sequence[Outcome]:
+        if any(map(self._is_random, flow.all_nodes([node]))):
+            raise UnprovenError("draws random numbers, so merged results cannot be checked")
+        if not is_merged:
+            return self._without_merged_inputs(node, label, found)
+        step, rule = self._step(node, label, found), find_rule(node)
+        has_data = any(fact.axes for fact in step.facts) and node.op_type not in ("Shape", "Size")
+        if not has_data and (sizes := self._sizes(node)):
+            return sizes
+        for slot, fact in enumerate(step.facts):
+            if fact.is_size and not (rule and slot in rule.sizes):
+                dims = self._dims.describe(*step.items(slot).flat)
+                raise UnprovenError(f"depends on the size of {dims}")
+            if fact.axes and rule and rule.data is not None and slot not in rule.data:
+                raise step.refusal(next(iter(fact.axes.values())))
+        if rule is None:
+            raise UnprovenError(REFUSED.get(node.op_type, "is not known to keep requests apart"))
+        # A dim that inference lost might follow one of these sizes.
+        if any(f.is_size for f in step.facts) and not all(v.is_exact for v in step.results):
+            raise UnprovenError(NOT_FOLLOWED)
+        proved = rule.prove(step)
+        outcomes = [proved] * len(node.output) if isinstance(proved, Fact) else list(proved)
+        outcomes += [UnprovenError(NOT_FOLLOWED)] * (len(node.output) - len(outcomes))
+        return [self._checked(*each) for each in zip(node.output, outcomes, strict=False)]
+
+    def _without_merged_inputs(self, node: NodeProto, label: str, found: Findings) -> list[Fact]:
+        """Such a node gives the same in every run, and its rule can add only the span."""
+        rule, is_constant = find_rule(node), self._value(node.output[0]).constant is not None
+        if rule and self._dims.padded and not is_constant and len(node.output) == 1:
+            try:
+                if isinstance(fact := rule.prove(self._step(node, label, found)), Fact):
+                    return [Fact(spans={OWN: fact.at(OWN)})]
+            except (UnprovenError, *_MALFORMED):
+                pass
+        return [self._unchanged(name) for name in node.output]
+
+    def _sizes(self, node: NodeProto) -> list[Fact] | None:
+        """The facts of a node that computes with sizes, if inference has followed it."""
+        # An item that is only moved, and is not known, came from a value that does not change.
+        only_moves = node.op_type in _MOVE_ITEMS and not any(
+            self._dims.changes(item)
+            for name in (node.input[1:] if node.op_type != "Concat" else ())
+            for item in self._simplified(name).dims()
+        )
+        only_moves |= node.op_type == "Cast" and attribute(node, "to") in _WHOLE_NUMBERS
+        facts = []
+        for name in node.output:
+            if (contents := self._simplified(name).contents) is None:
+                return None
+            if not only_moves and any(item is None for item in contents.flat):
+                return None
+            is_size = any(map(self._dims.changes, contents.flat))
+            facts.append(Fact(is_size=True) if is_size else self._unchanged(name))
+        return facts
+
+    def _checked(self, name: str, outcome: Outcome) -> Outcome:
+        """A rule's answer, if the inferred shape changes just where the rule says that it does."""
+        value = self._value(name)
+        if not isinstance(outcome, Fact) or value.container is not None:
+            return outcome
+        if sum(axis.rows for axis in outcome.axes.values()) > 1:
+            return UnprovenError(MIXES_ROWS)
+        shape = [self._dims.simplified(dim) for dim in value.shape or ()]
+        changing = {index: dim for index, dim in enumerate(shape) if self._dims.changes(dim)}
+        expected = {index: axis.size for index, axis in outcome.axes.items()}
+        is_followed = value.shape is not None and changing == expected
+        return outcome if is_followed else UnprovenError(NOT_FOLLOWED)
+
+    def _branches(self, node: NodeProto, label: str, found: Findings) -> list[Fact | str]:
+        """An If whose condition is the same in every run."""
+        bodies = [attribute(node, "then_branch"), attribute(node, "else_branch")]
+        if (condition := self._value(node.input[0]).constant) is not None:
+            bodies = [bodies[not condition.item()]]
+        results = [self.run(body, ChainMap({}, found)) for body in bodies]
+        joined: list[Fact | str] = []
+        for name, *cases in zip(node.output, *results, strict=True):
+            reasons = [each for each in cases if isinstance(each, str)]
+            facts = [each for each in cases if isinstance(each, Fact)]
+            outcome: Outcome = UnprovenError(NOT_FOLLOWED)
+            if not reasons and all(f.axes == facts[0].axes and not f.is_size for f in facts):
+                axes = facts[0].axes
+                outcome = Fact(axes, {r: either(*(f.at(r) for f in facts)) for r in regions(axes)})
+                outcome = self._checked(name, outcome) if axes else outcome
+            reason = reasons[0] if reasons else f"its {label} {NOT_FOLLOWED}"
+            joined.append(outcome if isinstance(outcome, Fact) else reason)
+        return joined
+
+    def _step(self, node: NodeProto, label: str, found: Findings) -> Step:
+        facts = [found[name] if name else Fact() for name in node.input]
+        return Step(
+            inputs=[self._simplified(name) if name else None for name in node.input],
+            attributes=Attributes(node),
+            output_count=len(node.output),
+            opset=self._opset,
+            sizes={},
+            op_type=node.op_type,
+            label=label,
+            facts=[each for each in facts if isinstance(each, Fact)],
+            results=[self._value(name) for name in node.output],
+            dims=self._dims,
+            conditions=self._conditions,
+        )
+
+    def _is_random(self, node: NodeProto) -> bool:
+        if node.op_type == "Dropout" and (training := operand(node, 2)):
+            flag = self._value(training).constant
+            return flag is None or bool(flag.any())
+        return node.op_type in flow.RANDOM_OPERATORS
+
+    def _unchanged(self, name: str) -> Fact:
+        return Fact(spans={OWN: span_of(self._value(name).constant)} if self._dims.padded else {})
+
+    def _value(self, name: str) -> Value:
+        return self._values.get(name) or Value()
+
+    def _simplified(self, name: str) -> Value:
+        return self._dims.simplified_value(self._value(name))

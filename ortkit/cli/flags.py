@@ -47,6 +47,13 @@ Callers = Annotated[
 Timeout = Annotated[
     float | None, option("--timeout", "SECONDS", "Stop after this long, keeping what finished.")
 ]
+Inputs = Annotated[
+    Path | None,
+    option("--inputs", "PATH", "Real samples: text, CSV, JSON, arrays, images, WAV, or a folder."),
+]
+Tokenizer = Annotated[
+    Path | None, option("--tokenizer", "FILE", "For text. Default: the model's tokenizer.json.")
+]
 Json = Annotated[bool, option("--json", None, "Print one JSON document and nothing else.")]
 Output = Annotated[Path | None, option("--output", "FILE", "Also write the JSON to a file.")]
 Html = Annotated[Path | None, option("--html", "FILE", "Also write a page with charts.")]
@@ -123,15 +130,16 @@ class BatchingFlags:
 class SampleFlags:
     dims: Dims = None
     shapes: Annotated[
-        list[str] | None, option("--shape", "INPUT=1x3x224x224", "An input's shape. Repeatable.")
+        list[str] | None,
+        option(
+            "--shape", "INPUT=1x3x224x224", "An input's shape. Repeat it for more inputs or shapes."
+        ),
     ] = None
     values: Annotated[
         list[str] | None, option("--value", "INPUT=0.6,1,0.8", "An input's values. Repeatable.")
     ] = None
-    inputs: Annotated[
-        Path | None,
-        option("--inputs", "PATH", "Real inputs: .npz, JSON, or a folder of .npy or .pb."),
-    ] = None
+    inputs: Inputs = None
+    tokenizer: Tokenizer = None
     save_inputs: Annotated[
         Path | None, option("--save-inputs", "FILE.npz", "Save the inputs, for --inputs to read.")
     ] = None
@@ -142,8 +150,10 @@ class SampleFlags:
         from ortkit.samples import InputFlags
 
         check_count("--seed", self.seed, 0, LARGEST_SEED)
+        if self.tokenizer and not self.inputs:
+            raise OptionsError("--tokenizer has no text to read. Give some with --inputs.")
         given = (self.dims or (), self.shapes or (), self.values or ())
-        return InputFlags(*given, self.inputs, self.seed)
+        return InputFlags(*given, self.inputs, self.seed, self.tokenizer)
 
 
 def expand_groups(command: Callable[..., int]) -> Callable[..., int]:

@@ -19,7 +19,10 @@ from ortkit._util.text import printable, suggest
 from ortkit.errors import InputError
 from ortkit.samples.memory import require_memory
 
-_FORMATS = "an .npz, .npy, .pb or .json file, or a folder of .npy or input_N.pb files"
+FORMS = (
+    "Give arrays (.npz, .npy or .pb), JSON, JSON Lines, CSV, text, an image or a WAV file, "
+    "or a folder of arrays, images or WAV files"
+)
 _BY_POSITION = re.compile(r"(?:input|arr)_(\d+)")  # ONNX test data, and np.savez without names
 _UNREADABLE = (
     *(OSError, EOFError, ValueError, TypeError, KeyError, RuntimeError, MemoryError),
@@ -30,9 +33,11 @@ _Entries = list[tuple[str, Any]]
 
 
 def read_inputs(
-    path: Path, required: Sequence[str], optional: Sequence[str] = ()
+    path: Path | Mapping[str, Any], required: Sequence[str], optional: Sequence[str] = ()
 ) -> dict[str, Any]:
     """The values in a file or folder, by input name, not yet converted to the inputs' dtypes."""
+    if isinstance(path, Mapping):  # they have been read
+        return dict(path)
     names = [*required, *optional]
     # Unnamed values are for the only required input, unless the file is named after another.
     is_lone = len(required or optional) == 1 and path.stem not in optional
@@ -41,9 +46,9 @@ def read_inputs(
         entries = _read(path.expanduser(), names, names[0] if is_lone else None)
     except _UNREADABLE as error:
         reason = error.strerror if isinstance(error, OSError) and error.strerror else str(error)
-        raise InputError(f"{label}: {printable(reason).rstrip('.')}. Give {_FORMATS}.") from error
+        raise InputError(f"{label}: {printable(reason).rstrip('.')}.") from error
     if not entries:
-        raise InputError(f"{label} holds no inputs. Give {_FORMATS}.")
+        raise InputError(f"{label} holds no inputs. {FORMS}.")
     values = {}
     for key, value in entries:
         name = _match(key, names)

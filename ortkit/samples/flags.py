@@ -2,12 +2,13 @@
 
 import json
 import re
-from collections.abc import Collection, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ortkit._util.text import suggest
+from ortkit._util.text import printable, suggest
 from ortkit.errors import InputError
 
 _SIZE = re.compile(r"[+-]?\d{1,30}")
@@ -17,13 +18,31 @@ _BOOLEANS = {"true": True, "false": False}
 
 @dataclass(frozen=True)
 class InputFlags:
-    """--dim, --shape, --value, --inputs and --seed, as typed on the command line."""
+    """--dim, --shape, --value, --inputs, --seed and --tokenizer, as typed on the command line."""
 
     dims: Sequence[str] = ()
     shapes: Sequence[str] = ()
     values: Sequence[str] = ()
-    path: Path | None = None
+    path: Path | Mapping[str, Any] | None = None
+    """--inputs, or the values of one request that were read from there."""
     seed: int = 0
+    tokenizer: Path | None = None
+
+
+def paired_shapes(texts: Sequence[str]) -> Iterator[tuple[str, list[str]]]:
+    """The --shape flags of each run, with a label. Each input's first shape goes in the first."""
+    listed = defaultdict(list)
+    for text in texts:
+        listed[text.rpartition("=")[0].strip()].append(text.strip())
+    varied = [each for each in listed.values() if len(set(each)) > 1]
+    fixed = [each[0] for each in listed.values() if each not in varied]
+    if len(counts := sorted(set(map(len, varied)))) > 1:
+        raise InputError(
+            f"--shape gives one input {counts[0]} shapes and another {counts[-1]}. "
+            "Give each input one shape, or as many as the others."
+        )
+    for shapes in zip(*varied, strict=True) if varied else [()]:
+        yield printable(" ".join(shapes)), [*shapes, *fixed]
 
 
 def split_assignments(

@@ -1,7 +1,9 @@
 """The user's samples as a set of requests, each with its own shapes, read one at a time."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,14 +11,16 @@ from ortkit._util.text import format_names, printable
 from ortkit.analysis import ModelAnalysis
 from ortkit.analysis.dims import Kind
 from ortkit.analysis.roles import PAYLOADS
-from ortkit.errors import InputError
+from ortkit.errors import InputError, OrtkitError
 from ortkit.memory.spec import TensorSpec
 from ortkit.model.source import ModelSource
-from ortkit.samples.overrides import Overrides, bind
+from ortkit.samples.attempts import plans
+from ortkit.samples.convert import convert
+from ortkit.samples.flags import InputFlags
+from ortkit.samples.overrides import bind, read_overrides
 from ortkit.samples.plan import Plan
 from ortkit.samples.readers import choose_reader
 from ortkit.samples.readers.base import Entry, Reading, Target, Values, reading_errors
-from ortkit.samples.sizes import candidates
 
 
 class Sample(NamedTuple):
@@ -27,14 +31,21 @@ class Sample(NamedTuple):
 
 @dataclass(frozen=True)
 class SampleSet:
-    """Each iteration reads the files again, and holds one sample at a time."""
+    """Each iteration reads the files again, and holds one sample at a time.
+
+    The inputs that a sample lacks are made to match it.
+    """
 
     description: str
     """How many samples were read, and how they were prepared."""
+    first: Sample
+    """With only the values that the user gave."""
     _where: str
     _reading: Reading
     _target: Target
+    _flags: InputFlags
     _count: int
+    _accepted: Plan | None = None
 
     def __len__(self) -> int:
         return self._count
@@ -42,28 +53,57 @@ class SampleSet:
     def __iter__(self) -> Iterator[Sample]:
         return self.spread(self._count)
 
+    @property
+    def whole(self) -> Values | None:
+        """If the file is itself one request, whose rows are the samples: that request."""
+        return self._reading.whole
+
     def spread(self, most: int) -> Iterator[Sample]:
         """Up to `most` samples, evenly spaced through the set. The others are not decoded."""
+        return (Sample(label, plan.feeds()) for label, plan in self.plans(most))
+
+    def plans(self, most: int) -> Iterator[tuple[str, Plan]]:
+        """As `spread`, with the plan that makes each sample's feeds."""
         most = min(most, self._count)
         with reading_errors(self._where):
             for index, entry in enumerate(self._reading.entries()):
                 if index * most % self._count < most:
-                    values = _load(entry, self._target, self._where)
-                    yield Sample(entry.label, self._completed(entry.label, values))
+                    values, base = _load(entry, self._where), self._base
+                    with self.naming(entry.label):
+                        plan = _replanned(base, values) or self._guess(values)
+                    yield entry.label, plan
 
-    def _completed(self, label: str, values: Values) -> dict[str, Any]:
-        """The feeds, with the inputs that the sample lacks made to match it."""
-        signature = self._target.analysis.signature
-        overrides = Overrides(0, (), given=values, from_file=frozenset(values))
+    def completed_as(self, accepted: Plan) -> "SampleSet":
+        """The set with the guesses that the model was seen to accept."""
+        return replace(self, _accepted=accepted)
+
+    def flags_for(self, values: Values) -> InputFlags:
+        """The flags that stand for one sample. A decoder reads it from the start, with no past."""
+        flags, signature = self._flags, self._target.analysis.signature
+        pasts = [f"{dim.name}=0" for dim in signature.of_kind(Kind.PAST)]
+        kinds = {d.kind for each in signature.inputs if each.name in values for d in each.dims}
+        named = {text.rpartition("=")[0].strip() for text in flags.dims} & signature.dims.keys()
+        kinds |= {signature.dims[name].kind for name in named}
+        is_set = flags.shapes or self.whole is not None or kinds & {Kind.PAST, Kind.TOTAL}
+        return replace(flags, path=values, dims=(*flags.dims, *([] if is_set else pasts)))
+
+    @contextmanager
+    def naming(self, label: str) -> Iterator[None]:
+        """Prefixes an error with the sample that caused it."""
         try:
-            overrides, sizes = bind(overrides, signature)
-        except InputError as error:
-            raise InputError(f"{self._where}, {label}: {error}") from error
-        for dim in signature.dims.values():
-            if dim.name not in sizes and dim.kind is not Kind.TOTAL:
-                usual = next(iter(candidates(dim, signature, sizes)))
-                sizes[dim.name] = 0 if dim.kind is Kind.PAST else usual
-        return values | Plan(signature, overrides, sizes).feeds()
+            yield
+        except OrtkitError as error:
+            error.args = (f"{self._where}, {label}: {str(error).removeprefix('--inputs, ')}",)
+            raise
+
+    @cached_property
+    def _base(self) -> Plan:
+        with self.naming(self.first.label):
+            return self._accepted or self._guess(self.first.feeds)
+
+    def _guess(self, values: Values) -> Plan:
+        analysis, defaults = self._target.analysis, self._target.defaults
+        return next(plans(*read_overrides(self.flags_for(values), analysis, defaults), analysis))
 
 
 def read_samples(
@@ -72,32 +112,47 @@ def read_samples(
     specs: Mapping[str, TensorSpec],
     *,
     tokenizer: Path | None = None,
+    defaults: Mapping[str, TensorSpec] | None = None,
+    flags: InputFlags | None = None,
 ) -> SampleSet:
     """The samples in a file or folder, as feeds for a model whose session has the inputs `specs`.
 
-    Raises InputError if there are none, or the first is faulty. A later fault raises it then.
+    A sample may also set the inputs in `defaults`. `flags` say what to give those that it lacks.
+    Raises InputError if there are no samples. One that is faulty raises it when it is reached.
     """
-    target = Target(model, ModelAnalysis(model, specs), tokenizer)
-    where = f"--inputs {printable(str(path))}"
+    target = Target(model, ModelAnalysis(model, specs), tokenizer, defaults or {})
+    where, flags = f"--inputs {printable(str(path))}", flags or InputFlags()
     with reading_errors(where):
         reading = choose_reader(path.expanduser(), target)
         entries = reading.entries()
-        if (first := next(entries, None)) is None:
+        if (entry := next(entries, None)) is None:
             raise InputError(f"{where} holds no inputs.")
-        given = _load(first, target, where)
+        first = Sample(entry.label, _load(entry, where))
         count = 1 + sum(1 for _ in entries)
     source = printable(path.name or str(path))
     description = f"Read {count:,} sample{'s' * (count > 1)} from {source}: {reading.how}."
-    inputs = target.analysis.signature.inputs
-    if lacking := [
-        each.name for each in inputs if each.role in PAYLOADS and each.name not in given
-    ]:
+    payloads = (each.name for each in target.analysis.signature.inputs if each.role in PAYLOADS)
+    if (lacking := [name for name in payloads if name not in first.feeds]) and not flags.values:
         description += f" They lack {format_names(lacking)}, which got generated values."
-    return SampleSet(description, where, reading, target, count)
+    return SampleSet(description, first, where, reading, target, flags, count)
 
 
-def _load(entry: Entry, target: Target, where: str) -> Values:
-    where = f"{where}, {entry.label}"
-    with reading_errors(where):
-        values = entry.load()
-    return target.converted(values, where)
+def _load(entry: Entry, where: str) -> Values:
+    with reading_errors(f"{where}, {entry.label}"):
+        return entry.load()
+
+
+def _replanned(base: Plan, values: Values) -> Plan | None:
+    """The guesses of `base` for another sample, if they fit it. Guessing again costs much more."""
+    old, signature = base.overrides, base.signature
+    if values.keys() - (old.sources.keys() - old.from_file) != old.from_file:
+        return None
+    with suppress(InputError):
+        ports = (each.port for each in signature.inputs if each.name in old.from_file)
+        given = {port.name: convert(values[port.name], port, "") for port in ports}
+        overrides, pinned = bind(replace(old, given=old.given | given), signature)
+        # A guess that was as long as one of the sample's dims may have had to be.
+        alike = {(signature.dims[n].kind, base.sizes[n]): size for n, size in pinned.items()}
+        sizes = {n: alike.get((signature.dims[n].kind, s), s) for n, s in base.sizes.items()}
+        return replace(base, overrides=overrides, sizes=sizes | pinned)
+    return None

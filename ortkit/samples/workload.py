@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -64,9 +64,33 @@ class Workload:
         self.items = _count_items(plan)
         """The batch size of `feeds()`."""
         self.generated = not plan.overrides.from_file
+        stored = plan.overrides.from_file & self.batch_axes.keys()
+        counts = (plan.overrides.given[name].shape[self.batch_axes[name]] for name in stored)
+        self.rows = max(counts, default=self.items)
+        """How many rows of --inputs there are to fill a batch with."""
         self.guesses = (*describe_sizes(plan), *remarks)
-        if plan.overrides.from_file & self.batch_axes.keys():
-            self.guesses += (f"batches of more than {self.items} repeat the rows of --inputs",)
+        if stored:
+            self.guesses += (f"batches of more than {self.rows} repeat the rows of --inputs",)
+
+    @property
+    def plan(self) -> Plan:
+        return self._plan
+
+    def of_samples(self, label: str, alike: Sequence[Plan], remarks: Sequence[str]) -> "Workload":
+        """The workload of the first of some samples of one shape. The others fill its batches."""
+        plan, overrides = alike[0], alike[0].overrides
+        seconds = self._trial.seconds(self._trial.feeds(plan))
+        rows = {
+            each.name: np.concatenate([other.feed(each) for other in alike], each.batch_axis)
+            for each in plan.signature.inputs
+            if each.name in overrides.from_file and each.batch_axis is not None
+        }
+        sources = overrides.sources | dict.fromkeys(overrides.from_file, f"from --inputs, {label}")
+        overrides = replace(overrides, given=overrides.given | rows, sources=sources)
+        first_run_ms = max(seconds * 1000, self.first_run_ms * (plan.sizes == self._plan.sizes))
+        workload = Workload(replace(plan, overrides=overrides), self._trial, first_run_ms, ())
+        workload.guesses = (*remarks, *workload.guesses)
+        return workload
 
     def feeds(self, items: int | None = None) -> dict[str, Any]:
         """Make seeded feeds, by input name.

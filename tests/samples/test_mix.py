@@ -1,3 +1,4 @@
+import json
 from collections import Counter
 
 import numpy as np
@@ -63,3 +64,65 @@ def test_other_scenarios_run_once_for_each_shape():
 def test_a_size_that_the_model_rejects_is_an_error(engine):
     with pytest.raises(ortkit.InputError, match="positions for 32 tokens"):
         find_mix(demo_model(), engine.session(demo_model()), InputFlags(["sequence_length=8,99"]))
+
+
+def mix_of(engine, proto, **flags):
+    source = locate(proto)
+    return find_mix(source, engine.session(source), InputFlags(**flags))
+
+
+def test_repeated_shapes_are_paired_and_never_crossed(engine, accepting):
+    inputs = (graphs.tensor(name, [1, f"{name}_h", f"{name}_w"]) for name in "xyz")
+    proto, shapes = accepting(*inputs), ["x=1x2x3", "x=1x4x5", "y=1x6x7", "z=1x1x1", "y=1x8x9"]
+    mix = mix_of(engine, proto, shapes=shapes)
+    assert mix.shares == ("x=1x2x3 y=1x6x7", "x=1x4x5 y=1x8x9")
+    assert [note.shape for note in mix.workloads[mix.shares[1]].notes] == [
+        (1, 4, 5),
+        (1, 8, 9),
+        (1, 1, 1),
+    ]
+    with pytest.raises(ortkit.InputError, match="one input 2 shapes and another 3"):
+        mix_of(engine, proto, shapes=[*shapes, "y=1x2x2"])
+
+
+def test_a_set_gives_its_median_smallest_and_largest_and_serves_all(engine, encoder, tmp_path):
+    lengths = [9, 2, 5, 5, 4, 7, 5]
+    lines = (json.dumps({"ids": [index] * length}) for index, length in enumerate(lengths))
+    (path := tmp_path / "in.jsonl").write_text("\n".join(lines))
+    mix = mix_of(engine, encoder, path=path, values=["scales=1,2,3"])
+    assert mix.shares == ("sequence=5", "sequence=2", "sequence=9")
+    assert mix.guesses[0] == "Read 7 samples from in.jsonl: keys matched to inputs by name."
+    assert mix.first.notes[0].source == "from --inputs, line 3"
+    assert mix.first.feeds()["ids"].tolist() == [[2] * 5]
+    assert mix.first.feeds(4)["ids"][:, 0].tolist() == [2, 3, 6, 2]
+    served = mix.requests()[:7]
+    assert sorted(each["lengths"].item() for each in served) == sorted(lengths)
+    assert all(each["mask"].shape == each["ids"].shape for each in served)
+    assert all(each["scales"].tolist() == [1, 2, 3] for each in served)
+
+
+def test_a_large_set_is_timed_on_samples_from_all_over_it(engine, tmp_path):
+    (path := tmp_path / "in.csv").write_text("".join(f"{n},0,0,0\n" for n in range(1024)))
+    mix = mix_of(engine, graphs.double(), path=path)
+    assert sorted(each["x"][0, 0] for each in mix.requests()) == list(range(0, 1024, 4))
+    assert (mix.shares, mix.guesses[1]) == (("",), "Timings use 256 of them, spread evenly.")
+
+
+def test_a_sample_that_the_model_rejects_is_named(engine, encoder, tmp_path):
+    (path := tmp_path / "in.jsonl").write_text(f'{{"ids": [1]}}\n{{"ids": {[1] * 101}}}')
+    with pytest.raises(ortkit.OrtkitError, match=r"in\.jsonl, line 2: "):
+        mix_of(engine, encoder, path=path)
+
+
+def test_a_decoder_reads_each_sample_with_no_past(engine, accepting, tmp_path):
+    proto = accepting(
+        graphs.tensor("input_ids", ["batch", "sequence_length"], np.int64),
+        graphs.tensor("attention_mask", ["batch", "total_sequence_length"], np.int64),
+        graphs.tensor("past_key_values.0.key", ["batch", 2, "past_sequence_length", 4]),
+    )
+    (path := tmp_path / "in.jsonl").write_text('{"input_ids": [1, 2]}\n{"input_ids": [3, 4, 5]}')
+    shapes = {
+        tuple(value.shape for value in each.values())
+        for each in mix_of(engine, proto, path=path).requests()
+    }
+    assert shapes == {((1, n), (1, n), (1, 2, 0, 4)) for n in (2, 3)}

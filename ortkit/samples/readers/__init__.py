@@ -6,6 +6,7 @@ import zipfile
 from collections.abc import Callable
 from pathlib import Path
 
+from ortkit.samples.files import FORMS
 from ortkit.samples.readers.arrays import read_array_sets, read_arrays
 from ortkit.samples.readers.audio import SOUND_SUFFIXES, read_sounds
 from ortkit.samples.readers.base import Reading, Target, in_order, lines
@@ -14,10 +15,6 @@ from ortkit.samples.readers.records import read_json, read_json_lines
 from ortkit.samples.readers.table import read_table
 from ortkit.samples.readers.text import read_text
 
-_FORMS = (
-    "Give arrays (.npz, .npy or .pb), JSON, JSON Lines, CSV, text, an image or a WAV file, "
-    "or a folder of arrays, images or WAV files"
-)
 _BY_SUFFIX: dict[str, Callable[[Path, Target], Reading]] = {
     **dict.fromkeys((".npz", ".npy", ".pb"), read_arrays),
     **dict.fromkeys((".jsonl", ".ndjson"), read_json_lines),
@@ -36,12 +33,12 @@ def choose_reader(path: Path, target: Target) -> Reading:
         return _read_folder(path, target)
     suffix = path.suffix.lower()
     if path.exists() and not path.is_file():
-        raise ValueError("it is not a regular file, so it cannot be read twice. Save it to one")
+        return read_arrays(path, target)  # a pipe can be read only once
     for suffixes, read in _MEDIA:
         if suffix in suffixes:
             return read([path], path.parent, target)
     if suffix in _NOT_READ:
-        raise ValueError(f"{suffix} files are not read. {_FORMS}")
+        raise ValueError(f"{suffix} files are not read. {FORMS}")
     # By content, since --save-inputs writes an archive under any name that it is given.
     if zipfile.is_zipfile(path):
         return read_arrays(path, target)
@@ -72,4 +69,4 @@ def _read_folder(folder: Path, target: Target) -> Reading:
     if any(path.suffix.lower() == ".npy" for path in files):
         sets = [path for path in inside if path.match("test_data_set_*")]
         return read_array_sets(sets, target) if sets else read_arrays(folder, target)
-    raise ValueError(f"the folder holds no inputs. {_FORMS}")
+    raise ValueError(f"the folder holds no inputs. {FORMS}")

@@ -7,13 +7,17 @@ from pathlib import Path
 import numpy as np
 
 from ortkit._util.text import printable
+from ortkit.samples.convert import convert
 from ortkit.samples.files import read_inputs
 from ortkit.samples.readers.base import Entry, Reading, Target, Values, file_entries
 
 
 def read_arrays(path: Path, target: Target) -> Reading:
     """One request, whose rows are samples if the model takes them one at a time."""
-    values = target.converted(read_inputs(path, list(target.ports)), "--inputs")
+    values = read_inputs(path, list(target.ports), list(target.defaults))
+    for name in values.keys() & target.inputs.keys():
+        if not isinstance(values[name], np.ndarray):
+            values[name] = convert(values[name], target.ports[name], f"--inputs, {name!r}")
     axes = _row_axes(values, target)
     counts = {values[name].shape[axis] for name, axis in axes.items()}
     if len(counts) != 1 or (count := counts.pop()) < 2:
@@ -32,9 +36,11 @@ def read_arrays(path: Path, target: Target) -> Reading:
 
 def read_array_sets(paths: Sequence[Path], target: Target) -> Reading:
     def load(path: Path) -> Values:
-        return read_inputs(path, list(target.ports))
+        return read_inputs(path, list(target.ports), list(target.defaults))
 
-    names = " to ".join(dict.fromkeys(printable(path.name) for path in (paths[0], paths[-1])))
+    if len(paths) == 1:
+        return read_arrays(paths[0], target)
+    names = printable(f"{paths[0].name} to {paths[-1].name}")
     return Reading(file_entries(paths, paths[0].parent, load), f"the arrays in {names}")
 
 

@@ -4,7 +4,7 @@ import csv
 import importlib
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -20,8 +20,8 @@ from ortkit.analysis.roles import PAYLOADS, Role
 from ortkit.analysis.signature import Input
 from ortkit.errors import InputError, OrtkitError
 from ortkit.memory.dtypes import Array
+from ortkit.memory.spec import TensorSpec
 from ortkit.model.source import HUB_SCHEME, ModelSource
-from ortkit.samples.convert import convert
 
 Values: TypeAlias = dict[str, Any]
 """What one sample gives, by input name. It need not give every input."""
@@ -53,7 +53,9 @@ class Target:
 
     model: ModelSource
     analysis: ModelAnalysis
-    tokenizer: Path | None = None
+    tokenizer: Path | None
+    defaults: Mapping[str, TensorSpec]
+    """The inputs that have a default, which are not among the ports."""
 
     @cached_property
     def ports(self) -> dict[str, Port]:
@@ -90,17 +92,9 @@ class Target:
     def with_role(self, *roles: Role) -> list[Input]:
         return [each for each in self.inputs.values() if each.role in roles]
 
-    def converted(self, values: Values, where: str) -> Values:
-        return {
-            name: convert(value, self.ports[name], f"{where}, {name!r}")
-            for name, value in values.items()
-        }
-
     def describe_inputs(self) -> str:
-        specs = list(self.analysis.specs.items())
-        return ", ".join(f"{name!r} ({spec})" for name, spec in specs[:4]) + ", ..." * (
-            len(specs) > 4
-        )
+        shown = [f"{name!r} ({spec})" for name, spec in self.analysis.specs.items()]
+        return ", ".join(shown if len(shown) <= 4 else [*shown[:4], "..."])
 
     def find_beside(self, name: str) -> Path | None:
         """The file of this name in the model's folder or its parent. It is fetched for hf://."""

@@ -45,7 +45,8 @@ def _holds_records(items: list[Any], target: Target) -> bool:
     if any(isinstance(item, dict) for item in items):
         return True
     if all(isinstance(item, str) for item in items):
-        return target.text_input is None and target.ids_input is not None
+        taker = target.text_input
+        return taker.axes[-1:] in ((), (1,)) if taker else target.ids_input is not None
     lengths = {len(item) if isinstance(item, list) else None for item in items}
     return len(target.inputs) == len(target.ports) and len(lengths) > 1 and None not in lengths
 
@@ -67,8 +68,8 @@ def _read_records(records: _Records, target: Target) -> Reading:
         first = _as_record(parse(), target)
     except ValueError as error:
         raise ValueError(f"{label}: {error}") from error
-    names = list(first)
-    columns = Columns(target, names, [list(first.values())], "key")
+    names = [key for key in first if key not in target.defaults]
+    columns = Columns(target, names, [[first[name] for name in names]], "key")
 
     def load(parse: Callable[[], Any]) -> Values:
         record = _as_record(parse(), target)
@@ -76,7 +77,10 @@ def _read_records(records: _Records, target: Target) -> Reading:
             raise ValueError(f"it lacks {format_names(lacking)}, which the first record has")
         values = columns.values([record.get(name) for name in names])
         # A later record may set an input that the first left to be generated.
-        return {key: record[key] for key in record.keys() & target.ports.keys()} | values
+        more = (record.keys() - first.keys()) & target.ports.keys()
+        return {
+            key: record[key] for key in record if key in more or key in target.defaults
+        } | values
 
     return Reading(lambda: (Entry(label, partial(load, p)) for label, p in records()), columns.how)
 

@@ -21,6 +21,7 @@ from ortkit.options import Options
 from ortkit.report.formats.profile import Profile
 from ortkit.runtime import RunControl
 from ortkit.samples import InputFlags, Workload, find_mix
+from ortkit.samples.traffic import SampleMix
 from ortkit.session import Session, model_of, runner_of
 from ortkit.timing.rounds import Call
 from ortkit.tools.profile import copies, summary
@@ -85,11 +86,16 @@ class Profiler:
         return self._so_far and replace(self._so_far, stop_reason=reason)
 
     def _find_workload(self, model: ModelSource, session: Session) -> Workload:
-        """On the session without the profiler, so that the trials leave no events."""
+        """On the session without the profiler, so that the trials leave no events.
+
+        Of a set of samples, it is the median one.
+        """
         self.progress("finding inputs", 0)
         mix = find_mix(model, session, self.inputs)
-        if len(mix.workloads) > 1:
-            raise InputError("A profile is of one shape. Give each --dim one size.")
+        if len(mix.workloads) > 1 and not isinstance(mix, SampleMix):
+            raise InputError(
+                "A profile is of one shape. Give each --dim one size, and each input one --shape."
+            )
         if self.save_inputs:
             mix.save(self.save_inputs)
         return mix.first

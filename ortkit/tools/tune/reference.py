@@ -8,7 +8,7 @@ from pathlib import Path
 from time import perf_counter
 from typing import Any, NamedTuple
 
-from ortkit.accuracy.tolerance import differing
+from ortkit.accuracy.randomness import random_outputs
 from ortkit.bench.environment import describe_environment
 from ortkit.bench.target import Feeds
 from ortkit.engine import Engine
@@ -17,13 +17,13 @@ from ortkit.options import Options
 from ortkit.report.formats.bench import ModelFacts
 from ortkit.report.formats.tune import Tuning
 from ortkit.samples import InputFlags, Mix, find_mix
+from ortkit.samples.traffic import SampleMix
 from ortkit.samples.trial import REJECTIONS
 from ortkit.session import Session, model_of
 from ortkit.tools.tune.goal import Goal
 
 _MOST_ANSWERS, _MOST_ANSWER_BYTES = 32, 64 << 20
 _SHARE_FOR_ANSWERS = 0.005  # of the budget: every candidate has to give them again
-_REPEATS = 3
 
 
 class Example(NamedTuple):
@@ -87,17 +87,19 @@ def collect_model_info(
         mix = find_mix(model, session, flags)
         if save_inputs:
             mix.save(save_inputs)
-        requests = mix.requests() if goal.serves_many else _whole_feeds(mix)
+        is_set = isinstance(mix, SampleMix)
+        requests = mix.requests() if goal.serves_many or is_set else _whole_feeds(mix)
+        shares = ("",) if is_set else mix.shares  # a set's requests are in no order
         start = perf_counter()
-        examples = list(_answer(session, requests, len(mix.shares), goal.budget_s))
+        examples = list(_answer(session, requests, len(shares), goal.budget_s))
         seconds_per_request = (perf_counter() - start) / len(examples)
         reference = ReferenceData(
             model=model,
             requests=requests,
-            period=len(mix.shares),
+            period=len(shares),
             examples=examples,
             variations=list(_vary(session, mix)),
-            random=_random_outputs(session, examples),
+            random=random_outputs(session.run, examples),
             precision=model_of(session).config.precision,
             load_seconds=load_seconds,
             named_dims=list(_named_dims(session)),
@@ -110,7 +112,7 @@ def collect_model_info(
             max_p99_ms=goal.max_p99_ms,
             budget_s=goal.budget_s,
             inputs=mix.first.notes,
-            shapes=tuple(filter(None, mix.shares)),
+            shapes=tuple(filter(None, shares)),
             guesses=mix.guesses,
         )
         return ModelInfo(
@@ -149,14 +151,6 @@ def _vary(session: Session, mix: Mix) -> Iterator[Example]:
     for feeds in largest.variations():
         with suppress(*REJECTIONS):
             yield Example(feeds, session.run(feeds))
-
-
-def _random_outputs(session: Session, examples: Sequence[Example]) -> frozenset[str]:
-    return frozenset(
-        name
-        for feeds, outputs in examples[:_REPEATS]
-        for name in differing(outputs, session.run(feeds))
-    )
 
 
 def _named_dims(session: Session) -> Iterator[tuple[str, int, str]]:

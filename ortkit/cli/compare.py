@@ -45,7 +45,10 @@ Tolerance = Annotated[
     float | None, option("--tolerance", "ERROR", "Exit 1 if a value of B's is further from A's.")
 ]
 MinCosine = Annotated[
-    float | None, option("--min-cosine", "COSINE", "Exit 1 if an output's cosine is lower.")
+    float | None, option("--min-cosine", "COSINE", "Exit 1 if a sample's cosine is lower.")
+]
+MinAgreement = Annotated[
+    float | None, option("--min-agreement", "SHARE", "Exit 1 if fewer keep their top class: 0.99.")
 ]
 CheckOutputs = Annotated[
     bool, option("--check-outputs/--no-check-outputs", None, "Compare the outputs. Default: on.")
@@ -69,6 +72,7 @@ def compare(
     fail_above: FailAbove = None,
     tolerance: Tolerance = None,
     min_cosine: MinCosine = None,
+    min_agreement: MinAgreement = None,
     check_outputs: CheckOutputs = True,
     iterations: flags.Iterations = None,
     warmup: flags.Warmup = None,
@@ -91,7 +95,8 @@ def compare(
     from ortkit.tools.compare.sides import SideSpec
 
     as_markdown = _wants_markdown(view, as_json)
-    limits = Limits(None if fail_above is None else _percent(fail_above), tolerance, min_cosine)
+    slowdown = None if fail_above is None else _percent(fail_above)
+    limits = Limits(slowdown, tolerance, min_cosine, min_agreement)
     delivery = Delivery(
         context.obj, as_json, output, html, as_markdown, {"--save-inputs": samples.save_inputs}
     )
@@ -102,7 +107,7 @@ def compare(
         comparison = compare_saved(old, new, reports, limits)
         return delivery.deliver(comparison, comparison.failures)
 
-    if limits.on_outputs and not check_outputs:
+    if limits.thresholds and not check_outputs:
         raise OptionsError("--no-check-outputs leaves no outputs to hold to a limit. Drop one.")
     flags.check_timeout(timeout)
     named: list[str | None] = [None] * demo + ([] if model is None else [model])

@@ -44,9 +44,9 @@ def noise():
     [
         ("", None),
         ("--tolerance 0.5", None),
-        ("--tolerance 0.4", "'y' at batch=1 is off by 0.5, which is beyond --tolerance 0.4"),
+        ("--tolerance 0.4", "'y' is off by 0.5 at batch=1, beyond --tolerance 0.4"),
         ("--min-cosine 0.9", None),
-        ("--min-cosine 0.99", "has a cosine of 0.981980, below --min-cosine 0.99"),
+        ("--min-cosine 0.99", "has a cosine of 0.981980 at batch=1, below --min-cosine 0.99"),
     ],
 )
 def test_a_mismatch_fails_only_beyond_a_given_limit(compare, flags, failure):
@@ -180,5 +180,6 @@ def test_quantised_minilm_is_close_where_it_is_not_padding(cli, hub_model, tmp_p
     models = [hub_model(MINILM.format(kind)) for kind in ("", "_quantized")]
     ran = cli("compare", *models, "--inputs", tmp_path / "in.npz", "--iterations=1", "--json")
     [output] = ran.json["outputs"]
-    assert 0.98 < output["cosine"] < 0.999
+    assert 0.97 < output["cosine"] < output["mean_cosine"] < 0.999
+    assert [each["side"] for each in ran.json["batch_effects"]] == ["B"]
     assert output["note"] == "padding left out (80% of the values)"

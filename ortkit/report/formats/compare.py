@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
+from ortkit.accuracy.summary import SampleDistance
 from ortkit.report.formats.bench import Result, SessionFacts
 from ortkit.report.formats.document import Document
 from ortkit.samples import InputNote
@@ -42,7 +43,26 @@ class Accuracy:
     agreement: Agreement
     max_error: float | None = None
     cosine: float | None = None
+    """That of the worst sample."""
     note: str = ""
+    samples: int = 1
+    differing: int | None = None
+    """How many samples differ by more than rounding."""
+    mean_cosine: float | None = None
+    top_agreement: float | None = None
+    """The share of samples whose top class is unchanged, if the output has classes."""
+    worst: tuple[SampleDistance, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class BatchEffect:
+    """An output of one side, in which a row's answer depends on the other rows of its batch."""
+
+    side: str
+    name: str
+    max_error: float | None = None
+    """Between rows run alone and together. None if only the graph shows it."""
+    cause: str = ""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,6 +81,7 @@ class Comparison(Document):
     guesses: tuple[str, ...] = ()
     rows: tuple[Row, ...] = ()
     outputs: tuple[Accuracy, ...] = ()
+    batch_effects: tuple[BatchEffect, ...] = ()
     failures: tuple[str, ...] = ()
     """Each limit that B broke, as a sentence."""
 

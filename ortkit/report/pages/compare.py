@@ -7,7 +7,6 @@ from ortkit.report.blocks import (
     Chart,
     Column,
     Fact,
-    Note,
     Page,
     Section,
     Stat,
@@ -21,9 +20,10 @@ from ortkit.report.charts.distributions import HOW_TO_READ, Samples, draw_distri
 from ortkit.report.charts.ratios import Interval, draw_ratios, how_to_read
 from ortkit.report.charts.rows import in_charts
 from ortkit.report.formats.bench import Result
-from ortkit.report.formats.compare import Accuracy, Comparison, Measure, Row, Side
+from ortkit.report.formats.compare import Comparison, Measure, Row, Side
 from ortkit.report.pages import common
-from ortkit.report.wording import format_cosine, format_error, format_interval, format_ratio
+from ortkit.report.pages import compare_accuracy as accuracy
+from ortkit.report.wording import format_interval, format_ratio
 
 _SENTENCES = {
     "faster": "B is faster than A",
@@ -34,11 +34,10 @@ _SENTENCES = {
 
 
 def compose(report: Comparison) -> Page:
-    conclusion = _conclusion(report.rows)
-    remarks = dict.fromkeys(f"{each.name}: {each.note}." for each in report.outputs if each.note)
+    conclusion = " ".join([_conclusion(report.rows), *accuracy.conclusions(report)])
     notes = [
         Fact("Verdict", [conclusion], views=View.TEXT),
-        Note("Outputs", list(remarks), label_in={View.MARKDOWN: "Output"}),
+        *accuracy.notes(report),
         *common.problems(report, report.failures),
     ]
     return Page(
@@ -46,13 +45,14 @@ def compose(report: Comparison) -> Page:
             Section("Set-up", _set_up(report)),
             common.inputs_section(report.inputs, report.guesses),
             Section("Speed", [_speed(report)], lambda: _charts(report)),
-            Section("Accuracy", [_accuracy(report.outputs)]),
+            Section("Accuracy", [accuracy.table(report.outputs)]),
+            Section("Worst samples", [accuracy.worst_samples(report.outputs)]),
             Section("Verdict", notes),
         ],
         conclusion,
         _tone(report),
         subjects=[f"A: {report.a.label}", f"B: {report.b.label}"],
-        stats=[*_speed_stats(report), *_accuracy_stats(report)],
+        stats=[*_speed_stats(report), *accuracy.stats(report.outputs)],
     )
 
 
@@ -97,17 +97,6 @@ def _speed(report: Comparison) -> Table:
     return Table([Column("case", "name"), Column("verdict"), *numbers(*headers)], rows)
 
 
-def _accuracy(outputs: Sequence[Accuracy]) -> Table:
-    words = (Column("output", "name"), Column("case", "name"), Column("agreement"))
-    rows, tones = [], dict[int, Tone]()
-    for index, each in enumerate(outputs):
-        figures = (format_error(each.max_error), format_cosine(each.cosine))
-        rows.append([each.name, each.case, each.agreement, *figures])
-        if each.agreement == "differs":
-            tones[index] = "warning"
-    return Table([*words, *numbers("largest error", "cosine")], rows, tones)
-
-
 def _conclusion(rows: Sequence[Row]) -> str:
     if len(rows) == 1:
         sentence, ratio = _SENTENCES[rows[0].verdict], rows[0].ratio
@@ -122,13 +111,9 @@ def _tone(report: Comparison) -> Tone:
     verdicts = {row.verdict for row in report.rows}
     if report.failed or verdicts == {"slower"}:
         return "bad"
-    return "good" if verdicts == {"faster"} and not _unmeasurable(report) else "plain"
-
-
-def _unmeasurable(report: Comparison) -> list[Accuracy]:
-    """The outputs that differ with no error figure, such as by a NaN or in shape."""
-    differing = (output for output in report.outputs if output.agreement == "differs")
-    return [output for output in differing if output.max_error is None]
+    if accuracy.is_in_doubt(report):
+        return "warning"
+    return "good" if verdicts == {"faster"} else "plain"
 
 
 def _speed_stats(report: Comparison) -> list[Stat]:
@@ -149,19 +134,6 @@ def _figure(letter: str, result: Result, measure: Measure) -> Stat:
     if measure == "latency":
         return Stat(f"{letter}, median latency", format_number(result.p50_ms), "ms", tail)
     return Stat(f"{letter}, throughput", format_number(result.items_per_s), "items/s", tail)
-
-
-def _accuracy_stats(report: Comparison) -> Iterator[Stat]:
-    """Random outputs are left out: they say nothing about B."""
-    if unlike := _unmeasurable(report):  # the others' figures would make B look right
-        count = f"{len(unlike)} of {len(report.outputs)}"
-        yield Stat("Outputs too unlike to measure", count, detail=unlike[0].note)
-        return
-    outputs = [output for output in report.outputs if output.agreement != "random"]
-    if errors := [output.max_error for output in outputs if output.max_error is not None]:
-        yield Stat("Largest error", format_error(max(errors)), detail="of B from A")
-    if cosines := [output.cosine for output in outputs if output.cosine is not None]:
-        yield Stat("Lowest cosine", format_cosine(min(cosines)), detail="1 is the same")
 
 
 def _charts(report: Comparison) -> Iterator[Chart]:

@@ -51,6 +51,11 @@ class Adapter:
         replaced = {name: value for name, value in feeds.items() if name not in self._a}
         return replaced | {name: self._value(name, feeds[a]) for name, a in self._sources.items()}
 
+    def admits(self, values: Feeds) -> bool:
+        """Whether B takes the shapes of these values, which may be for only some of A's inputs."""
+        arrays = ((name, values.get(source)) for name, source in self._sources.items())
+        return all(self._b[n].admits(a.shape) for n, a in arrays if isinstance(a, np.ndarray))
+
     def remarks(self) -> Iterator[str]:
         for name, source in self._sources.items():
             if name != source:

@@ -1,13 +1,11 @@
 """The limits that B must keep to, and which of them it broke."""
 
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from ortkit._util.text import format_names
-from ortkit.errors import OptionsError
-from ortkit.report.formats.compare import Accuracy, Comparison, Row
-from ortkit.report.wording import format_cosine, format_error, format_interval
+from ortkit.accuracy.summary import Thresholds
+from ortkit.report.formats.compare import Comparison, Row
+from ortkit.report.wording import format_interval
 from ortkit.timing.ratio import Ratio
 
 
@@ -17,16 +15,15 @@ class Limits:
     """How much longer B may take: 0.1 is 10%."""
     tolerance: float | None = None
     min_cosine: float | None = None
+    min_agreement: float | None = None
 
     def __post_init__(self) -> None:
-        if self.tolerance is not None and not 0 <= self.tolerance < math.inf:
-            raise OptionsError(f"--tolerance must be a number from 0, not {self.tolerance:g}.")
-        if self.min_cosine is not None and not -1 <= self.min_cosine <= 1:
-            raise OptionsError(f"--min-cosine must be from -1 to 1, not {self.min_cosine:g}.")
+        _ = self.thresholds  # which refuses a limit that is out of range
 
     @property
-    def on_outputs(self) -> bool:
-        return self.tolerance is not None or self.min_cosine is not None
+    def thresholds(self) -> Thresholds:
+        """The limits on outputs."""
+        return Thresholds(self.tolerance, self.min_cosine, self.min_agreement)
 
     def is_too_slow(self, ratio: Ratio) -> bool:
         return self.fail_above is not None and (ratio.low or 0) > 1 + self.fail_above
@@ -38,10 +35,10 @@ class Limits:
         return ratio.high is None or ratio.high > 1 + self.fail_above
 
     def applied_to(self, comparison: Comparison) -> Comparison:
-        rows, outputs = comparison.rows, comparison.outputs
+        """With the verdict of `fail_above`. The outputs have been judged already."""
         return replace(
             comparison,
-            failures=(*self._slowdowns(rows), *filter(None, map(self._mismatch, outputs))),
+            failures=(*self._slowdowns(comparison.rows), *comparison.failures),
             warnings=(*comparison.warnings, *self._unchecked(comparison)),
         )
 
@@ -57,31 +54,14 @@ class Limits:
                     f"({format_interval(row.ratio)}), which is beyond {self._flag}."
                 )
 
-    def _mismatch(self, output: Accuracy) -> str | None:
-        if not self.on_outputs or output.agreement not in ("same", "differs"):
-            return None
-        which = f"Output {output.name!r} at {output.case}"
-        if output.max_error is None:
-            return f"{which} differs: {output.note}." if output.agreement == "differs" else None
-        if self.tolerance is not None and output.max_error > self.tolerance:
-            error = format_error(output.max_error)
-            return f"{which} is off by {error}, which is beyond --tolerance {self.tolerance:g}."
-        least, cosine = self.min_cosine, output.cosine
-        if least is not None and cosine is not None and cosine < least:
-            return f"{which} has a cosine of {format_cosine(cosine)}, below --min-cosine {least:g}."
-        return None
-
     def _unchecked(self, comparison: Comparison) -> Iterator[str]:
-        rows, outputs = comparison.rows, comparison.outputs
+        rows = comparison.rows
         if doubtful := [row.name for row in rows if self.is_in_doubt(row.ratio)]:
             where = doubtful[0] if len(doubtful) == 1 else f"{len(doubtful)} of {len(rows)} cases"
             yield (
                 f"The timings cannot tell whether B keeps to {self._flag} ({where}), "
                 f"which counts as a pass. {_how_to_narrow(comparison)}"
             )
-        random = dict.fromkeys(each.name for each in outputs if each.agreement == "random")
-        if random and self.on_outputs:
-            yield f"No limit can be checked on a random output: {format_names(random)}."
 
 
 def _how_to_narrow(comparison: Comparison) -> str:

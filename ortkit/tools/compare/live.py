@@ -5,34 +5,26 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from time import perf_counter
-from typing import NamedTuple
 
 from ortkit._util.json_values import plain
 from ortkit.bench.runner import Progress
 from ortkit.bench.scenarios.base import END_TO_END
 from ortkit.bench.settings import MOST_CALLERS, Settings
 from ortkit.bench.stats import summarize
-from ortkit.bench.target import BenchTarget, Feeds
 from ortkit.engine import Engine
-from ortkit.report.formats.compare import Accuracy, Comparison, Measure, Row
-from ortkit.samples import InputFlags, Mix, Workload, find_mix
+from ortkit.report.formats.compare import Comparison, Measure, Row
+from ortkit.samples import InputFlags
 from ortkit.timing.alternation import Alternation
 from ortkit.timing.ratio import CONFIDENCE, Ratio, paired_ratio, shared_among
 from ortkit.timing.rounds import Round, RunRound, round_runner
-from ortkit.tools.compare.accuracy import Answer, assess
+from ortkit.tools.compare.answers import OutputCheck
+from ortkit.tools.compare.cases import Case, find_cases
 from ortkit.tools.compare.feeding import Adapter
 from ortkit.tools.compare.limits import Limits
 from ortkit.tools.compare.schedule import EARLY_STOP_CONFIDENCE, Schedule
 from ortkit.tools.compare.sides import SideSpec, SideTimer
 
 _MERGING_WARMUP = 10  # a new pool checks its first merged runs against solo ones
-
-
-class _Case(NamedTuple):
-    name: str
-    items: int
-    workload: Workload
-    requests: Sequence[Feeds]
 
 
 @dataclass
@@ -47,7 +39,7 @@ class LiveComparison:
     progress: Progress = lambda stage, done: None
 
     def __post_init__(self) -> None:
-        self._cases: list[_Case] = []
+        self._cases: Sequence[Case] = []
         self._timings: Alternation[list[Round]] = Alternation([])
         self._untimed: Comparison | None = None
 
@@ -55,8 +47,10 @@ class LiveComparison:
         to_fill = min(max(a.callers_to_fill, b.callers_to_fill), MOST_CALLERS)
         callers = self.settings.callers or to_fill
         with Engine() as engine, round_runner(callers) as run_round:
-            report, first, second = self._prepare(engine, run_round, callers, a, b)
-            self._untimed = report
+            prepared, check, first, second = self._prepare(engine, run_round, callers, a, b)
+            self._untimed = report = prepared
+            for report in check.reports(prepared, a, b) if self.check_outputs else ():
+                self._untimed = report
             self._time(first, second, report.measure)
         return self._with_timings(report, stop_reason=None)
 
@@ -66,8 +60,8 @@ class LiveComparison:
 
     def _prepare(
         self, engine: Engine, run_round: RunRound, callers: int, a: SideSpec, b: SideSpec
-    ) -> tuple[Comparison, SideTimer, SideTimer]:
-        """Run every case on both sides. The report has everything but the timings."""
+    ) -> tuple[Comparison, OutputCheck, SideTimer, SideTimer]:
+        """Run every case on both sides. The report has everything but accuracy and timings."""
         merges, warmup = bool(a.options.batching or b.options.batching), self.settings.warmup
         if warmup is None and merges:
             warmup = _MERGING_WARMUP
@@ -78,16 +72,15 @@ class LiveComparison:
         with a.loaded(engine, callers) as target:
             self.progress("finding inputs", 0)
             adapter = Adapter(dict(target.session.inputs), b_inputs)
-            mix = find_mix(a.model, target.session, adapter.fitting(self.inputs))
-            self._cases = cases = [_case(*each, varied=merges) for each in mix.workloads.items()]
-            a_answers = self._answers(target, [case.workload.feeds() for case in cases])
-            first = new_timer(a, target, [case.requests for case in cases])
+            flags = adapter.fitting(self.inputs)
+            cases = find_cases(a.model, target.session, flags, adapter, varied=merges)
+            self._cases, mix = cases.timed, cases.mix
+            first = new_timer(a, target, [case.requests for case in cases.timed])
         if self.save_inputs:
             mix.save(self.save_inputs)
-        feeds = [adapter.adapt(case.workload.feeds()) for case in cases]
+        requests = [[*map(adapter.adapt, case.requests)] for case in cases.timed]
         with b.loaded(engine, callers) as target:
-            b_answers = self._answers(target, feeds)
-            second = new_timer(b, target, [[*map(adapter.adapt, c.requests)] for c in cases])
+            second = new_timer(b, target, requests)
         settings = {
             **self.settings.for_report(callers, self.inputs.seed),
             "check_outputs": self.check_outputs,
@@ -103,13 +96,10 @@ class LiveComparison:
             settings=settings,
             inputs=mix.first.notes,
             guesses=mix.guesses,
-            outputs=tuple(_assess(cases, a_answers, b_answers)),
             warnings=(*adapter.remarks(), *_warnings(first, second)),
         )
-        return report, first, second
-
-    def _answers(self, target: BenchTarget, feeds: Sequence[Feeds]) -> list[Answer]:
-        return [Answer.of(target, each) for each in feeds if self.check_outputs]
+        check = OutputCheck(engine, callers, cases, adapter, self.limits, self.progress)
+        return report, check, first, second
 
     def _time(self, a: SideTimer, b: SideTimer, measure: Measure) -> None:
         paces = [(first + second) / 2 for first, second in zip(a.paces_ms, b.paces_ms, strict=True)]
@@ -141,25 +131,12 @@ class LiveComparison:
         )
 
 
-def _case(label: str, workload: Workload, *, varied: bool) -> _Case:
-    """A pool can verify its merged runs only if the requests in them are `varied`."""
-    requests = Mix({label: workload}, (label,)).requests() if varied else [workload.feeds()]
-    rows = (requests[0][name].shape[axis] for name, axis in workload.batch_axes.items())
-    items = next(rows, workload.items)
-    return _Case(label or f"batch={items}", items, workload, requests)
-
-
 def _ratio(rounds: Sequence[Sequence[Round]], measure: Measure, confidence: float) -> Ratio:
     a, b = (
         [each.median_ms if measure == "latency" else each.wall_ms_per_call for each in side]
         for side in rounds
     )
     return paired_ratio(a, b, confidence)
-
-
-def _assess(cases: Sequence[_Case], a: list[Answer], b: list[Answer]) -> Iterator[Accuracy]:
-    for case, first, second in zip(cases, a, b, strict=False):  # none, if outputs are not checked
-        yield from assess(case.name, first, second, case.workload.padding())
 
 
 def _warnings(a: SideTimer, b: SideTimer) -> Iterator[str]:

@@ -15,7 +15,7 @@ from ortkit.errors import OrtkitError, ProviderError
 from ortkit.model.source import ModelSource
 from ortkit.options import Options
 from ortkit.report.formats.compare import Side
-from ortkit.timing.rounds import Call, Round, RunRound, warm_up
+from ortkit.timing.rounds import Round, RunRound, warm_up
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ class SideTimer:
     ) -> None:
         self._engine, self._run_round, self._warmup = engine, run_round, warmup
         self.spec, self.callers, self.load_ms = spec, target.callers, target.load_ms
-        self._requests = requests
+        self._requests, self._sent = requests, [0] * len(requests)
         self.paces_ms = [
             warm_up(run_round, target.sending(each), warmup or None, self.callers)
             for each in requests
@@ -75,7 +75,7 @@ class SideTimer:
                     f"It ran on {self.facts.provider} at first, and has now fallen back to "
                     f"{target.session.provider}. Name one provider to see why."
                 )
-            return list(map(self._time_case, map(target.sending, self._requests), counts))
+            return [self._time_case(target, *each) for each in enumerate(counts)]
 
     def warnings(self) -> Iterator[str]:
         """Each is a sentence without its subject, the side's letter."""
@@ -92,6 +92,11 @@ class SideTimer:
         elif asked.batching and self.callers == 1:
             yield "has no requests to merge, with one caller. Raise --callers."
 
-    def _time_case(self, call: Call, count: int) -> Round:
-        warm_up(self._run_round, call, self._warmup, self.callers)
-        return self._run_round(call, count)
+    def _time_case(self, target: BenchTarget, case: int, count: int) -> Round:
+        """Both sides time the same requests in a round, however long either warms up."""
+        requests, first = self._requests[case], self._sent[case]
+        self._sent[case] += count
+        warm_up(self._run_round, target.sending(requests, first), self._warmup, self.callers)
+        if self._warmup is None and len(requests) > 1:  # a shape's first run is slower
+            self._run_round(target.sending(requests, first), count)
+        return self._run_round(target.sending(requests, first), count)

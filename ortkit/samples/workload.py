@@ -89,7 +89,8 @@ class Workload:
         overrides = replace(overrides, given=overrides.given | rows, sources=sources)
         first_run_ms = max(seconds * 1000, self.first_run_ms * (plan.sizes == self._plan.sizes))
         workload = Workload(replace(plan, overrides=overrides), self._trial, first_run_ms, ())
-        workload.guesses = (*remarks, *workload.guesses)
+        filling = ["batches hold samples of one shape, repeated if there are too few"] * bool(rows)
+        workload.guesses = (*remarks, *describe_sizes(plan), *filling)
         return workload
 
     def feeds(self, items: int | None = None) -> dict[str, Any]:

@@ -109,3 +109,16 @@ def test_sound_becomes_mono_at_the_models_rate(read, tmp_path, rate, channels):
     configure(tmp_path, sampling_rate=8000, do_normalize=True)
     sound = only(read("a.wav", None, WAVEFORM))
     assert (sound.shape, sound.std()) == ((1, 800), pytest.approx(1, abs=1e-3))
+
+
+def test_whisper_gets_its_log_mel_features(read, tmp_path):
+    soundfile = pytest.importorskip("soundfile")
+    soundfile.write(tmp_path / "a.wav", 0.5 * np.sin(np.pi * 0.055 * np.arange(1600)), 16000)
+    features = tensor("input_features", ["batch", "feature_size", "frames"])
+    with pytest.raises(InputError, match="not a waveform"):
+        read("a.wav", None, features)
+    configure(tmp_path, feature_extractor_type="WhisperFeatureExtractor")
+    bands = only(read("a.wav", None, features))
+    assert bands.shape == (1, 80, 3000)
+    # From WhisperFeatureExtractor in transformers 4.57, for this tone of 440 Hz.
+    assert bands[0, [0, 11, 40], 5] == pytest.approx([-0.5618, 1.4382, -0.5618], abs=1e-4)

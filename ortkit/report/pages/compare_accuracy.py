@@ -34,18 +34,23 @@ def table(outputs: Sequence[Accuracy]) -> Table:
     figures: dict[str, Callable[[Accuracy], str]] = {
         "largest error": lambda each: format_error(each.max_error)
     }
-    if any(each.samples > 1 for each in outputs):
+    if has_set := any(each.samples > 1 for each in outputs):
         figures["worst cosine"] = lambda each: format_cosine(each.cosine)
         figures["mean cosine"] = lambda each: format_cosine(each.mean_cosine)
     else:
         figures["cosine"] = lambda each: format_cosine(each.cosine)
     if any(each.top_agreement is not None for each in outputs):
         figures["same class"] = _same_class
-    rows = [[e.name, e.case, e.agreement, *(cell(e) for cell in figures.values())] for e in outputs]
+    rows = [
+        [each.name, f"{each.samples:,}" if has_set else each.case, each.agreement]
+        + [cell(each) for cell in figures.values()]
+        for each in outputs
+    ]
     tones: dict[int, Tone] = {
         index: "warning" for index, each in enumerate(outputs) if each.agreement == "differs"
     }
-    words = (Column("output", "name"), Column("case", "name"), Column("agreement"))
+    case = Column("samples", "number") if has_set else Column("case", "name")
+    words = (Column("output", "name"), case, Column("agreement"))
     return Table([*words, *numbers(*figures)], rows, tones)
 
 

@@ -1,4 +1,4 @@
-"""Sound: a sample for each file, as a mono waveform at the model's rate."""
+"""Sound: a sample for each file, as a mono waveform at the model's rate or as its features."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,6 +9,7 @@ from ortkit.analysis.roles import Role
 from ortkit.memory.dtypes import Array
 from ortkit.samples.readers.base import Reading, Target, Values, as_request, file_entries, library
 from ortkit.samples.readers.images import CONFIG
+from ortkit.samples.readers.mel import LogMel
 
 SOUND_SUFFIXES = (".wav", ".wave", ".flac", ".ogg", ".mp3")
 
@@ -16,6 +17,18 @@ _USUAL_RATE = 16000
 
 
 def read_sounds(paths: Sequence[Path], folder: Path, target: Target) -> Reading:
+    config = target.settings(CONFIG)
+    rate = int(config.get("sampling_rate") or _USUAL_RATE)
+    features = next((e for e in target.payloads if len(e.axes) == 3), None)
+    if features and config.get("feature_extractor_type") == "WhisperFeatureExtractor":
+        mel = LogMel(config, rate)
+        entries = file_entries(
+            paths,
+            folder,
+            lambda path: {features.name: as_request(mel(_open(path, rate)), features)},
+        )
+        how = f"{mel.bands} log-mel bands of {mel.seconds} s at {rate:,} Hz, as {CONFIG} says"
+        return Reading(entries, f"sound, as {how}")
     candidates = target.with_role(Role.WAVEFORM) + target.with_role(Role.NUMBERS)
     fitting = (e for e in candidates if len(e.axes) in (1, 2) or e.axes[1:-1] == (1,))
     if (each := next(fitting, None)) is None:
@@ -23,8 +36,6 @@ def read_sounds(paths: Sequence[Path], folder: Path, target: Target) -> Reading:
             f"it holds sound, and the model takes {target.describe_inputs()}, not a waveform. "
             "Save the model's features as a folder of .npz files"
         )
-    config = target.settings(CONFIG)
-    rate = int(config.get("sampling_rate") or _USUAL_RATE)
     length = each.axes[-1] if isinstance(each.axes[-1], int) else None
     is_integer = each.port.category == "int"
     normalises = bool(config.get("do_normalize")) and not is_integer

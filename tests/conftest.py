@@ -67,10 +67,10 @@ def pytest_collection_modifyitems(items):
 def pytest_runtest_protocol(item):
     """A test that is not about CUDA expects the CPU's results, so "auto" must not find a GPU."""
     with pytest.MonkeyPatch.context() as patch:
-        if not (item.get_closest_marker("cuda") or "cuda" in item.path.name):
-            if why_unavailable("cuda") is None:
-                patch.setattr("ortkit_cuda.probe.probe", lambda *_: Unavailable("It found no GPU"))
-                patch.setenv("CUDA_VISIBLE_DEVICES", "")  # for the processes that it starts
+        is_about_cuda = item.get_closest_marker("cuda") or "cuda" in item.path.name
+        if not is_about_cuda and why_unavailable("cuda") is None:
+            patch.setattr("ortkit_cuda.probe.probe", lambda *_: Unavailable("It found no GPU"))
+            patch.setenv("CUDA_VISIBLE_DEVICES", "")  # for the processes that it starts
         return (yield)
 
 

@@ -247,7 +247,7 @@ class Limits:
         fitting = bisect(
             range(1, sizes[dim]),
             table.rows,
-            key=lambda size: needed.evaluate({**sizes, **dict.fromkeys(tied, size)}),
+            key=lambda size: needed.evaluate({**sizes, **dict.fromkeys(tied, int(size))}),
         )
         name, axis = self._dims[dim]
         limit = f"the model takes at most {fitting}"

@@ -110,8 +110,8 @@ def _check_names(model: ModelProto, label: str) -> None:
         names += [tensor.name for tensor in graph.initializer]
     for node in flow.model_nodes(model):
         names += node.output
-        if isinstance(name := node.name, bytes):  # nothing refers to it, so it can be mended
-            node.name = name.decode(errors="backslashreplace")
+        if isinstance(own := node.name, bytes):  # nothing refers to it, so it can be mended
+            node.name = own.decode(errors="backslashreplace")
     for name in names:
         if isinstance(name, bytes):
             raise NameEncodingError(f"{label} {name_is_not_text(name)}")

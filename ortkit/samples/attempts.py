@@ -26,7 +26,8 @@ _Choice = Mapping[Kind | Role, int]  # for each kind of dim or role, an index in
 
 def plans(ports: Sequence[Port], overrides: Overrides, analysis: ModelAnalysis) -> Iterator[Plan]:
     """Every plausible plan. Where ranks are unknown, the guesses at them are interleaved."""
-    streams, first_error = [], None
+    streams: list[Iterator[Plan]] = []
+    first_error = None
     for ranked in _with_ranks(_named_apart(ports, overrides), overrides):
         signature = InputSignature(ranked, analysis.max_length, analysis.graph)
         try:

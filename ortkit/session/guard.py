@@ -105,14 +105,14 @@ class FeedGuard:
     def _limits(self) -> Limits | None:
         from ortkit.analysis.limits import Limits
 
-        return self._graph and Limits(self._graph, self.operators())
+        return Limits(self._graph, self.operators()) if self._graph else None
 
     def _check_empty(self, feeds: Mapping[str, Any]) -> None:
         shapes: dict[str, Shape | None] = {**_shapes(feeds)}
         shapes |= {name: None for name, v in feeds.items() if name not in shapes and is_empty(v)}
         # Most empty feeds are harmless whatever the other sizes are, so one answer serves them all.
         pattern = {
-            name: shape and tuple([size and f"{name}[{i}]" for i, size in enumerate(shape)])
+            name: None if shape is None else _with_named_dims(name, shape)
             for name, shape in shapes.items()
         }
         if self._hazard(pattern, {}) is None:
@@ -203,6 +203,10 @@ def _describe_id(name: str, found: int, valid: range) -> str:
         f"Input {name!r} holds {found}, and the model's table for it ends at {valid.stop - 1}. "
         f"Keep its values from {max(valid.start, 0)} to below {valid.stop}."
     )
+
+
+def _with_named_dims(name: str, shape: Shape) -> tuple[int | str, ...]:
+    return tuple([f"{name}[{axis}]" if size else 0 for axis, size in enumerate(shape)])
 
 
 def _shapes(feeds: Mapping[str, Any], but: Collection[str] = ()) -> dict[str, Shape]:

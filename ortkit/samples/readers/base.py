@@ -76,8 +76,8 @@ class Target:
     @cached_property
     def text_input(self) -> Input | None:
         """The input that takes strings, if it is the only one that takes data."""
-        first, *others = self.payloads or [None]
-        return first if first and not others and first.port.category == "text" else None
+        takes_text = [each.port.category == "text" for each in self.payloads]
+        return self.payloads[0] if takes_text == [True] else None
 
     @cached_property
     def ids_input(self) -> Input | None:

@@ -10,7 +10,8 @@ from ortkit.accuracy.distance import distance
 from ortkit.accuracy.randomness import random_outputs
 from ortkit.accuracy.tolerance import ROUNDING
 from ortkit.analysis import ModelAnalysis
-from ortkit.analysis.coupling import find_coupling
+from ortkit.analysis.coupling import prove
+from ortkit.analysis.coupling.rules import REFUSED
 from ortkit.bench.target import Feeds
 from ortkit.memory.spec import TensorSpec
 from ortkit.model.source import ModelSource
@@ -106,4 +107,7 @@ def _causes(model: ModelSource, session: Session) -> dict[str, str]:
     analysis = ModelAnalysis(model, session.inputs)
     inputs = analysis.signature.inputs
     axes = {each.name: each.batch_axis for each in inputs if each.batch_axis is not None}
-    return find_coupling(analysis, axes, ()) if axes else {}
+    faults = prove(analysis, axes, {}).faults if axes and analysis.graph else {}
+    # The other faults mean only that the rows could not be proved independent.
+    known = tuple(REFUSED.values())
+    return {name: fault for name, fault in faults.items() if fault.endswith(known)}

@@ -1,4 +1,6 @@
 import sys
+import types
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -7,6 +9,7 @@ import pytest
 import graphs
 import ortkit
 from ortkit import compat, runtime
+from ortkit.compat.providers import read_arguments
 
 X = np.ones((1, 4), np.float32)
 CPU, ABSENT = (
@@ -36,7 +39,7 @@ def test_a_listed_fallback_is_taken_with_a_warning():
 
 
 def test_threads_fit_the_container_unless_they_were_set(monkeypatch):
-    monkeypatch.setattr(compat, "usable_cores", lambda: 3)
+    monkeypatch.setattr(compat.session, "usable_cores", lambda: 3)
     settings = runtime.load().SessionOptions()
     settings.intra_op_num_threads = 1
     sessions = (compat.InferenceSession(MODEL, given, [CPU]) for given in (None, settings))
@@ -64,7 +67,120 @@ def test_options_leave_alone_what_they_do_not_set():
     assert (kept.enable_cpu_mem_arena, kept.graph_optimization_level) == (False, level)
 
 
-def test_magika_classifies_real_files_as_before(monkeypatch):
+@pytest.mark.parametrize(
+    ("providers", "provider_options"),
+    [
+        (None, None),
+        ([], []),
+        (CPU, None),
+        ((CPU,), None),
+        ([CPU, CPU], None),
+        ({CPU}, None),
+        ({CPU: {}}, None),
+        ({CPU: {}}.keys(), None),
+        (iter([CPU]), None),
+        ((CPU, {}), None),
+        ([[CPU, {}]], None),
+        ([(CPU, None)], None),
+        ([None, CPU], None),
+        ([CPU], {}),
+        ([CPU], [None]),
+        ([CPU], [{}, {}]),
+        ([(CPU, {})], [{}]),
+        (np.array([CPU]), None),
+    ],
+)
+@pytest.mark.filterwarnings("error")
+def test_it_takes_every_form_of_providers_that_the_runtime_survives(providers, provider_options):
+    session = compat.InferenceSession(MODEL, None, providers, provider_options)
+    assert session.get_providers() == [CPU]
+
+
+def test_options_stay_with_their_provider_in_every_form():
+    options = {"device_id": 1}
+    forms = [
+        ([ABSENT, CPU], [options, {}]),
+        ([ABSENT, CPU], [options]),
+        ([ABSENT, CPU], options),
+        ([[ABSENT, options], CPU], None),
+        ({ABSENT: options, CPU: {}}, None),
+    ]
+    for form in forms:
+        assert list(read_arguments(*form).items()) == [(ABSENT, options), (CPU, {})]
+
+
+def test_every_available_provider_may_be_listed():
+    """With the GPU wheel and no TensorRT, the first of them raises."""
+    available = runtime.load().get_available_providers()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        session = compat.InferenceSession(MODEL, providers=available)
+        session.set_providers(available)
+    assert session.run(None, {"x": X})[0].tolist() == [[2] * 4]
+    warned = any(f"could not start {available[0]}" in str(each.message) for each in caught)
+    assert warned == (available[0] not in session.get_providers())
+
+
+def test_capture_graph_is_refused():
+    with pytest.raises(ortkit.OptionsError, match="stale inputs"):
+        compat.InferenceSession(MODEL, options=ortkit.Options(capture_graph=True))
+
+
+def test_it_shows_what_took_effect():
+    plain = compat.InferenceSession(MODEL)
+    assert (plain.options.provider, dict(plain.unapplied)) == ("cpu", {})
+    with pytest.warns(RuntimeWarning, match="not fused"):
+        session = compat.InferenceSession(
+            MODEL, options=ortkit.Options(fuse=True, pool_size=2, intra_threads=1)
+        )
+    assert session.unapplied.keys() == {"fuse", "pool_size"}
+    assert (session.options.fuse, session.options.intra_threads) == (False, 1)
+
+
+def test_the_spin_is_bounded_unless_it_was_chosen():
+    key = "session.intra_op.spin_duration_us"
+    own = runtime.load().SessionOptions()
+    own.add_session_config_entry(key, "7")
+    sessions = [
+        compat.InferenceSession(MODEL),
+        compat.InferenceSession(MODEL, options=ortkit.Options(provider="cpu")),
+        compat.InferenceSession(MODEL, own, options=ortkit.Options(provider="cpu")),
+    ]
+    found = [each.get_session_options().get_session_config_entry(key) for each in sessions]
+    assert found == ["1000", "1000", "7"]
+    unbounded = compat.InferenceSession(MODEL, options=ortkit.Options(spin=True))
+    with pytest.raises(RuntimeError, match=key):
+        unbounded.get_session_options().get_session_config_entry(key)
+
+
+@pytest.fixture
+def install(monkeypatch):
+    """`compat.install`, undone after the test."""
+    monkeypatch.setattr(runtime.load(), "InferenceSession", runtime.session_class())
+    monkeypatch.setattr(compat.session, "_default_options", None)
+    return compat.install
+
+
+@pytest.mark.filterwarnings("ignore:.*by name")
+def test_install_reaches_the_runtimes_name_and_not_ortkits_own_sessions(install):
+    install(ortkit.Options(dims={"n": 1}))
+    theirs = runtime.load().InferenceSession(MODEL)
+    assert type(theirs) is compat.InferenceSession
+    assert theirs.get_inputs()[0].shape == [1, 4]
+    with ortkit.Engine().session(MODEL, provider="cpu") as ours:
+        assert ours.run_tensors({"x": np.ones((3, 4), np.float32)})["y"].shape == (3, 4)
+
+
+def test_install_names_a_library_that_took_the_class_first(install, monkeypatch):
+    early = types.ModuleType("early_library.models")
+    early.Session = runtime.session_class()
+    monkeypatch.setitem(sys.modules, early.__name__, early)
+    with pytest.warns(RuntimeWarning, match="early_library.* took onnxruntime.InferenceSession"):
+        install()
+
+
+@pytest.mark.filterwarnings("ignore:.*by name")
+def test_magika_classifies_real_files_as_before(install):
     magika = pytest.importorskip("magika")
     root = Path(__file__).parents[1]
     files = [
@@ -80,6 +196,6 @@ def test_magika_classifies_real_files_as_before(monkeypatch):
         return type(client._onnx_session), results
 
     _, before = classify()
-    monkeypatch.setattr(runtime.load(), "InferenceSession", compat.InferenceSession)
+    install()
     assert classify() == (compat.InferenceSession, before)
     assert before[2][0] == "python"

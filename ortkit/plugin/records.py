@@ -74,7 +74,7 @@ class SessionConfig:
     inter_threads: int
     """Operators that may run at once."""
     spin: bool | None = None
-    """Whether idle threads spin. None leaves it to the runtime."""
+    """Whether idle threads spin. None lets them spin for a millisecond."""
     mem_arena: bool = True
     """Whether the host's arena is on."""
     mem_pattern: bool = True

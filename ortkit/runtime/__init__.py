@@ -9,9 +9,11 @@ from ortkit.runtime.loader import (
     message_of,
     model_argument,
     native_text,
+    session_class,
 )
 from ortkit.runtime.locks import NO_LOCK, DeviceLock, SerialLock
 from ortkit.runtime.session import NativeBinding, NativeSession, RunControl
+from ortkit.runtime.spinning import bound_spinning
 from ortkit.runtime.values import NativeValue, Place
 
 __all__ = [
@@ -24,6 +26,7 @@ __all__ = [
     "Place",
     "RunControl",
     "SerialLock",
+    "bound_spinning",
     "end_thread_if_exiting",
     "explain",
     "fatal",
@@ -32,6 +35,7 @@ __all__ = [
     "message_of",
     "model_argument",
     "native_text",
+    "session_class",
     "unlocked_after_fork",
     "values",
 ]

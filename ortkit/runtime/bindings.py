@@ -5,12 +5,12 @@ from __future__ import annotations
 from typing import Any
 
 from ortkit.runtime import values
-from ortkit.runtime.loader import load
+from ortkit.runtime.loader import load, session_class
 from ortkit.runtime.values import NativeValue, Place
 
 
 def new_binding(session: Any) -> PrivateBinding | PublicBinding:
-    public = isinstance(session, load().InferenceSession)
+    public = isinstance(session, session_class())
     return PublicBinding(session) if public else PrivateBinding(session)
 
 

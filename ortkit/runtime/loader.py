@@ -44,6 +44,11 @@ def load() -> Any:
     return onnxruntime
 
 
+def session_class() -> Any:
+    """The runtime's own InferenceSession, also once `compat.install` has replaced that name."""
+    return load().capi.onnxruntime_inference_collection.InferenceSession
+
+
 def version() -> tuple[int, ...]:
     """The runtime's major and minor version."""
     return _release(load())

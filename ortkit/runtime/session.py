@@ -11,7 +11,7 @@ from typing import Any, NoReturn, TypeAlias
 from ortkit._util.heap import release_free_memory
 from ortkit.errors import ClosedError
 from ortkit.runtime import bindings, lifecycle, values
-from ortkit.runtime.loader import CPU_RUNTIME_NAME, load, model_argument
+from ortkit.runtime.loader import CPU_RUNTIME_NAME, load, model_argument, session_class
 from ortkit.runtime.locks import NO_LOCK, DeviceLock
 from ortkit.runtime.values import NativeValue, Place
 
@@ -48,9 +48,7 @@ class NativeSession:
         self._control = self.new_control()
         model = model_argument(model)
         with lock, guard:
-            self._adopt(
-                load().InferenceSession(model, session_options, providers, enable_fallback=0)
-            )
+            self._adopt(session_class()(model, session_options, providers, enable_fallback=0))
         self._survives_fork = self.only_on_cpu and (
             session_options.intra_op_num_threads == session_options.inter_op_num_threads == 1
         )

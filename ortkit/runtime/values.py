@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import numpy as np
 
 from ortkit.errors import TensorError
-from ortkit.runtime.loader import CPU_RUNTIME_NAME, explain, load
+from ortkit.runtime.loader import CPU_RUNTIME_NAME, explain, load, session_class
 
 NativeValue: TypeAlias = Any
 """An onnxruntime.OrtValue."""
@@ -98,9 +98,12 @@ def _unsupported(error: RuntimeError) -> TensorError:
 
 @functools.cache
 def _idle_session() -> Any:
-    """A session that is never run, of a graph with no nodes whose input "x" is its output."""
+    return open_empty_model([CPU_RUNTIME_NAME])
+
+
+def open_empty_model(providers: list[Any]) -> Any:
+    """The runtime's session of a graph with no nodes, whose input "x" is its output."""
     model = "08093a191201675a090a017812040a02080162090a017812040a02080142040a001011"
-    runtime = load()
-    options = runtime.SessionOptions()
+    options = load().SessionOptions()
     options.intra_op_num_threads = options.inter_op_num_threads = 1
-    return runtime.InferenceSession(bytes.fromhex(model), options, [CPU_RUNTIME_NAME])
+    return session_class()(bytes.fromhex(model), options, providers, enable_fallback=0)

@@ -115,6 +115,8 @@ def _apply_settings(settings: Any, options: Options, config: SessionConfig) -> N
             entries[f"session.{threads}.allow_spinning"] = str(int(config.spin))
     for key, value in entries.items():
         settings.add_session_config_entry(key, runtime.native_text(value))
+    if config.spin is None:
+        runtime.bound_spinning(settings)
     for name, size in options.dims.items():
         settings.add_free_dimension_override_by_name(name, size)
     for library in options.op_libraries:

@@ -11,6 +11,9 @@ from typing import Any
 import numpy as np
 import onnxruntime
 
+# Not by its public name, which `compat.install` may have given to the drop-in class.
+from onnxruntime.capi.onnxruntime_inference_collection import InferenceSession
+
 from ortkit.errors import ProviderError, TensorError
 from ortkit.plugin import Buffer, explain_error
 from ortkit_directml._identity import RUNTIME_NAME
@@ -90,7 +93,7 @@ def _load(device_id: int) -> Any:
     options.log_severity_level = _LOG_FATAL_ONLY
     providers = [(RUNTIME_NAME, {"device_id": str(device_id)})]
     try:
-        return onnxruntime.InferenceSession(_model(), options, providers, enable_fallback=0)
+        return InferenceSession(_model(), options, providers, enable_fallback=0)
     except Exception as error:
         raise ProviderError(
             f"DirectML cannot start on adapter {device_id}: {explain_error(error)}. It takes no "

@@ -60,14 +60,15 @@ def is_started() -> bool:
 def _open(options: Mapping[str, str]) -> Any:
     import onnxruntime
 
+    # Not by its public name, which `compat.install` may have given to the drop-in class.
+    from onnxruntime.capi.onnxruntime_inference_collection import InferenceSession
+
     settings = onnxruntime.SessionOptions()
     settings.intra_op_num_threads = settings.inter_op_num_threads = 1
     settings.log_severity_level = _LOG_FATAL_ONLY
     _library.attach(settings, options)
     try:
-        return onnxruntime.InferenceSession(
-            bytes.fromhex(_EMPTY_MODEL), settings, enable_fallback=0
-        )
+        return InferenceSession(bytes.fromhex(_EMPTY_MODEL), settings, enable_fallback=0)
     except Exception as error:
         fix = f"Check the options {dict(options)}." if options else _library.DRIVER_FIX
         reason = explain_error(error)

@@ -1,0 +1,177 @@
+"""The drop-in class: the runtime's own session, opened with ortkit's settings."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
+from typing import Any
+
+from ortkit import runtime
+from ortkit._util.machine import usable_cores
+from ortkit._util.text import printable, warn_caller
+from ortkit.compat.providers import Listed, read_arguments, start
+from ortkit.device.selection import AUTO
+from ortkit.engine import Engine
+from ortkit.errors import ModelError, OptionsError, ProviderError
+from ortkit.model.source import ModelSource, locate
+from ortkit.options import Options
+from ortkit.runtime import CPU_RUNTIME_NAME
+from ortkit.session import loading, variants
+from ortkit.session.plan import LoadPlan, plan_load
+
+_OPTIONS_VARIABLE = "ORTKIT_OPTIONS"
+_FOR_POOLS = ("pool_size", "devices", "queue_size", "overload", "batching")
+_Base: Any = runtime.session_class()
+_default_options: Options | None = None
+
+
+class InferenceSession(_Base):  # type: ignore[misc]
+    """The runtime's session, which never falls back to a provider that was not listed.
+
+    Its arguments are the runtime's. Threads default to the cores that the process may use.
+
+    Args:
+        options: An Options or the path of its file. By default, what `install` was given, or else
+            $ORTKIT_OPTIONS. Its fields that are not at their defaults win over the other arguments.
+
+    Raises:
+        ProviderError: None of the listed providers starts.
+        OptionsError: The options set `capture_graph`.
+    """
+
+    options: Options
+    """What took effect."""
+    unapplied: Mapping[str, str]
+    """The options that were set and have no effect, each with why."""
+    _model_path: str | None
+
+    def __init__(
+        self,
+        path_or_bytes: str | bytes | os.PathLike[str],
+        sess_options: Any = None,
+        providers: Sequence[Any] | None = None,
+        provider_options: Sequence[dict[Any, Any]] | None = None,
+        *,
+        options: Options | str | os.PathLike[str] | None = None,
+        **keywords: Any,
+    ) -> None:
+        settings = sess_options or runtime.load().SessionOptions()
+        settings.intra_op_num_threads = settings.intra_op_num_threads or usable_cores()
+        listed = read_arguments(providers, provider_options)
+        model = original = runtime.model_argument(path_or_bytes)
+        required, plan = [], None
+        if chosen := _read(options or _default_options or os.environ.get(_OPTIONS_VARIABLE)):
+            plan = _plan(locate(path_or_bytes), chosen, settings)
+            if chosen.fuse:
+                plan, fused = _fuse(plan, listed if chosen.provider == AUTO else {})
+                model = fused or model
+            mode = settings.execution_mode
+            own = loading.prepare(plan, settings)
+            if not chosen.inter_threads:
+                settings.execution_mode = mode
+            if chosen.provider != AUTO:
+                listed, required = dict(own or ()), [plan.provider.info.runtime_name]
+        else:
+            runtime.bound_spinning(settings)
+
+        def _open(arguments: list[Any] | None) -> list[str]:
+            _Base.__init__(self, model, settings, arguments, **keywords | {"enable_fallback": 0})
+            return list(self.get_providers())
+
+        start(listed, _open, required)
+        self._loads_from = self._model_path
+        if isinstance(original, str | os.PathLike):
+            # Libraries such as optimum look for the model's other files beside this path.
+            self._model_path = os.fspath(original)
+        self.options = plan.options if plan else _as_options(settings)
+        if not required:
+            self._show_provider()
+        self.unapplied = MappingProxyType(dict(plan.unapplied if plan else {}))
+        runtime.leaked_after_fork(self)
+        _check_names(self)
+
+    def set_providers(self, providers: Any = None, provider_options: Any = None) -> None:
+        """As the runtime's, but a ProviderError if none of `providers` starts."""
+
+        def _open(arguments: list[Any] | None) -> list[str]:
+            _Base.set_providers(self, arguments)
+            return list(self.get_providers())
+
+        shown, self._model_path = self._model_path, self._loads_from
+        try:
+            start(read_arguments(providers, provider_options), _open)
+        finally:
+            self._model_path = shown
+        self._show_provider()
+
+    def _show_provider(self) -> None:
+        name = self.get_providers()[0].removesuffix("ExecutionProvider")
+        self.options = self.options.replace(provider=name)
+
+
+def set_default_options(options: Options | str | os.PathLike[str] | None) -> None:
+    global _default_options
+    _default_options = _read(options)
+
+
+def _read(given: Options | str | os.PathLike[str] | None) -> Options | None:
+    if not given:
+        return None
+    options = given if isinstance(given, Options) else Options.load(given)
+    if options.capture_graph:
+        raise OptionsError(
+            "The drop-in InferenceSession cannot take capture_graph: its runs would replay stale "
+            "inputs. Leave that option out, or use Engine().session(...)."
+        )
+    return options
+
+
+def _as_options(settings: Any) -> Options:
+    return Options(
+        intra_threads=settings.intra_op_num_threads,
+        inter_threads=max(1, settings.inter_op_num_threads),
+        mem_arena=settings.enable_cpu_mem_arena,
+    )
+
+
+def _plan(source: ModelSource, options: Options, settings: Any) -> LoadPlan:
+    """`options` over what the caller has put on `settings`."""
+    device = Engine().device(CPU_RUNTIME_NAME if options.provider == AUTO else options.provider)
+    given = _as_options(settings)
+    options = options.replace(
+        intra_threads=options.intra_threads or given.intra_threads,
+        inter_threads=options.inter_threads or given.inter_threads,
+        mem_arena=options.mem_arena and given.mem_arena,
+    )
+    plan = plan_load(source, device, options, strict=True)
+    for name in _FOR_POOLS:
+        plan = plan.without(name, "the drop-in class is not a pool")
+    return plan.without("pinned", "the drop-in class's transfers are the runtime's own")
+
+
+def _fuse(plan: LoadPlan, listed: Listed) -> tuple[LoadPlan, bytes | None]:
+    """The graph fused for the first of `listed` that this runtime has, or else for the plan's."""
+    from ortkit.rewrite.fusion import NotFusedError
+
+    available, target = runtime.load().get_available_providers(), plan
+    try:
+        if first := next((name for name in listed if name in available), None):
+            target = plan_load(plan.source, Engine().device(first), plan.options, strict=False)
+        fused = variants.fused_graph(target)
+    except (NotFusedError, ProviderError) as refusal:
+        reason = str(refusal).rstrip(".")
+        warn_caller(f"{printable(plan.source.label)} is not fused: {reason}.")
+        return plan.without("fuse", reason), None
+    return plan.with_entries(fused.entries), fused.model
+
+
+def _check_names(session: Any) -> None:
+    """The runtime decodes a name each time that it is read, so any later call could fail."""
+    try:
+        for each in (*session.get_inputs(), *session.get_outputs()):
+            _ = each.name, each.shape
+    except UnicodeDecodeError as error:
+        from ortkit.model.diagnosis import name_is_not_text
+
+        raise ModelError(f"The model {name_is_not_text(error.object)}") from None

@@ -39,6 +39,8 @@ def rows(samples, name):
         ("in.txt", "\ufeffWell, déjà vu.  \r\n\r\nNo; 2 more"),
         ("in.csv", 'text\n"Well, déjà vu."\nNo; 2 more\n'),
         ("in.csv", 'id,review,label\n1,"Well, déjà vu.",pos\n2,No; 2 more,neg\n'),
+        ("in.csv", 'id,text\n1,"Well, déjà vu."\n2,\n3,No; 2 more\n'),
+        ("in.tsv", "sentence\tlabel\nWell, déjà vu.\t1\nNo; 2 more\t0\n"),
         ("in.tsv", "Well, déjà vu.\t1\nNo; 2 more\t0\n"),
         ("in.jsonl", '{"text": "Well, déjà vu.", "label": 1}\n{"text": "No; 2 more"}'),
         ("in.json", '["Well, d\\u00e9jà vu.", "No; 2 more"]'),
@@ -46,6 +48,20 @@ def rows(samples, name):
 )
 def test_strings_as_people_save_them(read, name, text):
     assert rows(read(name, text, STRINGS), "x") == ["Well, déjà vu.", "No; 2 more"]
+
+
+def test_a_quote_in_a_tsv_file_does_not_swallow_the_next_rows(read):
+    text = 'text\tlabel\n" Half a quote\t1\nplain\t0\nand "more" here\t1\n'
+    assert rows(read("in.tsv", text, STRINGS), "x") == [
+        '" Half a quote',
+        "plain",
+        'and "more" here',
+    ]
+
+
+def test_an_unclosed_quote_is_named(read):
+    with pytest.raises(InputError, match="line 3 has a quote"):
+        read("in.csv", 'id,text\n1,one\n2,"two\n3,three\n', STRINGS)
 
 
 def test_lines_are_tokenised_unpadded_and_cut_at_the_models_limit(read, tokenizer):

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, TextIO, TypeAlias
 
 import numpy as np
 
-from ortkit._util.text import printable
+from ortkit._util.text import format_shape, printable
 from ortkit.analysis import ModelAnalysis
 from ortkit.analysis.ports import Port, mentions
 from ortkit.analysis.roles import PAYLOADS, Role
@@ -93,7 +93,8 @@ class Target:
         return [each for each in self.inputs.values() if each.role in roles]
 
     def describe_inputs(self) -> str:
-        shown = [f"{name!r} ({spec})" for name, spec in self.analysis.specs.items()]
+        ports = self.ports.values()
+        shown = [f"{each.name!r} ({each.dtype_name} {format_shape(each.shape)})" for each in ports]
         return ", ".join(shown if len(shown) <= 4 else [*shown[:4], "..."])
 
     def find_beside(self, name: str) -> Path | None:

@@ -42,17 +42,17 @@ class Columns:
         self._target, self._names, self._head, self._noun = target, names, head, noun
         self._named = self._match_names()
         self._spans: list[tuple[Input, list[int]]] = []
-        self._texts = self._find_texts()
-        self._encoder = TextEncoder(target) if self._texts else None
+        self.texts = self._find_texts()
+        self._encoder = TextEncoder(target) if self.texts else None
         if self._encoder:
-            self.how = f"the text in {self._list(self._texts)}, {self._encoder.how}"
+            self.how = f"the text in {self._list(self.texts)}, {self._encoder.how}"
         elif self._named:
             self.how = f"{noun}s matched to inputs by name"
         else:
             self._spans = self._share_out()
             parts = (f"{self._list(span)} as {each.name!r}" for each, span in self._spans)
             self.how = ", and ".join(parts)
-        self.used = [*self._named.values(), *self._texts, *(i for _, s in self._spans for i in s)]
+        self.used = [*self._named.values(), *self.texts, *(i for _, s in self._spans for i in s)]
         if unused := sorted(set(range(len(names))) - set(self.used)):
             self.how += f"; {self._list(unused)} left out"
 
@@ -67,7 +67,7 @@ class Columns:
             except ValueError as error:
                 raise ValueError(f"{self._list([index])}: {error}") from error
 
-        values = self._encoder.encode(*(row[i] for i in self._texts)) if self._encoder else {}
+        values = self._encoder.encode(*(row[i] for i in self.texts)) if self._encoder else {}
         for name, index in self._named.items():
             values[name] = value = cell(index, name)
             if not isinstance(value, list | dict) and name in self._target.inputs:
@@ -132,7 +132,7 @@ class Columns:
         for chosen in (numbers, features, without_y):
             if chosen and len(chosen) == ends[-1]:
                 return [(e, chosen[a:b]) for e, a, b in zip(inputs, [0, *ends], ends, strict=False)]
-        has = f"{len(numbers)} values for it, in {self._list(numbers)}" if numbers else "no numbers"
+        has = f"{len(numbers)} values for it, in {self._list(numbers)}" if numbers else "only text"
         raise ValueError(
             f"the model takes {self._target.describe_inputs()}, and a row has {has}. "
             f"Keep just the {self._noun}s that the model takes, in its order"

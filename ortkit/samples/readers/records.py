@@ -1,6 +1,7 @@
 """JSON Lines and JSON lists: a sample for each record."""
 
 import json
+import re
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -16,6 +17,12 @@ _Records = Callable[[], Iterator[tuple[str, Callable[[], Any]]]]
 
 
 def read_json_lines(path: Path, target: Target) -> Reading:
+    """A JSON list is read too, since files of either kind get either suffix."""
+    is_list = re.match(r"\[\s*(\{|$)", next(lines(path), (0, ""))[1])
+    return read_json(path, target) if is_list else _read_lines(path, target)
+
+
+def _read_lines(path: Path, target: Target) -> Reading:
     def records() -> Iterator[tuple[str, Callable[[], Any]]]:
         return ((f"line {number}", partial(_parse_line, line)) for number, line in lines(path))
 
@@ -28,7 +35,7 @@ def read_json(path: Path, target: Target) -> Reading:
         document = json.loads(path.read_bytes())
     except json.JSONDecodeError as error:
         if error.msg == "Extra data":  # pandas and datasets give JSON Lines this suffix
-            return read_json_lines(path, target)
+            return _read_lines(path, target)
         raise
     if not (isinstance(document, list) and _holds_records(document, target)):
         return read_arrays(path, target)

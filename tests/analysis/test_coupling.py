@@ -27,6 +27,16 @@ LENGTH = "n = Shape<start=1>(x) "
 POSITIONS = LENGTH + "last = Squeeze(n) p = Range(s0, last, s1) "
 SCORES = "c = Unsqueeze(x, i2) r = Unsqueeze(x, i1) scores = MatMul(c, r) "
 HIDE = "h = Sub(one, mask) bias = Mul(h, strong) masked = Add(x, bias) "
+ROWS = "all = Shape<end=1>(x) count = Squeeze(all) b = Range(s0, count, s1) r = Unsqueeze(b, i1) "
+FLAT = POSITIONS + ROWS + "flat = Reshape(x, i_1) "
+PAIRS = (
+    POSITIONS
+    + ROWS
+    + (
+        "s = Shape(x) er = Expand(r, s) ep = Expand(p, s) "
+        "ur = Unsqueeze(er, i2) up = Unsqueeze(ep, i2) "
+    )
+)
 STEPS = "t = Transpose(x) steps = Unsqueeze(t, i2) "
 
 
@@ -66,6 +76,12 @@ def is_padded(body, x, mask=None, fill=0):
         ("y = MeanVarianceNormalization<axes=[0]>(x)", "mixes the rows"),
         ("u = Unsqueeze(x, i2) y = RNN<hidden_size=1>(u, cell, cell)", "mixes the rows"),
         ("n = Size(x) f = Cast<to=1>(n) y = Mul(x, f)", "depends on the size"),
+        (ROWS + "f = Cast<to=1>(r) y = Add(x, f)", "numbers the rows"),
+        (ROWS + "f = Gather(table, r) y = Add(x, f)", "numbers the rows"),
+        (FLAT + "at = Add(r, p) y = Gather(flat, at)", "numbers the rows"),
+        (FLAT + "k = Mul(p, all) at = Add(r, k) y = Gather(flat, at)", "numbers the rows"),
+        (FLAT + "k = Mul(r, n) j = Add(k, p) at = Add(j, s1) y = Gather(flat, at)", "numbers the"),
+        (PAIRS + "at = Concat<axis=2>(up, ur) y = GatherND(x, at)", "numbers the rows"),
         ("y = Squeeze(x)", "cannot be followed"),
         ("twice = Concat<axis=0>(i2, i1) y = Tile(x, twice)", "be split"),
         ("q, s, z = DynamicQuantizeLinear(x) y = DequantizeLinear(q, s, z)", "one scale"),
@@ -102,6 +118,8 @@ def test_an_old_softmax_takes_in_the_later_axes():
         HIDE + "y = Softmax(masked)",
         HIDE + "y = ReduceMax(masked, i1)",
         HIDE + "half = Cast<to=10>(masked) y = ArgMax<axis=1>(half)",
+        FLAT + "k = Mul(r, n) at = Add(p, k) own = Gather(flat, at) y = ReduceSum(own, i1)",
+        PAIRS + "at = Concat<axis=-1>(ur, up) own = GatherND(x, at) y = ReduceSum(own, i1)",
         "r = Relu(x) y = ReduceMax(r, i1)",
         "y = Gather<axis=1>(x, s0)",
         LENGTH + "t = Slice(table, i0, n) y = Add(x, t)",

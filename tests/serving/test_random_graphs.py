@@ -20,6 +20,8 @@ PRELUDE = """h0 = Gather(words, ids)  keep = Cast<to=1>(mask)  m = Unsqueeze(kee
     p = Range(s0, last, s1)  column = Unsqueeze(p, i1)  later = Greater(p, column)"""
 SCORES = "$t = Transpose<perm=[0, 2, 1]>(IN) $s = MatMul(IN, $t) "
 MIX = " $p = Softmax($m) OUT = MatMul($p, IN)"
+ROWS = """$all = Shape<end=1>(IN) $count = Squeeze($all) $b = Range(s0, $count, s1)
+    $r = Unsqueeze($b, i1) $f = Flatten<axis=2>(IN) """
 CHANNELS = "$t = Transpose<perm=[0, 2, 1]>(IN) "
 BACK = " OUT = Transpose<perm=[0, 2, 1]>($c)"
 # Each layer maps [batch, length, 4] to the same shape. $ starts a name of the layer's own.
@@ -34,6 +36,7 @@ HARMLESS = [
     "$e = Gather(words, p) OUT = Add(IN, $e)",
     "$e = Slice(words, i0, n) OUT = Add(IN, $e)",
     "$s = Shape(IN) $f = Flatten<axis=2>(IN) $g = Gemm($f, dense, gain) OUT = Reshape($g, $s)",
+    ROWS + "$k = Mul($r, n) $at = Add($k, p) OUT = Gather($f, $at)",
     "$f = Slice(IN, i0, i1, i1) OUT = Add(IN, $f)",
     "$f = Gather<axis=1>(IN, i2) OUT = Sub(IN, $f)",
     "$k = Mul(IN, m) $s = ReduceSum($k, i1) OUT = Add(IN, $s)",
@@ -49,6 +52,7 @@ RISKY = [
     "$s = Shape(IN) $f = Flatten(IN) $g = Hardmax($f) OUT = Reshape($g, $s)",
     "$s = Shape(IN) $t = Transpose<perm=[1, 0, 2]>(IN) OUT = Reshape($t, $s)",
     "$s = Shape(IN) " + CHANNELS + "OUT = Reshape($t, $s)",
+    ROWS + "$at = Add($r, p) OUT = Gather($f, $at)",
     "OUT = Softmax<axis=1>(IN)",
     "OUT = CumSum<reverse=1>(IN, s1)",
     "OUT = Slice(IN, back, start, i1, back)",

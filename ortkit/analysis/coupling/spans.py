@@ -35,9 +35,13 @@ class Reading(NamedTuple):
             return array.shape[self.axis], array.shape[self.axis]
         if self.of == "first":
             array = array[(*[slice(None)] * self.axis, slice(1))]
-        if array.size == 1:
-            return float(array.item()), float(array.item())
-        return (float(array.min()), float(array.max())) if array.size else _ANY
+        return extremes(array) if array.size else _ANY
+
+
+def extremes(array: Array) -> Bounds:
+    """The least and greatest of some numbers. Both are NaN if one is."""
+    # This runs for each request, and on small arrays `min` costs several times what `argmin` does.
+    return float(array.item(array.argmin())), float(array.item(array.argmax()))
 
 
 @dataclass(frozen=True, eq=False)
@@ -99,7 +103,7 @@ def point(value: float) -> Span:
 def span_of(array: Array | None) -> Span:
     if array is None or not array.size or array.dtype.kind not in "biuf":
         return COMPUTED
-    return Span(float(array.min()), float(array.max()))
+    return Span(*extremes(array))
 
 
 def derive(function: Callable[..., Span], *operands: Span) -> Span:

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections import ChainMap
 from collections.abc import Mapping, MutableMapping, Sequence
+from contextlib import suppress
 
 from onnx import GraphProto, NodeProto, TensorProto
 
 from ortkit._util.text import printable
 from ortkit.analysis.coupling.conditions import Conditions, UnprovenError
+from ortkit.analysis.coupling.counters import Counters, read_own_rows
 from ortkit.analysis.coupling.facts import OWN, Fact, Outcome, Step, regions
 from ortkit.analysis.coupling.rules import REFUSED, find_rule
 from ortkit.analysis.coupling.sizes import MIXES_ROWS, NOT_FOLLOWED, Sizes
@@ -34,6 +36,7 @@ class Walk:
     ) -> None:
         self._values, self._opset = values, opset
         self._dims, self._conditions = dims, conditions
+        self._counters = Counters(self._simplified)
 
     def run(self, graph: GraphProto, found: Findings) -> list[Fact | str]:
         """The findings for a graph's outputs, given those for its inputs."""
@@ -45,6 +48,9 @@ class Walk:
 
     def _visit(self, node: NodeProto, found: Findings) -> Sequence[Fact | str]:
         label = f"{node.op_type} node {printable(node.name)!r}" if node.name else node.op_type
+        with suppress(UnprovenError, *_MALFORMED):
+            if isinstance(fact := self._by_counters(node, label, found), Fact):
+                return [fact]
         names = filter(None, node.input) if node.op_type == "If" else flow.reads(node)
         read = [found.get(name, f"its {label} reads a value with no source") for name in names]
         if reason := next((each for each in read if isinstance(each, str)), None):
@@ -60,6 +66,20 @@ class Walk:
         except _MALFORMED:
             outcomes = [UnprovenError(NOT_FOLLOWED)] * len(node.output)
         return [each if isinstance(each, Fact) else f"its {label} {each}" for each in outcomes]
+
+    def _by_counters(self, node: NodeProto, label: str, found: Findings) -> Outcome | None:
+        """Indices that merging changes can still pick each row's own values."""
+        self._counters.follow(node)
+        if node.op_type == "Shape" and node.input[0] in self._counters.known:
+            return next(iter(self._sizes(node) or ()), None)
+        if node.op_type not in ("Gather", "GatherND") or node.domain:
+            return None
+        data, indices = node.input
+        counters = self._counters.known.get(indices)
+        if not (counters and isinstance(found[data], Fact) and isinstance(found[indices], str)):
+            return None
+        step = self._step(node, label, ChainMap({indices: Fact()}, found))
+        return self._checked(node.output[0], read_own_rows(step, counters))
 
     def _prove(
         self, node: NodeProto, label: str, found: Findings, is_merged: bool
@@ -92,11 +112,9 @@ class Walk:
         """Such a node gives the same in every run, and its rule can add only the span."""
         rule, is_constant = find_rule(node), self._value(node.output[0]).constant is not None
         if rule and self._dims.padded and not is_constant and len(node.output) == 1:
-            try:
+            with suppress(UnprovenError, *_MALFORMED):
                 if isinstance(fact := rule.prove(self._step(node, label, found)), Fact):
                     return [Fact(spans={OWN: fact.at(OWN)})]
-            except (UnprovenError, *_MALFORMED):
-                pass
         return [self._unchanged(name) for name in node.output]
 
     def _sizes(self, node: NodeProto) -> list[Fact] | None:

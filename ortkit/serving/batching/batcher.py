@@ -86,11 +86,12 @@ class Batcher:
             return batch.requests
         self._holds.succeed(is_padded, len(check.indices))
         self._meter.count_run(batch.rows, batch.cells, batch.padding)
+        # A mask multiplies by 0, which does not hide a NaN or an infinity in the padding.
+        suspects = batch.padded if self._verifies and is_padded and _has_nan(merged) else ()
         spoiled = []
         for index, request in enumerate(batch.requests):
             own = part(merged, cuts, index, batch.keys[index].outputs)
-            # A mask multiplies by 0, which does not hide a NaN or an infinity in the padding.
-            if self._verifies and index in batch.padded and _has_nan(own):
+            if index in suspects and _has_nan(own):
                 spoiled.append(request)
             else:
                 request.answer(own)

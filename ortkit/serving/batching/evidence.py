@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from ortkit.analysis.coupling.spans import extremes
 from ortkit.memory.dtypes import Array
 from ortkit.serving.batching.batch import Batch
 from ortkit.serving.batching.keys import contents
@@ -18,7 +19,6 @@ _ROWS_NEEDED, _RUNS_NEEDED = 16, 4
 _RUNS_PER_SAMPLE = 32
 _MOST_KINDS_KEPT = 16384
 _LARGEST_SWITCH = 4  # a shared feed of so few values may choose what the model does
-_STRIDES = 8  # a strided layer treats lengths differently by their remainder
 
 
 @dataclass
@@ -128,12 +128,12 @@ def _padding_traits(batch: Batch, index: int, exact_lengths: bool) -> _Traits:
         if added := padded - size:
             traits.kinds |= {
                 (dim, "length", size.bit_length(), size if exact_lengths else None),
-                (dim, "remainder", size % _STRIDES),
                 (dim, "padding", added.bit_length()),
             }
             traits.maxima |= {(dim, "padding"): added, (dim, "shortness"): -size}
     for name, array in batch.requests[index].feeds.items():
-        if (stacked := batch.layout.stacked.get(name)) and stacked.padded:
+        # The proof covers integers. Large floats could outweigh a mask by way of a layer.
+        if array.dtype.kind in "fV" and (own := batch.layout.stacked.get(name)) and own.padded:
             traits.kinds.update((name, "padded", *end) for end in _range(array))
     return traits
 
@@ -142,8 +142,9 @@ def _range(array: Array) -> Iterator[tuple[str, Hashable]]:
     """The sign and the power of two of an array's least and greatest values."""
     if array.size and array.dtype.kind != "O":
         numbers = array if array.dtype.kind in "biuf" else array.astype(np.float32)
-        yield "least", _magnitude(float(numbers.min()))
-        yield "greatest", _magnitude(float(numbers.max()))
+        least, greatest = extremes(numbers)
+        yield "least", _magnitude(least)
+        yield "greatest", _magnitude(greatest)
 
 
 def _magnitude(value: float) -> Hashable:

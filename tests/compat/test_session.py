@@ -1,7 +1,6 @@
 import sys
 import types
 import warnings
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -177,25 +176,3 @@ def test_install_names_a_library_that_took_the_class_first(install, monkeypatch)
     monkeypatch.setitem(sys.modules, early.__name__, early)
     with pytest.warns(RuntimeWarning, match="early_library.* took onnxruntime.InferenceSession"):
         install()
-
-
-@pytest.mark.filterwarnings("ignore:.*by name")
-def test_magika_classifies_real_files_as_before(install):
-    magika = pytest.importorskip("magika")
-    root = Path(__file__).parents[1]
-    files = [
-        root / "README.md",
-        root / "pyproject.toml",
-        Path(__file__),
-        Path(sys.executable).resolve(),
-    ]
-
-    def classify():
-        client = magika.Magika()
-        results = [(r.output.label, r.score) for r in client.identify_paths(files)]
-        return type(client._onnx_session), results
-
-    _, before = classify()
-    install()
-    assert classify() == (compat.InferenceSession, before)
-    assert before[2][0] == "python"

@@ -11,7 +11,7 @@ from typing import Any
 
 from ortkit._util.json_values import plain
 from ortkit.bench.environment import describe_environment
-from ortkit.engine import Engine
+from ortkit.engine import Engine, parts_of
 from ortkit.model.source import ModelSource
 from ortkit.options import Options
 from ortkit.report.formats.bench import DeviceFacts, ModelFacts
@@ -32,6 +32,7 @@ class BenchTarget:
     callers: int
     load_ms: float
     pool: Pool | None = None
+    not_installed: Sequence[str] = ()
 
     @property
     def session(self) -> Session:
@@ -51,6 +52,7 @@ class BenchTarget:
             "device": DeviceFacts.of(session.device),
             "placement": dict(session.placement()),
             "fallbacks": dict(session.fallbacks),
+            "not_installed": tuple(self.not_installed),
             "options": plain(self.options),
             "unapplied": dict(session.unapplied),
             "environment": describe_environment(),
@@ -72,10 +74,23 @@ def open_target(
     start = perf_counter()
     if alone and not with_pool:
         session = engine.session(model, options)
-        return BenchTarget(session.run, [session], session.options, callers, _ms_since(start))
+        load_ms = _ms_since(start)
+        absent = _not_installed(engine, options, session)
+        return BenchTarget(session.run, [session], session.options, callers, load_ms, None, absent)
     pool = engine.pool(model, options)
+    load_ms = _ms_since(start)
+    absent = _not_installed(engine, options, pool.sessions[0])
     run = pool.sessions[0].run if alone else pool.run
-    return BenchTarget(run, pool.sessions[:callers], pool.options, callers, _ms_since(start), pool)
+    return BenchTarget(run, pool.sessions[:callers], pool.options, callers, load_ms, pool, absent)
+
+
+def _not_installed(engine: Engine, asked: Options, session: Session) -> list[str]:
+    """Of the providers that were passed over, those that nobody installed or asked for."""
+    named = [asked.provider] if isinstance(asked.provider, str) else asked.provider
+    selector = parts_of(engine).selector
+    return [
+        name for name in session.fallbacks if not (name in named or selector.is_installed(name))
+    ]
 
 
 def on_a_free_worker(calls: Sequence[Call], callers: int) -> Call:

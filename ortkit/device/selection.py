@@ -68,6 +68,15 @@ class DeviceSelector:
             self._devices[label] = Device(provider, info, label)
         return self._devices[label]
 
+    def is_installed(self, name: str) -> bool:
+        """Whether the runtime has this plugin's provider. True of a broken plugin too."""
+        try:
+            provider = self._registry.get(name)
+            provider.probe()  # registers a provider that is a library
+        except ProviderError:
+            return True
+        return provider.info.runtime_name in runtime.load().get_available_providers()
+
     def _candidates(
         self, wanted: str | Sequence[str], passed_over: dict[str, str]
     ) -> Iterator[tuple[str, bool]]:

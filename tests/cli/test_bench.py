@@ -1,6 +1,7 @@
 import hashlib
 import json
 import os
+import sys
 from types import SimpleNamespace
 
 import numpy as np
@@ -114,6 +115,15 @@ def test_a_fallback_and_a_software_adapter_are_shown(cli, model_file, monkeypatc
     assert "software adapter" in report["warnings"][0]
     assert "passed over absent" in text
     assert "software adapter" in text
+
+
+def test_a_provider_that_nobody_installed_or_named_is_only_in_the_json(cli, model_file):
+    absent = "directml" if sys.platform != "win32" else "cuda"
+    command = ("bench", model_file, *SINGLE)
+    report = cli(*command, "--json").json
+    assert absent in report["fallbacks"]
+    assert absent in report["not_installed"]
+    assert absent not in cli(*command).out
 
 
 def test_saved_inputs_are_read_back(cli, tmp_path):

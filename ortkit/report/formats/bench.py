@@ -104,6 +104,7 @@ class SessionFacts:
     device: DeviceFacts
     placement: Mapping[str, int]
     fallbacks: Mapping[str, str]
+    not_installed: tuple[str, ...] = ()
     options: Mapping[str, object]
     unapplied: Mapping[str, str]
 

@@ -73,6 +73,7 @@ class Tuning(Document):
     shapes: tuple[str, ...] = ()
     guesses: tuple[str, ...] = ()
     passed_over: Mapping[str, str] = field(default_factory=dict)
+    not_installed: tuple[str, ...] = ()
     """Providers that were not searched, each with why."""
     candidates: tuple[Candidate, ...] = ()
     """In the order that they were tried. The first is the default."""

@@ -54,14 +54,17 @@ def describe_machine(environment: Mapping[str, object]) -> str:
 
 def describe_provider(session: SessionFacts) -> list[str]:
     nodes = ", ".join(f"{count:,} on {name}" for name, count in session.placement.items())
-    passed_over = (f"passed over {line}" for line in describe_passed_over(session.fallbacks))
+    reasons = describe_passed_over(session.fallbacks, session.not_installed)
+    passed_over = (f"passed over {line}" for line in reasons)
     return [f"{session.provider} ({session.device.name}); nodes: {nodes or 'none'}", *passed_over]
 
 
-def describe_passed_over(reasons: Mapping[str, str]) -> list[str]:
-    """Most machines lack several providers, so only the cause is shown, without the fix."""
+def describe_passed_over(reasons: Mapping[str, str], not_installed: Sequence[str]) -> list[str]:
+    """Each cause, without its fix. That a provider was never installed is no news."""
     causes = {
-        name: why.removeprefix(f"Provider {name!r} cannot run. ") for name, why in reasons.items()
+        name: why.removeprefix(f"Provider {name!r} cannot run. ")
+        for name, why in reasons.items()
+        if name not in not_installed
     }
     return [f"{name}: {cause.split('. ')[0]}" for name, cause in causes.items()]
 

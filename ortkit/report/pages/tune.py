@@ -70,7 +70,7 @@ def _set_up(report: Tuning) -> list[Fact]:
         *common.model_facts(report.model),
         Fact("Machine", [common.describe_machine(report.environment)]),
         Fact("Goal", [f"{report.objective}{limit}; {took}"]),
-        Fact("Left out", common.describe_passed_over(report.passed_over)),
+        Fact("Left out", common.describe_passed_over(report.passed_over, report.not_installed)),
     ]
 
 

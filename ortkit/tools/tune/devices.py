@@ -28,6 +28,10 @@ def providers_to_search(default: Options) -> dict[str, bool]:
     return dict.fromkeys(Registry({}).names(), False) | named
 
 
+def is_installed(name: str) -> bool:
+    return parts_of(Engine()).selector.is_installed(name)
+
+
 def find_device_kinds(name: str, *, named: bool) -> list[DeviceKind]:
     engine = Engine()
     first = parts_of(engine).selector.named(name, hardware_only=not named)

@@ -1,9 +1,12 @@
 """One tuning from end to end: learn the model's traffic, search, and confirm the best."""
 
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from time import monotonic
+from typing import Any
 
 from ortkit._util.machine import usable_cores
 from ortkit._util.workers import TaskFailed, WorkerProcesses
@@ -17,7 +20,12 @@ from ortkit.samples import InputFlags
 from ortkit.timing.cpu_load import CpuLoad
 from ortkit.tools.tune import conclusion, worker_tasks
 from ortkit.tools.tune.candidate import LoadedCandidate, SearchContext
-from ortkit.tools.tune.devices import DeviceKind, find_device_kinds, providers_to_search
+from ortkit.tools.tune.devices import (
+    DeviceKind,
+    find_device_kinds,
+    is_installed,
+    providers_to_search,
+)
 from ortkit.tools.tune.goal import Goal
 from ortkit.tools.tune.pairing import BaselineFailed, PairedTiming
 from ortkit.tools.tune.reference import ModelInfo, collect_model_info
@@ -74,14 +82,15 @@ class Tuner:
         context = SearchContext(goal, info.reference, workers, deadline)
         # Ask now, while the worker that has already started is free.
         self._show("asking the providers")
-        kinds, passed_over = self._ask_providers(context)
+        kinds, passed_over, absent = self._ask_providers(context)
         self._show("timing the default")
         default = LoadedCandidate(context, self.default, _choose_callers(goal, info))
         callers = default.callers
         default.start()
         search = Search(context, Space(goal, info, kinds, callers), default, self._show)
         warnings = conclusion.caveats(info.reference.random, default.unapplied)
-        self._begun = replace(info.report, passed_over=passed_over, warnings=warnings), search
+        begun = replace(info.report, passed_over=passed_over, not_installed=absent)
+        self._begun = replace(begun, warnings=warnings), search
         search.run()
 
         context.deadline = deadline
@@ -92,17 +101,27 @@ class Tuner:
         report = conclusion.conclude(replace(report, untried=tuple(search.untried)), winner)
         return report, (best.loaded if winner else default).options
 
-    def _ask_providers(self, context: SearchContext) -> tuple[list[DeviceKind], dict[str, str]]:
-        kinds, passed_over = [], {}
+    def _ask_providers(
+        self, context: SearchContext
+    ) -> tuple[list[DeviceKind], dict[str, str], tuple[str, ...]]:
+        """The devices found, why other providers have none, and which were never installed."""
+        kinds, passed_over, absent = [], {}, []
+
+        def call(task: Callable[[], Any]) -> Any:
+            return context.workers.call(
+                task, "looking for devices", context.timeout, context.deadline
+            )
+
         for name, named in providers_to_search(self.default).items():
             task = partial(find_device_kinds, name, named=named)
             try:
-                kinds += context.workers.call(
-                    task, "looking for devices", context.timeout, context.deadline
-                )
+                kinds += call(task)
             except TaskFailed as failure:
                 passed_over[name] = str(failure)
-        return kinds, passed_over
+                with suppress(TaskFailed):
+                    if not named and not call(partial(is_installed, name)):
+                        absent.append(name)
+        return kinds, passed_over, tuple(absent)
 
     def _confirm(
         self, context: SearchContext, default: LoadedCandidate, best: Best

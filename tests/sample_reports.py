@@ -5,9 +5,9 @@ from dataclasses import replace
 import numpy as np
 
 from ortkit._util.json_values import plain
-from ortkit.bench.environment import describe_environment
 from ortkit.bench.stats import summarize
 from ortkit.options import Options
+from ortkit.report.environment import describe_environment
 from ortkit.report.formats.bench import DeviceFacts, Finding, ModelFacts, Report, Skip
 from ortkit.report.formats.compare import Accuracy, Comparison, Row, Side
 from ortkit.report.formats.profile import Copy, NodeTime, OperatorTime, Profile

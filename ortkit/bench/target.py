@@ -10,10 +10,10 @@ from time import perf_counter
 from typing import Any
 
 from ortkit._util.json_values import plain
-from ortkit.bench.environment import describe_environment
 from ortkit.engine import Engine, parts_of
 from ortkit.model.source import ModelSource
 from ortkit.options import Options
+from ortkit.report.environment import describe_environment
 from ortkit.report.formats.bench import DeviceFacts, ModelFacts
 from ortkit.serving import Pool
 from ortkit.session import Session

@@ -13,6 +13,7 @@ from ortkit.model.outline import outline_if_any
 from ortkit.model.source import ModelSource
 from ortkit.options import Options
 from ortkit.plugin.operators import OperatorCatalog
+from ortkit.rewrite.target import Target
 from ortkit.runtime import NativeSession
 from ortkit.session import loading
 from ortkit.session.inferred import InferredShapes
@@ -56,6 +57,10 @@ def fused_graph(plan: LoadPlan) -> Fused:
     """The graph to run in place of the plan's. Raises NotFusedError."""
     from ortkit.rewrite import fusion
 
+    return fusion.find(plan.source, rewrite_target(plan))
+
+
+def rewrite_target(plan: LoadPlan) -> Target:
     def open_trial(model: bytes) -> NativeSession:
         source = ModelSource(plan.source.label, data=model)
         config = dataclasses.replace(plan.config, intra_threads=1, inter_threads=1)
@@ -65,8 +70,7 @@ def fused_graph(plan: LoadPlan) -> Fused:
         dict(plan.config.provider_options),
         *(plan.device.name, plan.device.info.name, processor_name()),
     ]
-    target = fusion.Target(plan.provider.info.runtime_name, identity, open_trial)
-    return fusion.find(plan.source, target)
+    return Target(plan.provider.info.runtime_name, identity, open_trial)
 
 
 def _fused_if_possible(plan: LoadPlan) -> LoadedModel:

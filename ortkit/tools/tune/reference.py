@@ -9,11 +9,11 @@ from time import perf_counter
 from typing import Any, NamedTuple
 
 from ortkit.accuracy.randomness import random_outputs
-from ortkit.bench.environment import describe_environment
 from ortkit.bench.target import Feeds
 from ortkit.engine import Engine
 from ortkit.model.source import ModelSource
 from ortkit.options import Options
+from ortkit.report.environment import describe_environment
 from ortkit.report.formats.bench import ModelFacts
 from ortkit.report.formats.tune import Tuning
 from ortkit.samples import InputFlags, Mix, find_mix

@@ -14,7 +14,7 @@ from ortkit import runtime
 from ortkit.errors import OptionsError, ProviderError, TensorError
 from ortkit.memory import capsule, dlpack, pointer
 from ortkit.memory.buffer import Buffer
-from ortkit.memory.dtypes import Array
+from ortkit.memory.dtypes import STRING, Array
 from ortkit.memory.spec import HOST_MEMORY, MemoryInfo, TensorSpec
 from ortkit.options import Options
 from ortkit.plugin.hooks import Hooks
@@ -167,6 +167,9 @@ class Provider:
         return adopted or buffer
 
     def export_host(self, buffer: Buffer, out: Array) -> None:
+        if buffer.element is STRING:  # which lies on the host, whatever the provider
+            np.copyto(out, buffer.read())
+            return
         if "ortkit_export_host" not in self.hooks:
             self.copy(buffer, Buffer.from_array(out))
             return

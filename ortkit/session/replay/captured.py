@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from contextlib import suppress
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -15,6 +16,17 @@ from ortkit.runtime import NativeBinding
 from ortkit.session.loaded import LoadedModel
 
 Arrays = Mapping[str, Array]
+
+
+@dataclass(frozen=True)
+class Resident:
+    """Inputs and outputs that stay in buffers on the device, and the graphs captured on those."""
+
+    inputs: Mapping[str, Buffer]
+    outputs: Mapping[str, Buffer]
+    graphs: dict[Hashable, CapturedGraph | None] = field(default_factory=dict)
+    token: Hashable = field(default_factory=object)
+    """Stands for it in keys, which must not keep the buffers alive."""
 
 
 class _Slot:
@@ -32,7 +44,9 @@ class _Slot:
 class CapturedGraph:
     """Captured from `feeds`, whose plain run gave `outputs`. Only one thread may use it."""
 
-    def __init__(self, model: LoadedModel, feeds: Arrays, outputs: Arrays) -> None:
+    def __init__(
+        self, model: LoadedModel, feeds: Arrays, outputs: Arrays, resident: Resident
+    ) -> None:
         self._model = model
         self._inputs = {name: _Slot(model, array) for name, array in feeds.items()}
         self._outputs = {name: _Slot(model, array) for name, array in outputs.items()}
@@ -50,6 +64,10 @@ class CapturedGraph:
             self._binding.bind_input(name, slot.device.value)
         for name, slot in self._outputs.items():
             self._binding.bind_output(name, slot.device.value)
+        for name, buffer in resident.inputs.items():
+            self._binding.bind_input(name, buffer.value)
+        for name, buffer in resident.outputs.items():
+            self._binding.bind_output(name, buffer.value)
         with model.exclusive(), model.capturing():
             self._binding.run(self._control)
 

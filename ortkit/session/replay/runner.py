@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import sys
 from collections import Counter
-from collections.abc import Hashable, Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, NamedTuple
 
 from ortkit import runtime
 from ortkit._util.text import format_shape, warn_caller
@@ -14,7 +14,7 @@ from ortkit.errors import ClosedError
 from ortkit.runtime import RunControl
 from ortkit.session.feeds import Feeds
 from ortkit.session.loaded import LoadedModel
-from ortkit.session.replay.captured import Arrays, CapturedGraph
+from ortkit.session.replay.captured import Arrays, CapturedGraph, Resident
 from ortkit.session.replay.thread import OwnThread
 from ortkit.session.runner import Runner
 
@@ -26,6 +26,13 @@ _MOST_SHAPES_COUNTED = 4096
 
 class _MismatchError(Exception):
     pass
+
+
+class _Call(NamedTuple):
+    key: Hashable
+    feeds: Arrays
+    resident: Resident
+    run_plainly: Callable[[], dict[str, Any]]
 
 
 class ReplayRunner:
@@ -40,7 +47,8 @@ class ReplayRunner:
         """How many runs were answered by a replay alone."""
         self._model, self._plain = model, plain
         self._thread = OwnThread()
-        self._graphs: dict[Hashable, CapturedGraph | None] = {}
+        self._nothing_resident = Resident({}, {})
+        self._captures = 0
         self._buffer_bytes = 0
         self._plain_runs: Counter[Hashable] = Counter()
         self._epoch = 0
@@ -52,40 +60,61 @@ class ReplayRunner:
     ) -> dict[str, Any]:
         signature = self._model.signature
         names = signature.select(outputs)
-        if sys.is_finalizing() or not signature.is_plain(feeds):
-            self._count_plain_run(None)
+        if not signature.is_plain(feeds):
+            self.count_plain_run()
             return self._plain.run(feeds, names, control)
+        return self.run_on(
+            self._nothing_resident, feeds, names, lambda: self._plain.run(feeds, names, control)
+        )
+
+    def run_tensors(self, feeds: Feeds, outputs: Iterable[str] | None) -> dict[str, Any]:
+        self.count_plain_run()
+        return self._plain.run_tensors(feeds, outputs)
+
+    def run_on(
+        self,
+        resident: Resident,
+        feeds: Arrays,
+        names: Sequence[str],
+        run_plainly: Callable[[], dict[str, Any]],
+    ) -> dict[str, Any]:
+        """Captures and checks execute the run several times, so repeating it must be harmless."""
+        if sys.is_finalizing():
+            return run_plainly()
         self._model.native.check_usable()  # in a forked child, the thread is gone
+        shapes = frozenset([(name, array.shape) for name, array in feeds.items()])
+        call = _Call((resident.token, tuple(names), shapes), feeds, resident, run_plainly)
         try:
-            results = self._thread.call(lambda: self._run(feeds, names, control))
+            results = self._thread.call(lambda: self._run(call))
         except SystemExit:  # at exit, only the exiting thread may enter the runtime
-            return self._plain.run(feeds, names, control)
+            return run_plainly()
         while self._warnings:
             warn_caller(self._warnings.pop())
         return results
 
-    def run_tensors(self, feeds: Feeds, outputs: Iterable[str] | None) -> dict[str, Any]:
-        self._count_plain_run(None)
-        return self._plain.run_tensors(feeds, outputs)
-
-    def _run(self, feeds: Arrays, names: Sequence[str], control: RunControl) -> dict[str, Any]:
-        key = (tuple(names), *[feeds[name].shape for name in self._model.signature.inputs])
-        if graph := self._graphs.get(key):
-            self._model.guard.check(feeds)
-            replayed = self._attempt(key, feeds, graph)
-            if replayed and graph.checked_at == self._epoch and not graph.changed_inputs(feeds):
+    def _run(self, call: _Call) -> dict[str, Any]:
+        key, feeds, resident, run_plainly = call
+        if graph := resident.graphs.get(key):
+            if not resident.inputs:  # otherwise the caller has checked them all together
+                self._model.guard.check(feeds)
+            replayed = self._attempt(call, graph)
+            is_checked = graph.checked_at == self._epoch and not graph.changed_inputs(feeds)
+            if replayed is not None and is_checked:
                 self.replayed += 1
                 return replayed
-            expected = self._plain.run(feeds, names, control)
-            if replayed:
-                self._check(key, feeds, expected, graph, replayed)
-            return expected
-        expected = self._plain.run(feeds, names, control)
-        if self._count_plain_run(key) > 1 and self._reserve(key, feeds, expected):
-            self._capture(key, feeds, expected)
-        return expected
+            expected = run_plainly()
+            if replayed is None:
+                return expected
+            self._check(call, expected, graph, replayed)
+        else:
+            expected = run_plainly()
+            if not (self.count_plain_run(key) > 1 and self._reserve(call, expected)):
+                return expected
+            self._capture(call, expected)
+        # A graph that was dropped has written the resident outputs last.
+        return run_plainly() if resident.outputs and not resident.graphs[key] else expected
 
-    def _count_plain_run(self, key: Hashable) -> int:
+    def count_plain_run(self, key: Hashable = None) -> int:
         if len(self._plain_runs) >= _MOST_SHAPES_COUNTED:
             self._plain_runs.clear()
         self._plain_runs[key] += 1
@@ -94,45 +123,47 @@ class ReplayRunner:
         self._epoch += count.bit_count() == 1
         return count
 
-    def _reserve(self, key: Hashable, feeds: Arrays, outputs: Arrays) -> bool:
-        sizes = [array.nbytes for array in (*feeds.values(), *outputs.values())]
-        if key in self._graphs or len(self._graphs) >= MOST_GRAPHS:
+    def _reserve(self, call: _Call, outputs: Arrays) -> bool:
+        sizes = [array.nbytes for array in (*call.feeds.values(), *outputs.values())]
+        if call.key in call.resident.graphs or self._captures >= MOST_GRAPHS:
             return False
         if self._buffer_bytes + sum(sizes) > MOST_BUFFER_BYTES:
             return False
-        self._graphs[key] = None
+        call.resident.graphs[call.key] = None
+        self._captures += 1
         self._buffer_bytes += sum(sizes)
         return True
 
-    def _capture(self, key: Hashable, feeds: Arrays, expected: Arrays) -> None:
+    def _capture(self, call: _Call, expected: Arrays) -> None:
         try:
-            graph = self._graphs[key] = CapturedGraph(self._model, feeds, expected)
+            graph = CapturedGraph(self._model, call.feeds, expected, call.resident)
         except Exception as error:
-            self._drop(key, feeds, error)
+            self._drop(call, error)
         else:
-            self._check(key, feeds, expected, graph)
+            call.resident.graphs[call.key] = graph
+            self._check(call, expected, graph)
+            if call.resident.inputs:  # their values are not watched, and will differ next time
+                graph.checked_at = None
 
-    def _attempt(self, key: Hashable, feeds: Arrays, graph: CapturedGraph) -> dict[str, Any] | None:
+    def _attempt(self, call: _Call, graph: CapturedGraph) -> dict[str, Any] | None:
         try:
-            return graph.replay(feeds)
+            return graph.replay(call.feeds)
         except Exception as error:
-            self._drop(key, feeds, error)
+            self._drop(call, error)
             return None
 
-    def _check(
-        self, key: Hashable, feeds: Arrays, expected: Arrays, graph: CapturedGraph, *before: Arrays
-    ) -> None:
+    def _check(self, call: _Call, expected: Arrays, graph: CapturedGraph, *before: Arrays) -> None:
         """The plain run can itself spoil the graph or mend it, so replays on both sides count."""
-        if (after := self._attempt(key, feeds, graph)) is None:
+        if (after := self._attempt(call, graph)) is None:
             return
         if names := [name for each in (*before, after) for name in differing(expected, each)]:
-            self._drop(key, feeds, _MismatchError(f"{names[0]!r} differed from a plain run's"))
+            self._drop(call, _MismatchError(f"{names[0]!r} differed from a plain run's"))
         else:
-            graph.mark_checked(feeds, self._epoch)
+            graph.mark_checked(call.feeds, self._epoch)
 
-    def _drop(self, key: Hashable, feeds: Arrays, error: Exception) -> None:
+    def _drop(self, call: _Call, error: Exception) -> None:
         if isinstance(error, ClosedError):
             raise error
-        self._graphs[key] = None
-        shapes = ", ".join(f"{name} {format_shape(array.shape)}" for name, array in feeds.items())
+        call.resident.graphs[call.key] = None
+        shapes = ", ".join(f"{name} {format_shape(a.shape)}" for name, a in call.feeds.items())
         self._warnings.append(f"Runs of {shapes} are not replayed: {runtime.explain(error)}.")

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from ortkit.options import Batching, Options
     from ortkit.serving import Cascade, Pool, PoolStats, Ranking
     from ortkit.session import Binding, Scratchpad, Session
+    from ortkit.session.stateful import State
     from ortkit.shapes import Operator, ShapeContext
 
 __version__ = "0.1.0"
@@ -54,6 +55,7 @@ __all__ = [
     "Session",
     "ShapeContext",
     "ShapeError",
+    "State",
     "Tensor",
     "TensorError",
     "TensorSpec",
@@ -67,6 +69,7 @@ _NAMES_BY_MODULE = {
     "options": ("Batching", "Options"),
     "serving": ("Cascade", "Pool", "PoolStats", "Ranking"),
     "session": ("Binding", "Scratchpad", "Session"),
+    "session.stateful": ("State",),
     "shapes": ("Operator", "ShapeContext"),
 }
 

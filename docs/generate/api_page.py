@@ -38,7 +38,7 @@ TOPICS = {
 # Classes that only ortkit makes, so that their constructors may change.
 MADE_BY_ORTKIT = {
     *("Binding", "Buffer", "Context", "Device", "Pool", "PoolStats", "Ranking", "Result"),
-    *("Scratchpad", "Session", "ShapeContext", "StoredModel", "Tensor"),
+    *("Scratchpad", "Session", "ShapeContext", "State", "StoredModel", "Tensor"),
 }
 
 # Members that are for ortkit's other modules, and not for its users.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
+from functools import cached_property
 from typing import TypeAlias
 
 from onnx import ModelProto, NodeProto
@@ -45,14 +46,17 @@ class Ties:
         with suppress(OrtkitError):
             model = _without_defaults(graph, inputs)
             self._edges = infer(model, Operators(), inputs, strict=False, fixed_weights=True)
-        pairs = dict.fromkeys(pair for node in graph.nodes for pair in self._pairs(node))
+
+    @cached_property
+    def equations(self) -> list[Formula]:
+        """Formulas that come to 0 if the sizes fit each other, with no dim broadcast."""
+        pairs = dict.fromkeys(pair for node in self._graph.nodes for pair in self._pairs(node))
         gaps = (
             for_real_sizes(a, broadcasts=False) - for_real_sizes(b, broadcasts=False)
             for a, b in pairs
             if a is not None and b is not None and a != b
         )
-        self.equations = [gap for gap in dict.fromkeys(gaps) if isinstance(gap, Formula)]
-        """Formulas that come to 0 if the sizes fit each other, with no dim broadcast."""
+        return [gap for gap in dict.fromkeys(gaps) if isinstance(gap, Formula)]
 
     def summed(self) -> set[str]:
         """The dims that a matrix product sums over."""
@@ -64,21 +68,22 @@ class Ties:
         """The most that each of `lengths` can be, if a table has a position for each step."""
         limits: dict[str, int] = {}
         for value, positions in position_tables(self._graph):
-            for count in self._shape(value):
+            for count in self.shape(value):
                 if isinstance(count, Formula) and len(names := count.names & {*lengths}) == 1:
                     [name] = names
                     if (extra := _extra_steps(count, name, pasts)) is not None:
                         limits[name] = min(limits.get(name, positions), positions - extra)
         return limits
 
-    def _shape(self, value: str) -> _Shape:
+    def shape(self, value: str) -> _Shape:
+        """A value's dims, or none if its rank is not known."""
         return self._edges.get(value, Edge()).shape or ()
 
     def _pairs(self, node: NodeProto) -> _Pairs:
         def shape(slot: int) -> _Shape:
-            return self._shape(operand(node, slot))
+            return self.shape(operand(node, slot))
 
-        op, shapes = node.op_type, [self._shape(name) for name in node.input]
+        op, shapes = node.op_type, [self.shape(name) for name in node.input]
         with suppress(IndexError):  # a rank is unknown, or is one that the runtime will refuse
             if op in _BROADCASTING:
                 yield from _broadcast(shapes)

@@ -120,6 +120,14 @@ class NativeSession:
         last = lifecycle.leaked_after_fork(_Guarded(self._holder.core, self.lock, self.guard))
         weakref.finalize(self._holder, defer, lambda: vars(last).clear()).atexit = False
 
+    def metadata(self) -> dict[str, str]:
+        holder = self._holder
+        self.check_usable()
+        assert holder is not None
+        core = holder.core
+        meta = core.get_modelmeta() if hasattr(core, "get_modelmeta") else core.model_meta
+        return dict(meta.custom_metadata_map)
+
     def check_usable(self) -> None:
         _ = self._calls.run
 

@@ -2,6 +2,14 @@
 
 from ortkit.session.binding import Binding
 from ortkit.session.scratchpad import Scratchpad
-from ortkit.session.session import Session, model_of, replayed_runs, runner_of
+from ortkit.session.session import Session, model_of, replayed_runs, runner_of, states_of
 
-__all__ = ["Binding", "Scratchpad", "Session", "model_of", "replayed_runs", "runner_of"]
+__all__ = [
+    "Binding",
+    "Scratchpad",
+    "Session",
+    "model_of",
+    "replayed_runs",
+    "runner_of",
+    "states_of",
+]

@@ -92,6 +92,11 @@ class FeedGuard:
         self._structure, self._rules, self._checks_limits = None, {}, False
         self._graph = self._limits = None
 
+    @property
+    def graph(self) -> Graph | None:
+        """The model without its weights. None for an .ort file, or if its file has changed."""
+        return self._graph
+
     @cached_property
     def _graph(self) -> Graph | None:
         from ortkit.model.graph import read_graph  # imports onnx

@@ -7,11 +7,11 @@ import weakref
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from types import MappingProxyType
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from ortkit._util.closing import Closeable
 from ortkit.device import Device
-from ortkit.errors import ProviderError
+from ortkit.errors import ModelError, ProviderError
 from ortkit.memory.spec import TensorSpec
 from ortkit.options import Options
 from ortkit.runtime import Place, unlocked_after_fork
@@ -21,6 +21,9 @@ from ortkit.session.loaded import LoadedModel
 from ortkit.session.pinned import PinnedRunner
 from ortkit.session.runner import Runner
 from ortkit.session.scratchpad import Scratchpad
+
+if TYPE_CHECKING:
+    from ortkit.session.stateful import State, StateCatalog
 
 _Child = TypeVar("_Child", bound=Closeable)
 
@@ -32,6 +35,7 @@ class Session(Closeable):
         self._model = model
         self._runner = _runner_for(model)
         self._closed = False
+        self._states: StateCatalog | None = None
         self._children: weakref.WeakSet[Closeable] = weakref.WeakSet()
         self._children_lock = unlocked_after_fork(threading.RLock())
         self.device: Device = model.device
@@ -99,6 +103,40 @@ class Session(Closeable):
         """A way to run that reuses its output buffers across calls and changing shapes."""
         return self._adopt(Scratchpad(self, self._model, self._runner))
 
+    def stateful(
+        self, links: Mapping[str, str] | None = None, max_length: int | None = None
+    ) -> State:
+        """A way to run that feeds outputs back as inputs, and keeps them on the device.
+
+        Args:
+            links: The input that each such output becomes. By default, found from the graph.
+            max_length: The most tokens that the cache may hold or, for a state that does not
+                grow, the most steps. A cache that is updated in place is allocated at this size.
+
+        Raises:
+            InputError: The links do not fit the model, or cannot be found for certain.
+
+        Example:
+            state = session.stateful()
+            logits = state.run({"input_ids": ids, "attention_mask": mask})["logits"]
+        """
+        from ortkit.session.stateful import State
+        from ortkit.session.stateful.stepper import Stepper
+
+        self._check_open()
+        states = states_of(self)
+        layout = states.layout(links)
+        stepper = Stepper(self._model, self._runner, layout, max_length, states.replays)
+        return self._adopt(State(self, stepper))
+
+    @property
+    def metadata(self) -> Mapping[str, str]:
+        """What the model's author stored in it, such as class names or a sample rate."""
+        try:
+            return MappingProxyType(self._model.native.metadata())
+        except UnicodeDecodeError as error:
+            raise ModelError("The model's metadata is not UTF-8. Export it again.") from error
+
     def placement(self) -> dict[str, int]:
         """How many nodes each provider was given, before the runtime's last fusions."""
         self._check_open()
@@ -116,13 +154,13 @@ class Session(Closeable):
             self._model.native.shrink(arenas)
 
     def close(self) -> None:
-        """Close the session with its bindings and scratchpads. Runs under way finish."""
+        """Close the session with its bindings, scratchpads and states. Runs under way finish."""
         with self._children_lock:
             self._closed = True
             for child in list(self._children):
                 child.close()
         self._model.close()
-        self._runner = self._model  # lets go of any page-locked memory
+        self._runner, self._states = self._model, None  # lets go of any page-locked memory
         if self._model.config.free_later:
             with suppress(ProviderError):  # a device that has failed frees nothing more
                 self.device.synchronize()
@@ -151,8 +189,17 @@ def _runner_for(model: LoadedModel) -> Runner:
 
 
 def replayed_runs(session: Session) -> int | None:
-    """How many runs were answered by a replayed graph. None if the session replays no runs."""
-    return getattr(session._runner, "replayed", None)
+    """How many runs and steps were answered by a replayed graph. None if it replays neither."""
+    replays = session._states and session._states.replays
+    return getattr(replays or session._runner, "replayed", None)
+
+
+def states_of(session: Session) -> StateCatalog:
+    from ortkit.session.stateful import StateCatalog  # imports onnx
+
+    with session._children_lock:
+        session._states = session._states or StateCatalog(session._model, session._runner)
+        return session._states
 
 
 def model_of(session: Session) -> LoadedModel:

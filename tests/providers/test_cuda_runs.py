@@ -7,12 +7,14 @@ import weakref
 import numpy as np
 import pytest
 
+import decoders
 import fake_cuda
 import graphs
 import ortkit
 from fake_cuda import DLPackProducer, InterfaceProducer
 from isolation import run_isolated
 from ortkit.runtime import NativeBinding
+from ortkit.session import replayed_runs
 
 VALUES = np.arange(1, 13, dtype=np.float32).reshape(3, 4)
 fake = fake_cuda.driver
@@ -35,8 +37,8 @@ def open_session(fake, engine, monkeypatch):
     monkeypatch.setattr(ortkit.plugin.MemoryInfo, "place", ortkit.plugin.HOST_MEMORY.place)
     fake.checks_copies = False  # the runtime's own outputs are unknown to it
 
-    def open_session(**options):
-        session = engine.session(graphs.double(), provider="cuda", **options)
+    def open_session(model=None, **options):
+        session = engine.session(model or graphs.double(), provider="cuda", **options)
         session._model.native.only_on_cpu = False
         return session
 
@@ -217,6 +219,35 @@ def test_one_thread_captures_and_replays_for_all_callers(open_session, monkeypat
     session.close()
     (thread := threads.pop()).join(30)
     assert not thread.is_alive()
+
+
+@pytest.mark.parametrize("recurrent", [True, False])
+def test_a_capture_does_not_advance_a_state(fake, open_session, engine, monkeypatch, recurrent):
+    captured, run = [], NativeBinding.run
+
+    def run_as_cuda_does(binding, control=None):
+        graph = control and control.get_run_config_entry("gpu_graph_id")
+        for _ in range(3 if graph and graph not in captured else 1):
+            run(binding, control)
+        captured.extend({graph} - {None, *captured})
+
+    monkeypatch.setattr(NativeBinding, "run", run_as_cuda_does)
+    proto = decoders.cell() if recurrent else decoders.grouped()
+    session, plain = open_session(proto, capture_graph=True), engine.session(proto, provider="cpu")
+    if recurrent:
+        steps, empty = [{"u": VALUES / n} for n in range(1, 17)], {"a": np.zeros((3, 8), "f")}
+    else:
+        steps, empty = list(decoders.text_steps(plain, (5, *[1] * 15))), decoders.empty_cache(plain)
+    state = session.stateful(max_length=20)
+    expected = decoders.plain_loop(plain, steps, empty, state.links)
+    for number, (feeds, wanted) in enumerate(zip(steps, expected, strict=True)):
+        fake.calls.clear()
+        for name, actual in state.run(feeds).items():
+            np.testing.assert_allclose(actual, wanted[name], 1e-4, 1e-5)
+        if number > 8:
+            assert {"cuMemAlloc", "cuMemcpyDtoDAsync"}.isdisjoint(fake.calls)
+    assert len(captured) == 1 + recurrent
+    assert replayed_runs(session) >= 8
 
 
 def test_ctrl_c_never_leaves_a_session_of_one_stream_locked(fake):

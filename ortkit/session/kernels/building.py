@@ -141,6 +141,7 @@ class _Builder:
         }
         inputs = self.cut.inputs | {n: v for n, v in outputs.items() if n not in self.cut.inputs}
         shell = self.cut.model_of(Piece([], [], []), {})
+        shell.metadata_props.extend(self.cut.model.metadata_props)
         shell.graph.input.extend(inputs.values())
         shell.graph.output.extend(inputs[name] for name in outputs)
         return shell

@@ -1,0 +1,14 @@
+"""A model's state: which outputs are fed back as which inputs, and what they hold at first."""
+
+from ortkit.analysis.state.layout import Link, StateLayout, describe_state
+from ortkit.analysis.state.links import Evidence, FoundLinks, find_links, may_continue
+
+__all__ = [
+    "Evidence",
+    "FoundLinks",
+    "Link",
+    "StateLayout",
+    "describe_state",
+    "find_links",
+    "may_continue",
+]

@@ -1,0 +1,233 @@
+"""How each piece of a model's state starts, and how a step changes its shape."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from typing import TypeAlias
+
+from ortkit.analysis.demands.scopes import with_distinct_names
+from ortkit.analysis.ports import mentions
+from ortkit.analysis.state import attention, branch, names, tracing
+from ortkit.analysis.ties import Ties, solve
+from ortkit.errors import ShapeError
+from ortkit.memory.spec import Shape, TensorSpec
+from ortkit.model.graph import Graph, attribute
+from ortkit.model.names import without_placeholder
+from ortkit.shapes.formula import Dim, Formula, symbol
+from ortkit.shapes.readable import for_real_sizes
+
+_LONG = (2**24, 2**25)
+
+_Specs: TypeAlias = Mapping[str, TensorSpec]
+_Shapes: TypeAlias = Mapping[str, Sequence[int | str]]
+
+
+@dataclass(frozen=True)
+class Link:
+    """An output, and the input that it is in the next step."""
+
+    output: str
+    input: str
+    empty_shape: tuple[Dim | None, ...] | None
+    """Its dims before the first step. None stands for a dim, or a rank, that is not known."""
+    growing_axis: int | None = None
+    next_length: Dim | None = None
+    """The likely size of the growing axis after a step."""
+    is_constant: bool = False
+    """Whether steps that read it leave it as it is, as they do a cross-attention cache."""
+    in_place: attention.InPlace | None = None
+    is_overwritten: bool = False
+    """Whether it is a cache of fixed size, a part of which its operator can replace in place."""
+
+
+@dataclass(frozen=True)
+class StateLayout:
+    links: tuple[Link, ...]
+    flag: branch.Flag | None
+    dims: Mapping[str, tuple[str, int]]
+    """For each name in the links' formulas, an input and the axis of it that has this size."""
+    tied: Mapping[str, Dim] = field(default_factory=dict)
+    """The empty state's dims that follow from the feeds' dims, and from those listed earlier."""
+
+    def evaluate(self, dim: Dim, shapes: Mapping[str, Shape]) -> int:
+        """A formula's value, where the inputs have these shapes. An absent one's dims are 1."""
+        if isinstance(dim, int):
+            return dim
+        sizes = {}
+        for name in dim.names:
+            source, axis = self.dims[name]
+            if source in shapes:
+                sizes[name] = shapes[source][axis]
+            else:
+                sizes[name] = self.evaluate(self.tied.get(name, 1), shapes)
+        return max(0, dim.evaluate(sizes))
+
+
+def describe_state(
+    graph: Graph | None, inputs: _Specs, outputs: _Specs, links: Mapping[str, str]
+) -> StateLayout:
+    """The layout of the state that `links` makes, from outputs to inputs."""
+    state = set(links.values())
+    fed = {name: spec for name, spec in inputs.items() if name not in state}
+    graph, flag = graph and with_distinct_names(graph), None
+    if graph and (flag := branch.find_flag(graph, state, fed)):
+        graph = branch.with_state_read(graph, flag)
+    reader = _Reader(graph, inputs, fed, outputs)
+    found = [reader.link(output, name) for output, name in links.items()]
+    found = _sharing_lengths(found, reader.shapes)
+    tied = reader.tie(found)
+    # The first step of a merged decoder reads no state, so any size will do.
+    unsized = 0 if flag else None
+    found = [_with_tied(link, tied, reader.shapes, unsized) for link in found]
+    if len({link.in_place.total_from for link in found if link.in_place}) > 1:
+        found = [replace(link, in_place=None) for link in found]
+    return StateLayout(tuple(found), flag, reader.dims, tied)
+
+
+class _Reader:
+    def __init__(self, graph: Graph | None, inputs: _Specs, fed: _Specs, outputs: _Specs) -> None:
+        self._graph, self._inputs, self._fed, self._outputs = graph, inputs, fed, outputs
+        self.shapes = {
+            name: [_label(name, axis, dim, name in fed) for axis, dim in enumerate(spec.shape)]
+            for name, spec in inputs.items()
+            if spec.kind == "tensor" and spec.shape is not None and not spec.optional
+        }
+        self.dims = {
+            dim: (name, axis)
+            for name, shape in reversed(self.shapes.items())
+            for axis, dim in enumerate(shape)
+            if isinstance(dim, str)
+        }
+        self._of_state = {dim for dim, (name, _) in self.dims.items() if name not in fed}
+        self._ties = graph and Ties(graph, self.shapes)
+
+    def link(self, output: str, name: str) -> Link:
+        graph, shape = self._graph, self.shapes.get(name)
+        is_constant = graph is not None and branch.is_left_alone(graph, output, name)
+        if shape is None:
+            return Link(output, name, None, is_constant=is_constant)
+        after = self._shape_after(output, len(shape))
+        axis, in_place = None, None
+        is_overwritten = graph is not None and attention.is_scattered_into(graph, output, name)
+        origin = graph and attention.attention_behind(graph, output, name)
+        if graph and origin and self._ties and len(shape) >= 4:
+            after[-4:] = map(self._plain, attention.added_by_a_step(origin, self._ties))
+            if isinstance(past := shape[-2], str):
+                axis, added = len(shape) - 2, after[-2]
+                after[axis] = None if added is None else symbol(past) + added
+                in_place = attention.in_place(graph, origin, name, self._fed)
+            else:
+                is_overwritten = attention.may_share_a_buffer(graph, origin, name)
+        elif not is_constant:
+            axis = self._growing_axis(output, name, after)
+        empty = (
+            0 if index == axis else self._size(output, name, index, None if is_constant else dim)
+            for index, dim in enumerate(after)
+        )
+        length = None if axis is None else after[axis]
+        return Link(output, name, tuple(empty), axis, length, is_constant, in_place, is_overwritten)
+
+    def tie(self, links: Sequence[Link]) -> dict[str, Dim]:
+        """The sizes of the state's dims: as some link shows, or as the graph's operators demand."""
+        tied: dict[str, Dim] = {}
+        for link in links:
+            shape = self.shapes.get(link.input, ())
+            for label, size in zip(shape, link.empty_shape or (), strict=True):
+                if isinstance(label, str) and size is not None:
+                    tied.setdefault(label, size)
+        while self._ties and (unsized := self._of_state - tied.keys()):
+            solutions = (
+                (name, solve(equation, name))
+                for equation in self._ties.equations
+                for name in equation.names & unsized
+                if equation.names & unsized == {name} and equation.names <= self.dims.keys()
+            )
+            found = {name: solution[0] // solution[1] for name, solution in solutions if solution}
+            if not found:
+                break
+            tied |= found
+        return tied
+
+    def _shape_after(self, output: str, rank: int) -> list[Dim | None]:
+        inferred = self._ties.shape(output) if self._ties else ()
+        return list(map(self._plain, inferred)) if len(inferred) == rank else [None] * rank
+
+    def _plain(self, dim: Dim | None) -> Dim | None:
+        if not isinstance(dim, Formula):
+            return dim
+        is_of_inputs = dim.names <= self.dims.keys()
+        return for_real_sizes(dim, self._of_state, broadcasts=False) if is_of_inputs else None
+
+    def _growing_axis(self, output: str, name: str, after: Sequence[Dim | None]) -> int | None:
+        """The axis along which steps append, if the state may start with nothing along it."""
+        shape, axes = self.shapes[name], set()
+        for axis, (label, dim) in enumerate(zip(shape, after, strict=True)):
+            if isinstance(label, str) and isinstance(dim, Formula) and label in dim.names:
+                added = dim - symbol(label)
+                is_trimmed = isinstance(added, Formula) and label in added.names
+                # A window over keys may start empty. One for a convolution has to start full.
+                is_of_keys = names.is_attention_cache(f"{name} {label}")
+                if added != 0 and (not is_trimmed or (is_of_keys and not self._is_convolved(name))):
+                    axes.add(axis)
+            elif isinstance(label, str) and dim is None and mentions(self._dim(name, axis), "past"):
+                axes.add(axis)
+        for origin in tracing.origins(self._graph, output) if self._graph and not axes else ():
+            if origin.node and origin.operator == "Concat" and name in origin.node.input:
+                axes.add(attribute(origin.node, "axis", 0) % len(shape))
+        return axes.pop() if len(axes) == 1 else None
+
+    def _is_convolved(self, name: str) -> bool:
+        return self._graph is not None and tracing.is_convolved(self._graph, name)
+
+    def _size(self, output: str, name: str, axis: int, after: Dim | None) -> Dim | None:
+        """The size of an axis that does not grow, from the feeds' dims alone."""
+        if isinstance(label := self.shapes[name][axis], int):
+            return label
+        if after is not None and (isinstance(after, int) or after.names.isdisjoint(self._of_state)):
+            return after
+        if isinstance(after, Formula) and self._is_convolved(name) and (full := _limit(after)):
+            return full
+        declared, dims = self._dim(name, axis), self._outputs[output].shape or ()
+        # Exporters give one name to unrelated dims, but hardly on both sides of a step.
+        keeps_size = after == symbol(label) or (after is None and declared in dims[axis : axis + 1])
+        return symbol(declared) if keeps_size and declared in self.dims else None
+
+    def _dim(self, name: str, axis: int) -> str:
+        return str((self._inputs[name].shape or ())[axis] or "")
+
+
+def _limit(dim: Formula) -> int | None:
+    """The size at which a window stops growing, if it does."""
+    with suppress(ShapeError):
+        first, second = (dim.evaluate(dict.fromkeys(dim.names, size)) for size in _LONG)
+        return first if first == second else None
+    return None
+
+
+def _label(name: str, axis: int, dim: int | str | None, is_fed: bool) -> int | str:
+    """The state's dims are named apart from the feeds', so that inference shows which grow."""
+    if (dim := without_placeholder(dim)) is None:
+        return f"{name}[{axis}]"
+    return dim if is_fed or isinstance(dim, int) else f"{dim} (axis {axis} of the state)"
+
+
+def _sharing_lengths(links: Sequence[Link], shapes: _Shapes) -> list[Link]:
+    """Where inference lost a cache's next length, it is likely that of one with the same dim."""
+    growing = {k: shapes[k.input][k.growing_axis] for k in links if k.growing_axis is not None}
+    known = {label: k.next_length for k, label in growing.items() if k.next_length is not None}
+    # Equal formulas become one object, so that a step can tell cheaply that it has their value.
+    formulas = {link.next_length: link.next_length for link in links}
+    lengths = {k: formulas[k.next_length or known.get(label)] for k, label in growing.items()}
+    return [replace(link, next_length=lengths.get(link)) for link in links]
+
+
+def _with_tied(link: Link, tied: Mapping[str, Dim], shapes: _Shapes, unsized: int | None) -> Link:
+    if link.empty_shape is None:
+        return link
+    dims = (
+        size if size is not None else symbol(str(label)) if label in tied else unsized
+        for size, label in zip(link.empty_shape, shapes[link.input], strict=True)
+    )
+    return replace(link, empty_shape=tuple(dims))

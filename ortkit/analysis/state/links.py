@@ -1,0 +1,252 @@
+"""Pairing outputs with the inputs that they are fed back to, from the strongest evidence down."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cache, partial
+from typing import Literal, TypeAlias
+
+from ortkit._util.text import format_names
+from ortkit.analysis.demands.scopes import with_distinct_names
+from ortkit.analysis.state import names, tracing
+from ortkit.analysis.ties import Ties
+from ortkit.memory.spec import TensorSpec
+from ortkit.model.graph import Graph
+from ortkit.shapes.formula import Dim
+
+Evidence: TypeAlias = Literal["graph", "names", "shapes", "given"]
+_Specs: TypeAlias = Mapping[str, TensorSpec]
+_Candidates: TypeAlias = Mapping[str, Collection[str]]
+"""For each output, the inputs that it might be fed back to."""
+
+
+@dataclass
+class FoundLinks:
+    inputs: dict[str, str] = field(default_factory=dict)
+    """By output."""
+    evidence: dict[str, Evidence] = field(default_factory=dict)
+    """By output."""
+    doubts: list[str] = field(default_factory=list)
+    """A sentence for each choice that cannot be made."""
+
+
+def find_links(
+    graph: Graph | None, inputs: _Specs, outputs: _Specs, defaults: Collection[str] = ()
+) -> FoundLinks:
+    """The links of a model. `defaults` are those of `inputs` that a run may leave out."""
+    search = _Search(graph and with_distinct_names(graph), inputs, outputs, defaults)
+    if len(inputs) > 1:  # the only input is what the caller feeds
+        search.run()
+    return search.found
+
+
+def may_continue(output: TensorSpec, input_: TensorSpec) -> bool:
+    """Whether the declared types let an output be fed as an input."""
+    if (output.kind, output.dtype) != (input_.kind, input_.dtype):
+        return False
+    if output.shape is None or input_.shape is None:
+        return True
+    return len(output.shape) == len(input_.shape) and all(
+        a == b or not (isinstance(a, int) and isinstance(b, int))
+        for a, b in zip(output.shape, input_.shape, strict=True)
+    )
+
+
+class _Search:
+    def __init__(
+        self, graph: Graph | None, inputs: _Specs, outputs: _Specs, defaults: Collection[str]
+    ) -> None:
+        self.found = FoundLinks()
+        self._graph, self._defaults = graph, defaults
+        self._all_inputs, self._first = inputs, (next(iter(outputs), ""), next(iter(inputs), ""))
+        # Those that are not linked yet.
+        self._inputs = {name: spec for name, spec in inputs.items() if spec.kind == "tensor"}
+        self._outputs = {name: spec for name, spec in outputs.items() if name not in inputs}
+        self._upstream = cache(lambda name: tracing.upstream(graph, name) if graph else set())
+
+    def run(self) -> None:
+        graph = self._graph
+        if graph:
+            continued = self._candidates(partial(tracing.continued_by_operator, graph))
+            self._link(_certain(continued), "graph")
+            self._link(_certain(self._carried(graph)), "graph")
+        self._link_by_names()
+        if graph:
+            # Where both would fit, what is appended to comes first.
+            first = {
+                output: [name for name in found[:1] if _is_appended_to(graph, output, name)]
+                for output, found in self._carried(graph).items()
+            }
+            self._link(_certain(first), "graph")
+            if not self.found.doubts:
+                self._link_by_shapes(graph)
+            self._doubt_partial_caches(graph)
+
+    def _link(self, pairs: Mapping[str, str], evidence: Evidence) -> None:
+        for output, name in pairs.items():
+            self.found.inputs[output], self.found.evidence[output] = name, evidence
+            del self._outputs[output], self._inputs[name]
+
+    def _candidates(self, find: Callable[[str], Iterable[str]]) -> dict[str, list[str]]:
+        return {
+            output: [
+                name
+                for name in find(output)
+                if name in self._inputs and may_continue(spec, self._inputs[name])
+            ]
+            for output, spec in self._outputs.items()
+        }
+
+    def _may_be_state(self, name: str) -> bool:
+        return name not in self._defaults and not names.is_data(name)
+
+    def _carried(self, graph: Graph) -> dict[str, list[str]]:
+        if len(self._outputs) < 2:  # the only one left is the model's result
+            return {}
+
+        def sources(output: str) -> Iterable[str]:
+            before_its_tail = partial(tracing.put_after, graph, output, as_a_whole=False)
+            return filter(
+                self._may_be_state, tracing.carried_on(graph, output) or before_its_tail()
+            )
+
+        return self._candidates(sources)
+
+    def _leaves_data(self, pairs: Mapping[str, str]) -> bool:
+        """Whether, with these links, the caller would still have data to feed."""
+        left = self._inputs.keys() - {*self._defaults, *pairs.values()}
+        return not all(map(names.is_annotation, left))
+
+    def _doubt_partial_caches(self, graph: Graph) -> None:
+        for output, name in self.found.inputs.items():
+            is_fixed = all(isinstance(dim, int) for dim in self._all_inputs[name].shape or ())
+            if not is_fixed and name in tracing.put_after(graph, output, as_a_whole=True):
+                self.found.doubts.append(
+                    f"Output {output!r} holds only what a step adds to {name!r}, not all of it."
+                )
+
+    def _link_by_names(self) -> None:
+        named = self._candidates(lambda o: filter(partial(names.are_a_pair, o), self._inputs))
+        pairs = _certain(named)
+        if not self._leaves_data(pairs):
+            if len(pairs) > 1:
+                self.found.doubts.append(
+                    f"Each of {format_names(pairs.values())} is named like an output, but one of "
+                    "them has to be the data."
+                )
+            return
+        # Each may be made from the other's input alone, and then the names may be crossed.
+        apart = {o: name for o, name in pairs.items() if name not in self._upstream(o)}
+        for output, name in apart.items():
+            for other, other_name in apart.items():
+                if other_name in self._upstream(output) and name in self._upstream(other):
+                    self.found.doubts.append(
+                        f"Output {output!r} is named after {name!r}, and made from {other_name!r}."
+                    )
+                    pairs.pop(output, None)
+        self._link(pairs, "names")
+
+    def _link_by_shapes(self, graph: Graph) -> None:
+        """What is left, such as the state of a cell that was exported as plain arithmetic."""
+        alike = self._alike(graph)
+        options = {o: [n for n in each if self._recurs(o, n)] for o, each in alike.items()}
+        gated = {o: tracing.gated(graph, o).intersection(each) for o, each in options.items()}
+        pairs = _paired_up(graph, options, _certain(gated))
+        if not self._leaves_data(pairs) or len(pairs) == len(self._outputs):
+            pairs = _certain(gated)
+        if self._leaves_data(pairs) and len(pairs) < len(self._outputs):
+            self._link(pairs, "shapes")
+        if self.found.inputs and self._has_only_its_data_left():
+            return
+        for output, each in (alike if self.found.inputs else options).items():
+            free = [name for name in each if name in self._inputs]
+            if free and output in self._outputs:
+                self.found.doubts.append(
+                    f"Output {output!r} has the shape of {format_names(free)}, and may be state."
+                )
+
+    def _has_only_its_data_left(self) -> bool:
+        return len(self._outputs) < 2 or len(self._inputs.keys() - self._defaults) < 2
+
+    def _alike(self, graph: Graph) -> dict[str, list[str]]:
+        """For each output, the inputs that might be state and that can take its shape."""
+        inputs = [name for name in self._inputs if self._may_be_state(name)]
+        alike = self._candidates(lambda _: inputs)
+        if self.found.inputs:
+            if self._has_only_its_data_left():
+                return {}
+            # Beside known state, what comes first is the result, and the data.
+            result, data = self._first
+            alike = {o: [n for n in each if n != data] for o, each in alike.items() if o != result}
+        if not any(alike.values()):
+            return {}
+        ties = Ties(graph, _named_shapes(self._all_inputs))
+        return {
+            output: [name for name in each if _fits(ties.shape(output), self._inputs[name])]
+            for output, each in alike.items()
+        }
+
+    def _recurs(self, output: str, name: str) -> bool:
+        """Whether an output is made from an input, and the two have to do with the rest."""
+        sources = self._upstream(output)
+        others = (other for other in (*self._outputs, *self.found.inputs) if other != output)
+        return name in sources and (
+            len(sources) > 1 or any(name in self._upstream(other) for other in others)
+        )
+
+
+def _is_appended_to(graph: Graph, output: str, name: str) -> bool:
+    is_joined = any(origin.operator == "Concat" for origin in tracing.origins(graph, output))
+    return is_joined or tracing.is_convolved(graph, name)
+
+
+def _paired_up(graph: Graph, options: _Candidates, known: Mapping[str, str]) -> dict[str, str]:
+    """The pairs that leave no choice, once those that have further evidence are taken out."""
+    pairs = dict(known)
+    while True:
+        taken = set(pairs.values())
+        left = {o: [n for n in each if n not in taken] for o, each in options.items()}
+        left = {output: each for output, each in left.items() if each and output not in pairs}
+        stems = {o: [n for n in each if names.stem(n) == names.stem(o)] for o, each in left.items()}
+        found = _certain(stems) or _certain(left)
+        # With as many of each, the question is only which goes with which.
+        if not found and len(left) == len({name for each in left.values() for name in each}):
+            blended = {o: set(each) & set(tracing.blended(graph, o)) for o, each in left.items()}
+            # A first layer's state is made from no other, and a later one's from the earlier.
+            found = _certain({o: each for o, each in left.items() if len(each) == 1})
+            found = found or _certain(blended)
+        if not found:
+            return pairs
+        pairs |= found
+
+
+def _certain(candidates: _Candidates) -> dict[str, str]:
+    """The pairs in which neither side has another candidate."""
+    uses = Counter(name for each in candidates.values() for name in each)
+    return {
+        output: name
+        for output, each in candidates.items()
+        for name in each
+        if len(each) == uses[name] == 1
+    }
+
+
+def _fits(inferred: Sequence[Dim | None], input_: TensorSpec) -> bool:
+    """A batch may be declared as 1 on one side, and left free on the other."""
+    if not inferred or input_.shape is None:
+        return True
+    return len(inferred) == len(input_.shape) and all(
+        dim in (size, None) or (size == 1 and not isinstance(dim, int))
+        for dim, size in zip(inferred, input_.shape, strict=True)
+        if isinstance(size, int)
+    )
+
+
+def _named_shapes(inputs: _Specs) -> dict[str, list[int | str]]:
+    return {
+        name: [f"{name}[{axis}]" if dim is None else dim for axis, dim in enumerate(spec.shape)]
+        for name, spec in inputs.items()
+        if spec.kind == "tensor" and spec.shape is not None and not spec.optional
+    }

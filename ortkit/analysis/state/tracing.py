@@ -1,0 +1,165 @@
+"""Following an output back through a graph, to the inputs whose contents it carries on."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+from typing import NamedTuple
+
+from onnx import NodeProto
+
+from ortkit.model import flow
+from ortkit.model.graph import Graph, attribute, operand
+
+GROUP_QUERY_ATTENTION = "com.microsoft.GroupQueryAttention"
+# For each operator, the outputs that are state, each with the input that it continues.
+ATTENTION_SLOTS = {
+    "Attention": {1: 4, 2: 5},
+    "com.microsoft.Attention": {1: 4},
+    "com.microsoft.DecoderMaskedMultiHeadAttention": {1: 5, 2: 6},
+    "com.microsoft.MultiHeadAttention": {1: 6, 2: 7},
+    "com.microsoft.QAttention": {1: 8},
+    GROUP_QUERY_ATTENTION: {1: 3, 2: 4},
+}
+RECURRENT_SLOTS = {
+    "GRU": {1: 5},
+    "LSTM": {1: 5, 2: 6},
+    "RNN": {1: 5},
+    "com.microsoft.DynamicQuantizeLSTM": {1: 5, 2: 6},
+}
+_STATE_SLOTS = ATTENTION_SLOTS | RECURRENT_SLOTS
+
+_SAME_LAYOUT = frozenset({"Identity", "Cast", "CastLike", "QuantizeLinear", "DequantizeLinear"})
+_MOVING = _SAME_LAYOUT | {"Reshape", "Squeeze", "Unsqueeze", "Flatten", "Transpose"}
+_MOVING |= {"Expand", "Slice", "Split", "Gather", "Concat"}
+_OVERWRITING = frozenset({"ScatterND", "ScatterElements", "TensorScatter"})
+_BLENDING = frozenset({"Add", "Sub", "Mul", "Sum", "Max", "Min", "Where"})
+_ALL_OPERANDS = _BLENDING | {"Concat"}
+
+
+class Origin(NamedTuple):
+    """Where a value comes from: one of a node's outputs or, with no node, an input or a weight."""
+
+    value: str
+    node: NodeProto | None
+
+    @property
+    def operator(self) -> str:
+        return flow.operator_name(self.node) if self.node else ""
+
+    @property
+    def slot(self) -> int:
+        return list(self.node.output).index(self.value) if self.node else 0
+
+    @property
+    def continued(self) -> str:
+        """The operand that this output is the next state of, or ""."""
+        slot = _STATE_SLOTS.get(self.operator, {}).get(self.slot)
+        return operand(self.node, slot) if self.node and slot is not None else ""
+
+
+def origins(graph: Graph, value: str, through: Collection[str] = _SAME_LAYOUT) -> list[Origin]:
+    """What a value is made from, looking through these operators and into an If's branches.
+
+    They come in the order of the operands, so what a Concat appends to is first.
+    """
+    found, seen, pending = [], set(), [value]
+    while pending:
+        if not (value := pending.pop()) or value in seen:
+            continue
+        seen.add(value)
+        origin = Origin(value, node := graph.producer(value))
+        if node and origin.operator == "If":
+            pending += _branch_results(node, origin.slot)
+        elif node and origin.operator in through:
+            pending += reversed(node.input) if origin.operator in _ALL_OPERANDS else node.input[:1]
+        else:
+            found.append(origin)
+    return found
+
+
+def continued_by_operator(graph: Graph, output: str) -> list[str]:
+    """The inputs that an attention or recurrent operator takes as state, and gives as `output`."""
+    states = (origin.continued for origin in origins(graph, output, _MOVING))
+    return _inputs(graph, [each for state in states for each in origins(graph, state, _MOVING)])
+
+
+def carried_on(graph: Graph, output: str) -> list[str]:
+    """The inputs that `output` is made of, by appending, overwriting a part or looping."""
+    found = origins(graph, output, _MOVING)
+    inputs = _inputs(graph, found) if len(found) > 1 else []
+    for origin in found:
+        inputs += _inputs(graph, origins(graph, _updated(origin), _MOVING))
+    return list(dict.fromkeys(inputs))
+
+
+def put_after(graph: Graph, output: str, *, as_a_whole: bool) -> list[str]:
+    """The inputs that a Concat puts in front of `output`, or else of what it is a slice of."""
+    wholes = origins(graph, output)
+    if not as_a_whole:
+        slices = (each.node.input[0] for each in wholes if each.node and each.operator == "Slice")
+        wholes = [whole for value in slices for whole in origins(graph, value)]
+    joins = (
+        node
+        for whole in wholes
+        for node, slot in graph.readers(whole.value)
+        if node.op_type == "Concat" and slot == 1
+    )
+    return _inputs(graph, [each for node in joins for each in origins(graph, node.input[0])])
+
+
+def blended(graph: Graph, output: str) -> list[str]:
+    """The inputs that reach `output` by scaling and adding alone."""
+    return _inputs(graph, origins(graph, output, _MOVING | _BLENDING))
+
+
+def gated(graph: Graph, output: str) -> set[str]:
+    """Those that are scaled and then added to, as a cell's state is and a residual is not."""
+    if not any(origin.operator == "Add" for origin in origins(graph, output, _MOVING)):
+        return set()
+    unscaled = _inputs(graph, origins(graph, output, (_MOVING | _BLENDING) - {"Mul"}))
+    return set(blended(graph, output)).difference(unscaled)
+
+
+def is_convolved(graph: Graph, value: str) -> bool:
+    """Whether a value is, or becomes a part of, the data of a convolution or a pooling."""
+    return any(
+        (slot == 0 and ("Conv" in node.op_type or "Pool" in node.op_type))
+        or (node.op_type in _MOVING and is_convolved(graph, node.output[0]))
+        for node, slot in graph.readers(value)
+    )
+
+
+def upstream(graph: Graph, value: str, *, by_shape: bool = False) -> set[str]:
+    """The graph's inputs whose contents a value depends on and, with `by_shape`, whose sizes."""
+    seen, pending = set(), [value]
+    while pending:
+        if (value := pending.pop()) not in seen:
+            seen.add(value)
+            node = graph.producer(value)
+            if node and node.op_type == "If":
+                pending += [*node.input, *_branch_results(node, Origin(value, node).slot)]
+            elif node and (by_shape or node.op_type not in ("Shape", "Size")):
+                pending += flow.reads(node)
+    return seen & {each.name for each in graph.model.graph.input}
+
+
+def _updated(origin: Origin) -> str:
+    """The operand that a node gives back with changes, or ""."""
+    node, slot = origin.node, origin.slot
+    if node and origin.operator in _OVERWRITING:
+        return operand(node, 0)
+    if node and origin.operator == "Loop":
+        return operand(node, slot + 2)
+    if node and origin.operator == "Scan":
+        is_state = slot < len(node.input) - attribute(node, "num_scan_inputs", 0)
+        return operand(node, slot) if is_state else ""
+    return ""
+
+
+def _branch_results(node: NodeProto, slot: int) -> Iterator[str]:
+    return (result.name for body in flow.bodies(node) for result in body.output[slot : slot + 1])
+
+
+def _inputs(graph: Graph, found: list[Origin]) -> list[str]:
+    declared = {each.name for each in graph.model.graph.input}
+    return list(dict.fromkeys(each.value for each in found if each.value in declared))

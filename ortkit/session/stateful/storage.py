@@ -1,0 +1,120 @@
+"""The device memory that a state lies in."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from ortkit.analysis.state import Link
+from ortkit.device import Tensor
+from ortkit.memory.buffer import Buffer
+from ortkit.memory.dtypes import Array, Element
+from ortkit.memory.spec import Shape, TensorSpec
+from ortkit.session.loaded import LoadedModel
+
+_BYTES = np.dtype(np.uint8)
+_GROWTH = 1.5  # so that a cache does not reallocate on every step
+_FIRST_CAPACITY = 1024
+
+
+def to_host(model: LoadedModel, buffer: Buffer) -> Array:
+    """A read-only view if there can be one, and otherwise a copy."""
+    return np.asarray(Tensor(model.device, buffer))
+
+
+def on_device(model: LoadedModel, source: Buffer) -> Buffer:
+    """A copy in new memory."""
+    return model.provider.duplicate(model.device_id, source, model.stream)
+
+
+class Block:
+    """Grow-only memory, whose front holds one tensor at a time."""
+
+    def __init__(self, model: LoadedModel, element: Element) -> None:
+        self._model, self._element = model, element
+        self._whole: Buffer | None = None
+        self._capacity = 0
+        self._front: Buffer | None = None
+
+    def shaped(self, shape: Shape) -> Buffer:
+        """The same Buffer for as long as the shape stays the same."""
+        if self._front is None or self._front.shape != shape:
+            self._front = self._carve(shape)
+        return self._front
+
+    def _carve(self, shape: Shape) -> Buffer:
+        model, element, whole = self._model, self._element, self._whole
+        needed = element.nbytes(shape)
+        if whole is None or needed > self._capacity:
+            size = needed if whole is None else int(needed * _GROWTH)
+            size += -size % 16  # some devices read whole vectors
+            whole = model.provider.allocate(model.device_id, TensorSpec((size,), _BYTES))
+            self._whole, self._capacity = whole, size
+        if whole.storage is None or element.packed:
+            spec = TensorSpec(shape, element.dtype)
+            front = Buffer.from_address(whole.address, spec, whole, whole.memory)
+            front.shared = False
+            return front
+        # This runs for every layer in every step, and takes a fifth of the time of the above.
+        storage = np.ndarray(shape, element.dtype, whole.storage)
+        return Buffer(shape, element, whole.memory, storage=storage)
+
+
+class InPlaceCache:
+    """The caches that their operator appends to. Each is one buffer, with tokens on axis -2."""
+
+    def __init__(self, model: LoadedModel, links: Sequence[Link], max_length: int | None) -> None:
+        assert links[0].in_place
+        self._model, self._links, self._max_length = model, links, max_length
+        self._rule = links[0].in_place
+        self._capacity = 0
+        self.inputs: dict[str, Buffer] = {}
+        self.targets: dict[str, Buffer] = {}
+        """The same buffers, by output name."""
+
+    def length_after(self, feeds: Mapping[str, Buffer]) -> int:
+        source = feeds[self._rule.total_from]
+        if self._rule.is_mask:
+            return source.shape[-1]
+        return int(to_host(self._model, source).max(initial=0))
+
+    def with_full_mask(self, feeds: Mapping[str, Buffer]) -> Mapping[str, Buffer]:
+        """The feeds with the mask as long as the cache, so that all steps have one shape."""
+        mask = feeds[self._rule.total_from]
+        if not self._rule.ignores_padding or mask.storage is None:
+            return feeds
+        padded = np.zeros((mask.shape[0], self._capacity), mask.dtype)
+        padded[:, : mask.shape[1]] = mask.storage
+        return {**feeds, self._rule.total_from: Buffer.from_array(padded)}
+
+    def make_room(self, state: Mapping[str, Buffer], length: int) -> None:
+        """Have `inputs` hold what `state` does, with room for `length` tokens."""
+        first = self._links[0].input
+        if state[first] is self.inputs.get(first) and length <= self._capacity:
+            return
+        length = max(length, *(state[link.input].shape[-2] for link in self._links))
+        capacity = max(self._capacity, self._capacity_for(length))
+        inputs = {
+            link.input: self._padded(link.input, state[link.input], capacity)
+            for link in self._links
+        }
+        self.targets = {link.output: inputs[link.input] for link in self._links}
+        self._capacity, self.inputs = capacity, inputs
+
+    def _capacity_for(self, length: int) -> int:
+        wanted = self._max_length or max(_FIRST_CAPACITY, 1 << (length - 1).bit_length())
+        return max(length, min(wanted, self._rule.positions or wanted))
+
+    def _padded(self, name: str, source: Buffer, capacity: int) -> Buffer:
+        model, shape = self._model, (*source.shape[:-2], capacity, source.shape[-1])
+        target = self.inputs.get(name)
+        if target is None or target.shape != shape:
+            target = model.provider.allocate(model.device_id, TensorSpec(shape, source.dtype))
+        if source.shape != shape:
+            # Providers copy only whole tensors. Zeros, as a masked NaN would still spoil a sum.
+            padded = np.zeros(shape, source.dtype)
+            padded[..., : source.shape[-2], :] = to_host(model, source)
+            source = Buffer.from_array(padded)
+        model.provider.copy(source, target, model.stream)
+        return target

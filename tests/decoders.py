@@ -1,0 +1,225 @@
+"""Small models that carry state, and the plain loop that a State must equal."""
+
+import numpy as np
+from onnx import helper, numpy_helper
+
+from graphs import model, node, tensor
+
+I64 = np.int64
+VOCABULARY, HEADS, HEAD_SIZE, POSITIONS = 50, 2, 16, 4096
+WIDTH = HEADS * HEAD_SIZE
+KINDS = ("key", "value")
+
+
+def weights(seed=0, **shapes):
+    random = np.random.default_rng(seed)
+    return {name: random.normal(0, 0.3, shape).astype("f") for name, shape in shapes.items()}
+
+
+def _attend(layer, hidden, keys, values):
+    return [
+        node("Reshape", [hidden, "to_heads"], [f"{layer}.split"]),
+        node("Transpose", [f"{layer}.split"], [f"{layer}.query"], perm=[0, 2, 1, 3]),
+        node("Transpose", [keys], [f"{layer}.turned"], perm=[0, 1, 3, 2]),
+        node("MatMul", [f"{layer}.query", f"{layer}.turned"], [f"{layer}.scores"]),
+        node("Softmax", [f"{layer}.scores"], [f"{layer}.shares"]),
+        node("MatMul", [f"{layer}.shares", values], [f"{layer}.mixed"]),
+        node("Transpose", [f"{layer}.mixed"], [f"{layer}.back"], perm=[0, 2, 1, 3]),
+        node("Reshape", [f"{layer}.back", "from_heads"], [f"{layer}.joined"]),
+        node("Add", [hidden, f"{layer}.joined"], [f"{layer}.out"]),
+    ]
+
+
+def _project(source, kind, result):
+    return [
+        node("MatMul", [source, kind], [f"{result}.flat"]),
+        node("Reshape", [f"{result}.flat", "to_heads"], [f"{result}.split"]),
+        node("Transpose", [f"{result}.split"], [result], perm=[0, 2, 1, 3]),
+    ]
+
+
+def _common():
+    square = (WIDTH, WIDTH)
+    found = weights(words=(VOCABULARY, WIDTH), head=(WIDTH, VOCABULARY), key=square, value=square)
+    return found | {"to_heads": [0, 0, HEADS, HEAD_SIZE], "from_heads": [0, 0, WIDTH]}
+
+
+IDS = tensor("input_ids", ["batch", "new"], I64)
+LOGITS = tensor("logits", ["batch", "new", VOCABULARY])
+EMBED = node("Gather", ["words", "input_ids"], ["0.out"])
+
+
+def growing(layers=2):
+    """A decoder that appends to its cache with Concat, as those exported from PyTorch do."""
+    nodes, inputs, outputs = [EMBED], [IDS], [LOGITS]
+    for layer in range(layers):
+        for kind in KINDS:
+            past, present = f"past_key_values.{layer}.{kind}", f"present.{layer}.{kind}"
+            nodes += _project(f"{layer}.out", kind, f"{layer}.new_{kind}")
+            nodes.append(node("Concat", [past, f"{layer}.new_{kind}"], [present], axis=2))
+            inputs.append(tensor(past, ["batch", HEADS, "past", HEAD_SIZE]))
+            outputs.append(tensor(present, ["batch", HEADS, "total", HEAD_SIZE]))
+        nodes += _attend(layer + 1, f"{layer}.out", *(f"present.{layer}.{k}" for k in KINDS))
+    nodes.append(node("MatMul", [f"{layers}.out", "head"], ["logits"]))
+    return model(nodes, inputs, outputs, _common())
+
+
+def grouped(layers=2):
+    """A decoder of GroupQueryAttention, whose head size is not declared."""
+    nodes = [
+        EMBED,
+        node("Cast", ["attention_mask"], ["ones"], to=6),
+        node("ReduceSum", ["ones", "one"], ["counts"], keepdims=0),
+        node("Sub", ["counts", "unit"], ["last"]),
+        node("Shape", ["attention_mask"], ["mask_shape"]),
+        node("Gather", ["mask_shape", "axis"], ["length"]),
+        node("Cast", ["length"], ["total_length"], to=6),
+    ]
+    inputs, outputs = [IDS, tensor("attention_mask", ["batch", "total"], I64)], [LOGITS]
+    for layer in range(layers):
+        hidden, new = f"{layer}.out", [f"{layer}.{kind}" for kind in KINDS]
+        pasts = [f"past_key_values.{layer}.{kind}" for kind in KINDS]
+        presents = [f"present.{layer}.{kind}" for kind in KINDS]
+        nodes += [node("MatMul", [hidden, kind], [f"{layer}.{kind}"]) for kind in KINDS]
+        nodes += [
+            node(
+                "GroupQueryAttention",
+                [hidden, *new, *pasts, "last", "total_length"],
+                [f"{layer}.attended", *presents],
+                domain="com.microsoft",
+                num_heads=HEADS,
+                kv_num_heads=HEADS,
+            ),
+            node("Add", [hidden, f"{layer}.attended"], [f"{layer + 1}.out"]),
+        ]
+        inputs += [tensor(name, ["batch", HEADS, "past", "size"]) for name in pasts]
+        outputs += [tensor(name, ["batch", HEADS, "total", "size"]) for name in presents]
+    nodes.append(node("MatMul", [f"{layers}.out", "head"], ["logits"]))
+    constants = {"one": [1], "axis": np.int64(1), "unit": np.int32(1)}
+    shared = {name: each for name, each in _common().items() if "heads" not in name}
+    return model(nodes, inputs, outputs, shared | constants, domains=["com.microsoft"])
+
+
+def grouped_and_fixed(length=24):
+    """The same with a cache and a mask of one length, as exports for graph capture have."""
+    proto = grouped()
+    del proto.graph.node[4:7]
+    proto.graph.initializer.append(numpy_helper.from_array(np.int32(length), "total_length"))
+    for value in (*proto.graph.input, *proto.graph.output):
+        for dim in value.type.tensor_type.shape.dim:
+            if dim.dim_param in ("past", "total"):
+                dim.dim_value = length
+    return proto
+
+
+def merged():
+    """An encoder-decoder's two decoders under one If, as Whisper's are."""
+    caches = [f"0.{part}.{kind}" for part in ("decoder", "encoder") for kind in KINDS]
+
+    def branch(has_past):
+        nodes, cross = [EMBED], [f"0.encoder.{kind}" for kind in KINDS]
+        for kind in KINDS:
+            own, other = f"0.decoder.{kind}", f"0.encoder.{kind}"
+            nodes += _project("0.out", kind, f"new_{kind}" if has_past else own)
+            if has_past:
+                empty = numpy_helper.from_array(np.zeros((0, HEADS, 1, HEAD_SIZE), "f"))
+                nodes += [
+                    node("Concat", [f"past_key_values.{own}", f"new_{kind}"], [own], axis=2),
+                    node("Constant", [], [other], value=empty),
+                ]
+            else:
+                nodes += _project("encoder_hidden_states", kind, other)
+        nodes += _attend(1, "0.out", *caches[:2])
+        nodes += _attend(2, "1.out", *(f"past_key_values.{n}" if has_past else n for n in cross))
+        nodes.append(node("MatMul", ["2.out", "head"], ["scores"]))
+        return helper.make_graph(
+            nodes, "branch", [], [tensor(n, None) for n in ("scores", *caches)]
+        )
+
+    def cache(prefix, name, length):
+        steps = "frames" if "encoder" in name else length
+        return tensor(f"{prefix}.{name}", ["batch", HEADS, steps, HEAD_SIZE])
+
+    inputs = [IDS, tensor("encoder_hidden_states", ["batch", "frames", WIDTH])]
+    inputs += [cache("past_key_values", name, "past") for name in caches]
+    outputs = [LOGITS, *(cache("present", name, "total") for name in caches)]
+    names = [each.name for each in outputs]
+    choice = node("If", ["use_cache"], names, then_branch=branch(True), else_branch=branch(False))
+    return model([choice], [*inputs, tensor("use_cache", [1], bool)], outputs, _common())
+
+
+def scattered(length=12):
+    """A decoder whose cache has a fixed size, and is written at the position that is fed."""
+    nodes = [
+        EMBED,
+        *_project("0.out", "key", "new"),
+        node("TensorScatter", ["past", "new", "position"], ["present"]),
+        *_attend(1, "0.out", "present", "present"),
+        node("MatMul", ["1.out", "head"], ["logits"]),
+    ]
+    shape = ["batch", HEADS, length, HEAD_SIZE]
+    inputs = [IDS, tensor("position", ["batch"], I64), tensor("past", shape)]
+    return model(nodes, inputs, [LOGITS, tensor("present", shape)], _common(), opset=24)
+
+
+def lstm(size=8):
+    """A recurrent layer whose state has names that say nothing, in the opposite order."""
+    nodes = [node("LSTM", ["x", "w", "r", "", "", "a", "b"], ["y", "q", "p"], hidden_size=size)]
+    inputs = [tensor("x", [None, None, 4]), *(tensor(name, [1, None, size]) for name in "ab")]
+    outputs = [tensor("y", [None, 1, None, size]), *(tensor(n, [1, None, size]) for n in "pq")]
+    return model(nodes, inputs, outputs, weights(w=(1, 4 * size, 4), r=(1, 4 * size, size)))
+
+
+def cell(size=8, features=4):
+    """b = tanh(uW + aR) and y = bV: a recurrent cell in plain arithmetic."""
+    nodes = [
+        node("MatMul", ["u", "w"], ["seen"]),
+        node("MatMul", ["a", "r"], ["recalled"]),
+        node("Add", ["seen", "recalled"], ["sum"]),
+        node("Tanh", ["sum"], ["b"]),
+        node("MatMul", ["b", "v"], ["y"]),
+    ]
+    inputs = [tensor("u", [None, features]), tensor("a", [None, size])]
+    head = (size, size if features == size else 3)
+    outputs = [tensor("y", [None, head[1]]), tensor("b", [None, size])]
+    return model(nodes, inputs, outputs, weights(w=(features, size), r=(size, size), v=head))
+
+
+def renamed(proto, names):
+    """The model with other names for some of its values."""
+    graph = proto.graph
+    for value in (*graph.input, *graph.output):
+        value.name = names.get(value.name, value.name)
+    for each in graph.node:
+        for listed in (each.input, each.output):
+            listed[:] = [names.get(name, name) for name in listed]
+    return proto
+
+
+def text_steps(session, lengths=(5, 1, 1, 1, 1, 1), batch=1, seed=0):
+    """The feeds of steps of so many tokens each."""
+    random, total = np.random.default_rng(seed), 0
+    heard = random.normal(size=(batch, 7, WIDTH)).astype("f")
+    for length in lengths:
+        total += length
+        feeds = {
+            "input_ids": random.integers(VOCABULARY, size=(batch, length), dtype=I64),
+            "attention_mask": np.ones((batch, total), I64),
+            "encoder_hidden_states": heard,
+        }
+        yield {name: value for name, value in feeds.items() if name in session.inputs}
+
+
+def empty_cache(session, batch=1):
+    empty = np.zeros((batch, HEADS, 0, HEAD_SIZE), "f")
+    return {name: empty for name in session.inputs if name.startswith("past")}
+
+
+def plain_loop(session, steps, state, links):
+    """Each step's other outputs, with the state fed back by hand."""
+    for number, feeds in enumerate(steps):
+        flag = {"use_cache": np.array([number > 0])} if "use_cache" in session.inputs else {}
+        outputs = session.run(feeds | state | flag)
+        new = {name: outputs.pop(output) for output, name in links.items()}
+        state = state | {name: value for name, value in new.items() if len(value)}
+        yield outputs

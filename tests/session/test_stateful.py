@@ -1,0 +1,374 @@
+"""A State gives what the plain loop gives, on the host and on a device."""
+
+import gc
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import decoders
+import graphs
+import ortkit
+from decoders import empty_cache, plain_loop, text_steps
+from ortkit.errors import InputError, LimitError, RunError
+from ortkit.runtime import NativeBinding
+from ortkit.session import replayed_runs
+from ortkit.session.replay.captured import CapturedGraph
+from ortkit.session.stateful import storage
+
+each_decoder = pytest.mark.parametrize(
+    "build", [decoders.growing, decoders.grouped, decoders.merged]
+)
+each_replaying_provider = pytest.mark.parametrize(
+    "provider", [pytest.param(n, marks=getattr(pytest.mark, n)) for n in ("webgpu", "cuda")]
+)
+KEY = "past_key_values.0.key"
+
+
+def check(state, session, steps, initial):
+    steps = list(steps)
+    expected = plain_loop(session, steps, initial, state.links)
+    got = [state.run(feeds) for feeds in steps]  # kept, so that none may overwrite another
+    for actual, wanted in zip(got, expected, strict=True):
+        assert actual.keys() == wanted.keys()
+        for name, value in wanted.items():
+            assert actual[name].shape == value.shape
+            np.testing.assert_allclose(actual[name], value, rtol=1e-4, atol=1e-5)
+
+
+def frames(count, shape, name="x"):
+    return [{name: x} for x in np.random.default_rng(0).normal(size=(count, *shape)).astype("f")]
+
+
+@pytest.fixture
+def runs(monkeypatch):
+    """The run options of each bound run."""
+    seen, run = [], NativeBinding.run
+    monkeypatch.setattr(NativeBinding, "run", lambda s, c=None: (seen.append(c), run(s, c))[1])
+    return seen
+
+
+@each_decoder
+def test_decoding_equals_the_plain_loop(engine, provider, build, runs):
+    session = engine.session(build(), provider=provider)
+    state = session.stateful()
+    assert set(state.links.values()) == set(empty_cache(session)) == set(state.tensors)
+    for batch, lengths in ((1, (5, 1, 1, 3, 1, 1)), (3, (2, 1, 1)), (1, (1, 1))):
+        runs.clear()
+        check(state, session, text_steps(session, lengths, batch), empty_cache(session, batch))
+        assert (state.length, len(runs)) == (sum(lengths), len(lengths))
+        assert {each.device for each in state.tensors.values()} == {session.device}
+        state.reset()
+        assert state.length == 0
+
+
+@each_decoder
+def test_state_is_never_copied_after_the_first_step(engine, provider, build, monkeypatch):
+    session = engine.session(build(), provider=provider)
+    state, (first, *later) = session.stateful(), text_steps(session)
+    state.run(first)
+    monkeypatch.setattr(ortkit.plugin.provider.Provider, "copy", lambda *_: pytest.fail("copied"))
+    for feeds in later:
+        state.run(feeds)
+
+
+def test_group_query_attention_has_one_buffer(engine, provider):
+    session = engine.session(decoders.grouped(), provider=provider)
+    state, seen = session.stateful(max_length=12), set()
+    for feeds in text_steps(session):
+        state.run(feeds)
+        seen.add((state.tensors[KEY].data_ptr, state.tensors[KEY].shape))
+    assert [shape for _, shape in seen] == [(1, 2, 12, 16)]
+
+
+def test_a_cache_in_place_outgrows_its_buffer(engine, provider, monkeypatch):
+    monkeypatch.setattr(storage, "_FIRST_CAPACITY", 4)
+    session = engine.session(decoders.grouped(), provider=provider)
+    state = session.stateful()
+    check(state, session, text_steps(session, (3, 1, 1, 2, 5, 1)), empty_cache(session))
+    assert state.tensors[KEY].shape[2] == 16
+
+
+def test_padded_rows_in_place(engine):
+    session = engine.session(decoders.grouped())
+    steps = list(text_steps(session, (4, 1, 1), batch=2))
+    for feeds in steps:
+        feeds["attention_mask"][1, -2:] = 0
+    check(session.stateful(), session, steps, empty_cache(session, 2))
+
+
+def test_a_growing_cache_reuses_its_memory(engine, provider):
+    session = engine.session(decoders.growing(), provider=provider)
+    state, addresses = session.stateful(), set()
+    for feeds in text_steps(session, (40, *[1] * 20)):
+        state.run(feeds)
+        addresses.add(state.tensors[KEY].data_ptr)
+    assert len(addresses) <= 4
+    assert state.tensors[KEY].shape == (1, 2, 60, 16)
+
+
+def test_the_branch_flag_may_be_fed(engine):
+    session = engine.session(decoders.merged())
+    state = session.stateful()
+    for seed in (0, 1):  # a false flag starts again, with another cross-attention cache
+        steps = enumerate(text_steps(session, seed=seed))
+        flagged = [feeds | {"use_cache": np.array([number > 0])} for number, feeds in steps]
+        check(state, session, flagged, empty_cache(session))
+
+
+@pytest.mark.parametrize(
+    ("build", "steps", "zeros"),
+    [
+        (decoders.lstm, frames(6, (2, 3, 4)), dict.fromkeys("ab", (1, 3, 8))),
+        (decoders.cell, frames(6, (3, 4), "u"), {"a": (3, 8)}),
+    ],
+)
+def test_recurrent_state(engine, provider, build, steps, zeros):
+    session = engine.session(build(), provider=provider)
+    state = session.stateful()
+    check(state, session, steps, {name: np.zeros(shape, "f") for name, shape in zeros.items()})
+    initial = {name: np.full(shape, 0.5, "f") for name, shape in zeros.items()}
+    state.reset(initial)
+    check(state, session, steps, initial)
+    assert all((value == 0.5).all() for value in initial.values())
+    assert state.length == 6
+
+
+@each_decoder
+def test_a_state_can_be_copied_to_another(engine, provider, build):
+    session = engine.session(build(), provider=provider)
+    first, second, steps = session.stateful(), session.stateful(), list(text_steps(session))
+    for feeds in steps[:3]:
+        first.run(feeds)
+    second.reset(first.tensors)
+    first.reset(first.tensors)
+    expected = list(plain_loop(session, steps, empty_cache(session), first.links))
+    for state in (first, second):
+        for feeds, wanted in zip(steps[3:], expected[3:], strict=True):
+            np.testing.assert_allclose(state.run(feeds)["logits"], wanted["logits"], 1e-4, 1e-5)
+
+
+def test_an_unlinked_input_can_be_kept(engine, provider):
+    session = engine.session(decoders.merged(), provider=provider)
+    steps, state, plain = list(text_steps(session)), session.stateful(), session.stateful()
+    state.reset({"encoder_hidden_states": steps[0]["encoder_hidden_states"]})
+    for feeds in steps:
+        given = state.run({"input_ids": feeds["input_ids"]})
+        np.testing.assert_array_equal(given["logits"], plain.run(feeds)["logits"])
+    state.reset()
+    with pytest.raises(InputError, match="'encoder_hidden_states' is missing"):
+        state.run({"input_ids": steps[0]["input_ids"]})
+
+
+@each_decoder
+def test_failed_steps_leave_the_state_as_it_was(engine, provider, build):
+    session = engine.session(build(), provider=provider)
+    state, steps = session.stateful(max_length=10), list(text_steps(session))
+    too_long = list(text_steps(session, (10, 11)))[1]
+    expected = plain_loop(session, steps, empty_cache(session), state.links)
+    for feeds, wanted in zip(steps, expected, strict=True):
+        with pytest.raises(LimitError, match="max_length is 10"):
+            state.run(too_long)
+        with pytest.raises(InputError, match="must be int64"):
+            state.run(feeds | {"input_ids": feeds["input_ids"].astype("f")})
+        if provider == "cpu":  # elsewhere an id is checked only against a table outside any If
+            with pytest.raises(RunError):
+                state.run(feeds | {"input_ids": feeds["input_ids"] + 1000})
+        np.testing.assert_allclose(state.run(feeds)["logits"], wanted["logits"], 1e-4, 1e-5)
+    assert state.length == 10
+
+
+def test_a_failure_while_rewinding_needs_a_reset(engine):
+    session = engine.session(decoders.grouped())
+    state, steps = session.stateful(), list(text_steps(session))
+    for feeds in steps:
+        state.run(feeds)
+    with pytest.raises(RunError):
+        state.run(steps[2] | {"input_ids": np.array([[1000]], np.int64)})
+    with pytest.raises(RunError, match="Call reset"):
+        state.run(steps[2])
+    state.reset()
+    check(state, session, steps, empty_cache(session))
+
+
+def test_max_length_counts_the_steps_of_a_fixed_state(engine):
+    state = engine.session(decoders.cell()).stateful(max_length=2)
+    with pytest.raises(LimitError, match="3 steps, and max_length is 2"):
+        list(map(state.run, frames(3, (1, 4), "u")))
+
+
+@each_decoder
+def test_states_are_independent_across_threads(engine, provider, build):
+    session = engine.session(build(), provider=provider)
+
+    def decode(seed):
+        steps = text_steps(session, (2 + seed, *[1] * 8), seed=seed)
+        check(session.stateful(), session, steps, empty_cache(session))
+
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(decode, range(4)))
+
+
+def test_a_shape_that_cannot_be_foreseen(engine, provider):
+    nodes = [
+        graphs.node("Concat", ["seen", "x"], ["both"], axis=0),
+        graphs.node("Unique", ["both"], ["distinct"]),
+        graphs.node("ReduceSum", ["distinct"], ["y"]),
+    ]
+    inputs = [graphs.tensor(name, [None]) for name in ("x", "seen")]
+    outputs = [graphs.tensor("y", [1]), graphs.tensor("distinct", [None])]
+    session = engine.session(graphs.model(nodes, inputs, outputs), provider=provider)
+    state = session.stateful({"distinct": "seen"})
+    with pytest.raises(InputError, match=r"'seen'.* axis 0 .*initial"):
+        state.run({"x": np.float32([1])})
+    state.reset({"seen": np.float32([9])})
+    sums = [state.run({"x": np.float32([x])})["y"].item() for x in (9, 1, 1, 2, 3, 3)]
+    assert sums == [9, 10, 10, 12, 15, 15]
+
+
+def test_a_default_is_the_initial_state(engine, provider):
+    proto, start = decoders.cell(), np.full((1, 8), 0.25, "f")
+    proto.graph.initializer.append(graphs.numpy_helper.from_array(start, "a"))
+    session = engine.session(proto, provider=provider)
+    state = session.stateful({"b": "a"})
+    for _ in range(2):
+        check(state, session, frames(3, (1, 4), "u"), {"a": start})
+        state.reset()
+
+
+def test_a_model_that_no_binding_can_serve(engine, provider):
+    proto = decoders.cell()
+    proto.graph.node.append(graphs.node("Cast", ["y"], ["text"], to=8))
+    proto.graph.output.append(graphs.tensor("text", [None, 3], object))
+    session = engine.session(proto, provider=provider)
+    state, steps = session.stateful(), frames(4, (2, 4), "u")
+    expected = plain_loop(session, steps, {"a": np.zeros((2, 8), "f")}, state.links)
+    for feeds, wanted in zip(steps, expected, strict=True):
+        assert state.run(feeds)["text"].tolist() == wanted["text"].tolist()
+    assert list(state.run(steps[0], ["y"])) == ["y"]
+
+
+def test_a_scattered_cache_has_one_buffer(engine):
+    session = engine.session(decoders.scattered())
+    ids = enumerate(text_steps(session, [1] * 5))
+    steps = [feeds | {"position": np.array([number], np.int64)} for number, feeds in ids]
+    state = session.stateful()
+    state.run(steps[0])
+    address = state.tensors["past"].data_ptr
+    first = {"past": state.tensors["past"].to_numpy()}
+    check(state, session, steps[1:], first)
+    assert state.tensors["past"].data_ptr == address
+    with pytest.raises(RunError):
+        state.run(steps[0] | {"position": np.array([99], np.int64)})
+    with pytest.raises(RunError, match="Call reset"):
+        state.run(steps[0])
+
+
+@each_replaying_provider
+@pytest.mark.parametrize("capture_graph", [True, "all"])
+def test_steps_of_one_shape_are_replayed(engine, provider, capture_graph):
+    session = engine.session(decoders.cell(), provider=provider, capture_graph=capture_graph)
+    state, plain = session.stateful(), engine.session(decoders.cell(), provider=provider)
+    for rows in (2, 2, 3):
+        before = replayed_runs(session)
+        check(state, plain, frames(16, (rows, 4), "u"), {"a": np.zeros((rows, 8), "f")})
+        assert replayed_runs(session) - before >= 8
+        state.reset()
+
+
+@each_replaying_provider
+def test_a_replay_that_differs_leaves_the_state_right(engine, provider, monkeypatch):
+    monkeypatch.setattr(CapturedGraph, "_upload", lambda *arguments: None)
+    session = engine.session(decoders.cell(), provider=provider, capture_graph=True)
+    plain = engine.session(decoders.cell(), provider=provider)
+    with pytest.warns(RuntimeWarning, match="not replayed"):
+        check(session.stateful(), plain, frames(9, (2, 4), "u"), {"a": np.zeros((2, 8), "f")})
+    assert replayed_runs(session) == 0
+
+
+@pytest.mark.cuda
+def test_decoding_is_replayed_although_the_mask_grows(engine):
+    session = engine.session(decoders.grouped(), provider="cuda", capture_graph=True)
+    plain = engine.session(decoders.grouped(), provider="cuda")
+    check(session.stateful(), plain, text_steps(plain, (5, *[1] * 12)), empty_cache(plain))
+    assert replayed_runs(session) >= 4
+
+
+def fixed_steps(session):
+    for feeds in text_steps(session, (5, *[1] * 12)):
+        mask = feeds["attention_mask"]
+        yield feeds | {"attention_mask": np.pad(mask, [(0, 0), (0, 24 - mask.shape[1])])}
+
+
+def check_a_fixed_cache(state, plain):
+    zeros = dict.fromkeys(state.links.values(), np.zeros((1, 2, 24, 16), "f"))
+    addresses, steps = set(), list(fixed_steps(plain))
+    for feeds, wanted in zip(steps, plain_loop(plain, steps, zeros, state.links), strict=True):
+        np.testing.assert_allclose(state.run(feeds)["logits"], wanted["logits"], 1e-3, 1e-4)
+        addresses.add(state.tensors[KEY].data_ptr)
+    assert len(addresses) == 1
+
+
+def test_a_cache_of_fixed_length_has_one_buffer(engine, provider):
+    session = engine.session(decoders.grouped_and_fixed(), provider=provider)
+    check_a_fixed_cache(
+        session.stateful(), engine.session(decoders.grouped_and_fixed(), provider="cpu")
+    )
+
+
+@each_replaying_provider
+def test_a_cache_of_fixed_length_is_replayed_in_place(engine, provider):
+    session = engine.session(decoders.grouped_and_fixed(), provider=provider, capture_graph=True)
+    plain = engine.session(decoders.grouped_and_fixed(), provider="cpu")
+    check_a_fixed_cache(session.stateful(), plain)
+    assert replayed_runs(session) >= 8
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda s: s.stateful({"a": "b"}), "no output 'a'. It goes from outputs to inputs"),
+        (lambda s: s.stateful({"b": "aa"}), "Did you mean 'a'"),
+        (lambda s: s.stateful({"b": "u"}), "cannot be fed as 'u'"),
+        (lambda s: s.stateful({"b": "a", "y": "a"}), "Keep one"),
+        (lambda s: s.stateful({}), "links is a dict"),
+        (lambda s: s.stateful(max_length=0), "max_length must be"),
+        (lambda s: s.stateful(max_length=2.5), "max_length must be"),
+        (lambda s: s.stateful().run([1]), "Feeds are a dict"),
+        (lambda s: s.stateful().run({"a": np.zeros((1, 8), "f")}), "'a' is state"),
+        (lambda s: s.stateful().run({}, ["b"]), r"tensors\['a'\]"),
+        (lambda s: s.stateful().reset({"b": 0}), "Give 'b' as 'a'"),
+        (lambda s: s.stateful().reset({"a": np.zeros((1, 7), "f")}), "must have shape"),
+    ],
+)
+def test_mistakes(engine, call, message):
+    with pytest.raises(InputError, match=message):
+        call(engine.session(decoders.cell()))
+
+
+def test_a_self_attention_cache_alone_cannot_start_a_merged_decoder(engine):
+    state = engine.session(decoders.merged()).stateful()
+    with pytest.raises(InputError, match=r"lacks 'past_key_values\.0\.encoder\.key'"):
+        state.reset({"past_key_values.0.decoder.key": np.zeros((1, 2, 3, 16), "f")})
+
+
+def test_closing(engine):
+    session = engine.session(decoders.cell())
+    state, dropped = session.stateful(), weakref.ref(session.stateful())
+    state.run(*frames(1, (1, 4), "u"))
+    kept, values = state.tensors["a"], state.tensors["a"].to_numpy()
+    gc.collect()
+    assert dropped() is None
+    session.close()
+    for call in (state.reset, session.stateful, lambda: state.run({})):
+        with pytest.raises(ortkit.ClosedError):
+            call()
+    np.testing.assert_array_equal(kept.to_numpy(), values)
+
+
+def test_metadata(engine):
+    proto = graphs.double()
+    assert engine.session(proto).metadata == {}
+    graphs.helper.set_model_props(proto, {"sample_rate": "22050"})
+    assert engine.session(proto).metadata == {"sample_rate": "22050"}

@@ -1,4 +1,4 @@
-"""Writes docs/api.md and docs/cli.md from the code. With --check, only says what is wrong."""
+"""Writes the references in docs/ from the code. With --check, only says what is wrong."""
 
 import argparse
 import difflib
@@ -7,10 +7,11 @@ import sys
 from api_page import api_page
 from cli_page import cli_page
 from definitions import ROOT
+from json_page import json_page
 
 COMMAND = "python docs/generate"
 NOTICE = f"<!-- Written by `{COMMAND}` from the code. Change that, and run it again. -->\n\n"
-PAGES = {"docs/api.md": api_page, "docs/cli.md": cli_page}
+PAGES = {"docs/api.md": api_page, "docs/cli.md": cli_page, "docs/json.md": json_page}
 
 
 def main() -> int:

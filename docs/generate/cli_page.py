@@ -22,7 +22,7 @@ TOPICS = {
 VARIABLES = {
     "CUDA_VISIBLE_DEVICES": "The GPUs that the CUDA driver shows. If it hides all, ortkit says so.",
     "NO_COLOR": "Turns colour off.",
-    "ORTKIT_CACHE_DIR": "Where fused models are kept, instead of the user's cache folder.",
+    "ORTKIT_CACHE_DIR": "Where fused and compiled models are kept, instead of the user's cache.",
     "ORTKIT_OPTIONS": "The Options file that `ortkit.compat.InferenceSession` applies by default.",
     "ORTKIT_TRACEBACK": "With `1`, a failure's message includes its traceback.",
     "ORT_DISABLE_TELEMETRY": "With `1`, the runtime sends no telemetry. The command sets that "
@@ -42,12 +42,12 @@ def cli_page() -> tuple[list[str], list[str]]:
     commands = typer.main.get_command(app).commands
     statuses = dict(_statuses())
     summaries = [(f"[`{n}`](#ortkit-{n})", _help(c).split("\n\n")[0]) for n, c in commands.items()]
-    lines = [INTRODUCTION, *_table(("Command", "Does"), summaries)]
+    lines = [INTRODUCTION, *table(("Command", "Does"), summaries)]
     for name, command in commands.items():
         lines += _command(name, command)
-    lines += ["## Exit status", "", *_table(("Status", "Meaning"), statuses.items())]
+    lines += ["## Exit status", "", *table(("Status", "Meaning"), statuses.items())]
     variables = [(f"`{name}`", text) for name, text in sorted(VARIABLES.items())]
-    lines += ["## Environment variables", "", *_table(("Variable", "Effect"), variables)]
+    lines += ["## Environment variables", "", *table(("Variable", "Effect"), variables)]
     return lines, list(_undescribed(commands, statuses))
 
 
@@ -58,7 +58,7 @@ def _command(name: str, command: Any) -> Iterator[str]:
     see = f" See [the guide]({topic})." if (ROOT / "docs" / topic.split("#")[0]).exists() else ""
     yield from ("", _help(command) + see, "")
     rows = [(_spelling(p), p.help or "") for p in command.params if not p.hidden]
-    yield from _table(("Argument or flag", "Meaning"), rows)
+    yield from table(("Argument or flag", "Meaning"), rows)
 
 
 def _argument(parameter: Any) -> str:
@@ -82,8 +82,8 @@ def _help(command: Any) -> str:
     return inspect.cleandoc(command.help or "")
 
 
-def _table(titles: tuple[str, str], rows: Any) -> Iterator[str]:
-    yield from (f"| {' | '.join(titles)} |", "|---|---|")
+def table(titles: tuple[str, ...], rows: Any) -> Iterator[str]:
+    yield from (f"| {' | '.join(titles)} |", "|---" * len(titles) + "|")
     for row in rows:
         cells = (" ".join(cell.split()).replace("|", r"\|") for cell in row)
         yield f"| {' | '.join(cells)} |"

@@ -32,12 +32,13 @@ _SEED_BITS = 32
 
 @dataclass(frozen=True)
 class InputNote:
-    """One entry of the report's "inputs"."""
+    """An input that was fed."""
 
     name: str
     shape: tuple[int, ...]
     dtype: str
     source: str
+    """Why it has these values."""
     sha256: str | None = None
     """Of the values, if the user gave them."""
 

@@ -103,26 +103,45 @@ class SessionFacts:
     provider: str
     device: DeviceFacts
     placement: Mapping[str, int]
+    """Nodes per provider."""
     fallbacks: Mapping[str, str]
+    """The providers that were passed over, each with why."""
     not_installed: tuple[str, ...] = ()
+    """Those of them that nobody installed or named. Only the JSON lists them."""
     options: Mapping[str, object]
+    """The Options that took effect."""
     unapplied: Mapping[str, str]
+    """The options that the provider could not honour, each with why."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Report(SessionFacts, Document):
-    """The report of `ortkit bench`. docs/benchmark.md says what each key means."""
+    """The report of `ortkit bench`."""
 
     kind: str = "bench"
     settings: Mapping[str, object]
+    """The flags, such as `scenarios`, `iterations` and `rates`. None was left to the default."""
     inputs: tuple[InputNote, ...]
     shapes: tuple[str, ...] = ()
+    """Mixed shapes as listed, such as `sequence_length=8`. `inputs` and `first_run_ms` are the
+    first one's."""
     guesses: tuple[str, ...]
+    """A sentence for each size that was chosen."""
     load_ms: float
     first_run_ms: float
+    """The first run that succeeded."""
     peak_rss_bytes: int
+    """The process's peak resident memory over the whole command."""
     results: tuple[Result, ...] = ()
+    """One for each case and path."""
     findings: tuple[Finding, ...] = ()
+    """Their `values` have `shape` under mixed shapes, and by scenario these keys. `coarse`:
+    `speedup`, `cheap_stage`, `keep`, `generated_inputs`, and `agreement` (0 to 1) and `same_best`,
+    which are None if every row scored the same. `scratchpad`: `speedup`, and `outputs`, which is
+    `match`, `mismatch` or `random`. `server`, for each `case`: `rate` and `sustained` (None if that
+    was not tested); requests `sent` and `rejected`; `sent_per_s`, `answered_per_s`, `mean_lag_ms`
+    (the sender's lateness), `mean_queue_ms`, `mean_compute_ms`, `batch_sizes` (runs, by their
+    rows), `mean_batch`, `padding_waste` (0 to 1) and `solo_reason` (why merging stopped)."""
     skipped: tuple[Skip, ...] = ()
 
     @property

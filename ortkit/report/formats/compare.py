@@ -41,6 +41,7 @@ class Accuracy:
     name: str
     case: str
     agreement: Agreement
+    """A `random` output changed between runs of one side, and only B has an `unpaired` one."""
     max_error: float | None = None
     cosine: float | None = None
     """That of the worst sample."""
@@ -67,16 +68,18 @@ class BatchEffect:
 
 @dataclass(frozen=True, kw_only=True)
 class Comparison(Document):
-    """docs/compare.md says what each key means."""
+    """The report of `ortkit compare`."""
 
     kind: str = "compare"
     a: Side
     b: Side
     paired: bool
-    """Whether the sides ran in turn, as opposed to coming from saved reports."""
+    """Whether the sides ran in turn. If they come from saved reports, `environment` is B's."""
     measure: Measure
     confidence: float
+    """That of all the intervals together."""
     settings: Mapping[str, object]
+    """The flags for timing, and the limits. `fail_above` is a fraction."""
     inputs: tuple[InputNote, ...] = ()
     guesses: tuple[str, ...] = ()
     rows: tuple[Row, ...] = ()

@@ -23,6 +23,7 @@ class OperatorTime:
     calls: float
     ms: float
     share: float
+    """Of the time of all nodes, from 0 to 1."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,7 +61,7 @@ class Copy:
 
 @dataclass(frozen=True, kw_only=True)
 class Profile(SessionFacts, Document):
-    """docs/profile.md says what each key means. The lists put the slowest first."""
+    """The report of `ortkit profile`. Its lists put the slowest first, with means for one run."""
 
     kind: str = "profile"
     settings: Mapping[str, object]
@@ -69,6 +70,7 @@ class Profile(SessionFacts, Document):
     dispatch_only: bool
     """Whether the device runs asynchronously, so that node times cover only the host's dispatch."""
     runs: int = 0
+    """How many runs were summed."""
     run_ms: float | None = None
     unprofiled_run_ms: float | None = None
     slowdown: Ratio | None = None

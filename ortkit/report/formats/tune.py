@@ -1,4 +1,4 @@
-"""The tuner's report. docs/tune.md says what each key means."""
+"""The tuner's report."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -25,6 +25,8 @@ Status: TypeAlias = Literal[
 
 @dataclass(frozen=True, kw_only=True)
 class Timings:
+    """How fast a candidate was, with this many callers."""
+
     callers: int
     iterations: int
     p50_ms: float
@@ -34,6 +36,8 @@ class Timings:
 
 @dataclass(frozen=True, kw_only=True)
 class Candidate:
+    """Options that were tried."""
+
     label: str
     """How it differs from the default."""
     against: int | None = None
@@ -42,7 +46,9 @@ class Candidate:
     """How it differs from the candidate at `against`."""
     options: Mapping[str, object]
     status: Status
-    """One that beat the best before it is "kept", and one that did not is "dropped"."""
+    """`kept` or `dropped` by its timing; `mismatch` if its outputs differ; `inapplicable`, as
+    `fuse` is with nothing to fuse; `unfinished` if the budget was too short for it, or the best so
+    far failed."""
     reason: str | None = None
     timings: Timings | None = None
     speedup: float | None = None
@@ -63,6 +69,8 @@ class Confirmation:
 
 @dataclass(frozen=True, kw_only=True)
 class Tuning(Document):
+    """The report of `ortkit tune`."""
+
     kind: str = "tune"
     model: ModelFacts
     objective: Objective
@@ -73,8 +81,9 @@ class Tuning(Document):
     shapes: tuple[str, ...] = ()
     guesses: tuple[str, ...] = ()
     passed_over: Mapping[str, str] = field(default_factory=dict)
-    not_installed: tuple[str, ...] = ()
     """Providers that were not searched, each with why."""
+    not_installed: tuple[str, ...] = ()
+    """Those of them that nobody installed or named."""
     candidates: tuple[Candidate, ...] = ()
     """In the order that they were tried. The first is the default."""
     untried: tuple[str, ...] = ()
@@ -85,3 +94,4 @@ class Tuning(Document):
     within_limit: bool | None = None
     """Whether the winner kept to `max_p99_ms`."""
     summary: str = ""
+    """The result in words."""

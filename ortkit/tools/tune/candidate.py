@@ -91,7 +91,11 @@ class LoadedCandidate:
     def check(self, *, with_variations: bool) -> None:
         tolerance = self._context.goal.allowed_error
         task = partial(worker_tasks.check, tolerance, with_variations=with_variations)
-        self._call(task, "running the model")
+        context = self._context
+        # Some providers compile on the first run of each shape, and not at load.
+        self._worker.call(
+            task, "running the model", context.timeout, context.deadline, extension=context.timeout
+        )
 
     def probe(self) -> float:
         """Time one request for each caller, as a first estimate. Returns the milliseconds taken."""

@@ -32,7 +32,7 @@ _NEEDS = {
     "command": {
         None: rf"(?<= )(?:cpu,)?({_DEVICES})(?::\d+)?(?= |$)",
         "download": "hf://",
-        "slow": r"^(?:ortkit (?:tune|doctor|providers)|pytest)\b|--html",
+        "slow": r"^(?:ortkit (?:optimize|tune|doctor|providers)|pytest)\b|--html",
     },
 }
 

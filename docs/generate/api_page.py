@@ -12,6 +12,7 @@ MODULES = (
     "ortkit",
     "ortkit.errors",
     "ortkit.compat",
+    "ortkit.optimize",
     "ortkit.ray",
     "ortkit.plugin",
     "ortkit.testing",
@@ -24,6 +25,7 @@ TOPICS = {
     "compat": "migrating.md",
     "device": "tensors.md",
     "engine": "getting-started.md",
+    "optimize": "faster.md",
     "options": "options.md",
     "plugin": "hooks.md",
     "ray": "ray.md",
@@ -39,6 +41,7 @@ TOPICS = {
 MADE_BY_ORTKIT = {
     *("Binding", "Buffer", "Context", "Device", "Pool", "PoolStats", "Ranking", "Result"),
     *("Scratchpad", "Session", "ShapeContext", "State", "StoredModel", "Tensor"),
+    *("Optimization", "Speedup"),
 }
 
 # Members that are for ortkit's other modules, and not for its users.
@@ -51,7 +54,7 @@ INTERNAL = {
     "Outcome": "skipped",
 }
 
-INTERNAL_TYPES = {"ModelSource", "Settings"}
+INTERNAL_TYPES = {"Accuracy", "Attempt", "ModelFacts", "ModelSource", "Settings", "Thresholds"}
 
 INTRODUCTION = """\
 # API reference

@@ -2,7 +2,11 @@
 
 import os
 import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO
 
 CACHE_VARIABLE = "ORTKIT_CACHE_DIR"
 
@@ -13,11 +17,18 @@ def write_atomically(path: Path, data: bytes) -> None:
         # A pipe or a device such as /dev/stdout must be written to, not replaced.
         path.write_bytes(data)
         return
+    with replacing(path) as file:
+        file.write(data)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """A file that takes the place of `path` if the block ends without an error."""
     target = path.resolve()
     draft = target.with_name(f".ortkit-{os.urandom(6).hex()}.tmp")
     try:
         with draft.open("xb") as file:
-            file.write(data)
+            yield file
             file.flush()
             os.fsync(file.fileno())
         if target.exists():
@@ -25,6 +36,35 @@ def write_atomically(path: Path, data: bytes) -> None:
         draft.replace(target)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def is_same_file(one: Path, other: Path) -> bool:
+    with suppress(OSError, ValueError):
+        return one.samefile(other)
+    with suppress(ValueError):  # a model can give its weights a name that no file can have
+        return os.path.normcase(os.path.realpath(one)) == os.path.normcase(os.path.realpath(other))
+    return False
+
+
+def why_unwritable(path: Path) -> str | None:
+    try:
+        return _why_unwritable(path)
+    except (OSError, RuntimeError) as error:
+        return getattr(error, "strerror", None) or str(error)
+
+
+def _why_unwritable(path: Path) -> str | None:
+    if path.is_dir():
+        return "it is a folder"
+    if path.exists() and not os.access(path, os.W_OK):
+        return "it is read-only"
+    if path.exists() and not path.is_file():
+        return None  # a pipe or a device
+    folder = path.resolve().parent
+    if not folder.is_dir():
+        return "its folder does not exist"
+    tempfile.TemporaryFile(dir=folder).close()
+    return None
 
 
 def cache_folder(name: str) -> Path:

@@ -66,6 +66,18 @@ def cosine(a: Array, b: Array) -> float | None:
     return float(np.clip((a * b).sum() / np.sqrt((a * a).sum() * (b * b).sum()), -1, 1))
 
 
+def relative_error(a: Any, b: Any) -> float:
+    """The squared distance of two outputs over their squared sizes: 0 if equal, and 2 at most."""
+    try:
+        a, b = flatten_pair(a, b)
+    except NotComparable:
+        return 2
+    if not is_float(a):
+        return float(np.mean(a != b)) if a.size else 0
+    a, b, unlike = finite_parts(a, b)
+    return 2 if unlike else float(np.square(a - b).sum() / (np.square([a, b]).sum() or 1))
+
+
 def _leaves(a: Any, b: Any) -> Iterator[tuple[Array, Array]]:
     if _kind(a) != _kind(b):
         raise NotComparable(f"A gives {_kind(a)} and B {_kind(b)}")

@@ -7,7 +7,7 @@ import typer
 
 import ortkit
 from ortkit._util.processes import shell_line
-from ortkit.cli import bench, compare, doctor, inspect, profile, providers, tune
+from ortkit.cli import bench, compare, doctor, inspect, optimize, profile, providers, tune
 from ortkit.cli.console import prepare_streams, print_json, print_problem
 from ortkit.cli.failures import describe, exit_status
 from ortkit.cli.flags import expand_groups
@@ -21,6 +21,7 @@ app = typer.Typer(
 )
 app.command()(expand_groups(bench.bench))
 app.command()(expand_groups(compare.compare))
+app.command()(optimize.optimize)
 app.command()(expand_groups(tune.tune))
 app.command()(expand_groups(profile.profile))
 app.command()(inspect.inspect)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -11,7 +10,7 @@ from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
-from ortkit._util.files import write_atomically
+from ortkit._util.files import is_same_file, why_unwritable, write_atomically
 from ortkit.cli import failures
 from ortkit.cli.console import print_json, print_page, print_problem, print_text
 from ortkit.errors import OptionsError
@@ -100,11 +99,7 @@ def _check_outputs(outputs: Mapping[str, Path]) -> None:
     """Refuses paths, given by flag, that cannot be written or that name one file twice."""
     earlier: list[FileInUse] = []
     for flag, path in outputs.items():
-        try:
-            problem = _why_unwritable(path)
-        except (OSError, RuntimeError) as error:
-            problem = getattr(error, "strerror", None) or str(error)
-        if problem:
+        if problem := why_unwritable(path):
             raise OptionsError(f"Cannot write {flag} {path}: {problem}. Give another path.")
         _check_unused({flag: path}, earlier)
         earlier.append((path, f"the one that {flag} writes"))
@@ -114,7 +109,7 @@ def _check_unused(outputs: Mapping[str, Path], in_use: Iterable[FileInUse]) -> N
     """Refuses an output that is one of these files, under any name."""
     for used, role in in_use:
         for flag, path in outputs.items():
-            if used and _is_same_file(path, used):
+            if used and is_same_file(path, used):
                 raise OptionsError(
                     f"{flag} {path} would replace a file in use: {role}. Give another path."
                 )
@@ -124,22 +119,15 @@ def files_read(
     models: Iterable[ModelSource], options: Iterable[Options], inputs: Path | None
 ) -> Iterator[FileInUse]:
     """The files that running these models reads."""
+    from ortkit.model.outline import weight_files
+
     for model in models:
         yield model.path, f"the model {model.label}"
-        yield from ((file, f"the weights of {model.label}") for file in _weight_files(model))
+        yield from ((file, f"the weights of {model.label}") for file in weight_files(model))
     for each in options:
         yield from ((Path(name), "a library in op_libraries") for name in each.op_libraries)
     if inputs:
         yield from ((file, "the data of --inputs") for file in _input_files(inputs))
-
-
-def _weight_files(model: ModelSource) -> list[Path]:
-    from ortkit.model.outline import external_files
-
-    if model.path and not model.is_ort_format:
-        with suppress(ValueError):  # a damaged model, which loading will explain
-            return [model.path.parent / name for name in external_files(model)]
-    return []
 
 
 def _input_files(inputs: Path) -> Iterator[Path]:
@@ -149,25 +137,3 @@ def _input_files(inputs: Path) -> Iterator[Path]:
         # rglob does not enter a link to a folder.
         files = chain(path.rglob("*"), path.glob("test_data_set_0/*"))
         yield from (file for file in files if file.suffix.lower() in (".npy", ".pb"))
-
-
-def _is_same_file(one: Path, other: Path) -> bool:
-    with suppress(OSError, ValueError):
-        return one.samefile(other)
-    with suppress(ValueError):  # a model can give its weights a name that no file can have
-        return os.path.normcase(os.path.realpath(one)) == os.path.normcase(os.path.realpath(other))
-    return False
-
-
-def _why_unwritable(path: Path) -> str | None:
-    if path.is_dir():
-        return "it is a folder"
-    if path.exists() and not os.access(path, os.W_OK):
-        return "it is read-only"
-    if path.exists() and not path.is_file():
-        return None  # a pipe or a device
-    folder = path.resolve().parent
-    if not folder.is_dir():
-        return "its folder does not exist"
-    tempfile.TemporaryFile(dir=folder).close()
-    return None

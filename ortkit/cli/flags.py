@@ -35,6 +35,15 @@ QueueSize = Annotated[
 Dims = Annotated[
     list[str] | None, option("--dim", "NAME=N[,N]", "A free dim's size or sizes. Repeatable.")
 ]
+Shapes = Annotated[
+    list[str] | None,
+    option(
+        "--shape", "INPUT=1x3x224x224", "An input's shape. Repeat it for more inputs or shapes."
+    ),
+]
+Values = Annotated[
+    list[str] | None, option("--value", "INPUT=0.6,1,0.8", "An input's values. Repeatable.")
+]
 Iterations = Annotated[
     int | None, option("--iterations", "N", "Timed calls per case. Default: by the clock.")
 ]
@@ -129,15 +138,8 @@ class BatchingFlags:
 @dataclass(frozen=True, kw_only=True)
 class SampleFlags:
     dims: Dims = None
-    shapes: Annotated[
-        list[str] | None,
-        option(
-            "--shape", "INPUT=1x3x224x224", "An input's shape. Repeat it for more inputs or shapes."
-        ),
-    ] = None
-    values: Annotated[
-        list[str] | None, option("--value", "INPUT=0.6,1,0.8", "An input's values. Repeatable.")
-    ] = None
+    shapes: Shapes = None
+    values: Values = None
     inputs: Inputs = None
     tokenizer: Tokenizer = None
     save_inputs: Annotated[

@@ -5,6 +5,8 @@ They are read from the encoding: the onnx package takes longer to import than th
 
 from __future__ import annotations
 
+from contextlib import suppress
+from pathlib import Path
 from typing import NamedTuple
 
 from ortkit.model import wire
@@ -98,3 +100,10 @@ def _dim(data: wire.Data, dim: wire.Span) -> int | str | None:
     if size is not None and size < 2**63:  # a negative size is a free dim
         return size
     return wire.text(data, dim, 2) or None
+
+
+def weight_files(source: ModelSource) -> list[Path]:
+    if source.path and not source.is_ort_format:
+        with suppress(ValueError):  # a damaged model, which loading will explain
+            return [source.path.parent / name for name in external_files(source)]
+    return []

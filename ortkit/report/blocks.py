@@ -62,6 +62,7 @@ class Table:
     tones: Mapping[int, Tone] = field(default_factory=dict)
     """The rows that HTML highlights, by index."""
     when_empty: View = ~View.ALL
+    views: View = View.ALL
 
     def select(self, view: View) -> Self:
         shown = [view in column.views for column in self.columns]
@@ -101,7 +102,7 @@ class Section:
         """The blocks as `view` shows them."""
         for block in self.blocks:
             if isinstance(block, Table):
-                if block.rows or view in block.when_empty:
+                if view in block.views and (block.rows or view in block.when_empty):
                     yield block.select(view)
             elif block.paragraphs and view in block.views:
                 yield replace(block, label=block.label_in.get(view, block.label))

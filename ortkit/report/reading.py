@@ -17,6 +17,7 @@ from ortkit.errors import InputError
 from ortkit.report.formats.bench import Report, Result
 from ortkit.report.formats.compare import Comparison
 from ortkit.report.formats.document import SCHEMA, Document
+from ortkit.report.formats.optimize import Optimization
 from ortkit.report.formats.profile import Profile
 from ortkit.report.formats.tune import Tuning
 
@@ -25,7 +26,7 @@ if TYPE_CHECKING:
 
 _Record = TypeVar("_Record", bound="DataclassInstance")
 
-_KINDS = {each.kind: each for each in (Report, Comparison, Profile, Tuning)}
+_KINDS = {each.kind: each for each in (Report, Comparison, Optimization, Profile, Tuning)}
 _WORDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
 _LONGEST_QUOTE = 40
 _LONGEST_CALL_MS = 1e12  # 30 years: no call takes it, and no ratio of such times overflows

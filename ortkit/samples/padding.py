@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from ortkit.analysis.roles import Role
 from ortkit.analysis.signature import Input
-from ortkit.memory.spec import Shape
+from ortkit.memory.spec import Shape, TensorSpec
 from ortkit.samples.plan import Plan
 
 
@@ -67,3 +67,24 @@ def _position_axis(subject: Input) -> int:
 
 def _declared(each: Input, axis: int) -> int | str | None:
     return each.port.shape[axis] if each.port.shape else None
+
+
+def real_values(a: Any, b: Any, spec: TensorSpec, padding: Sequence[Padding]) -> Any:
+    """True where the output is not at a padded position, or None if none of it is."""
+    if not (isinstance(a, np.ndarray) and isinstance(b, np.ndarray) and a.shape == b.shape):
+        return None
+    real = np.ones(a.shape, bool)
+    for each, axis in _padded_axes(a.shape, spec, padding):
+        others = [other for other in range(1, a.ndim) if other != axis]
+        real &= np.expand_dims(each.real, others)
+    return None if real.all() else real
+
+
+def _padded_axes(
+    shape: tuple[int, ...], spec: TensorSpec, padding: Sequence[Padding]
+) -> list[tuple[Padding, int]]:
+    """A mask that matches an axis by its dim's name overrules those that match only by length."""
+    found = [(each, axis) for each in padding for axis in each.axes_in(shape, spec.shape)]
+    dims = dict(enumerate(spec.shape or ()))
+    named = [(each, axis) for each, axis in found if each.dim and dims.get(axis) == each.dim]
+    return named or found

@@ -1,13 +1,13 @@
 """The user's samples as a set of requests, each with its own shapes, read one at a time."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ortkit._util.text import format_names, printable
+from ortkit._util.text import format_names, printable, suggest
 from ortkit.analysis import ModelAnalysis
 from ortkit.analysis.dims import Kind
 from ortkit.analysis.roles import PAYLOADS
@@ -124,12 +124,39 @@ def read_samples(
     where, flags = f"--inputs {printable(str(path))}", flags or InputFlags()
     with reading_errors(where):
         reading = choose_reader(path.expanduser(), target)
+    return _sample_set(reading, target, flags, where, printable(path.name or str(path)))
+
+
+def given_samples(
+    feeds: Iterable[Values],
+    model: ModelSource,
+    specs: Mapping[str, TensorSpec],
+    defaults: Mapping[str, TensorSpec],
+) -> SampleSet:
+    """As `read_samples`, for feeds from Python that can be iterated many times."""
+
+    def checked(values: Values) -> Values:
+        if unknown := [name for name in values if name not in specs and name not in defaults]:
+            raise ValueError(f"the model has no input {unknown[0]!r}. {suggest(unknown[0], specs)}")
+        return values
+
+    def entries() -> Iterator[Entry]:
+        return (Entry(f"sample {n}", partial(checked, each)) for n, each in enumerate(feeds, 1))
+
+    target = Target(model, ModelAnalysis(model, specs), None, defaults)
+    reading = Reading(entries, "feeds, as they are")
+    return _sample_set(reading, target, InputFlags(), "samples", "Python")
+
+
+def _sample_set(
+    reading: Reading, target: Target, flags: InputFlags, where: str, source: str
+) -> SampleSet:
+    with reading_errors(where):
         entries = reading.entries()
         if (entry := next(entries, None)) is None:
             raise InputError(f"{where} holds no inputs.")
         first = Sample(entry.label, _load(entry, where))
         count = 1 + sum(1 for _ in entries)
-    source = printable(path.name or str(path))
     description = f"Read {count:,} sample{'s' * (count > 1)} from {source}: {reading.how}."
     payloads = (each.name for each in target.analysis.signature.inputs if each.role in PAYLOADS)
     if (lacking := [name for name in payloads if name not in first.feeds]) and not flags.values:

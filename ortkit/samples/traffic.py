@@ -11,6 +11,7 @@ from typing import Any
 
 from ortkit._util.text import format_shape, printable
 from ortkit.errors import InputError
+from ortkit.memory.spec import TensorSpec
 from ortkit.model.source import ModelSource
 from ortkit.samples import mix
 from ortkit.samples.flags import InputFlags, paired_shapes
@@ -51,10 +52,15 @@ def find_mix(model: ModelSource, session: Session, flags: InputFlags) -> Mix:
 def open_samples(model: ModelSource, session: Session, flags: InputFlags) -> SampleSet | None:
     if not isinstance(flags.path, Path):
         return None
-    defaults = {n: spec for n, spec in feedable(session).items() if n not in session.inputs}
+    defaults = default_specs(session)
     return read_samples(
         flags.path, model, session.inputs, tokenizer=flags.tokenizer, defaults=defaults, flags=flags
     )
+
+
+def default_specs(session: Session) -> dict[str, TensorSpec]:
+    """The inputs that have a default, which a sample may replace."""
+    return {name: spec for name, spec in feedable(session).items() if name not in session.inputs}
 
 
 def mix_shapes(

@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from typing import Literal, Self, TypeAlias
 
-from ortkit.accuracy.summary import SampleDistance
+from ortkit.accuracy.summary import OutputSummary, SampleDistance
 from ortkit.report.formats.bench import Result, SessionFacts
 from ortkit.report.formats.document import Document
 from ortkit.samples import InputNote
@@ -53,6 +53,22 @@ class Accuracy:
     top_agreement: float | None = None
     """The share of samples whose top class is unchanged, if the output has classes."""
     worst: tuple[SampleDistance, ...] = ()
+
+    @classmethod
+    def of(cls, output: OutputSummary, case: str, *, has_classes: bool) -> Self:
+        return cls(
+            name=output.name,
+            case=case,
+            agreement="differs" if output.differing else "same",
+            max_error=None if output.mismatch else output.max_error,
+            cosine=output.worst_cosine,
+            note=output.note,
+            samples=output.samples,
+            differing=output.differing,
+            mean_cosine=output.mean_cosine,
+            top_agreement=output.top_agreement if has_classes else None,
+            worst=tuple(output.worst),
+        )
 
 
 @dataclass(frozen=True, kw_only=True)

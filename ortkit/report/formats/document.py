@@ -31,4 +31,5 @@ class Document:
     """Sentences for people."""
 
     def to_json(self) -> str:
+        """The report as `--json` prints it."""
         return json.dumps(plain(self), indent=2, allow_nan=False) + "\n"

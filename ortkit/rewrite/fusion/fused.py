@@ -53,10 +53,6 @@ def _make(source: ModelSource, target: Target) -> cache.Entry:
         return rewrite(source, target)
     except NothingToFuseError as refusal:
         return str(refusal)
-    except NotFusedError:
-        raise
-    except Exception as error:  # the graph is unchecked so far, and may be malformed in any way
-        raise NotFusedError(f"the graph cannot be rewritten: {runtime.explain(error)}") from error
 
 
 def _key(source: ModelSource, target: Target) -> str:

@@ -15,8 +15,9 @@ from onnx import ModelProto, NodeProto, TensorProto, helper
 from ortkit.model import flow
 from ortkit.model.graph import operand
 from ortkit.model.names import plain_domain
+from ortkit.rewrite.editing import CONTRIB_DOMAIN
 from ortkit.rewrite.fusion.sketch import constant, read_scores
-from ortkit.rewrite.fusion.source_graph import CONTRIB_DOMAIN, Dims, SourceGraph
+from ortkit.rewrite.fusion.source_graph import Dims, SourceGraph
 
 _MASK_SLOT = 5  # attention_bias, which is added to the scores just as the model's masks are
 _FROM_OUTPUT_TO_SCORES = ("Reshape", "Transpose", "MatMul", "Softmax")

@@ -11,22 +11,40 @@ from collections.abc import Sequence
 import onnx
 from onnx import ModelProto
 
-from ortkit.model import flow
+from ortkit import runtime
+from ortkit.model.external import UnreachableError
 from ortkit.model.source import ModelSource
+from ortkit.rewrite.editing import rebuild
 from ortkit.rewrite.fusion import audit
 from ortkit.rewrite.fusion.matching import Fusion, find_fusions
 from ortkit.rewrite.fusion.outcome import NotFusedError, NothingToFuseError
 from ortkit.rewrite.fusion.sketch import attentions, sketch
-from ortkit.rewrite.fusion.source_graph import SourceGraph, import_fused_operators
+from ortkit.rewrite.fusion.source_graph import SourceGraph
 from ortkit.rewrite.target import Target
+from ortkit.rewrite.working import WorkingModel
 from ortkit.runtime.optimiser import OptimiserError, UnknownFormError, optimise
 
 _QUANTISING = {"QuantizeLinear", "DynamicQuantizeLinear", "DynamicQuantizeMatMul"}
 _NOTHING_FOUND = "the model has no float32 self-attention in a form that can be fused"
 
 
+def fuse(model: WorkingModel, target: Target) -> WorkingModel:
+    """The fused version. Raises NotFusedError."""
+    fused = onnx.load_model_from_string(rewrite(model.source, target))
+    return WorkingModel.adopt(fused, model.folder)
+
+
 def rewrite(source: ModelSource, target: Target) -> bytes:
-    """The fused model. Raises NotFusedError, and may raise anything for a malformed graph."""
+    """The fused model. Raises NotFusedError."""
+    try:
+        return _rewrite(source, target)
+    except (NotFusedError, UnreachableError):
+        raise
+    except Exception as error:  # the graph may be unchecked so far, and malformed in any way
+        raise NotFusedError(f"the graph cannot be rewritten: {runtime.explain(error)}") from error
+
+
+def _rewrite(source: ModelSource, target: Target) -> bytes:
     graph = SourceGraph(source)
     if not attentions(graph):
         raise NothingToFuseError(_NOTHING_FOUND)
@@ -57,18 +75,7 @@ def _proposal(graph: SourceGraph) -> ModelProto:
 
 def _apply(graph: SourceGraph, fusions: Sequence[Fusion]) -> ModelProto:
     """Put the fusions into the model, in place, since a copy would double the memory."""
-    made_by = dict(graph.made_by)
-    for fusion in reversed(fusions):  # the first layer's widening can serve the later ones
-        made_by.update(flow.producers(fusion.nodes))
-    nodes = flow.nodes_behind(graph.outputs, made_by)
-    top = graph.model.graph
-    used = {name for node in nodes for name in (*flow.reads(node), *node.output)}
-    used.update(graph.outputs, (value.name for value in top.input))
-    flow.replace_nodes(top, nodes)
-    top.initializer.extend(weight for fusion in fusions for weight in fusion.weights)
-    for named in (top.initializer, top.value_info):
-        for index in reversed(range(len(named))):
-            if named[index].name not in used:
-                del named[index]
-    import_fused_operators(graph.model)
+    # Reversed, so that the first layer's widening of a mask serves the later ones.
+    nodes = [node for fusion in reversed(fusions) for node in fusion.nodes]
+    rebuild(graph.model, nodes, [weight for fusion in fusions for weight in fusion.weights])
     return graph.model

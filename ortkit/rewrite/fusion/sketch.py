@@ -7,17 +7,16 @@ It also expects every bias, so those that the model lacks are there as zeros.
 
 from __future__ import annotations
 
-import math
 from typing import NamedTuple
 
 import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
-from onnx.external_data_helper import ExternalDataInfo
 
 from ortkit.model import flow
 from ortkit.model.graph import operand
 from ortkit.model.reading import external_tensors
 from ortkit.rewrite.fusion.source_graph import SourceGraph
+from ortkit.rewrite.working import set_inline, stored_bytes
 
 _MOST_MASKS = 2
 _PROJECTIONS = 3  # query, key and value
@@ -73,7 +72,8 @@ def sketch(graph: SourceGraph) -> ModelProto:
     hidden = sorted(read - made_by.keys() - {each.name for each in shown})
     inputs = [helper.make_empty_tensor_value_info(name) for name in hidden]
     model = graph.model_of(nodes, inputs, graph.outputs, shown)
-    _read_external_weights(model, graph)
+    for tensor in external_tensors(model):
+        set_inline(tensor, stored_bytes(tensor, graph.external.folder))
     return model
 
 
@@ -155,15 +155,3 @@ def _is_needed(graph: SourceGraph, weight: TensorProto) -> bool:
         return node.op_type == "MatMul" and siblings.count("MatMul") >= _PROJECTIONS
 
     return len(weight.dims) < 2 or any(is_projection(n) for n, _ in graph.readers(weight.name))
-
-
-def _read_external_weights(model: ModelProto, graph: SourceGraph) -> None:
-    """Load external tensors. onnx's reader is not used, as it refuses hard-linked files."""
-    for tensor in external_tensors(model):
-        place = ExternalDataInfo(tensor)
-        item_bytes = helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
-        with (graph.external.folder / place.location).open("rb") as file:
-            file.seek(place.offset or 0)
-            tensor.raw_data = file.read(place.length or math.prod(tensor.dims) * item_bytes)
-        tensor.ClearField("data_location")
-        tensor.ClearField("external_data")

@@ -14,11 +14,10 @@ from ortkit.model.external import external_weights
 from ortkit.model.graph import Graph
 from ortkit.model.reading import read_whole
 from ortkit.model.source import ModelSource
+from ortkit.rewrite.editing import import_contrib_operators
 from ortkit.shapes import Operators
 from ortkit.shapes.formula import Dim
 from ortkit.shapes.graph import infer
-
-CONTRIB_DOMAIN = "com.microsoft"
 
 Dims: TypeAlias = tuple[Dim, ...]
 
@@ -62,10 +61,5 @@ class SourceGraph(Graph):
         model = ModelProto(
             ir_version=self.model.ir_version, opset_import=self.model.opset_import, graph=graph
         )
-        import_fused_operators(model)
+        import_contrib_operators(model)
         return model
-
-
-def import_fused_operators(model: ModelProto) -> None:
-    if all(opset.domain != CONTRIB_DOMAIN for opset in model.opset_import):
-        model.opset_import.append(helper.make_opsetid(CONTRIB_DOMAIN, 1))

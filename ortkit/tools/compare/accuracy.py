@@ -5,14 +5,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from ortkit._util.text import format_names
 from ortkit.accuracy.summary import Summary, Thresholds
 from ortkit.accuracy.tolerance import ROUNDING
-from ortkit.memory.spec import TensorSpec
 from ortkit.report.formats.compare import Accuracy, Comparison
-from ortkit.samples.padding import Padding
+from ortkit.samples.padding import Padding, real_values
 from ortkit.tools.compare.behaviour import Behaviour, has_nan
 
 
@@ -39,7 +36,7 @@ class Assessment:
         summary.samples += 1
         for name, b_name in self._partners.items():
             first, second = expected[name], actual[b_name]
-            real = _real_values(first, second, self._a.specs[name], padding)
+            real = real_values(first, second, self._a.specs[name], padding)
             if self._random_in(name):
                 self._nans[case, name] += has_nan(second if real is None else second[real])
                 continue
@@ -97,17 +94,8 @@ class Assessment:
             notes.append(f"padding left out ({padded / self._values[key]:.0%} of the values)")
         is_asked = self._thresholds.min_agreement is not None
         has_classes = output.has_classes or (is_asked and output in summary.classified())
-        return replace(
-            base,
-            agreement="differs" if output.differing else "same",
-            differing=output.differing,
-            max_error=None if output.mismatch else output.max_error,
-            cosine=output.worst_cosine,
-            mean_cosine=output.mean_cosine,
-            top_agreement=output.top_agreement if has_classes else None,
-            worst=tuple(output.worst),
-            note="; ".join(filter(None, notes)),
-        )
+        found = Accuracy.of(output, base.case, has_classes=has_classes)
+        return replace(found, note="; ".join(filter(None, notes)))
 
     def _failures(self, outputs: Sequence[Accuracy]) -> Iterator[str]:
         for summary in self._summaries.values():
@@ -138,24 +126,3 @@ def _pair_names(a: list[str], b: list[str]) -> dict[str, str]:
     only_a, only_b = [name for name in a if name not in b], [name for name in b if name not in a]
     renamed = dict(zip(only_a, only_b, strict=True)) if len(only_a) == len(only_b) else {}
     return {name: name for name in a if name in b} | renamed
-
-
-def _real_values(a: Any, b: Any, spec: TensorSpec, padding: Sequence[Padding]) -> Any:
-    """True where the output is not at a padded position, or None if none of it is."""
-    if not (isinstance(a, np.ndarray) and isinstance(b, np.ndarray) and a.shape == b.shape):
-        return None
-    real = np.ones(a.shape, bool)
-    for each, axis in _padded_axes(a.shape, spec, padding):
-        others = [other for other in range(1, a.ndim) if other != axis]
-        real &= np.expand_dims(each.real, others)
-    return None if real.all() else real
-
-
-def _padded_axes(
-    shape: tuple[int, ...], spec: TensorSpec, padding: Sequence[Padding]
-) -> list[tuple[Padding, int]]:
-    """A mask that matches an axis by its dim's name overrules those that match only by length."""
-    found = [(each, axis) for each in padding for axis in each.axes_in(shape, spec.shape)]
-    dims = dict(enumerate(spec.shape or ()))
-    named = [(each, axis) for each, axis in found if each.dim and dims.get(axis) == each.dim]
-    return named or found

@@ -1,0 +1,96 @@
+"""`ortkit optimize`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ortkit.cli import failures, flags, models
+from ortkit.cli.console import Progress, print_problem
+from ortkit.cli.delivery import Delivery, files_read
+from ortkit.cli.flags import option
+from ortkit.cli.supervisor import salvage, supervise
+from ortkit.errors import OptionsError
+
+Output = Annotated[Path | None, option("--output", "FILE.onnx", "Where to write the new model.")]
+Precision = Annotated[
+    str,
+    option(
+        "--precision", "auto|float32|float16|int8", "The precision to try. Default: auto, for all."
+    ),
+]
+MinCosine = Annotated[
+    float | None,
+    option("--min-cosine", "X", "For the worst sample. Default: 0.99, except for class scores."),
+]
+MinAgreement = Annotated[
+    float | None,
+    option("--min-agreement", "X", "The share whose top class must not change. Default: 0.99."),
+]
+Tolerance = Annotated[float | None, option("--tolerance", "X", "The largest error in any value.")]
+Budget = Annotated[float, option("--budget", "SECONDS", "About how long to search. Default: 300.")]
+Saved = Annotated[Path | None, option("--options", "FILE.toml", "The Options to measure with.")]
+
+
+def optimize(
+    *,
+    context: typer.Context,
+    model: models.Model = None,
+    model_dir: models.ModelDir = None,
+    demo: models.Demo = False,
+    output: Output = None,
+    provider: flags.Provider = None,
+    precision: Precision = "auto",
+    min_cosine: MinCosine = None,
+    min_agreement: MinAgreement = None,
+    tolerance: Tolerance = None,
+    budget: Budget = 300,
+    options_file: Saved = None,
+    inputs: flags.Inputs = None,
+    tokenizer: flags.Tokenizer = None,
+    dims: flags.Dims = None,
+    shapes: flags.Shapes = None,
+    values: flags.Values = None,
+    as_json: flags.Json = False,
+    html: flags.Html = None,
+) -> int:
+    """Write a faster model, with its accuracy checked on your samples."""
+    from ortkit.accuracy.summary import Thresholds
+    from ortkit.engine import Engine
+    from ortkit.optimize.goal import Goal
+    from ortkit.optimize.optimizer import Optimizer, working_folder
+
+    name = models.one_name(model, model_dir, demo)
+    if output is None:
+        raise OptionsError("Say where to write the new model, as in --output fast.onnx.")
+    delivery = Delivery(context.obj, as_json, html=html, also_writes={"--output": output})
+    goal = Goal(precision.lower(), Thresholds(tolerance, min_cosine, min_agreement), budget)
+    options = flags.SessionFlags(options_file=options_file).options(provider=provider)
+    samples = flags.SampleFlags(
+        dims=dims, shapes=shapes, values=values, inputs=inputs, tokenizer=tokenizer
+    ).checked()
+    progress = Progress()
+    optimizer = Optimizer(options, goal, output, progress)
+
+    def work() -> None:
+        source = models.find(name, progress)
+        delivery.protect(files_read([source], [options], inputs))
+        delivery.protect([(options_file, "the --options file"), (tokenizer, "the tokenizer")])
+        with Engine() as engine:
+            optimizer.search(engine, source, Path(folder), samples)
+
+    # This thread owns the folder and the writing, so Ctrl-C leaves no file behind.
+    with working_folder() as folder:
+        try:
+            supervise(work, progress)
+        except Exception as error:
+            kept = salvage(error, optimizer.stopped, lambda report: report.attempts)
+            return delivery.deliver(kept) or failures.exit_status(error)
+        report = optimizer.write()
+    status = delivery.deliver(report)
+    if report.output is None:
+        print_problem(report.summary)
+        return status or failures.CHECK_FAILED
+    return status

@@ -1,0 +1,85 @@
+"""Making a model faster, with its accuracy checked on real samples."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, Literal
+
+from ortkit.accuracy.summary import Thresholds
+from ortkit.engine import Engine, resolve
+from ortkit.model.source import ModelLike, locate
+from ortkit.optimize.goal import DEFAULT_BUDGET_S, Goal
+from ortkit.optimize.optimizer import Optimizer, working_folder
+from ortkit.options import Options
+from ortkit.report.formats.optimize import Optimization, Speedup
+from ortkit.samples import InputFlags
+
+__all__ = ["Optimization", "Speedup", "optimize"]
+
+
+def optimize(
+    model: ModelLike,
+    samples: Iterable[Mapping[str, Any]] | str | os.PathLike[str] | None,
+    output: str | os.PathLike[str],
+    *,
+    provider: str | None = None,
+    precision: Literal["auto", "float32", "float16", "int8"] = "auto",
+    min_cosine: float | None = None,
+    min_agreement: float | None = None,
+    tolerance: float | None = None,
+    budget: float = DEFAULT_BUDGET_S,
+    tokenizer: str | os.PathLike[str] | None = None,
+    options: Options | None = None,
+    engine: Engine | None = None,
+    progress: Callable[[str], object] | None = None,
+) -> Optimization:
+    """Write a faster version of a model, if one keeps to the limits on accuracy.
+
+    Without `min_cosine` or `min_agreement`, class scores are held to an agreement of 0.99 and
+    other outputs to a cosine of 0.99.
+
+    Args:
+        model: As for `Engine.session`. It is never changed.
+        samples: Real requests: an iterable of feeds, which is read once, or a path as for
+            `--inputs`. With None, only passes that keep the precision are tried.
+        output: The .onnx file to write.
+        provider: Where the model will run. By default, as `options` says.
+        precision: The lower precision to try. "auto" tries both, and "float32" neither.
+        min_cosine: The least cosine between the old and the new output, in the worst sample.
+        min_agreement: The least share of samples whose top class is unchanged.
+        tolerance: The largest absolute error in any value.
+        budget: About how many seconds the search may take.
+        tokenizer: For a file of text. By default, the tokenizer.json that lies with the model.
+        options: How the model will be run, such as on how many threads.
+        engine: One that has the providers or operators which the model needs.
+        progress: Called with a few words at each stage.
+
+    Returns:
+        The report. Its `output` is None if nothing was written.
+
+    Raises:
+        InputError: A sample cannot be read, or does not fit the model.
+        ModelError: The model cannot be loaded or rewritten.
+        OptionsError: An argument is not valid, or `output` cannot be written.
+        ProviderError: The provider cannot run.
+    """
+    is_path = isinstance(samples, str | os.PathLike)
+    goal = Goal(precision, Thresholds(tolerance, min_cosine, min_agreement), budget)
+    flags = InputFlags(
+        path=Path(samples) if isinstance(samples, str | os.PathLike) else None,
+        tokenizer=Path(tokenizer) if tokenizer else None,
+    )
+    optimizer = Optimizer(
+        resolve(options, {} if provider is None else {"provider": provider}),
+        goal,
+        Path(output).expanduser(),
+        lambda stage, done=0: progress(stage) if progress and not done else None,
+    )
+    with ExitStack() as stack:
+        folder = Path(stack.enter_context(working_folder()))
+        engine = engine or stack.enter_context(Engine())
+        optimizer.search(engine, locate(model), folder, flags, None if is_path else samples)
+        return optimizer.write()

@@ -1,0 +1,39 @@
+"""What the user asks of `optimize`."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from numbers import Real
+
+from ortkit._util.text import suggest
+from ortkit.accuracy.summary import Thresholds
+from ortkit.errors import OptionsError
+
+DEFAULT_BUDGET_S = 300
+
+_PASSES = {"auto": ("float16", "int8"), "float32": (), "float16": ("float16",), "int8": ("int8",)}
+
+
+@dataclass(frozen=True)
+class Goal:
+    precision: str
+    thresholds: Thresholds
+    budget_s: float
+
+    def __post_init__(self) -> None:
+        if self.precision not in _PASSES:
+            advice = suggest(self.precision, _PASSES)
+            raise OptionsError(f"There is no --precision {self.precision!r}. {advice}")
+        if not (isinstance(self.budget_s, Real) and 0 < self.budget_s < math.inf):
+            raise OptionsError(
+                f"--budget must be a number of seconds above 0, not {self.budget_s!r}."
+            )
+
+    def lower_precisions(self, *, has_samples: bool) -> Sequence[str]:
+        """In the order to try them: the more precise first, so that it wins a tie."""
+        if not has_samples and self.precision not in ("auto", "float32"):
+            raise OptionsError(
+                f"--precision {self.precision} changes the model's answers, and only real samples "
+                "can show by how much. Give some with --inputs."
+            )
+        return _PASSES[self.precision] if has_samples else ()

@@ -1,0 +1,211 @@
+"""Trying each pass in turn, and keeping the fastest version that passes the gate."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from time import monotonic
+from typing import Any, Protocol
+
+from ortkit._util.heap import release_free_memory
+from ortkit.accuracy.summary import Summary
+from ortkit.engine import Engine
+from ortkit.errors import ModelError, ProviderError, RunError
+from ortkit.optimize import layers, speed
+from ortkit.optimize.gate import Gate, Judgement
+from ortkit.optimize.requests import Requests
+from ortkit.options import Options
+from ortkit.report.formats.optimize import Attempt, Speedup
+from ortkit.rewrite.float16 import Float16
+from ortkit.rewrite.fusion import NotFusedError
+from ortkit.rewrite.fusion.rewriting import fuse
+from ortkit.rewrite.int8 import Int8
+from ortkit.rewrite.precision import PrecisionPass
+from ortkit.rewrite.target import Target
+from ortkit.rewrite.working import WorkingModel
+from ortkit.session import Session
+from ortkit.session.plan import plan_load
+from ortkit.session.variants import rewrite_target
+
+_TIMING_SHARE = 1 / 20  # of the budget, for each pair of versions
+_RANKING_SHARE = 1 / 2  # of the time that is left
+_COSTS_ACCURACY = "among those that cost the most accuracy"
+
+
+class Progress(Protocol):
+    def __call__(self, stage: str, done: float = 0) -> object: ...
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What the search works with."""
+
+    engine: Engine
+    options: Options
+    original: Session
+    requests: Requests
+    gate: Gate
+    budget_s: float
+    deadline: float
+    progress: Progress
+
+    def open(self, model: WorkingModel) -> Session:
+        release_free_memory()  # that of the versions before it
+        return self.engine.session(model.source, self.options)
+
+    def target(self, model: WorkingModel) -> Target:
+        plan = plan_load(model.source, self.original.device, self.options, strict=False)
+        return rewrite_target(plan)
+
+
+@dataclass(frozen=True)
+class Version:
+    model: WorkingModel
+    passes: tuple[str, ...] = ()
+    accuracy: Summary = field(default_factory=Summary)
+    left_alone: Mapping[str, str] = field(default_factory=dict)
+
+
+class Search:
+    def __init__(self, setup: Setup, model: WorkingModel) -> None:
+        self._setup = setup
+        self.best = self._float32 = Version(model)
+        self.attempts: list[Attempt] = []
+        self._best_session = setup.original
+
+    def run(self, precisions: Sequence[str]) -> Speedup | None:
+        """Returns the best version's speed over the original's, or None if that is the best."""
+        self._attempt("fusion", self._fuse)
+        self._float32 = self.best
+        for name in precisions:
+            self._attempt(name, partial(self._lower, name))
+        if not self.best.passes:
+            return None
+        # The timings that chose it would flatter it.
+        self._setup.progress("timing the result against the original")
+        return self._measure(self._setup.original, self._best_session)
+
+    def close(self) -> None:
+        if self._best_session is not self._setup.original:
+            self._best_session.close()
+
+    def _attempt(self, name: str, work: Callable[[], Attempt]) -> None:
+        try:
+            attempt = work()
+        except NotFusedError as refusal:
+            attempt = Attempt(name=name, status="inapplicable", reason=_sentence(refusal))
+        except (ModelError, ProviderError, RunError) as error:  # as when a kernel is missing
+            attempt = Attempt(name=name, status="failed", reason=str(error))
+        self.attempts = [
+            replace(each, status="replaced")
+            if each.status == "kept" and each.name not in self.best.passes
+            else each
+            for each in (*self.attempts, attempt)
+        ]
+
+    def _fuse(self) -> Attempt:
+        self._setup.progress("fusing attention")
+        model = fuse(self.best.model, self._setup.target(self.best.model))
+        with self._setup.open(model) as session:
+            judged = self._judge("fusion", session)
+        if judged.failure:
+            return Attempt(name="fusion", status="inaccurate", reason=judged.failure)
+        return self._keep_if_faster(Version(model, ("fusion",), judged.summary))
+
+    def _lower(self, name: str) -> Attempt:
+        setup, base = self._setup, self._float32
+        setup.progress(f"converting to {name}")
+        lowering: PrecisionPass = (
+            Int8(base.model, self._calibrate) if name == "int8" else Float16(base.model)
+        )
+        if not lowering.layers:
+            why = next(iter(lowering.skipped.values()), "it has no layer with weights")
+            return Attempt(name=name, status="inapplicable", reason=f"No layer can change: {why}.")
+        whole = Version(lowering.apply(lowering.layers), (*base.passes, name))
+        with self._setup.open(whole.model) as session:
+            speedup = self._time(name, session)
+            if not speed.is_faster(speedup):  # and fewer layers would gain less
+                return Attempt(name=name, status="not faster", speedup=speedup)
+            judged = self._judge(name, session)
+        whole = replace(whole, accuracy=judged.summary, left_alone=lowering.skipped)
+        if judged.has_margin:
+            return self._keep_if_faster(whole, speedup)
+        return self._lower_fewer(lowering, whole, judged.failure, speedup)
+
+    def _lower_fewer(
+        self, lowering: PrecisionPass, whole: Version, failure: str | None, speedup: Speedup
+    ) -> Attempt:
+        name, picked = whole.passes[-1], self._pick_layers(lowering, whole)
+        attempt = self._keep_if_faster(picked) if picked else None
+        if failure is None and (attempt is None or attempt.status != "kept"):
+            return self._keep_if_faster(whole, speedup)
+        why = f"With every layer in {name}: {failure or 'The result was close to the limits.'}"
+        if picked and attempt:
+            left = len(picked.left_alone) - len(lowering.skipped)
+            outcome = f"It passes with {left} of {len(lowering.layers)} left in float32."
+            return replace(attempt, reason=f"{why} {outcome}")
+        if monotonic() > self._setup.deadline:
+            outcome = "The time ran out before a choice of layers passed. Raise --budget."
+            return Attempt(name=name, status="unfinished", reason=f"{why} {outcome}")
+        return Attempt(name=name, status="inaccurate", reason=f"{why} No choice of layers passed.")
+
+    def _pick_layers(self, lowering: PrecisionPass, whole: Version) -> Version | None:
+        """The version that has a margin with the fewest layers left in float32."""
+        setup, name, passing = self._setup, whole.passes[-1], list[Version]()
+
+        def error_of(chosen: Sequence[str]) -> float:
+            with self._setup.open(lowering.apply(chosen)) as session:
+                return setup.gate.error(session)
+
+        def passes(count: int) -> bool:
+            model = lowering.apply(ranked[count:])
+            with self._setup.open(model) as session:
+                judged = self._judge(f"{name} less {count} layers", session, is_picked=True)
+            if judged.has_margin:
+                left = dict.fromkeys(ranked[:count], _COSTS_ACCURACY) | dict(lowering.skipped)
+                passing.append(Version(model, whole.passes, judged.summary, left))
+            return judged.has_margin
+
+        setup.progress(f"finding the layers that lose accuracy in {name}")
+        halfway = monotonic() + (setup.deadline - monotonic()) * _RANKING_SHARE
+        ranked = layers.rank(lowering.layers, error_of, lambda: monotonic() < halfway)
+        layers.fewest_to_leave(len(ranked), passes, lambda: monotonic() < setup.deadline)
+        return passing[-1] if passing else None
+
+    def _keep_if_faster(self, version: Version, speedup: Speedup | None = None) -> Attempt:
+        name = version.passes[-1]
+        if speedup is None:
+            with self._setup.open(version.model) as session:
+                speedup = self._time(name, session)
+        if not speed.is_faster(speedup):
+            return Attempt(name=name, status="not faster", speedup=speedup)
+        session = self._setup.open(version.model)
+        self.close()
+        self.best, self._best_session = version, session
+        return Attempt(name=name, status="kept", speedup=speedup)
+
+    def _calibrate(self, model: WorkingModel) -> Iterator[Mapping[str, Any]]:
+        requests = self._setup.requests
+        self._setup.progress("calibrating")
+        with self._setup.open(model) as session:
+            yield from map(session.run, requests.feeds(requests.calibration))
+
+    def _judge(self, what: str, session: Session, *, is_picked: bool = False) -> Judgement:
+        progress = partial(self._setup.progress, f"checking the accuracy of {what}")
+        progress()
+        return self._setup.gate.judge(session, progress, is_picked=is_picked)
+
+    def _time(self, what: str, session: Session) -> Speedup:
+        self._setup.progress(f"timing {what}")
+        return self._measure(self._best_session, session)
+
+    def _measure(self, before: Session, after: Session) -> Speedup:
+        setup = self._setup
+        requests = list(setup.requests.feeds(setup.requests.timed))
+        return speed.measure(before, after, requests, setup.budget_s * _TIMING_SHARE)
+
+
+def _sentence(clause: object) -> str:
+    text = str(clause).rstrip(".")
+    return f"{text[:1].upper()}{text[1:]}."

@@ -1,0 +1,79 @@
+"""The report of `optimize`."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal, TypeAlias
+
+from ortkit.accuracy.summary import Thresholds
+from ortkit.report.formats.bench import ModelFacts
+from ortkit.report.formats.compare import Accuracy
+from ortkit.report.formats.document import Document
+
+Status: TypeAlias = Literal[
+    "kept", "replaced", "not faster", "inaccurate", "inapplicable", "failed", "unfinished"
+]
+
+
+@dataclass(frozen=True)
+class Speedup:
+    """How many times as fast one model is as another, for one caller."""
+
+    value: float
+    """Above 1 is faster."""
+    low: float
+    """The low end of the 95% confidence interval."""
+    high: float
+    """Its high end."""
+    before_ms: float
+    """The other model's median time for a sample."""
+    after_ms: float
+    """This model's."""
+
+    def __str__(self) -> str:
+        return f"{self.value:.2f}x ({self.low:.2f} to {self.high:.2f})"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Attempt:
+    """What came of one pass."""
+
+    name: str
+    status: Status
+    reason: str = ""
+    speedup: Speedup | None = None
+    """Over the best model before it."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Optimization(Document):
+    """What `optimize` tried, and what it wrote. docs/faster.md describes each field."""
+
+    kind: str = "optimize"
+    model: ModelFacts
+    provider: str
+    """The device on which speed and accuracy were measured."""
+    summary: str = ""
+    """The result in a sentence."""
+    output: str | None = None
+    """The file that was written. None if nothing both passed and was faster."""
+    passes: tuple[str, ...] = ()
+    """Those in that file, such as ("fusion", "int8")."""
+    speedup: Speedup | None = None
+    """Of that file over the original, timed again after the search."""
+    original_bytes: int
+    """With any external weights."""
+    output_bytes: int | None = None
+    """The same for the new model."""
+    samples: str = ""
+    """How many were read, and how they were prepared."""
+    calibration_samples: int = 0
+    """How many were set aside to calibrate on."""
+    judged_samples: int = 0
+    """On how many others the accuracy was judged."""
+    limits: Mapping[str, Thresholds] = field(default_factory=dict)
+    outputs: tuple[Accuracy, ...] = ()
+    attempts: tuple[Attempt, ...] = ()
+    left_alone: Mapping[str, str] = field(default_factory=dict)
+    """The layers that are still float32, by their output's name, each with why."""
+    elapsed_s: float = 0.0
+    """How long the search took."""

@@ -1,0 +1,95 @@
+"""Making a new version of a model, by giving some of its values new producers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from onnx import ModelProto, NodeProto, TensorProto, helper
+
+from ortkit.model import flow
+from ortkit.rewrite.working import WorkingModel
+
+CONTRIB_DOMAIN = "com.microsoft"
+
+
+class Editor:
+    """Collects nodes and weights. A node replaces whichever one wrote its outputs before.
+
+    One editor makes many versions, and they share its weights.
+    """
+
+    def __init__(self, model: WorkingModel, tag: str) -> None:
+        self.model = model
+        names = [*model.graph.made_by, *model.graph.inputs, *flow.weight_names(model.proto.graph)]
+        while any(f"/{tag}/" in name for name in names):
+            tag += "_"
+        self._tag = tag
+        self._nodes: list[NodeProto] = []
+        self._weights: dict[str, TensorProto] = {}
+
+    def name(self, value: str, part: str) -> str:
+        """A name for something that belongs to `value`, which the model does not use."""
+        return f"{value}/{self._tag}/{part}"
+
+    def weight(self, value: str, part: str, array: NDArray[Any] | np.generic) -> str:
+        return self.lazy_weight(value, part, lambda: array)
+
+    def lazy_weight(
+        self, value: str, part: str, make: Callable[[], NDArray[Any] | np.generic]
+    ) -> str:
+        """The name of a weight, which is made the first time that it is asked for."""
+        name = self.name(value, part)
+        if name not in self._weights:
+            self._weights[name] = self.model.store(name, make())
+        return name
+
+    def add(self, op_type: str, inputs: Sequence[str], output: str, **attributes: Any) -> str:
+        """Adds a node, and returns `output`."""
+        name = self.name(output, op_type)
+        self._nodes.append(helper.make_node(op_type, inputs, [output], name, **attributes))
+        return output
+
+    def add_node(self, node: NodeProto) -> None:
+        self._nodes.append(node)
+
+    def finish(self) -> WorkingModel:
+        """The model with the nodes added since the last call, less what it no longer needs."""
+        proto = ModelProto()
+        proto.CopyFrom(self.model.proto)
+        added, self._nodes = self._nodes, []
+        rebuild(proto, added, list(self._weights.values()))
+        return WorkingModel(proto, self.model.folder)
+
+
+def rebuild(model: ModelProto, added: Sequence[NodeProto], weights: Sequence[TensorProto]) -> None:
+    """Put nodes and weights into a model, in place, and drop what no output depends on."""
+    top = model.graph
+    outputs = [value.name for value in top.output]
+    nodes = flow.nodes_behind(outputs, flow.producers([*top.node, *added]))
+    used = {name for node in nodes for name in (*flow.reads(node), *node.output)}
+    used.update(outputs, (value.name for value in top.input))
+    if any(node.domain == CONTRIB_DOMAIN for node in nodes):
+        import_contrib_operators(model)
+    flow.replace_nodes(top, nodes)
+    top.initializer.extend(weight for weight in weights if weight.name in used)
+    for named in (top.initializer, top.value_info):
+        for index in reversed(range(len(named))):
+            if named[index].name not in used:
+                del named[index]
+
+
+def import_contrib_operators(model: ModelProto) -> None:
+    if all(opset.domain != CONTRIB_DOMAIN for opset in model.opset_import):
+        model.opset_import.append(helper.make_opsetid(CONTRIB_DOMAIN, 1))
+
+
+def sole_reader(model: WorkingModel, value: str, *op_types: str) -> NodeProto | None:
+    """The main graph's node that alone uses `value`, if it is one of these operators."""
+    readers = [node for node, _ in model.graph.readers(value)]
+    if len(readers) != 1 or value in model.graph.outputs:
+        return None
+    is_wanted = flow.operator_name(readers[0]) in op_types
+    return readers[0] if is_wanted and readers[0].output[0] in model.top_values else None

@@ -1,0 +1,156 @@
+"""The float16 pass. The model's inputs and outputs keep their dtypes.
+
+The chosen layers compute in float16, and so does what follows them, up to a layer that is left.
+Masks and positions do not follow a layer, so they are still computed in float32.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from onnx import NodeProto, TensorProto, defs
+
+from ortkit.model import flow
+from ortkit.model.graph import attribute
+from ortkit.model.skim import MOST_VALUES_KEPT
+from ortkit.rewrite.editing import Editor
+from ortkit.rewrite.precision import layer_name, weighted_layers
+from ortkit.rewrite.working import WorkingModel
+
+_HALF = np.finfo(np.float16)
+_MASK_SIZE = np.float32(30_000)  # two such masks and a score still add up to a finite number
+_FIRST_OPSET_WITH_CLIP_INPUTS = 11
+# Their sums or coordinates need float32's range or digits.
+_NEVER = {"CumSum", "GridSample", "Range", "ReduceL2", "ReduceProd", "ReduceSumSquare", "RoiAlign"}
+# onnx has no schemas for the runtime's own operators, so their float inputs are listed.
+_CONTRIB_SLOTS = {
+    "com.microsoft.Attention": (0, 1, 2, 4, 5),
+    "com.microsoft.MultiHeadAttention": (0, 1, 2, 3, 5, 6, 7),
+    **{f"com.microsoft.{name}": (0, 1) for name in ("Gelu", "BiasGelu", "FastGelu", "FusedMatMul")},
+}
+
+
+class _Slots(NamedTuple):
+    """The inputs and outputs of a node that change dtype together."""
+
+    inputs: Collection[int]
+    outputs: Collection[int]
+
+
+class Float16:
+    """A PrecisionPass."""
+
+    def __init__(self, model: WorkingModel) -> None:
+        self.model = model
+        self.layers: dict[str, float] = {}
+        self.skipped: dict[str, str] = {}
+        self._editor = Editor(model, "float16")
+        self._weight_slots: dict[str, int] = {}
+        for node, reason in weighted_layers(model):
+            self._add_layer(node, 1, reason)
+        for node in _lookups(model):
+            self._add_layer(node, 0, None)
+
+    def apply(self, layers: Collection[str]) -> WorkingModel:
+        half, left = set[str](), set[str]()
+        for node in flow.in_order(self.model.proto.graph.node):
+            name, slots = layer_name(node), None
+            if name in layers:
+                slots = _find_slots(self.model, node, [self._weight_slots[name]])
+            elif name in self.layers or name in self.skipped or not left.isdisjoint(node.input):
+                # A layer may have been left because its results overflow float16.
+                left.update(filter(None, node.output) if node.op_type != "Shape" else ())
+            elif given := [slot for slot, value in enumerate(node.input) if value in half]:
+                slots = _find_slots(self.model, node, given)
+            if slots:
+                self._write(node, slots, half, is_layer=name in layers)
+                half.update(node.output[slot] for slot in slots.outputs)
+        return self._editor.finish()
+
+    def _add_layer(self, node: NodeProto, slot: int, reason: str | None) -> None:
+        name, model = layer_name(node), self.model
+        if reason is None and _find_slots(model, node, [slot]) is None:
+            reason = f"{node.op_type} has no float16 form here"
+        if reason is None and np.abs(model.weight(node.input[slot])).max(initial=0) > _HALF.max:
+            reason = "its weight is too large for float16"
+        if reason:
+            self.skipped[name] = reason
+        else:
+            size = math.prod(model.weight_shape(node.input[slot]) or ())
+            self.layers[name] = size if slot else 1  # a lookup reads little of its table
+            self._weight_slots[name] = slot
+
+    def _write(self, node: NodeProto, slots: _Slots, half: set[str], *, is_layer: bool) -> None:
+        editor, copy = self._editor, NodeProto()
+        copy.CopyFrom(node)
+        for slot in slots.inputs:
+            if (value := node.input[slot]) in half:
+                copy.input[slot] = editor.name(value, "half")
+            else:
+                copy.input[slot] = self._converted(value, may_be_mask=slot > 0 or not is_layer)
+        for slot in slots.outputs:
+            copy.output[slot] = editor.name(node.output[slot], "half")
+            editor.add("Cast", [copy.output[slot]], node.output[slot], to=TensorProto.FLOAT)
+        if node.op_type == "Cast" and slots.outputs:
+            next(each for each in copy.attribute if each.name == "to").i = TensorProto.FLOAT16
+        editor.add_node(copy)
+
+    def _converted(self, value: str, *, may_be_mask: bool) -> str:
+        editor = self._editor
+        if self.model.weight_shape(value) is not None:
+            return editor.lazy_weight(value, "half", lambda: _rounded(self.model.weight(value)))
+        if may_be_mask:  # float32's lowest number would become infinite, and then NaN in a softmax
+            finite, limits = editor.name(value, "finite"), {"min": -_MASK_SIZE, "max": _MASK_SIZE}
+            if self.model.opset < _FIRST_OPSET_WITH_CLIP_INPUTS:
+                value = editor.add("Clip", [value], finite, **limits)
+            else:
+                bounds = (editor.weight(value, *each) for each in limits.items())
+                value = editor.add("Clip", [value, *bounds], finite)
+        return editor.add("Cast", [value], editor.name(value, "cast"), to=TensorProto.FLOAT16)
+
+
+def _lookups(model: WorkingModel) -> Iterator[NodeProto]:
+    for node in model.proto.graph.node:
+        shape = model.weight_shape(node.input[0]) if flow.operator_name(node) == "Gather" else None
+        if shape and math.prod(shape) > MOST_VALUES_KEPT:
+            yield node
+
+
+def _rounded(weight: NDArray[np.float32]) -> NDArray[Any]:
+    is_mask = np.isfinite(weight) & (np.abs(weight) > _HALF.max)
+    half = np.where(is_mask, np.copysign(_MASK_SIZE, weight), weight).astype(np.float16)
+    if weight.size == 1 and weight.any() and not half.any():  # an epsilon must not vanish
+        return np.asarray(np.copysign(_HALF.smallest_subnormal, half))
+    return half
+
+
+def _find_slots(model: WorkingModel, node: NodeProto, given: Collection[int]) -> _Slots | None:
+    """What must be float16 if the inputs `given` are, or None if the node cannot take that."""
+    name = flow.operator_name(node)
+    inputs, outputs = ([i for i, v in enumerate(side) if v] for side in (node.input, node.output))
+    if name in _CONTRIB_SLOTS:
+        return _Slots([slot for slot in inputs if slot in _CONTRIB_SLOTS[name]], outputs)
+    if name in _NEVER or not defs.has(name, model.opset) or any(flow.bodies(node)):
+        return None
+    if name == "Cast":
+        # Exporters leave many casts to float32. One before a square is there to prevent overflow.
+        is_squared = any(each.op_type == "Pow" for each, _ in model.graph.readers(node.output[0]))
+        return _Slots(
+            [0], [0] if attribute(node, "to") == TensorProto.FLOAT and not is_squared else []
+        )
+    schema = defs.get_schema(name, model.opset)
+    takes = {slot: schema.inputs[min(slot, len(schema.inputs) - 1)] for slot in inputs}
+    gives = {slot: schema.outputs[min(slot, len(schema.outputs) - 1)] for slot in outputs}
+    # The runtime folds a batch normalisation only if its statistics have the dtype of its input.
+    changed = [takes[slot] for slot in (inputs if name == "BatchNormalization" else given)]
+    types = {each.type_str for each in changed}
+    others = (each for each in gives.values() if each.type_str not in types)
+    if any("tensor(float16)" not in each.types for each in changed) or any(
+        "float" in allowed for each in others for allowed in each.types
+    ):
+        return None
+    return _Slots(*([i for i, v in side.items() if v.type_str in types] for side in (takes, gives)))

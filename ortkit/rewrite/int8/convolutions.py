@@ -1,0 +1,259 @@
+"""Convolutions, and the sums and poolings between them, so that activations stay in uint8."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+from onnx import NodeProto, helper
+
+from ortkit.model import flow
+from ortkit.model.graph import attribute, operand
+from ortkit.rewrite.editing import CONTRIB_DOMAIN, Editor, sole_reader
+from ortkit.rewrite.int8 import scales
+from ortkit.rewrite.int8.calibration import Activation, Floats, Observed
+from ortkit.rewrite.int8.operators import dequantise, quantise, quantised_domain, scale_inputs
+from ortkit.rewrite.int8.scales import Scale
+from ortkit.rewrite.precision import layer_name
+from ortkit.rewrite.working import WorkingModel
+
+_HEADROOM = 1.15  # for values beyond those that calibration saw
+_QUIET_CHANNELS, _LEAST_DIVISOR, _EVEN_ENOUGH = 0.5, 1e-2, 0.75
+_NEIGHBOUR_CORRELATION = 0.7
+_LARGEST_COVARIANCE = 1200
+_LARGEST_BIAS = 2**30  # in steps; it is added in 32 bits
+_FIRST_OPSET_POOLING_BYTES = 12
+
+
+def why_not(model: WorkingModel, node: NodeProto) -> str | None:
+    bias = operand(node, 2)
+    return "its bias is not a constant" if bias and not model.weight_shape(bias) else None
+
+
+@dataclass(frozen=True)
+class Step:
+    """A Conv, Add or MaxPool, with the nodes after it that it can take in."""
+
+    node: NodeProto
+    inputs: tuple[str, ...]
+    output: str
+    normalisation: NodeProto | None = None
+    has_ceiling: bool = False
+    """Whether it ends in a Clip, which is the same for every channel and so forbids smoothing."""
+
+    @property
+    def activations(self) -> list[Activation]:
+        return [Activation(name, 1) for name in (*self.inputs, self.output)]
+
+
+def find_steps(model: WorkingModel, convolutions: Sequence[NodeProto]) -> list[Step]:
+    """These convolutions, and what can follow them in uint8, in running order."""
+    wanted, steps, reached = set(map(layer_name, convolutions)), [], set[str]()
+    for node in flow.in_order(model.proto.graph.node):
+        name = flow.operator_name(node)
+        if layer_name(node) in wanted:
+            steps.append(_with_followers(model, node, (node.input[0],)))
+        elif name == "Add" and reached.issuperset(node.input):
+            steps.append(_with_followers(model, node, tuple(node.input)))
+        elif name == "MaxPool" and len(node.output) == 1 and node.input[0] in reached:
+            if model.opset < _FIRST_OPSET_POOLING_BYTES:
+                reached.add(node.output[0])
+                continue
+            steps.append(Step(node, (node.input[0],), node.output[0]))
+        else:
+            continue
+        reached.update((*steps[-1].inputs, steps[-1].output))
+    return steps
+
+
+def _with_followers(model: WorkingModel, node: NodeProto, inputs: tuple[str, ...]) -> Step:
+    """Rounding to uint8 saturates at the range that was seen, which does a Relu's or Clip's job."""
+    output, normalisation = node.output[0], None
+    after = sole_reader(model, output, "BatchNormalization") if node.op_type == "Conv" else None
+    if after and len(after.output) == 1 and all(map(model.weight_shape, after.input[1:])):
+        output, normalisation = after.output[0], after
+    bound = sole_reader(model, output, "Relu", "Clip")
+    if bound is None or not _keeps_zero(model, bound):
+        return Step(node, inputs, output, normalisation)
+    return Step(node, inputs, bound.output[0], normalisation, bound.op_type == "Clip")
+
+
+def _keeps_zero(model: WorkingModel, bound: NodeProto) -> bool:
+    """Whether it is a Relu, or a Clip from 0 to a constant."""
+    if bound.op_type == "Relu" or attribute(bound, "min") == 0:
+        return True
+    limits = [name for name in bound.input[1:] if name]
+    is_constant = all(model.weight_shape(name) is not None for name in limits)
+    return is_constant and bool(operand(bound, 1)) and not model.weight(bound.input[1]).any()
+
+
+class Convolutions:
+    """A value is stored as `value / divisor`, with a divisor for each channel and one scale."""
+
+    def __init__(
+        self, editor: Editor, steps: Sequence[Step], seen: Mapping[Activation, Observed]
+    ) -> None:
+        self._editor, self._model = editor, editor.model
+        self._seen = {each.value: found for each, found in seen.items() if each.axis == 1}
+        self._steps = [step for step in steps if self._is_regular(step)]
+        self._groups = _sharing_channels(self._steps)
+        self._group_divisor, self._scale = cache(self._choose_divisor), cache(self._choose_scale)
+        self._weights: dict[str, list[str]] = {}
+
+    def write(self, layers: Collection[str]) -> None:
+        from_convolutions, in_bytes = set[str](), set[str]()
+        for step in self._steps:
+            if step.node.op_type == "Conv":
+                if layer_name(step.node) not in layers:
+                    continue
+                from_convolutions.add(step.output)
+            elif from_convolutions.isdisjoint(step.inputs) and not in_bytes.issuperset(step.inputs):
+                continue
+            for value in set(step.inputs) - in_bytes:
+                self._write_quantising(value)
+            self._write_step(step)
+            self._write_dequantising(step.output)  # dropped if nothing reads it
+            in_bytes.add(step.output)
+
+    def _is_regular(self, step: Step) -> bool:
+        """False for an Add that broadcasts across channels."""
+        seen = [self._seen.get(name) for name in (*step.inputs, step.output)]
+        channels = {len(each.low) for each in seen if each}
+        return all(seen) and (step.node.op_type == "Conv" or len(channels) == 1)
+
+    def _divisor(self, value: str) -> Floats:
+        return self._group_divisor(self._groups[value])
+
+    def _choose_divisor(self, group: frozenset[str]) -> Floats:
+        """Evens out the channels' ranges. One that was quiet may not stay so, and is not raised."""
+        each = [np.maximum(high, -low) for low, high in map(self._range, sorted(group))]
+        peaks = np.max([some / max(some.max(), scales.TINY) for some in each], axis=0)
+        peaks = np.maximum(peaks, max(np.quantile(peaks, _QUIET_CHANNELS), _LEAST_DIVISOR))
+        has_ceiling = any(step.has_ceiling and step.output in group for step in self._steps)
+        return np.where(has_ceiling or peaks.min() > _EVEN_ENOUGH, 1, peaks).astype(np.float32)
+
+    def _range(self, value: str) -> tuple[Floats, Floats]:
+        """The values that matter, by channel.
+
+        Where only Relu(value + other) is used, all values below -max(other) give the same result.
+        """
+        low, high = self._seen[value].low, self._seen[value].high
+        add = sole_reader(self._model, value, "Add")
+        if add and sole_reader(self._model, add.output[0], "Relu"):
+            other = self._seen.get(add.input[add.input[0] == value])
+            if other and other.high.shape == low.shape:
+                low = np.maximum(low, -other.high)
+        return low, high
+
+    def _choose_scale(self, value: str) -> Scale:
+        made_by = next((step for step in self._steps if step.output == value), None)
+        if made_by and made_by.node.op_type == "MaxPool":
+            return self._scale(made_by.inputs[0])
+        low, high = (each / self._divisor(value) for each in self._range(value))
+        headroom = 1 if made_by and made_by.has_ceiling else _HEADROOM
+        return Scale.spanning(low.min() * headroom, high.max() * headroom)
+
+    def _bytes(self, value: str) -> list[str]:
+        """The value in uint8, its step and its zero, as quantised operators take them."""
+        scale = scale_inputs(self._editor, value, "bytes", self._scale(value))
+        return [self._editor.name(value, "bytes"), *scale]
+
+    def _by_channel(self, value: str, part: str, factors: Floats) -> str:
+        after = (1,) * (self._seen[value].rank - 2)
+        return self._editor.weight(value, part, factors.reshape(-1, *after))
+
+    def _write_quantising(self, value: str) -> None:
+        editor, divisor = self._editor, self._divisor(value)
+        output, *scale = self._bytes(value)
+        if (divisor != 1).any():
+            factor = self._by_channel(value, "divided/by", np.reciprocal(divisor))
+            value = editor.add("Mul", [value, factor], editor.name(value, "divided"))
+        quantise(editor, value, scale, output)
+
+    def _write_dequantising(self, value: str) -> None:
+        editor, divisor = self._editor, self._divisor(value)
+        stored, *scale = self._bytes(value)
+        if (divisor == 1).all():
+            dequantise(editor, stored, scale, value)
+        else:
+            divided = dequantise(editor, stored, scale, editor.name(value, "divided"))
+            editor.add("Mul", [divided, self._by_channel(value, "divisor", divisor)], value)
+
+    def _write_step(self, step: Step) -> None:
+        output, *scale = self._bytes(step.output)
+        inputs = [name for value in step.inputs for name in self._bytes(value)]
+        given = {each.name: helper.get_attribute_value(each) for each in step.node.attribute}
+        if step.node.op_type == "MaxPool":
+            self._editor.add("MaxPool", inputs[:1], output, **given)
+        elif step.node.op_type == "Add":
+            self._editor.add("QLinearAdd", [*inputs, *scale], output, domain=CONTRIB_DOMAIN)
+        else:
+            if step.output not in self._weights:
+                self._weights[step.output] = self._store(step)
+            *kernel, bias = self._weights[step.output]
+            inputs += [*kernel, *scale, bias]
+            domain = quantised_domain(self._editor)
+            self._editor.add("QLinearConv", inputs, output, domain=domain, **given)
+
+    def _store(self, step: Step) -> list[str]:
+        """The int8 kernel, its steps and zeros, and a bias that makes up for the mean error."""
+        (value,), (kernel, bias) = step.inputs, self._folded(step)
+        groups, count = attribute(step.node, "group", 1), len(kernel)
+        # The runtime multiplies by a matrix whose rows run through the channels at each position.
+        ordered = np.moveaxis(kernel, 1, -1)
+
+        def by_row(channels: Floats) -> Floats:
+            of_each = np.repeat(channels.reshape(groups, -1), count // groups, axis=0)
+            return np.tile(of_each, math.prod(kernel.shape[2:])).T
+
+        divisor, input_step = self._divisor(value), self._scale(value).step
+        least_steps = np.asarray(np.abs(bias) / input_step / _LARGEST_BIAS, np.float32)
+        matrix, rows = (
+            ordered.reshape(count, -1).T * by_row(divisor),
+            self._seen[value].rows / divisor,
+        )
+        rounded = scales.round_columns(matrix, least_steps, _covariance(rows, kernel.shape))
+        bias = bias + (by_row(rows.mean(0)) * rounded.error).sum(0)
+        stored = {
+            "kernel": np.moveaxis(rounded.weights.T.reshape(ordered.shape), -1, 1),
+            "steps": rounded.steps / self._divisor(step.output),
+            "zeros": np.zeros(count, np.int8),
+            "bias": np.rint(bias / input_step / rounded.steps).astype(np.int32),
+        }
+        return [self._editor.weight(step.output, *each) for each in stored.items()]
+
+    def _folded(self, step: Step) -> tuple[Floats, Floats]:
+        """The kernel and the bias, with any batch normalisation in them."""
+        kernel, given = self._model.weight(step.node.input[1]), operand(step.node, 2)
+        bias = self._model.weight(given) if given else np.zeros(len(kernel), np.float32)
+        if step.normalisation is None:
+            return kernel, bias
+        gain, shift, mean, variance = map(self._model.weight, step.normalisation.input[1:])
+        gain = gain / np.sqrt(variance + np.float32(attribute(step.normalisation, "epsilon", 1e-5)))
+        return (kernel.T * gain).T, (bias - mean) * gain + shift
+
+
+def _covariance(rows: Floats, kernel_shape: Sequence[int]) -> Floats | None:
+    """Of the inputs under a kernel: measured between channels, and assumed between positions."""
+    if math.prod(kernel_shape[1:]) > _LARGEST_COVARIANCE:
+        return None
+    channels, *sizes = kernel_shape[1:]
+    is_grouped = rows.shape[1] != channels
+    covariance = np.eye(channels) if is_grouped else np.atleast_2d(np.cov(rows.T, ddof=0))
+    for size in reversed(sizes):
+        distances = np.abs(np.arange(size) - np.arange(size)[:, None])
+        covariance = np.kron(_NEIGHBOUR_CORRELATION**distances, covariance)
+    return covariance.astype(np.float32)
+
+
+def _sharing_channels(steps: Sequence[Step]) -> dict[str, frozenset[str]]:
+    """For each value, those that must have its divisor, because an Add or a pooling joins them."""
+    groups = {each.value: frozenset([each.value]) for step in steps for each in step.activations}
+    for step in steps:
+        if step.node.op_type != "Conv":
+            joined = groups[step.output].union(*(groups[name] for name in step.inputs))
+            groups.update(dict.fromkeys(joined, joined))
+    return groups

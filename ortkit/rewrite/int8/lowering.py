@@ -1,0 +1,65 @@
+"""The int8 pass: finding a model's layers, calibrating them, and lowering any choice of them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection
+
+import numpy as np
+from onnx import NodeProto
+
+from ortkit.model import flow
+from ortkit.rewrite.editing import Editor
+from ortkit.rewrite.int8 import convolutions, products
+from ortkit.rewrite.int8.calibration import Activation, RunSamples, observe
+from ortkit.rewrite.precision import layer_name, weighted_layers
+from ortkit.rewrite.working import WorkingModel
+
+_ROWS_TO_READ_A_WEIGHT = 8  # fetching it from memory takes as long as multiplying about so many
+
+
+class Int8:
+    """A PrecisionPass. Making one runs the calibration samples, through `run`."""
+
+    def __init__(self, model: WorkingModel, run: RunSamples) -> None:
+        self.layers: dict[str, float] = {}
+        self.skipped: dict[str, str] = {}
+        nodes = []
+        for node, reason in weighted_layers(model):
+            if reason := reason or _why_not(model, node):
+                self.skipped[layer_name(node)] = reason
+            else:
+                nodes.append(node)
+        found = [products.Product(model, node) for node in nodes if node.op_type != "Conv"]
+        steps = convolutions.find_steps(model, [node for node in nodes if node.op_type == "Conv"])
+        needs: list[tuple[NodeProto, list[Activation]]] = [(p.node, [p.input]) for p in found]
+        needs += [(step.node, step.activations) for step in steps]
+        seen = observe(model, {each for _, some in needs for each in some}, run)
+        for node, activations in needs:
+            if node.op_type in ("Add", "MaxPool"):
+                continue
+            if all(each in seen for each in activations):
+                rows = seen[activations[-1]].rows_seen / seen[activations[-1]].runs
+                weights = math.prod(model.weight_shape(node.input[1]) or ())
+                self.layers[layer_name(node)] = weights * (rows + _ROWS_TO_READ_A_WEIGHT)
+            else:
+                self.skipped[layer_name(node)] = "its values were empty or not finite"
+        self._editor = Editor(model, "int8")
+        found = [each for each in found if layer_name(each.node) in self.layers]
+        self._convolutions = convolutions.Convolutions(self._editor, steps, seen)
+        self._products = products.Products(self._editor, found, seen)
+
+    def apply(self, layers: Collection[str]) -> WorkingModel:
+        self._convolutions.write(layers)
+        self._products.write(layers)
+        return self._editor.finish()
+
+
+def _why_not(model: WorkingModel, node: NodeProto) -> str | None:
+    operator = flow.operator_name(node)
+    if operator not in ("Conv", *products.OPERATORS):
+        return f"{node.op_type} has no int8 form here"
+    why_not = convolutions.why_not if operator == "Conv" else products.why_not
+    if reason := why_not(model, node):
+        return reason
+    return None if np.isfinite(model.weight(node.input[1])).all() else "its weight is not finite"

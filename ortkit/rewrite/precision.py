@@ -1,0 +1,50 @@
+"""What the passes that lower precision have in common: each layer can be lowered, or left."""
+
+from collections.abc import Collection, Iterator, Mapping
+from typing import Protocol
+
+from onnx import NodeProto
+
+from ortkit.model import flow
+from ortkit.rewrite.working import WorkingModel
+
+_WEIGHTED = {"MatMul", "Gemm", "Conv", "ConvTranspose", "com.microsoft.Attention"}
+_WEIGHTED |= {"LSTM", "GRU", "RNN", "com.microsoft.FusedMatMul", "com.microsoft.FusedConv"}
+
+
+class PrecisionPass(Protocol):
+    @property
+    def layers(self) -> Mapping[str, float]:
+        """The layers that it can lower, by `layer_name`, each with an estimate of its work."""
+
+    @property
+    def skipped(self) -> Mapping[str, str]:
+        """The other layers, each with why it cannot."""
+
+    def apply(self, layers: Collection[str]) -> WorkingModel:
+        """The model with these layers lowered."""
+
+
+def layer_name(node: NodeProto) -> str:
+    """A layer is known by its output, because nodes need not have names, nor different ones."""
+    return str(next(filter(None, node.output), ""))
+
+
+def weighted_layers(model: WorkingModel) -> Iterator[tuple[NodeProto, str | None]]:
+    """Each node that multiplies by a weight, with why no pass can change that weight, if so."""
+    graph = model.graph
+    for node in graph.nodes:
+        if flow.operator_name(node) not in _WEIGHTED:
+            continue
+        if not any(graph.constant_shape(name) for name in node.input[:2]):
+            continue
+        if layer_name(node) not in model.top_values:
+            yield node, "it is inside an If, a Loop or a Scan"
+        elif model.weight_shape(node.input[1]):
+            yield node, None
+        elif not graph.constant_shape(node.input[1]):
+            yield node, "its weight is its first operand"
+        elif any(value.name == node.input[1] for value in model.proto.graph.input):
+            yield node, "its weight is also an input of the model, so a feed may replace it"
+        else:
+            yield node, "its weight is not float32"

@@ -1,0 +1,174 @@
+"""The copy of a model that passes work on: a small graph, with each weight in a file of its own.
+
+Every version of the model shares those files, so trying one costs little memory, and a model may
+be larger than the 2 GB that a protobuf message holds.
+"""
+
+from __future__ import annotations
+
+import math
+import os
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from onnx import ModelProto, TensorProto, helper, numpy_helper
+from onnx.external_data_helper import ExternalDataInfo
+
+from ortkit._util.text import printable
+from ortkit.errors import ModelError
+from ortkit.model import flow
+from ortkit.model.external import UnreachableError, external_weights
+from ortkit.model.functions import inline
+from ortkit.model.graph import Graph, attribute
+from ortkit.model.reading import external_tensors, read_whole
+from ortkit.model.skim import MOST_VALUES_KEPT
+from ortkit.model.source import ModelSource
+
+_FIRST_IR_WITH_PLAIN_WEIGHTS = 4
+_DATA_FIELDS = ("raw_data", "float_data", "int32_data", "int64_data", "double_data", "uint64_data")
+
+
+class WorkingModel:
+    """A version of a model. It is never changed: a pass makes another, in the same folder."""
+
+    def __init__(self, proto: ModelProto, folder: Path) -> None:
+        self.proto, self.folder = proto, folder
+
+    @classmethod
+    def copy_of(cls, source: ModelSource, folder: Path) -> WorkingModel:
+        """The model with its functions inlined, and its weights copied. Raises ModelError."""
+        label = printable(source.label)
+        if source.is_ort_format:
+            raise ModelError(f"{label} is in ORT format. Give the original .onnx file.")
+        try:
+            external = external_weights(source)
+        except UnreachableError as error:
+            raise ModelError(f"{label} cannot be rewritten: {error}.") from error
+        proto = read_whole(source, external.locations)
+        for tensor in external_tensors(proto):
+            _place(tensor, stored_bytes(tensor, external.folder), folder)
+        _lift_constants(proto)
+        return cls(inline(cls.adopt(proto, folder).proto), folder)
+
+    @classmethod
+    def adopt(cls, proto: ModelProto, folder: Path) -> WorkingModel:
+        """From a proto whose external weights are in `folder`. Its other weights move there."""
+        for tensor in proto.graph.initializer:
+            if tensor.data_location != TensorProto.EXTERNAL and _is_large(tensor):
+                if tensor.HasField("raw_data"):
+                    _place(tensor, tensor.raw_data, folder)
+                elif tensor.data_type == TensorProto.FLOAT:
+                    _place(tensor, numpy_helper.to_array(tensor).tobytes(), folder)
+        # A message keeps the memory of its cleared fields, and a copy does not.
+        return cls(ModelProto.FromString(proto.SerializeToString()), folder)
+
+    @cached_property
+    def graph(self) -> Graph:
+        return Graph(self.proto)
+
+    @cached_property
+    def top_values(self) -> set[str]:
+        """The values that nodes of the main graph write."""
+        return set(flow.producers(self.proto.graph.node))
+
+    @cached_property
+    def opset(self) -> int:
+        return flow.opset_versions(self.proto).get("", 0)
+
+    @cached_property
+    def source(self) -> ModelSource:
+        """This version as a file that sessions can load."""
+        path = _new_file(self.folder, ".onnx")
+        path.write_bytes(self.proto.SerializeToString())
+        return ModelSource("the rewritten model", path)
+
+    @cached_property
+    def _weights(self) -> dict[str, TensorProto]:
+        fed = {value.name for value in self.proto.graph.input}
+        return {each.name: each for each in self.proto.graph.initializer if each.name not in fed}
+
+    def weight_shape(self, value: str) -> tuple[int, ...] | None:
+        """The shape of a float32 constant that no feed can replace, or None for any other value."""
+        if node := self.graph.producer(value, "Identity", "Transpose"):
+            is_weight = self.weight_shape(node.input[0]) is not None
+            return self.graph.constant_shape(value) if is_weight else None
+        tensor = self._weights.get(value)
+        return tuple(tensor.dims) if tensor and tensor.data_type == TensorProto.FLOAT else None
+
+    def weight(self, value: str) -> NDArray[np.float32]:
+        """The contents of a value that has a `weight_shape`."""
+        if node := self.graph.producer(value, "Identity", "Transpose"):
+            array = self.weight(node.input[0])
+            return array if node.op_type == "Identity" else array.transpose(attribute(node, "perm"))
+        tensor = self._weights[value]
+        if tensor.data_location != TensorProto.EXTERNAL:
+            return numpy_helper.to_array(tensor)
+        return np.frombuffer(stored_bytes(tensor, self.folder), np.float32).reshape(tensor.dims)
+
+    def store(self, name: str, array: NDArray[Any] | np.generic) -> TensorProto:
+        """A new weight, which any later version may use."""
+        kind = helper.np_dtype_to_tensor_dtype(array.dtype)
+        tensor = TensorProto(name=name, data_type=kind, dims=array.shape)
+        _place(tensor, array.tobytes(), self.folder)
+        return tensor
+
+
+def stored_bytes(tensor: TensorProto, folder: Path) -> bytes:
+    """An external tensor's data. onnx's reader is not used, as it refuses hard-linked files."""
+    place = ExternalDataInfo(tensor)
+    item_bytes = helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
+    with (folder / place.location).open("rb") as file:
+        file.seek(place.offset or 0)
+        return file.read(place.length or math.prod(tensor.dims) * item_bytes)
+
+
+def set_inline(tensor: TensorProto, data: bytes) -> None:
+    tensor.ClearField("data_location")
+    tensor.ClearField("external_data")
+    tensor.raw_data = data
+
+
+def set_external(tensor: TensorProto, location: str, offset: int, length: int) -> None:
+    for field in (*_DATA_FIELDS, "external_data"):
+        tensor.ClearField(field)
+    tensor.data_location = TensorProto.EXTERNAL
+    for key, value in {"location": location, "offset": offset, "length": length}.items():
+        tensor.external_data.add(key=key, value=str(value))
+
+
+def _place(tensor: TensorProto, data: bytes, folder: Path) -> None:
+    """Small tensors stay in the graph, because shape inference reads them."""
+    if _is_large(tensor):
+        path = _new_file(folder, ".bin")
+        path.write_bytes(data)
+        set_external(tensor, path.name, 0, len(data))
+    else:
+        set_inline(tensor, data)
+
+
+def _is_large(tensor: TensorProto) -> bool:
+    return math.prod(tensor.dims) > MOST_VALUES_KEPT
+
+
+def _new_file(folder: Path, suffix: str) -> Path:
+    return folder / f"{os.urandom(8).hex()}{suffix}"
+
+
+def _lift_constants(proto: ModelProto) -> None:
+    """Make every float constant of the main graph an initializer, however it was exported."""
+    graph = proto.graph
+    if proto.ir_version < _FIRST_IR_WITH_PLAIN_WEIGHTS:  # which listed each weight as an input
+        proto.ir_version, weights = _FIRST_IR_WITH_PLAIN_WEIGHTS, flow.weight_names(graph)
+        for index in reversed(range(len(graph.input))):
+            if graph.input[index].name in weights:
+                del graph.input[index]
+    outputs = {value.name for value in graph.output}
+    for index, node in reversed(list(enumerate(graph.node))):
+        value = attribute(node, "value") if flow.operator_name(node) == "Constant" else None
+        if value and value.data_type == TensorProto.FLOAT and node.output[0] not in outputs:
+            value.name = node.output[0]
+            graph.initializer.add().CopyFrom(value)
+            del graph.node[index]

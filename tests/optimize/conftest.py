@@ -1,0 +1,38 @@
+import onnx
+import pytest
+
+from ortkit.optimize import Speedup, speed
+from ortkit.optimize.search import Setup
+from ortkit.rewrite.fusion import rewriting
+
+COSTS = {"MatMul": 10, "Attention": 25, "MatMulIntegerToFloat": 1}
+
+
+@pytest.fixture(autouse=True)
+def costs(monkeypatch):
+    """Counts operators in place of timing them, since a test must not depend on the clock."""
+    costs, graphs, really_open = COSTS | {"float16": 1}, {}, Setup.open
+
+    def cost(graph):
+        is_half = any(each.data_type == onnx.TensorProto.FLOAT16 for each in graph.initializer)
+        total = sum(costs.get(node.op_type, 0) for node in graph.node)
+        return total * (costs["float16"] if is_half else 1)
+
+    def open_and_note(setup, model):
+        session = really_open(setup, model)
+        graphs[session] = model.proto.graph
+        graphs.setdefault(setup.original, graphs["original"])
+        return session
+
+    def measure(before, after, requests, seconds):
+        old, new = cost(graphs[before]), cost(graphs[after])
+        return Speedup(old / new, old / new * 0.99, old / new * 1.01, old, new)
+
+    def note_original(model, target):
+        graphs["original"] = model.proto.graph
+        return rewriting.fuse(model, target)
+
+    monkeypatch.setattr(Setup, "open", open_and_note)
+    monkeypatch.setattr(speed, "measure", measure)
+    monkeypatch.setattr("ortkit.optimize.search.fuse", note_original)
+    return costs

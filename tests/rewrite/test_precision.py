@@ -1,0 +1,157 @@
+"""The float16 and int8 passes, each with every layer lowered."""
+
+import numpy as np
+import onnx
+import pytest
+
+import encoders
+import networks
+import ortkit
+from graphs import model, node, tensor
+from ortkit.accuracy import metrics
+from ortkit.model.source import locate
+from ortkit.rewrite.float16 import Float16
+from ortkit.rewrite.fusion.rewriting import fuse
+from ortkit.rewrite.int8 import Int8, scales
+from ortkit.rewrite.target import Target
+from ortkit.rewrite.working import WorkingModel
+
+IMAGES = networks.samples(40, (1, 3, 8, 8))
+CPU = Target("CPUExecutionProvider", None, None)
+
+
+@pytest.fixture
+def lower(engine, tmp_path):
+    """Gives the pass, and the model that it makes. Calibration samples choose int8."""
+
+    def lower(proto, calibration=None, *, fused=False):
+        working = WorkingModel.copy_of(locate(proto), tmp_path)
+        working = fuse(working, CPU) if fused else working
+
+        def run(version):
+            return map(engine.session(version.source, provider="cpu").run, calibration)
+
+        lowering = Int8(working, run) if calibration else Float16(working)
+        return lowering, lowering.apply(lowering.layers)
+
+    return lower
+
+
+@pytest.fixture
+def cosine(engine):
+    def cosine(proto, lowered, feeds, provider="cpu"):
+        [old] = engine.session(proto, provider="cpu").run(feeds).values()
+        [new] = engine.session(lowered.source, provider=provider).run(feeds).values()
+        assert old.dtype == new.dtype
+        return metrics.cosine(old, new)
+
+    return cosine
+
+
+def operators(version):
+    return [each.op_type for each in version.proto.graph.node]
+
+
+@pytest.mark.parametrize("opset", [9, 11, 18, 21])
+@pytest.mark.parametrize("count", [3, 300], ids=["per row", "fixed scales"])
+def test_products_in_any_opset(lower, cosine, opset, count):
+    proto = networks.mlp(opset=opset)
+    _, lowered = lower(proto, networks.samples(count))
+    assert "MatMul" not in operators(lowered)
+    assert ("ReduceMax" in operators(lowered)) == (count == 3)
+    assert cosine(proto, lowered, *networks.samples(1, (9, 64), seed=2)) > 0.999
+
+
+def test_a_gemm_keeps_its_factors_and_its_transposed_weight(lower, cosine):
+    random = np.random.default_rng(0)
+    weights = {"w": random.normal(size=(80, 64)), "b": random.normal(0, 9, (1, 80))}
+    gemm = node("Gemm", ["x", "w", "b"], ["y"], transB=1, alpha=-2.0, beta=3.0)
+    weights = {name: each.astype(np.float32) for name, each in weights.items()}
+    proto = model([gemm], [tensor("x", ["n", 64])], [tensor("y", ["n", 80])], weights)
+    _, lowered = lower(proto, networks.samples(20))
+    assert "Gemm" not in operators(lowered)
+    assert cosine(proto, lowered, *networks.samples(1, seed=2)) > 0.999
+
+
+@pytest.mark.parametrize("opset", [9, 11, 17])
+def test_convolutions_stay_in_bytes_from_end_to_end(lower, cosine, opset):
+    proto = networks.convnet(opset)
+    _, lowered = lower(proto, IMAGES)
+    assert not {"Conv", "Add", "Relu", "BatchNormalization"} & set(operators(lowered))
+    assert operators(lowered).count("QuantizeLinear") == (1 if opset > 11 else 2)
+    assert cosine(proto, lowered, *networks.samples(1, (4, 3, 8, 8), seed=2)) > 0.999
+
+
+def test_any_choice_of_convolutions_can_be_lowered(lower, cosine):
+    lowering, _ = lower(networks.convnet(), IMAGES)
+    for chosen in (["stem"], ["inner"], ["stem", "depthwise"], []):
+        lowered = lowering.apply(chosen)
+        assert operators(lowered).count("QLinearConv") == len(chosen)
+        assert cosine(networks.convnet(), lowered, IMAGES[0]) > 0.999
+
+
+def test_a_pool_merges_int8_convolutions_without_changing_a_bit(lower, engine):
+    _, lowered = lower(networks.convnet(), IMAGES)
+    pool = engine.pool(lowered.source, provider="cpu", batching=ortkit.Batching())
+    merged, alone = list(pool.map(IMAGES)), engine.session(lowered.source, provider="cpu")
+    assert pool.stats().solo_reason is None
+    for feeds, outputs in zip(IMAGES, merged, strict=True):
+        np.testing.assert_array_equal(outputs["features"], alone.run(feeds)["features"])
+
+
+@pytest.mark.parametrize("with_covariance", [False, True])
+def test_no_pair_of_weights_can_saturate_sixteen_bits(with_covariance):
+    random = np.random.default_rng(0)
+    matrix = random.uniform(0.5, 1, (33, 500)).astype(np.float32) * random.choice([-1, 1], 500)
+    covariance = np.cov(random.normal(size=(33, 9))) if with_covariance else None
+    weights = scales.round_columns(matrix, covariance=covariance).weights.astype(int)
+    assert np.abs(weights[:-1:2] + weights[1::2]).max() <= 128
+
+
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize("calibration", [None, networks.sentences(30)], ids=["float16", "int8"])
+def test_masks_keep_their_meaning(lower, cosine, calibration, fused):
+    proto = encoders.encoder([{}, {"masking": "causal"}], width=64)
+    _, lowered = lower(proto, calibration, fused=fused)
+    feeds = encoders.tokens(4, 9) | {"attention_mask": encoders.awkward_mask(9)[:4]}
+    assert cosine(proto, lowered, feeds) > 0.99
+
+
+def test_float16_runs_on_each_provider_with_a_row_that_is_all_padding(lower, engine, provider):
+    _, lowered = lower(encoders.encoder())
+    feeds = encoders.tokens(5, 9) | {"attention_mask": encoders.awkward_mask(9)[:5]}
+    assert np.isfinite(engine.session(lowered.source, provider=provider).run(feeds)["hidden"]).all()
+
+
+@pytest.mark.parametrize(
+    ("proto", "feeds"),
+    [(networks.convnet(), IMAGES[0]), (networks.mlp(opset=9), *networks.samples(1))],
+    ids=["convolutions", "products"],
+)
+def test_float16_is_cast_only_at_the_edges(lower, cosine, provider, proto, feeds):
+    _, lowered = lower(proto)
+    assert operators(lowered).count("Cast") == 2
+    assert {each.data_type for each in lowered.proto.graph.initializer} == {
+        onnx.TensorProto.FLOAT16
+    }
+    assert cosine(proto, lowered, feeds, provider) > 0.9999
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_pool_pads_a_float16_encoder(lower, engine, fused):
+    _, lowered = lower(encoders.encoder(), fused=fused)
+    batching = ortkit.Batching(pad={"tokens": 0})
+    pool = engine.pool(lowered.source, provider="cpu", batching=batching)
+    list(pool.map(networks.sentences(48)))
+    assert (pool.stats().solo_reason, pool.stats().padded_cells > 0) == (None, True)
+
+
+def test_layers_that_cannot_change_are_named_with_why(lower):
+    proto = networks.mlp((64, 96, 96, 2))
+    proto.graph.input.append(tensor("w0", [64, 96]))
+    large = np.full((96, 96), 1e5, np.float32)
+    proto.graph.initializer[2].CopyFrom(onnx.numpy_helper.from_array(large, "w1"))
+    in_half, in_bytes = lower(proto)[0].skipped, lower(proto, networks.samples(3))[0].skipped
+    assert "a feed may replace it" in in_half["product0"] == in_bytes["product0"]
+    assert "too large for float16" in in_half["product1"]
+    assert "too small to gain" in in_bytes["product2"]

@@ -7,6 +7,8 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 
+from onnx import TensorProto
+
 from ortkit.analysis.demands import AxisUse, find_max_length
 from ortkit.analysis.demands.axes import RECURRENT, time_axis
 from ortkit.analysis.ports import Port, input_specs, read_port
@@ -22,6 +24,7 @@ from ortkit.shapes.value import Value
 # Formulas are exact at 0 and 1, so one that equals a dim at every real size often has other
 # text, such as "(n or m)". They are compared by their values at these sizes instead.
 _PROBE_SIZES, _OTHER_SIZE = (96, 160), 64
+_SHORT_FLOATS = {TensorProto.BFLOAT16: "bfloat16", TensorProto.FLOAT16: "float16"}
 
 
 class ModelAnalysis:
@@ -43,6 +46,13 @@ class ModelAnalysis:
     def max_length(self) -> int | None:
         """The longest sequence that the model has positions for."""
         return find_max_length(self.graph) if self.graph else None
+
+    @cached_property
+    def precision(self) -> str:
+        """The shortest float in which the model has weights, whatever its outputs are cast to."""
+        weights = self.graph.model.graph.initializer if self.graph else ()
+        types = {each.data_type for each in weights if len(each.dims) > 1}
+        return next((name for code, name in _SHORT_FLOATS.items() if code in types), "float32")
 
     @cached_property
     def signature(self) -> InputSignature:

@@ -37,7 +37,7 @@ class Batcher:
         self._holds = Holds(meter, obstacle or plans.unpadded)
         self._verifies = batching.verify
         self._keys = KeyReader(layout, sessions[0], self._holds, verify=batching.verify)
-        self._verifier = Verifier(batching, Splitter(signature, layout), meter)
+        self._verifier = Verifier(batching, Splitter(signature, layout), meter, layout.precision)
         self.grouping = Grouping(batching, len(sessions), meter, self._holds)
         # A thread's own time leaves out its waits for a core, but Windows counts it too coarsely.
         on_host = os.name != "nt" and all(model_of(each).native.only_on_cpu for each in sessions)

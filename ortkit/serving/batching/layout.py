@@ -43,6 +43,8 @@ class Layout:
     plans: Plans
     renamed: Mapping[str, str]
     """The inputs that may have the batch dim under another name, each with that name."""
+    precision: str
+    """The float in which the graph computes."""
 
 
 def find_layout(source: ModelSource, signature: Signature, batching: Batching) -> Layout:
@@ -75,7 +77,7 @@ def find_layout(source: ModelSource, signature: Signature, batching: Batching) -
         raise _refusal(next(iter(rowless.values())))
     plans = _plans(analysis, stacked, [name for name in outputs if name not in rowless], batching)
     plans = replace(plans, obstacles={**plans.obstacles, **rowless})
-    return Layout(stacked, dims, outputs, plans, batch.renamed)
+    return Layout(stacked, dims, outputs, plans, batch.renamed, analysis.precision)
 
 
 def _check_pad(dims: Collection[str], analysis: ModelAnalysis) -> None:

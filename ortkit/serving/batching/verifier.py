@@ -26,12 +26,14 @@ class MismatchError(Exception):
 
 
 class Verifier:
-    def __init__(self, batching: Batching, splitter: Splitter, meter: Meter) -> None:
+    def __init__(
+        self, batching: Batching, splitter: Splitter, meter: Meter, precision: str
+    ) -> None:
         self._compares = batching.verify
         self._splitter = splitter
         self._meter = meter
         self._evidence = Evidence()
-        self._tolerance = Tolerance(batching.tolerance)
+        self._tolerance = Tolerance(batching.tolerance).at(precision)
         self._scales: dict[str, float] = {}
 
     def plan(self, batch: Batch, session: Session, *, in_doubt: bool) -> Check:

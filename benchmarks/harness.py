@@ -34,8 +34,18 @@ def in_turn(
     return {name: values[1:] for name, values in seconds.items()}
 
 
-def median_ratio(numerators: list[float], denominators: list[float]) -> float:
-    return statistics.median(a / b for a, b in zip(numerators, denominators, strict=True))
+class Median(float):
+    """A median that remembers the range of the middle four fifths of its values."""
+
+    def __new__(cls, values: list[float]) -> "Median":
+        median = super().__new__(cls, statistics.median(values))
+        ordered, tenth = sorted(values), len(values) // 10
+        median.range = f"({ordered[tenth]:.2f} to {ordered[-1 - tenth]:.2f})"
+        return median
+
+
+def median_ratio(numerators: list[float], denominators: list[float]) -> Median:
+    return Median([a / b for a, b in zip(numerators, denominators, strict=True)])
 
 
 class Targets:
@@ -56,4 +66,6 @@ class Targets:
     def _report(self, work: str, figure: float, target: str, met: bool, note: str) -> None:
         self.missed |= not met
         shown = f"{figure:.2f}" if isinstance(figure, float) else figure
+        if isinstance(figure, Median):
+            note = f"{figure.range} {note}"
         print(f"{work:<46}{shown:>8}  {target:<8}{'ok' if met else 'MISSED':<7}{note}", flush=True)

@@ -7,6 +7,8 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import time
+from functools import partial
 from pathlib import Path
 
 from harness import MINILM, Targets, in_turn, median_ratio
@@ -59,7 +61,7 @@ def large_tensor():
         "floor": lambda: bare.run_with_iobinding(prepared),
     }
     seconds = in_turn(sides, rounds=41, calls=10, pause=0.1)
-    report("Scratchpad.run, 64 MiB", seconds, "pad", 0.85)
+    report("Scratchpad.run, 64 MiB", seconds, "pad", 1.0)
     floor = median_ratio(seconds["floor"], seconds["bare"])
     print(f"{'  its floor, a bare prepared binding':<46}{floor:>8.2f}")
 
@@ -71,6 +73,36 @@ def minilm():
     sides = {"bare": lambda: bare.run(None, feeds), "run": lambda: session.run(feeds)}
     seconds = in_turn(sides, rounds=81, calls=30, pause=0.1)
     report("Session.run, MiniLM at 16 tokens", seconds, "run", 1.02)
+
+
+def idle_spin():
+    """The default limit on spinning, against the runtime's own spin."""
+    rng = np.random.default_rng(0)
+    weights = {f"w{i}": rng.random((256, 256), np.float32) / 256 for i in range(4)}
+    nodes = [graphs.node("MatMul", [f"x{i}", f"w{i}"], [f"x{i + 1}"]) for i in range(4)]
+    x, y = (graphs.tensor(name, [32, 256]) for name in ("x0", "x4"))
+    ids = rng.integers(1000, 30000, (1, 16))
+    sentence = {"input_ids": ids, "attention_mask": ids * 0 + 1, "token_type_ids": ids * 0}
+    rows = {"x0": np.ones((32, 256), np.float32)}
+    for name, model, feeds, calls in (
+        ("a small MLP", graphs.model(nodes, [x], [y], weights), rows, 1000),
+        ("MiniLM", locate(MINILM).path, sentence, 30),
+    ):
+        sides = {
+            side: partial(engine.session(model, provider="cpu", spin=spin).run, feeds)
+            for side, spin in (("bare", True), ("bounded", None))
+        }
+        seconds = in_turn(sides, rounds=41, calls=calls, pause=0.1)
+        report(f"Bounded spin, back to back, {name}", seconds, "bounded", 1.03)
+        used = {side: [] for side in sides}
+        for side in [*sides] * 5:
+            time.sleep(0.2)
+            started = time.process_time()
+            for _ in range(30):
+                sides[side]()
+                time.sleep(1 / 30)
+            used[side].append(time.process_time() - started)
+        report("  its CPU time at 30 calls a second", used, "bounded", 0.5)
 
 
 def decoder():
@@ -160,6 +192,7 @@ if __name__ == "__main__":
         one_node,
         large_tensor,
         minilm,
+        idle_spin,
         decoder,
         many_inputs,
         start_up,

@@ -39,9 +39,8 @@ TOPICS = {
 
 # Classes that only ortkit makes, so that their constructors may change.
 MADE_BY_ORTKIT = {
-    *("Binding", "Buffer", "Context", "Device", "Pool", "PoolStats", "Ranking", "Result"),
-    *("Scratchpad", "Session", "ShapeContext", "State", "StoredModel", "Tensor"),
-    *("Optimization", "Speedup"),
+    *("Binding", "Buffer", "Context", "Device", "ModelInfo", "Pool", "PoolStats", "Ranking"),
+    *("Result", "Scratchpad", "Session", "ShapeContext", "State", "StoredModel", "Tensor"),
 }
 
 # Members that are for ortkit's other modules, and not for its users.

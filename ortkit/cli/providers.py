@@ -23,10 +23,11 @@ PluginTimeout = Annotated[
 
 def providers(timeout: PluginTimeout = DEFAULT_TIMEOUT, as_json: flags.Json = False) -> int:
     """List each provider with its devices and abilities, or why it cannot run."""
-    from ortkit.tools.doctor.providers import probe_providers
+    from ortkit.tools.doctor.providers import probe_others, probe_providers
 
     flags.check_timeout(timeout)
     reports = probe_providers(timeout)
+    reports += probe_others(reports, timeout)
     if as_json:
         print_json({"schema": 1, "providers": [dataclasses.asdict(r) for r in reports]})
     else:
@@ -36,8 +37,9 @@ def providers(timeout: PluginTimeout = DEFAULT_TIMEOUT, as_json: flags.Json = Fa
 
 
 def _section(report: ProviderReport) -> Section:
+    origin = report.distribution + ("" if report.has_plugin else ", with no plugin")
     facts = [
-        Fact("Provider", [f"{report.name}, from {report.distribution}: {report.status}"]),
+        Fact("Provider", [f"{report.name}, from {origin}: {report.status}"]),
         Fact("Why", [report.reason] if report.reason else []),
         Fact("Devices", list(map(_describe, report.devices))),
     ]

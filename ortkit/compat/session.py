@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from types import MappingProxyType
 from typing import Any
 
@@ -18,6 +19,7 @@ from ortkit.model.source import ModelSource, locate
 from ortkit.options import Options
 from ortkit.runtime import CPU_RUNTIME_NAME
 from ortkit.session import loading, variants
+from ortkit.session.piece import Piece
 from ortkit.session.plan import LoadPlan, plan_load
 
 _OPTIONS_VARIABLE = "ORTKIT_OPTIONS"
@@ -61,25 +63,28 @@ class InferenceSession(_Base):  # type: ignore[misc]
         listed = read_arguments(providers, provider_options)
         model = original = runtime.model_argument(path_or_bytes)
         required, plan = [], None
-        if chosen := _read(options or _default_options or os.environ.get(_OPTIONS_VARIABLE)):
-            plan = _plan(locate(path_or_bytes), chosen, settings)
-            if chosen.fuse:
-                plan, fused = _fuse(plan, listed if chosen.provider == AUTO else {})
-                model = fused or model
-            mode = settings.execution_mode
-            own = loading.prepare(plan, settings)
-            if not chosen.inter_threads:
-                settings.execution_mode = mode
-            if chosen.provider != AUTO:
-                listed, required = dict(own or ()), [plan.provider.info.runtime_name]
-        else:
-            runtime.bound_spinning(settings)
 
         def _open(arguments: list[Any] | None) -> list[str]:
             _Base.__init__(self, model, settings, arguments, **keywords | {"enable_fallback": 0})
             return list(self.get_providers())
 
-        start(listed, _open, required)
+        with ExitStack() as stack:
+            if chosen := _read(options or _default_options or os.environ.get(_OPTIONS_VARIABLE)):
+                plan, fused = _plan(locate(path_or_bytes), chosen, settings), None
+                if chosen.fuse:
+                    plan, fused = _fuse(plan, listed if chosen.provider == AUTO else {})
+                source = ModelSource(plan.source.label, data=fused) if fused else plan.source
+                piece, mode = stack.enter_context(Piece(plan, source)), settings.execution_mode
+                plan, prepared, own = loading.prepare(plan, piece, settings)
+                loading.enforce_cpu_fallback(plan, settings)
+                model = runtime.model_argument(prepared)
+                if not chosen.inter_threads:
+                    settings.execution_mode = mode
+                if chosen.provider != AUTO:
+                    listed, required = dict(own or ()), [plan.provider.info.runtime_name]
+            else:
+                runtime.bound_spinning(settings)
+            start(listed, _open, required)
         self._loads_from = self._model_path
         if isinstance(original, str | os.PathLike):
             # Libraries such as optimum look for the model's other files beside this path.
@@ -147,6 +152,8 @@ def _plan(source: ModelSource, options: Options, settings: Any) -> LoadPlan:
     plan = plan_load(source, device, options, strict=True)
     for name in _FOR_POOLS:
         plan = plan.without(name, "the drop-in class is not a pool")
+    if options.provider == AUTO:
+        plan = plan.without("cpu_fallback", "the options name no provider")
     return plan.without("pinned", "the drop-in class's transfers are the runtime's own")
 
 

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
 from ortkit import runtime
 from ortkit._util.text import suggest
 from ortkit.device.device import Device
-from ortkit.errors import ProviderError
+from ortkit.errors import ModelError, ProviderError
 from ortkit.plugin.discovery import Registry
 from ortkit.plugin.records import DeviceInfo, Unavailable
 
 _Result = TypeVar("_Result")
+
+_log = logging.getLogger(__name__)
 
 AUTO = "auto"
 _TYPO_SIMILARITY = 0.75
@@ -34,12 +37,22 @@ class DeviceSelector:
         if isinstance(wanted, str) and is_named(wanted):
             return use(self.named(wanted), {})
         passed_over: dict[str, str] = {}
-        for name, hardware_only in self._candidates(wanted, passed_over):
+        refusal: ModelError | None = None
+        for name, is_automatic in self._candidates(wanted, passed_over):
             try:
-                return use(self.named(name, hardware_only), passed_over)
+                return use(self.named(name, hardware_only=is_automatic), passed_over)
             except ProviderError as error:
                 passed_over[name] = str(error)
+            except ModelError as error:  # such as a file that only a later provider can read
+                if is_automatic:
+                    raise
+                passed_over[name], refusal = str(error), error
+            _log.info("Passed over provider %s: %s", name, passed_over[name])
         reasons = "".join(f"\n  {name}: {reason}" for name, reason in passed_over.items())
+        if refusal and len(set(passed_over.values())) == 1:
+            raise refusal
+        if refusal:
+            raise ModelError(f"No provider can load the model.{reasons}") from refusal
         raise ProviderError(f"No provider can run.{reasons or ' None is installed.'}")
 
     def named(self, text: str, hardware_only: bool = False) -> Device:
@@ -47,7 +60,11 @@ class DeviceSelector:
         name, colon, number = text.partition(":")
         registered = self._registry.resolve(name)
         if registered is None:
-            advice = suggest(name, self._registry.names())
+            from ortkit.plugin import runtime_providers
+
+            advice = runtime_providers.why_absent(name) or suggest(
+                name, [*self._registry.names(), *runtime_providers.find()]
+            )
             raise ProviderError(f"There is no provider {name!r}. {advice}")
         if colon and not (number.isascii() and number.isdigit()):
             raise ProviderError(f"{text!r} must end in a device number, as in '{name}:0'.")
@@ -97,7 +114,10 @@ class DeviceSelector:
         if name != AUTO and self._registry.resolve(name) is None:
             import difflib
 
-            if difflib.get_close_matches(name, self._registry.names(), 1, _TYPO_SIMILARITY):
+            from ortkit.plugin.runtime_providers import find, why_absent
+
+            known = [*self._registry.names(), *find()]
+            if not why_absent(name) and difflib.get_close_matches(name, known, 1, _TYPO_SIMILARITY):
                 self.named(name)
 
 

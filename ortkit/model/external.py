@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ortkit.model.hub_cache import cache_holding
-from ortkit.model.outline import external_files
+from ortkit.model.outline import external_files, outline_if_any
 from ortkit.model.source import ModelSource
 
 _WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
@@ -50,6 +50,17 @@ def external_weights(source: ModelSource) -> ExternalWeights:
                 within = {n: t.relative_to(folder).as_posix() for n, t in targets.items()}
                 return ExternalWeights(folder, within, {_WEIGHTS_FOLDER: str(folder)})
     raise UnreachableError("its weights are not all files in its folder")
+
+
+def weight_digests(source: ModelSource, entries: Mapping[str, str]) -> list[str]:
+    """Those of the files that a load with these config entries reads. It will miss any others."""
+    folder = entries.get(_WEIGHTS_FOLDER) or (source.path and source.path.parent)
+    try:
+        names = external_files(source) if folder and outline_if_any(source) else []
+    except ValueError:
+        return []
+    files = [Path(folder or "", name) for name in names]
+    return [ModelSource(str(file), file).sha256() for file in files if file.is_file()]
 
 
 def weights_folder_entry(source: ModelSource) -> dict[str, str]:

@@ -37,6 +37,12 @@ class Outline(NamedTuple):
     outputs: dict[str, _Dims | None]
     has_functions: bool
 
+    @property
+    def dim_names(self) -> list[str]:
+        """Those of the inputs' free dims, each once."""
+        declared = (dim for shape in self.inputs.values() for dim in shape or ())
+        return list(dict.fromkeys(dim for dim in declared if isinstance(dim, str)))
+
 
 def read_outline(source: ModelSource) -> Outline | None:
     """None for a well-formed message that is not a whole model. Raises wire.MalformedError."""

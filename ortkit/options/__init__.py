@@ -6,7 +6,7 @@ import dataclasses
 import math
 import operator
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NoReturn
 
@@ -50,7 +50,10 @@ class Options:
     optimization: Literal["none", "basic", "extended", "all"] = "all"
     fuse: bool = False
     dims: Mapping[str, int] = field(default_factory=dict)
+    dim_ranges: Mapping[str, tuple[int, int, int]] = field(default_factory=dict)
+    cpu_fallback: bool = True
     provider_options: Mapping[str, str | int | float | bool] = field(default_factory=dict)
+    runtime_config: Mapping[str, str | int | float | bool] = field(default_factory=dict)
     op_libraries: Sequence[str | os.PathLike[str]] = ()
     capture_graph: bool | Literal["all"] = False
     pool_size: int = 1
@@ -64,6 +67,15 @@ class Options:
             value = getattr(self, option.name)
             if not (value is None and option.default is None):
                 object.__setattr__(self, option.name, _CHECKS[option.name](option.name, value))
+        for name, (least, _, most) in self.dim_ranges.items():
+            if not least <= self.dims.get(name, least) <= most:
+                raise OptionsError(
+                    f"dims fixes {name!r} at {self.dims[name]}, and dim_ranges allows {least} to "
+                    f"{most}. Leave it out of one."
+                )
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(vars(Options(**state)))  # an older pickle lacks the newer fields
 
     def replace(self, /, **changes: Any) -> Options:
         """A copy with some fields changed. OptionsError if a name or a value is not valid."""
@@ -169,6 +181,31 @@ def _scalar(name: str, value: Any) -> str | int | float:
     return value
 
 
+def _dim_range(name: str, value: Any) -> tuple[int, ...]:
+    sizes = value if isinstance(value, list | tuple) else ()
+    whole = all(isinstance(s, int | np.integer) and not isinstance(s, bool) for s in sizes)
+    if not (whole and len(sizes) == 3 and 0 <= sizes[0] <= sizes[1] <= sizes[2] <= _LARGEST_INT):
+        raise OptionsError(
+            f"{name} must be three whole numbers in order: the least, the usual and the most, "
+            f"such as (1, 128, 512). It is {value!r}."
+        )
+    return tuple(map(operator.index, sizes))
+
+
+def _entries(name: str, value: Any) -> Any:
+    """The runtime's keys hold dots, which TOML reads as nested tables unless they are quoted."""
+
+    def flatten(table: Mapping[Any, Any], prefix: str) -> Iterator[tuple[Any, Any]]:
+        for key, item in table.items():
+            if isinstance(item, Mapping):
+                yield from flatten(item, f"{prefix}{key}.")
+            else:
+                yield f"{prefix}{key}" if prefix else key, item
+
+    flat = dict(flatten(value, "")) if isinstance(value, Mapping) else value
+    return _table_of(_scalar)(name, flat)
+
+
 def _fill(name: str, value: Any) -> str | int | float:
     fill = _scalar(name, value.item() if isinstance(value, np.generic) else value)
     if isinstance(fill, float) and math.isnan(fill):
@@ -219,7 +256,10 @@ _CHECKS: dict[str, _Check] = {
     "optimization": _one_of("none", "basic", "extended", "all"),
     "fuse": _switch,
     "dims": _table_of(_count(_LARGEST_INT)),
+    "dim_ranges": _table_of(_dim_range),
+    "cpu_fallback": _switch,
     "provider_options": _table_of(_scalar),
+    "runtime_config": _entries,
     "op_libraries": _texts,
     "capture_graph": _capture_mode,
     "pool_size": _count(MOST_WORKERS),

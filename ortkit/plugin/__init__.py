@@ -9,6 +9,8 @@ from ortkit.memory.pointer import import_host as import_host_pointer
 from ortkit.memory.spec import HOST_MEMORY, MemoryInfo, TensorSpec
 from ortkit.options import Options
 from ortkit.plugin.hookspecs import hookimpl
+from ortkit.plugin.libraries import library_devices
+from ortkit.plugin.model_info import ModelInfo
 from ortkit.plugin.records import DeviceInfo, ProviderInfo, SessionConfig, TuningChoice, Unavailable
 from ortkit.runtime import explain as explain_error
 
@@ -18,6 +20,7 @@ __all__ = [
     "DLPackTensor",
     "DeviceInfo",
     "MemoryInfo",
+    "ModelInfo",
     "Options",
     "ProviderInfo",
     "SessionConfig",
@@ -29,6 +32,7 @@ __all__ = [
     "hookimpl",
     "import_host_dlpack",
     "import_host_pointer",
+    "library_devices",
     "take_dlpack",
     "to_capsule",
 ]

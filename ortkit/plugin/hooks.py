@@ -35,12 +35,14 @@ class Hooks:
             raise ProviderError(" ".join(str(error).split())) from error
         self._callers: dict[str, Callable[..., Any]] = {}
         self._functions: dict[str, Callable[..., Any]] = {}
+        self._arguments: dict[str, tuple[str, ...]] = {}
         for caller in manager.get_hookcallers(plugin) or ():
             if not caller.has_spec() and all(i.optionalhook for i in caller.get_hookimpls()):
                 continue
             implementation = _only_implementation(caller)
             self._callers[caller.name] = caller
             self._functions[caller.name] = _direct(implementation)
+            self._arguments[caller.name] = implementation.argnames
         for hook in _HOOK_NAMES:
             if hook not in self._callers and callable(getattr(plugin, hook, None)):
                 raise ProviderError(f"Its {hook} is not marked. Decorate it with @hookimpl.")
@@ -50,6 +52,16 @@ class Hooks:
 
     def __len__(self) -> int:
         return len(self._callers)
+
+    def takes(self, hook: str, argument: str) -> bool:
+        return argument in self._arguments.get(hook, ())
+
+    def borrow(self, lender: Hooks, hooks: Collection[str]) -> None:
+        """Take the lender's implementation of each of `hooks` that this plugin lacks."""
+        for hook in hooks:
+            if hook in lender and hook not in self:
+                self._callers[hook] = lender._callers[hook]
+                self._functions[hook] = lender._functions[hook]
 
     def prebound(self) -> Hooks:
         """The same hooks, called without pluggy, whose dispatch is too slow for every run."""

@@ -6,7 +6,9 @@ value may return None to get the default behaviour instead.
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pluggy
@@ -15,6 +17,7 @@ from ortkit.memory.buffer import Buffer
 from ortkit.memory.dtypes import Array
 from ortkit.memory.spec import MemoryInfo, TensorSpec
 from ortkit.options import Options
+from ortkit.plugin.model_info import ModelInfo
 from ortkit.plugin.records import DeviceInfo, ProviderInfo, SessionConfig, TuningChoice, Unavailable
 
 if TYPE_CHECKING:
@@ -48,7 +51,9 @@ def ortkit_memory_info(device_id: int, pinned: bool) -> MemoryInfo | None:
 
 
 @_hookspec
-def ortkit_session_config(device_id: int, options: Options) -> SessionConfig | None:
+def ortkit_session_config(
+    device_id: int, options: Options, model: ModelInfo, cache_dir: Path
+) -> SessionConfig | None:
     """Turn options into the runtime's settings. Thread counts arrive already resolved.
 
     Default: `SessionConfig.from_options(options)`.
@@ -56,7 +61,19 @@ def ortkit_session_config(device_id: int, options: Options) -> SessionConfig | N
 
 
 @_hookspec
-def ortkit_attach(session_options: Any, device_id: int, config: SessionConfig) -> None:
+def ortkit_prepare_model(
+    device_id: int, options: Options, model: ModelInfo, cache_dir: Path
+) -> str | os.PathLike[str] | None:
+    """Give a file to load in the model's place, such as a compiled one in `cache_dir`.
+
+    It must have the model's inputs and outputs. Default: the model itself.
+    """
+
+
+@_hookspec
+def ortkit_attach(
+    session_options: Any, device_id: int, config: SessionConfig, model: ModelInfo, cache_dir: Path
+) -> None:
     """Add the provider to an onnxruntime.SessionOptions, as plugin libraries need.
 
     Default: the runtime is asked for it by `runtime_name`.

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import copy as copying
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import TypeVar
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 
 from ortkit import runtime
+from ortkit._util.text import printable, suggest
 from ortkit.errors import OptionsError, ProviderError, TensorError
 from ortkit.memory import capsule, dlpack, pointer
 from ortkit.memory.buffer import Buffer
@@ -18,6 +21,8 @@ from ortkit.memory.dtypes import STRING, Array
 from ortkit.memory.spec import HOST_MEMORY, MemoryInfo, TensorSpec
 from ortkit.options import Options
 from ortkit.plugin.hooks import Hooks
+from ortkit.plugin.libraries import library_version
+from ortkit.plugin.model_info import ModelArguments
 from ortkit.plugin.records import (
     API_VERSION,
     DeviceInfo,
@@ -28,7 +33,17 @@ from ortkit.plugin.records import (
 )
 from ortkit.runtime import NO_LOCK, DeviceLock, SerialLock
 
+if TYPE_CHECKING:
+    from ortkit.plugin.discovery import Registry
+
 _Record = TypeVar("_Record")
+
+_MODEL_HOOKS = ("ortkit_session_config", "ortkit_prepare_model", "ortkit_attach")
+_MEMORY_HOOKS = (
+    *("ortkit_memory_info", "ortkit_allocate", "ortkit_adopt_output", "ortkit_copy"),
+    *("ortkit_import_host", "ortkit_import_dlpack", "ortkit_import_pointer"),
+    *("ortkit_export_host", "ortkit_export_dlpack", "ortkit_synchronize", "ortkit_wait_for"),
+)
 
 # By runtime name and not by engine: it is the native library that cannot be entered twice.
 _process_locks: dict[str, DeviceLock] = {}
@@ -37,8 +52,8 @@ _process_locks: dict[str, DeviceLock] = {}
 class Provider:
     """A plugin as the rest of the core sees it."""
 
-    def __init__(self, name: str, plugin: object) -> None:
-        self.name = name
+    def __init__(self, name: str, plugin: object, registry: Registry) -> None:
+        self.name, self.registry = name, registry
         self.hooks = Hooks(name, plugin)
         self.info = self._checked_info()
         self._memory: dict[tuple[int, bool], MemoryInfo] = {}
@@ -46,6 +61,27 @@ class Provider:
         self._lock = NO_LOCK
         if self.info.concurrency == "process":
             self._lock = _process_locks.setdefault(self.info.runtime_name, SerialLock())
+        self._lender = self._borrow_memory(self.info.memory_from) if self.info.memory_from else None
+
+    @property
+    def configures_each_model(self) -> bool:
+        """Whether its SessionConfig depends on what is loaded."""
+        return any(self.hooks.takes("ortkit_session_config", a) for a in ("model", "cache_dir"))
+
+    @property
+    def has_cache(self) -> bool:
+        return any(self.hooks.takes(hook, "cache_dir") for hook in _MODEL_HOOKS)
+
+    def version(self) -> list[object]:
+        """JSON values that change when its plugin or its library wheel is upgraded."""
+        return [self.registry.origin(self.name), library_version(self.info.runtime_name)]
+
+    def unknown_option(self, keys: Iterable[str]) -> str | None:
+        """Words about the first key of `provider_options` that it lacks, to follow "it has"."""
+        known = self.info.option_keys
+        if known is None or (key := next((k for k in keys if k not in known), None)) is None:
+            return None
+        return f"no option {key!r}. {suggest(key, known) if known else 'It takes none.'}"
 
     def prebound(self) -> Provider:
         """This provider for use in every run, where it makes no pluggy call."""
@@ -72,10 +108,13 @@ class Provider:
             self._memory[device_id, pinned] = memory or HOST_MEMORY
         return self._memory[device_id, pinned]
 
-    def session_config(self, device_id: int, options: Options) -> SessionConfig:
-        config = self._ask(
-            "ortkit_session_config", SessionConfig, device_id=device_id, options=options
-        )
+    def session_config(
+        self, device_id: int, options: Options, about: ModelArguments | None = None
+    ) -> SessionConfig:
+        """`about` may be left out unless `configures_each_model`."""
+        hook = "ortkit_session_config"
+        arguments = self._about(hook, about, device_id=device_id, options=options)
+        config = self._ask(hook, SessionConfig, **arguments)
         if config is None:
             chosen = {"device_id": device_id} if device_id else {}
             config = SessionConfig.from_options(
@@ -92,12 +131,31 @@ class Provider:
             finally:
                 self.hooks.call("ortkit_after_load", device_id=device_id)
 
-    def attach(self, session_options: object, device_id: int, config: SessionConfig) -> bool:
-        """Whether the plugin added itself. If not, the runtime is to be asked for it by name."""
-        arguments = {"session_options": session_options, "device_id": device_id, "config": config}
+    def prepare_model(self, device_id: int, options: Options, about: ModelArguments) -> Path | None:
+        hook = "ortkit_prepare_model"
+        arguments = self._about(hook, about, device_id=device_id, options=options)
         with self._lock:
-            self.hooks.call("ortkit_attach", **arguments)
+            found = self.hooks.call(hook, **arguments)
+        if found is None:
+            return None
+        if not isinstance(found, str | os.PathLike):
+            raise self.hooks.fault(hook, f"returned {type(found).__name__}, not a path")
+        if not Path(found).is_file():
+            raise self.hooks.fault(hook, f"returned {printable(str(found))}, which is not a file")
+        return Path(found)
+
+    @property
+    def attaches_itself(self) -> bool:
+        """If not, the runtime is to be asked for it by name."""
         return "ortkit_attach" in self.hooks
+
+    def attach(
+        self, session_options: object, device_id: int, config: SessionConfig, about: ModelArguments
+    ) -> None:
+        hook = "ortkit_attach"
+        arguments = self._about(hook, about, device_id=device_id, config=config)
+        with self._lock:
+            self.hooks.call(hook, session_options=session_options, **arguments)
 
     def binding_config(self, device_id: int, options: Options) -> Mapping[str, str]:
         entries = self._ask("ortkit_binding_config", dict, device_id=device_id, options=options)
@@ -241,13 +299,33 @@ class Provider:
             raise ProviderError("Its concurrency must be 'shared', 'session' or 'process'.")
         if not (isinstance(info.priority, int) and isinstance(info.runtime_name, str)):
             raise ProviderError("Its priority must be an int, and its runtime_name a str.")
+        if not isinstance(info.memory_from, str | None):
+            raise ProviderError("Its memory_from must be a plugin's name.")
         return info
 
+    def _borrow_memory(self, name: str) -> Provider:
+        lender = self.registry.lender(name.lower())
+        self.hooks.borrow(lender.hooks, _MEMORY_HOOKS)
+        if lender.info.concurrency == "process":  # so its memory may be used only under its lock
+            self.info = dataclasses.replace(self.info, concurrency="process")
+            self._lock = lender._lock  # noqa: SLF001
+        return lender
+
     def _probe(self) -> tuple[DeviceInfo, ...] | Unavailable:
+        lent = self._lender.probe() if self._lender else (DeviceInfo(name=self.name),)
         built_in = runtime.load().get_available_providers()
         found = self.hooks.call("ortkit_probe")
         if found is None and self.info.runtime_name in built_in:
-            return (DeviceInfo(name=self.name),)
+            found = lent
+        if (
+            isinstance(lent, Unavailable)
+            and found
+            and (found is lent or not isinstance(found, Unavailable))
+        ):
+            reason = (
+                f"It uses the memory of {self.info.memory_from!r}, which cannot run. {lent.reason}"
+            )
+            found = Unavailable(reason, lent.fix)
         if found is None:
             found = Unavailable(f"The installed ONNX Runtime has no {self.info.runtime_name}")
         if isinstance(found, Unavailable):
@@ -255,6 +333,13 @@ class Provider:
         if not (isinstance(found, Sequence) and all(isinstance(d, DeviceInfo) for d in found)):
             raise self.hooks.fault("ortkit_probe", "must return DeviceInfos or an Unavailable")
         return tuple(found) or Unavailable("It found no device", self.info.install_hint)
+
+    def _about(
+        self, hook: str, about: ModelArguments | None, **others: object
+    ) -> dict[str, object]:
+        """A hook's arguments. The cache is opened only for one that names it."""
+        cache_dir = about.cache_dir() if about and self.hooks.takes(hook, "cache_dir") else None
+        return {**others, "model": about and about.model, "cache_dir": cache_dir}
 
     def _ask(self, hook: str, record: type[_Record], /, **arguments: object) -> _Record | None:
         result = self.hooks.call(hook, **arguments)

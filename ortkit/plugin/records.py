@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -17,6 +17,7 @@ _NEED_SUPPORT = {
     "arena_extend": "it has no arena whose growth can be set",
     "pinned": "it has no pinned memory",
     "capture_graph": "it cannot capture graphs",
+    "dim_ranges": "it does not compile for ranges of shapes",
 }
 
 
@@ -38,6 +39,10 @@ class ProviderInfo:
     """The fix that is shown when it cannot run and gives none."""
     option_keys: Collection[str] | None = None
     """The keys allowed in `Options.provider_options`. None passes any key through."""
+    memory_from: str | None = None
+    """A plugin whose memory hooks serve this one too, so that the two share tensors."""
+    static_shapes: bool = False
+    """Whether it takes only fixed dims. `ortkit bench` and the conformance suite then fix them."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,6 +88,11 @@ class SessionConfig:
     """Whether the device has an arena that `Session.shrink_memory` should shrink."""
     provider_options: Mapping[str, object] = field(default_factory=dict)
     """Given to the execution provider, as text."""
+    then: Sequence[str] | Mapping[str, Mapping[str, object]] = ()
+    """Providers that take the nodes which this one cannot, before the CPU does. A mapping gives
+    each its `provider_options`."""
+    optimization: Literal["none", "basic", "extended", "all"] | None = None
+    """The graph level to use while `Options.optimization` is at its default."""
     entries: Mapping[str, str] = field(default_factory=dict)
     """For SessionOptions.add_session_config_entry."""
     run_entries: Mapping[str, str] = field(default_factory=dict)
@@ -103,6 +113,9 @@ class SessionConfig:
     unapplied: Mapping[str, str] = field(default_factory=dict)
     """Fields of Options that the caller set and the provider cannot honour, each with why."""
 
+    def __post_init__(self) -> None:
+        Options(optimization=self.optimization or "all")  # refuses an unknown level
+
     @classmethod
     def from_options(
         cls, options: Options, *, honours: Collection[str] = (), **changes: Any
@@ -111,8 +124,8 @@ class SessionConfig:
 
         Args:
             options: What `ortkit_session_config` was given.
-            honours: Which of `arena_limit`, `arena_extend`, `pinned` and `capture_graph` the
-                provider applies. Any other of them that is set is marked as unapplied.
+            honours: Which of `arena_limit`, `arena_extend`, `pinned`, `capture_graph` and
+                `dim_ranges` the provider applies. Any other that is set is marked as unapplied.
             **changes: Fields to set instead. An `unapplied` is added to those marked here.
         """
         unapplied = {

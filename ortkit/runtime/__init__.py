@@ -10,6 +10,7 @@ from ortkit.runtime.loader import (
     model_argument,
     native_text,
     session_class,
+    short_name,
 )
 from ortkit.runtime.locks import NO_LOCK, DeviceLock, SerialLock
 from ortkit.runtime.session import NativeBinding, NativeSession, RunControl
@@ -36,6 +37,7 @@ __all__ = [
     "model_argument",
     "native_text",
     "session_class",
+    "short_name",
     "unlocked_after_fork",
     "values",
 ]

@@ -54,6 +54,11 @@ def version() -> tuple[int, ...]:
     return _release(load())
 
 
+def short_name(runtime_name: str) -> str:
+    """What users call a provider of the runtime: "coreml" for CoreMLExecutionProvider."""
+    return runtime_name.lower().removesuffix("executionprovider")
+
+
 def native_text(text: str) -> str | bytes:
     """`text` as the runtime takes it: a file's name that is not UTF-8 goes as its own bytes."""
     try:

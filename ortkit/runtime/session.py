@@ -11,7 +11,7 @@ from typing import Any, NoReturn, TypeAlias
 from ortkit._util.heap import release_free_memory
 from ortkit.errors import ClosedError
 from ortkit.runtime import bindings, lifecycle, values
-from ortkit.runtime.loader import CPU_RUNTIME_NAME, load, model_argument, session_class
+from ortkit.runtime.loader import CPU_RUNTIME_NAME, load, message_of, model_argument, session_class
 from ortkit.runtime.locks import NO_LOCK, DeviceLock
 from ortkit.runtime.values import NativeValue, Place
 
@@ -63,10 +63,14 @@ class NativeSession:
         self.placement: Counter[str] = Counter()
         self.op_types: set[str] = set()
         """Those of every node, in bodies and functions too. The runtime gives none for .ort."""
+        self.cpu_nodes: list[tuple[str, str]] = []
+        """The type and name of each node that the other providers, if any, left to the CPU."""
         for subgraph in session.get_provider_graph_assignment_info():
             nodes = subgraph.get_nodes()
             self.placement[subgraph.ep_name] += len(nodes)
             self.op_types.update([node.op_type for node in nodes])
+            if subgraph.ep_name == CPU_RUNTIME_NAME and not self.only_on_cpu:
+                self.cpu_nodes += [(node.op_type, _name_of(node)) for node in nodes]
         # The C class takes the same calls as the public one, in half the time.
         core = getattr(session, _PRIVATE_CORE, session)
         if hasattr(core, "create_ortvalue_from_shape_and_onnx_type"):
@@ -211,6 +215,13 @@ class NativeBinding:
                     if target != Place():  # a device's allocator may die with its session
                         values.keep_alive(self._lock.guard_release(value), self._holder)
         return allocated
+
+
+def _name_of(node: Any) -> str:
+    try:
+        return str(node.name)
+    except UnicodeDecodeError as error:
+        return message_of(error)
 
 
 def _describe(argument: Any) -> tuple[str, str, list[int | str | None]]:

@@ -2,81 +2,161 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from pathlib import Path
-from typing import Any
+import logging
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from typing import Any, NamedTuple
 
 from ortkit import runtime
-from ortkit._util.text import printable, warn_caller
-from ortkit.errors import ModelError, OptionsError, OrtkitError, ProviderError
+from ortkit._util.text import format_names, printable, warn_caller
+from ortkit.errors import ModelError, OrtkitError, ProviderError
 from ortkit.model.outline import Outline, outline_if_any
 from ortkit.model.source import ModelSource
-from ortkit.options import Options
-from ortkit.plugin.records import ProviderInfo, SessionConfig
-from ortkit.runtime import CPU_RUNTIME_NAME, NO_LOCK, NativeSession
+from ortkit.plugin.records import ProviderInfo
+from ortkit.runtime import CPU_RUNTIME_NAME, NativeSession
+from ortkit.session import chain
 from ortkit.session.loaded import LoadedModel
+from ortkit.session.piece import Piece
 from ortkit.session.plan import LoadPlan
+from ortkit.session.settings import apply_settings
 from ortkit.session.signature import Signature
 
-_LOWER_LEVELS = {
-    "none": "ORT_DISABLE_ALL",
-    "basic": "ORT_ENABLE_BASIC",
-    "extended": "ORT_ENABLE_EXTENDED",
-}
+_log = logging.getLogger(__name__)
+
+
+class Prepared(NamedTuple):
+    """What an onnxruntime.InferenceSession takes beside its SessionOptions."""
+
+    plan: LoadPlan
+    """The plan for this piece."""
+    model: str | bytes
+    providers: list[tuple[str, dict[str, str]]] | None
+    """None if they are on the SessionOptions already."""
 
 
 def load(plan: LoadPlan) -> LoadedModel:
-    model = load_piece(plan, plan.source)
+    plan, model = load_piece(plan, plan.source)
     warn_if_all_on_cpu(plan, model.native.placement)
     return model
 
 
-def load_piece(plan: LoadPlan, piece: ModelSource) -> LoadedModel:
-    """Load all or part of the plan's model. Errors describe the whole."""
-    outline = outline_if_any(piece)
-    native = open_native(plan, piece, one_shape=_has_one_shape(outline, plan.options.dims))
-    return LoadedModel(native, Signature(native, outline), plan, piece)
+def load_piece(plan: LoadPlan, source: ModelSource) -> tuple[LoadPlan, LoadedModel]:
+    """Load all or part of the plan's model, with the plan for that. Errors describe the whole."""
+    outline = outline_if_any(source)
+    plan, native = open_native(plan, source, one_shape=_has_one_shape(outline, plan.options.dims))
+    if _forbids_cpu(plan) and native.cpu_nodes:
+        native.close()
+        raise _left_to_cpu(plan, native.cpu_nodes)
+    return plan, LoadedModel(native, Signature(native, outline), plan, source)
 
 
-def open_native(plan: LoadPlan, piece: ModelSource, *, one_shape: bool = False) -> NativeSession:
-    provider, config = plan.provider, plan.config
-    settings = runtime.load().SessionOptions()
-    # The runtime keeps a memory plan for every input shape that it sees, for ever.
-    settings.enable_mem_pattern = one_shape
-    by_name = prepare(plan, settings)
-    if by_name is not None:  # or the runtime would warn, and load the whole model on the CPU
-        _check_attached(provider.info, runtime.load().get_available_providers())
-    model = (piece.data or b"") if piece.path is None else str(piece.path)
+def open_native(
+    plan: LoadPlan, source: ModelSource, *, one_shape: bool = False
+) -> tuple[LoadPlan, NativeSession]:
+    piece = Piece(plan, source)
     try:
-        with provider.loading(plan.device.info.device_id):
-            lock, guard = provider.session_lock(config), config.guard or NO_LOCK
-            native = plan.instruments.open_native(
-                model, settings, by_name, lock, config.run_entries, guard
-            )
-    except Exception as error:
-        raise _load_failure(plan, error) from error
-    _check_attached(provider.info, native.providers)
-    return native
+        return _open(plan, piece, one_shape)
+    except (ModelError, ProviderError) as error:
+        if not piece.used_cached_files:
+            raise
+        # The failure emptied the entry. A new driver, which no key can know, may have spoiled it.
+        _log.info("Compiling again, as the cached files did not load: %s", error)
+    return _open(plan, Piece(plan, source), one_shape)
 
 
-def prepare(plan: LoadPlan, settings: Any) -> list[tuple[str, dict[str, str]]] | None:
-    """Put the plan on an onnxruntime.SessionOptions.
+def prepare(plan: LoadPlan, piece: Piece, settings: Any) -> Prepared:
+    """Put the plan on an onnxruntime.SessionOptions. Load the result before leaving `piece`."""
+    plan = plan.for_piece(piece)
+    about = piece.arguments(plan.device, plan.options)
+    path = plan.provider.prepare_model(plan.device.info.device_id, plan.options, about)
+    path = path or piece.source.path
+    apply_settings(settings, plan)
+    model = (piece.source.data or b"") if path is None else str(path)
+    return Prepared(plan, model, _attach(plan, piece, settings))
 
-    Returns the `providers` argument to go with it, or None if the plugin added its provider itself.
-    """
-    _apply_settings(settings, plan.options, plan.config)
-    if plan.provider.attach(settings, plan.device.info.device_id, plan.config):
-        return None
-    as_text = {key: str(value) for key, value in plan.config.provider_options.items()}
-    return [(plan.provider.info.runtime_name, as_text)]
+
+def enforce_cpu_fallback(plan: LoadPlan, settings: Any) -> None:
+    """Have the runtime itself refuse nodes left to the CPU, though it cannot name them."""
+    if _forbids_cpu(plan):
+        settings.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
 
 
 def warn_if_all_on_cpu(plan: LoadPlan, placement: Mapping[str, int]) -> None:
-    if placement and plan.provider.info.runtime_name not in placement:
+    if set(placement) == {CPU_RUNTIME_NAME} != {plan.provider.info.runtime_name}:
         warn_caller(
             f"Provider {plan.provider.name!r} supports none of the nodes of "
-            f"{printable(plan.source.label)}, so all of them run on the CPU."
+            f"{printable(plan.source.label)}, so all of them run on the CPU.{_on_free_dims(plan)}"
         )
+
+
+def _open(plan: LoadPlan, piece: Piece, one_shape: bool) -> tuple[LoadPlan, NativeSession]:
+    settings = runtime.load().SessionOptions()
+    # The runtime keeps a memory plan for every input shape that it sees, for ever.
+    settings.enable_mem_pattern = one_shape
+    if _forbids_cpu(plan) and piece.source.is_ort_format:  # whose nodes the runtime does not list
+        enforce_cpu_fallback(plan, settings)
+    with piece:
+        plan, model, by_name = prepare(plan, piece, settings)
+        try:
+            with ExitStack() as loading:
+                for link in chain.in_lock_order(plan.links):
+                    loading.enter_context(link.provider.loading(link.device.info.device_id))
+                lock, guard = chain.locks(plan.links, plan.config)
+                native = plan.instruments.open_native(
+                    model, settings, by_name, lock, plan.config.run_entries, guard
+                )
+        except Exception as error:
+            raise _load_failure(plan, error) from error
+        for link in plan.links:
+            _check_attached(link.provider.info, native.providers)
+    return plan, native
+
+
+def _attach(plan: LoadPlan, piece: Piece, settings: Any) -> list[tuple[str, dict[str, str]]] | None:
+    # Given any names, the runtime would drop the providers that are on the settings.
+    all_by_name = not any(link.provider.attaches_itself for link in plan.links)
+    by_name = []
+    for link in plan.links:
+        provider, info = link.provider, link.provider.info
+        if provider.attaches_itself:
+            about = piece.arguments(link.device, link.options)
+            provider.attach(settings, link.device.info.device_id, link.config, about)
+            continue
+        # Or the runtime would warn, and load the whole model on the CPU.
+        _check_attached(info, runtime.load().get_available_providers())
+        as_text = {key: str(value) for key, value in link.config.provider_options.items()}
+        by_name.append((info.runtime_name, as_text))
+        if not all_by_name:
+            try:
+                settings.add_provider(*by_name[-1])
+            except Exception as error:
+                reason = runtime.explain(error)
+                raise ProviderError(
+                    f"Provider {provider.name!r} cannot start: {reason}."
+                ) from error
+    return by_name if all_by_name else None
+
+
+def _forbids_cpu(plan: LoadPlan) -> bool:
+    return not plan.options.cpu_fallback and plan.provider.info.runtime_name != CPU_RUNTIME_NAME
+
+
+def _left_to_cpu(plan: LoadPlan, nodes: Sequence[tuple[str, str]]) -> ProviderError:
+    named = format_names(f"{op_type} {name}".strip() for op_type, name in nodes)
+    return ProviderError(
+        f"Provider {plan.provider.name!r} leaves nodes of {printable(plan.source.label)} to the "
+        f"CPU, and cpu_fallback is off: {named}. Replace them, or turn it on.{_on_free_dims(plan)}"
+    )
+
+
+def _on_free_dims(plan: LoadPlan) -> str:
+    """A sentence to add, if free dims may be why the provider refused nodes."""
+    outline = outline_if_any(plan.source) if plan.provider.info.static_shapes else None
+    if outline is None or _has_one_shape(outline, plan.options.dims):
+        return ""
+    free = [name for name in outline.dim_names if name not in plan.options.dims]
+    fix = f"Give {format_names(free)} a size in dims" if free else "Export the model with those"
+    return f" It takes only fixed dims. {fix}."
 
 
 def _check_attached(info: ProviderInfo, attached: list[str]) -> None:
@@ -96,43 +176,6 @@ def _load_failure(plan: LoadPlan, error: Exception) -> OrtkitError:
     if plan.provider.info.runtime_name == CPU_RUNTIME_NAME:
         return ModelError(f"ONNX Runtime cannot load {label}: {reason}.")
     return ProviderError(f"Provider {plan.provider.name!r} cannot load {label}: {reason}.")
-
-
-def _apply_settings(settings: Any, options: Options, config: SessionConfig) -> None:
-    """Only what differs from the defaults of Options is set, as those are the runtime's too."""
-    onnxruntime = runtime.load()
-    settings.intra_op_num_threads = config.intra_threads
-    settings.inter_op_num_threads = config.inter_threads
-    if config.inter_threads > 1:
-        settings.execution_mode = onnxruntime.ExecutionMode.ORT_PARALLEL
-    settings.enable_cpu_mem_arena = config.mem_arena
-    settings.enable_mem_pattern &= config.mem_pattern
-    if level := _LOWER_LEVELS.get(options.optimization):
-        settings.graph_optimization_level = getattr(onnxruntime.GraphOptimizationLevel, level)
-    entries = dict(config.entries)
-    if config.spin is not None:
-        for threads in ("intra_op", "inter_op"):
-            entries[f"session.{threads}.allow_spinning"] = str(int(config.spin))
-    for key, value in entries.items():
-        settings.add_session_config_entry(key, runtime.native_text(value))
-    if config.spin is None:
-        runtime.bound_spinning(settings)
-    for name, size in options.dims.items():
-        settings.add_free_dimension_override_by_name(name, size)
-    for library in options.op_libraries:
-        _register_operators(settings, Path(library))
-
-
-def _register_operators(settings: Any, library: Path) -> None:
-    label = printable(str(library))
-    if not library.is_file():
-        raise OptionsError(f"op_libraries names {label}, which is not a file. Check the path.")
-    try:
-        settings.register_custom_ops_library(str(library.absolute()))
-    except Exception as error:
-        raise OptionsError(
-            f"{label} is not a library of custom operators: {runtime.explain(error)}."
-        ) from error
 
 
 def _has_one_shape(outline: Outline | None, dims: Mapping[str, int]) -> bool:

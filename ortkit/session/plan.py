@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from ortkit._util.text import suggest
@@ -13,14 +13,18 @@ from ortkit.errors import OptionsError, ProviderError
 from ortkit.model.outline import outline_if_any
 from ortkit.model.source import ModelSource
 from ortkit.options import Options
+from ortkit.plugin.model_info import ModelArguments
 from ortkit.plugin.provider import Provider
 from ortkit.plugin.records import SessionConfig
-from ortkit.runtime import CPU_RUNTIME_NAME, NativeSession, RunControl
+from ortkit.runtime import NativeSession, RunControl
+from ortkit.session import chain
+from ortkit.session.piece import Piece
 
 if TYPE_CHECKING:
     from ortkit.session.kernels.kernel import Kernel
 
 _DEFAULTS = Options()
+_HINTS = ("dim_ranges",)  # which ask for nothing, so it is no error if they have no effect
 
 
 class Instruments:
@@ -49,6 +53,12 @@ class LoadPlan:
     unapplied: Mapping[str, str]
     """The options that will not take effect, each with why."""
     instruments: Instruments = NO_INSTRUMENTS
+    strict: bool = False
+    """Whether an option that the provider cannot honour is an error."""
+    entries: Mapping[str, str] = field(default_factory=dict)
+    """Session config entries that this form of the model needs. The provider's own win."""
+    links: Sequence[chain.Link] = ()
+    """The providers that share the nodes. Known only to a plan from `for_piece`."""
 
     @property
     def provider(self) -> Provider:
@@ -57,7 +67,16 @@ class LoadPlan:
     @property
     def provider_names(self) -> dict[str, str]:
         """What users call each provider that may take nodes, by the runtime's name for it."""
-        return {CPU_RUNTIME_NAME: "cpu", self.provider.info.runtime_name: self.provider.name}
+        providers = [*(link.provider for link in self.links), self.provider]
+        return {provider.info.runtime_name: provider.name for provider in providers}
+
+    def for_piece(self, piece: Piece) -> LoadPlan:
+        """This plan with the settings that depend on what is loaded, and with its whole chain."""
+        plan = self
+        if self.provider.configures_each_model:
+            plan = _configured(self, piece.arguments(self.device, self.options))
+        links = chain.follow(chain.Link(plan.device, plan.options, plan.config), piece)
+        return dataclasses.replace(plan, links=links, config=chain.combined(links))
 
     def without(self, option: str, reason: str) -> LoadPlan:
         """This plan with one option at its default, and listed as unapplied if it was set."""
@@ -70,9 +89,7 @@ class LoadPlan:
         )
 
     def with_entries(self, entries: Mapping[str, str]) -> LoadPlan:
-        """This plan with more session config entries. The provider's own win."""
-        config = dataclasses.replace(self.config, entries={**entries, **self.config.entries})
-        return dataclasses.replace(self, config=config)
+        return dataclasses.replace(self, entries={**entries, **self.entries})
 
 
 def plan_load(
@@ -83,41 +100,57 @@ def plan_load(
     strict: bool,
     instruments: Instruments = NO_INSTRUMENTS,
 ) -> LoadPlan:
-    """Ask the provider what it makes of `options`. Under `strict`, it must honour them all."""
-    provider = provider_of(device)
-    known, unapplied = provider.info.option_keys, {}
-    if known is not None and (unknown := [k for k in options.provider_options if k not in known]):
-        advice = suggest(unknown[0], known) if known else "It takes none."
-        unapplied["provider_options"] = f"it has no option {unknown[0]!r}. {advice}"
+    """Ask the provider what it makes of `options`. Under `strict`, it must honour them all.
+
+    A provider whose answer depends on the model is asked later, by `LoadPlan.for_piece`.
+    """
+    provider, unapplied = provider_of(device), {}
+    if problem := provider.unknown_option(options.provider_options):
+        unapplied["provider_options"] = f"it has {problem}"
+        if strict:
+            _refuse(provider, unapplied)
+        known = provider.info.option_keys or ()
         kept = {key: value for key, value in options.provider_options.items() if key in known}
         options = options.replace(provider_options=kept)
-    config = provider.session_config(device.info.device_id, options)
-    unapplied.update(config.unapplied)
-    if strict and unapplied:
-        name, reason = next(iter(unapplied.items()))
-        ending = reason if reason.endswith((".", "?")) else f"{reason}. Leave that option out."
-        raise ProviderError(f"Provider {provider.name!r} cannot honour {name}: {ending}")
-    if options.dims:
-        _check_dims(source, options.dims)
+    if options.dims or options.dim_ranges:
+        _check_dims(source, [*options.dims, *options.dim_ranges])
+    config = SessionConfig.from_options(options)
+    plan = LoadPlan(source, device, options, config, unapplied, instruments, strict)
+    return plan if provider.configures_each_model else _configured(plan, None)
+
+
+def _configured(plan: LoadPlan, about: ModelArguments | None) -> LoadPlan:
+    options = plan.options
+    config = plan.provider.session_config(plan.device.info.device_id, options, about)
+    if plan.strict:
+        _refuse(plan.provider, config.unapplied)
+    unapplied = {**plan.unapplied, **config.unapplied}
+    options = options.replace(**{name: getattr(_DEFAULTS, name) for name in config.unapplied})
+    if config.optimization and options.optimization == _DEFAULTS.optimization:
+        options = options.replace(optimization=config.optimization)
     effective = options.replace(
-        **{name: getattr(_DEFAULTS, name) for name in config.unapplied}
-    ).replace(
-        provider=device.name,
+        provider=plan.device.name,
         intra_threads=config.intra_threads,
         inter_threads=config.inter_threads,
         spin=config.spin,
         mem_arena=config.mem_arena,
     )
-    return LoadPlan(source, device, effective, config, unapplied, instruments)
+    return dataclasses.replace(plan, options=effective, config=config, unapplied=unapplied)
 
 
-def _check_dims(source: ModelSource, dims: Mapping[str, int]) -> None:
+def _refuse(provider: Provider, unapplied: Mapping[str, str]) -> None:
+    for name, reason in unapplied.items():
+        if name not in _HINTS:
+            ending = reason if reason.endswith((".", "?")) else f"{reason}. Leave that option out."
+            raise ProviderError(f"Provider {provider.name!r} cannot honour {name}: {ending}")
+
+
+def _check_dims(source: ModelSource, dims: Sequence[str]) -> None:
     """The runtime ignores a name that it does not find."""
     if source.is_ort_format:
         raise OptionsError("The dims of an .ort file cannot be fixed. Use its .onnx original.")
     if outline := outline_if_any(source):
-        declared = (dim for shape in outline.inputs.values() for dim in shape or ())
-        names = dict.fromkeys(dim for dim in declared if isinstance(dim, str))
+        names = outline.dim_names
         for name in dims:
             if name not in names:
                 raise OptionsError(f"The model has no dim {name!r}. {suggest(name, names)}")

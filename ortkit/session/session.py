@@ -14,7 +14,7 @@ from ortkit.device import Device
 from ortkit.errors import ModelError, ProviderError
 from ortkit.memory.spec import TensorSpec
 from ortkit.options import Options
-from ortkit.runtime import Place, unlocked_after_fork
+from ortkit.runtime import Place, short_name, unlocked_after_fork
 from ortkit.session.binding import Binding
 from ortkit.session.feeds import Feeds
 from ortkit.session.loaded import LoadedModel
@@ -141,7 +141,7 @@ class Session(Closeable):
         """How many nodes each provider was given, before the runtime's last fusions."""
         self._check_open()
         names, counts = self._model.provider_names, self._model.native.placement
-        return {names.get(name, name): nodes for name, nodes in counts.items()}
+        return {names.get(name) or short_name(name): nodes for name, nodes in counts.items()}
 
     def shrink_memory(self) -> None:
         """Give back the arena memory that nothing is using."""

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
+import logging
 from collections.abc import Iterable
+from time import perf_counter
 from typing import TYPE_CHECKING
 
 from ortkit import runtime
 from ortkit._util.machine import processor_name
+from ortkit._util.text import printable
 from ortkit.errors import ModelError, ProviderError
 from ortkit.model.outline import outline_if_any
 from ortkit.model.source import ModelSource
@@ -24,13 +27,20 @@ if TYPE_CHECKING:
     from ortkit.rewrite.fusion import Fused
     from ortkit.shapes import Operator
 
+_log = logging.getLogger(__name__)
+
 
 def load(plan: LoadPlan, catalog: OperatorCatalog) -> LoadedModel:
-    if not plan.options.capture_graph:
-        return _load(plan, catalog)
-    from ortkit.session.replay import load_capturing  # imports onnx
+    started = perf_counter()
+    if plan.options.capture_graph:
+        from ortkit.session.replay import load_capturing  # imports onnx
 
-    return load_capturing(plan, lambda chosen: _load(chosen, catalog))
+        model = load_capturing(plan, lambda chosen: _load(chosen, catalog))
+    else:
+        model = _load(plan, catalog)
+    label, seconds = printable(plan.source.label), perf_counter() - started
+    _log.info("Loaded %s on %s in %.3f s", label, plan.device.name, seconds)
+    return model
 
 
 def _load(plan: LoadPlan, catalog: OperatorCatalog) -> LoadedModel:
@@ -64,7 +74,9 @@ def rewrite_target(plan: LoadPlan) -> Target:
     def open_trial(model: bytes) -> NativeSession:
         source = ModelSource(plan.source.label, data=model)
         config = dataclasses.replace(plan.config, intra_threads=1, inter_threads=1)
-        return loading.open_native(LoadPlan(source, plan.device, Options(), config, {}), source)
+        own = plan.options.provider_options
+        options = Options(intra_threads=1, inter_threads=1, provider_options=own)
+        return loading.open_native(LoadPlan(source, plan.device, options, config, {}), source)[1]
 
     identity = [
         dict(plan.config.provider_options),

@@ -3,12 +3,11 @@
 import functools
 import importlib.util
 import sys
-import threading
 from collections.abc import Mapping
 from typing import Any
 
 from ortkit.errors import ProviderError
-from ortkit.plugin import MemoryInfo, Unavailable, explain_error
+from ortkit.plugin import MemoryInfo, Unavailable, library_devices
 
 RUNTIME_NAME = "WebGpuExecutionProvider"
 DRIVER_FIX = (
@@ -20,14 +19,6 @@ DRIVER_FIX = (
 # Older runtimes do not say which nodes the library took. Before 1.30 they cannot run on raw
 # handles, and 1.26 cannot load its kernels at all.
 _OLDEST_RUNTIME = (1, 31)
-
-_registration = threading.Lock()
-
-
-def find_device() -> Any:
-    """The library's OrtEpDevice, or an Unavailable. This starts no adapter."""
-    with _registration:
-        return _find_device()
 
 
 def is_software(device: Any) -> bool:
@@ -66,13 +57,11 @@ def _usable_device() -> Any:
 
 
 @functools.cache
-def _find_device() -> Any:
-    # A second registration, even one that fails, crashes the next session. So this is cached,
-    # and it adopts a registration that the application has made.
+def find_device() -> Any:
+    """The library's OrtEpDevice, or an Unavailable. This starts no adapter."""
     if importlib.util.find_spec("onnxruntime_ep_webgpu") is None:
         return Unavailable("The package onnxruntime-ep-webgpu is not installed")
     import onnxruntime
-    import onnxruntime_ep_webgpu
 
     if tuple(int(part) for part in onnxruntime.__version__.split(".")[:2]) < _OLDEST_RUNTIME:
         oldest = ".".join(map(str, _OLDEST_RUNTIME))
@@ -80,24 +69,15 @@ def _find_device() -> Any:
             f"It needs ONNX Runtime {oldest} or later, and this is {onnxruntime.__version__}",
             f'Run: pip install "onnxruntime>={oldest}"',
         )
-    if not _offered_devices():
-        try:
-            path = onnxruntime_ep_webgpu.get_library_path()
-            onnxruntime.register_execution_provider_library("ortkit_webgpu", path)
-        except Exception as error:
-            return Unavailable(
-                f"ONNX Runtime cannot load its library: {explain_error(error)}",
-                "Run: pip install --upgrade --force-reinstall onnxruntime-ep-webgpu",
-            )
-    if devices := _offered_devices():
+    try:
+        devices = library_devices("onnxruntime_ep_webgpu")
+    except ProviderError as error:
+        return Unavailable(
+            str(error), "Run: pip install --upgrade --force-reinstall onnxruntime-ep-webgpu"
+        )
+    if devices:
         return devices[0]
     return Unavailable(
         "It found no GPU",
         f"{DRIVER_FIX} To test on a software adapter, set ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER=1.",
     )
-
-
-def _offered_devices() -> list[Any]:
-    import onnxruntime
-
-    return [device for device in onnxruntime.get_ep_devices() if device.ep_name == RUNTIME_NAME]

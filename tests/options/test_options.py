@@ -38,6 +38,12 @@ SERVING = Options(
     ),
 )
 FUSED = Options(provider="cpu", intra_threads=2, spin=True, fuse=True)
+COMPILED = Options(
+    provider="tensorrt",
+    dim_ranges={"sequence_length": (1, 128, 512)},
+    cpu_fallback=False,
+    runtime_config={"session.disable_prepacking": True},
+)
 
 
 @pytest.mark.parametrize(
@@ -46,6 +52,7 @@ FUSED = Options(provider="cpu", intra_threads=2, spin=True, fuse=True)
         ("options-v1.toml", EVERYTHING),
         ("options-v1-serving.toml", SERVING),
         ("options-v1-fuse.toml", FUSED),
+        ("options-v1-compiled.toml", COMPILED),
     ],
 )
 def test_a_version_1_file_still_opens(name, options):
@@ -177,3 +184,26 @@ def test_options_cannot_change():
     with pytest.raises(TypeError, match="replace"):
         options.dims["n"] = 3
     assert options.dims == {"n": 1}
+
+
+@pytest.mark.parametrize(
+    "sizes", [5, "1,2,3", (1, 2), (3, 2, 1), (-1, 2, 3), (1, 2.0, 3), (True, 2, 3)], ids=str
+)
+def test_a_dim_range_is_three_sizes_in_order(sizes):
+    with pytest.raises(OptionsError, match=r"dim_ranges\['n'\] must be three whole numbers"):
+        Options(dim_ranges={"n": sizes})
+
+
+def test_a_fixed_dim_must_lie_in_its_range():
+    assert Options(dims={"n": 2}, dim_ranges={"n": [0, 1, 2]}).dim_ranges == {"n": (0, 1, 2)}
+    with pytest.raises(OptionsError, match="fixes 'n' at 3, and dim_ranges allows 0 to 2"):
+        Options(dims={"n": 3}, dim_ranges={"n": (0, 1, 2)})
+
+
+def test_runtime_config_keys_need_no_quotes_in_a_file(tmp_path):
+    path = tmp_path / "options.toml"
+    path.write_text('[runtime_config]\nsession.intra_op.spin_duration_us = 5\n"ep.name" = true\n')
+    options = Options.load(path)
+    assert options.runtime_config == {"session.intra_op.spin_duration_us": 5, "ep.name": True}
+    options.save(path)
+    assert Options.load(path) == options

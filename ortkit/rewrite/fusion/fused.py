@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
-import json
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -35,6 +33,7 @@ def find(source: ModelSource, target: Target) -> Fused:
     try:
         key = _key(source, target)
         entry = cache.read(key)
+        cache.note_lookup("fused graph", key, hit=entry is not None)
         if entry is None:
             entry = _make(source, target)
             if key == _key(source, target):  # or the files were replaced meanwhile
@@ -56,10 +55,5 @@ def _make(source: ModelSource, target: Target) -> cache.Entry:
 
 
 def _key(source: ModelSource, target: Target) -> str:
-    facts = {
-        "recipe": RECIPE_VERSION,
-        "model": [source.sha256(), external_weights(source).digests()],
-        "runtime": runtime.load().__version__,
-        "target": [target.runtime_name, target.identity],
-    }
-    return hashlib.sha256(json.dumps(facts, sort_keys=True, default=str).encode()).hexdigest()
+    model = [source.sha256(), external_weights(source).digests()]
+    return cache.key(RECIPE_VERSION, model, target.runtime_name, target.identity)

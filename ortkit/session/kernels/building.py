@@ -71,9 +71,10 @@ def load(plan: LoadPlan, operators: Operators) -> LoadedModel | None:
         for step in cut.steps
     ]
     program = Program(steps, builder.constants, plan.instruments)
+    plan = builder.as_loaded(plan)
     loading.warn_if_all_on_cpu(plan, program.placement())
     shell = builder.shell().SerializeToString()
-    native = StagedSession(shell, cut.inputs, cut.overridable, program, config.run_entries)
+    native = StagedSession(shell, cut.inputs, cut.overridable, program, plan.config.run_entries)
     signature = Signature(native, outline_if_any(ModelSource(source.label, data=shell)))
     model = StagedModel(native, signature, plan, source)
     model.guard.operators = lambda: operators
@@ -103,6 +104,7 @@ class _Builder:
         self._plan = dataclasses.replace(plan, options=plan.options.replace(dims={})).with_entries(
             {_STOP_SPINNING: "1", **external.entries}
         )
+        self._latest = self._plan
         self._known = dict(cut.inputs)
         self.constants: dict[str, Any] = {}
         if cut.constants.outputs:
@@ -112,7 +114,7 @@ class _Builder:
     def stage(self, piece: Piece) -> Stage:
         data = self.cut.model_of(piece, self._known).SerializeToString()
         source = ModelSource(self._source.label, data=data)
-        model = loading.load_piece(self._plan, source)
+        self._latest, model = loading.load_piece(self._plan, source)
         model.guard.internal = set(piece.inputs) - self.cut.inputs.keys()
         proved = _proved_shapes(source)
         for name, type_name, _ in model.native.outputs:
@@ -132,6 +134,11 @@ class _Builder:
         kernel = Kernel(operator, node, declared, edges, fixed)
         self._known.update({n: _value_info(n, spec) for n, spec in kernel.results.items()})
         return kernel
+
+    def as_loaded(self, plan: LoadPlan) -> LoadPlan:
+        """The whole model's plan, with what the provider decided when it saw a piece."""
+        options = self._latest.options.replace(dims=plan.options.dims)
+        return dataclasses.replace(self._latest, options=options)
 
     def shell(self) -> ModelProto:
         """A graph with no nodes that takes the model's inputs and outputs, and gives the latter."""

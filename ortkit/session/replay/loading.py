@@ -30,7 +30,9 @@ def load_capturing(plan: LoadPlan, load: Callable[[LoadPlan], LoadedModel]) -> L
                 return model
             model.close()
     options = plan.options.replace(capture_graph=False)
-    plain = plan_load(plan.source, plan.device, options, strict=False, instruments=plan.instruments)
+    plain = plan_load(
+        plan.source, plan.device, options, strict=plan.strict, instruments=plan.instruments
+    )
     unapplied = {**plan.unapplied, **plain.unapplied, "capture_graph": reason}
     return load(dataclasses.replace(plain, unapplied=unapplied))
 

@@ -10,7 +10,7 @@ from ortkit._util.machine import cpu_quota, memory_limit, usable_cores
 from ortkit._util.text import format_bytes
 from ortkit.plugin.discovery import ENTRY_POINT_GROUP
 from ortkit.tools.doctor import wheels
-from ortkit.tools.doctor.providers import ProviderReport, probe_providers
+from ortkit.tools.doctor.providers import ProviderReport, probe_others, probe_providers
 from ortkit.tools.doctor.tasks import load_runtime, run_tasks
 
 
@@ -29,7 +29,10 @@ def examine(timeout: float, telemetry_switch: str | None) -> list[Diagnosis]:
     (loaded,) = run_tasks([load_runtime], timeout)
     checks = [_check_wheels(installed), _check_runtime(loaded, installed)]
     if loaded["failure"] is None:  # or else every provider would only repeat it
-        checks += _check_providers(probe_providers(timeout, run_model=True), loaded["built_with"])
+        plugins = probe_providers(timeout, run_model=True)
+        checks += _check_providers(plugins, loaded["built_with"])
+        others = probe_others(plugins, timeout, run_model=True)
+        checks += [_check_provider(report, ()) for report in others]
     return [*checks, _check_limits(), _check_telemetry(telemetry_switch)]
 
 
@@ -79,6 +82,10 @@ def _check_provider(report: ProviderReport, built_with: Collection[str]) -> Diag
     if report.status == "ready":
         devices = ", ".join(_label(device) for device in report.devices)
         return Diagnosis(name, "ok", f"A tiny model gave the right answer on {devices}.")
+    if not report.has_plugin:
+        # It was tried with no provider_options, and only a plugin would know which it needs.
+        reason = (report.reason or "").rstrip(".")
+        return Diagnosis(name, "note", f"It has no plugin, and with default options: {reason}.")
     if report.status == "unavailable":
         # Whoever installed a runtime that was built with this provider meant to use it.
         wanted = report.runtime_name in built_with

@@ -13,8 +13,12 @@ from ortkit._util.workers import TaskFailed, Worker, WorkerProcesses, note
 from ortkit.device import Device, provider_of
 from ortkit.engine import Engine, parts_of
 from ortkit.errors import ProviderError, TensorError
+from ortkit.model.source import ModelSource, locate
 from ortkit.options import Options
+from ortkit.plugin import runtime_providers
 from ortkit.plugin.records import Unavailable
+from ortkit.session.piece import Piece
+from ortkit.session.plan import plan_load
 
 _MODEL = """
 <ir_version: 8, opset_import: ["" : 17]>
@@ -52,10 +56,17 @@ def load_runtime() -> None:
     note(version=onnxruntime.__version__, built_with=onnxruntime.get_available_providers())
 
 
+def list_runtime_providers() -> None:
+    note(stage="being imported")
+    note(origins={name: found.origin() for name, found in runtime_providers.find().items()})
+
+
 def probe_provider(name: str, *, run_model: bool) -> None:
     engine = Engine()
     note(stage="being imported")
-    provider = parts_of(engine).registry.get(name)
+    registry = parts_of(engine).registry
+    registry.add_from_runtime(name)  # `resolve` would import every plugin, and one may crash
+    provider = registry.get(name)
     note(runtime_name=provider.info.runtime_name, stage="importing ONNX Runtime")
     try:
         runtime.load()
@@ -72,7 +83,7 @@ def probe_provider(name: str, *, run_model: bool) -> None:
     note(devices=[_device_facts(device) for device in devices], abilities=_abilities(devices[0]))
     for device in devices if run_model else ():
         note(stage=f"running a model on {device.name}")
-        _check_answer(device)
+        _check_answer(engine, device)
 
 
 def _device_facts(device: Device) -> dict[str, object]:
@@ -86,7 +97,7 @@ def _device_facts(device: Device) -> dict[str, object]:
 
 def _abilities(device: Device) -> dict[str, bool]:
     provider, memory = provider_of(device), device.memory_info
-    plain = Options(intra_threads=1, inter_threads=1)
+    model, plain = _model(), Options(intra_threads=1, inter_threads=1)
     abilities = {
         "host_readable": memory.host_readable,
         "dlpack_export": memory.dlpack_type is not None,
@@ -95,8 +106,9 @@ def _abilities(device: Device) -> dict[str, bool]:
         "concurrent_runs": provider.info.concurrency != "process",
     }
     for name, value in _OPTIONS_TO_TRY.items():
-        config = provider.session_config(device.info.device_id, plain.replace(**{name: value}))
-        abilities[name] = name not in config.unapplied
+        plan = plan_load(model, device, plain.replace(**{name: value}), strict=False)
+        with Piece(plan, model) as piece:
+            abilities[name] = name not in plan.for_piece(piece).unapplied
     return abilities
 
 
@@ -107,12 +119,16 @@ def _has_pinned_memory(device: Device) -> bool:
         return False
 
 
-def _check_answer(device: Device) -> None:
-    """Run a tiny model on arrays, and then on the device's own memory."""
+def _model() -> ModelSource:
     from onnx.parser import parse_model
 
+    return locate(parse_model(_MODEL))
+
+
+def _check_answer(engine: Engine, device: Device) -> None:
+    """Run a tiny model on arrays, and then on the device's own memory."""
     x = np.arange(8, dtype=np.float32).reshape(2, 4)
-    with Engine().session(parse_model(_MODEL), provider=device.name, intra_threads=1) as session:
+    with engine.session(_model(), provider=device.name, intra_threads=1) as session:
         if not session.placement().get(session.provider):
             raise ProviderError(f"{device.name} left the whole test model to the CPU.")
         answers = {

@@ -1,6 +1,6 @@
 import psutil
 
-from ortkit.tools.doctor.providers import probe_providers
+from ortkit.tools.doctor.providers import probe_others, probe_providers
 
 PATIENT = 120
 
@@ -49,6 +49,17 @@ def test_only_running_a_model_finds_a_wrong_answer(site):
     site.add_plugin("wrong", "@hookimpl\ndef ortkit_export_host(out): out.fill(0)")
     assert reports_by_name()["wrong"].status == "ready"
     assert "wrong answer on its own tensors" in reports_by_name(run_model=True)["wrong"].reason
+
+
+def test_providers_with_no_plugin_are_listed_and_tried(site):
+    site.add_runtime()
+    wheel = (
+        "def get_ep_names(): return ['AcmeExecutionProvider']\nget_library_path = lambda: __file__"
+    )
+    (site.path / "onnxruntime_acme.py").write_text(wheel)
+    reports = {report.name: report for report in probe_others([], PATIENT, run_model=True)}
+    assert (reports["cpu"].status, reports["cpu"].has_plugin) == ("ready", False)
+    assert "cannot load the library of onnxruntime_acme" in reports["acme"].reason
 
 
 def test_without_a_runtime_plugins_are_unavailable_and_not_broken(site):

@@ -1,0 +1,76 @@
+"""The hook arguments that depend on the model. Each part is worked out when it is first read."""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple
+
+from ortkit._util.text import printable
+from ortkit.errors import ProviderError
+from ortkit.memory.spec import TensorSpec
+from ortkit.model.external import weight_digests
+from ortkit.model.source import ModelSource
+
+
+class ModelInfo:
+    """The graph that is about to be loaded: the model, its fused form, or one piece of it."""
+
+    def __init__(
+        self, source: ModelSource, dims: Mapping[str, int], entries: Mapping[str, str]
+    ) -> None:
+        self._source, self._dims, self._entries = source, dims, entries
+
+    @property
+    def source(self) -> Path | bytes:
+        """Its file, or its bytes if it has none."""
+        return self._source.path or self._source.data or b""
+
+    @property
+    def inputs(self) -> Mapping[str, TensorSpec]:
+        """Its declared inputs, with `Options.dims` fixed. ProviderError for an .ort file."""
+        return self._declared[0]
+
+    @property
+    def outputs(self) -> Mapping[str, TensorSpec]:
+        """Its declared outputs, likewise."""
+        return self._declared[1]
+
+    @property
+    def digest(self) -> str:
+        """A SHA-256 in hex, which changes with its graph and weights, external ones included."""
+        return self._digest
+
+    @cached_property
+    def _digest(self) -> str:
+        own, *weights = self._source.sha256(), *weight_digests(self._source, self._entries)
+        return hashlib.sha256("".join([own, *weights]).encode()).hexdigest() if weights else own
+
+    @cached_property
+    def _declared(self) -> tuple[dict[str, TensorSpec], dict[str, TensorSpec]]:
+        from ortkit.analysis.ports import declared_specs  # imports onnx
+
+        if self._source.is_ort_format:
+            raise ProviderError(
+                f"The provider needs the inputs and outputs of {printable(self._source.label)}, "
+                "which cannot be read from an .ort file. Use its .onnx original."
+            )
+        inputs, outputs = declared_specs(self._source)
+        return self._fixed(inputs), self._fixed(outputs)
+
+    def _fixed(self, specs: Mapping[str, TensorSpec]) -> dict[str, TensorSpec]:
+        def fixed(spec: TensorSpec) -> TensorSpec:
+            dims = [self._dims.get(d, d) if isinstance(d, str) else d for d in spec.shape or ()]
+            return dataclasses.replace(spec, shape=tuple(dims)) if dims else spec
+
+        return {name: fixed(spec) for name, spec in specs.items()}
+
+
+class ModelArguments(NamedTuple):
+    """Where one provider's hooks get `model` and `cache_dir` from."""
+
+    model: ModelInfo
+    cache_dir: Callable[[], Path]

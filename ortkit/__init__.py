@@ -1,5 +1,6 @@
 """Run ONNX models safely, and the same way on every device."""
 
+import logging
 from importlib import import_module
 from typing import TYPE_CHECKING
 
@@ -29,6 +30,9 @@ if TYPE_CHECKING:
     from ortkit.shapes import Operator, ShapeContext
 
 __version__ = "0.1.0"
+
+# With no handler at all, Python would print warnings until the program sets up its logging.
+logging.getLogger(__name__).addHandler(logging.NullHandler())
 
 __all__ = [
     "Batching",

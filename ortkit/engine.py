@@ -6,6 +6,7 @@ import threading
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from ortkit._util.closing import Closeable
@@ -96,18 +97,8 @@ class Engine(Closeable):
 
         self._check_open()
         options = resolve(options, overrides)
-        source = locate(model)
-        places: Sequence[str | Sequence[str]] = options.devices or [options.provider]
-        options = options.replace(pool_size=max(options.pool_size, len(places)))
-        with ExitStack() as undo:
-            sessions: list[Session] = []
-            for index, wanted in enumerate(places):
-                workers = len(range(index, options.pool_size, len(places)))
-                for session in self._open_for_each(source, options, wanted, workers):
-                    sessions.append(undo.enter_context(session))
-            pool = self._adopt(Pool(sessions, sessions[0].options, source))
-            undo.pop_all()
-        return pool
+        options = options.replace(pool_size=max(options.pool_size, len(options.devices or ())))
+        return self._adopt(Pool(locate(model), partial(self._open_for_pool, options)))
 
     def infer_shapes(
         self,
@@ -167,6 +158,17 @@ class Engine(Closeable):
             return Session(variants.load(plan, self._operators), passed_over)
 
         return self._selector.first_that_works(wanted, open_on)
+
+    def _open_for_pool(
+        self, options: Options, source: ModelSource, undo: ExitStack
+    ) -> list[Session]:
+        places: Sequence[str | Sequence[str]] = options.devices or [options.provider]
+        sessions = []
+        for index, wanted in enumerate(places):
+            workers = len(range(index, options.pool_size, len(places)))
+            for session in self._open_for_each(source, options, wanted, workers):
+                sessions.append(undo.enter_context(session))
+        return sessions
 
     def _open_for_each(
         self, source: ModelSource, options: Options, wanted: str | Sequence[str], workers: int

@@ -6,6 +6,8 @@ from contextlib import contextmanager
 
 import numpy as np
 
+from ortkit.session.loaded import LoadedModel
+
 
 def wait_until(condition):
     deadline = time.monotonic() + 60
@@ -60,6 +62,18 @@ def assert_as_if_alone(pool, requests, outputs=None):
             else:
                 assert (got[name].shape, got[name].dtype) == (expected.shape, expected.dtype)
                 np.testing.assert_allclose(got[name], expected, rtol=1e-5, atol=1e-5)
+
+
+def record_runs(monkeypatch):
+    """The shape of the first feed of every run from now on, in a list that grows."""
+    shapes, run = [], LoadedModel.run
+
+    def recording(self, feeds, *arguments):
+        shapes.append(np.shape(next(iter(feeds.values()))))
+        return run(self, feeds, *arguments)
+
+    monkeypatch.setattr(LoadedModel, "run", recording)
+    return shapes
 
 
 def largest_batch(pool):

@@ -6,7 +6,7 @@ import dataclasses
 import math
 import operator
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from typing import Any, Literal, NoReturn
 
@@ -29,10 +29,15 @@ class Batching:
     pad: Mapping[str, int | float | str] = field(default_factory=dict)
     verify: bool = True
     tolerance: float = 1e-4
+    buckets: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    split: bool = False
 
     def __post_init__(self) -> None:
         for name, check in _BATCHING_CHECKS.items():
             object.__setattr__(self, name, check(name, getattr(self, name)))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(vars(Batching(**state)))  # an older pickle lacks the newer fields
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -213,6 +218,13 @@ def _fill(name: str, value: Any) -> str | int | float:
     return fill
 
 
+def _buckets(name: str, value: Any) -> tuple[int, ...]:
+    sizes = value.tolist() if isinstance(value, np.ndarray) else value
+    if not (isinstance(sizes, list | tuple | range | Set) and sizes):
+        raise OptionsError(f"{name} must be a list of sizes, such as [16, 32, 64], not {value!r}.")
+    return tuple(sorted({_count(_LARGEST_INT)(f"Each of {name}", size) for size in sizes}))
+
+
 def _batching(name: str, value: Any) -> Batching:
     if isinstance(value, Batching):
         return value
@@ -274,4 +286,6 @@ _BATCHING_CHECKS: dict[str, _Check] = {
     "pad": _table_of(_fill),
     "verify": _switch,
     "tolerance": _amount,
+    "buckets": _table_of(_buckets),
+    "split": _switch,
 }

@@ -1,7 +1,7 @@
 """Serving many requests: Pool and Cascade."""
 
 from ortkit.serving.cascade import Cascade, Ranking
-from ortkit.serving.pool import Pool
+from ortkit.serving.pool import Pool, times_of
 from ortkit.serving.stats import PoolStats
 
-__all__ = ["Cascade", "Pool", "PoolStats", "Ranking"]
+__all__ = ["Cascade", "Pool", "PoolStats", "Ranking", "times_of"]

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import threading
 import weakref
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from numbers import Real
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from ortkit._util.closing import Closeable
 from ortkit.errors import ClosedError, InputError
-from ortkit.model.source import ModelSource
+from ortkit.model.source import ModelLike, ModelSource
 from ortkit.options import Options
 from ortkit.serving.reentry import takes_pool_locks
 from ortkit.serving.stats import PoolStats
@@ -20,7 +22,11 @@ from ortkit.session.feeds import Feeds
 
 if TYPE_CHECKING:
     from ortkit.serving.future import PoolFuture
+    from ortkit.serving.histogram import Histogram
     from ortkit.serving.request import Request
+
+SessionOpener: TypeAlias = Callable[[ModelSource, ExitStack], Sequence[Session]]
+"""Loads a session for each worker, and enters each in the stack."""
 
 takes_pool_locks(__name__)
 
@@ -35,15 +41,30 @@ class Pool(Closeable):
         (1, 4)
     """
 
-    def __init__(self, sessions: Sequence[Session], options: Options, source: ModelSource) -> None:
-        from ortkit.serving.workers import Workers  # slow to import, and a session needs none of it
+    def __init__(self, source: ModelSource, open_sessions: SessionOpener) -> None:
+        # These are slow to import, and a session needs none of them.
+        from ortkit.serving.meter import Meter
+        from ortkit.serving.served import ServedModel
+        from ortkit.serving.workers import Workers
 
-        self.sessions: tuple[Session, ...] = tuple(sessions)
-        """Each worker's session. Workers that share weights have the same one."""
-        self.options: Options = options
-        """What took effect."""
-        self._workers = Workers(sessions, options, source)
+        self._open_sessions = open_sessions
+        self._meter = Meter()
+        self._changing = threading.RLock()  # one warm-up or reload at a time
+        with ExitStack() as undo:
+            model = ServedModel(open_sessions(source, undo), source, self._meter)
+            self._workers = Workers(model, self._meter)
+            undo.pop_all()
         weakref.finalize(self, self._workers.stop).atexit = False
+
+    @property
+    def sessions(self) -> tuple[Session, ...]:
+        """Each worker's session. Workers that share weights have the same one."""
+        return self._workers.model.sessions
+
+    @property
+    def options(self) -> Options:
+        """What took effect."""
+        return self._workers.model.options
 
     def run(
         self, feeds: Feeds, outputs: Iterable[str] | None = None, *, timeout: float | None = None
@@ -118,6 +139,54 @@ class Pool(Closeable):
         names = model_of(self.sessions[0]).signature.select(outputs)
         return self._map(requests, None if outputs is None else names, _checked(timeout))
 
+    def warmup(
+        self, samples: Iterable[Feeds] | None = None, outputs: Iterable[str] | None = None
+    ) -> None:
+        """Do every worker's first runs, the first checks of merging, and each bucket's capture.
+
+        The pool serves meanwhile, and `stats` counts none of these runs.
+
+        Args:
+            samples: Feeds such as callers will send, of which the first 256 are read. By default,
+                they are made from the model.
+            outputs: The outputs that callers will ask for. By default, all.
+
+        Raises:
+            InputError: A sample is not valid, or none could be made.
+            RunError: The model failed on a sample or a bucket.
+        """
+        from ortkit.serving.warmup import warm_up
+
+        self._check_can_change(samples)
+        with self._changing:
+            warm_up(self._workers.model, samples, outputs, lambda: self.closed)
+
+    def reload(
+        self,
+        model: ModelLike,
+        samples: Iterable[Feeds] | None = None,
+        outputs: Iterable[str] | None = None,
+    ) -> None:
+        """Load and warm up a model with the pool's options, and give it every later request.
+
+        The old model answers the requests already made, and is then closed. After any error, it
+        goes on serving.
+
+        Args:
+            model: As for `Engine.pool`.
+            samples: As for `warmup`, whose errors are raised here too.
+            outputs: As for `warmup`.
+
+        Raises:
+            ModelError: It cannot be loaded, takes other inputs or lacks an output.
+            ProviderError: It cannot be loaded on the pool's devices.
+        """
+        from ortkit.serving.reloading import reload
+
+        self._check_can_change(samples)
+        with self._changing:
+            reload(self._workers, self._meter, self._open_sessions, model, samples, outputs)
+
     def stats(self) -> PoolStats:
         """What the pool has done so far. A closed pool still answers."""
         return self._workers.stats()
@@ -133,6 +202,12 @@ class Pool(Closeable):
     def __exit__(self, *exception: object) -> None:
         self.close(cancel=isinstance(exception[1], KeyboardInterrupt))
 
+    def _check_can_change(self, samples: object) -> None:
+        self._workers.check_not_forked()
+        self._check_open()
+        if isinstance(samples, Mapping | str) or not (samples is None or _is_iterable(samples)):
+            raise InputError(f"samples is a list of feeds, not one {type(samples).__name__}.")
+
     def _map(
         self, requests: Iterable[Feeds], names: Sequence[str] | None, timeout: float | None
     ) -> Iterator[dict[str, Any]]:
@@ -142,7 +217,7 @@ class Pool(Closeable):
             for feeds in requests:
                 ahead.append(self._workers.new_request(feeds, names, timeout, copy=True))
                 self._workers.submit(ahead[-1], "wait")
-                if len(ahead) >= self._workers.prefetch_depth:
+                if len(ahead) >= self._workers.model.prefetch_depth:
                     yield ahead[0].result(self._workers.threads)
                     ahead.popleft()
             while ahead:
@@ -152,6 +227,11 @@ class Pool(Closeable):
             # The collector may get here under the queue's lock, so leave them for workers to skip.
             for request in reversed(ahead):
                 request.end(None, "cancelled")
+
+
+def times_of(pool: Pool) -> Mapping[str, Histogram]:
+    """The "queue", "compute" and "latency" times of completed requests, for ortkit.metrics."""
+    return pool._meter.read_times()
 
 
 def _checked(timeout: float | None) -> float | None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from time import perf_counter
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -16,6 +16,8 @@ from ortkit.session.feeds import Feeds
 
 if TYPE_CHECKING:
     from ortkit.serving.batching.keys import BatchKey
+    from ortkit.serving.batching.pieces import Pieces
+    from ortkit.serving.served import ServedModel
 
 Outputs: TypeAlias = dict[str, Any]
 Answer: TypeAlias = Outputs | BaseException
@@ -28,17 +30,22 @@ class Request:
         "__weakref__",
         "_answer",
         "_ended",
-        "_meter",
         "_started",
         "arrived",
         "done",
         "feeds",
         "future",
         "key",
+        "meter",
+        "model",
         "outputs",
+        "pieces",
         "run",
         "timeout",
     )
+
+    model: ServedModel
+    """The one that answers it: the pool's model at the time that it was queued."""
 
     def __init__(self, feeds: Feeds, outputs: Any, timeout: float | None, meter: Meter) -> None:
         self.arrived = perf_counter()
@@ -47,11 +54,13 @@ class Request:
         self.timeout = timeout
         self.key: BatchKey | None = None
         """Set if the request can be merged with others."""
+        self.pieces: Pieces | None = None
+        """Set once it is being run in pieces. `feeds` and `key` are then those of the next."""
         self.future: PoolFuture | None = None
         self.run: tuple[RunControl, Sequence[Request]] | None = None
         """The run's cancel handle, and the requests that share the run."""
         self.done = False
-        self._meter = meter
+        self.meter = meter
         self._started: float | None = None
         self._answer: Answer | None = None
         self._ended = Latch()
@@ -62,21 +71,25 @@ class Request:
             self.end(None, "cancelled")
 
     def start(self) -> bool:
-        """Whether it is still wanted. The worker that takes it calls this, once."""
+        """Whether it is still wanted. Each worker that takes it calls this."""
         self.claim()
-        with self._meter.lock:
+        with self.meter.lock:
             if self.done:
                 return False
-            self._started = perf_counter()
-            self._meter.running += 1
+            if self._started is None:
+                self._started = perf_counter()
+                self.meter.running += 1
         return True
 
     def answer(self, answer: Answer) -> None:
-        self.end(answer, "completed" if type(answer) is dict else "failed")
+        """End it with a run's outputs or error, unless it has more pieces to run."""
+        whole = self.pieces.add(self, answer) if self.pieces and type(answer) is dict else answer
+        if whole is not None:
+            self.end(whole, "completed" if type(whole) is dict else "failed")
 
     def end(self, answer: Answer | None, outcome: Outcome) -> None:
         """Give the caller this answer, unless it has one. A cancelled future takes None."""
-        meter, now = self._meter, perf_counter()
+        meter, now = self.meter, perf_counter()
         with meter.lock:
             if self.done:
                 return
@@ -91,8 +104,9 @@ class Request:
                 self.future.compute_ms = (now - started) * 1000
             meter.outcomes[outcome] += 1
             if outcome == "completed":
-                meter.queue_seconds += started - self.arrived
-                meter.compute_seconds += now - started
+                meter.queue.add(started - self.arrived)
+                meter.compute.add(now - started)
+                meter.latency.add(now - self.arrived)
         self.deliver()
 
     def deliver(self) -> None:
@@ -124,7 +138,12 @@ class Request:
 
 
 def run_for(
-    requests: Sequence[Request], session: Session, feeds: Feeds, outputs: Iterable[str] | None
+    requests: Sequence[Request],
+    session: Session,
+    feeds: Feeds,
+    outputs: Iterable[str] | None,
+    *,
+    once: bool = False,
 ) -> Answer | None:
     """Run the model for as long as any of the requests still waits. None if none does."""
     control = model_of(session).native.new_control()
@@ -134,7 +153,8 @@ def run_for(
     try:
         if all(request.done for request in requests):
             return None
-        return runner_of(session).run(feeds, outputs, control)
+        run_model = once_runner(session) if once else runner_of(session).run
+        return run_model(feeds, outputs, control)
     except BaseException as error:
         return None if control.terminate else detached(error)
     finally:
@@ -142,12 +162,18 @@ def run_for(
             request.run = None
 
 
-def serve_alone(request: Request, session: Session, meter: Meter) -> Answer | None:
+def once_runner(session: Session) -> Callable[..., Outputs]:
+    """The `run` for checks, whose shapes must not use up a replaying session's graphs."""
+    runner = runner_of(session)
+    return getattr(runner, "run_once", runner.run)
+
+
+def serve_alone(request: Request, session: Session) -> Answer | None:
     """The answer of a run of its own, counted but not yet given. None if it is not wanted."""
     answer = run_for((request,), session, request.feeds, request.outputs)
     if type(answer) is dict:
         rows, width = (request.key.rows, request.key.width) if request.key else (1, 1)
-        meter.count_run(rows, rows * width)
+        request.meter.count_run(rows, rows * width)
     return answer
 
 

@@ -4,25 +4,21 @@ from __future__ import annotations
 
 import threading
 from collections import OrderedDict
-from collections.abc import Collection, Sequence
+from collections.abc import Iterator, Sequence
+from itertools import chain
 from queue import Empty, SimpleQueue
-from typing import Literal, Protocol, TypeAlias
+from typing import Literal, TypeAlias
 
 from ortkit.errors import ClosedError, OverloadedError
 from ortkit.serving.request import Request
+from ortkit.serving.served import ServedModel
 from ortkit.serving.waiting import Latch
 
 WhenFull: TypeAlias = Literal["wait", "error"]
 
 
-class Policy(Protocol):
-    """Which of the waiting requests, given oldest first, share a run."""
-
-    def patience(self, waiting: Collection[Request]) -> float:
-        """How many more seconds to wait for others to arrive."""
-
-    def choose(self, waiting: Collection[Request]) -> Sequence[Request]:
-        """The oldest, and those that are to run with it."""
+class ReplacedError(Exception):
+    """The pool has a newer model than the one that a request was prepared for."""
 
 
 class RequestQueue:
@@ -32,10 +28,12 @@ class RequestQueue:
     which the workers can go on.
     """
 
-    def __init__(self, size: int, policy: Policy | None) -> None:
+    def __init__(self, size: int, model: ServedModel) -> None:
         self.closed = False
+        self.model = model
+        """The one for which requests are accepted."""
+        self.old_models: list[ServedModel] = []
         self._size = size
-        self._policy = policy
         self._lock = threading.Lock()
         self._entries: OrderedDict[Request, None] = OrderedDict()
         self._blocked: OrderedDict[Request, Latch] = OrderedDict()
@@ -51,7 +49,9 @@ class RequestQueue:
         """Add a request. If it must wait for room, the latch says when that wait is over."""
         with self._lock:
             if self.closed:
-                raise ClosedError("This Pool is closed. Make a new one.")
+                raise _closed()
+            if request.model is not self.model:
+                raise ReplacedError
             if len(self._entries) < self._size:
                 self._wake_one()
                 self._entries[request] = None
@@ -65,13 +65,16 @@ class RequestQueue:
         )
 
     def take(self, worker: int) -> Sequence[Request]:
-        """Wait for a worker's next requests. There are none once closed and empty."""
+        """Wait for a worker's next requests. There are none once closed and empty.
+
+        Those of its last requests that have more pieces to run go to the back of the queue.
+        """
         timed_out = False
         while True:
             with self._lock:
-                self._taken[worker] = ()
                 self._idle_workers -= timed_out
                 self._admit()
+                self._requeue(worker)
                 patience = None
                 while self._entries and (patience := self._patience()) <= 0:
                     if started := self._start_next():
@@ -101,24 +104,51 @@ class RequestQueue:
     def unfinished(self) -> list[Request]:
         """Every request, the last to run first."""
         with self._lock:
-            running = [request for taken in self._taken.values() for request in taken]
-            return [*running, *self._entries, *self._blocked][::-1]
+            return list(self._requests())[::-1]
+
+    def replace_model(self, model: ServedModel) -> None:
+        with self._lock:
+            if self.closed:
+                raise _closed()
+            self.old_models, self.model = [*self.old_models, self.model], model
+
+    def take_unused_models(self) -> list[ServedModel]:
+        """Remove from `old_models`, and return, those whose requests have all ended."""
+        with self._lock:
+            unused = [
+                model
+                for model in self.old_models
+                if not any(each.model is model and not each.done for each in self._requests())
+            ]
+            self.old_models = [model for model in self.old_models if model not in unused]
+            return unused
 
     def close(self) -> None:
         """Refuse new requests. Workers still get those that were already made."""
         self.closed = True
         self._wake_ups.put(None)  # each worker passes it on as it leaves
 
+    def _requests(self) -> Iterator[Request]:
+        return chain(*self._taken.values(), self._entries, self._blocked)
+
+    def _requeue(self, worker: int) -> None:
+        for request in self._taken.pop(worker, ()):
+            if not request.done:
+                self._entries[request] = None
+
     def _patience(self) -> float:
         # Waiting pays only in a burst, and only if it leaves no other worker idle.
         in_burst = 1 < len(self._entries) < self._size
-        if self._policy is None or self.closed or self._idle_workers > 0 or not in_burst:
+        if self.closed or self._idle_workers > 0 or not in_burst:
             return 0
-        return min(self._policy.patience(self._entries), threading.TIMEOUT_MAX)
+        grouping = next(iter(self._entries)).model.grouping
+        return min(grouping.patience(self._entries), threading.TIMEOUT_MAX) if grouping else 0
 
     def _start_next(self) -> list[Request]:
         entries = self._entries
-        chosen = self._policy.choose(entries) if self._policy else (next(iter(entries)),)
+        oldest = next(iter(entries))
+        grouping = oldest.model.grouping
+        chosen = grouping.choose(entries) if grouping else (oldest,)
         for request in chosen:
             del entries[request]
         self._admit()
@@ -137,3 +167,7 @@ class RequestQueue:
         if self._idle_workers > 0:
             self._idle_workers -= 1
             self._wake_ups.put(None)
+
+
+def _closed() -> ClosedError:
+    return ClosedError("This Pool is closed. Make a new one.")

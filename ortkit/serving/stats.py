@@ -29,7 +29,8 @@ class PoolStats:
     batch_sizes: Mapping[int, int]
     """Rows in a run, mapped to the number of such runs that gave answers.
 
-    Without batching, and for feeds on a device, a request counts as one row.
+    Without batching, and for feeds on a device, a request counts as one row. Rows that only fill
+    a bucket count as padding.
     """
     cells: int
     """Rows times padded length, over those runs."""
@@ -41,3 +42,11 @@ class PoolStats:
     """Merged requests that were compared with a solo run."""
     solo_reason: str | None
     """Why some requests are not being merged or padded now, or None."""
+    p50_ms: float = 0.0
+    """For completed requests: the median time from the call until the answer, within 5%."""
+    p90_ms: float = 0.0
+    """The time within which 90% of them were answered."""
+    p95_ms: float = 0.0
+    """The same for 95%."""
+    p99_ms: float = 0.0
+    """The same for 99%."""

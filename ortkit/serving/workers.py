@@ -9,27 +9,20 @@ import sys
 import threading
 import weakref
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING
 
 from ortkit.errors import ClosedError, InputError, OverloadedError, RunError
-from ortkit.model.source import ModelSource
-from ortkit.options import Options
 from ortkit.serving.deadlines import Deadlines
 from ortkit.serving.future import PoolFuture
 from ortkit.serving.meter import Meter
 from ortkit.serving.reentry import is_reentrant, takes_pool_locks
-from ortkit.serving.request import Request, detached, serve_alone
-from ortkit.serving.request_queue import RequestQueue, WhenFull
+from ortkit.serving.request import Request, detached
+from ortkit.serving.request_queue import ReplacedError, RequestQueue, WhenFull
+from ortkit.serving.served import ServedModel
 from ortkit.serving.snapshot import snapshot
 from ortkit.serving.stats import PoolStats
 from ortkit.serving.waiting import Latch, WorkerThread, wait_unless_deadlocked
-from ortkit.session import Session, model_of
 from ortkit.session.feeds import Feeds
 
-if TYPE_CHECKING:
-    from ortkit.serving.batching import Batcher
-
-_AHEAD_PER_WORKER = 2  # enough that no worker idles while `map`'s consumer takes a result
 _running: weakref.WeakSet[Workers] = weakref.WeakSet()
 
 takes_pool_locks(__name__)
@@ -38,32 +31,18 @@ takes_pool_locks(__name__)
 class Workers:
     """One thread per session entry, all taking from one queue."""
 
-    def __init__(self, sessions: Sequence[Session], options: Options, source: ModelSource) -> None:
+    def __init__(self, model: ServedModel, meter: Meter) -> None:
         self._pid = os.getpid()
-        self._sessions = sessions
         self._closes_sessions = False
-        self._reader = model_of(sessions[0]).reader
-        self._meter = Meter()
-        self._batcher: Batcher | None = None
-        self.prefetch_depth = _AHEAD_PER_WORKER * len(sessions)
-        """How many requests must be under way to keep every worker busy."""
-        grouping = None
-        if options.batching:
-            from ortkit.serving import batching
-
-            self._batcher = batching.Batcher(options.batching, sessions, source, self._meter)
-            grouping = self._batcher.grouping
-            self.prefetch_depth = min(
-                self.prefetch_depth * grouping.reach, options.queue_size + len(sessions)
-            )
-        self._queue = RequestQueue(options.queue_size, grouping)
+        self._meter = meter
+        self._queue = RequestQueue(model.options.queue_size, model)
         self._deadlines = Deadlines(self._queue)
         self._all_done = Latch()
         self._cancelling: set[threading.Thread] = set()  # these run callbacks too
         # Daemons, so that an idle pool does not keep the process alive; exit drains them.
         self.threads = [
-            WorkerThread(target=self._work, args=worker, name="ortkit-pool", daemon=True)
-            for worker in enumerate(sessions)
+            WorkerThread(target=self._work, args=[worker], name="ortkit-pool", daemon=True)
+            for worker in range(len(model.sessions))
         ]
         try:
             for thread in (*self.threads, self._deadlines.thread):
@@ -78,13 +57,23 @@ class Workers:
     def stopping(self) -> bool:
         return self._queue.closed
 
+    @property
+    def model(self) -> ServedModel:
+        """The one that answers new requests."""
+        return self._queue.model
+
+    def replace_model(self, model: ServedModel) -> None:
+        """Give new requests to `model`. The old one is closed when it has answered its own."""
+        self._queue.replace_model(model)
+        self._close_old_models()
+
     def submit(self, request: Request, when_full: WhenFull) -> Latch | None:
         """Queue a request without blocking. If there is no room yet, the latch says when."""
-        if self._pid != os.getpid():
-            raise _forked()
-        if self._batcher and not self.stopping:
+        self.check_not_forked()
+        model = request.model = self._queue.model
+        if model.batcher and not self.stopping:
             try:
-                self._batcher.prepare(request)
+                model.batcher.prepare(request)
             except Exception as error:  # it fails where it would have without batching
                 request.claim()
                 request.answer(detached(error))
@@ -93,6 +82,8 @@ class Workers:
             admitted = self._queue.put(request, when_full)
             if request.timeout is not None:
                 self._deadlines.watch(request, request.timeout)
+        except ReplacedError:
+            return self.submit(request, when_full)
         except OverloadedError:
             request.end(None, "rejected")
             raise
@@ -108,7 +99,7 @@ class Workers:
     ) -> Request:
         if outputs is not None and isinstance(outputs, Iterable) and not isinstance(outputs, str):
             outputs = tuple(outputs)
-        feeds = snapshot(feeds, self._reader) if copy else feeds
+        feeds = snapshot(feeds, self._queue.model.reader) if copy else feeds
         return Request(feeds, outputs, timeout, self._meter)
 
     def new_future(self, request: Request) -> PoolFuture:
@@ -132,9 +123,8 @@ class Workers:
         request.deliver()  # in case an earlier call was interrupted
 
     def stats(self) -> PoolStats:
-        if self._pid != os.getpid():
-            raise _forked()
-        return self._meter.read(len(self._queue))
+        self.check_not_forked()
+        return self._meter.read(len(self._queue), self.model.solo_reason)
 
     def stop(self, *, cancel: bool = False) -> None:
         """Take no more requests. Those already taken are served, unless `cancel`."""
@@ -162,6 +152,13 @@ class Workers:
         self.stop(cancel=cancel)
         if not self.is_own_thread() and self.join():
             self._release_sessions()
+
+    def check_not_forked(self) -> None:
+        if self._pid != os.getpid():
+            raise ClosedError(
+                "This Pool was made before the process forked, and its threads did not come along. "
+                "Make it again in the child."
+            )
 
     def check_may_wait(self) -> None:
         if self.is_own_thread():
@@ -195,13 +192,20 @@ class Workers:
         return True
 
     def _release_sessions(self) -> None:
-        for session in self._sessions if self._closes_sessions else ():
-            session.close()
+        if self._closes_sessions:
+            for model in (self.model, *self._queue.old_models):
+                model.close()
 
-    def _work(self, worker: int, session: Session) -> None:
+    def _close_old_models(self) -> None:
+        for model in self._queue.take_unused_models():
+            model.close()
+
+    def _work(self, worker: int) -> None:
         while requests := self._queue.take(worker):
-            self._serve(requests, session)
+            self._serve(requests, worker)
             del requests  # or their feeds and results would live until the next ones
+            if self._queue.old_models:
+                self._close_old_models()
         with self._meter.lock:
             self.threads[worker].finished = True
             is_last = all(thread.finished for thread in self.threads)
@@ -210,25 +214,15 @@ class Workers:
             self._deadlines.close()
             self._release_sessions()
 
-    def _serve(self, requests: Sequence[Request], session: Session) -> None:
+    def _serve(self, requests: Sequence[Request], worker: int) -> None:
         try:
-            if self._batcher:
-                self._batcher.serve(requests, session)
-            elif (answer := serve_alone(requests[0], session, self._meter)) is not None:
-                requests[0].answer(answer)
+            requests[0].model.serve(requests, worker)
         except BaseException as error:  # such as a MemoryError; the worker must live on
             for request in requests:
                 request.answer(RunError(f"The Pool could not serve this request: {error!r}."))
         for request in requests:
-            if request.future is not None and not request.future.done():
+            if request.done and request.future is not None and not request.future.done():
                 request.deliver()  # the thread that ended it was interrupted
-
-
-def _forked() -> ClosedError:
-    return ClosedError(
-        "This Pool was made before the process forked, and its threads did not come along. "
-        "Make it again in the child."
-    )
 
 
 @atexit.register

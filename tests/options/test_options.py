@@ -37,6 +37,9 @@ SERVING = Options(
         tolerance=0.001,
     ),
 )
+BUCKETS = Options(
+    batching=Batching(pad={"length": 0}, buckets={"length": (16, 64), "batch": (1, 8)}, split=True)
+)
 FUSED = Options(provider="cpu", intra_threads=2, spin=True, fuse=True)
 COMPILED = Options(
     provider="tensorrt",
@@ -53,13 +56,16 @@ COMPILED = Options(
         ("options-v1-serving.toml", SERVING),
         ("options-v1-fuse.toml", FUSED),
         ("options-v1-compiled.toml", COMPILED),
+        ("options-v1-buckets.toml", BUCKETS),
     ],
 )
 def test_a_version_1_file_still_opens(name, options):
     assert Options.load(Path(__file__).parents[1] / "stored" / name) == options
 
 
-@pytest.mark.parametrize("options", [Options(), EVERYTHING, SERVING, FUSED, Options(batching={})])
+@pytest.mark.parametrize(
+    "options", [Options(), EVERYTHING, SERVING, BUCKETS, FUSED, Options(batching={})]
+)
 def test_files_and_pickles_round_trip(tmp_path, options):
     options.save(tmp_path / "options.toml")
     assert (tmp_path / "options.toml").read_text().startswith("version = 1\n")
@@ -163,11 +169,20 @@ def test_bad_values_are_refused(field, value, message):
         ("pad", {"length": None}, "must be text, a number"),
         ("pad", {"length": np.nan}, "cannot be NaN"),
         ("verify", "no", "true or false"),
+        ("split", 1, "true or false"),
+        ("buckets", (16, 32), "must map names"),
+        ("buckets", {"length": 16}, "must be a list of sizes"),
+        ("buckets", {"length": []}, "must be a list of sizes"),
+        ("buckets", {"length": [16, 0]}, "at least 1"),
     ],
 )
 def test_bad_batching_is_refused(field, value, message):
     with pytest.raises(OptionsError, match=f"{field}.*{message}"):
         Batching(**{field: value})
+
+
+def test_buckets_are_sorted_and_listed_once():
+    assert Batching(buckets={"n": np.array([8, 2, 8])}).buckets == {"n": (2, 8)}
 
 
 def test_provider_spellings():

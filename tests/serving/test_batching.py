@@ -60,7 +60,7 @@ def test_a_burst_waits_for_more_but_not_past_closing(make):
     for count in (3, 2):
         with held(pool, *rows(1)):
             futures = [pool.submit(feeds) for feeds in rows(2)]
-            pool._workers._batcher.grouping.costs.seconds = 1e6  # as if runs were that slow
+            pool._workers.model.grouping.costs.seconds = 1e6  # as if runs were that slow
         with pytest.raises(TimeoutError):
             futures[0].result(0.03)
         pool.submit(*rows(1)).result(60) if count == 3 else pool.close()

@@ -14,6 +14,12 @@ from pools import together
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
+BATCHINGS = [
+    Batching(pad={"length": 0}),
+    Batching(pad={"length": 0}, buckets={"length": (4, 8, 16), "batch": (2, 8)}),
+    Batching(pad={"length": 0}, buckets={"length": (7, 20)}),
+    Batching(pad={"length": 0}, max_batch=1, split=True, buckets={"length": (10,)}),
+]
 PRELUDE = """h0 = Gather(words, ids)  keep = Cast<to=1>(mask)  m = Unsqueeze(keep, i2)
     gone = Sub(one, keep)  far = Mul(gone, lowest)  keys = Unsqueeze(far, i1)
     queries = Unsqueeze(far, i2)  n = Shape<start=1>(ids)  last = Squeeze(n)
@@ -122,7 +128,7 @@ def check(engine, seed):
     proto, body = random_graph(rng)
     requests = [random_request(rng) for _ in range(40)]
     requests[0] = {name: np.ones((1, 10), np.int64) for name in ("ids", "mask")}
-    with engine.pool(proto, batching=Batching(pad={"length": 0}), intra_threads=1) as pool:
+    with engine.pool(proto, batching=BATCHINGS[seed % len(BATCHINGS)], intra_threads=1) as pool:
         for feeds, future in zip(requests, together(pool, requests), strict=True):
             try:
                 alone = pool.sessions[0].run(feeds)["y"]
@@ -140,5 +146,6 @@ def check(engine, seed):
 def test_answers_are_those_of_solo_runs(engine, monkeypatch, seeds):
     monkeypatch.setattr(Evidence, "needed", lambda *_, **__: Check())
     monkeypatch.setattr("ortkit.serving.batching.verifier.difference", lambda *_: None)
+    monkeypatch.setattr("ortkit.serving.batching.pieces.difference", lambda *_: None)
     padded = [check(engine, seed) for seed in seeds]
     assert 0.3 < np.mean(padded) < 0.9

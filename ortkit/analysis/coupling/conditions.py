@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from ortkit.analysis.coupling.spans import Reading, Span
 from ortkit.memory.dtypes import Array
@@ -32,6 +32,16 @@ class Conditions:
         self._needs.append((span, (low, high), reason))
         self._readings.update(dict.fromkeys(span.readings()))
         return True
+
+    def admits(self, shapes: Mapping[str, Sequence[int]]) -> bool:
+        """Whether feeds of these shapes meet the conditions that are about sizes alone."""
+        sizes = {r: shapes[r.input][r.axis] for r in self._readings if r.of == "size"}
+        known = {reading: (size, size) for reading, size in sizes.items()}
+        return all(
+            span.narrowed(known).lies_within(*bounds)
+            for span, bounds, _ in self._needs
+            if known.keys() >= set(span.readings())
+        )
 
     def unmet(self, feeds: Mapping[str, Array]) -> str:
         """The reason for the first condition that these feeds do not meet, or ""."""

@@ -97,7 +97,8 @@ class Sizes:
         if self._is_at_most(small, large):
             return
         gap = large - small
-        # Requests are tested one by one. A merged run takes each padded dim from one of them.
+        # Requests are tested one by one. A merged run takes each padded dim from one of them,
+        # or from a bucket that was tested in the same way.
         is_one_dim = isinstance(gap, Formula) and len(gap.names & self.merged) <= 1
         if not (self._grows(gap) or (is_one_dim and not self.has_rows(gap))):
             raise UnprovenError(NOT_FOLLOWED)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from itertools import accumulate, pairwise
+from typing import Any
 
 import numpy as np
 
@@ -16,17 +17,19 @@ from ortkit.serving.request import Request
 
 class Batch:
     def __init__(
-        self, requests: Sequence[Request], layout: Layout, sizes: tuple[int, ...] = ()
+        self, requests: Sequence[Request], layout: Layout, sizes: tuple[int, ...], rows: int = 0
     ) -> None:
-        """The requests' keys must all have the same `group`. A single request needs `sizes`."""
+        """The requests' keys must all have the same `group`."""
         self.requests = requests
         self.layout = layout
         self.keys = keys = [request.key for request in requests if request.key]
         ends = list(accumulate([key.rows for key in keys], initial=0))
         self.places = [slice(start, end) for start, end in pairwise(ends)]
         """Where each request's rows lie."""
-        self.rows = ends[-1]
-        self.sizes: tuple[int, ...] = sizes or tuple(map(max, *[key.sizes for key in keys]))
+        self.own_rows = ends[-1]
+        self.rows = max(rows, self.own_rows)
+        """With the copies of those rows that fill a bucket."""
+        self.sizes = sizes
         """What the padded dims are padded to."""
         self.cells = self.rows * math.prod(self.sizes)
         self.padded = [index for index, key in enumerate(keys) if key.sizes != self.sizes]
@@ -35,11 +38,13 @@ class Batch:
             name: self._stack(name, layout.stacked[name]) if name in layout.stacked else value
             for name, value in requests[0].feeds.items()
         }
+        if self.rows > self.own_rows:
+            self.feeds = take_rows(self.feeds, layout.axes, np.arange(self.rows) % self.own_rows)
 
     @property
     def padding(self) -> int:
         """The cells that hold no request's data."""
-        return self.cells - sum(k.rows * k.width for k in self.keys) if self.padded else 0
+        return self.cells - sum([key.rows * key.width for key in self.keys])
 
     def wanted(self) -> list[str]:
         """The outputs that any request asks for."""
@@ -63,7 +68,7 @@ class Batch:
         if not (self.padded and stacked.padded):
             return np.concatenate(arrays, stacked.axis)
         shape = list(arrays[0].shape)
-        shape[stacked.axis] = self.rows
+        shape[stacked.axis] = self.own_rows
         for axis, dim in stacked.padded.items():
             shape[axis] = self.sizes[dim]
         merged = np.empty(shape, arrays[0].dtype)
@@ -76,3 +81,12 @@ class Batch:
                 merged[tuple(where)] = fill
                 where[axis] = slice(None)  # the next axis's padding takes in the corner
         return merged
+
+
+def take_rows(feeds: Mapping[str, Any], axes: Mapping[str, int], rows: Array) -> dict[str, Any]:
+    """Copies of these rows of the feeds in `axes`, with the other feeds as they are."""
+    # Not `take`, which first copies the whole of an array that is not contiguous.
+    return {
+        name: value[(*[slice(None)] * axes[name], rows)] if name in axes else value
+        for name, value in feeds.items()
+    }

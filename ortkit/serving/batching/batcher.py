@@ -2,53 +2,65 @@
 
 from __future__ import annotations
 
+import logging
+import math
 import os
-import warnings
 from collections.abc import Sequence
 from time import perf_counter, thread_time
 
 import numpy as np
 
-from ortkit.model.source import ModelSource
+from ortkit._util.text import format_names, warn_caller
 from ortkit.options import Batching
 from ortkit.serving.batching.batch import Batch
+from ortkit.serving.batching.buckets import round_up
 from ortkit.serving.batching.grouping import Grouping
 from ortkit.serving.batching.holds import Holds
 from ortkit.serving.batching.keys import KeyReader
-from ortkit.serving.batching.layout import find_layout
+from ortkit.serving.batching.layout import Layout
+from ortkit.serving.batching.pieces import Pieces
 from ortkit.serving.batching.splitting import Splitter, part
 from ortkit.serving.batching.verifier import MismatchError, Verifier
 from ortkit.serving.meter import Meter
 from ortkit.serving.request import Answer, Outputs, Request, run_for, serve_alone
 from ortkit.session import Session, model_of
 
-_POOL_CALLER_STACK_LEVEL = 5
+_log = logging.getLogger(__name__)
 
 
 class Batcher:
     def __init__(
-        self, batching: Batching, sessions: Sequence[Session], source: ModelSource, meter: Meter
+        self,
+        batching: Batching,
+        layout: Layout,
+        sessions: Sequence[Session],
+        label: str,
+        meter: Meter,
     ) -> None:
-        signature = model_of(sessions[0]).signature
-        self._meter = meter
-        self._layout = layout = find_layout(source, signature, batching)
-        plans = layout.plans
+        self.layout, plans = layout, layout.plans
+        self._batching = batching
         name, obstacle = next(iter(plans.obstacles.items()), ("", None))
-        self._holds = Holds(meter, obstacle or plans.unpadded)
-        self._verifies = batching.verify
+        self._holds = Holds(label, obstacle or plans.unpadded)
         self._keys = KeyReader(layout, sessions[0], self._holds, verify=batching.verify)
-        self._verifier = Verifier(batching, Splitter(signature, layout), meter, layout.precision)
-        self.grouping = Grouping(batching, len(sessions), meter, self._holds)
+        splitter = Splitter(model_of(sessions[0]).signature, layout)
+        self.verifier = Verifier(batching, splitter, layout.precision)
+        self.grouping = Grouping(batching, layout.buckets, len(sessions), meter, self._holds)
+        self._has_buckets = bool(layout.buckets)
         # A thread's own time leaves out its waits for a core, but Windows counts it too coarsely.
         on_host = os.name != "nt" and all(model_of(each).native.only_on_cpu for each in sessions)
         self._clock = thread_time if on_host else perf_counter
+        if plans.allowed:
+            padded, rows = format_names(plans.allowed[0].dims) or "no dim", layout.buckets.most_rows
+            _log.info("%s: requests merge up to %d rows, padded along %s", label, rows, padded)
         if obstacle:
             which = f"Requests for {name!r}" if plans.allowed else "Requests"
-            message = f"{which} will run one at a time: {obstacle}."
-            warnings.warn(message, RuntimeWarning, stacklevel=_POOL_CALLER_STACK_LEVEL)
+            _announce(label, f"{which} will run one at a time: {obstacle}.")
         if plans.unpadded:
-            message = f"In this pool {plans.unpadded}."
-            warnings.warn(message, RuntimeWarning, stacklevel=_POOL_CALLER_STACK_LEVEL)
+            _announce(label, f"In this pool {plans.unpadded}.")
+
+    @property
+    def solo_reason(self) -> str | None:
+        return self._holds.solo_reason
 
     def prepare(self, request: Request) -> None:
         """Check a request and give it its key, on its caller's thread."""
@@ -56,16 +68,46 @@ class Batcher:
 
     def serve(self, requests: Sequence[Request], session: Session) -> None:
         self._holds.count(len(requests))
-        if len(requests) > 1:
-            requests = self._serve_merged(Batch(requests, self._layout), session)
+        if self._batching.split and (pieces := self.pieces_of(requests[0])):
+            pieces.start(requests[0], session)
+        if (len(requests) > 1 or self._has_buckets) and (batch := self._batch(requests)):
+            requests = self._serve_merged(batch, session)
         for request in requests:
             if (answer := self._alone(request, session)) is not None:
                 request.answer(answer)
+        self._holds.log_change()
+
+    def pieces_of(self, request: Request) -> Pieces | None:
+        """For a prepared request that is to be split, and has not been yet."""
+        key, size = request.key, self.layout.buckets.most_rows
+        may_split = self._batching.split and self._holds.merges and not request.pieces
+        if not (may_split and key and key.plan and key.rows > size):
+            return None
+        tolerance = self.verifier.tolerance if self._batching.verify else None
+        return Pieces(request, self.layout.axes, size, tolerance, self._join_failed)
+
+    def _join_failed(self, fault: str) -> None:
+        self._holds.fail(fault, of_padding=False)
+
+    def _batch(self, requests: Sequence[Request]) -> Batch | None:
+        """None for a lone request that is to run as it is."""
+        keys, holds = [r.key for r in requests if r.key and r.key.plan], self._holds
+        if len(requests) == 1 and not (keys and holds.merges):
+            return None
+        each = [key.bucketed if holds.pads else key.sizes for key in keys]
+        sizes = tuple(map(max, each[0], *each))
+        rows = sum([key.rows for key in keys])
+        bucket = round_up(rows, self.layout.buckets.rows)
+        if bucket * math.prod(sizes) * keys[0].items <= holds.most_items:
+            rows = bucket
+        if len(requests) == 1 and (rows, sizes) == (keys[0].rows, keys[0].sizes):
+            return None
+        return Batch(requests, self.layout, sizes, rows)
 
     def _serve_merged(self, batch: Batch, session: Session) -> Sequence[Request]:
         """Returns the requests that have yet to be run alone."""
         is_padded, plan = bool(batch.padded), batch.keys[0].plan
-        check = self._verifier.plan(batch, session, in_doubt=self._holds.doubts(is_padded))
+        check = self.verifier.plan(batch, session, in_doubt=self._holds.doubts(is_padded))
         # A check looks at every output: a label can hide a change that its scores would show.
         names = plan.outputs if plan and check.indices else batch.wanted()
         started = self._clock()
@@ -76,7 +118,7 @@ class Batcher:
             return ()
         self.grouping.costs.add(batch.cells, self._clock() - started)
         try:
-            cuts = self._verifier.approve(batch, merged, check, session)
+            cuts = self.verifier.approve(batch, merged, check, session)
         except MismatchError as mismatch:
             self._holds.fail(str(mismatch), of_padding=mismatch.is_of_padding)
             return batch.requests
@@ -85,9 +127,9 @@ class Batcher:
         if cuts is None or (not is_checked and self._holds.doubts(is_padded)):
             return batch.requests
         self._holds.succeed(is_padded, len(check.indices))
-        self._meter.count_run(batch.rows, batch.cells, batch.padding)
+        batch.requests[0].meter.count_run(batch.own_rows, batch.cells, batch.padding)
         # A mask multiplies by 0, which does not hide a NaN or an infinity in the padding.
-        suspects = batch.padded if self._verifies and is_padded and _has_nan(merged) else ()
+        suspects = batch.padded if self._batching.verify and is_padded and _has_nan(merged) else ()
         spoiled = []
         for index, request in enumerate(batch.requests):
             own = part(merged, cuts, index, batch.keys[index].outputs)
@@ -116,12 +158,12 @@ class Batcher:
         if not batch.padded:
             return False
         shortest = [batch.requests[min(batch.padded, key=lambda i: batch.keys[i].width)]]
-        padded = Batch(shortest, self._layout, batch.sizes)
+        padded = Batch(shortest, self.layout, batch.sizes)
         return isinstance(run_for(shortest, session, padded.feeds, batch.wanted()), BaseException)
 
     def _alone(self, request: Request, session: Session) -> Answer | None:
         started = self._clock()
-        answer = serve_alone(request, session, self._meter)
+        answer = serve_alone(request, session)
         if type(answer) is dict and (key := request.key):
             self.grouping.costs.add(key.rows * key.width, self._clock() - started)
         return answer
@@ -130,3 +172,8 @@ class Batcher:
 def _has_nan(outputs: Outputs) -> bool:
     arrays = (each for each in outputs.values() if isinstance(each, np.ndarray))
     return any(array.dtype.kind in "fV" and np.isnan(array).any() for array in arrays)
+
+
+def _announce(label: str, message: str) -> None:
+    _log.info("%s: %s", label, message)
+    warn_caller(message)

@@ -76,13 +76,21 @@ class Evidence:
         self._seen = _Traits()
         self._random = random.Random()
 
+    def is_enough(self, *, padded: bool) -> bool:
+        """Whether enough rows have matched for familiar batches to go unchecked."""
+        return self._merging.is_enough and (self._padding.is_enough or not padded)
+
     def needed(self, batch: Batch, device: str, *, exact_lengths: bool, in_doubt: bool) -> Check:
-        traits = _batch_traits(batch, device)
-        everyone = in_doubt or not (self._merging.is_enough and self._seen.covers(traits))
+        # A lone request meets no other's rows, and may be the same one every time.
+        is_lone = len(batch.requests) == 1
+        traits = _lone_traits(batch, device) if is_lone else _batch_traits(batch, device)
+        trusts_merging = is_lone or self._merging.is_enough
+        trusts_padding = is_lone or self._padding.is_enough
+        everyone = in_doubt or not (trusts_merging and self._seen.covers(traits))
         indices = []
         for index in batch.padded:
             own = _padding_traits(batch, index, exact_lengths)
-            if everyone or not (self._padding.is_enough and self._seen.covers(own)):
+            if everyone or not (trusts_padding and self._seen.covers(own)):
                 indices.append(index)
                 traits.add(own)
         if everyone:
@@ -97,7 +105,7 @@ class Evidence:
         present = set().union(*own.values())
         # A row merged only with copies of itself can be right even if the model mixes rows.
         informative = {row for held in own.values() if held != present for row in held}
-        if not informative and len(own) == len(batch.requests):
+        if not informative and len(own) == len(batch.requests) > 1:
             return
         with self._lock:
             self._merging.add(informative)
@@ -105,6 +113,10 @@ class Evidence:
             if len(self._seen.kinds) > _MOST_KINDS_KEPT:
                 self._seen = _Traits()
             self._seen.add(check.traits)
+
+
+def _lone_traits(batch: Batch, device: str) -> _Traits:
+    return _Traits({(device, "lone", batch.rows > batch.own_rows)})
 
 
 def _batch_traits(batch: Batch, device: str) -> _Traits:
@@ -116,7 +128,7 @@ def _batch_traits(batch: Batch, device: str) -> _Traits:
             traits.maxima[name, axis] = size
         if name not in batch.layout.stacked and array.size <= _LARGEST_SWITCH:
             traits.kinds.add((name, contents(array), bool(batch.padded)))
-        else:
+        elif _is_float(array):
             traits.kinds.update((name, *end) for end in _range(array))
     return traits
 
@@ -132,16 +144,20 @@ def _padding_traits(batch: Batch, index: int, exact_lengths: bool) -> _Traits:
             }
             traits.maxima |= {(dim, "padding"): added, (dim, "shortness"): -size}
     for name, array in batch.requests[index].feeds.items():
-        # The proof covers integers. Large floats could outweigh a mask by way of a layer.
-        if array.dtype.kind in "fV" and (own := batch.layout.stacked.get(name)) and own.padded:
+        if _is_float(array) and (own := batch.layout.stacked.get(name)) and own.padded:
             traits.kinds.update((name, "padded", *end) for end in _range(array))
     return traits
 
 
+def _is_float(array: Array) -> bool:
+    """The proof covers integers. Large floats could outweigh a mask by way of a layer."""
+    return array.dtype.kind in "fV"
+
+
 def _range(array: Array) -> Iterator[tuple[str, Hashable]]:
     """The sign and the power of two of an array's least and greatest values."""
-    if array.size and array.dtype.kind != "O":
-        numbers = array if array.dtype.kind in "biuf" else array.astype(np.float32)
+    if array.size:
+        numbers = array if array.dtype.kind == "f" else array.astype(np.float32)
         least, greatest = extremes(numbers)
         yield "least", _magnitude(least)
         yield "greatest", _magnitude(greatest)

@@ -6,8 +6,10 @@ import math
 from collections.abc import Collection, Iterator, Sequence
 from itertools import islice
 from time import perf_counter
+from typing import TypeAlias
 
 from ortkit.options import Batching
+from ortkit.serving.batching.buckets import Buckets, round_up
 from ortkit.serving.batching.holds import Holds
 from ortkit.serving.batching.keys import BatchKey
 from ortkit.serving.meter import Meter
@@ -18,6 +20,8 @@ _BATCHES_SORTED = 4  # how many `map` keeps queued, so that some are alike in le
 _MOST_WASTE = 0.5
 _LEAST_SPREAD = 4  # runs closer in size than this factor differ mostly by noise
 _UNLIMITED = 1e12
+
+_Keyed: TypeAlias = Iterator[tuple[Request, BatchKey]]
 
 
 class RunCosts:
@@ -44,11 +48,13 @@ class RunCosts:
 class Grouping:
     """Every run starts from the oldest request, so none starves, whatever its length."""
 
-    def __init__(self, batching: Batching, workers: int, meter: Meter, holds: Holds) -> None:
+    def __init__(
+        self, batching: Batching, buckets: Buckets, workers: int, meter: Meter, holds: Holds
+    ) -> None:
         self.costs = RunCosts()
-        self.reach = batching.max_batch * (_BATCHES_SORTED if batching.pad else 1)
+        self.reach = buckets.most_rows * (_BATCHES_SORTED if batching.pad else 1)
         """How many waiting requests a worker needs in order to choose well."""
-        self._most_rows = batching.max_batch
+        self._most_rows, self._row_buckets = buckets.most_rows, buckets.rows
         self._delay = batching.max_delay_ms / 1000
         self._workers = workers
         self._meter, self._holds = meter, holds
@@ -68,10 +74,12 @@ class Grouping:
             return (next(iter(waiting)),)
         # One worker that took everything would leave the others idle.
         share = math.ceil((len(waiting) + self._meter.running) / self._workers)
-        if first[1].sizes:
-            return self._nearest(*first, list(alike), share)
-        chosen, room = [first[0]], min(self._most_rows, self._most_cells(first[1])) - first[1].rows
-        for request, key in alike:
+        chosen = (self._nearest if first[1].sizes else self._oldest)(*first, alike, share)
+        return self._cheapest_start(chosen) if self._row_buckets else chosen
+
+    def _oldest(self, oldest: Request, own: BatchKey, others: _Keyed, share: int) -> list[Request]:
+        chosen, room = [oldest], min(self._most_rows, self._most_cells(own)) - own.rows
+        for request, key in others:
             if room <= 0 or len(chosen) >= share:
                 break
             if key.rows <= room:
@@ -82,7 +90,7 @@ class Grouping:
     def _most_cells(self, key: BatchKey) -> float:
         return self._holds.most_items / max(1, key.items)
 
-    def _alike(self, waiting: Collection[Request]) -> Iterator[tuple[Request, BatchKey]]:
+    def _alike(self, waiting: Collection[Request]) -> _Keyed:
         """The oldest request, if it can be merged, and those that it can be merged with."""
         oldest = next(iter(waiting)).key
         if self._holds.merges and oldest is not None and (group := oldest.group) is not None:
@@ -92,25 +100,38 @@ class Grouping:
                 if key is not None and key.group == group and (pads or key.sizes == oldest.sizes):
                     yield request, key
 
-    def _nearest(
-        self, oldest: Request, own: BatchKey, others: list[tuple[Request, BatchKey]], share: int
-    ) -> list[Request]:
-        """Add requests, the nearest in length first, where that lowers the cost per useful cell."""
-        others.sort(key=lambda other: abs(other[1].width - own.width))
+    def _nearest(self, oldest: Request, own: BatchKey, others: _Keyed, share: int) -> list[Request]:
+        """Add requests, the nearest in length first, where that lowers the cost per useful cell.
+
+        A request's whole bucket counts as useful, since it would fill that alone too.
+        """
+        chosen, rows, sizes = [oldest], own.rows, own.bucketed
+        width = math.prod(sizes)
         # A noisy fit must not rule out all padding.
-        overhead = max(self.costs.overhead, own.width / 2)
-        chosen, rows, sizes = [oldest], own.rows, own.sizes
-        useful = own.rows * own.width
+        overhead = max(self.costs.overhead, width / 2)
+        useful = own.rows * width
         best, most_cells = (overhead + useful) / useful, self._most_cells(own)
-        for request, key in others:
+        for request, key in sorted(others, key=lambda o: abs(math.prod(o[1].bucketed) - width)):
             if rows >= self._most_rows or len(chosen) >= share:
                 break
-            grown = tuple(map(max, sizes, key.sizes))
+            grown = tuple(map(max, sizes, key.bucketed))
             cells = (rows + key.rows) * math.prod(grown)
-            gained = useful + key.rows * key.width
+            gained = useful + key.rows * math.prod(key.bucketed)
             cost = (overhead + cells) / gained
             fits = rows + key.rows <= self._most_rows and cells <= most_cells
             if fits and cost <= best and gained >= cells * (1 - _MOST_WASTE):
                 chosen.append(request)
                 rows, sizes, useful, best = rows + key.rows, grown, gained, cost
         return chosen
+
+    def _cheapest_start(self, chosen: list[Request]) -> list[Request]:
+        """Leave the last requests for another run if they would start a mostly empty bucket."""
+        count, best = 0, math.inf
+        rows = useful = width = 0
+        for taken, key in enumerate((request.key for request in chosen if request.key), 1):
+            own = math.prod(key.bucketed)
+            rows, useful, width = rows + key.rows, useful + key.rows * own, max(width, own)
+            cells = round_up(rows, self._row_buckets) * width
+            if (cost := (max(self.costs.overhead, width / 2) + cells) / useful) <= best:
+                count, best = taken, cost
+        return chosen[:count]

@@ -6,13 +6,14 @@ be renewed lasts twice as long.
 
 from __future__ import annotations
 
+import logging
 import math
 import threading
 import warnings
 from contextlib import suppress
 from dataclasses import dataclass
 
-from ortkit.serving.meter import Meter
+_log = logging.getLogger(__name__)
 
 _SHORTEST, _LONGEST = 256, 16384  # requests
 _FAULT_WEIGHT, _MOST_DOUBT = 4, 12  # a good run takes away 1, so three faults close together count
@@ -56,13 +57,14 @@ class _Method:
 
 
 class Holds:
-    """Also keeps `solo_reason`, and warns once of each kind of reason."""
+    """Also keeps `solo_reason`, logs each hold, and warns once of each kind of reason."""
 
-    def __init__(self, meter: Meter, standing: str | None) -> None:
+    def __init__(self, label: str, standing: str | None) -> None:
         """`standing` is a reason that holds for as long as the pool lives."""
         self.most_items: float = math.inf
         """How many items the feeds of a merged run may hold."""
-        self._meter, self._standing = meter, standing
+        self.solo_reason = standing
+        self._label, self._standing = label, standing
         self._lock = threading.RLock()  # callers' threads take it too
         self._merging = _Method(
             "requests run one at a time for now", "every merged request is checked for now"
@@ -74,7 +76,8 @@ class Holds:
         self._timed = [self._merging.pause, self._padding.pause, self._size, self._request]
         self._is_quiet = True
         self._warned: set[str] = set()
-        meter.solo_reason = standing
+        self._held: str | None = None
+        self._logged: str | None = None
 
     @property
     def merges(self) -> bool:
@@ -138,13 +141,19 @@ class Holds:
             self._publish()
         self._warn("standing", f"Some requests will run one at a time: {reason}.")
 
+    def log_change(self) -> None:
+        """For workers, which call it outside every lock, since a handler may do anything."""
+        if (held := self._held) != self._logged:
+            self._logged = held
+            _log.info("%s: %s", self._label, held or "requests merge as usual again")
+
     def _publish(self) -> None:
         *grave, request = self._timed
         holds = (*grave, self._merging.checks, self._padding.checks)
         reason = next((hold.reason for hold in holds if hold.left), None)
         self._is_quiet = not (reason or request.left)
         noted = request.reason if request.left else None
-        self._meter.solo_reason = reason or self._standing or noted
+        self._held, self.solo_reason = reason, reason or self._standing or noted
 
     def _warn(self, kind: str, message: str) -> None:
         with self._lock:

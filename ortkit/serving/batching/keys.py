@@ -11,6 +11,7 @@ import numpy as np
 
 from ortkit.memory.buffer import Buffer
 from ortkit.memory.dtypes import Array
+from ortkit.serving.batching.buckets import round_up
 from ortkit.serving.batching.holds import Holds
 from ortkit.serving.batching.layout import Layout
 from ortkit.serving.batching.plans import Plan
@@ -36,10 +37,15 @@ class BatchKey:
     plan: Plan | None = None
     items: int = 1
     """The values that its other feeds hold for each cell."""
+    bucketed: tuple[int, ...] = ()
+    """`sizes`, rounded up to their buckets where the plan allows."""
 
 
 class KeyReader:
-    def __init__(self, layout: Layout, session: Session, holds: Holds, *, verify: bool) -> None:
+    def __init__(
+        self, layout: Layout, session: Session, holds: Holds | None, *, verify: bool
+    ) -> None:
+        """`holds` is told why a request cannot merge."""
         self._holds, self._verify = holds, verify
         self._layout = layout
         self._reader = model_of(session).reader
@@ -74,7 +80,7 @@ class KeyReader:
             if key.plan is None or not (unmet := key.plan.conditions.unmet(arrays)):
                 break
             reason = unmet
-        if reason:
+        if reason and self._holds:
             held = "merge with less padding, or none" if key.plan else "run one at a time"
             self._holds.note(f"some requests {held}: {reason}")
         return key
@@ -128,9 +134,8 @@ class KeyReader:
         held = {dim for name in shared for dim in self._signature.feedable[name].shape or ()}
         count, width = rows.pop(), math.prod(lengths)
         values = sum(array.size for name, array in arrays.items() if name in layout.stacked)
-        alone = BatchKey(
-            None, outputs, count, lengths, width, shared, None, values // count // width
-        )
+        items = values // count // width
+        alone = BatchKey(None, outputs, count, lengths, width, shared, None, items, lengths)
         # The proofs read the stored weights: floats may make a mask, and integers may name axes.
         replaced = [arrays[n] for n in shared if self._verify and n not in self._signature.inputs]
         if any(array.dtype.kind in "biu" for array in replaced):
@@ -138,12 +143,29 @@ class KeyReader:
         keys = []
         for plan, cleared in self._plans:
             if cleared.issuperset(outputs) and not (replaced and plan.dims):
-                sized = zip(layout.dims, lengths, strict=True)
-                pinned = [size for dim, size in sized if dim in held or dim not in plan.dims]
-                keys.append(replace(alone, group=(plan, *fixed.items(), *pinned), plan=plan))
+                pads = [dim in plan.dims and dim not in held for dim in layout.dims]
+                pinned = [size for size, padded in zip(lengths, pads, strict=True) if not padded]
+                group = plan, *fixed.items(), *pinned
+                bucketed = self._bucketed(arrays, plan, lengths, pads)
+                keys.append(replace(alone, group=group, plan=plan, bucketed=bucketed))
         return [*keys, alone]
 
+    def _bucketed(
+        self, arrays: Mapping[str, Array], plan: Plan, sizes: tuple[int, ...], pads: Sequence[bool]
+    ) -> tuple[int, ...]:
+        dims = zip(sizes, self._layout.buckets.sizes, pads, strict=True)
+        rounded = tuple(round_up(size, each) if padded else size for size, each, padded in dims)
+        if rounded == sizes:
+            return sizes
+        shapes = {name: list(array.shape) for name, array in arrays.items()}
+        for name in shapes.keys() & self._layout.stacked.keys():
+            for axis, dim in self._layout.stacked[name].padded.items():
+                shapes[name][axis] = rounded[dim]
+        return rounded if plan.conditions.admits(shapes) else sizes
+
     def _check_renamed(self, arrays: Mapping[str, Array], rows: set[int]) -> None:
+        if not self._holds:
+            return
         for name, dim in self._layout.renamed.items():
             if name in self._layout.stacked:
                 if len(rows) > 1:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -15,8 +16,8 @@ from ortkit.analysis.dims import Basis
 from ortkit.errors import ModelError, OptionsError
 from ortkit.memory.spec import TensorSpec
 from ortkit.model.names import meaningful_name
-from ortkit.model.source import ModelSource
 from ortkit.options import Batching
+from ortkit.serving.batching.buckets import Buckets, find_buckets
 from ortkit.serving.batching.plans import Plan, Plans, find_plans
 from ortkit.session.signature import Signature
 
@@ -45,19 +46,29 @@ class Layout:
     """The inputs that may have the batch dim under another name, each with that name."""
     precision: str
     """The float in which the graph computes."""
+    buckets: Buckets
+
+    @cached_property
+    def axes(self) -> Mapping[str, int]:
+        """The batch axis of each stacked input."""
+        return {name: each.axis for name, each in self.stacked.items()}
 
 
-def find_layout(source: ModelSource, signature: Signature, batching: Batching) -> Layout:
-    """Raises ModelError if no two requests could ever be merged, and OptionsError for a bad pad."""
+def find_layout(analysis: ModelAnalysis, signature: Signature, batching: Batching) -> Layout | None:
+    """None if the batch is fixed, and `split` may still apply.
+
+    Raises ModelError if no two requests could ever be merged, and OptionsError for a bad dim.
+    """
     inputs, pad, dims = signature.inputs, batching.pad, tuple(batching.pad)
     for name, spec in inputs.items():
         if spec.kind != "tensor":
             raise _refusal(f"its input {name!r} is a {spec.kind}, and only tensors can be merged")
-    analysis = ModelAnalysis(source, inputs)
     _check_pad(dims, analysis)
     outputs = {n: analysis.corrected_output(n, spec) for n, spec in signature.outputs.items()}
     batch = find_batch_axes(analysis, outputs, dims)
     if not batch.axes:
+        if batching.split:
+            return None
         listed = "; ".join(f"{name!r} is {spec}" for name, spec in inputs.items())
         raise _refusal(f"no input has a free batch dim ({listed or 'it has no inputs'})")
     stacked = {}
@@ -75,9 +86,10 @@ def find_layout(source: ModelSource, signature: Signature, batching: Batching) -
     rowless = {n: why for n, spec in outputs.items() if (why := _why_rowless(n, spec, shared))}
     if len(rowless) == len(outputs):
         raise _refusal(next(iter(rowless.values())))
+    buckets = find_buckets(analysis, batch.axes, batching)
     plans = _plans(analysis, stacked, [name for name in outputs if name not in rowless], batching)
     plans = replace(plans, obstacles={**plans.obstacles, **rowless})
-    return Layout(stacked, dims, outputs, plans, batch.renamed, analysis.precision)
+    return Layout(stacked, dims, outputs, plans, batch.renamed, analysis.precision, buckets)
 
 
 def _check_pad(dims: Collection[str], analysis: ModelAnalysis) -> None:

@@ -44,7 +44,7 @@ class Splitter:
         known.update(enumerate(zip(batch.sizes, key.sizes, strict=True)))
         with self._lock:
             for name, result in merged.items():
-                whole, own = _shape(result), _shape(solo[name])
+                whole, own = shape_of(result), shape_of(solo[name])
                 roles = [
                     {role for role, seen in known.items() if seen == sizes}
                     | ({_NOTHING} if sizes[0] == sizes[1] else set())
@@ -72,14 +72,14 @@ class Splitter:
             if len(self._extents) >= _MOST_EXTENTS_KEPT:
                 self._extents.clear()
             for name, result in merged.items():
-                if extents := self._free_extents(name, _shape(result)):
+                if extents := self._free_extents(name, shape_of(result)):
                     self._extents[_alike(name, batch)] = extents
 
     def cuts(self, batch: Batch, merged: Outputs) -> Cuts | None:
         """Where each request's part lies, or None if the solo runs so far do not settle that."""
         cuts = {}
         for name, result in merged.items():
-            shape, roles = _shape(result), self._roles.get(name)
+            shape, roles = shape_of(result), self._roles.get(name)
             if roles is None or len(roles) != len(shape):
                 return None
             if not self.is_as_declared and not self._is_expected(name, batch, shape):
@@ -130,7 +130,7 @@ def _alike(name: str, batch: Batch) -> tuple[str, int]:
     return name, hash((batch.keys[0].group, batch.sizes))
 
 
-def _shape(result: Any) -> Shape:
+def shape_of(result: Any) -> Shape:
     return (len(result),) if isinstance(result, list) else np.shape(result)
 
 
@@ -138,5 +138,5 @@ def _slices(batch: Batch, size: int, role: int) -> list[slice] | None:
     if role == _ROWS:
         return batch.places if size == batch.rows else None
     if role == _NOTHING:
-        return [slice(size)] * len(batch.keys)
-    return [slice(key.sizes[role]) for key in batch.keys] if size == batch.sizes[role] else None
+        return [slice(0, size)] * len(batch.keys)
+    return [slice(0, key.sizes[role]) for key in batch.keys] if size == batch.sizes[role] else None

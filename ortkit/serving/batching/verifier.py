@@ -9,7 +9,6 @@ from ortkit.options import Batching
 from ortkit.serving.batching.batch import Batch
 from ortkit.serving.batching.evidence import Check, Evidence
 from ortkit.serving.batching.splitting import Cuts, Splitter, part
-from ortkit.serving.meter import Meter
 from ortkit.serving.request import Outputs, run_for
 from ortkit.session import Session, model_of
 
@@ -26,21 +25,18 @@ class MismatchError(Exception):
 
 
 class Verifier:
-    def __init__(
-        self, batching: Batching, splitter: Splitter, meter: Meter, precision: str
-    ) -> None:
+    def __init__(self, batching: Batching, splitter: Splitter, precision: str) -> None:
         self._compares = batching.verify
         self._splitter = splitter
-        self._meter = meter
-        self._evidence = Evidence()
-        self._tolerance = Tolerance(batching.tolerance).at(precision)
+        self.evidence = Evidence()
+        self.tolerance = Tolerance(batching.tolerance).at(precision)
         self._scales: dict[str, float] = {}
 
     def plan(self, batch: Batch, session: Session, *, in_doubt: bool) -> Check:
         if not self._compares:
             return Check(range(len(batch.requests) if in_doubt else 0))
         exact = not self._splitter.is_as_declared
-        return self._evidence.needed(
+        return self.evidence.needed(
             batch, session.device.name, exact_lengths=exact, in_doubt=in_doubt
         )
 
@@ -62,18 +58,17 @@ class Verifier:
         cuts = self._splitter.cuts(batch, merged)
         if cuts is None or not self._compares:
             return cuts
-        with self._meter.lock:
-            self._meter.verified += len(solos)
+        batch.requests[0].meter.count_verified(len(solos))
         for index, solo in solos.items():
             if fault := self._difference(part(merged, cuts, index, list(solo)), solo, session):
                 raise MismatchError(fault, batch, index)
         if len(solos) == len(indices):
-            self._evidence.add(batch, check, rows)
+            self.evidence.add(batch, check, rows)
         return cuts
 
     def _difference(self, merged: Outputs, solo: Outputs, session: Session) -> str | None:
         """How the first output that is out of tolerance differs."""
-        tolerance = self._tolerance.at(model_of(session).config.precision)
+        tolerance = self.tolerance.at(model_of(session).config.precision)
         for name, alone in solo.items():
             self._scales[name] = scale = max(self._scales.get(name, 0), scale_of(alone))
             if change := difference(alone, merged[name], tolerance, scale):
@@ -92,8 +87,11 @@ class Verifier:
         by_contents: dict[Hashable, Outputs] = {}
         for index, held in rows.items():
             request = batch.requests[index]
-            solo = by_contents.get(held) or run_for((request,), session, request.feeds, names)
-            if solo is None or request.done:  # its caller may have reused its arrays by now
+            solo = by_contents.get(held) or run_for(
+                (request,), session, request.feeds, names, once=True
+            )
+            # A caller that has given up may have reused its arrays by now.
+            if solo is None or request.done or session.closed:
                 continue
             if isinstance(solo, BaseException):
                 fault = "a request that fails alone succeeds when merged with others"

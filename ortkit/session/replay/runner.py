@@ -67,6 +67,14 @@ class ReplayRunner:
             self._nothing_resident, feeds, names, lambda: self._plain.run(feeds, names, control)
         )
 
+    def run_once(
+        self, feeds: Feeds, outputs: Iterable[str] | None = None, control: RunControl = None
+    ) -> dict[str, Any]:
+        """As `run`, for a shape that is not worth one of the session's graphs."""
+        is_plain = self._model.signature.is_plain(feeds)
+        self.count_plain_run(_shapes(feeds) if is_plain else None)
+        return self._plain.run(feeds, outputs, control)
+
     def run_tensors(self, feeds: Feeds, outputs: Iterable[str] | None) -> dict[str, Any]:
         self.count_plain_run()
         return self._plain.run_tensors(feeds, outputs)
@@ -82,8 +90,7 @@ class ReplayRunner:
         if sys.is_finalizing():
             return run_plainly()
         self._model.native.check_usable()  # in a forked child, the thread is gone
-        shapes = frozenset([(name, array.shape) for name, array in feeds.items()])
-        call = _Call((resident.token, tuple(names), shapes), feeds, resident, run_plainly)
+        call = _Call((resident.token, tuple(names), _shapes(feeds)), feeds, resident, run_plainly)
         try:
             results = self._thread.call(lambda: self._run(call))
         except SystemExit:  # at exit, only the exiting thread may enter the runtime
@@ -167,3 +174,7 @@ class ReplayRunner:
         call.resident.graphs[call.key] = None
         shapes = ", ".join(f"{name} {format_shape(a.shape)}" for name, a in call.feeds.items())
         self._warnings.append(f"Runs of {shapes} are not replayed: {runtime.explain(error)}.")
+
+
+def _shapes(feeds: Arrays) -> Hashable:
+    return frozenset([(name, array.shape) for name, array in feeds.items()])

@@ -1,0 +1,169 @@
+"""A model's first runs, checks and captures, done before its callers arrive."""
+
+from __future__ import annotations
+
+import logging
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from itertools import islice
+from time import perf_counter
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from ortkit.errors import ClosedError, InputError, RunError
+from ortkit.samples import InputFlags, find_workload
+from ortkit.serving.batching import Batcher, FixedBatcher
+from ortkit.serving.batching.warmup import RunShape, WarmupBatches
+from ortkit.serving.meter import Meter
+from ortkit.serving.request import Request, detached, once_runner
+from ortkit.serving.served import ServedModel
+from ortkit.serving.snapshot import snapshot
+from ortkit.serving.waiting import Latch
+from ortkit.session import Session
+from ortkit.session.feeds import Feeds
+
+_log = logging.getLogger(__name__)
+
+Steps: TypeAlias = Iterator[object]
+"""Work that can be given up after any item."""
+
+_MOST_SAMPLES = 256
+_DISTINCT_ROWS = 32  # enough for the first checks of merging, which need 16
+_RUNS_TO_REPLAY = 3  # a plain run, the capture, and the check with other values
+
+
+def warm_up(
+    model: ServedModel, samples: Iterable[Feeds] | None, outputs: Any, stopped: Callable[[], bool]
+) -> None:
+    """Raises the error of a sample or a bucket that fails, and ClosedError once `stopped`."""
+    started, names = perf_counter(), model.signature.select(outputs)
+    batcher = model.batcher if isinstance(model.batcher, Batcher) else None
+    if samples is None:
+        feeds = _generate(model, _DISTINCT_ROWS if batcher else _RUNS_TO_REPLAY)
+    else:
+        feeds = [snapshot(each, model.reader) for each in islice(samples, _MOST_SAMPLES)]
+        if not feeds:
+            raise InputError("samples is empty. Give some feeds, or None to have them made.")
+        if model.batcher:
+            feeds = [_first_piece(model.batcher, each, names) for each in feeds]
+    alike = _by_shape(feeds)
+    run_once = once_runner(model.sessions[0])
+    _in_threads([(run_once(each[0], names) for each in alike)], stopped)
+
+    shapes: Sequence[RunShape] = ()
+    if batcher and (batches := _batches(batcher, model, feeds, names)):
+        _in_threads([_checks(batcher, batches, model.sessions)], stopped)
+        shapes = batches.shapes(every=any(map(_replays, model.sessions)))
+    # All at once, so that a session's memory grows to what its workers need together.
+    _in_threads([_first_runs(each, alike, shapes, names) for each in model.sessions], stopped)
+    _log.info("%s: warmed up in %.2f s", model.label, perf_counter() - started)
+
+
+def _generate(model: ServedModel, count: int, shapes: Sequence[str] = ()) -> list[Feeds]:
+    advice = "Pass samples, a list of feeds such as callers will send"
+    if (source := model.structure.source()) is None:
+        raise InputError(f"{model.label} has changed, so no inputs can be made from it. {advice}.")
+    try:
+        workload = find_workload(source, model.sessions[0], InputFlags(shapes=shapes))
+    except InputError as error:
+        raise InputError(f"{model.label} refused the inputs made for it. {advice}.") from error
+    return [workload.request(number) for number in range(count)]
+
+
+def _first_piece(batcher: Batcher | FixedBatcher, feeds: Feeds, names: Sequence[str]) -> Feeds:
+    """Checked feeds, cut to the size of a piece if the pool would split them."""
+    request = Request(feeds, names, None, Meter())
+    batcher.prepare(request)
+    return pieces.next_feeds() if (pieces := batcher.pieces_of(request)) else request.feeds
+
+
+def _by_shape(samples: Sequence[Feeds]) -> list[list[Feeds]]:
+    alike: dict[object, list[Feeds]] = {}
+    for feeds in samples:
+        values = feeds.items() if isinstance(feeds, Mapping) else ()
+        key = frozenset((name, getattr(value, "shape", None)) for name, value in values)
+        alike.setdefault(key, []).append(feeds)
+    return list(alike.values())
+
+
+def _batches(
+    batcher: Batcher, model: ServedModel, samples: Sequence[Feeds], names: Sequence[str]
+) -> WarmupBatches | None:
+    """None if no sample can merge. Too few samples are joined by generated ones of their shape."""
+    batches = WarmupBatches(batcher, model.sessions[0], samples, names)
+    if not batches.samples:
+        return None
+    if (missing := _DISTINCT_ROWS - sum(key.rows for _, key in batches.samples)) > 0:
+        like, stacked = batches.samples[0][0], batcher.layout.stacked
+        shapes = [f"{name}={list(np.shape(like[name]))}" for name in stacked if name in like]
+        with suppress(InputError):
+            made = _generate(model, missing, shapes)
+            more = [{n: (each if n in stacked else like)[n] for n in like} for each in made]
+            return WarmupBatches(batcher, model.sessions[0], [*samples, *more], names)
+    return batches
+
+
+def _checks(batcher: Batcher, batches: WarmupBatches, sessions: Sequence[Session]) -> Steps:
+    # What has been checked is kept for each device, so one of its sessions is enough.
+    for session in {each.device.name: each for each in sessions}.values():
+        for requests in filter(None, batches.for_checks()):
+            batcher.serve(requests, session)
+            yield None
+
+
+def _first_runs(
+    session: Session,
+    alike: Sequence[Sequence[Feeds]],
+    shapes: Sequence[RunShape],
+    names: Sequence[str],
+) -> Steps:
+    if shapes and shapes[0].layout.buckets:
+        makers: list[Callable[[int], Feeds]] = [shape.feeds for shape in shapes]
+    else:
+        makers = [partial(_in_turn, samples) for samples in alike]
+        for shape in shapes:
+            with suppress(RunError):  # callers may never fill so large a batch
+                yield once_runner(session)(shape.feeds(0), names)
+    # Round by round, since a new shape makes the graphs before it due for another check.
+    for turn in range(_RUNS_TO_REPLAY if _replays(session) else 1):
+        for feeds_at in makers:
+            yield session.run(feeds_at(turn), names)
+
+
+def _in_turn(samples: Sequence[Feeds], turn: int) -> Feeds:
+    return samples[turn % len(samples)]
+
+
+def _replays(session: Session) -> bool:
+    return session.options.capture_graph == "all"
+
+
+def _in_threads(jobs: Sequence[Steps], stopped: Callable[[], bool]) -> None:
+    """Run each job's steps on a thread of its own, where Ctrl-C cannot pass for a failed run."""
+    errors: list[BaseException] = []
+    abandoned = Latch()
+
+    def work(job: Steps, finished: Latch) -> None:
+        try:
+            for _ in job:
+                if errors or abandoned.is_set or stopped():
+                    break
+        except BaseException as error:
+            errors.append(detached(error))
+        finished.set()
+
+    latches = [Latch() for _ in jobs]
+    try:
+        for args in zip(jobs, latches, strict=True):
+            threading.Thread(target=work, args=args, name="ortkit-warmup", daemon=True).start()
+        for latch in latches:
+            latch.wait()
+    finally:
+        abandoned.set()
+    if stopped():
+        raise ClosedError("The Pool was closed during its warm-up.")
+    if errors:
+        raise errors.pop(0)

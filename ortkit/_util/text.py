@@ -1,10 +1,16 @@
 """Pieces of the messages that people read."""
 
+import re
 import sys
 import warnings
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable, Mapping
+from typing import TypeVar
+
+_Value = TypeVar("_Value", bound=Hashable)
 
 _MOST_CHOICES_LISTED = 12
+_FEWEST_FOLDED = 4
+_VARYING = re.compile(r"(\d+|(?<![a-z])(?:key|value|k|v)(?![a-z]|_values))")
 
 
 def suggest(word: object, choices: Iterable[str]) -> str:
@@ -41,6 +47,32 @@ def format_names(names: Iterable[str]) -> str:
     listed = ", ".join(quoted[:_MOST_CHOICES_LISTED])
     more = len(quoted) - _MOST_CHOICES_LISTED
     return f"{listed} and {more} more" if more > 0 else listed
+
+
+def fold_names(values: Mapping[str, _Value]) -> list[tuple[str, _Value]]:
+    """The items, with those that are alike but for a layer's number or "key" and "value" as one.
+
+    Its name is written as in a shell: "past.{0..5}.{key,value}".
+    """
+    groups: dict[object, list[str]] = {}
+    for name, value in values.items():
+        groups.setdefault((value, *_VARYING.split(name)[::2]), []).append(name)
+    folded: dict[str, str] = {}
+    for names in groups.values():
+        is_long = len(names) >= _FEWEST_FOLDED
+        folded |= {names[0]: _in_braces(names)} if is_long else {name: name for name in names}
+    return [(folded[name], value) for name, value in values.items() if name in folded]
+
+
+def _in_braces(names: list[str]) -> str:
+    def choices(parts: list[str]) -> str:
+        first = int(parts[0]) if parts[0].isdecimal() else 0
+        if len(parts) > 2 and parts == [str(first + offset) for offset in range(len(parts))]:
+            return f"{{{parts[0]}..{parts[-1]}}}"
+        return parts[0] if len(parts) == 1 else f"{{{','.join(parts)}}}"
+
+    columns = zip(*map(_VARYING.split, names), strict=True)
+    return "".join(choices(list(dict.fromkeys(column))) for column in columns)
 
 
 def format_number(value: float) -> str:

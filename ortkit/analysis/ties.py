@@ -93,6 +93,8 @@ class Ties:
                 yield from _convolution(node, shape)
             elif op in _GATES:
                 yield from _recurrent(node, shape)
+            elif op == "GroupQueryAttention":
+                yield from ((shape(past)[3], head_size(node, shape(0))) for past in (3, 4))
             elif op in CHANNEL_NORMS:
                 yield from ((shape(0)[1], each[0]) for each in shapes[1:])
             elif op == "Concat":
@@ -109,6 +111,14 @@ def solve(equation: Formula, name: str) -> tuple[Dim, int] | None:
     if not factor or (isinstance(rest, Formula) and name in rest.names):
         return None
     return (rest, -factor) if factor < 0 else (-rest, factor)
+
+
+def head_size(node: NodeProto, query: _Shape) -> Dim | None:
+    """That of a GroupQueryAttention, whose query may be packed with its keys and values."""
+    heads = attribute(node, "num_heads", 0)
+    heads += 0 if operand(node, 1) else 2 * attribute(node, "kv_num_heads", 0)
+    is_plain = heads and not attribute(node, "kv_cache_bit_width")
+    return query[2] // heads if is_plain and len(query) == 3 and query[2] else None
 
 
 def _without_defaults(graph: Graph, fed: Collection[str]) -> ModelProto:

@@ -1,5 +1,6 @@
-"""Projecting what a case will cost from smaller runs, before anything large is allocated."""
+"""Sharing out the time of a default run, and projecting a case's cost from smaller runs."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from time import perf_counter
@@ -8,12 +9,30 @@ from ortkit._util.text import format_bytes
 from ortkit.bench.environment import free_memory_bytes, peak_rss_bytes, rss_bytes
 from ortkit.timing.rounds import FEWEST_SAMPLES
 
-_SCENARIO_SECONDS = 60
+_RUN_SECONDS = 50  # for each shape, which leaves some of a minute for starting and for overruns
+_FEWEST_SCENARIO_SECONDS, _MOST_SCENARIO_SECONDS = 3, 60
 _DEFAULT_SHARE_OF_MEMORY = 0.5
 # Less growth than this tells little: it may be a fixed cost, or hidden by reuse of freed memory.
 _MEASURABLE_BYTES = 64 << 20
 _SLOWEST_PROBE_SECONDS = 1
 _PROBE_GROWTH = 4
+
+
+class Clock:
+    """Gives each scenario an equal part of the time that is left, so later ones get any savings."""
+
+    def __init__(self) -> None:
+        self._started = perf_counter()
+        self._end, self._left = math.inf, 1
+
+    def share_among(self, scenarios: int, shapes: int) -> None:
+        """Until this is called, there is no deadline."""
+        self._end, self._left = self._started + _RUN_SECONDS * shapes, scenarios * shapes
+
+    def next_deadline(self) -> float:
+        now, left = perf_counter(), max(1, self._left)
+        self._left -= 1
+        return now + max(_FEWEST_SCENARIO_SECONDS, (self._end - now) / left)
 
 
 @dataclass(frozen=True)
@@ -40,14 +59,17 @@ class Budget:
         self._seconds_per_item = self._probe.seconds / items
         self._repeated = False
 
-    def excess_time(self, items_per_round: int, callers: int = 1) -> str | None:
+    def excess_time(
+        self, items_per_round: int, callers: int = 1, deadline: float = math.inf
+    ) -> str | None:
         """Why cases that add up to so many items take too long to run unasked, if they do."""
         calls = 1 + callers + max(FEWEST_SAMPLES, callers)  # a trial, the warm-up, the samples
         items = items_per_round * calls
-        if self._seconds(items) > _SCENARIO_SECONDS and not self._repeated:
+        allowed = min(_MOST_SCENARIO_SECONDS, deadline - perf_counter())
+        if self._seconds(items) > allowed and not self._repeated:
             self._measure(self._probe.items)  # so far every run has been a first one
             self._repeated = True
-        if self._seconds(items) <= _SCENARIO_SECONDS:
+        if self._seconds(items) <= allowed:
             return None
         return f"it would take about {_duration(self._seconds(items))}"
 

@@ -1,5 +1,6 @@
 """One benchmark from end to end: open the model, find its inputs, run the scenarios."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -7,11 +8,12 @@ from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
 from ortkit._util.json_values import plain
-from ortkit.bench.budget import Budget
+from ortkit.bench.budget import Budget, Clock
 from ortkit.bench.environment import peak_rss_bytes
 from ortkit.bench.scenarios import Context, Outcome, Scenario
-from ortkit.bench.scenarios.selection import BUILT_IN, select
-from ortkit.bench.settings import Settings
+from ortkit.bench.scenarios.generate import advice
+from ortkit.bench.scenarios.selection import BUILT_IN, GENERATE, select
+from ortkit.bench.settings import ALL_SCENARIOS, Settings
 from ortkit.bench.stats import timing_warnings
 from ortkit.bench.target import BenchTarget, open_target
 from ortkit.engine import Engine, parts_of
@@ -50,10 +52,10 @@ class Benchmark:
         self._so_far: _SoFar | None = None  # replaced whole, never changed
 
     def run(self, model: ModelSource) -> Report:
+        clock = Clock()
         with Engine() as engine:
             scenarios = select(self.settings.scenarios, parts_of(engine).extensions)
-            if self.settings.rates and all(each in BUILT_IN for each in scenarios):
-                raise OptionsError("None of these scenarios takes --rate. Add --scenario server.")
+            self._check_flags_are_used(scenarios)
             self.progress("loading the model", 0)
             callers, serves = self.settings.callers, any(each.serves for each in scenarios)
             target = open_target(engine, model, self.options, callers, with_pool=serves)
@@ -64,6 +66,8 @@ class Benchmark:
             if self.save_inputs:
                 mix.save(self.save_inputs)
             report = self._begin_report(model, target, mix)
+            if ALL_SCENARIOS in self.settings.scenarios and GENERATE not in scenarios:
+                report = _extended(report, Outcome([], warnings=advice(target.session)))
             self._so_far = _SoFar(report, target.callers)
 
             base = partial(Context, target, coarse_target, mix, self.settings, self.inputs.seed)
@@ -71,8 +75,8 @@ class Benchmark:
                 shape: partial(base, workload, self._budget(target, workload, scenarios))
                 for shape, workload in mix.workloads.items()
             }
-            for outcome in self._outcomes(scenarios, contexts):
-                report = _extended(report, outcome)
+            for outcome in self._outcomes(scenarios, contexts, clock):
+                report = replace(_extended(report, outcome), replayed_runs=target.replayed_runs())
                 self._so_far = _SoFar(report, target.callers)
         return _finished(report, target.callers, stop_reason=None)
 
@@ -82,21 +86,39 @@ class Benchmark:
             return None
         return _finished(_extended(so_far.report, so_far.under_way()), so_far.callers, reason)
 
+    def _check_flags_are_used(self, scenarios: Sequence[Scenario]) -> None:
+        settings = self.settings
+        if not all(each in BUILT_IN for each in scenarios):
+            return
+        if settings.rates:
+            raise OptionsError("None of these scenarios takes --rate. Add --scenario server.")
+        if GENERATE not in scenarios and (
+            settings.prompt_length or settings.steps or settings.links
+        ):
+            raise OptionsError("--prompt-length, --steps and --link need --scenario generate.")
+
     def _keep_if_stopped(self, shape: str, outcome: Callable[[], Outcome]) -> None:
         assert self._so_far is not None
         self._so_far = self._so_far._replace(under_way=lambda: _labelled(outcome(), shape))
 
     def _outcomes(
-        self, scenarios: Sequence[Scenario], contexts: Mapping[str, Callable[..., Context]]
+        self,
+        scenarios: Sequence[Scenario],
+        contexts: Mapping[str, Callable[..., Context]],
+        clock: Clock,
     ) -> Iterator[Outcome]:
+        settings = self.settings
+        by_the_clock = [each for each in scenarios if each.name not in settings.scenarios]
+        if settings.iterations is None:
+            clock.share_among(len(by_the_clock), shapes=len(contexts))
         for scenario in scenarios:
             shapes = {"": next(iter(contexts.values()))} if scenario.serves else contexts
             for shape, context_for in shapes.items():
                 progress = partial(self.progress, f"{scenario.name} {shape}".strip())
                 progress(0)
-                context = context_for(
-                    scenario.name, progress, partial(self._keep_if_stopped, shape)
-                )
+                keep = partial(self._keep_if_stopped, shape)
+                deadline = clock.next_deadline() if scenario in by_the_clock else math.inf
+                context = context_for(scenario.name, progress, keep, deadline)
                 yield _labelled(self._run_scenario(scenario, context), shape)
 
     def _open_coarse_model(self, engine: Engine) -> BenchTarget | None:

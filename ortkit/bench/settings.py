@@ -1,5 +1,6 @@
 """What to measure and how often, checked before any model is opened."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from ortkit.errors import OptionsError
@@ -8,10 +9,13 @@ ALL_SCENARIOS = "all"
 DEFAULT_BATCH_SIZES = (4, 8, 16)
 DEFAULT_CANDIDATES = 77
 DEFAULT_KEEP = 16
+DEFAULT_PROMPT_LENGTH = 128
+DEFAULT_STEPS = 64
 
 MOST_ITERATIONS = 1_000_000
 MOST_CALLERS = 1024
 MOST_ITEMS = 1_000_000
+MOST_STEPS = 16_384  # all their masks are made beforehand
 MOST_BATCH_SIZES = 64
 MOST_RATES = 64
 SLOWEST_RATE, FASTEST_RATE = 0.001, 1_000_000
@@ -31,6 +35,9 @@ class Settings:
     keep: int = DEFAULT_KEEP
     coarse_model: str | None = None
     rates: tuple[float, ...] | None = None
+    prompt_length: int | None = None
+    steps: int | None = None
+    links: Mapping[str, str] | None = None
 
     def __post_init__(self) -> None:
         check_count("--iterations", self.iterations, 1, MOST_ITERATIONS)
@@ -38,6 +45,8 @@ class Settings:
         check_count("--callers", self.callers, 1, MOST_CALLERS)
         check_count("--candidates", self.candidates, 2, MOST_ITEMS)
         check_count("--keep", self.keep, 1, MOST_ITEMS)
+        check_count("--prompt-length", self.prompt_length, 1, MOST_ITEMS)
+        check_count("--steps", self.steps, 1, MOST_STEPS)
         if self.batch_sizes is not None:
             check_count("The number of --batch-sizes", len(self.batch_sizes), 1, MOST_BATCH_SIZES)
             for size in self.batch_sizes:

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ortkit.report.formats.bench import Result
+from ortkit.report.formats.bench import SAMPLES_NEEDED, Result
+from ortkit.report.wording import format_interval, format_ratio
+from ortkit.timing.ratio import paired_ratio
 from ortkit.timing.rounds import Round
 
-# With fewer samples than this, a percentile is little more than the slowest one.
-_SAMPLES_NEEDED = {"p99": 100, "p95": 20, "p90": 10}
 _UNSTABLE_SPREAD = 0.25
 
 
@@ -40,6 +40,17 @@ def round_medians(result: Result) -> list[float]:
     return [float(np.median(part)) for part in np.split(np.array(result.samples_ms), ends)]
 
 
+def speedup(usual: Result, other: Result, name: str) -> tuple[str, dict[str, object]]:
+    """How the speed of `other`, called `name`, compares: a clause, and a finding's values."""
+    ratio = paired_ratio(round_medians(other), round_medians(usual))
+    values: dict[str, object] = {"speedup": ratio.value}
+    values |= {"speedup_low": ratio.low, "speedup_high": ratio.high}
+    if ratio.verdict == "inconclusive":
+        return f"These samples cannot tell whether {name} is faster than {usual.case}", values
+    figure = f"{format_ratio(ratio.value)}x ({format_interval(ratio)}) the speed of {usual.case}"
+    return f"{name.capitalize()} has {figure}", values
+
+
 def spread(result: Result) -> float:
     """How far the rounds disagree: the 10th to 90th percentile of their medians, over the 50th."""
     low, middle, high = np.percentile(round_medians(result), (10, 50, 90))
@@ -64,11 +75,11 @@ def _unstable(results: Sequence[Result]) -> str | None:
 
 
 def _too_few(results: Sequence[Result]) -> str | None:
-    short = [result.iterations for result in results if result.iterations < _SAMPLES_NEEDED["p99"]]
+    short = [result.iterations for result in results if result.iterations < SAMPLES_NEEDED["p99"]]
     if not short:
         return None
     needs = (
-        f"{name} needs {count}" for name, count in _SAMPLES_NEEDED.items() if min(short) < count
+        f"{name} needs {count}" for name, count in SAMPLES_NEEDED.items() if min(short) < count
     )
     return (
         f"Too few samples in {len(short)} of {len(results)} cases: {', '.join(needs)}. "

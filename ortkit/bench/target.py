@@ -16,7 +16,7 @@ from ortkit.options import Options
 from ortkit.report.environment import describe_environment
 from ortkit.report.formats.bench import DeviceFacts, ModelFacts
 from ortkit.serving import Pool
-from ortkit.session import Session
+from ortkit.session import Session, replayed_runs
 from ortkit.session.feeds import Feeds as Feeds
 from ortkit.timing.rounds import Call
 
@@ -42,6 +42,12 @@ class BenchTarget:
         """A call that runs the next of `requests` each time, cycling from index `first`."""
         run, feeds = self.run, islice(cycle(requests), first % len(requests), None)
         return lambda: run(next(feeds))
+
+    def replayed_runs(self) -> int | None:
+        """How many runs and steps a captured graph has answered. None without `capture_graph`."""
+        if not self.options.capture_graph:
+            return None
+        return sum(replayed_runs(session) or 0 for session in set(self.sessions))
 
     def describe(self, model: ModelSource) -> dict[str, Any]:
         """The fields that say what ran, in the reports of bench, compare and profile."""

@@ -11,6 +11,7 @@ from ortkit.cli.console import Progress
 from ortkit.cli.delivery import Delivery, files_read
 from ortkit.cli.flags import option
 from ortkit.cli.supervisor import salvage, supervise
+from ortkit.errors import OptionsError
 
 if TYPE_CHECKING:
     from ortkit.report.formats.bench import Report
@@ -20,7 +21,8 @@ Scenarios = Annotated[
     option(
         "--scenario",
         "NAME[,NAME]",
-        "single, batch, coarse, scratchpad, all four (all, the default), server or a plugin's.",
+        "single, batch, coarse, scratchpad, all four (all, the default), generate, server or a "
+        "plugin's.",
     ),
 ]
 Rates = Annotated[
@@ -40,6 +42,14 @@ CoarseModel = Annotated[
     str | None,
     option("--coarse-model", "MODEL", "coarse: the cheap stage. Default: shortened inputs."),
 ]
+PromptLength = Annotated[
+    int | None, option("--prompt-length", "N", "generate: tokens in the prompt. Default: 128.")
+]
+Steps = Annotated[int | None, option("--steps", "N", "generate: steps after it. Default: 64.")]
+Links = Annotated[
+    list[str] | None,
+    option("--link", "OUTPUT=INPUT", "generate: state. Repeatable. Default: found from the graph."),
+]
 
 
 def bench(
@@ -56,6 +66,9 @@ def bench(
     candidates: Candidates = None,
     keep: Keep = None,
     coarse_model: CoarseModel = None,
+    prompt_length: PromptLength = None,
+    steps: Steps = None,
+    link: Links = None,
     rate: Rates = None,
     provider: flags.Provider = None,
     pool_size: flags.PoolSize = None,
@@ -94,6 +107,9 @@ def bench(
             keep=DEFAULT_KEEP if keep is None else keep,
             coarse_model=coarse_model,
             rates=None if rate is None else flags.split_rates(rate),
+            prompt_length=prompt_length,
+            steps=steps,
+            links=dict(map(_split_link, link)) if link else None,
         ),
         save_inputs=samples.save_inputs,
         progress=progress,
@@ -113,3 +129,10 @@ def bench(
         return delivery.deliver(kept) or failures.exit_status(error)
     failed = [finding.summary for finding in report.findings if finding.failed]
     return delivery.deliver(report, failed)
+
+
+def _split_link(text: str) -> tuple[str, str]:
+    output, _, name = text.partition("=")
+    if not (output and name):
+        raise OptionsError(f"--link takes OUTPUT=INPUT, not {text!r}.")
+    return output, name

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ortkit._util.text import format_bytes, format_shape
+from ortkit._util.text import fold_names, format_bytes, format_shape
 from ortkit.cli import failures, flags, models
 from ortkit.cli.console import Progress, print_json, print_page, print_problem
 from ortkit.cli.supervisor import supervise
@@ -16,46 +16,78 @@ from ortkit.report.blocks import Fact, Page, Section
 
 if TYPE_CHECKING:
     from ortkit.shapes import Stop
-    from ortkit.tools.inspect.contract import Contract, DimFacts, InputFacts, OutputFacts
+    from ortkit.tools.inspect.contract import (
+        Contract,
+        DimFacts,
+        InputFacts,
+        LinkFacts,
+        Listing,
+        OutputFacts,
+        StateFacts,
+        ValueFacts,
+    )
 
 Model = Annotated[
     str, typer.Argument(metavar="MODEL", help="A file, a folder or hf://org/repo/path.")
 ]
 
+_LONGEST_VALUE_SHOWN = 200
 _MOST_STOPS_SHOWN = 5
 _MOST_DEFAULTS_SHOWN = 8  # some exporters list every weight as an input
 
 
 def inspect(model: Model, dims: flags.Dims = None, as_json: flags.Json = False) -> int:
-    """Show what a model takes and gives, without running it."""
+    """Show what a model takes and gives, without running it. A folder's models are listed."""
     from ortkit.engine import Engine
-    from ortkit.tools.inspect import inspect_model
+    from ortkit.tools.inspect import Listing, inspect_model, list_models
 
     progress = Progress()
 
-    def work() -> Contract:
-        source = models.find(model, progress)
+    def work() -> Contract | Listing:
         with Engine() as engine:
-            return inspect_model(engine, source, dims or ())
+            if not dims and len(paths := models.all_in(model)) > 1:
+                return list_models(engine, model, paths)
+            return inspect_model(engine, models.find(model, progress), dims or ())
 
-    contract = supervise(work, progress)
+    found = supervise(work, progress)
     if as_json:
-        print_json(dataclasses.asdict(contract))
+        print_json(dataclasses.asdict(found))
     else:
-        print_page(_page(contract))
-    for problem in contract.problems:
+        print_page(_listing(found) if isinstance(found, Listing) else _page(found))
+    problems = [] if isinstance(found, Listing) else found.problems
+    for problem in problems:
         print_problem(f"A check failed. {problem}")
-    return failures.CHECK_FAILED if contract.problems else failures.DONE
+    return failures.CHECK_FAILED if problems else failures.DONE
+
+
+def _listing(listing: Listing) -> Page:
+    def signature(values: Iterable[ValueFacts]) -> list[str]:
+        return list(_folded({each.name: (each.type,) for each in values}))
+
+    models = [
+        [
+            Fact("Model", [each.model.path]),
+            Fact("Inputs", signature(value for value in each.inputs if not value.has_default)),
+            Fact("Outputs", signature(each.outputs)),
+            Fact("State", list(_state(each.state))),
+        ]
+        for each in listing.models
+    ]
+    unreadable = [Fact("Cannot read", list(listing.unreadable.values()), "warning")]
+    return Page([Section("", facts) for facts in (*models, unreadable)])
 
 
 def _page(contract: Contract) -> Page:
     model = [Fact("Model", [contract.model.path]), Fact("Format", [_format(contract)])]
     if weights := contract.parameters:
         model.append(Fact("Parameters", [f"{weights.count:,} ({format_bytes(weights.bytes)})"]))
+    entries = (f"{key}: {_shortened(value)}" for key, value in contract.metadata.items())
+    model.append(Fact("Metadata", list(entries)))
     interface = [
         Fact("Inputs", list(_inputs(contract))),
         Fact("Dims", list(map(_dim, contract.dims))),
-        Fact("Outputs", [line for each in contract.outputs for line in _output(each)]),
+        Fact("Outputs", list(_folded({e.name: tuple(_output(e)) for e in contract.outputs}))),
+        Fact("State", list(_state(contract.state))),
         Fact("Stops at", list(_stops(contract)), "warning"),
     ]
     counts = contract.operators or {}
@@ -77,17 +109,50 @@ def _format(contract: Contract) -> str:
     return f"IR version {model.ir_version}; opsets {opsets}{made_by}"
 
 
+def _shortened(text: str) -> str:
+    return text if len(text) <= _LONGEST_VALUE_SHOWN else f"{text[:_LONGEST_VALUE_SHOWN]}..."
+
+
+def _folded(lines: Mapping[str, tuple[str, ...]]) -> Iterator[str]:
+    """Each value's lines, with its name in front. The layers of a cache are shown once."""
+    for name, (first, *more) in fold_names(lines):
+        yield from (f"{name}: {first}", *more)
+
+
+def _state(state: StateFacts | None) -> Iterator[str]:
+    if state is None:
+        return
+    for pair, description in fold_names(
+        {f"{e.output} -> {e.input}": _link(e) for e in state.links}
+    ):
+        yield from (pair, f"  {description}")
+    if state.branch_flag:
+        yield f"{state.branch_flag} is set for you"
+    yield from (f"in doubt: {doubt}" for doubt in state.doubts)
+
+
+def _link(link: LinkFacts) -> str:
+    if link.constant:
+        return "kept as it is after the first step"
+    change = "keeps its size" if link.growing_axis is None else f"grows on axis {link.growing_axis}"
+    is_known = link.empty_shape is not None and None not in link.empty_shape
+    start = f"starts as {format_shape(link.empty_shape)}" if is_known else "needs initial values"
+    basis = "" if link.evidence == "graph" else f"; judged by {link.evidence}"
+    return f"{start}, and {change}{' in place' * link.in_place}{basis}"
+
+
 def _inputs(contract: Contract) -> Iterator[str]:
     defaults = [each for each in contract.inputs if each.has_default]
     required = [each for each in contract.inputs if not each.has_default]
-    for each in (*required, *defaults[:_MOST_DEFAULTS_SHOWN]):
-        yield from _input(each)
+    yield from _folded({each.name: tuple(_input(each)) for each in required})
+    for each in defaults[:_MOST_DEFAULTS_SHOWN]:
+        yield from _folded({each.name: tuple(_input(each))})
     if more := len(defaults[_MOST_DEFAULTS_SHOWN:]):
         yield f"and {more} more that have a default, which --json lists"
 
 
 def _input(facts: InputFacts) -> Iterator[str]:
-    yield f"{facts.name}: {facts.type}"
+    yield facts.type
     if facts.has_default:
         yield "  has a default"
     if facts.demand:
@@ -104,7 +169,7 @@ def _dim(dim: DimFacts) -> str:
 
 
 def _output(facts: OutputFacts) -> Iterator[str]:
-    yield f"{facts.name}: {facts.type}"
+    yield facts.type
     is_open = facts.shape is None or None in facts.shape
     if is_open and facts.declared_shape not in (None, facts.shape):
         yield f"  declared as {format_shape(facts.declared_shape)}"

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -29,6 +31,16 @@ def one_name(model: str | None, model_dir: str | None, demo: bool) -> str | None
     if given != 1:
         raise OptionsError(f"Give {'only ' if given else ''}one of MODEL, --model-dir and --demo.")
     return model if model is not None else model_dir
+
+
+def all_in(name: str) -> list[Path]:
+    """The models that a folder's name could mean. Empty if it names no folder."""
+    from ortkit.model.source import models_in
+
+    with suppress(OSError, RuntimeError, ValueError):  # `find` says what is wrong with the name
+        if name and (folder := Path(name).expanduser()).is_dir():
+            return models_in(folder)
+    return []
 
 
 def find(name: str | None, progress: Progress) -> ModelSource:

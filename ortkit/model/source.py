@@ -139,13 +139,18 @@ def _model_file(name: str) -> Path:
     return path
 
 
-def _model_in(folder: Path) -> Path:
+def models_in(folder: Path) -> list[Path]:
+    """The files that a folder's name could mean: one in a usual place, or else all."""
     for place in USUAL_PLACES:
         if os.path.lexists(folder / place):
-            return folder / place
+            return [folder / place]
     found = _models_under(folder, "*") or _models_under(folder, "*/*")
     # A Hugging Face cache folder keeps its files two or three levels down.
-    found = found or _models_under(folder, "snapshots/**/*")
+    return found or _models_under(folder, "snapshots/**/*")
+
+
+def _model_in(folder: Path) -> Path:
+    found = models_in(folder)
     if len(found) == 1:
         return found[0]
     label = printable(str(folder))

@@ -1,5 +1,6 @@
 """Timing calls: warm-up, interleaved rounds and concurrent callers. Knows nothing of models."""
 
+import math
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -56,12 +57,14 @@ def time_in_turn(
     warmup: int | None = None,
     callers: int = 1,
     on_round: Callable[[float, list[list[Round]]], None] = lambda done, rounds: None,
+    deadline: float = math.inf,
 ) -> list[list[Round]]:
     """The rounds of each call, taken in turn so that a drifting machine slows all of them alike.
 
     Each call gets `iterations` samples after `warmup` untimed calls by every caller.
     Either one, if None, is chosen by the clock. After each round, `on_round` is told how much is
-    done, from 0 to 1, and the rounds so far.
+    done, from 0 to 1, and the rounds so far. No more than the fewest rounds start after
+    `deadline`, which is by `perf_counter`.
     """
     with round_runner(callers) as run_round:
         if warmup == 0 and iterations is None:
@@ -77,6 +80,8 @@ def time_in_turn(
         while timings.rounds < len(sizes):
             timings.run_round()
             on_round(timings.rounds / len(sizes), timings.by_side())
+            if timings.rounds >= FEWEST_SAMPLES and perf_counter() > deadline:
+                break
         return timings.by_side()
 
 

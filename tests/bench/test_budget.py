@@ -1,7 +1,7 @@
 import pytest
 
 from ortkit.bench import budget as budget_module
-from ortkit.bench.budget import Budget
+from ortkit.bench.budget import Budget, Clock
 
 MIB, GIB = 1 << 20, 1 << 30
 
@@ -40,6 +40,22 @@ def test_a_heavy_model_is_judged_without_running_the_large_case(budget_on):
     assert budget.excess_time(4) is None
     assert "19 minutes" in budget.excess_time(77)
     assert machine.sizes_run == [1]
+
+
+def test_scenarios_share_a_minute_and_pass_on_what_they_save(budget_on):
+    machine = Machine(seconds_per_item=0.05)
+    budget, clock = budget_on(machine, first_run_ms=50), Clock()
+    assert clock.next_deadline() == float("inf")
+    clock.share_among(4, shapes=1)
+    machine.now = 10
+    assert clock.next_deadline() == 20
+    machine.now = 14
+    assert (deadline := clock.next_deadline()) == 26
+    assert budget.excess_time(40, deadline=deadline) is None
+    assert "28 seconds" in budget.excess_time(112, deadline=deadline)
+    assert budget.excess_time(112) is None
+    machine.now = 500
+    assert clock.next_deadline() == 503
 
 
 def test_compiling_each_new_shape_is_not_held_against_the_model(budget_on):

@@ -184,7 +184,7 @@ def test_coarse_names_the_flag_when_nothing_can_be_shortened():
 
 
 def test_default_cases_that_take_too_long_are_skipped_until_asked_for(monkeypatch):
-    monkeypatch.setattr(budget, "_SCENARIO_SECONDS", 0)
+    monkeypatch.setattr(budget, "_MOST_SCENARIO_SECONDS", 0)
     report = bench(first_column())
     assert {scenario for scenario, _, _ in cases(report)} == {"single"}
     assert "--batch-sizes" in skips(report)["batch", None]

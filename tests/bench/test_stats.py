@@ -1,12 +1,25 @@
 import pytest
 
-from ortkit.bench.stats import round_medians, summarize, timing_warnings
+from ortkit.bench.stats import round_medians, speedup, summarize, timing_warnings
 from ortkit.timing.rounds import Round
 
 
 def result(*rounds, case="batch=2"):
     rounds = [Round(tuple(samples), sum(samples)) for samples in rounds]
     return summarize("batch", case, "end_to_end", 2, rounds)
+
+
+@pytest.mark.parametrize(
+    ("times", "words"),
+    [
+        ([5, 5.1, 4.9], "It has 2.00x (1.90 to 2.10) the speed of full"),
+        ([5, 5], "cannot tell"),
+        ([3, 12, 6], "cannot tell"),
+    ],
+)
+def test_a_speed_up_is_shown_only_if_the_rounds_support_it(times, words):
+    usual = result(*[[10]] * len(times), case="full")
+    assert words in speedup(usual, result(*[[time] for time in times]), "it")[0]
 
 
 def test_statistics_follow_from_the_samples():

@@ -77,7 +77,16 @@ def test_a_benchmark_leads_with_the_models_own_speed():
     page = Page(reports.bench(results=results))
     assert page.within("h1") == ["2.00 ms a call, and up to 2,000 items a second"]
     assert {"scratchpad failed", "coarse: model has no batch."} <= set(page.within("header"))
-    assert page.within("td")[:8] == ["single", "batch=1", "end_to_end", "1", *["2.00"] * 3, "500"]
+    assert page.within("td")[:8] == [
+        "single",
+        "batch=1",
+        "end_to_end",
+        "1",
+        "2.00",
+        "-",
+        "-",
+        "500",
+    ]
 
 
 def test_each_shape_and_the_server_get_a_pair_of_charts():

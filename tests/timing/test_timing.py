@@ -23,6 +23,11 @@ def test_iterations_are_exact_and_warmup_is_left_out(iterations, callers):
     assert Counter(log) == dict.fromkeys("ab", iterations + 2 * callers)
 
 
+def test_only_the_fewest_rounds_start_after_a_deadline():
+    [rounds] = time_in_turn([lambda: None], deadline=0)
+    assert len(rounds) == timing.FEWEST_SAMPLES
+
+
 def test_cases_take_turns_and_share_the_first_place():
     log = []
     time_in_turn([lambda name=name: log.append(name) for name in "abc"], iterations=3, warmup=0)

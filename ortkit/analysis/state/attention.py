@@ -8,7 +8,7 @@ from typing import NamedTuple
 from onnx import NodeProto
 
 from ortkit.analysis.state import tracing
-from ortkit.analysis.ties import Ties
+from ortkit.analysis.ties import Ties, head_size
 from ortkit.memory.spec import TensorSpec
 from ortkit.model.graph import Graph, attribute, operand
 from ortkit.shapes.formula import Dim
@@ -54,10 +54,7 @@ def added_by_a_step(origin: tracing.Origin, ties: Ties) -> list[Dim | None]:
         return [own[0], heads, own[1], own[2] and own[2] // heads]
     if len(query) != 3:
         return [None] * 4
-    size = None
-    if is_grouped and query[2] and not operand(node, 1):  # query, key and value packed together
-        size = query[2] // (attribute(node, "num_heads") + 2 * heads)
-    return [query[0], heads, query[1], size]
+    return [query[0], heads, query[1], head_size(node, query) if is_grouped else None]
 
 
 def may_share_a_buffer(graph: Graph, origin: tracing.Origin, name: str) -> bool:

@@ -51,6 +51,10 @@ class StateLayout:
     tied: Mapping[str, Dim] = field(default_factory=dict)
     """The empty state's dims that follow from the feeds' dims, and from those listed earlier."""
 
+    def sources_of(self, dim: Dim | None) -> list[tuple[str, int]]:
+        """The inputs, each with an axis, whose sizes a formula is made of."""
+        return [self.dims[name] for name in dim.names] if isinstance(dim, Formula) else []
+
     def evaluate(self, dim: Dim, shapes: Mapping[str, Shape]) -> int:
         """A formula's value, where the inputs have these shapes. An absent one's dims are 1."""
         if isinstance(dim, int):

@@ -1,5 +1,6 @@
 """What a scenario is given, and what it gives back."""
 
+import math
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -70,6 +71,8 @@ class Context:
     on_progress: Callable[[float], None]
     """Shows progress, from 0 to 1."""
     keep_if_stopped: Callable[[Callable[[], Outcome]], None]
+    deadline: float = math.inf
+    """By `perf_counter`, when a scenario that was not asked for should have ended."""
 
     @property
     def session(self) -> Session:
@@ -103,7 +106,7 @@ class Context:
             self.require_batch_dim()
         excess = None
         if not asked_for:
-            excess = self.budget.excess_time(items_per_round, self.target.callers)
+            excess = self.budget.excess_time(items_per_round, self.target.callers, self.deadline)
         with or_not_applicable("the model fails on more than one item per call"):
             excess = excess or self.budget.excess_memory(items, asked_for=asked_for)
         if excess:
@@ -163,6 +166,7 @@ class Context:
                 warmup=self.settings.warmup,
                 callers=self.target.callers,
                 on_round=on_round,
+                deadline=self.deadline,
             )
         )
 

@@ -10,8 +10,9 @@ from numpy.typing import NDArray
 from ortkit._util.text import format_names
 from ortkit.bench.scenarios.base import Case, Context, Outcome, or_not_applicable
 from ortkit.bench.settings import DEFAULT_CANDIDATES
+from ortkit.bench.stats import speedup
 from ortkit.bench.target import BenchTarget, Feeds
-from ortkit.report.formats.bench import Finding
+from ortkit.report.formats.bench import Finding, Result
 from ortkit.samples import NotApplicable, Workload
 from ortkit.serving import Cascade
 
@@ -50,7 +51,7 @@ def run_coarse(context: Context) -> Outcome:
             Case("cascade", count, partial(cascade.rank, fine.candidates)),
         ]
     )
-    finding = _finding(context, full.p50_ms / cascaded.p50_ms, cheap_label, scores, kept)
+    finding = _finding(context, full, cascaded, cheap_label, scores, kept)
     return Outcome([full, cascaded], [finding])
 
 
@@ -79,7 +80,12 @@ def _take(feeds: Feeds, axes: Mapping[str, int], rows: list[int]) -> Feeds:
 
 
 def _finding(
-    context: Context, speedup: float, cheap_label: str, scores: NDArray[Any], kept: NDArray[Any]
+    context: Context,
+    full: Result,
+    cascaded: Result,
+    cheap_label: str,
+    scores: NDArray[Any],
+    kept: NDArray[Any],
 ) -> Finding:
     count, keep, generated = len(scores), len(kept), context.workload.generated
     best = np.argsort(-scores, kind="stable")[:keep]
@@ -88,7 +94,8 @@ def _finding(
     same_best = bool(scores[kept[0]] >= scores[best[0]])
     ranked = bool(scores.min() < scores.max())
 
-    summary = f"The cascade has {speedup:.2f}x the speed of full (cheap stage: {cheap_label}). "
+    speed, values = speedup(full, cascaded, "the cascade")
+    summary = f"{speed} (cheap stage: {cheap_label}). "
     if ranked:
         summary += (
             f"It kept {found} of the model's best {keep} (chance: {keep * keep / count:.1f}) "
@@ -97,8 +104,7 @@ def _finding(
         summary += _caveat(context.workload, count)
     else:
         summary += "Every candidate scored the same, so there is no ranking to agree with."
-    values = {
-        "speedup": speedup,
+    values |= {
         "cheap_stage": cheap_label,
         "keep": keep,
         "agreement": found / keep if ranked else None,

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from ortkit._util.text import format_bytes, format_names
 from ortkit.accuracy.tolerance import differing
 from ortkit.bench.scenarios.base import Case, Context, Outcome
+from ortkit.bench.stats import speedup
 from ortkit.bench.target import Feeds, on_a_free_worker
 from ortkit.report.formats.bench import Finding, Result
 from ortkit.samples import NotApplicable
@@ -89,14 +90,13 @@ def _finding(plain: Result, padded: Result, wrong: list[str], random: list[str])
         verdict = f"The model is random, so {format_names(random)} cannot be checked."
     else:
         outputs, verdict = "match", "The outputs match."
-    speedup = plain.p50_ms / padded.p50_ms
+    speed, values = speedup(plain, padded, "the scratchpad")
     summary = (
-        f"The scratchpad has {speedup:.2f}x the speed of run, and allocates "
+        f"{speed}. It allocates "
         f"{format_bytes(padded.allocated_bytes or 0)} per call against "
         f"{format_bytes(plain.allocated_bytes or 0)}. {verdict}"
     )
-    values = {"speedup": speedup, "outputs": outputs}
-    return Finding(plain.scenario, summary, values, failed=bool(wrong))
+    return Finding(plain.scenario, summary, values | {"outputs": outputs}, failed=bool(wrong))
 
 
 def allocated_bytes(call: Call) -> int:

@@ -12,13 +12,14 @@ from ortkit._util.text import format_number
 from ortkit.report.charts.canvas import BLUE, INK, to_svg
 from ortkit.report.charts.rows import baseline, row_canvas
 from ortkit.report.charts.scales import Scale
+from ortkit.report.formats.bench import SAMPLES_NEEDED
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 HOW_TO_READ = (
-    "Each row is a histogram of calls. The dot is the median, and its line ends at p99. "
-    "An arrowhead marks calls beyond the axis."
+    "Each row is a histogram of calls. The dot is the median, and its line ends at p99, or at the "
+    "slowest of too few calls. An arrowhead marks calls beyond the axis."
 )
 
 _HEIGHT = 30
@@ -37,12 +38,16 @@ class Samples(NamedTuple):
 def draw_distributions(rows: Sequence[Samples]) -> str:
     """The axis ends just past the largest p99, so that one stall does not flatten the rest."""
     times = [np.asarray(row.times_ms, np.float64) for row in rows]
-    marks = [np.percentile(each, (50, 99)).tolist() for each in times]
+    ends = ["p99" if len(each) >= SAMPLES_NEEDED["p99"] else "max" for each in times]
+    marks = [
+        np.percentile(each, (50, 99 if end == "p99" else 100)).tolist()
+        for each, end in zip(times, ends, strict=True)
+    ]
     lowest = min(float(np.percentile(each, 1, method="lower")) for each in times)
     scale = Scale.around([lowest, *(p99 for _, p99 in marks)])
     lines = [
-        (row.name, f"p50 {format_number(p50)}, p99 {format_number(p99)}")
-        for row, (p50, p99) in zip(rows, marks, strict=True)
+        (row.name, f"p50 {format_number(p50)}, {end} {format_number(p99)}")
+        for row, end, (p50, p99) in zip(rows, ends, marks, strict=True)
     ]
     with row_canvas(lines, _HEIGHT, scale, "latency (ms)") as axes:
         edges = scale.steps(_BINS)

@@ -9,6 +9,9 @@ from ortkit.model.source import ModelSource
 from ortkit.report.formats.document import Document
 from ortkit.samples import InputNote
 
+SAMPLES_NEEDED = {"p99": 100, "p95": 20, "p90": 10}
+"""With fewer samples, a percentile is little more than the slowest one, and is not shown."""
+
 
 @dataclass(frozen=True)
 class Result:
@@ -143,6 +146,7 @@ class Report(SessionFacts, Document):
     (the sender's lateness), `mean_queue_ms`, `mean_compute_ms`, `batch_sizes` (runs, by their
     rows), `mean_batch`, `padding_waste` (0 to 1) and `solo_reason` (why merging stopped)."""
     skipped: tuple[Skip, ...] = ()
+    replayed_runs: int | None = None
 
     @property
     def failed(self) -> bool:

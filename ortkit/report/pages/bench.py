@@ -21,10 +21,11 @@ from ortkit.report.charts.canvas import path_colour
 from ortkit.report.charts.distributions import HOW_TO_READ, Samples, draw_distributions
 from ortkit.report.charts.plots import draw_lines
 from ortkit.report.charts.rows import in_charts
-from ortkit.report.formats.bench import Finding, Report, Result, Skip
+from ortkit.report.formats.bench import SAMPLES_NEEDED, Finding, Report, Result, Skip
 from ortkit.report.pages import common
 
 _END_TO_END = "end_to_end"
+_GENERATION = [("generate", "prefill"), ("generate", "decode")]
 _COLUMNS = (
     *map(Column, ("scenario", "case", "path")),
     *numbers("calls", "p50 ms", "p90 ms", "p99 ms", "items/s"),
@@ -41,10 +42,11 @@ def compose(report: Report) -> Page:
         f"first run {format_number(report.first_run_ms)} ms; "
         f"peak memory {format_bytes(report.peak_rss_bytes)}"
     )
+    facts = [Fact("Start-up", [start_up]), Fact("Replayed", _replays(report))]
     notes = [*map(_finding, report.findings), _skips(report.skipped), *common.problems(report)]
     return Page(
         [
-            Section("Set-up", [*common.session_facts(report), Fact("Start-up", [start_up])]),
+            Section("Set-up", [*common.session_facts(report), *facts]),
             common.inputs_section(report.inputs, report.guesses, report.shapes),
             Section("Scaling", charts=lambda: _scaling(report.results)),
             Section("Latency", charts=lambda: _distributions(report.results), lead=HOW_TO_READ),
@@ -57,8 +59,15 @@ def compose(report: Report) -> Page:
     )
 
 
+def _replays(report: Report) -> list[str]:
+    if report.replayed_runs is None:
+        return []
+    return [f"{report.replayed_runs:,} runs and steps, not counting the compute path's"]
+
+
 def _row(result: Result) -> list[str]:
-    figures = map(format_number, (result.p50_ms, result.p90_ms, result.p99_ms, result.items_per_s))
+    tails = (common.percentile(result, name) for name in ("p90", "p99"))
+    figures = (format_number(result.p50_ms), *tails, format_number(result.items_per_s))
     return [result.scenario, result.case, result.path, f"{result.iterations:,}", *figures]
 
 
@@ -84,11 +93,18 @@ def _headline(results: Sequence[Result]) -> tuple[str, list[Stat]]:
     # The cascade of the coarse scenario counts items that the model never ran.
     plain_runs = [result for result in results if result.scenario != "coarse"]
     first, best = results[0], max(plain_runs or results, key=lambda result: result.items_per_s)
+    if [(each.scenario, each.case) for each in results[:2]] == _GENERATION:
+        wait, pace = format_number(first.p50_ms), format_number(results[1].items_per_s)
+        return f"{wait} ms to the first token, and {pace} tokens a second", [
+            Stat("First token", wait, "ms", f"after {first.items:,} tokens"),
+            Stat("Decoding", pace, "tokens/s", f"of {results[1].iterations:,} steps"),
+        ]
+    tail = Stat("p99 latency", format_number(first.p99_ms), "ms", f"of {first.iterations:,} timed")
     median, throughput = format_number(first.p50_ms), format_number(best.items_per_s)
     up_to = "up to " if len(results) > 1 else ""
     return f"{median} ms a call, and {up_to}{throughput} items a second", [
         Stat("Median latency", median, "ms", f"{first.scenario}, {first.case}"),
-        Stat("p99 latency", format_number(first.p99_ms), "ms", f"of {first.iterations:,} timed"),
+        *([tail] if first.iterations >= SAMPLES_NEEDED["p99"] else []),
         Stat("Best throughput", throughput, "items/s", f"{best.scenario}, {best.case}"),
     ]
 
@@ -149,6 +165,8 @@ def _pair(paths: Mapping[str, _Series], title: str, across: str, unit: str) -> l
         "p50": [(load, result.p50_ms) for load, result in whole.items()],
         "p99": [(load, result.p99_ms) for load, result in whole.items()],
     }
+    if any(result.iterations < SAMPLES_NEEDED["p99"] for result in whole.values()):
+        del latencies["p99"]
     return [
         Chart(f"Throughput {title}", draw_lines(throughputs, across, f"throughput ({unit})")),
         Chart(f"Latency {title}", draw_lines(latencies, across, "latency (ms)", from_zero=False)),

@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Mapping, Sequence
 
 from ortkit._util.json_values import plain
-from ortkit._util.text import format_shape
+from ortkit._util.text import fold_names, format_number, format_shape
 from ortkit.options import Options
 from ortkit.report.blocks import Fact, Note, Section, View
-from ortkit.report.formats.bench import ModelFacts, Report, SessionFacts
+from ortkit.report.formats.bench import SAMPLES_NEEDED, ModelFacts, Report, Result, SessionFacts
 from ortkit.report.formats.document import Document
 from ortkit.report.formats.profile import Profile
 from ortkit.report.wording import format_options
@@ -31,12 +31,17 @@ def session_facts(report: Report | Profile) -> list[Fact]:
 def inputs_section(
     inputs: Iterable[InputNote], guesses: Sequence[str], shapes: Sequence[str] = ()
 ) -> Section:
-    lines = [
-        f"{each.name} {each.dtype} {format_shape(each.shape)}: {each.source}" for each in inputs
-    ]
+    described = {e.name: f"{e.dtype} {format_shape(e.shape)}: {e.source}" for e in inputs}
+    lines = [f"{name} {description}" for name, description in fold_names(described)]
     mixed = [f"{', '.join(shapes)}; Inputs shows the first"] if shapes else []
     facts = {"Inputs": lines, "Shapes": mixed, "Guesses": guesses}
     return Section("Workload", [Fact(*each, views=~View.MARKDOWN) for each in facts.items()])
+
+
+def percentile(result: Result, name: str) -> str:
+    """The percentile called `name`, or a dash if there are too few samples for it."""
+    is_supported = result.iterations >= SAMPLES_NEEDED[name]
+    return format_number(getattr(result, f"{name}_ms")) if is_supported else "-"
 
 
 def problems(report: Document, failures: Sequence[str] = ()) -> list[Note]:

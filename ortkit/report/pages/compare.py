@@ -19,7 +19,7 @@ from ortkit.report.charts.canvas import BLUE, ORANGE
 from ortkit.report.charts.distributions import HOW_TO_READ, Samples, draw_distributions
 from ortkit.report.charts.ratios import Interval, draw_ratios, how_to_read
 from ortkit.report.charts.rows import in_charts
-from ortkit.report.formats.bench import Result
+from ortkit.report.formats.bench import SAMPLES_NEEDED, Result
 from ortkit.report.formats.compare import Comparison, Measure, Row, Side
 from ortkit.report.pages import common
 from ortkit.report.pages import compare_accuracy as accuracy
@@ -130,7 +130,8 @@ def _speed_stats(report: Comparison) -> list[Stat]:
 
 
 def _figure(letter: str, result: Result, measure: Measure) -> Stat:
-    tail = f"p99 {format_number(result.p99_ms)} ms"
+    has_tail = result.iterations >= SAMPLES_NEEDED["p99"]
+    tail = f"p99 {format_number(result.p99_ms)} ms" if has_tail else f"of {result.iterations} timed"
     if measure == "latency":
         return Stat(f"{letter}, median latency", format_number(result.p50_ms), "ms", tail)
     return Stat(f"{letter}, throughput", format_number(result.items_per_s), "items/s", tail)

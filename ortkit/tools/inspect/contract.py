@@ -2,12 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from ortkit.shapes import Stop
 
 Dims: TypeAlias = tuple[int | str | None, ...] | None
+
+
+def plain_dims(dims: Iterable[object] | None) -> Dims:
+    """With each formula as text."""
+    if dims is None:
+        return None
+    return tuple(dim if dim is None or isinstance(dim, int) else str(dim) for dim in dims)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,6 +68,28 @@ class DimFacts:
     """Sizes that fit the weights."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class LinkFacts:
+    output: str
+    input: str
+    evidence: str
+    """What the link was found from: "graph", "names" or "shapes"."""
+    empty_shape: Dims
+    """Before the first step. None stands for what `State.reset` must be given."""
+    growing_axis: int | None
+    constant: bool
+    in_place: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class StateFacts:
+    links: list[LinkFacts]
+    branch_flag: str | None
+    """The input that tells a merged decoder whether to read its caches."""
+    doubts: list[str]
+    """If there are any, `Session.stateful` has to be given the links."""
+
+
 @dataclass(frozen=True)
 class Parameters:
     count: int
@@ -73,6 +103,8 @@ class Contract:
     inputs: list[InputFacts]
     dims: list[DimFacts]
     outputs: list[OutputFacts]
+    state: StateFacts | None = None
+    metadata: dict[str, str] = field(default_factory=dict)
     parameters: Parameters | None = None
     operators: dict[str, int] = field(default_factory=dict)
     stops: list[Stop] = field(default_factory=list)
@@ -81,3 +113,14 @@ class Contract:
     load_error: str | None = None
     bench_command: str | None
     """None if the model is known not to run."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Listing:
+    """The result for a folder of several models."""
+
+    schema: int = 1
+    folder: str
+    models: list[Contract]
+    unreadable: dict[str, str]
+    """Why, by path."""

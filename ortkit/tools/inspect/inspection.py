@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import onnx
@@ -15,7 +16,7 @@ from ortkit.engine import Engine, parts_of
 from ortkit.errors import OrtkitError, ShapeError
 from ortkit.memory.spec import TensorSpec
 from ortkit.model import flow
-from ortkit.model.source import ModelSource
+from ortkit.model.source import ModelSource, locate
 from ortkit.samples.search import feedable
 from ortkit.shapes import Edge, Shapes
 from ortkit.shapes.graph import infer
@@ -23,15 +24,26 @@ from ortkit.shapes.protos import declared_dims, declared_edge
 from ortkit.shapes.readable import for_real_sizes
 from ortkit.shapes.results import dtype_text
 from ortkit.tools.inspect import counting
-from ortkit.tools.inspect.contract import Contract, DimFacts, ModelHeader, OutputFacts
+from ortkit.tools.inspect.contract import (
+    Contract,
+    DimFacts,
+    Listing,
+    ModelHeader,
+    OutputFacts,
+    StateFacts,
+    plain_dims,
+)
 from ortkit.tools.inspect.inputs import Inputs
+from ortkit.tools.inspect.state import declared_state, state_facts
 
 _REJECTED = "onnx rejects it"
 _LARGEST_MODEL_LOADED = 256 * 2**20  # beyond this, seeing whether it loads would take too long
 
 
-def inspect_model(engine: Engine, source: ModelSource, dim_flags: Sequence[str] = ()) -> Contract:
-    """Describe a model. `dim_flags` are the values of --dim, as typed."""
+def inspect_model(
+    engine: Engine, source: ModelSource, dim_flags: Sequence[str] = (), *, loads: bool = True
+) -> Contract:
+    """Describe a model. `dim_flags` are the values of --dim. `loads` sees whether it can load."""
     analysis = ModelAnalysis(source)
     graph = analysis.graph
     if graph is None or not (graph.model.graph.output and graph.model.opset_import):
@@ -49,19 +61,35 @@ def inspect_model(engine: Engine, source: ModelSource, dim_flags: Sequence[str] 
         problems += [str(stop) for stop in shapes.stops if stop.reason.startswith(_REJECTED)]
     random = counting.random_values(graph, shapes.value_dependent)
     parameters = counting.count_parameters(top)
-    load_error = _load_error(engine, source) if parameters.bytes <= _LARGEST_MODEL_LOADED else None
+    loads = loads and parameters.bytes <= _LARGEST_MODEL_LOADED
+    load_error = _load_error(engine, source) if loads else None
+    state = declared_state(analysis, graph)
+    command = _bench_command(source, inputs.sizes, state)
     return Contract(
         model=_model_facts(source, graph.model),
         inputs=list(inputs.facts()),
         dims=inputs.dims(),
         outputs=[_output(value, shapes, random, inputs) for value in top.output],
+        state=state,
+        metadata={_text(each.key): _text(each.value) for each in graph.model.metadata_props},
         parameters=parameters,
         operators=counting.count_operators(top),
         stops=list(shapes.stops),
         problems=problems,
         load_error=load_error,
-        bench_command=None if problems or load_error else _bench_command(source, inputs.sizes),
+        bench_command=None if problems or load_error else command,
     )
+
+
+def list_models(engine: Engine, folder: str, paths: Sequence[Path]) -> Listing:
+    """Describe each of a folder's models. One that cannot be read does not hide the others."""
+    models, unreadable = [], {}
+    for path in paths:
+        try:
+            models.append(inspect_model(engine, locate(path), loads=False))
+        except OrtkitError as error:
+            unreadable[str(path)] = " ".join(str(error).splitlines())
+    return Listing(folder=folder, models=models, unreadable=unreadable)
 
 
 def _from_session(engine: Engine, source: ModelSource, dim_flags: Sequence[str]) -> Contract:
@@ -69,14 +97,22 @@ def _from_session(engine: Engine, source: ModelSource, dim_flags: Sequence[str])
     with engine.session(source) as session:
         defaults = {n: spec for n, spec in feedable(session).items() if n not in session.inputs}
         inputs = Inputs(ModelAnalysis(source, session.inputs), defaults, dim_flags)
-        specs = session.outputs
+        specs, metadata = session.outputs, dict(session.metadata)
+        state = state_facts(None, {**session.inputs, **defaults}, specs, defaults)
     return Contract(
         model=ModelHeader(path=source.label),
         inputs=list(inputs.facts()),
         dims=inputs.dims(),
         outputs=[_facts(name, spec, declared_shape=spec.shape) for name, spec in specs.items()],
-        bench_command=_bench_command(source, inputs.sizes),
+        state=state,
+        metadata=metadata,
+        bench_command=_bench_command(source, inputs.sizes, state),
     )
+
+
+def _text(stored: str | bytes) -> str:
+    """protobuf gives bytes for a string that is not UTF-8."""
+    return stored if isinstance(stored, str) else stored.decode(errors="replace")
 
 
 def _model_facts(source: ModelSource, model: onnx.ModelProto) -> ModelHeader:
@@ -109,8 +145,7 @@ def _output(
 
 
 def _facts(name: str, value: Edge | TensorSpec, **more: Any) -> OutputFacts:
-    dims = tuple(d if d is None or isinstance(d, int) else str(d) for d in value.shape or ())
-    shape = None if value.shape is None else dims
+    shape = plain_dims(value.shape)
     dtype = None if value.dtype is None else dtype_text(value.dtype)
     return OutputFacts(
         name=name, type=str(value), kind=value.kind, dtype=dtype, shape=shape, **more
@@ -135,9 +170,11 @@ def _load_error(engine: Engine, source: ModelSource) -> str | None:
     return None
 
 
-def _bench_command(source: ModelSource, sizes: Mapping[str, int]) -> str:
+def _bench_command(source: ModelSource, sizes: Mapping[str, int], state: StateFacts | None) -> str:
     """The command, with only the sizes that were given: `bench` finds the others."""
     words = ["ortkit", "bench", f"./{source.label}" if source.label[0] == "-" else source.label]
+    if state and not state.doubts:
+        words += ["--scenario", "generate"]
     for name, size in sizes.items():
         words += ["--dim", f"{name}={size}"]
     return shell_line(words)

@@ -1,0 +1,79 @@
+"""Feeds for the steps of a model that keeps state: a prompt, and then one token at a time."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from ortkit.analysis.dims import Dim, Kind
+from ortkit.analysis.roles import Role
+from ortkit.samples.plan import Plan
+
+if TYPE_CHECKING:
+    from ortkit.analysis.state import StateLayout
+
+
+class StepFeeds:
+    """`plan` is one that the model accepts. Its sizes hold, apart from the numbers of tokens."""
+
+    def __init__(self, plan: Plan, layout: StateLayout) -> None:
+        self._plan, inputs = plan, {each.name: each for each in plan.signature.inputs}
+        unfed = {link.input for link in layout.links} | {layout.flag and layout.flag.name}
+        fed = [each for each in inputs.values() if each.name not in unfed]
+
+        def dims_at(name: str, axis: int) -> set[str]:
+            dim = inputs[name].axes[axis] if name in inputs else None
+            return {dim.name} if isinstance(dim, Dim) else set()
+
+        self._past: set[str] = set()
+        self._new: set[str] = set()
+        for link in layout.links:
+            if link.growing_axis is not None:
+                self._past |= dims_at(link.input, link.growing_axis)
+                for name, axis in layout.sources_of(link.next_length):
+                    self._new |= set() if name in unfed else dims_at(name, axis)
+        self.has_cache = bool(self._past)
+        """Whether the state grows. If not, every step is fed the same."""
+        if self.has_cache and not self._new:
+            ids = (dim for each in fed if each.role is Role.IDS for dim in each.dims)
+            self._new = {dim.name for dim in ids if dim.kind is Kind.TOKENS}
+        self.takes_prompts = bool(self._new)
+        """Whether a step's number of tokens is a free dim."""
+
+        self._totals = {dim.name for dim in plan.signature.of_kind(Kind.TOTAL)}
+        changing = self._new | self._past | self._totals
+        self._kept = [
+            each
+            for each in fed
+            if self.has_cache
+            and each.role in (Role.CACHE, Role.EMBEDDING)
+            and each.extents
+            and any(dim.kind is not Kind.BATCH for dim in each.dims)
+            and changing.isdisjoint(dim.name for dim in each.dims)
+        ]
+        self._fed = [each for each in fed if each not in self._kept]
+        self.replaced = [
+            each.name
+            for each in self._fed
+            if each.name in plan.overrides.given
+            and not changing.isdisjoint(dim.name for dim in each.dims)
+        ]
+        """The inputs whose given values are not used, as their lengths change with each step."""
+        limits = (n for name, n in plan.signature.limits.items() if name in self._new)
+        self.most_tokens = min(limits, default=plan.signature.max_length)
+
+    def kept(self) -> dict[str, Any]:
+        """What stays on the device for all steps, such as an encoder's output."""
+        return {each.name: self._plan.feed(each) for each in self._kept}
+
+    def step(self, tokens: int, past: int) -> dict[str, Any]:
+        """The feeds of a step of so many tokens, after `past` others."""
+        plan = self._plan
+        if self.has_cache:
+            sizes = {name: n for name, n in plan.sizes.items() if name not in self._totals}
+            sizes |= dict.fromkeys(self._new, tokens) | dict.fromkeys(self._past, past)
+            given = {n: v for n, v in plan.overrides.given.items() if n not in self.replaced}
+            overrides = replace(plan.overrides, given=given, seed=plan.overrides.seed + past)
+            followers = {n: f for n, f in plan.followers.items() if n not in self._new | self._past}
+            plan = replace(plan, sizes=sizes, overrides=overrides, followers=followers)
+        return {each.name: plan.feed(each) for each in self._fed}

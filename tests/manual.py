@@ -26,12 +26,14 @@ _NEEDS = {
     "python": {
         None: rf"""(?:provider=|\.device\()["']({_DEVICES})""",
         "download": "hf://",
+        "exports": '"(distilgpt2|whisper)/',
         "ray": r"(?m)^import ray\b",
         "torch": r"(?m)^import torch\b",
     },
     "command": {
         None: rf"(?<= )(?:cpu,)?({_DEVICES})(?::\d+)?(?= |$)",
         "download": "hf://",
+        "exports": r" (distilgpt2|whisper)/",
         "slow": r"^(?:ortkit (?:optimize|tune|doctor|providers)|pytest)\b|--html",
     },
 }
@@ -143,6 +145,7 @@ def walk(page, needs):
 JOBS = {
     "cuda": "tests/providers/test_cuda_manual.py",
     "directml": "tests/providers/test_directml_manual.py",
+    "exports": "tests/session/test_state_exports.py",
     "openvino": "examples/ortkit-openvino/test_openvino.py",
     "ray": "tests/ray_data/test_manual.py",
 }

@@ -15,7 +15,7 @@ each_page = pytest.mark.parametrize("page", manual.PAGES)
 EXTRAS = tomllib.loads(manual.read("pyproject.toml"))["project"]["optional-dependencies"]
 OUTPUT = ("text", "markdown")
 # These set a machine up, or start a script of the repository's, which CI or another test runs.
-SET_UP = (".", "apt-get", "export", "micromamba", "pip", "unshare")
+SET_UP = (".", "apt-get", "export", "micromamba", "optimum-cli", "pip", "unshare")
 LAUNCHERS = (".ci/wine", "bash", "pytest", "python", "python3")
 
 

@@ -144,9 +144,13 @@ class Report(SessionFacts, Document):
     `match`, `mismatch` or `random`. `server`, for each `case`: `rate` and `sustained` (None if that
     was not tested); requests `sent` and `rejected`; `sent_per_s`, `answered_per_s`, `mean_lag_ms`
     (the sender's lateness), `mean_queue_ms`, `mean_compute_ms`, `batch_sizes` (runs, by their
-    rows), `mean_batch`, `padding_waste` (0 to 1) and `solo_reason` (why merging stopped)."""
+    rows), `mean_batch`, `padding_waste` (0 to 1) and `solo_reason` (why merging stopped).
+    `generate`: `steps`, `steps_per_s` and, with a cache, `prompt_length`, `first_token_ms` and
+    `tokens_per_s`. A `speedup` comes with its 95% interval, `speedup_low` and `speedup_high`."""
     skipped: tuple[Skip, ...] = ()
     replayed_runs: int | None = None
+    """The runs and steps that a captured graph answered, apart from the `compute` path's. None
+    without `capture_graph`."""
 
     @property
     def failed(self) -> bool:

@@ -104,6 +104,7 @@ class Contract:
     dims: list[DimFacts]
     outputs: list[OutputFacts]
     state: StateFacts | None = None
+    """None if no output seems to be fed back."""
     metadata: dict[str, str] = field(default_factory=dict)
     parameters: Parameters | None = None
     operators: dict[str, int] = field(default_factory=dict)

@@ -6,6 +6,7 @@ import weakref
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
+from itertools import islice
 from typing import Any, NoReturn, TypeAlias
 
 from ortkit._util.heap import release_free_memory
@@ -205,11 +206,14 @@ class NativeBinding:
         self.run(control)
         self._binding.raw.clear_binding_inputs()
 
-    def outputs(self) -> dict[str, NativeValue]:
-        """What the last run, which must have succeeded, allocated. An empty optional is None."""
+    def outputs(self, first: int | None = None) -> dict[str, NativeValue]:
+        """What the last run, which must have succeeded, allocated. An empty optional is None.
+
+        `first` looks only at so many outputs, in the order in which they were first bound.
+        """
         allocated = {}
         with self._lock, self._guard:
-            for index, (name, target) in enumerate(self._outputs.items()):
+            for index, (name, target) in enumerate(islice(self._outputs.items(), first)):
                 if isinstance(target, Place):
                     value = allocated[name] = self._binding.output(index)
                     if target != Place():  # a device's allocator may die with its session

@@ -56,7 +56,8 @@ class PlainExecutor:
 class _Bound(NamedTuple):
     names: Hashable
     native: NativeBinding
-    state: dict[str, Buffer]
+    state: Mapping[str, Buffer]
+    targets: Mapping[str, Buffer]
 
 
 class BoundExecutor:
@@ -83,26 +84,27 @@ class BoundExecutor:
     ) -> tuple[dict[str, Any], dict[str, Buffer]]:
         model, memory = self._model, self._model.device.memory_info
         names = (tuple(step.feeds), len(step.state), step.results, step.linked)
+        turn = 0 if len(self._in_place) == len(step.linked) else step.number % _TURNS
         # A binding that has failed can abort the process, so it is put back only on success.
-        bound = self._bindings.pop(step.number % _TURNS, None)
+        bound = self._bindings.pop(turn, None)
         if bound is None or bound.names != names:
-            bound = _Bound(names, NativeBinding(model.native), {})
-        native, state = bound.native, bound.state
-        if not model.native.only_on_cpu:  # the runtime copies some inputs when they are bound
-            state.clear()
+            bound = _Bound(names, NativeBinding(model.native), {}, {})
+        native = bound.native
         for name, buffer in step.feeds.items():
             native.bind_input(name, buffer.value)
-        for name, buffer in step.state.items():
-            if state.get(name) is not buffer:
+        # Off the CPU, the runtime copies some inputs when they are bound.
+        if step.state != bound.state or not model.native.only_on_cpu:
+            for name, buffer in step.state.items():
                 native.bind_input(name, buffer.value)
-                state[name] = buffer
         for name in step.results:
             native.bind_output(name, HOST_MEMORY.place)
-        for name in step.linked:
-            native.bind_output(name, targets[name].value if name in targets else memory.place)
+        is_foreseen = len(targets) == len(step.linked)
+        if targets != bound.targets or not is_foreseen:
+            for name in step.linked:
+                native.bind_output(name, targets[name].value if name in targets else memory.place)
         native.run()
-        values = native.outputs()
-        self._bindings[step.number % _TURNS] = bound
+        values = native.outputs(len(step.results) if is_foreseen else None)
+        self._bindings[turn] = _Bound(names, native, step.state, targets)
         results = {name: _owned(values.pop(name)) for name in step.results}
         return results, {name: Buffer.from_value(value, memory) for name, value in values.items()}
 

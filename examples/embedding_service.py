@@ -1,79 +1,129 @@
-"""An asyncio service on loopback: send it a line of text, and get back a line of JSON.
+"""A FastAPI service that turns texts into vectors. The pool merges requests that arrive together.
 
-    pip install ".[cpu,hub]" "tokenizers>=1"
-    python examples/embedding_service.py          # serves some clients of its own, and exits
-    python examples/embedding_service.py 8000     # serves on that port until Ctrl-C
+pip install ".[cpu,hub,metrics]" "tokenizers>=1" fastapi uvicorn
+python examples/embedding_service.py --port 8000
+curl localhost:8000/embed --header 'Content-Type: application/json' --data '{"texts": ["Hi"]}'
 
-Each request runs one sentence. The pool merges those that arrive together.
+It also has GET /ready, GET /metrics and POST /reload. Nothing here checks who is calling, so keep
+the last two away from the public.
 """
 
+import argparse
 import asyncio
-import json
-import sys
-from contextlib import closing, suppress
+import logging
+from contextlib import asynccontextmanager, suppress
+from typing import Annotated
 
-import numpy as np
+import uvicorn
+from fastapi import FastAPI, HTTPException, Response
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import JSONResponse
+from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
+from pydantic import BaseModel, Field
 
 import minilm
 import ortkit
+from ortkit.metrics import PoolCollector
 
-HOST = "127.0.0.1"
 DEADLINE_SECONDS = 30
 OPTIONS = ortkit.Options(
     pool_size=2,
-    batching=ortkit.Batching(max_batch=8, pad={"sequence_length": 0}),
+    batching=ortkit.Batching(max_batch=8, pad={"sequence_length": 0}, split=True),
     queue_size=256,
     overload="error",  # a client can retry, or go elsewhere, sooner than it could be served
 )
+# The first match wins. A text that is too long is both an InputError and a RunError.
+STATUSES = {
+    ortkit.InputError: 422,
+    ortkit.OverloadedError: 503,
+    ortkit.ClosedError: 503,
+    ortkit.DeadlineError: 504,
+    ortkit.OrtkitError: 500,
+}
+log = logging.getLogger("embedding_service")
 
 
-class Service:
-    def __init__(self, pool):
-        self.pool = pool
-        self.tokenizer = minilm.load_tokenizer()
+class Texts(BaseModel):
+    texts: list[Annotated[str, Field(max_length=10_000)]] = Field(min_length=1, max_length=64)
 
-    async def answer(self, text):
-        feeds = minilm.tokenize(self.tokenizer, [text])
+
+def create_app(pool, model):
+    tokenizer = minilm.load_tokenizer(truncate=False)
+    registry = CollectorRegistry()
+    registry.register(PoolCollector({"embeddings": pool}))
+    is_warm = asyncio.Event()
+
+    async def warm_up():
         try:
-            outputs = await self.pool.run_async(feeds, timeout=DEADLINE_SECONDS)
-        except ortkit.OrtkitError as error:  # overloaded, too late, or refused by the model
-            return {"error": str(error)}
-        return {"embedding": minilm.vectors(feeds, outputs)[0].tolist()}
+            await asyncio.to_thread(pool.warmup)
+            is_warm.set()
+        except ortkit.OrtkitError as error:
+            log.error("Not ready: %s", error)
 
-    async def talk(self, reader, writer):
-        # A ValueError is a line beyond the reader's limit of 64 KiB.
-        with closing(writer), suppress(ConnectionError, ValueError):
-            async for line in reader:
-                answer = await self.answer(line.decode(errors="replace").strip())
-                writer.write(json.dumps(answer).encode() + b"\n")
-                await writer.drain()
+    @asynccontextmanager
+    async def lifespan(_):
+        warming = asyncio.create_task(warm_up())
+        yield
+        await asyncio.to_thread(pool.close)  # answers every request that was already taken
+        await warming
+
+    handlers = {ortkit.OrtkitError: on_pool_error, RequestValidationError: on_bad_body}
+    app = FastAPI(lifespan=lifespan, exception_handlers=handlers)
+
+    @app.post("/embed")
+    async def embed(body: Texts):
+        feeds = await asyncio.to_thread(minilm.tokenize, tokenizer, body.texts)
+        outputs = await pool.run_async(feeds, timeout=DEADLINE_SECONDS)
+        return JSONResponse({"embeddings": minilm.vectors(feeds, outputs).tolist()})
+
+    @app.get("/ready")
+    async def ready():
+        return JSONResponse({"ready": is_warm.is_set()}, 200 if is_warm.is_set() else 503)
+
+    @app.get("/metrics")
+    async def metrics():
+        return Response(generate_latest(registry), media_type=CONTENT_TYPE_LATEST)
+
+    @app.post("/reload")
+    def reload():
+        """Load the model's file again. Callers cannot name another."""
+        try:
+            pool.reload(model)
+        except ortkit.OrtkitError as error:
+            raise HTTPException(500, f"The old model is still serving. {error}") from error
+        return {"reloaded": True}
+
+    return app
 
 
-async def ask(port, text):
-    reader, writer = await asyncio.open_connection(HOST, port)
-    with closing(writer):
-        writer.write(text.encode() + b"\n")
-        return json.loads(await reader.readline())["embedding"]
+async def on_pool_error(_, error):
+    status = next(status for kind, status in STATUSES.items() if isinstance(error, kind))
+    if status == 500:
+        log.error("A request failed: %s", error)
+    headers = {"Retry-After": "1"} if status == 503 else None
+    return JSONResponse({"detail": str(error)}, status, headers)
 
 
-async def show_it_working(port, pool):
-    texts = ["Why do I lie awake at night?", *minilm.sentences()]
-    query, *others = np.array(await asyncio.gather(*(ask(port, text) for text in texts)))
-    print(f"Nearest to {texts[0]!r}: {texts[1 + np.argmax(np.dot(others, query))]}")
-    stats = pool.stats()
-    print(f"Answered {stats.completed} requests. Runs by batch size: {stats.batch_sizes}")
+async def on_bad_body(_, error):
+    """FastAPI's own answer repeats the body, and fails on text that is not valid Unicode."""
+    faults = (f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors())
+    return JSONResponse({"detail": "; ".join(faults)}, 422)
 
 
-async def main(port):
-    with ortkit.Engine() as engine:
-        pool = engine.pool(minilm.MODEL, OPTIONS)
-        async with await asyncio.start_server(Service(pool).talk, HOST, port) as server:
-            if port:
-                print(f"Serving on {HOST}:{port}", flush=True)
-                await server.serve_forever()
-            await show_it_working(server.sockets[0].getsockname()[1], pool)
+def main():
+    parser = argparse.ArgumentParser(description="Serve MiniLM's sentence vectors over HTTP.")
+    parser.add_argument("--host", default="127.0.0.1")
+    parser.add_argument("--port", type=int, default=8000)
+    parser.add_argument("--model", default=minilm.MODEL, help="MiniLM, or a faster form of it")
+    parser.add_argument("--options", help="an Options file, in place of this script's settings")
+    arguments = parser.parse_args()
+    logging.basicConfig(format="%(asctime)s %(name)s: %(message)s")
+    logging.getLogger("ortkit").setLevel(logging.INFO)
+    options = ortkit.Options.load(arguments.options) if arguments.options else OPTIONS
+    with suppress(KeyboardInterrupt), ortkit.Engine() as engine:
+        app = create_app(engine.pool(arguments.model, options), arguments.model)
+        uvicorn.run(app, host=arguments.host, port=arguments.port, access_log=False)
 
 
 if __name__ == "__main__":
-    with suppress(KeyboardInterrupt):
-        asyncio.run(main(int(sys.argv[1]) if sys.argv[1:] else 0))
+    main()

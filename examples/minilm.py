@@ -14,9 +14,11 @@ def sentences():
     return Path(__file__).with_name("sentences.txt").read_text(encoding="utf-8").splitlines()
 
 
-def load_tokenizer():
+def load_tokenizer(*, truncate=True):
     tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json"))
     tokenizer.padding = None  # the file asks for 128 tokens in every row
+    if not truncate:
+        tokenizer.truncation = None
     return tokenizer.compile()
 
 

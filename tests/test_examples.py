@@ -39,13 +39,6 @@ def example(hub_model, tmp_path):
 
 
 @pytest.mark.download
-def test_the_service_answers_every_client(example):
-    out = example("embedding_service.py")
-    assert "keep you awake" in out or "fall asleep" in out
-    assert "Answered 65 requests" in out
-
-
-@pytest.mark.download
 def test_the_cascade_ranks_the_right_sentence_first(example):
     out = example("cascade_ranking.py")
     assert "flat bicycle tyre" in out.splitlines()[1]

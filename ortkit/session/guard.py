@@ -87,6 +87,11 @@ class FeedGuard:
         if excess:
             raise LimitError(excess) from error
 
+    def keep_graph(self) -> None:
+        """Go on naming limits after the model's file is replaced, as it is before a reload."""
+        if self._structure and self._may_have_tables:
+            self._structure.make_last()
+
     def close(self) -> None:
         """Let go of the graph. A run that is still to be checked finds the session closed."""
         self._structure, self._rules, self._checks_limits = None, {}, False

@@ -31,6 +31,11 @@ class KeptStructure:
         self._version = _version(source.path)
         self._copy = _small_copy(source) if must_last or not source.path else None
 
+    def make_last(self) -> None:
+        """Copy the graph now, as `must_last` would have."""
+        if self._copy is None and (source := self.source()):
+            self._copy = _small_copy(source)
+
     def source(self) -> ModelSource | None:
         """None if the file has been replaced or removed, and there is no copy."""
         # The file is better than the copy, as small external tensors are found beside it.

@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+import encoders
 import graphs
 import ortkit
 from graphs import model, node, tensor
@@ -82,6 +83,13 @@ def test_a_file_is_read_again_and_the_counters_stay(engine, tmp_path, caplog):
     assert pool.sessions[0].closed
     with pytest.raises(ortkit.ClosedError):
         pool.reload(path)
+
+
+def test_limits_are_still_named_once_the_file_is_replaced(engine, tmp_path):
+    pool = engine.pool(path := graphs.save(encoders.encoder(), tmp_path / "model.onnx"))
+    graphs.save(times(2), path)
+    with pytest.raises(ortkit.LimitError, match="64"):
+        pool.run(encoders.tokens(1, 100))
 
 
 def always_fails():

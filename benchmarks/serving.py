@@ -1,13 +1,18 @@
-"""A Pool's throughput, latency and memory, against the bare runtime. Takes about two minutes."""
+"""A Pool's throughput, latency and memory, against the bare runtime.
+
+All rows take about four minutes. To run some, give their functions' names, such as `warmup`.
+"""
 
 import multiprocessing
 import statistics
 import sys
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from itertools import pairwise
+from time import perf_counter, sleep
+from timeit import timeit
 
 import numpy as np
-from harness import MINILM, Targets, in_turn, median_ratio
+from harness import MINILM, Median, Targets, in_turn, median_ratio
 
 import graphs
 import ortkit
@@ -16,6 +21,7 @@ from ortkit.model.source import locate
 
 CALLERS = 32
 PADDED = ortkit.Batching(max_batch=8, pad={"sequence_length": 0})
+SPAWN = multiprocessing.get_context("spawn")
 SPIN_DOWN = 0.1  # seconds for one side's threads to stop spinning before the other's start
 
 
@@ -115,6 +121,66 @@ def lone_caller(engine, targets):
     targets.at_most("MiniLM, one caller: latency", ratio, 1.05, note)
 
 
+def warmup(engine, targets):
+    """Each round makes a pool, and times the same requests first and after 512 others."""
+    first, others = sentences(128), sentences(128 + 512)[128:]
+    options = ortkit.Options(provider="cpu", pool_size=usable_cores(), batching=PADDED)
+    rates, warming = {True: [], False: []}, []
+    with ThreadPoolExecutor(CALLERS) as callers:
+
+        def seconds(pool, requests):
+            started = perf_counter()
+            list(callers.map(pool.run, requests))
+            return perf_counter() - started
+
+        list(callers.map(sleep, [SPIN_DOWN] * CALLERS))  # starts the callers' threads
+        for is_warmed in [True, False, True] * 4:
+            with engine.pool(MINILM, options) as pool:
+                if is_warmed:
+                    warming.append(timeit(pool.warmup, number=1))
+                at_first = seconds(pool, first)
+                seconds(pool, others)
+                steady = statistics.median(seconds(pool, first) for _ in range(3))
+                rates[is_warmed].append(steady / at_first)
+    note = f"{Median(rates[False]):.2f} without warmup, which takes {Median(warming):.1f} s"
+    targets.at_least(
+        "MiniLM, first 128 requests: of the steady rate", Median(rates[True]), 0.95, note
+    )
+
+
+def peak_of_a_large_request(split):
+    """In a new process: the seconds that 20,000 rows take, and how far they raise its memory."""
+    import psutil
+
+    model, process = mlp((256, 4096, 4096, 10)), psutil.Process()
+    feeds = {"x": np.random.default_rng(0).standard_normal((20_000, 256), np.float32)}
+    batching = ortkit.Batching(max_batch=32, split=split)
+    with ortkit.Engine().pool(model, provider="cpu", batching=batching) as pool:
+        before = peak = process.memory_info().rss
+        future = pool.submit(feeds)
+        while not future.done():
+            peak = max(peak, process.memory_info().rss)
+            sleep(0.01)
+        expected = pool.sessions[0].run({"x": feeds["x"][-50:]})
+        check_answers([{n: y[-50:] for n, y in future.result().items()}], [expected.values()])
+    return future.compute_ms / 1000, peak - before
+
+
+def split(_, targets):
+    with ProcessPoolExecutor(1, SPAWN, max_tasks_per_child=1) as process:
+        seconds, peaks = zip(*process.map(peak_of_a_large_request, [False, True] * 3), strict=True)
+    note = (
+        f"{statistics.median(peaks[1::2]) >> 20} MiB against {statistics.median(peaks[::2]) >> 20} "
+        f"whole, in {median_ratio(seconds[1::2], seconds[::2]):.2f}x the time"
+    )
+    targets.at_most(
+        "MLP, 20,000 rows split by 32: added memory",
+        median_ratio(peaks[1::2], peaks[::2]),
+        0.1,
+        note,
+    )
+
+
 def resident_after_serving(model, options):
     """In a new process: its memory after 32 callers on a pool, or one caller on a bare session."""
     import psutil
@@ -135,8 +201,8 @@ def memory(_, targets):
     four = ortkit.Options(provider="cpu", pool_size=4)
     sides = {"bare": None, "": four, ", batching": four.replace(batching=PADDED)}
     sizes = {name: [] for name in sides}
-    model, spawn = str(locate(MINILM).path), multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(1, spawn, max_tasks_per_child=1) as process:
+    model = str(locate(MINILM).path)
+    with ProcessPoolExecutor(1, SPAWN, max_tasks_per_child=1) as process:
         for _ in range(3):
             for name, options in sides.items():
                 sizes[name].append(process.submit(resident_after_serving, model, options).result())
@@ -149,7 +215,7 @@ def memory(_, targets):
 def main():
     targets = Targets()
     with ortkit.Engine() as engine:
-        for measure in (concurrent_callers, mapped_rows, lone_caller, memory):
+        for measure in (concurrent_callers, mapped_rows, lone_caller, warmup, split, memory):
             if measure.__name__ in sys.argv[1:] or not sys.argv[1:]:
                 measure(engine, targets)
     targets.exit()

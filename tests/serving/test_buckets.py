@@ -55,6 +55,13 @@ def test_a_request_that_would_start_an_empty_bucket_waits_for_the_next_run(engin
     assert set(pool.stats().batch_sizes) == {1, 4}
 
 
+@pytest.mark.parametrize(("dim", "name"), [(None, "x[0]"), ("dynamic", "dynamic")])
+def test_a_batch_dim_with_no_real_name_can_be_listed(engine, dim, name):
+    pool = engine.pool(graphs.double([dim, 4]), batching=Batching(buckets={name: (4,)}))
+    pool.run({"x": np.ones((1, 4), np.float32)})
+    assert pool.stats().padded_cells == 3
+
+
 def test_an_encoder_keeps_its_answers(engine, provider):
     batching = Batching(pad={"tokens": 0}, buckets={"tokens": (8, 32), "batch": (1, 4)})
     pool = engine.pool(encoders.encoder(), provider=provider, batching=batching)

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from onnx import TensorProto, helper
 
 import encoders
 import graphs
@@ -34,6 +35,20 @@ def test_pieces_make_up_the_whole(engine, provider, proto, max_batch, verify):
     assert_as_if_alone(pool, [rows(count) for count in (1, 5, 0, 4, 2, 23, 1)])
     stats = pool.stats()
     assert (max(stats.batch_sizes), stats.running, stats.solo_reason) == (max_batch, 0, None)
+
+
+def test_strings_and_a_classifiers_maps_are_joined(engine):
+    labels = node("ZipMap", ["x"], ["maps"], domain="ai.onnx.ml", classlabels_int64s=range(4))
+    one = helper.make_map_type_proto(TensorProto.INT64, tensor("", []).type)
+    outputs = [
+        helper.make_value_info("maps", helper.make_sequence_type_proto(one)),
+        tensor("same", ["n"], object),
+    ]
+    inputs = [tensor("x", ["n", 4]), tensor("text", ["n"], object)]
+    nodes = [labels, node("Identity", ["text"], ["same"])]
+    pool = engine.pool(model(nodes, inputs, outputs, domains=["ai.onnx.ml"]), batching=SPLIT)
+    assert_as_if_alone(pool, [{**rows(10), "text": np.array(list("abcdefghij"), object)}])
+    assert set(pool.stats().batch_sizes) == {2, 4}
 
 
 def test_pieces_are_padded_to_buckets(engine):

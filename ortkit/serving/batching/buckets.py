@@ -37,9 +37,11 @@ def find_buckets(
     ports = analysis.ports
     batch_dims = {port.dim_name(batch_axes[port.name]) for port in ports if port.name in batch_axes}
     named = {dim for port in ports for dim in port.shape or () if isinstance(dim, str)}
+    # A placeholder such as "dynamic" is no name to the analysis, but it is what the user sees.
+    declared = {shape[i] for name, i in batch_axes.items() if (shape := analysis.specs[name].shape)}
     rows: set[int] = set()
     for dim, sizes in batching.buckets.items():
-        if dim in batch_dims:
+        if dim in batch_dims or dim in declared:
             rows.update(sizes)
         elif dim not in named:
             known = sorted(named | batch_dims)

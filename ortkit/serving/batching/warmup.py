@@ -76,12 +76,14 @@ class WarmupBatches:
                 yield self._requests([short, max(1, short - 1 - turn % 4)])
 
     def shapes(self, *, every: bool) -> list[RunShape]:
-        """Those of the buckets that requests can reach. Without buckets, the largest batch's.
+        """Those of the buckets that requests can reach. Without buckets, that of a full batch.
 
         Where only lengths have buckets, `every` asks for each number of rows.
         """
         buckets, most = self._layout.buckets, self._most_rows
-        dims = zip(buckets.sizes, self._longest(), self._padded_dims(), strict=True)
+        # Not the longest: many rows of that could take memory that callers will never need.
+        usual = sorted(key.sizes for _, key in self.samples)[len(self.samples) // 2]
+        dims = zip(buckets.sizes, usual, self._padded_dims(), strict=True)
         choices = [each if each and padded else [size] for each, size, padded in dims]
         fitting = {sizes: self._padded_to(sizes) for sizes in product(*choices)}
         counts = buckets.rows or (range(1, most + 1) if every else sorted({1, most}))

@@ -103,6 +103,11 @@ def test_a_piece_of_a_decoder_does_not_feed_its_data_back(engine):
             "'p' has the shape of 'a', 'b', and may be state",
         ),
         (
+            "(float[n,4] a, float[n,1] b) => (float[n,4] p, float[n,1] q) "
+            "{ p = Add(a, b) q = MatMul(a, narrow) }",
+            "'p' has the shape of 'a', and may be state",
+        ),
+        (
             "(float[t,4] x, float[p,4] past_key) => (float[] y, float[t,4] present_key) { "
             "present_key = MatMul(x, w) keys = Concat<axis=0>(past_key, present_key) "
             "y = Relu(keys) }",

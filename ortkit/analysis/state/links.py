@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache, partial
@@ -128,7 +128,12 @@ class _Search:
                 )
 
     def _link_by_names(self) -> None:
-        named = self._candidates(lambda o: filter(partial(names.are_a_pair, o), self._inputs))
+        by_stem = defaultdict(list)
+        for name in self._inputs:
+            by_stem[names.stem(name)].append(name)
+        named = self._candidates(
+            lambda o: (n for n in by_stem[names.stem(o)] if names.mean_state(o, n))
+        )
         pairs = _certain(named)
         if not self._leaves_data(pairs):
             if len(pairs) > 1:
@@ -154,7 +159,9 @@ class _Search:
         options = {o: [n for n in each if self._recurs(o, n)] for o, each in alike.items()}
         gated = {o: tracing.gated(graph, o).intersection(each) for o, each in options.items()}
         pairs = _paired_up(graph, options, _certain(gated))
-        if not self._leaves_data(pairs) or len(pairs) == len(self._outputs):
+        # The first output and input are usually the result and the data, whatever their shapes.
+        is_suspect = self._first in pairs.items() or len(pairs) == len(self._outputs)
+        if is_suspect or not self._leaves_data(pairs):
             pairs = _certain(gated)
         if self._leaves_data(pairs) and len(pairs) < len(self._outputs):
             self._link(pairs, "shapes")
@@ -173,13 +180,14 @@ class _Search:
     def _alike(self, graph: Graph) -> dict[str, list[str]]:
         """For each output, the inputs that might be state and that can take its shape."""
         inputs = [name for name in self._inputs if self._may_be_state(name)]
-        alike = self._candidates(lambda _: inputs)
-        if self.found.inputs:
-            if self._has_only_its_data_left():
-                return {}
+        if not self.found.inputs:
+            alike = self._candidates(lambda o: (n for n in inputs if n in self._upstream(o)))
+        elif self._has_only_its_data_left():
+            return {}
+        else:
             # Beside known state, what comes first is the result, and the data.
             result, data = self._first
-            alike = {o: [n for n in each if n != data] for o, each in alike.items() if o != result}
+            alike = self._candidates(lambda o: (n for n in inputs if n != data and o != result))
         if not any(alike.values()):
             return {}
         ties = Ties(graph, _named_shapes(self._all_inputs))

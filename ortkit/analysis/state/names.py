@@ -19,17 +19,16 @@ _ENDS_OF_A_SEQUENCE = {"h0": "h", "hn": "h", "hx": "h", "c0": "c", "cn": "c", "c
 
 def stem(name: str) -> str:
     """A name less the words for its step: "past_key_values.0.key" and "present.0.key" share one."""
+    if end := _ENDS_OF_A_SEQUENCE.get(name.lower().replace("_", "")):
+        return end
     text = " ".join(_TOKEN.findall(name.removesuffix(":0"))).lower()
     text = re.sub(rf"\b(?:(?:past|present) key values?|{_STEPS}|{_SIDES})\b", "", text)
     return " ".join(text.split())
 
 
-def are_a_pair(output: str, input_: str) -> bool:
-    """Whether two names are those of one piece of state, after a step and before it."""
-    ends = [_ENDS_OF_A_SEQUENCE.get(name.lower().replace("_", "")) for name in (output, input_)]
-    if (ends[0] or stem(output)) != (ends[1] or stem(input_)) and stem(output) != stem(input_):
-        return False
-    return any(mentions(name, f"{_STEPS}|{_STATE}") for name in (output, input_))
+def mean_state(*names: str) -> bool:
+    """Whether names of one stem are those of a piece of state, after a step and before it."""
+    return any(mentions(name, f"{_STEPS}|{_STATE}") for name in names)
 
 
 def is_data(name: str) -> bool:

@@ -21,10 +21,15 @@ ATTENTION_SLOTS = {
     GROUP_QUERY_ATTENTION: {1: 3, 2: 4},
 }
 RECURRENT_SLOTS = {
+    "CausalConvWithState": {1: 3},
     "GRU": {1: 5},
+    "LinearAttention": {1: 3},
     "LSTM": {1: 5, 2: 6},
     "RNN": {1: 5},
+    "com.microsoft.CausalConvWithState": {1: 3},
     "com.microsoft.DynamicQuantizeLSTM": {1: 5, 2: 6},
+    "com.microsoft.GatedDeltaNet": {1: 6},
+    "com.microsoft.LinearAttention": {1: 3},
 }
 _STATE_SLOTS = ATTENTION_SLOTS | RECURRENT_SLOTS
 

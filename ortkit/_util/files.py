@@ -5,10 +5,13 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
 from typing import BinaryIO
 
 CACHE_VARIABLE = "ORTKIT_CACHE_DIR"
+
+_moved_cache: ContextVar[str | None] = ContextVar("moved_cache", default=None)
 
 
 def write_atomically(path: Path, data: bytes) -> None:
@@ -69,11 +72,21 @@ def _why_unwritable(path: Path) -> str | None:
 
 def cache_folder(name: str) -> Path:
     """One of the folders in ortkit's cache. It may not exist yet."""
-    if chosen := os.environ.get(CACHE_VARIABLE):
+    if chosen := _moved_cache.get() or os.environ.get(CACHE_VARIABLE):
         return Path(os.path.expanduser(chosen), name)  # noqa: PTH111 - Path's would raise
     import platformdirs
 
     return platformdirs.user_cache_path("ortkit", appauthor=False) / name
+
+
+@contextmanager
+def cache_moved_to(folder: str) -> Iterator[None]:
+    """Give this thread another cache for a while."""
+    token = _moved_cache.set(folder)
+    try:
+        yield
+    finally:
+        _moved_cache.reset(token)
 
 
 def make_private(folder: Path) -> None:

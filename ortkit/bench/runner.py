@@ -9,6 +9,7 @@ from typing import NamedTuple, TypeAlias
 
 from ortkit._util.json_values import plain
 from ortkit.bench.budget import Budget, Clock
+from ortkit.bench.compiling import load_times, with_fixed_dims
 from ortkit.bench.environment import peak_rss_bytes
 from ortkit.bench.scenarios import Context, Outcome, Scenario
 from ortkit.bench.scenarios.generate import advice
@@ -58,6 +59,8 @@ class Benchmark:
             self._check_flags_are_used(scenarios)
             self.progress("loading the model", 0)
             callers, serves = self.settings.callers, any(each.serves for each in scenarios)
+            self.options, self.inputs = with_fixed_dims(engine, model, self.options, self.inputs)
+            cold_ms, cached_ms = load_times(engine, model, self.options)
             target = open_target(engine, model, self.options, callers, with_pool=serves)
             coarse_target = self._open_coarse_model(engine)
 
@@ -66,6 +69,7 @@ class Benchmark:
             if self.save_inputs:
                 mix.save(self.save_inputs)
             report = self._begin_report(model, target, mix)
+            report = replace(report, cold_load_ms=cold_ms, cached_load_ms=cached_ms)
             if ALL_SCENARIOS in self.settings.scenarios and GENERATE not in scenarios:
                 report = _extended(report, Outcome([], warnings=advice(target.session)))
             self._so_far = _SoFar(report, target.callers)

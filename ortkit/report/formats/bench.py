@@ -131,6 +131,10 @@ class Report(SessionFacts, Document):
     guesses: tuple[str, ...]
     """A sentence for each size that was chosen."""
     load_ms: float
+    cold_load_ms: float | None = None
+    """One session's load with an empty cache. None unless the provider or `fuse` uses one."""
+    cached_load_ms: float | None = None
+    """The same with a full cache."""
     first_run_ms: float
     """The first run that succeeded."""
     peak_rss_bytes: int

@@ -38,7 +38,7 @@ def compose(report: Report) -> Page:
     whole = [each for each in report.results if each.path == _END_TO_END] or report.results
     conclusion, speed = _headline(whole)
     start_up = (
-        f"load {format_number(report.load_ms)} ms, "
+        f"load {format_number(report.load_ms)} ms{_cache_times(report)}, "
         f"first run {format_number(report.first_run_ms)} ms; "
         f"peak memory {format_bytes(report.peak_rss_bytes)}"
     )
@@ -63,6 +63,13 @@ def _replays(report: Report) -> list[str]:
     if report.replayed_runs is None:
         return []
     return [f"{report.replayed_runs:,} runs and steps, not counting the compute path's"]
+
+
+def _cache_times(report: Report) -> str:
+    if report.cold_load_ms is None or report.cached_load_ms is None:
+        return ""
+    cold, cached = map(format_number, (report.cold_load_ms, report.cached_load_ms))
+    return f" (cold {cold} ms, cached {cached} ms)"
 
 
 def _row(result: Result) -> list[str]:

@@ -1,6 +1,7 @@
 """The conformance suite for provider plugins. It needs pytest."""
 
 from ortkit.testing._exchange import ExportTests, ImportTests, OwnershipTests
+from ortkit.testing._loading import LoadTests
 from ortkit.testing._options import OptionTests
 from ortkit.testing._running import RunTests
 from ortkit.testing._storage import StorageTests
@@ -9,7 +10,7 @@ __all__ = ["ProviderConformance"]
 
 
 class ProviderConformance(
-    OptionTests, RunTests, OwnershipTests, ExportTests, ImportTests, StorageTests
+    LoadTests, OptionTests, RunTests, OwnershipTests, ExportTests, ImportTests, StorageTests
 ):
     """What every provider must do. Subclass it in a file that pytest collects, and set `provider`.
 

@@ -23,6 +23,7 @@ _OPTIONS = {
     "arena_extend": "exact",
     "optimization": "none",
     "pinned": True,
+    "cpu_fallback": False,
     "capture_graph": True,
 }
 
@@ -36,7 +37,7 @@ class OptionTests(Base):
         # An option that cannot be applied is reported if `provider` is a list, and else refused.
         listed = self._settings(**changes)
         listed["provider"] = [self.provider]
-        session = engine.session(affine_model(), **listed)
+        session = self._working(engine.session(affine_model(), **listed))
         if name in session.unapplied:
             expect(session.unapplied[name], f"{name} is unapplied, and no reason is given.")
             with expect_refusal(f"An unapplied {name}", ProviderError):
@@ -73,10 +74,10 @@ class OptionTests(Base):
         expect_data(outputs["y"], affine(rows()), "A run from pinned memory")
 
     def test_memory_can_be_given_back(self, session: Session) -> None:
-        kept = session.run_tensors({"x": rows(1000)})["y"]
+        kept = session.run_tensors({"x": self._rows(1000)})["y"]
         session.shrink_memory()
         self._expect_fresh_results(session, "After shrink_memory")
-        expect_data(kept, affine(rows(1000)), "An output, after shrink_memory")
+        expect_data(kept, affine(self._rows(1000)), "An output, after shrink_memory")
 
     def _expect_fresh_results(self, session: Session, when: str) -> None:
         x = self._filled(session.device, rows())

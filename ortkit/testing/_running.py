@@ -23,13 +23,12 @@ _THREADS, _ROUNDS = 4, 15
 class RunTests(Base):
     def test_the_provider_does_the_work(self, session: Session, device: Device) -> None:
         expect(session.device == device, f"The session is on {session.device}, not {device}.")
-        placement = session.placement()
-        expect(placement.get(session.provider), f"It ran neither Mul nor Add: {placement}.")
+        expect_data(session.run({"x": rows()})["y"], affine(rows()), "A first run")
 
     def test_run_takes_arrays_and_tensors(self, engine: Engine, device: Device) -> None:
         session = self._open(engine, _samples.forked_model())
         for count in (3, 1, 50):
-            x = rows(count)
+            x = self._rows(count)
             for feed in (x, device.from_host(x), self._filled(device, x)):
                 outputs = session.run({"x": feed})
                 for name, wanted in _samples.forked(x).items():
@@ -54,7 +53,10 @@ class RunTests(Base):
     @pytest.mark.filterwarnings("ignore:.*supports none of the nodes")
     @pytest.mark.parametrize("dtype", REQUIRED_DTYPES)
     def test_dtype_survives_a_run(self, engine: Engine, device: Device, dtype: str) -> None:
-        session = self._open(engine, _samples.identity_model(dtype))
+        session = engine.session(_samples.identity_model(dtype), **self._settings())
+        # With memory of its own, the provider still makes the copies.
+        if device.memory_info.host_readable and session.provider not in session.placement():
+            pytest.skip(f"It does not run Identity on {dtype}.")
         x = (rows() % 3).astype(dtype)
         expect_data(session.run({"x": device.from_host(x)})["y"], x, "Identity of a Tensor")
         expect_data(session.run_tensors({"x": x})["y"], x, "Identity into a Tensor")
@@ -86,13 +88,14 @@ class RunTests(Base):
     def test_scratchpad_follows_changing_shapes(self, session: Session, device: Device) -> None:
         pad = session.scratchpad()
         for seed, count in enumerate((2, 2, 40, 1, 40)):
-            x = rows(count, seed)
+            x = self._rows(count, seed)
             feed = device.from_host(x) if seed % 2 else x
             expect_data(pad.run({"x": feed})["y"], affine(x), f"A scratchpad run of {count} rows")
 
     def test_pool_answers_each_request(self, engine: Engine, device: Device) -> None:
-        requests = [{"x": rows(1 + seed % 3, seed)} for seed in range(_ROUNDS)]
+        requests = [{"x": self._rows(1 + seed % 3, seed)} for seed in range(_ROUNDS)]
         with engine.pool(_samples.affine_model(), **self._settings(pool_size=2)) as pool:
+            self._working(pool.sessions[0])
             for request, outputs in zip(requests, pool.map(requests), strict=True):
                 expect_data(outputs["y"], affine(request["x"]), "A pool's result")
 
@@ -105,7 +108,7 @@ class RunTests(Base):
         def work(thread: int) -> None:
             mine = session if sessions == "shared" else self._open(engine)
             for turn in range(_ROUNDS):
-                x = rows(1 + thread, thread * _ROUNDS + turn)
+                x = self._rows(1 + thread, thread * _ROUNDS + turn)
                 y = mine.run_tensors({"x": mine.device.from_host(x)})["y"]
                 expect_data(y, affine(x), "run_tensors, beside other threads")
                 expect_data(mine.run({"x": x})["y"], affine(x), "run, beside other threads")

@@ -28,15 +28,29 @@ def noise(shape: Sequence[int], dtype: DTypeLike) -> Array:
     return raw.view(element.dtype).reshape(shape)
 
 
-def affine_model() -> bytes:
-    return _model("""affine (float[n, 4] x) => (float[n, 4] y) <float two = {2}, float one = {1}> {
+def affine_model(scale: int = 2) -> bytes:
+    return _model(f"""affine (float[n, 4] x) => (float[n, 4] y)
+    <float scale = {{{scale}}}, float one = {{1}}> {{
+        scaled = Mul(x, scale)
+        y = Add(scaled, one)
+    }}""")
+
+
+def affine(x: Array, scale: int = 2) -> Array:
+    return np.asarray(scale * x + 1)
+
+
+def partly_rare_model() -> bytes:
+    """Two nodes that every provider has, and then one that few do."""
+    return _model("""rare (float[n, 4] x) => (float[n, 4] y) <float two = {2}, float one = {1}> {
         twice = Mul(x, two)
-        y = Add(twice, one)
+        shifted = Add(twice, one)
+        y = Shrink<lambd = 20.0, bias = 1.0>(shifted)
     }""")
 
 
-def affine(x: Array) -> Array:
-    return np.asarray(2 * x + 1)
+def partly_rare(x: Array) -> Array:
+    return np.where(affine(x) > 20, affine(x) - 1, 0)
 
 
 def forked_model() -> bytes:

@@ -36,6 +36,51 @@ class OffersWhatItLacks(Minimal):
         return [TuningChoice({"pinned": True})]
 
 
+class TakesNoNode(Minimal):
+    @hookimpl
+    def ortkit_provider_info(self):
+        return ProviderInfo(name="sample", runtime_name="AzureExecutionProvider", api_version=1)
+
+
+class CachesByFileName(Minimal):
+    @hookimpl
+    def ortkit_prepare_model(self, model):
+        compiled = model.source.with_suffix(".compiled")
+        if not compiled.exists():
+            compiled.write_bytes(model.source.read_bytes())
+        return compiled
+
+
+class CompilesEveryTime(Minimal):
+    @hookimpl
+    def ortkit_prepare_model(self, model, cache_dir):
+        compiled = cache_dir / f"{len(list(cache_dir.iterdir()))}.onnx"
+        compiled.write_bytes(model.source)
+        return compiled
+
+
+class HidesAProvider(Minimal):
+    @hookimpl
+    def ortkit_attach(self, session_options):
+        session_options.add_provider("AzureExecutionProvider", {})
+
+
+class MemoryIsNotShared(Minimal):
+    @hookimpl
+    def ortkit_provider_info(self):
+        return dataclasses.replace(super().ortkit_provider_info(), memory_from="cpu")
+
+    @hookimpl
+    def ortkit_memory_info(self):
+        return dataclasses.replace(HOST_MEMORY, name="Own")
+
+    @hookimpl
+    def ortkit_allocate(self): ...
+
+    @hookimpl
+    def ortkit_import_host(self): ...
+
+
 class HostImportCopies(Minimal):
     @hookimpl
     def ortkit_import_host(self, array):

@@ -7,6 +7,7 @@ import tempfile
 from pathlib import Path
 from xml.etree import ElementTree
 
+import onnxruntime
 import pytest
 
 # For each plugin: a word from the names of the tests to run, and what one of them must say.
@@ -30,7 +31,15 @@ ON_HOST = {
     "RefusesMemory": ("test", "Not supported"),
     "RefusesPointers": ("from_pointer", "Not supported"),
     "HasNoDevice": ("memory_info", "There is no device"),
+    "CachesByFileName": ("changed_model", "Stale cache"),
+    "CompilesEveryTime": ("second_load", "Unused cache"),
+    "MemoryIsNotShared": ("owner_of_its", "its memory is not that plugin's"),
 }
+RUNS_A_MODEL = "(option or tuning or run or binding or scratchpad or pool or load or chain)"
+HAS_AZURE = "AzureExecutionProvider" in onnxruntime.get_available_providers()
+if HAS_AZURE:  # which takes no node
+    ON_HOST["TakesNoNode"] = (RUNS_A_MODEL, "No work done")
+    ON_HOST["HidesAProvider"] = ("down_the_chain", "Hidden provider")
 ON_DEVICE = {
     "DeviceMemoryPosesAsHost": ("test", "False memory info"),
     "DeviceBytesSwappedBothWays": ("run_takes", "wrong bytes"),
@@ -77,6 +86,8 @@ def test_fault_on_a_device_is_caught(plugin):
     assert ON_DEVICE[plugin][1] in "\n".join(filter(None, verdicts("webgpu")[plugin]))
 
 
-@pytest.mark.parametrize("plugin", ["RefusesMemory", "ReadableMemoryIsUnmapped"])
+@pytest.mark.parametrize(
+    "plugin", ["RefusesMemory", "ReadableMemoryIsUnmapped", *["TakesNoNode"] * HAS_AZURE]
+)
 def test_an_unusable_plugin_passes_nothing(plugin):
     assert None not in verdicts("not webgpu")[plugin]

@@ -315,19 +315,11 @@ class Provider:
         lent = self._lender.probe() if self._lender else (DeviceInfo(name=self.name),)
         built_in = runtime.load().get_available_providers()
         found = self.hooks.call("ortkit_probe")
-        if found is None and self.info.runtime_name in built_in:
-            found = lent
-        if (
-            isinstance(lent, Unavailable)
-            and found
-            and (found is lent or not isinstance(found, Unavailable))
-        ):
-            reason = (
-                f"It uses the memory of {self.info.memory_from!r}, which cannot run. {lent.reason}"
-            )
-            found = Unavailable(reason, lent.fix)
-        if found is None:
+        if found is None and self.info.runtime_name not in built_in:
             found = Unavailable(f"The installed ONNX Runtime has no {self.info.runtime_name}")
+        if isinstance(lent, Unavailable):
+            found = _without_memory(found, str(self.info.memory_from), lent)
+        found = lent if found is None else found
         if isinstance(found, Unavailable):
             return dataclasses.replace(found, fix=found.fix or self.info.install_hint)
         if not (isinstance(found, Sequence) and all(isinstance(d, DeviceInfo) for d in found)):
@@ -366,3 +358,11 @@ class Provider:
         if like is not None and (buffer.shape, buffer.dtype) != (like.shape, like.dtype):
             raise self.hooks.fault(hook, f"returned {buffer!r}, not {like.dtype} {like.shape}")
         return buffer
+
+
+def _without_memory(found: object, lender: str, why: Unavailable) -> Unavailable:
+    """A provider's own reason, if it has one, and why the owner of its memory cannot run."""
+    reason = f"It uses the memory of {lender!r}, which cannot run. {why.reason}"
+    if isinstance(found, Unavailable):
+        return Unavailable(f"{found.reason.rstrip('.')}. {reason}", found.fix or why.fix)
+    return Unavailable(reason, why.fix)

@@ -24,7 +24,9 @@ def load_capturing(plan: LoadPlan, load: Callable[[LoadPlan], LoadedModel]) -> L
         try:
             model = load(plan)
         except ProviderError as error:  # if capturing was not the cause, the next load says so
-            reason = f"the runtime cannot capture it: {runtime.explain(error.__cause__ or error)}"
+            if error.__cause__ is None:  # the plugin's refusal, and not the runtime's
+                raise
+            reason = f"the runtime cannot capture it: {runtime.explain(error.__cause__)}"
         else:
             if (reason := _why_unbound(model)) is None:
                 return model

@@ -87,8 +87,9 @@ def _check_provider(report: ProviderReport, built_with: Collection[str]) -> Diag
         reason = (report.reason or "").rstrip(".")
         return Diagnosis(name, "note", f"It has no plugin, and with default options: {reason}.")
     if report.status == "unavailable":
-        # Whoever installed a runtime that was built with this provider meant to use it.
-        wanted = report.runtime_name in built_with
+        # Whoever installed a runtime that was built with this provider meant to use it, unless it
+        # only came along with the one whose memory it uses.
+        wanted = report.runtime_name in built_with and not report.memory_from
         return Diagnosis(name, "warning" if wanted else "note", report.reason or "")
     detail = report.reason or ""
     if report.distribution not in detail:

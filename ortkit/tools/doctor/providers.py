@@ -21,6 +21,7 @@ class ProviderReport:
     devices: list[dict[str, Any]]
     abilities: dict[str, bool]
     has_plugin: bool
+    memory_from: str | None
 
 
 def probe_providers(timeout: float, *, run_model: bool = False) -> list[ProviderReport]:
@@ -64,4 +65,5 @@ def _report(
         devices=facts.get("devices", []),
         abilities=facts.get("abilities", {}),
         has_plugin=has_plugin,
+        memory_from=facts.get("memory_from"),
     )

@@ -20,11 +20,11 @@ PAGES = [
     for path in sorted(ROOT.glob(pattern))
 ]
 
-_DEVICES = "cuda|directml|webgpu|openvino"
+_DEVICES = "cuda|directml|webgpu|openvino|qnn"
 # A provider in a list that ends with the CPU needs no device.
 _NEEDS = {
     "python": {
-        None: rf"""(?:provider=|\.device\()["']({_DEVICES})""",
+        None: rf"""(?:provider=|then=\[|\.device\()["']({_DEVICES})""",
         "download": "hf://",
         "exports": '"(distilgpt2|whisper)/',
         "ray": r"(?m)^import ray\b",
@@ -147,6 +147,7 @@ JOBS = {
     "directml": "tests/providers/test_directml_manual.py",
     "exports": "tests/session/test_state_exports.py",
     "openvino": "examples/ortkit-openvino/test_openvino.py",
+    "qnn": "examples/ortkit-qnn/test_qnn.py",
     "ray": "tests/ray_data/test_manual.py",
 }
 

@@ -44,6 +44,14 @@ class ModelInfo:
         """A SHA-256 in hex, which changes with its graph and weights, external ones included."""
         return self._digest
 
+    @property
+    def is_compiled(self) -> bool:
+        """Whether it is an EPContext file, which the runtime refuses to compile again."""
+        from ortkit.model.reading import read_structure  # imports onnx
+
+        nodes = () if self._source.is_ort_format else read_structure(self._source).graph.node
+        return any(node.op_type == "EPContext" for node in nodes)
+
     @cached_property
     def _digest(self) -> str:
         own, *weights = self._source.sha256(), *weight_digests(self._source, self._entries)

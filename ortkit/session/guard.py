@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from ortkit.shapes import Operators
 
 _MOST_REMEMBERED = 256
-_READS_A_TABLE = re.compile("Gather|Embed|Slice")
+_READS_A_TABLE = re.compile("Gather|Embed|Slice|EPContext")  # a compiled graph may hold any node
 _STOPPED = "terminate flag"
 
 

@@ -96,6 +96,7 @@ def test_each_hook_is_called_once_with_the_same_model_and_folder():
     assert (len(calls), folder.is_dir()) == (3, True)
     assert model.inputs == {"x": TensorSpec(("n", 4, None), np.float32)}
     assert model.outputs == {"y": model.inputs["x"]}
+    assert not model.is_compiled
     assert model.digest == ModelSource("", data=model.source).sha256()
 
 

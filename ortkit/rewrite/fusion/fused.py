@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from ortkit import runtime
 from ortkit.model.external import UnreachableError, external_weights
 from ortkit.model.outline import outline_if_any
 from ortkit.model.source import ModelSource

@@ -1,5 +1,6 @@
 """Every code sample in the manual is run or, if it installs things, checked."""
 
+import os
 import re
 import tomllib
 
@@ -23,6 +24,8 @@ LAUNCHERS = (".ci/wine", "bash", "pytest", "python", "python3")
 def test_a_reader_can_follow(samples, follow, request):
     for address in re.findall(r"hf://[\w@./-]+", " ".join(sample.text for sample in samples)):
         request.getfixturevalue("hub_model")(address)
+    if any("import ortkit_npu" in sample.text for sample in samples) and "CI" not in os.environ:
+        pytest.importorskip("onnxruntime_qnn")  # .ci/webgpu installs it
     follow(samples)
 
 

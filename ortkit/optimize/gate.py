@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from statistics import fmean, median
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,7 +22,7 @@ from ortkit.session import Session, model_of
 
 _DEFAULT_LIMIT = 0.99
 _MARGIN = 0.75  # of the error that a limit allows
-_FIRST_LOOKED_AT, _CHECK_EVERY, _PROBES, _WORST_PROBES = 8, 32, 16, 4
+_FIRST_LOOKED_AT, _CHECK_EVERY, _PROBES, _WORST_PROBES = 8, 16, 12, 4
 _MOST_ANSWER_BYTES = 1 << 30
 _ENOUGH_FOR_A_WORST_CASE, _CONFIDENCE = 100, 0.95
 
@@ -81,16 +83,18 @@ class Gate:
         """A measure for ranking layers, on a few samples and on those that have done worst.
 
         Unlike agreement it is continuous, and the errors of several layers roughly add up.
+        Class scores count by their median error, since it is not the largest that changes a class.
         """
-        total = 0.0
+        errors = defaultdict(list)
         for index in dict.fromkeys([*list(self._worst)[:_WORST_PROBES], *self._judged[:_PROBES]]):
             actual = session.run(self._requests[index].feeds)
             for name, expected, real in self._outputs(index):
                 pair = [expected, actual[name]]
                 if name in self._scores and isinstance(expected, np.ndarray):
                     pair = [each - each.mean(-1, keepdims=True) for each in pair]  # as softmax does
-                total += metrics.relative_error(*(e if real is None else e[real] for e in pair))
-        return total
+                pair = pair if real is None else [each[real] for each in pair]
+                errors[name].append(metrics.relative_error(*pair))
+        return sum((median if name in self._scores else fmean)(e) for name, e in errors.items())
 
     def doubts(self) -> Iterator[str]:
         """What so few samples cannot show."""

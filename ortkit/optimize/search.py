@@ -154,23 +154,27 @@ class Search:
         """The version that has a margin with the fewest layers left in float32."""
         setup, name, passing = self._setup, whole.passes[-1], list[Version]()
 
-        def error_of(chosen: Sequence[str]) -> float:
-            with self._setup.open(lowering.apply(chosen)) as session:
+        def error_of(chosen: Sequence[layers.Block]) -> float:
+            with self._setup.open(lowering.apply(layers.flatten(chosen))) as session:
                 return setup.gate.error(session)
 
         def passes(count: int) -> bool:
-            model = lowering.apply(ranked[count:])
+            model, left = (
+                lowering.apply(layers.flatten(ranked[count:])),
+                layers.flatten(ranked[:count]),
+            )
             with self._setup.open(model) as session:
-                judged = self._judge(f"{name} less {count} layers", session, is_picked=True)
+                judged = self._judge(f"{name} with {len(left)} left out", session, is_picked=True)
             if judged.has_margin:
-                left = dict.fromkeys(ranked[:count], _COSTS_ACCURACY) | dict(lowering.skipped)
-                passing.append(Version(model, whole.passes, judged.summary, left))
+                reasons = dict.fromkeys(left, _COSTS_ACCURACY) | dict(lowering.skipped)
+                passing.append(Version(model, whole.passes, judged.summary, reasons))
             return judged.has_margin
 
         setup.progress(f"finding the layers that lose accuracy in {name}")
         halfway = monotonic() + (setup.deadline - monotonic()) * _RANKING_SHARE
-        ranked = layers.rank(lowering.layers, error_of, lambda: monotonic() < halfway)
-        layers.fewest_to_leave(len(ranked), passes, lambda: monotonic() < setup.deadline)
+        work = layers.in_blocks(lowering.layers, lowering.blocks)
+        ranked = layers.rank(work, error_of, lambda: monotonic() < halfway)
+        layers.close_in(len(ranked), passes, lambda: monotonic() < setup.deadline)
         return passing[-1] if passing else None
 
     def _keep_if_faster(self, version: Version, speedup: Speedup | None = None) -> Attempt:

@@ -44,6 +44,8 @@ class _Slots(NamedTuple):
 class Float16:
     """A PrecisionPass."""
 
+    blocks = ()
+
     def __init__(self, model: WorkingModel) -> None:
         self.model = model
         self.layers: dict[str, float] = {}

@@ -1,6 +1,6 @@
 """What the passes that lower precision have in common: each layer can be lowered, or left."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Protocol
 
 from onnx import NodeProto
@@ -20,6 +20,10 @@ class PrecisionPass(Protocol):
     @property
     def skipped(self) -> Mapping[str, str]:
         """The other layers, each with why it cannot."""
+
+    @property
+    def blocks(self) -> Sequence[Sequence[str]]:
+        """Layers that are best lowered, or left, together."""
 
     def apply(self, layers: Collection[str]) -> WorkingModel:
         """The model with these layers lowered."""

@@ -196,6 +196,19 @@ def test_a_model_too_large_for_one_file_gets_two(run, tmp_path, monkeypatch):
     assert worst_cosine(mlp(), report.output, samples(9)) > 0.99
 
 
+def test_a_block_is_left_whole():
+    work = dict.fromkeys("abcd", 1)
+    assert layers.in_blocks(work, ["bcx"]) == {("a",): 1, ("b", "c"): 2, ("d",): 1}
+
+
+@pytest.mark.parametrize("fewest", [1, 2, 5, 30, 49])
+def test_the_fewest_layers_to_leave_are_found(fewest):
+    tried = []
+    layers.close_in(50, lambda count: tried.append(count) or count >= fewest, lambda: True)
+    assert fewest in tried
+    assert len(tried) < 12
+
+
 def test_ranking_finds_the_harmful_layers_in_few_trials():
     errors, trials = dict.fromkeys(map(str, range(200)), 0.001) | {"17": 5, "140": 3}, []
 

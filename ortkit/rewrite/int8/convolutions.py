@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import hashlib
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 from onnx import NodeProto, helper
 
 from ortkit.model import flow
@@ -20,12 +23,14 @@ from ortkit.rewrite.int8.scales import Scale
 from ortkit.rewrite.precision import layer_name
 from ortkit.rewrite.working import WorkingModel
 
-_HEADROOM = 1.15  # for values beyond those that calibration saw
+# The fewer rows calibration saw, the further new values go beyond their range.
+_HEADROOM_OF_A_ROW, _MOST_HEADROOM = 25, 0.5
 _QUIET_CHANNELS, _LEAST_DIVISOR, _EVEN_ENOUGH = 0.5, 1e-2, 0.75
 _NEIGHBOUR_CORRELATION = 0.7
 _LARGEST_COVARIANCE = 1200
 _LARGEST_BIAS = 2**30  # in steps; it is added in 32 bits
 _FIRST_OPSET_POOLING_BYTES = 12
+_MOST_IN_A_BLOCK = 4
 
 
 def why_not(model: WorkingModel, node: NodeProto) -> str | None:
@@ -69,6 +74,21 @@ def find_steps(model: WorkingModel, convolutions: Sequence[NodeProto]) -> list[S
     return steps
 
 
+def find_blocks(steps: Sequence[Step]) -> Iterator[list[str]]:
+    """The convolutions of each residual block.
+
+    One that is left alone in a block gains little, as its input and its output are still rounded.
+    """
+    block: list[str] = []
+    for step in steps:
+        if step.node.op_type == "Conv":
+            block.append(layer_name(step.node))
+        else:
+            if step.node.op_type == "Add":
+                yield block[-_MOST_IN_A_BLOCK:]
+            block = []
+
+
 def _with_followers(model: WorkingModel, node: NodeProto, inputs: tuple[str, ...]) -> Step:
     """Rounding to uint8 saturates at the range that was seen, which does a Relu's or Clip's job."""
     output, normalisation = node.output[0], None
@@ -90,6 +110,13 @@ def _keeps_zero(model: WorkingModel, bound: NodeProto) -> bool:
     return is_constant and bool(operand(bound, 1)) and not model.weight(bound.input[1]).any()
 
 
+class _Kernel(NamedTuple):
+    names: list[str]
+    """Of its int8 weights, their steps and their zeros."""
+    bias_for: Callable[[Floats], NDArray[np.int32]]
+    """From the mean of the rounded input, the bias that gives the output its true mean."""
+
+
 class Convolutions:
     """A value is stored as `value / divisor`, with a divisor for each channel and one scale."""
 
@@ -101,10 +128,11 @@ class Convolutions:
         self._steps = [step for step in steps if self._is_regular(step)]
         self._groups = _sharing_channels(self._steps)
         self._group_divisor, self._scale = cache(self._choose_divisor), cache(self._choose_scale)
-        self._weights: dict[str, list[str]] = {}
+        self._kernels: dict[str, _Kernel] = {}
 
     def write(self, layers: Collection[str]) -> None:
         from_convolutions, in_bytes = set[str](), set[str]()
+        sums: dict[str, Floats] = {}
         for step in self._steps:
             if step.node.op_type == "Conv":
                 if layer_name(step.node) not in layers:
@@ -114,7 +142,11 @@ class Convolutions:
                 continue
             for value in set(step.inputs) - in_bytes:
                 self._write_quantising(value)
-            self._write_step(step)
+            rows = [sums[v] if v in sums else self._rounded(v) for v in step.inputs]
+            self._write_step(step, rows[0])
+            counts = {self._seen[v].rows_seen for v in (*step.inputs, step.output)}
+            if step.node.op_type == "Add" and len(counts) == 1:  # so the same rows were kept
+                sums[step.output] = self._rounded(step.output, rows[0] + rows[1])
             self._write_dequantising(step.output)  # dropped if nothing reads it
             in_bytes.add(step.output)
 
@@ -153,8 +185,17 @@ class Convolutions:
         if made_by and made_by.node.op_type == "MaxPool":
             return self._scale(made_by.inputs[0])
         low, high = (each / self._divisor(value) for each in self._range(value))
-        headroom = 1 if made_by and made_by.has_ceiling else _HEADROOM
+        unseen = min(_MOST_HEADROOM, _HEADROOM_OF_A_ROW / math.sqrt(self._seen[value].rows_seen))
+        if len(self._groups[value]) == 1:  # no sum carries its rounding on to later layers
+            unseen *= 5
+        headroom = 1 if made_by and made_by.has_ceiling else 1 + unseen
         return Scale.spanning(low.min() * headroom, high.max() * headroom)
+
+    def _rounded(self, value: str, rows: Floats | None = None) -> Floats:
+        """What uint8 makes of these rows of a value, or of those that calibration kept."""
+        step, zero = self._scale(value)
+        steps, rows = step * self._divisor(value), self._seen[value].rows if rows is None else rows
+        return np.asarray(np.rint(rows / steps).clip(-int(zero), 255 - int(zero)) * steps)
 
     def _bytes(self, value: str) -> list[str]:
         """The value in uint8, its step and its zero, as quantised operators take them."""
@@ -182,7 +223,8 @@ class Convolutions:
             divided = dequantise(editor, stored, scale, editor.name(value, "divided"))
             editor.add("Mul", [divided, self._by_channel(value, "divisor", divisor)], value)
 
-    def _write_step(self, step: Step) -> None:
+    def _write_step(self, step: Step, rows: Floats) -> None:
+        """`rows` are the kept rows of its input, as they will arrive."""
         output, *scale = self._bytes(step.output)
         inputs = [name for value in step.inputs for name in self._bytes(value)]
         given = {each.name: helper.get_attribute_value(each) for each in step.node.attribute}
@@ -191,39 +233,46 @@ class Convolutions:
         elif step.node.op_type == "Add":
             self._editor.add("QLinearAdd", [*inputs, *scale], output, domain=CONTRIB_DOMAIN)
         else:
-            if step.output not in self._weights:
-                self._weights[step.output] = self._store(step)
-            *kernel, bias = self._weights[step.output]
-            inputs += [*kernel, *scale, bias]
+            if step.output not in self._kernels:
+                self._kernels[step.output] = self._store(step)
+            names, bias_for = self._kernels[step.output]
+            bias = bias_for(rows.mean(0))
+            part = f"bias/{hashlib.sha256(bias.data).hexdigest()[:8]}"  # it varies with the other layers
+            inputs += [*names, *scale, self._editor.weight(step.output, part, bias)]
             domain = quantised_domain(self._editor)
             self._editor.add("QLinearConv", inputs, output, domain=domain, **given)
 
-    def _store(self, step: Step) -> list[str]:
-        """The int8 kernel, its steps and zeros, and a bias that makes up for the mean error."""
+    def _store(self, step: Step) -> _Kernel:
         (value,), (kernel, bias) = step.inputs, self._folded(step)
         groups, count = attribute(step.node, "group", 1), len(kernel)
+
+        def by_output(channels: Floats) -> Floats:
+            """For each output channel, the numbers of the input channels that it reads."""
+            return np.repeat(channels.reshape(groups, -1), count // groups, axis=0)
+
         # The runtime multiplies by a matrix whose rows run through the channels at each position.
         ordered = np.moveaxis(kernel, 1, -1)
-
-        def by_row(channels: Floats) -> Floats:
-            of_each = np.repeat(channels.reshape(groups, -1), count // groups, axis=0)
-            return np.tile(of_each, math.prod(kernel.shape[2:])).T
-
         divisor, input_step = self._divisor(value), self._scale(value).step
+        by_position = ordered.reshape(count, -1, kernel.shape[1])
+        matrix = (by_position * by_output(divisor)[:, None]).reshape(count, -1).T
         least_steps = np.asarray(np.abs(bias) / input_step / _LARGEST_BIAS, np.float32)
-        matrix, rows = (
-            ordered.reshape(count, -1).T * by_row(divisor),
-            self._seen[value].rows / divisor,
+        rows = self._seen[value].rows
+        rounded = scales.round_columns(
+            matrix, least_steps, _covariance(rows / divisor, kernel.shape)
         )
-        rounded = scales.round_columns(matrix, least_steps, _covariance(rows, kernel.shape))
-        bias = bias + (by_row(rows.mean(0)) * rounded.error).sum(0)
+        sums, steps = rounded.weights.T.reshape(by_position.shape).sum(1), rounded.steps
+        wanted = (bias + (by_position.sum(1) * by_output(rows.mean(0))).sum(1)) / steps
         stored = {
             "kernel": np.moveaxis(rounded.weights.T.reshape(ordered.shape), -1, 1),
-            "steps": rounded.steps / self._divisor(step.output),
+            "steps": steps / self._divisor(step.output),
             "zeros": np.zeros(count, np.int8),
-            "bias": np.rint(bias / input_step / rounded.steps).astype(np.int32),
         }
-        return [self._editor.weight(step.output, *each) for each in stored.items()]
+
+        def bias_for(mean: Floats) -> NDArray[np.int32]:
+            found = (sums * by_output(mean / divisor)).sum(1)
+            return np.asarray(np.rint((wanted - found) / input_step), np.int32)
+
+        return _Kernel([self._editor.weight(step.output, *e) for e in stored.items()], bias_for)
 
     def _folded(self, step: Step) -> tuple[Floats, Floats]:
         """The kernel and the bias, with any batch normalisation in them."""

@@ -44,6 +44,7 @@ class Int8:
                 self.layers[layer_name(node)] = weights * (rows + _ROWS_TO_READ_A_WEIGHT)
             else:
                 self.skipped[layer_name(node)] = "its values were empty or not finite"
+        self.blocks = list(convolutions.find_blocks(steps))
         self._editor = Editor(model, "int8")
         found = [each for each in found if layer_name(each.node) in self.layers]
         self._convolutions = convolutions.Convolutions(self._editor, steps, seen)

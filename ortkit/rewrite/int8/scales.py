@@ -15,7 +15,7 @@ TINY = np.float32(1e-12)
 
 _SMOOTHING_STRENGTHS = (0.5, 0.7, 0.85, 1.0)
 _COLUMNS_TRIED = 128
-_DAMPING = 0.02
+_DAMPING, _ROWS_IN_A_BLOCK = 0.02, 32
 
 
 class Scale(NamedTuple):
@@ -68,11 +68,13 @@ def _round_in_turn(exact: Floats, covariance: Floats) -> Floats:
     shares = np.linalg.cholesky(np.linalg.inv(covariance + np.diag(damping.astype(np.float64))))
     shares = (shares / shares.diagonal()).astype(np.float32)
     whole, errors = np.zeros_like(exact), np.zeros_like(exact)
-    for row in range(len(exact)):
-        wanted = exact[row] - shares[row, :row] @ errors[:row]
-        partner = whole[row - 1] if row % 2 else 0  # see column_steps
-        whole[row] = np.rint(wanted).clip(-128 - partner, 128 - partner).clip(-127, 127)
-        errors[row] = wanted - whole[row]
+    for start in range(0, len(exact), _ROWS_IN_A_BLOCK):
+        block = slice(start, start + _ROWS_IN_A_BLOCK)
+        for row, wanted in enumerate(exact[block] - shares[block, :start] @ errors[:start], start):
+            wanted -= shares[row, start:row] @ errors[start:row]
+            partner = whole[row - 1] if row % 2 else 0  # see column_steps
+            whole[row] = np.rint(wanted).clip(-128 - partner, 128 - partner).clip(-127, 127)
+            errors[row] = wanted - whole[row]
     return whole
 
 

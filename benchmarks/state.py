@@ -69,8 +69,7 @@ def with_genai(model: Path, prompt: np.ndarray) -> Iterator[int]:
     import onnxruntime_genai as genai
 
     config = genai.Config(str(model))
-    # Left alone, it takes half of the cores, and the other sides take them all.
-    threads = psutil.cpu_count(logical=False)
+    threads = psutil.cpu_count(logical=False)  # as the other sides take by default
     options = {"session_options": {"intra_op_num_threads": threads}}
     config.overlay(json.dumps({"model": {"decoder": options}}))
     loaded = genai.Model(config)

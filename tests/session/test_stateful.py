@@ -9,6 +9,7 @@ import pytest
 
 import decoders
 import graphs
+import operators
 import ortkit
 from decoders import empty_cache, plain_loop, text_steps
 from ortkit.errors import InputError, LimitError, RunError
@@ -251,6 +252,15 @@ def test_a_model_that_no_binding_can_serve(engine, provider):
     for feeds, wanted in zip(steps, expected, strict=True):
         assert state.run(feeds)["text"].tolist() == wanted["text"].tolist()
     assert list(state.run(steps[0], ["y"])) == ["y"]
+
+
+def test_a_model_with_a_python_kernel():
+    nodes = [operators.custom("Mix", ["x", "state"], ["y", "new_state"])]
+    inputs = [graphs.tensor(name, ["n", 4]) for name in ("x", "state")]
+    outputs = [graphs.tensor(name, ["n", 4]) for name in ("y", "new_state")]
+    with ortkit.Engine(operators=[operators.MIX]) as engine:
+        session = engine.session(operators.model(nodes, inputs, outputs))
+        check(session.stateful(), session, frames(3, (2, 4)), {"state": np.zeros((2, 4), "f")})
 
 
 def test_a_scattered_cache_has_one_buffer(engine):

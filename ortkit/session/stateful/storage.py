@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from functools import partial
+from itertools import accumulate
 
 import numpy as np
 
@@ -14,6 +16,7 @@ from ortkit.memory.spec import Shape, TensorSpec
 from ortkit.session.loaded import LoadedModel
 
 _BYTES = np.dtype(np.uint8)
+_CACHE_LINE = 64
 _GROWTH = 1.5  # so that a cache does not reallocate on every step
 _FIRST_CAPACITY = 1024
 
@@ -95,10 +98,15 @@ class InPlaceCache:
             return
         length = max(length, *(state[link.input].shape[-2] for link in self._links))
         capacity = max(self._capacity, self._capacity_for(length))
-        inputs = {
-            link.input: self._padded(link.input, state[link.input], capacity)
-            for link in self._links
+        sources = {link.input: state[link.input] for link in self._links}
+        specs = {
+            name: TensorSpec((*source.shape[:-2], capacity, source.shape[-1]), source.dtype)
+            for name, source in sources.items()
         }
+        is_reused = specs == {name: buffer.spec for name, buffer in self.inputs.items()}
+        inputs = dict(self.inputs) if is_reused else _allocate_together(self._model, specs)
+        for name, source in sources.items():
+            _copy_to_front(self._model, source, inputs[name])
         self.targets = {link.output: inputs[link.input] for link in self._links}
         self._capacity, self.inputs = capacity, inputs
 
@@ -106,15 +114,25 @@ class InPlaceCache:
         wanted = self._max_length or max(_FIRST_CAPACITY, 1 << (length - 1).bit_length())
         return max(length, min(wanted, self._rule.positions or wanted))
 
-    def _padded(self, name: str, source: Buffer, capacity: int) -> Buffer:
-        model, shape = self._model, (*source.shape[:-2], capacity, source.shape[-1])
-        target = self.inputs.get(name)
-        if target is None or target.shape != shape:
-            target = model.provider.allocate(model.device_id, TensorSpec(shape, source.dtype))
-        if source.shape != shape:
-            # Providers copy only whole tensors. Zeros, as a masked NaN would still spoil a sum.
-            padded = np.zeros(shape, source.dtype)
-            padded[..., : source.shape[-2], :] = to_host(model, source)
-            source = Buffer.from_array(padded)
-        model.provider.copy(source, target, model.stream)
-        return target
+
+def _allocate_together(model: LoadedModel, specs: Mapping[str, TensorSpec]) -> dict[str, Buffer]:
+    """On the host, one block: only a large one gets huge pages, which make decoding quicker."""
+    allocate = partial(model.provider.allocate, model.device_id)
+    if not model.device.memory_info.host_readable:
+        return {name: allocate(spec) for name, spec in specs.items()}
+    sizes = (spec.nbytes + -spec.nbytes % _CACHE_LINE for spec in specs.values())
+    *starts, end = accumulate(sizes, initial=0)
+    whole = allocate(TensorSpec((end,), _BYTES))
+    return {
+        name: Buffer.from_address(whole.address + start, spec, whole, whole.memory)
+        for (name, spec), start in zip(specs.items(), starts, strict=True)
+    }
+
+
+def _copy_to_front(model: LoadedModel, source: Buffer, target: Buffer) -> None:
+    if source.shape != target.shape:
+        # Providers copy only whole tensors. Zeros, as a masked NaN would still spoil a sum.
+        padded = np.zeros(target.shape, source.dtype)
+        padded[..., : source.shape[-2], :] = to_host(model, source)
+        source = Buffer.from_array(padded)
+    model.provider.copy(source, target, model.stream)

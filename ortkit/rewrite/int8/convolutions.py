@@ -237,7 +237,8 @@ class Convolutions:
                 self._kernels[step.output] = self._store(step)
             names, bias_for = self._kernels[step.output]
             bias = bias_for(rows.mean(0))
-            part = f"bias/{hashlib.sha256(bias.data).hexdigest()[:8]}"  # it varies with the other layers
+            # The bias depends on which other layers are lowered, so it is named by its contents.
+            part = f"bias/{hashlib.sha256(bias.data).hexdigest()[:8]}"
             inputs += [*names, *scale, self._editor.weight(step.output, part, bias)]
             domain = quantised_domain(self._editor)
             self._editor.add("QLinearConv", inputs, output, domain=domain, **given)

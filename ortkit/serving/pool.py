@@ -213,11 +213,12 @@ class Pool(Closeable):
     ) -> Iterator[dict[str, Any]]:
         self._workers.check_may_wait()
         ahead: deque[Request] = deque()
+        depth = self._workers.model.prefetch_depth
         try:
             for feeds in requests:
                 ahead.append(self._workers.new_request(feeds, names, timeout, copy=True))
                 self._workers.submit(ahead[-1], "wait")
-                if len(ahead) >= self._workers.model.prefetch_depth:
+                if len(ahead) >= depth:
                     yield ahead[0].result(self._workers.threads)
                     ahead.popleft()
             while ahead:

@@ -72,7 +72,8 @@ class Request:
 
     def start(self) -> bool:
         """Whether it is still wanted. Each worker that takes it calls this."""
-        self.claim()
+        if self.future is not None:
+            self.claim()
         with self.meter.lock:
             if self.done:
                 return False
@@ -126,7 +127,8 @@ class Request:
 
     def result(self, workers: Sequence[WorkerThread]) -> Outputs:
         """Wait for `workers` to answer a request that has no future."""
-        wait_for_answer(self._ended, workers, has_deadline=self.timeout is not None)
+        if not self._ended.is_set:
+            wait_for_answer(self._ended, workers, has_deadline=self.timeout is not None)
         answer, self._answer = self._answer, None
         if isinstance(answer, dict):
             return answer

@@ -10,7 +10,6 @@ import math
 import os
 import threading
 from collections.abc import Sequence
-from contextlib import suppress
 from time import perf_counter
 from typing import NamedTuple
 
@@ -34,8 +33,10 @@ class Latch:
         """If this is interrupted, calling it again wakes the rest."""
         self.is_set = True
         for waiter in tuple(self._waiters):
-            with suppress(RuntimeError):  # it has been released before
+            try:  # noqa: SIM105 - `suppress` would slow every request
                 waiter.release()
+            except RuntimeError:  # it has been released before
+                pass
 
     def wait(self, timeout: float = math.inf) -> bool:
         waiter, deadline = threading.Lock(), perf_counter() + timeout
@@ -71,6 +72,9 @@ def wait_for_answer(
     has_deadline: bool,
 ) -> None:
     """Wait until `workers`, or the request's deadline, set the latch; or for `timeout` seconds."""
+    if not isinstance(threading.current_thread(), WorkerThread):  # it can be in no cycle
+        latch.wait(math.inf if timeout is None else timeout)
+        return
     if timeout is None and has_deadline:
         timeout = math.inf
     if not _wait(_Wait(latch, workers, timeout is not None), timeout) and timeout is None:

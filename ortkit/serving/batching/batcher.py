@@ -94,7 +94,7 @@ class Batcher:
         keys, holds = [r.key for r in requests if r.key and r.key.plan], self._holds
         if len(requests) == 1 and not (keys and holds.merges):
             return None
-        each = [key.bucketed if holds.pads else key.sizes for key in keys]
+        each = [key.bucketed for key in keys] if holds.pads else [key.sizes for key in keys]
         sizes = tuple(map(max, each[0], *each))
         rows = sum([key.rows for key in keys])
         bucket = round_up(rows, self.layout.buckets.rows)

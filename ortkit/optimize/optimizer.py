@@ -34,7 +34,7 @@ from ortkit.rewrite.working import WorkingModel
 from ortkit.samples import InputFlags
 from ortkit.session import Session
 
-_JUDGING_SHARE = 1 / 8  # of the budget, for one run of every judged sample
+_JUDGING_SHARE = 1 / 6  # of the budget, for one run of every judged sample
 _ONLY_EXACT = "only passes that keep the precision were tried."
 _ONE_SAMPLE = "int8 needs a sample to calibrate on and a different one to judge on. Give more."
 
@@ -186,7 +186,8 @@ def _possible(precisions: Sequence[str], setup: Setup) -> tuple[Sequence[str], l
 
 
 def _accuracy(version: Version, gate: Gate) -> Iterator[Accuracy]:
-    case = f"{version.accuracy.samples:,} sample{'s' * (version.accuracy.samples > 1)}"
-    for name, output in version.accuracy.outputs.items():
+    summary = version.judged.summary
+    case = f"{summary.samples:,} sample{'s' * (summary.samples > 1)}"
+    for name, output in summary.outputs.items():
         has_classes = output.has_classes or gate.limits[name].min_agreement is not None
         yield Accuracy.of(output, case, has_classes=has_classes)

@@ -29,7 +29,7 @@ from ortkit.session.plan import plan_load
 from ortkit.session.variants import rewrite_target
 
 _TIMING_SHARE = 1 / 20  # of the budget, for each pair of versions
-_RANKING_SHARE = 1 / 2  # of the time that is left
+_RANKING_SHARE = 0.4  # of the time that is left
 _COSTS_ACCURACY = "among those that cost the most accuracy"
 
 
@@ -63,7 +63,7 @@ class Setup:
 class Version:
     model: WorkingModel
     passes: tuple[str, ...] = ()
-    accuracy: Summary = field(default_factory=Summary)
+    judged: Judgement = field(default_factory=lambda: Judgement(Summary(), None, has_margin=True))
     left_alone: Mapping[str, str] = field(default_factory=dict)
 
 
@@ -111,7 +111,7 @@ class Search:
             judged = self._judge("fusion", session)
         if judged.failure:
             return Attempt(name="fusion", status="inaccurate", reason=judged.failure)
-        return self._keep_if_faster(Version(model, ("fusion",), judged.summary))
+        return self._keep_if_faster(Version(model, ("fusion",), judged))
 
     def _lower(self, name: str) -> Attempt:
         setup, base = self._setup, self._float32
@@ -128,54 +128,55 @@ class Search:
             if not speed.is_faster(speedup):  # and fewer layers would gain less
                 return Attempt(name=name, status="not faster", speedup=speedup)
             judged = self._judge(name, session)
-        whole = replace(whole, accuracy=judged.summary, left_alone=lowering.skipped)
+        whole = replace(whole, judged=judged, left_alone=lowering.skipped)
         if judged.has_margin:
             return self._keep_if_faster(whole, speedup)
-        return self._lower_fewer(lowering, whole, judged.failure, speedup)
+        return self._lower_fewer(lowering, whole)
 
-    def _lower_fewer(
-        self, lowering: PrecisionPass, whole: Version, failure: str | None, speedup: Speedup
-    ) -> Attempt:
-        name, picked = whole.passes[-1], self._pick_layers(lowering, whole)
-        attempt = self._keep_if_faster(picked) if picked else None
-        if failure is None and (attempt is None or attempt.status != "kept"):
-            return self._keep_if_faster(whole, speedup)
-        why = f"With every layer in {name}: {failure or 'The result was close to the limits.'}"
-        if picked and attempt:
-            left = len(picked.left_alone) - len(lowering.skipped)
-            outcome = f"It passes with {left} of {len(lowering.layers)} left in float32."
-            return replace(attempt, reason=f"{why} {outcome}")
+    def _lower_fewer(self, lowering: PrecisionPass, whole: Version) -> Attempt:
+        """Prefers a version that has a margin, and else takes any that passes and is faster."""
+        name = whole.passes[-1]
+        fault = whole.judged.failure or "The result is close to the limits."
+        why = f"With every layer in {name}: {fault}"
+        tried = sorted([whole, *self._try_fewer(lowering, whole)], key=lambda v: len(v.left_alone))
+        safe = [each for each in tried if each.judged.has_margin][:1]
+        close = [each for each in tried if not (each.judged.failure or each.judged.has_margin)][:1]
+        attempt = None
+        for version in (*safe, *close):
+            left = len(version.left_alone) - len(lowering.skipped)
+            outcome = f" It passes with {left} of {len(lowering.layers)} left in float32."
+            attempt = replace(self._keep_if_faster(version), reason=why + outcome * bool(left))
+            if attempt.status == "kept":
+                break
+        if attempt:
+            return attempt
         if monotonic() > self._setup.deadline:
             outcome = "The time ran out before a choice of layers passed. Raise --budget."
             return Attempt(name=name, status="unfinished", reason=f"{why} {outcome}")
         return Attempt(name=name, status="inaccurate", reason=f"{why} No choice of layers passed.")
 
-    def _pick_layers(self, lowering: PrecisionPass, whole: Version) -> Version | None:
-        """The version that has a margin with the fewest layers left in float32."""
-        setup, name, passing = self._setup, whole.passes[-1], list[Version]()
+    def _try_fewer(self, lowering: PrecisionPass, whole: Version) -> list[Version]:
+        """Versions that leave the most harmful layers in float32, each with how it did."""
+        setup, name, tried = self._setup, whole.passes[-1], []
 
         def error_of(chosen: Sequence[layers.Block]) -> float:
-            with self._setup.open(lowering.apply(layers.flatten(chosen))) as session:
+            with setup.open(lowering.apply(layers.flatten(chosen))) as session:
                 return setup.gate.error(session)
 
         def passes(count: int) -> bool:
-            model, left = (
-                lowering.apply(layers.flatten(ranked[count:])),
-                layers.flatten(ranked[:count]),
-            )
-            with self._setup.open(model) as session:
+            model = lowering.apply(layers.flatten(ranked[count:]))
+            left = dict.fromkeys(layers.flatten(ranked[:count]), _COSTS_ACCURACY)
+            with setup.open(model) as session:
                 judged = self._judge(f"{name} with {len(left)} left out", session, is_picked=True)
-            if judged.has_margin:
-                reasons = dict.fromkeys(left, _COSTS_ACCURACY) | dict(lowering.skipped)
-                passing.append(Version(model, whole.passes, judged.summary, reasons))
+            tried.append(Version(model, whole.passes, judged, {**left, **lowering.skipped}))
             return judged.has_margin
 
         setup.progress(f"finding the layers that lose accuracy in {name}")
-        halfway = monotonic() + (setup.deadline - monotonic()) * _RANKING_SHARE
+        cutoff = monotonic() + (setup.deadline - monotonic()) * _RANKING_SHARE
         work = layers.in_blocks(lowering.layers, lowering.blocks)
-        ranked = layers.rank(work, error_of, lambda: monotonic() < halfway)
+        ranked = layers.rank(work, error_of, lambda: monotonic() < cutoff)
         layers.close_in(len(ranked), passes, lambda: monotonic() < setup.deadline)
-        return passing[-1] if passing else None
+        return tried
 
     def _keep_if_faster(self, version: Version, speedup: Speedup | None = None) -> Attempt:
         name = version.passes[-1]

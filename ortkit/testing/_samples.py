@@ -42,15 +42,16 @@ def affine(x: Array, scale: int = 2) -> Array:
 
 def partly_rare_model() -> bytes:
     """Two nodes that every provider has, and then one that few do."""
-    return _model("""rare (float[n, 4] x) => (float[n, 4] y) <float two = {2}, float one = {1}> {
+    return _model("""rare (float[n, 4] x) => (float[n, 3] y)
+    <float two = {2}, float one = {1}, bool[4] kept = {1, 0, 1, 1}> {
         twice = Mul(x, two)
         shifted = Add(twice, one)
-        y = Shrink<lambd = 20.0, bias = 1.0>(shifted)
+        y = Compress<axis = 1>(shifted, kept)
     }""")
 
 
 def partly_rare(x: Array) -> Array:
-    return np.where(affine(x) > 20, affine(x) - 1, 0)
+    return affine(x)[:, [0, 2, 3]]
 
 
 def forked_model() -> bytes:

@@ -10,6 +10,7 @@ from definitions import Definition, bases, definitions, find
 REPORTS = {
     "bench": ("ortkit.report.formats.bench", "Report"),
     "compare": ("ortkit.report.formats.compare", "Comparison"),
+    "optimize": ("ortkit.report.formats.optimize", "Optimization"),
     "tune": ("ortkit.report.formats.tune", "Tuning"),
     "profile": ("ortkit.report.formats.profile", "Profile"),
     "inspect": ("ortkit.tools.inspect.contract", "Contract"),

@@ -15,6 +15,7 @@ class Document:
     """The keys that every stored report has."""
 
     schema: int = SCHEMA
+    """The version of the format."""
     kind: str
     """The command that made it."""
     created: str = field(default_factory=lambda: datetime.now(UTC).isoformat(timespec="seconds"))
@@ -22,8 +23,9 @@ class Document:
     command: str | None = None
     """The command line that made it."""
     complete: bool = False
-    """False if the run stopped early, and `stop_reason` then says why."""
+    """False if the run stopped early."""
     stop_reason: str | None = None
+    """Why it stopped early, if it did."""
     environment: Mapping[str, object]
     """The versions of `ortkit`, `onnxruntime`, `numpy` and `python`; `platform`, `cpu`,
     `usable_cores` and `memory_bytes`."""

@@ -39,6 +39,7 @@ class Attempt:
 
     name: str
     status: Status
+    """One that was kept until a faster precision took its place is "replaced"."""
     reason: str = ""
     speedup: Speedup | None = None
     """Over the best model before it."""
@@ -46,10 +47,12 @@ class Attempt:
 
 @dataclass(frozen=True, kw_only=True)
 class Optimization(Document):
-    """What `optimize` tried, and what it wrote. docs/faster.md describes each field."""
+    """What `optimize` tried, and what it wrote."""
 
     kind: str = "optimize"
+    """The command that made it."""
     model: ModelFacts
+    """The original."""
     provider: str
     """The device on which speed and accuracy were measured."""
     summary: str = ""
@@ -71,8 +74,11 @@ class Optimization(Document):
     judged_samples: int = 0
     """On how many others the accuracy was judged."""
     limits: Mapping[str, Thresholds] = field(default_factory=dict)
+    """What each output was held to. With no limit, it may differ only by rounding."""
     outputs: tuple[Accuracy, ...] = ()
+    """How far each output of the new model is from the original's."""
     attempts: tuple[Attempt, ...] = ()
+    """The passes, in the order that they were tried."""
     left_alone: Mapping[str, str] = field(default_factory=dict)
     """The layers that are still float32, by their output's name, each with why."""
     elapsed_s: float = 0.0

@@ -62,6 +62,18 @@ def test_products_in_any_opset(lower, cosine, opset, count):
     assert cosine(proto, lowered, *networks.samples(1, (9, 64), seed=2)) > 0.999
 
 
+def test_large_offsets_in_the_input_do_not_cost_its_precision(lower, cosine):
+    offsets = np.random.default_rng(0).normal(0, 300, 64).astype(np.float32)
+    proto = networks.mlp((64, 64))
+    proto.graph.node.insert(0, node("Add", ["x", "offsets"], ["moved"]))
+    proto.graph.node[1].input[0] = "moved"
+    weight = onnx.numpy_helper.to_array(proto.graph.initializer[0])
+    proto.graph.initializer[1].CopyFrom(onnx.numpy_helper.from_array(-offsets @ weight, "b0"))
+    proto.graph.initializer.append(onnx.numpy_helper.from_array(offsets, "offsets"))
+    _, lowered = lower(proto, networks.samples(30, (10, 64)))
+    assert cosine(proto, lowered, *networks.samples(1, (9, 64), seed=2)) > 0.999
+
+
 def test_a_gemm_keeps_its_factors_and_its_transposed_weight(lower, cosine):
     random = np.random.default_rng(0)
     weights = {"w": random.normal(size=(80, 64)), "b": random.normal(0, 9, (1, 80))}

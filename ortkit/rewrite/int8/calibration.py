@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Mapping
+from copy import copy
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -29,7 +30,7 @@ class Observed:
 
     def __init__(self, channels: int, rank: int) -> None:
         self.rank = rank
-        self.low, self.high = np.zeros((2, channels), np.float32)
+        self.low, self.high = (np.full(channels, end, np.float32) for end in (np.inf, -np.inf))
         self.rows = np.zeros((0, channels), np.float32)
         self.rows_seen = self.runs = 0
         self._room = min(max(_VALUES_KEPT // channels, _FEWEST_ROWS_KEPT), _MOST_ROWS_KEPT)
@@ -47,6 +48,16 @@ class Observed:
         self.rows[places[is_kept]] = rows[free:][is_kept]
         self.rows_seen += len(rows)
         self.runs += 1
+
+    def less(self, centre: Floats) -> Observed:
+        """What would have been seen of the activation minus `centre`."""
+        moved = copy(self)
+        moved.low, moved.high, moved.rows = (
+            self.low - centre,
+            self.high - centre,
+            self.rows - centre,
+        )
+        return moved
 
     @property
     def is_finite(self) -> bool:

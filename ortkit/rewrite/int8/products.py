@@ -16,19 +16,14 @@ from ortkit.model.graph import attribute, operand
 from ortkit.rewrite.editing import CONTRIB_DOMAIN, Editor, sole_reader
 from ortkit.rewrite.int8 import scales
 from ortkit.rewrite.int8.calibration import Activation, Floats, Observed
+from ortkit.rewrite.int8.encodings import Encoding, choose_encoding
 from ortkit.rewrite.int8.operators import quantise, scale_inputs
-from ortkit.rewrite.int8.scales import TINY, Scale
 from ortkit.rewrite.precision import layer_name
 from ortkit.rewrite.working import WorkingModel
 
 OPERATORS = ("MatMul", "Gemm", f"{CONTRIB_DOMAIN}.Attention")
 
 _FEWEST_WEIGHTS = 4096
-_HEADROOM = 1.2  # for values beyond those that calibration saw
-_QUIET_CHANNELS = 0.9
-# Smoothing and per-row scales each take a pass over the activation, so they must earn it.
-_LEAST_SMOOTHING_GAIN, _LEAST_PER_ROW_GAIN = 2, 3
-_FEWEST_ROWS_FOR_A_RANGE = 200
 _ATTENTION_ATTRIBUTES = ("num_heads", "scale", "mask_filter_value", "unidirectional")
 _MASK, _PAST, _ATTENTION_BIAS = 3, 4, 5
 
@@ -84,57 +79,6 @@ class Product:
         return self.model.weight(name).ravel() * beta if name else np.float32(0)
 
 
-@dataclass(frozen=True)
-class _Encoding:
-    """How an activation becomes uint8: divided by `divisor`, by its row's peak, then by `scale`."""
-
-    divisor: Floats
-    scale: Scale
-    least_peak: np.float32 | None = None
-    """None where rows have no scale of their own."""
-    is_one_sided: bool = False
-    """Whether a row's peak is its largest value, and not its largest size."""
-
-    def steps(self, rows: Floats) -> Floats | np.float32:
-        if self.least_peak is None:
-            return self.scale.step
-        smoothed = (rows if self.is_one_sided else np.abs(rows)) / self.divisor
-        return np.asarray(np.maximum(smoothed.max(1), self.least_peak) * self.scale.step)
-
-
-def _fixed(seen: Observed, divisor: Floats) -> _Encoding:
-    low, high = (seen.low / divisor).min(), (seen.high / divisor).max()
-    return _Encoding(divisor, Scale.spanning(low * _HEADROOM, high * _HEADROOM))
-
-
-def _per_row(seen: Observed, divisor: Floats) -> _Encoding:
-    """Activations such as GELU's have a floor, and need few of the 256 values below zero."""
-    depth = -float((seen.low / divisor).min()) * _HEADROOM
-    usual = float(np.median((seen.rows / divisor).max(1)))
-    if depth >= usual / 2 or seen.rows_seen < _FEWEST_ROWS_FOR_A_RANGE:
-        return _Encoding(divisor, Scale(np.float32(1 / 127), np.uint8(128)), TINY)
-    zero = math.ceil(255 * depth / (depth + usual))
-    least_peak = max(np.float32(depth * (255 - zero) / max(zero, 1)), TINY)
-    scale = Scale(np.float32(1 / (255 - zero)), np.uint8(zero))
-    return _Encoding(divisor, scale, least_peak, is_one_sided=True)
-
-
-def _choose_encoding(seen: Observed, matrix: Floats) -> _Encoding:
-    estimate = scales.NoiseEstimate(seen, matrix)
-
-    def noise(encoding: _Encoding) -> float:
-        return estimate(encoding.divisor, encoding.steps(seen.rows))
-
-    def smoothed(encode: partial[_Encoding]) -> _Encoding:
-        tried = scales.divisors(seen.peaks, estimate.norms, _QUIET_CHANNELS)
-        return encode(scales.best_divisor(tried, lambda d: noise(encode(d)), _LEAST_SMOOTHING_GAIN))
-
-    fixed, per_row = (smoothed(partial(form, seen)) for form in (_fixed, _per_row))
-    is_range_known = seen.rows_seen >= _FEWEST_ROWS_FOR_A_RANGE
-    is_fixed_enough = is_range_known and noise(fixed) <= noise(per_row) * _LEAST_PER_ROW_GAIN
-    return fixed if is_fixed_enough else per_row
-
-
 class Products:
     def __init__(
         self, editor: Editor, products: Sequence[Product], seen: Mapping[Activation, Observed]
@@ -154,16 +98,18 @@ class Products:
             else:
                 self._write_product(product, *inputs[product.input], product.output)
 
-    def _choose(self, activation: Activation) -> _Encoding:
+    def _choose(self, activation: Activation) -> Encoding:
         """Products that read one activation, as query, key and value do, share its encoding."""
         matrices = [each.matrix() for each in self._products if each.input == activation]
-        return _choose_encoding(self._seen[activation], np.concatenate(matrices, axis=1))
+        return choose_encoding(self._seen[activation], np.concatenate(matrices, axis=1))
 
     def _write_input(self, activation: Activation) -> tuple[str, str | None]:
         """Returns the uint8 value, and the peak of each row if it was divided by that."""
         editor, encoding = self._editor, self._encoding(activation)
         value, peak = activation.value, None
         named, weight = partial(editor.name, value), partial(editor.weight, value)
+        if encoding.centre is not None:
+            value = editor.add("Sub", [value, weight("centre", encoding.centre)], named("centred"))
         if (encoding.divisor != 1).any():
             factor = weight("smoothing", 1 / encoding.divisor)
             value = editor.add("Mul", [value, factor], named("smoothed"))
@@ -197,11 +143,12 @@ class Products:
         """The int8 matrix, its steps, and a bias that makes up for the mean rounding error."""
         name = product.output
         if name not in self._weights:
-            divisor = self._encoding(product.input).divisor
-            rounded = scales.round_columns(product.matrix() * divisor[:, None])
-            mean = self._seen[product.input].rows.mean(0) / divisor
-            # Not `@`, whose BLAS threads would go on spinning into the timings.
-            bias = product.bias() + np.einsum("k,kn->n", mean, rounded.error)
+            encoding, matrix = self._encoding(product.input), product.matrix()
+            rounded = scales.round_columns(matrix * encoding.divisor[:, None])
+            mean, bias = self._seen[product.input].rows.mean(0), product.bias()
+            if encoding.centre is not None:
+                mean, bias = mean - encoding.centre, bias + _times(encoding.centre, matrix)
+            bias = bias + _times(mean / encoding.divisor, rounded.error)
             self._weights[name] = (
                 self._editor.weight(name, "weights", rounded.weights),
                 self._editor.weight(name, "steps", rounded.steps),
@@ -219,6 +166,11 @@ class Products:
         inputs = [*parts, "", operand(node, _MASK), operand(node, _ATTENTION_BIAS)]
         given = {name: attribute(node, name) for name in _ATTENTION_ATTRIBUTES}
         editor.add("MultiHeadAttention", inputs, output, domain=CONTRIB_DOMAIN, **given)
+
+
+def _times(row: Floats, matrix: Floats) -> Floats:
+    # Not `@`, whose BLAS threads would go on spinning into the timings.
+    return np.asarray(np.einsum("k,kn->n", row, matrix), np.float32)
 
 
 def _at_least(editor: Editor, value: str, least: np.float32, output: str) -> str:

@@ -26,8 +26,10 @@ class Scale(NamedTuple):
 
     @classmethod
     def spanning(cls, low: float, high: float) -> Scale:
-        step = max(np.float32((float(high) - float(low)) / 255), TINY)
-        return cls(step, np.uint8(round(-float(low) / float(step))))
+        """The finest that holds this range, and zero."""
+        low, high = min(float(low), 0), max(float(high), 0)
+        step = max(np.float32((high - low) / 255), TINY)
+        return cls(step, np.uint8(round(-low / float(step))))
 
 
 class Rounded(NamedTuple):

@@ -26,7 +26,7 @@ KINDS = {
     "run": (0.45, {"answered"}),
     "submit": (0.40, {"answered"}),
     "wrong dtype": (0.025, {"InputError"}),
-    "index out of range": (0.025, {"RunError"}),
+    "index out of range": (0.025, {"LimitError"}),
     "cancel": (0.05, {"answered", "CancelledError"}),
     "timeout": (0.05, {"answered", "DeadlineError"}),
 }

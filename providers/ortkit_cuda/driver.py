@@ -28,7 +28,9 @@ _POINTER_ATTRIBUTES = [
 class DriverError(ProviderError):
     """A call that the driver refused. `status` is its name for why, such as "NO_DEVICE"."""
 
-    status = ""
+    def __init__(self, message: str, status: str = "") -> None:
+        super().__init__(message)
+        self.status = status
 
 
 class Allocation(NamedTuple):
@@ -177,7 +179,6 @@ def _call(function: Callable[..., Any], *arguments: object) -> Any:
     if status:
         name = status.name.removeprefix("CUDA_ERROR_")
         message = f"The CUDA driver failed in {function.__name__} with {status.name}."
-        error = DriverError(f"{message} {_FIXES.get(name, '')}".rstrip())
-        error.status = name
-        raise error
+        # In a local, it would form a cycle that keeps the callers' tensors until a collection.
+        raise DriverError(f"{message} {_FIXES.get(name, '')}".rstrip(), name)
     return results[0] if results else None

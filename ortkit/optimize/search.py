@@ -30,6 +30,8 @@ from ortkit.session.variants import rewrite_target
 
 _TIMING_SHARE = 1 / 20  # of the budget, for each pair of versions
 _RANKING_SHARE = 0.4  # of the time that is left
+_LEAST_GAIN_TO_SHOW = 1.1  # on a quiet machine, the interval of such a gain is above 1
+_TOO_NOISY = "The timings are too noisy to be sure. Try on an idle machine, or raise --budget."
 _COSTS_ACCURACY = "among those that cost the most accuracy"
 
 
@@ -120,13 +122,13 @@ class Search:
             Int8(base.model, self._calibrate) if name == "int8" else Float16(base.model)
         )
         if not lowering.layers:
-            why = next(iter(lowering.skipped.values()), "it has no layer with weights")
+            why = next(iter(lowering.skipped.values()), "none has float32 weights")
             return Attempt(name=name, status="inapplicable", reason=f"No layer can change: {why}.")
         whole = Version(lowering.apply(lowering.layers), (*base.passes, name))
         with self._setup.open(whole.model) as session:
             speedup = self._time(name, session)
             if not speed.is_faster(speedup):  # and fewer layers would gain less
-                return Attempt(name=name, status="not faster", speedup=speedup)
+                return _not_faster(name, speedup)
             judged = self._judge(name, session)
         whole = replace(whole, judged=judged, left_alone=lowering.skipped)
         if judged.has_margin:
@@ -145,7 +147,10 @@ class Search:
         for version in (*safe, *close):
             left = len(version.left_alone) - len(lowering.skipped)
             outcome = f" It passes with {left} of {len(lowering.layers)} left in float32."
-            attempt = replace(self._keep_if_faster(version), reason=why + outcome * bool(left))
+            attempt = self._keep_if_faster(version)
+            attempt = replace(
+                attempt, reason=f"{why}{outcome * bool(left)} {attempt.reason}".strip()
+            )
             if attempt.status == "kept":
                 break
         if attempt:
@@ -157,7 +162,7 @@ class Search:
 
     def _try_fewer(self, lowering: PrecisionPass, whole: Version) -> list[Version]:
         """Versions that leave the most harmful layers in float32, each with how it did."""
-        setup, name, tried = self._setup, whole.passes[-1], []
+        setup, name, tried = self._setup, whole.passes[-1], list[Version]()
 
         def error_of(chosen: Sequence[layers.Block]) -> float:
             with setup.open(lowering.apply(layers.flatten(chosen))) as session:
@@ -184,7 +189,7 @@ class Search:
             with self._setup.open(version.model) as session:
                 speedup = self._time(name, session)
         if not speed.is_faster(speedup):
-            return Attempt(name=name, status="not faster", speedup=speedup)
+            return _not_faster(name, speedup)
         session = self._setup.open(version.model)
         self.close()
         self.best, self._best_session = version, session
@@ -209,6 +214,11 @@ class Search:
         setup = self._setup
         requests = list(setup.requests.feeds(setup.requests.timed))
         return speed.measure(before, after, requests, setup.budget_s * _TIMING_SHARE)
+
+
+def _not_faster(name: str, speedup: Speedup) -> Attempt:
+    reason = _TOO_NOISY if speedup.value > _LEAST_GAIN_TO_SHOW else ""
+    return Attempt(name=name, status="not faster", reason=reason, speedup=speedup)
 
 
 def _sentence(clause: object) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 
 from ortkit._util.text import format_bytes, format_names, format_number
 from ortkit.accuracy.summary import Thresholds, format_share
-from ortkit.report.blocks import Chart, Column, Fact, Note, Page, Section, Stat, Table, Tone, View
+from ortkit.report.blocks import Chart, Column, Fact, Page, Section, Stat, Table, Tone, View
 from ortkit.report.formats.optimize import Optimization
 from ortkit.report.pages import common, compare_accuracy
 from ortkit.timing.ratio import CONFIDENCE, Ratio
@@ -29,7 +29,8 @@ def compose(report: Optimization) -> Page:
     ]
     sections = [
         Section("Setup", setup),
-        Section("Passes", [_attempts(report), *_reasons(report)], lambda: _charts(report)),
+        Section("Passes", [_attempts(report)], lambda: _charts(report)),
+        Section("Why", [Fact(each.name, [each.reason]) for each in report.attempts if each.reason]),
         Section("Accuracy", [compare_accuracy.table(report.outputs)]),
         Section("Worst samples", [compare_accuracy.worst_samples(report.outputs)]),
         Section("Left in float32", _left_alone(report.left_alone)),
@@ -72,10 +73,6 @@ def _attempts(report: Optimization) -> Table:
     rows = [[each.name, each.status, str(each.speedup or "-")] for each in report.attempts]
     kept = (index for index, each in enumerate(report.attempts) if each.status == "kept")
     return Table(columns, rows, dict.fromkeys(kept, "good"))
-
-
-def _reasons(report: Optimization) -> list[Fact]:
-    return [Note(each.name, [each.reason]) for each in report.attempts if each.reason]
 
 
 def _left_alone(layers: Mapping[str, str]) -> list[Fact | Table]:

@@ -37,7 +37,7 @@ from ortkit.accuracy.metrics import cosine
 from ortkit.model.source import locate
 from ortkit.samples.sets import read_samples
 
-CALLERS, SENTENCES, CROPS = 32, 300, 300
+CALLERS, SENTENCES, CROPS, SHORT_TOKENS = 32, 300, 300, 20
 BATCHING = ortkit.Batching(max_batch=8, pad={"sequence_length": 0})
 SPIN_DOWN = 0.25  # seconds for one side's threads to stop spinning before the other's start
 HUB_INT8 = MINILM.replace("model.onnx", "model_quantized.onnx")
@@ -94,7 +94,9 @@ def optimized(model, inputs, *flags):
             time.sleep(0.05)
         printed.seek(0)
         report = json.load(printed)
-    print(report.get("summary") or report, f"{len(report['left_alone'])} layers are in float32.")
+    if "error" in report:
+        sys.exit(report["error"])
+    print(report["summary"], f"Layers left in float32: {len(report['left_alone'])}.")
     return report, time.perf_counter() - started, peak
 
 
@@ -205,8 +207,13 @@ def callers(targets, _):
             "CTranslate2 int8": ctranslate2_int8(cores),
             "OpenVINO float32": openvino_float32("THROUGHPUT"),
         }
-        lead = race_minilm(targets, work, 2.4, sides, None, threads.map)
+        lead = race_minilm(targets, work, 2.4, sides, 256, threads.map)
         stats = pool.stats()
+        # Merging gains most where a request is too short to keep the processor busy.
+        short = [feeds for feeds in minilm()[1] if feeds["input_ids"].size <= SHORT_TOKENS]
+        print(f"The {len(short)} sentences of up to {SHORT_TOKENS} tokens, three times over:")
+        for name, speed in race(sides, short * 3, threads.map, rounds=5).items():
+            print(f"  {name}: {speed:.2f}x")
     targets.at_least(f"{work}: over the best peer", lead, 1)
     note = stats.solo_reason or f"{stats.padding_waste:.0%} padding"
     targets.at_least(

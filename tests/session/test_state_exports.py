@@ -1,4 +1,4 @@
-"""State on real exports. `.ci/state` makes them, in the folder that ORTKIT_TEST_EXPORTS names."""
+"""State on real exports. `.ci/libraries` makes them, in the folder ORTKIT_TEST_EXPORTS."""
 
 import os
 from pathlib import Path
@@ -17,7 +17,7 @@ equal = np.testing.assert_array_equal
 @pytest.fixture
 def exports():
     if "ORTKIT_TEST_EXPORTS" not in os.environ:
-        pytest.skip("There are no exported models. Run .ci/state.")
+        pytest.skip("There are no exported models. Run .ci/libraries.")
     return Path(os.environ["ORTKIT_TEST_EXPORTS"])
 
 

@@ -120,6 +120,38 @@ def test_doubts_are_never_settled_silently(engine, text, message):
         engine.session(parse(text)).stateful()
 
 
+def joining(nodes, first="a", second="b", output="q"):
+    inputs = f"float[m,4] {first}, float[n,4] {second}"
+    return (
+        f"({inputs}) => (float[k,4] p, float[k,4] {output}) {{ {nodes} p = MatMul({output}, w) }}"
+    )
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        joining("q = Concat<axis=0>(a, b)"),
+        joining("q = Concat<axis=0>(a, x)", second="x"),
+        joining("q = Concat<axis=0>(x, b)", first="x"),
+        joining("seen = MatMul(b, w) q = Concat<axis=0>(a, seen)"),
+        joining("both = Concat<axis=0>(a, x) q = Slice(both, zero, two, zero)", second="x"),
+        joining("q = Concat<axis=0>(a, b) similar = Gemm<transB=1>(q, q)"),
+    ],
+)
+def test_a_concat_alone_is_not_taken_for_a_cache(engine, text):
+    session = engine.session(parse(text))
+    assert not states_of(session).found.inputs
+    with pytest.raises(InputError, match=r"'q' joins .* may be a cache.*links="):
+        session.stateful()
+
+
+def test_a_concat_is_a_cache_if_names_or_links_say_so(engine):
+    named = joining("new_rows = Concat<axis=0>(past_rows, b)", first="past_rows", output="new_rows")
+    for text, links in ((named, None), (joining("q = Concat<axis=0>(a, b)"), {"q": "a"})):
+        state = engine.session(parse(text)).stateful(links)
+        assert [len(state.run({"b": np.ones((2, 4), "f")})["p"]) for _ in range(2)] == [2, 4]
+
+
 def test_a_mask_that_anything_else_reads_is_not_padded(engine):
     proto = decoders.grouped()
     assert states_of(engine.session(proto)).layout().links[0].in_place.ignores_padding

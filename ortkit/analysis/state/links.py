@@ -71,15 +71,16 @@ class _Search:
         if graph:
             continued = self._candidates(partial(tracing.continued_by_operator, graph))
             self._link(_certain(continued), "graph")
-            self._link(_certain(self._carried(graph)), "graph")
+            self._link(_certain(self._state_candidates(partial(_carried, graph))), "graph")
         self._link_by_names()
         if graph:
             # Where both would fit, what is appended to comes first.
             first = {
                 output: [name for name in found[:1] if _is_appended_to(graph, output, name)]
-                for output, found in self._carried(graph).items()
+                for output, found in self._state_candidates(partial(_carried, graph)).items()
             }
             self._link(_certain(first), "graph")
+            self._doubt_joins(graph)
             if not self.found.doubts:
                 self._link_by_shapes(graph)
             self._doubt_partial_caches(graph)
@@ -102,17 +103,18 @@ class _Search:
     def _may_be_state(self, name: str) -> bool:
         return name not in self._defaults and not names.is_data(name)
 
-    def _carried(self, graph: Graph) -> dict[str, list[str]]:
+    def _state_candidates(self, find: Callable[[str], Iterable[str]]) -> dict[str, list[str]]:
         if len(self._outputs) < 2:  # the only one left is the model's result
             return {}
+        return self._candidates(lambda output: filter(self._may_be_state, find(output)))
 
-        def sources(output: str) -> Iterable[str]:
-            before_its_tail = partial(tracing.put_after, graph, output, as_a_whole=False)
-            return filter(
-                self._may_be_state, tracing.carried_on(graph, output) or before_its_tail()
-            )
-
-        return self._candidates(sources)
+    def _doubt_joins(self, graph: Graph) -> None:
+        for output, each in self._state_candidates(partial(_only_joined, graph)).items():
+            if each:
+                self.found.doubts.append(
+                    f"Output {output!r} joins {format_names(each)} with more, which may be a cache "
+                    "or only a result."
+                )
 
     def _leaves_data(self, pairs: Mapping[str, str]) -> bool:
         """Whether, with these links, the caller would still have data to feed."""
@@ -203,6 +205,19 @@ class _Search:
         return name in sources and (
             len(sources) > 1 or any(name in self._upstream(other) for other in others)
         )
+
+
+def _carried(graph: Graph, output: str) -> list[str]:
+    """The inputs that the graph shows an output to carry on."""
+    if _only_joined(graph, output):
+        return []
+    return tracing.carried_on(graph, output) or tracing.put_after(graph, output, as_a_whole=False)
+
+
+def _only_joined(graph: Graph, output: str) -> list[str]:
+    """The inputs of a Concat, unless it adds computed values to one that attention then reads."""
+    found = tracing.joined(graph, output)
+    return [] if len(found) == 1 and tracing.is_attended(graph, found[0]) else found
 
 
 def _is_appended_to(graph: Graph, output: str, name: str) -> bool:

@@ -34,11 +34,13 @@ RECURRENT_SLOTS = {
 _STATE_SLOTS = ATTENTION_SLOTS | RECURRENT_SLOTS
 
 _SAME_LAYOUT = frozenset({"Identity", "Cast", "CastLike", "QuantizeLinear", "DequantizeLinear"})
-_MOVING = _SAME_LAYOUT | {"Reshape", "Squeeze", "Unsqueeze", "Flatten", "Transpose"}
-_MOVING |= {"Expand", "Slice", "Split", "Gather", "Concat"}
+_RESHAPING = _SAME_LAYOUT | {"Reshape", "Squeeze", "Unsqueeze", "Flatten", "Transpose", "Expand"}
+_MOVING = _RESHAPING | {"Slice", "Split", "Gather", "Concat"}
 _OVERWRITING = frozenset({"ScatterND", "ScatterElements", "TensorScatter"})
 _BLENDING = frozenset({"Add", "Sub", "Mul", "Sum", "Max", "Min", "Where"})
 _ALL_OPERANDS = _BLENDING | {"Concat"}
+_BEFORE_ATTENTION = _MOVING | _BLENDING | {"Div", "Tile", "RotaryEmbedding"}
+_PRODUCTS = frozenset({"MatMul", "FusedMatMul", "Gemm", "Einsum"})
 
 
 class Origin(NamedTuple):
@@ -97,6 +99,16 @@ def carried_on(graph: Graph, output: str) -> list[str]:
     return list(dict.fromkeys(inputs))
 
 
+def joined(graph: Graph, output: str) -> list[str]:
+    """The inputs that `output` holds beside other values, with nothing cut off their front."""
+    parts = origins(graph, output, _RESHAPING | {"Concat"})
+    if len(parts) > 1:
+        return _inputs(graph, parts)
+    cut = parts[0].node if parts and parts[0].operator == "Slice" else None
+    keeps_the_front = cut is not None and not any(graph.integers(operand(cut, 1)) or [1])
+    return joined(graph, cut.input[0]) if cut and keeps_the_front else []
+
+
 def put_after(graph: Graph, output: str, *, as_a_whole: bool) -> list[str]:
     """The inputs that a Concat puts in front of `output`, or else of what it is a slice of."""
     wholes = origins(graph, output)
@@ -132,6 +144,21 @@ def is_convolved(graph: Graph, value: str) -> bool:
         or (node.op_type in _MOVING and is_convolved(graph, node.output[0]))
         for node, slot in graph.readers(value)
     )
+
+
+def is_attended(graph: Graph, value: str) -> bool:
+    """Whether a value is multiplied by something other than a weight, as keys and values are."""
+    seen, pending = {value}, [value]
+    while pending:
+        for node, _ in graph.readers(pending.pop()):
+            if flow.operator_name(node) in ATTENTION_SLOTS:
+                return True
+            if node.op_type in _PRODUCTS and all(upstream(graph, n) for n in node.input[:2]):
+                return True
+            if node.op_type in _BEFORE_ATTENTION:
+                pending += set(node.output) - seen
+                seen.update(node.output)
+    return False
 
 
 def upstream(graph: Graph, value: str, *, by_shape: bool = False) -> set[str]:

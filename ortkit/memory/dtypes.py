@@ -16,6 +16,11 @@ DType: TypeAlias = "np.dtype[Any]"
 """A numpy dtype, which may be one of ml_dtypes'."""
 
 
+@functools.cache
+def _dtype_named(name: str) -> DType:
+    return np.dtype(name)
+
+
 class Element(NamedTuple):
     """One element type, under each of its names."""
 
@@ -29,7 +34,7 @@ class Element(NamedTuple):
     @property
     def dtype(self) -> DType:
         if self.in_numpy:
-            return np.dtype(self.numpy_name)
+            return _dtype_named(self.numpy_name)
         import ml_dtypes  # slow to import, and most models never need it
 
         scalar: type[np.generic] = getattr(ml_dtypes, self.numpy_name)

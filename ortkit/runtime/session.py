@@ -6,7 +6,6 @@ import weakref
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
-from itertools import islice
 from typing import Any, NoReturn, TypeAlias
 
 from ortkit._util.heap import release_free_memory
@@ -190,6 +189,19 @@ class NativeBinding:
                 self._binding.bind_output(name, target)
         self._outputs[name] = target
 
+    def bind_all(
+        self, inputs: Mapping[str, NativeValue], targets: Mapping[str, NativeValue]
+    ) -> None:
+        """Bind values to be read and values to be written, taking the lock once."""
+        binding = self._binding
+        with self._lock, self._guard:
+            for name, value in inputs.items():
+                binding.bind_input(name, value)
+                self._inputs[name] = value
+            for name, value in targets.items():
+                binding.bind_output(name, value)
+                self._outputs[name] = value
+
     def clear_inputs(self) -> None:
         with self._lock, self._guard:
             self._binding.raw.clear_binding_inputs()
@@ -206,14 +218,16 @@ class NativeBinding:
         self.run(control)
         self._binding.raw.clear_binding_inputs()
 
-    def outputs(self, first: int | None = None) -> dict[str, NativeValue]:
-        """What the last run, which must have succeeded, allocated. An empty optional is None.
+    def host_array(self, index: int) -> Any:
+        """A view of a host output of one of numpy's own dtypes, by the order of first binding."""
+        with self._lock, self._guard:
+            return self._binding.raw.get_outputs()[index].numpy()
 
-        `first` looks only at so many outputs, in the order in which they were first bound.
-        """
+    def outputs(self) -> dict[str, NativeValue]:
+        """What the last run, which must have succeeded, allocated. An empty optional is None."""
         allocated = {}
         with self._lock, self._guard:
-            for index, (name, target) in enumerate(islice(self._outputs.items(), first)):
+            for index, (name, target) in enumerate(self._outputs.items()):
                 if isinstance(target, Place):
                     value = allocated[name] = self._binding.output(index)
                     if target != Place():  # a device's allocator may die with its session

@@ -70,6 +70,7 @@ def copy(source: NativeValue, target: NativeValue) -> None:
     load().copy_tensors([source], [target])
 
 
+@functools.cache
 def native_device(place: Place) -> Any:
     device = load().capi._pybind_state.OrtDevice
     kind = getattr(device, place.kind)()

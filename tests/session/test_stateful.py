@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from onnx import TensorProto, helper
 
 import decoders
 import graphs
@@ -254,6 +255,21 @@ def test_a_model_that_no_binding_can_serve(engine, provider):
     assert list(state.run(steps[0], ["y"])) == ["y"]
 
 
+@pytest.mark.parametrize("rows", [2, 2**17])  # only small results are copied
+def test_results_of_any_dtype_outlive_later_steps_and_the_session(engine, rows):
+    proto = decoders.cell()
+    proto.graph.node.append(graphs.node("Cast", ["y"], ["brief"], to=TensorProto.BFLOAT16))
+    proto.graph.output.append(helper.make_tensor_value_info("brief", TensorProto.BFLOAT16, None))
+    session, steps = engine.session(proto), frames(3, (rows, 4), "u")
+    expected = list(plain_loop(session, steps, {"a": np.zeros((rows, 8), "f")}, {"b": "a"}))
+    got = list(map(session.stateful({"b": "a"}).run, steps))
+    session.close()
+    gc.collect()
+    for actual, wanted in zip(got, expected, strict=True):
+        for name, value in wanted.items():
+            np.testing.assert_array_equal(actual[name], value, strict=True)
+
+
 def test_a_model_with_a_python_kernel():
     nodes = [operators.custom("Mix", ["x", "state"], ["y", "new_state"])]
     inputs = [graphs.tensor(name, ["n", 4]) for name in ("x", "state")]
@@ -387,5 +403,5 @@ def test_closing(engine):
 def test_metadata(engine):
     proto = graphs.double()
     assert engine.session(proto).metadata == {}
-    graphs.helper.set_model_props(proto, {"sample_rate": "22050"})
+    helper.set_model_props(proto, {"sample_rate": "22050"})
     assert engine.session(proto).metadata == {"sample_rate": "22050"}

@@ -8,14 +8,16 @@ from typing import Any, NamedTuple, Protocol
 from ortkit.device import Tensor, buffer_of
 from ortkit.errors import OrtkitError
 from ortkit.memory.buffer import Buffer
+from ortkit.memory.dtypes import element_of
 from ortkit.memory.spec import HOST_MEMORY
-from ortkit.runtime import NativeBinding
+from ortkit.runtime import NativeBinding, NativeValue
 from ortkit.session.loaded import LoadedModel
 from ortkit.session.runner import Runner
 
 # A result that is not copied keeps the runtime's whole arena alive.
 _MOST_BYTES_COPIED = 2**20
 _TURNS = 2
+_HOST = HOST_MEMORY.place
 
 
 class Step(NamedTuple):
@@ -66,6 +68,8 @@ class BoundExecutor:
     def __init__(self, model: LoadedModel, *, in_place: frozenset[str]) -> None:
         self._model, self._in_place = model, in_place
         self._bindings: dict[int, _Bound] = {}
+        outputs = model.signature.outputs
+        self._in_numpy = {name for name, spec in outputs.items() if element_of(spec.dtype).in_numpy}
 
     def run(self, step: Step) -> tuple[dict[str, Any], dict[str, Buffer]]:
         try:
@@ -82,7 +86,7 @@ class BoundExecutor:
     def _attempt(
         self, step: Step, targets: Mapping[str, Buffer]
     ) -> tuple[dict[str, Any], dict[str, Buffer]]:
-        model, memory = self._model, self._model.device.memory_info
+        model = self._model
         names = (tuple(step.feeds), len(step.state), step.results, step.linked)
         turn = 0 if len(self._in_place) == len(step.linked) else step.number % _TURNS
         # A binding that has failed can abort the process, so it is put back only on success.
@@ -90,28 +94,32 @@ class BoundExecutor:
         if bound is None or bound.names != names:
             bound = _Bound(names, NativeBinding(model.native), {}, {})
         native = bound.native
-        for name, buffer in step.feeds.items():
-            native.bind_input(name, buffer.value)
-        # Off the CPU, the runtime copies some inputs when they are bound.
-        if step.state != bound.state or not model.native.only_on_cpu:
-            for name, buffer in step.state.items():
-                native.bind_input(name, buffer.value)
         for name in step.results:
-            native.bind_output(name, HOST_MEMORY.place)
-        is_foreseen = len(targets) == len(step.linked)
-        if targets != bound.targets or not is_foreseen:
-            for name in step.linked:
-                native.bind_output(name, targets[name].value if name in targets else memory.place)
+            native.bind_output(name, _HOST)
+        # Off the CPU, the runtime copies some inputs when they are bound.
+        is_bound = model.native.only_on_cpu and step.state == bound.state
+        inputs = step.feeds if is_bound else {**step.feeds, **step.state}
+        native.bind_all(_values(inputs), {} if targets == bound.targets else _values(targets))
+        is_foreseen, memory = len(targets) == len(step.linked), model.device.memory_info
+        unforeseen = () if is_foreseen else [name for name in step.linked if name not in targets]
+        for name in unforeseen:
+            native.bind_output(name, memory.place)
         native.run()
-        values = native.outputs(len(step.results) if is_foreseen else None)
+        results = {name: self._result(native, i, name) for i, name in enumerate(step.results)}
+        values = native.outputs() if unforeseen else {}
         self._bindings[turn] = _Bound(names, native, step.state, targets)
-        results = {name: _owned(values.pop(name)) for name in step.results}
-        return results, {name: Buffer.from_value(value, memory) for name, value in values.items()}
+        return results, {name: Buffer.from_value(values[name], memory) for name in unforeseen}
+
+    def _result(self, native: NativeBinding, index: int, name: str) -> Any:
+        if name in self._in_numpy:
+            array = native.host_array(index)
+        else:
+            array = Buffer.from_value(native.outputs()[name], HOST_MEMORY).read()
+        return array.copy() if array.nbytes <= _MOST_BYTES_COPIED else array
 
 
-def _owned(value: Any) -> Any:
-    array = Buffer.from_value(value, HOST_MEMORY).read()
-    return array.copy() if array.nbytes <= _MOST_BYTES_COPIED else array
+def _values(buffers: Mapping[str, Buffer]) -> dict[str, NativeValue]:
+    return {name: buffer.value for name, buffer in buffers.items()}
 
 
 def _as_arrays(result: Any) -> Any:

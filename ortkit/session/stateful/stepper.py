@@ -22,7 +22,7 @@ from ortkit.session.signature import is_numeric_tensor
 from ortkit.session.stateful import execution
 from ortkit.session.stateful.feeding import StepReader
 from ortkit.session.stateful.replaying import StepReplayer
-from ortkit.session.stateful.storage import Block, InPlaceCache, on_device
+from ortkit.session.stateful.storage import Blocks, InPlaceCache, on_device
 
 
 class _Contents(NamedTuple):
@@ -68,7 +68,7 @@ class Stepper:
         self._alternating = [k for k in layout.links if not k.is_constant and k not in shared]
         self._growing = [link for link in self._alternating if link.growing_axis is not None]
         elements = {k.output: element_of(signature.outputs[k.output].dtype) for k in layout.links}
-        self._blocks = {o: (Block(model, each), Block(model, each)) for o, each in elements.items()}
+        self._blocks = (Blocks(model, elements), Blocks(model, elements))  # even and odd steps
         self._foreseeable = list(self._alternating) if binds else []
         self._links = {link.output: link for link in layout.links}
         self._changing = tuple(link.output for link in layout.links if not link.is_constant)
@@ -169,8 +169,7 @@ class Stepper:
     ) -> dict[str, Buffer]:
         """Where the outputs should go, in the shapes that they are likely to have."""
         shapes = _shapes(fed, state) if self._growing else {}
-        targets = {link.output: state[link.input] for link in self._overwritten}
-        formula, length = None, 0
+        foreseen, formula, length = {}, None, 0
         for link in self._foreseeable:
             if link.input not in state:
                 continue
@@ -180,12 +179,15 @@ class Stepper:
                     continue
                 if link.next_length is not formula:  # most caches share one
                     try:
-                        length = self.layout.evaluate(link.next_length, shapes)
+                        length = self._checked(self.layout.evaluate(link.next_length, shapes))
                     except ShapeError:
                         continue
                     formula = link.next_length
-                shape = (*shape[:axis], self._checked(length), *shape[axis + 1 :])
-            targets[link.output] = self._blocks[link.output][number % 2].shaped(shape)
+                shape = (*shape[:axis], length, *shape[axis + 1 :])
+            foreseen[link.output] = shape
+        targets = dict(self._blocks[number % 2].shaped(foreseen))
+        for link in self._overwritten:
+            targets[link.output] = state[link.input]
         return targets
 
     def _stored(self, step: execution.Step, others: Mapping[str, Buffer]) -> dict[str, Buffer]:
@@ -199,7 +201,7 @@ class Stepper:
             if target is None or target.shape != buffer.shape:
                 if target is not None and link in self._foreseeable:  # a wrong guess costs a run
                     self._foreseeable.remove(link)
-                target = self._blocks[output][step.number % 2].shaped(buffer.shape)
+                target = self._blocks[step.number % 2].shaped({output: buffer.shape})[output]
             model.provider.copy(buffer, target, model.stream)
             after[link.input] = target
         return after

@@ -17,6 +17,7 @@ from ortkit.session.loaded import LoadedModel
 
 _BYTES = np.dtype(np.uint8)
 _CACHE_LINE = 64
+_VECTOR = 16  # bytes; some devices read whole ones
 _GROWTH = 1.5  # so that a cache does not reallocate on every step
 _FIRST_CAPACITY = 1024
 
@@ -31,37 +32,33 @@ def on_device(model: LoadedModel, source: Buffer) -> Buffer:
     return model.provider.duplicate(model.device_id, source, model.stream)
 
 
-class Block:
-    """Grow-only memory, whose front holds one tensor at a time."""
+class Blocks:
+    """Grow-only memory for each linked output, whose front holds one tensor at a time."""
 
-    def __init__(self, model: LoadedModel, element: Element) -> None:
-        self._model, self._element = model, element
-        self._whole: Buffer | None = None
-        self._capacity = 0
-        self._front: Buffer | None = None
+    def __init__(self, model: LoadedModel, elements: Mapping[str, Element]) -> None:
+        self._model, self._elements = model, elements
+        self._wholes: dict[str, Buffer] = {}
+        self._shapes: Mapping[str, Shape] = {}
+        self._fronts: dict[str, Buffer] = {}
 
-    def shaped(self, shape: Shape) -> Buffer:
-        """The same Buffer for as long as the shape stays the same."""
-        if self._front is None or self._front.shape != shape:
-            self._front = self._carve(shape)
-        return self._front
+    def shaped(self, shapes: Mapping[str, Shape]) -> Mapping[str, Buffer]:
+        """A Buffer for each of these outputs: the same ones, while the shapes stay the same."""
+        if shapes != self._shapes:
+            self._make_room(shapes)
+            wholes, elements = self._wholes, self._elements
+            fronts = {o: _front(wholes[o], shape, elements[o]) for o, shape in shapes.items()}
+            self._shapes, self._fronts = shapes, fronts
+        return self._fronts
 
-    def _carve(self, shape: Shape) -> Buffer:
-        model, element, whole = self._model, self._element, self._whole
-        needed = element.nbytes(shape)
-        if whole is None or needed > self._capacity:
-            size = needed if whole is None else int(needed * _GROWTH)
-            size += -size % 16  # some devices read whole vectors
-            whole = model.provider.allocate(model.device_id, TensorSpec((size,), _BYTES))
-            self._whole, self._capacity = whole, size
-        if whole.storage is None or element.packed:
-            spec = TensorSpec(shape, element.dtype)
-            front = Buffer.from_address(whole.address, spec, whole, whole.memory)
-            front.shared = False
-            return front
-        # This runs for every layer in every step, and takes a fifth of the time of the above.
-        storage = np.ndarray(shape, element.dtype, whole.storage)
-        return Buffer(shape, element, whole.memory, storage=storage)
+    def _make_room(self, shapes: Mapping[str, Shape]) -> None:
+        specs = {}
+        for output, shape in shapes.items():
+            size, whole = self._elements[output].nbytes(shape), self._wholes.get(output)
+            if whole is None or size > whole.shape[0]:
+                size = size if whole is None else int(size * _GROWTH)
+                specs[output] = TensorSpec((size + -size % _VECTOR,), _BYTES)
+        if specs:
+            self._wholes |= _allocate_together(self._model, specs)
 
 
 class InPlaceCache:
@@ -127,6 +124,17 @@ def _allocate_together(model: LoadedModel, specs: Mapping[str, TensorSpec]) -> d
         name: Buffer.from_address(whole.address + start, spec, whole, whole.memory)
         for (name, spec), start in zip(specs.items(), starts, strict=True)
     }
+
+
+def _front(whole: Buffer, shape: Shape, element: Element) -> Buffer:
+    if whole.storage is None or element.packed:
+        spec = TensorSpec(shape, element.dtype)
+        front = Buffer.from_address(whole.address, spec, whole, whole.memory)
+        front.shared = False
+        return front
+    # This runs for every layer in every step, and takes a fifth of the time of the above.
+    storage = np.ndarray(shape, element.dtype, whole.storage)
+    return Buffer(shape, element, whole.memory, storage=storage)
 
 
 def _copy_to_front(model: LoadedModel, source: Buffer, target: Buffer) -> None:

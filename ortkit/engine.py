@@ -179,8 +179,10 @@ class Engine(Closeable):
             yield from [first] * workers
         else:
             yield first
+            # Asked for as the first was, so that they find what it compiled.
+            same = wanted if is_named(wanted) else [first.device.name]
             for _ in range(workers - 1):
-                yield self._open(source, first.options, first.device.name, workers=1)
+                yield self._open(source, options, same, workers)
 
     def _adopt(self, child: _Child) -> _Child:
         with self._lock:

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
 
@@ -12,15 +11,18 @@ from ortkit import runtime
 from ortkit._util.machine import usable_cores
 from ortkit._util.text import printable, warn_caller
 from ortkit.compat.providers import Listed, read_arguments, start
+from ortkit.compat.settings import attach_once, clear_entries, for_this_model
 from ortkit.device.selection import AUTO
 from ortkit.engine import Engine
 from ortkit.errors import ModelError, OptionsError, ProviderError
+from ortkit.model.external import WEIGHTS_FOLDER
 from ortkit.model.source import ModelSource, locate
 from ortkit.options import Options
 from ortkit.runtime import CPU_RUNTIME_NAME
 from ortkit.session import loading, variants
 from ortkit.session.piece import Piece
 from ortkit.session.plan import LoadPlan, plan_load
+from ortkit.session.settings import put_entries
 
 _OPTIONS_VARIABLE = "ORTKIT_OPTIONS"
 _FOR_POOLS = ("pool_size", "devices", "queue_size", "overload", "batching")
@@ -46,7 +48,7 @@ class InferenceSession(_Base):  # type: ignore[misc]
     """What took effect."""
     unapplied: Mapping[str, str]
     """The options that were set and have no effect, each with why."""
-    _model_path: str | None
+    _model_path: Any
 
     def __init__(
         self,
@@ -58,41 +60,36 @@ class InferenceSession(_Base):  # type: ignore[misc]
         options: Options | str | os.PathLike[str] | None = None,
         **keywords: Any,
     ) -> None:
-        settings = sess_options or runtime.load().SessionOptions()
-        settings.intra_op_num_threads = settings.intra_op_num_threads or usable_cores()
         listed = read_arguments(providers, provider_options)
-        model = original = runtime.model_argument(path_or_bytes)
-        required, plan = [], None
+        original = runtime.model_argument(path_or_bytes)
+        # What `set_providers` loads, and the config entries that it must change to do so.
+        self._unprepared: Any = original
+        self._entries: Mapping[str, str] = {}
 
-        def _open(arguments: list[Any] | None) -> list[str]:
-            _Base.__init__(self, model, settings, arguments, **keywords | {"enable_fallback": 0})
-            return list(self.get_providers())
+        def _start(model: Any, settings: Any, listed: Listed, required: Sequence[str] = ()) -> None:
+            def _open(arguments: list[Any] | None) -> list[str]:
+                _Base.__init__(
+                    self, model, settings, arguments, **keywords | {"enable_fallback": 0}
+                )
+                return list(self.get_providers())
 
-        with ExitStack() as stack:
-            if chosen := _read(options or _default_options or os.environ.get(_OPTIONS_VARIABLE)):
-                plan, fused = _plan(locate(path_or_bytes), chosen, settings), None
-                if chosen.fuse:
-                    plan, fused = _fuse(plan, listed if chosen.provider == AUTO else {})
-                source = ModelSource(plan.source.label, data=fused) if fused else plan.source
-                piece, mode = stack.enter_context(Piece(plan, source)), settings.execution_mode
-                plan, prepared, own = loading.prepare(plan, piece, settings)
-                loading.enforce_cpu_fallback(plan, settings)
-                model = runtime.model_argument(prepared)
-                if not chosen.inter_threads:
-                    settings.execution_mode = mode
-                if chosen.provider != AUTO:
-                    listed, required = dict(own or ()), [plan.provider.info.runtime_name]
-            else:
-                runtime.bound_spinning(settings)
+            self._settings = settings
             start(listed, _open, required)
-        self._loads_from = self._model_path
+
+        if chosen := _read(options or _default_options or os.environ.get(_OPTIONS_VARIABLE)):
+            plan = self._load(locate(path_or_bytes), chosen, sess_options, listed, _start)
+            self.options, unapplied = plan.options, plan.unapplied
+        else:
+            settings = _with_threads(sess_options)
+            runtime.bound_spinning(settings)
+            _start(original, settings, listed)
+            self.options, unapplied = _as_options(settings), {}
         if isinstance(original, str | os.PathLike):
             # Libraries such as optimum look for the model's other files beside this path.
             self._model_path = os.fspath(original)
-        self.options = plan.options if plan else _as_options(settings)
-        if not required:
+        if not chosen or chosen.provider == AUTO:
             self._show_provider()
-        self.unapplied = MappingProxyType(dict(plan.unapplied if plan else {}))
+        self.unapplied = MappingProxyType(dict(unapplied))
         runtime.leaked_after_fork(self)
         _check_names(self)
 
@@ -103,12 +100,58 @@ class InferenceSession(_Base):  # type: ignore[misc]
             _Base.set_providers(self, arguments)
             return list(self.get_providers())
 
-        shown, self._model_path = self._model_path, self._loads_from
+        # What one provider has compiled is of no use to another.
+        shown, model = self._model_path, self._unprepared
+        is_path = isinstance(model, str | os.PathLike)
+        self._model_path = os.fspath(model) if is_path else None
+        self._model_bytes = None if is_path else model
         try:
+            put_entries(self._settings, self._entries)
             start(read_arguments(providers, provider_options), _open)
         finally:
+            clear_entries(self._settings, self._entries)
             self._model_path = shown
         self._show_provider()
+
+    def _load(
+        self,
+        source: ModelSource,
+        options: Options,
+        given: Any,
+        listed: Listed,
+        start_with: Callable[..., None],
+    ) -> LoadPlan:
+        """Load with `options` over the SessionOptions that the caller has `given`, if any."""
+        is_auto = options.provider == AUTO
+        plan = _plan(source, options, _with_threads(given))
+        if options.fuse:
+            plan, source = _fuse(plan, listed if is_auto else {})
+        self._unprepared = runtime.model_argument(loading.model_to_open(source))
+        weights = {key: value for key, value in plan.entries.items() if key == WEIGHTS_FOLDER}
+
+        def attempt(piece: Piece) -> LoadPlan:
+            settings = _with_threads(given)
+            mode = settings.execution_mode
+            settled, prepared = loading.prepare(plan, piece, settings)
+            if not options.inter_threads:
+                settings.execution_mode = mode
+            loading.enforce_cpu_fallback(settled, settings)
+            model = runtime.model_argument(loading.model_to_open(source, prepared))
+            own_entries = for_this_model(settled)
+            self._entries = dict.fromkeys(own_entries, "") | weights
+            try:
+                if is_auto:
+                    start_with(model, settings, listed)
+                else:
+                    own = attach_once(settled, piece, settings)
+                    start_with(model, settings, own, [settled.provider.info.runtime_name])
+            finally:
+                if given is not None:
+                    clear_entries(settings, own_entries)
+            return settled
+
+        # No key can cover the caller's settings, as their dims and weights cannot be read back.
+        return loading.open_piece(plan, source, attempt, cached=given is None)
 
     def _show_provider(self) -> None:
         name = self.get_providers()[0].removesuffix("ExecutionProvider")
@@ -132,6 +175,12 @@ def _read(given: Options | str | os.PathLike[str] | None) -> Options | None:
     return options
 
 
+def _with_threads(given: Any) -> Any:
+    settings = given or runtime.load().SessionOptions()
+    settings.intra_op_num_threads = settings.intra_op_num_threads or usable_cores()
+    return settings
+
+
 def _as_options(settings: Any) -> Options:
     return Options(
         intra_threads=settings.intra_op_num_threads,
@@ -149,7 +198,7 @@ def _plan(source: ModelSource, options: Options, settings: Any) -> LoadPlan:
         inter_threads=options.inter_threads or given.inter_threads,
         mem_arena=options.mem_arena and given.mem_arena,
     )
-    plan = plan_load(source, device, options, strict=True)
+    plan = plan_load(source, device, options, strict=isinstance(options.provider, str))
     for name in _FOR_POOLS:
         plan = plan.without(name, "the drop-in class is not a pool")
     if options.provider == AUTO:
@@ -157,7 +206,7 @@ def _plan(source: ModelSource, options: Options, settings: Any) -> LoadPlan:
     return plan.without("pinned", "the drop-in class's transfers are the runtime's own")
 
 
-def _fuse(plan: LoadPlan, listed: Listed) -> tuple[LoadPlan, bytes | None]:
+def _fuse(plan: LoadPlan, listed: Listed) -> tuple[LoadPlan, ModelSource]:
     """The graph fused for the first of `listed` that this runtime has, or else for the plan's."""
     from ortkit.rewrite.fusion import NotFusedError
 
@@ -169,8 +218,8 @@ def _fuse(plan: LoadPlan, listed: Listed) -> tuple[LoadPlan, bytes | None]:
     except (NotFusedError, ProviderError) as refusal:
         reason = str(refusal).rstrip(".")
         warn_caller(f"{printable(plan.source.label)} is not fused: {reason}.")
-        return plan.without("fuse", reason), None
-    return plan.with_entries(fused.entries), fused.model
+        return plan.without("fuse", reason), plan.source
+    return plan.with_entries(fused.entries), ModelSource(plan.source.label, data=fused.model)
 
 
 def _check_names(session: Any) -> None:

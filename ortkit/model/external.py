@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from ortkit.model.hub_cache import cache_holding
 from ortkit.model.outline import external_files, outline_if_any
-from ortkit.model.source import ModelSource
+from ortkit.model.source import ModelSource, file_digests
 
-_WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
+WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
 
 
 class UnreachableError(Exception):
@@ -48,21 +48,21 @@ def external_weights(source: ModelSource) -> ExternalWeights:
         for folder in (*own, cache_holding(source.path, targets.values())):
             if folder and all(target.is_relative_to(folder) for target in targets.values()):
                 within = {n: t.relative_to(folder).as_posix() for n, t in targets.items()}
-                return ExternalWeights(folder, within, {_WEIGHTS_FOLDER: str(folder)})
+                return ExternalWeights(folder, within, {WEIGHTS_FOLDER: str(folder)})
     raise UnreachableError("its weights are not all files in its folder")
 
 
 def weight_digests(source: ModelSource, entries: Mapping[str, str]) -> list[str]:
     """Those of the files that a load with these config entries reads. It will miss any others."""
-    folder = entries.get(_WEIGHTS_FOLDER) or (source.path and source.path.parent)
+    # For bytes, the runtime looks in the working folder.
+    folder = entries.get(WEIGHTS_FOLDER) or (source.path.parent if source.path else "")
     try:
-        names = external_files(source) if folder and outline_if_any(source) else []
+        names = external_files(source) if outline_if_any(source) else []
     except ValueError:
         return []
-    files = [Path(folder or "", name) for name in names]
-    return [ModelSource(str(file), file).sha256() for file in files if file.is_file()]
+    return file_digests(Path(folder, name) for name in names)
 
 
 def weights_folder_entry(source: ModelSource) -> dict[str, str]:
     """The config entry by which bytes made from `source` find its external weights."""
-    return {} if source.path is None else {_WEIGHTS_FOLDER: str(source.path.parent)}
+    return {} if source.path is None else {WEIGHTS_FOLDER: str(source.path.parent)}

@@ -5,11 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from pathlib import Path
 
 import numpy as np
 import onnx
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
 from onnx import ModelProto, NodeProto, SparseTensorProto, TensorProto
+from onnx.external_data_helper import ExternalDataInfo
 
 from ortkit._util.text import printable
 from ortkit.errors import ModelError
@@ -21,6 +23,7 @@ from ortkit.model.skim import MOST_VALUES_KEPT, skim_model
 from ortkit.model.source import ModelSource
 from ortkit.model.wire import MalformedError
 
+LARGEST_FILE = 2**31 - 2**24  # protobuf's limit, less room for the fields around the weights
 _CONSTANT_DTYPES = {"int": np.int64, "float": np.float32, "string": object}
 
 
@@ -67,9 +70,45 @@ def read_whole(source: ModelSource, locations: Mapping[str, str]) -> ModelProto:
     return model
 
 
+def with_weights_inline(source: ModelSource, folder: Path) -> bytes:
+    """The model with its external weights read from `folder`. Raises ModelError."""
+    model, label = read_whole(source, {}), printable(source.label)
+    room = LARGEST_FILE - model.ByteSize()
+    for tensor in external_tensors(model):
+        try:
+            file = folder / ExternalDataInfo(tensor).location
+            if not file.resolve().is_relative_to(folder.resolve()):
+                raise ValueError(f"{printable(str(file))} is outside the model's folder")
+            data = stored_bytes(tensor, folder)
+        except (OSError, ValueError) as error:
+            raise ModelError(f"Cannot read the weights of {label}: {error}.") from error
+        if (room := room - len(data)) < 0:
+            raise ModelError(
+                f"The provider needs {label} with its weights as one message, which is limited to "
+                "2 GB. Load it by its path, without fuse or Python kernels."
+            )
+        set_inline(tensor, data)
+    return bytes(model.SerializeToString())
+
+
 def external_tensors(model: ModelProto) -> list[TensorProto]:
     """Every tensor whose values are in another file, in bodies and functions too."""
     return [tensor for tensor in _tensors(model) if tensor.data_location == tensor.EXTERNAL]
+
+
+def stored_bytes(tensor: TensorProto, folder: Path) -> bytes:
+    """An external tensor's data. onnx's reader is not used, as it refuses hard-linked files."""
+    place = ExternalDataInfo(tensor)
+    item_bytes = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
+    with (folder / place.location).open("rb") as file:
+        file.seek(place.offset or 0)
+        return file.read(place.length or math.prod(tensor.dims) * item_bytes)
+
+
+def set_inline(tensor: TensorProto, data: bytes) -> None:
+    tensor.ClearField("data_location")
+    tensor.ClearField("external_data")
+    tensor.raw_data = data
 
 
 def constant_tensor(node: NodeProto) -> TensorProto | SparseTensorProto:

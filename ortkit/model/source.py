@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import io
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -74,6 +74,12 @@ class ModelSource:
 
         with self.open() as file:
             return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def file_digests(names: Iterable[str | os.PathLike[str]]) -> list[str]:
+    """The SHA-256 of each name that is a file. Raises ModelError if one cannot be read."""
+    files = [Path(name) for name in names if os.path.isfile(name)]  # noqa: PTH113 - Path's would raise
+    return [ModelSource(str(file), file).sha256() for file in files]
 
 
 def _version(file: io.BufferedIOBase) -> tuple[int, int]:

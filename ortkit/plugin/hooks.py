@@ -35,14 +35,14 @@ class Hooks:
             raise ProviderError(" ".join(str(error).split())) from error
         self._callers: dict[str, Callable[..., Any]] = {}
         self._functions: dict[str, Callable[..., Any]] = {}
-        self._arguments: dict[str, tuple[str, ...]] = {}
+        self._own: dict[str, pluggy.HookImpl] = {}
         for caller in manager.get_hookcallers(plugin) or ():
             if not caller.has_spec() and all(i.optionalhook for i in caller.get_hookimpls()):
                 continue
             implementation = _only_implementation(caller)
             self._callers[caller.name] = caller
             self._functions[caller.name] = _direct(implementation)
-            self._arguments[caller.name] = implementation.argnames
+            self._own[caller.name] = implementation
         for hook in _HOOK_NAMES:
             if hook not in self._callers and callable(getattr(plugin, hook, None)):
                 raise ProviderError(f"Its {hook} is not marked. Decorate it with @hookimpl.")
@@ -53,8 +53,14 @@ class Hooks:
     def __len__(self) -> int:
         return len(self._callers)
 
-    def takes(self, hook: str, argument: str) -> bool:
-        return argument in self._arguments.get(hook, ())
+    def takes(self, hook: str, *arguments: str) -> bool:
+        """Whether its hook names any of these."""
+        return hook in self._own and any(name in arguments for name in self._own[hook].argnames)
+
+    def source_files(self, hooks: Collection[str]) -> list[str]:
+        """The files that define those of `hooks` that are written in Python."""
+        functions = [inspect.unwrap(self._own[h].function) for h in hooks if h in self._own]
+        return sorted({f.__code__.co_filename for f in functions if hasattr(f, "__code__")})
 
     def borrow(self, lender: Hooks, hooks: Collection[str]) -> None:
         """Take the lender's implementation of each of `hooks` that this plugin lacks."""

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from ortkit._util.text import printable
 from ortkit.errors import ProviderError
 from ortkit.memory.spec import TensorSpec
-from ortkit.model.external import weight_digests
+from ortkit.model.external import WEIGHTS_FOLDER, weight_digests
 from ortkit.model.source import ModelSource
 
 
@@ -26,8 +26,8 @@ class ModelInfo:
 
     @property
     def source(self) -> Path | bytes:
-        """Its file, or its bytes if it has none."""
-        return self._source.path or self._source.data or b""
+        """Its file, or its bytes if it has none, which then hold its external weights too."""
+        return self._source.path or self._data
 
     @property
     def inputs(self) -> Mapping[str, TensorSpec]:
@@ -51,6 +51,15 @@ class ModelInfo:
 
         nodes = () if self._source.is_ort_format else read_structure(self._source).graph.node
         return any(node.op_type == "EPContext" for node in nodes)
+
+    @cached_property
+    def _data(self) -> bytes:
+        folder = self._entries.get(WEIGHTS_FOLDER)
+        if not folder or self._source.is_ort_format:
+            return self._source.data or b""
+        from ortkit.model.reading import with_weights_inline  # imports onnx
+
+        return with_weights_inline(self._source, Path(folder))
 
     @cached_property
     def _digest(self) -> str:

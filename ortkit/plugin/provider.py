@@ -19,6 +19,7 @@ from ortkit.memory import capsule, dlpack, pointer
 from ortkit.memory.buffer import Buffer
 from ortkit.memory.dtypes import STRING, Array
 from ortkit.memory.spec import HOST_MEMORY, MemoryInfo, TensorSpec
+from ortkit.model.source import file_digests
 from ortkit.options import Options
 from ortkit.plugin.hooks import Hooks
 from ortkit.plugin.libraries import library_version
@@ -66,15 +67,20 @@ class Provider:
     @property
     def configures_each_model(self) -> bool:
         """Whether its SessionConfig depends on what is loaded."""
-        return any(self.hooks.takes("ortkit_session_config", a) for a in ("model", "cache_dir"))
+        return self.hooks.takes("ortkit_session_config", "model", "cache_dir")
+
+    @property
+    def attaches_each_model(self) -> bool:
+        return self.hooks.takes("ortkit_attach", "model", "cache_dir")
 
     @property
     def has_cache(self) -> bool:
         return any(self.hooks.takes(hook, "cache_dir") for hook in _MODEL_HOOKS)
 
     def version(self) -> list[object]:
-        """JSON values that change when its plugin or its library wheel is upgraded."""
-        return [self.registry.origin(self.name), library_version(self.info.runtime_name)]
+        """JSON values that change when its plugin is edited or upgraded, or its library wheel."""
+        code = file_digests(self.hooks.source_files(_MODEL_HOOKS))
+        return [self.registry.origin(self.name), code, library_version(self.info.runtime_name)]
 
     def unknown_option(self, keys: Iterable[str]) -> str | None:
         """Words about the first key of `provider_options` that it lacks, to follow "it has"."""

@@ -10,6 +10,8 @@ from typing import Any, Literal
 from ortkit.options import Options
 
 API_VERSION = 1
+PRECISIONS = ("float32", "tf32", "float16", "bfloat16")  # the finest first
+_LEVELS = ("none", "basic", "extended", "all")
 
 # Options that mean something only where a provider does the work.
 _NEED_SUPPORT = {
@@ -114,7 +116,11 @@ class SessionConfig:
     """Fields of Options that the caller set and the provider cannot honour, each with why."""
 
     def __post_init__(self) -> None:
-        Options(optimization=self.optimization or "all")  # refuses an unknown level
+        for name, choices in (("optimization", (*_LEVELS, None)), ("precision", PRECISIONS)):
+            if (value := getattr(self, name)) not in choices:
+                raise ValueError(f"{name} must be one of {choices}, not {value!r}")
+        if not all(isinstance(name, str) for name in self.then or ()):
+            raise ValueError(f"then must hold providers' names, not {self.then!r}")
 
     @classmethod
     def from_options(

@@ -40,7 +40,7 @@ def using(key: str, is_current: Callable[[], bool]) -> Iterator[Folder]:
 
     `is_current` is asked before new files are kept, as the model may have been replaced meanwhile.
     """
-    path = cache.folder(cache.COMPILED) / key
+    path = cache.folder(cache.COMPILED).absolute() / key
     with ExitStack() as stack:
         try:
             cache.create(path.parent)
@@ -48,8 +48,7 @@ def using(key: str, is_current: Callable[[], bool]) -> Iterator[Folder]:
             before = _verified(path)
         except OSError as error:
             cache.warn_unusable("compiled models", path.parent, error)
-            scratch = tempfile.TemporaryDirectory(prefix="ortkit-", ignore_cleanup_errors=True)
-            path, before = Path(stack.enter_context(scratch)), None
+            path, before = stack.enter_context(scratch()).path, None
         cache.note_lookup("compiled model", key, hit=bool(before))
         try:
             yield Folder(path, bool(before))
@@ -60,12 +59,20 @@ def using(key: str, is_current: Callable[[], bool]) -> Iterator[Folder]:
             _keep(path, before, is_current)
 
 
+@contextmanager
+def scratch() -> Iterator[Folder]:
+    """A folder for one load, outside the cache."""
+    with tempfile.TemporaryDirectory(prefix="ortkit-", ignore_cleanup_errors=True) as path:
+        yield Folder(Path(path), is_hit=False)
+
+
 def _verified(path: Path) -> dict[str, _File]:
     """The listed files. Others are removed, and so is everything if one of those has changed."""
     try:
         listed = dict(json.loads((path / _MANIFEST).read_bytes()))
         for name in _names(path) - listed.keys():
             (path / name).unlink()
+            _remove_empty_parents(path / name, within=path)
         files = _describe(path, {})
         if _digests(files) == listed:
             cache.mark_used(path)
@@ -77,6 +84,14 @@ def _verified(path: Path) -> dict[str, _File]:
         cache.remove(path)
     path.mkdir()
     return {}
+
+
+def _remove_empty_parents(file: Path, within: Path) -> None:
+    """Some providers compile to a folder, and take one that exists for finished work."""
+    for folder in file.parents:
+        if folder == within or any(folder.iterdir()):
+            return
+        folder.rmdir()
 
 
 def _keep(path: Path, before: dict[str, _File], is_current: Callable[[], bool]) -> None:

@@ -14,11 +14,10 @@ from onnx.external_data_helper import ExternalDataInfo
 from ortkit._util.files import replacing, write_atomically
 from ortkit.errors import ModelError
 from ortkit.model.outline import external_files
-from ortkit.model.reading import external_tensors
+from ortkit.model.reading import LARGEST_FILE, external_tensors, set_inline, stored_bytes
 from ortkit.model.source import ModelSource
-from ortkit.rewrite.working import WorkingModel, set_external, set_inline, stored_bytes
+from ortkit.rewrite.working import WorkingModel, set_external
 
-LARGEST_FILE = 2**31 - 2**24  # protobuf's limit, less room for the fields around the weights
 _ALIGNMENT = 4096  # so that the runtime can map each weight
 _DIGEST_LENGTH = 8
 

@@ -15,7 +15,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 from onnx import ModelProto, TensorProto, helper, numpy_helper
-from onnx.external_data_helper import ExternalDataInfo
 
 from ortkit._util.text import printable
 from ortkit.errors import ModelError
@@ -23,7 +22,7 @@ from ortkit.model import flow
 from ortkit.model.external import UnreachableError, external_weights
 from ortkit.model.functions import inline
 from ortkit.model.graph import Graph, attribute
-from ortkit.model.reading import external_tensors, read_whole
+from ortkit.model.reading import external_tensors, read_whole, set_inline, stored_bytes
 from ortkit.model.skim import MOST_VALUES_KEPT
 from ortkit.model.source import ModelSource
 
@@ -114,21 +113,6 @@ class WorkingModel:
         tensor = TensorProto(name=name, data_type=kind, dims=array.shape)
         _place(tensor, array.tobytes(), self.folder)
         return tensor
-
-
-def stored_bytes(tensor: TensorProto, folder: Path) -> bytes:
-    """An external tensor's data. onnx's reader is not used, as it refuses hard-linked files."""
-    place = ExternalDataInfo(tensor)
-    item_bytes = helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
-    with (folder / place.location).open("rb") as file:
-        file.seek(place.offset or 0)
-        return file.read(place.length or math.prod(tensor.dims) * item_bytes)
-
-
-def set_inline(tensor: TensorProto, data: bytes) -> None:
-    tensor.ClearField("data_location")
-    tensor.ClearField("external_data")
-    tensor.raw_data = data
 
 
 def set_external(tensor: TensorProto, location: str, offset: int, length: int) -> None:

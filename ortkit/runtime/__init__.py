@@ -4,6 +4,7 @@ from ortkit.runtime import fatal, values
 from ortkit.runtime.lifecycle import end_thread_if_exiting, leaked_after_fork, unlocked_after_fork
 from ortkit.runtime.loader import (
     CPU_RUNTIME_NAME,
+    config_entry,
     explain,
     load,
     message_of,
@@ -28,6 +29,7 @@ __all__ = [
     "RunControl",
     "SerialLock",
     "bound_spinning",
+    "config_entry",
     "end_thread_if_exiting",
     "explain",
     "fatal",

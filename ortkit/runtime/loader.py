@@ -68,6 +68,14 @@ def native_text(text: str) -> str | bytes:
     return text
 
 
+def config_entry(settings: Any, key: str) -> str | None:
+    """An entry of an onnxruntime.SessionOptions, or None if it has no such key."""
+    try:
+        return str(settings.get_session_config_entry(key))
+    except RuntimeError:
+        return None
+
+
 def model_argument(model: Any) -> Any:
     """A path or a model's bytes, for InferenceSession, which would take bytes for a model."""
     name = os.fspath(model) if isinstance(model, str | os.PathLike) else None

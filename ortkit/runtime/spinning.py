@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from ortkit.runtime.loader import config_entry
+
 # Long enough to span the gap between calls made back to back. Runtimes before 1.32 ignore it.
 _SPIN_MICROSECONDS = 1000
 
@@ -10,7 +12,5 @@ def bound_spinning(settings: Any) -> None:
     """Limit the spin on an onnxruntime.SessionOptions that has no limit of its own."""
     for threads in ("intra_op", "inter_op"):
         key = f"session.{threads}.spin_duration_us"
-        try:
-            settings.get_session_config_entry(key)
-        except RuntimeError:
+        if config_entry(settings, key) is None:
             settings.add_session_config_entry(key, str(_SPIN_MICROSECONDS))

@@ -12,15 +12,13 @@ from ortkit.device.selection import DeviceSelector
 from ortkit.errors import ProviderError
 from ortkit.options import Options
 from ortkit.plugin.provider import Provider
-from ortkit.plugin.records import SessionConfig
+from ortkit.plugin.records import PRECISIONS, SessionConfig
 from ortkit.runtime import CPU_RUNTIME_NAME, NO_LOCK, DeviceLock
 
 if TYPE_CHECKING:
     from ortkit.session.piece import Piece
 
 _Value = TypeVar("_Value")
-
-_FINEST_FIRST = ("float32", "tf32", "float16", "bfloat16")
 
 
 class Link(NamedTuple):
@@ -58,15 +56,17 @@ def combined(links: Sequence[Link]) -> SessionConfig:
     if not others:
         return first
     guards = [config.guard for config in configs if config.guard]
+    memory = links[0].device.memory_info
     return dataclasses.replace(
         first,
+        device_arena=any(k.config.device_arena for k in links if k.device.memory_info == memory),
         capture_guard=_first(config.capture_guard for config in configs),
         free_later=_first(config.free_later for config in configs),
         stream=_first(config.stream for config in configs),
         entries={key: value for each in configs[::-1] for key, value in each.entries.items()},
         run_entries={k: value for each in configs[::-1] for k, value in each.run_entries.items()},
         mem_pattern=all(config.mem_pattern for config in configs),
-        precision=max((config.precision for config in configs), key=_FINEST_FIRST.index),
+        precision=max((config.precision for config in configs), key=PRECISIONS.index),
         guard=_all_of(guards),
     )
 
@@ -96,12 +96,12 @@ def locks(
 
 def _named_by(link: Link) -> Iterator[tuple[Device, Mapping[str, Any]]]:
     then = link.config.then
-    for name in [then] if isinstance(then, str) else then:
+    for name in [then] if isinstance(then, str) else then or ():
         try:
             device = DeviceSelector(link.provider.registry).named(name.lower())
         except ProviderError as error:
             raise _cannot_hand_on(link, str(error)) from error
-        yield device, then[name] if isinstance(then, Mapping) else {}
+        yield device, (then[name] or {}) if isinstance(then, Mapping) else {}
 
 
 def _cannot_hand_on(link: Link, reason: str) -> ProviderError:

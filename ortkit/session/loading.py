@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import dataclasses
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import Any, TypeVar
 
 from ortkit import runtime
 from ortkit._util.text import format_names, printable, warn_caller
 from ortkit.errors import ModelError, OrtkitError, ProviderError
+from ortkit.model.external import WEIGHTS_FOLDER
 from ortkit.model.outline import Outline, outline_if_any
 from ortkit.model.source import ModelSource
 from ortkit.plugin.records import ProviderInfo
@@ -21,17 +24,9 @@ from ortkit.session.plan import LoadPlan
 from ortkit.session.settings import apply_settings
 from ortkit.session.signature import Signature
 
+_Opened = TypeVar("_Opened")
+
 _log = logging.getLogger(__name__)
-
-
-class Prepared(NamedTuple):
-    """What an onnxruntime.InferenceSession takes beside its SessionOptions."""
-
-    plan: LoadPlan
-    """The plan for this piece."""
-    model: str | bytes
-    providers: list[tuple[str, dict[str, str]]] | None
-    """None if they are on the SessionOptions already."""
 
 
 def load(plan: LoadPlan) -> LoadedModel:
@@ -53,26 +48,50 @@ def load_piece(plan: LoadPlan, source: ModelSource) -> tuple[LoadPlan, LoadedMod
 def open_native(
     plan: LoadPlan, source: ModelSource, *, one_shape: bool = False
 ) -> tuple[LoadPlan, NativeSession]:
-    piece = Piece(plan, source)
+    return open_piece(plan, source, lambda piece: _open(plan, piece, one_shape))
+
+
+def open_piece(
+    plan: LoadPlan,
+    source: ModelSource,
+    attempt: Callable[[Piece], _Opened],
+    *,
+    cached: bool = True,
+) -> _Opened:
+    """Call `attempt` inside a Piece, and once more if it fails on cached files."""
+    piece = Piece(plan, source, cached=cached)
     try:
-        return _open(plan, piece, one_shape)
-    except (ModelError, ProviderError) as error:
+        with piece:
+            return attempt(piece)
+    except Exception as error:
         if not piece.used_cached_files:
             raise
         # The failure emptied the entry. A new driver, which no key can know, may have spoiled it.
         _log.info("Compiling again, as the cached files did not load: %s", error)
-    return _open(plan, Piece(plan, source), one_shape)
+    with Piece(plan, source) as piece:
+        return attempt(piece)
 
 
-def prepare(plan: LoadPlan, piece: Piece, settings: Any) -> Prepared:
-    """Put the plan on an onnxruntime.SessionOptions. Load the result before leaving `piece`."""
+def prepare(plan: LoadPlan, piece: Piece, settings: Any) -> tuple[LoadPlan, Path | None]:
+    """Put the plan on an onnxruntime.SessionOptions, apart from its providers.
+
+    Returns the plan for this piece, and any file that the provider wants loaded in its place.
+    """
     plan = plan.for_piece(piece)
     about = piece.arguments(plan.device, plan.options)
-    path = plan.provider.prepare_model(plan.device.info.device_id, plan.options, about)
-    path = path or piece.source.path
+    prepared = plan.provider.prepare_model(plan.device.info.device_id, plan.options, about)
+    if prepared == piece.source.path:
+        prepared = None
+    if prepared:  # which has its own weights beside it
+        entries = {key: value for key, value in plan.entries.items() if key != WEIGHTS_FOLDER}
+        plan = dataclasses.replace(plan, entries=entries)
     apply_settings(settings, plan)
-    model = (piece.source.data or b"") if path is None else str(path)
-    return Prepared(plan, model, _attach(plan, piece, settings))
+    return plan, prepared
+
+
+def model_to_open(source: ModelSource, prepared: Path | None = None) -> str | bytes:
+    path = prepared or source.path
+    return str(path) if path else source.data or b""
 
 
 def enforce_cpu_fallback(plan: LoadPlan, settings: Any) -> None:
@@ -95,24 +114,42 @@ def _open(plan: LoadPlan, piece: Piece, one_shape: bool) -> tuple[LoadPlan, Nati
     settings.enable_mem_pattern = one_shape
     if _forbids_cpu(plan) and piece.source.is_ort_format:  # whose nodes the runtime does not list
         enforce_cpu_fallback(plan, settings)
-    with piece:
-        plan, model, by_name = prepare(plan, piece, settings)
-        try:
-            with ExitStack() as loading:
-                for link in chain.in_lock_order(plan.links):
-                    loading.enter_context(link.provider.loading(link.device.info.device_id))
-                lock, guard = chain.locks(plan.links, plan.config)
-                native = plan.instruments.open_native(
-                    model, settings, by_name, lock, plan.config.run_entries, guard
-                )
-        except Exception as error:
-            raise _load_failure(plan, error) from error
-        for link in plan.links:
-            _check_attached(link.provider.info, native.providers)
+    plan, prepared = prepare(plan, piece, settings)
+    model, by_name = model_to_open(piece.source, prepared), attach(plan, piece, settings)
+    try:
+        with ExitStack() as loading:
+            for link in chain.in_lock_order(plan.links):
+                loading.enter_context(link.provider.loading(link.device.info.device_id))
+            lock, guard = chain.locks(plan.links, plan.config)
+            native = plan.instruments.open_native(
+                model, settings, by_name, lock, plan.config.run_entries, guard
+            )
+    except Exception as error:
+        raise _load_failure(plan, error, prepared) from error
+    for link in plan.links:
+        _check_attached(link.provider.info, native.providers)
+    if prepared and not _has_ports_of(piece.source, native):
+        native.close()
+        raise _bad_prepared_file(plan, prepared, "does not have the model's inputs and outputs")
     return plan, native
 
 
-def _attach(plan: LoadPlan, piece: Piece, settings: Any) -> list[tuple[str, dict[str, str]]] | None:
+def _has_ports_of(source: ModelSource, native: NativeSession) -> bool:
+    outline = outline_if_any(source)
+    if outline is None:
+        return True
+    inputs, outputs = ({name for name, _, _ in ports} for ports in (native.inputs, native.outputs))
+    # An input that has an initializer is declared too, and a compiler may make it a constant.
+    return inputs <= outline.inputs.keys() and outputs == outline.outputs.keys()
+
+
+def _bad_prepared_file(plan: LoadPlan, file: Path, clause: str) -> ProviderError:
+    what = f"returned {printable(str(file))} for {printable(plan.source.label)}, and it {clause}"
+    return plan.provider.hooks.fault("ortkit_prepare_model", what)
+
+
+def attach(plan: LoadPlan, piece: Piece, settings: Any) -> list[tuple[str, dict[str, str]]] | None:
+    """The runtime's `providers` argument, or None once the providers are on `settings`."""
     # Given any names, the runtime would drop the providers that are on the settings.
     all_by_name = not any(link.provider.attaches_itself for link in plan.links)
     by_name = []
@@ -167,9 +204,11 @@ def _check_attached(info: ProviderInfo, attached: list[str]) -> None:
         )
 
 
-def _load_failure(plan: LoadPlan, error: Exception) -> OrtkitError:
+def _load_failure(plan: LoadPlan, error: Exception, prepared: Path | None) -> OrtkitError:
     from ortkit.model.diagnosis import diagnose
 
+    if prepared:
+        return _bad_prepared_file(plan, prepared, f"does not load: {runtime.explain(error)}")
     if fault := diagnose(plan.source, error):
         return fault
     label, reason = printable(plan.source.label), runtime.explain(error)

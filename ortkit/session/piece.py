@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from ortkit import runtime
 from ortkit._util.machine import processor_name
 from ortkit.device import Device, provider_of
-from ortkit.model.source import ModelSource
+from ortkit.model.source import ModelSource, file_digests
 from ortkit.options import Options
 from ortkit.plugin.model_info import ModelArguments, ModelInfo
 
@@ -18,17 +18,18 @@ if TYPE_CHECKING:
     from ortkit.rewrite.compiled import Folder
     from ortkit.session.plan import LoadPlan
 
-# No session sees these, apart from the first, for which the device stands in a key.
+# Options that no load depends on. The key holds the device in place of `provider`.
 _OUTSIDE_A_SESSION = ("provider", "pool_size", "devices", "queue_size", "overload", "batching")
 
 
 class Piece(ExitStack):
     """Enter it around a load. Its cache entry is opened when a hook first names `cache_dir`."""
 
-    def __init__(self, plan: LoadPlan, source: ModelSource) -> None:
+    def __init__(self, plan: LoadPlan, source: ModelSource, *, cached: bool = True) -> None:
+        """Unless it is `cached`, hooks get a folder that lasts only for this load."""
         super().__init__()
         self.source = source
-        self._plan = plan
+        self._plan, self._cached = plan, cached
         self._model = self._describe()
         self._folder: Folder | None = None
 
@@ -46,28 +47,36 @@ class Piece(ExitStack):
         return ModelInfo(self.source, options.dims, entries)
 
     def _cache_dir(self, device: Device, options: Options) -> Path:
-        from ortkit.rewrite import cache, compiled
+        from ortkit.rewrite import cache
 
-        plan, digest = self._plan, self._model.digest
         if self._folder is None:
-            # The entries' values follow from the model and the options, or are only paths.
-            key = cache.key(digest, sorted(plan.entries), _identity(plan.device, plan.options))
-            using = compiled.using(key, lambda: self._describe().digest == digest)
-            self._folder = self.enter_context(using)
+            self._folder = self.enter_context(self._entry())
+        is_first = device is self._plan.device
         # Short names, as Windows limits a path's length.
-        name = "first" if device is plan.device else cache.key(_identity(device, options))[:12]
+        name = "first" if is_first else cache.key(_identity(device, options))[:12]
         path = self._folder.path / name
         path.mkdir(exist_ok=True)
         return path
+
+    def _entry(self) -> AbstractContextManager[Folder]:
+        from ortkit.rewrite import cache, compiled
+
+        if not self._cached:
+            return compiled.scratch()
+        plan, digest = self._plan, self._model.digest
+        # The entries' values follow from the model and the options, or are only paths.
+        key = cache.key(digest, sorted(plan.entries), _identity(plan.device, plan.options))
+        return compiled.using(key, lambda: self._describe().digest == digest)
 
 
 def _identity(device: Device, options: Options) -> list[object]:
     """Everything but the model that could change what a provider compiles."""
     provider = provider_of(device)
-    libraries = [Path(name) for name in options.op_libraries]
+    # An option may name a file, such as a table of int8 scales.
+    texts = [value for _, value in sorted(options.provider_options.items()) if type(value) is str]
     return [
         [provider.name, provider.info.runtime_name, provider.version()],
         [device.name, device.info.name, processor_name(), runtime.load().get_build_info()],
         {name: value for name, value in vars(options).items() if name not in _OUTSIDE_A_SESSION},
-        [ModelSource(str(path), path).sha256() for path in libraries if path.is_file()],
+        file_digests([*options.op_libraries, *texts]),
     ]

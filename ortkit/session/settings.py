@@ -1,5 +1,6 @@
 """Putting a LoadPlan's settings on an onnxruntime.SessionOptions."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -26,14 +27,7 @@ def apply_settings(settings: Any, plan: LoadPlan) -> None:
     settings.enable_mem_pattern &= config.mem_pattern
     if level := _LOWER_LEVELS.get(options.optimization):
         settings.graph_optimization_level = getattr(onnxruntime.GraphOptimizationLevel, level)
-    for key, value in _entries(plan).items():
-        try:
-            settings.add_session_config_entry(key, runtime.native_text(value))
-        except (RuntimeError, TypeError) as error:
-            reason = runtime.explain(error)
-            raise OptionsError(
-                f"The runtime refuses the config entry {key!r}: {reason}."
-            ) from error
+    put_entries(settings, _entries(plan))
     if config.spin is None:
         runtime.bound_spinning(settings)
     for name, size in options.dims.items():
@@ -42,15 +36,25 @@ def apply_settings(settings: Any, plan: LoadPlan) -> None:
         _register_operators(settings, Path(library))
 
 
+def put_entries(settings: Any, entries: Mapping[str, str]) -> None:
+    for key, value in entries.items():
+        try:
+            settings.add_session_config_entry(key, runtime.native_text(value))
+        except (RuntimeError, TypeError) as error:
+            reason = runtime.explain(error)
+            raise OptionsError(
+                f"The runtime refuses the config entry {key!r}: {reason}."
+            ) from error
+
+
 def _entries(plan: LoadPlan) -> dict[str, str]:
     """The model's, then the providers', then the caller's: each wins over those before it."""
     entries = {**plan.entries, **plan.config.entries}
     if (spin := plan.config.spin) is not None:
         for threads in ("intra_op", "inter_op"):
             entries[f"session.{threads}.allow_spinning"] = str(int(spin))
-    for key, value in plan.options.runtime_config.items():
-        entries[key] = str(int(value) if isinstance(value, bool) else value)
-    return entries
+    given = {**entries, **plan.options.runtime_config}
+    return {k: str(int(value) if isinstance(value, bool) else value) for k, value in given.items()}
 
 
 def _register_operators(settings: Any, library: Path) -> None:

@@ -8,6 +8,7 @@ from ortkit.errors import OptionsError, ProviderError
 from ortkit.plugin import Options, SessionConfig, TensorSpec
 
 _PROFILE = ("trt_profile_min_shapes", "trt_profile_opt_shapes", "trt_profile_max_shapes")
+_TABLE = "trt_int8_calibration_table_name"
 _SWITCHES = (
     "trt_bf16_enable",
     "trt_build_heuristics_enable",
@@ -31,13 +32,13 @@ _SWITCHES = (
 OPTION_KEYS = (
     *_SWITCHES,
     *_PROFILE,
+    _TABLE,
     "trt_auxiliary_streams",
     "trt_builder_optimization_level",
     "trt_dla_core",
     "trt_engine_cache_path",
     "trt_engine_cache_prefix",
     "trt_extra_plugin_lib_paths",
-    "trt_int8_calibration_table_name",
     "trt_max_partition_iterations",
     "trt_max_workspace_size",
     "trt_min_subgraph_size",
@@ -63,6 +64,9 @@ def session_config(
             unapplied["dim_ranges"] = f"input {unnamed[0]!r} has a free dim with no name"
         else:
             values |= _profile(free, options.dim_ranges)
+    if _TABLE in given and "trt_engine_cache_path" not in given:
+        # The runtime would look for it in the cache's folder.
+        given[_TABLE] = str(Path(given[_TABLE]).absolute())
     # Otherwise runs build the engine, and what they write is not kept.
     if not free or _PROFILE[0] in values | given:
         for cache in ("engine", "timing"):

@@ -109,6 +109,18 @@ def test_a_chain_never_leaves_a_provider_out(then, reason):
 
 
 @pytest.mark.webgpu
+@pytest.mark.parametrize(
+    "wrong", [{"then": [None]}, {"precision": "fp16"}, {"optimization": "most"}], ids=str
+)
+def test_a_wrong_config_is_the_plugins_fault(wrong):
+    with pytest.raises(ortkit.ProviderError, match=f"session_config.*{next(iter(wrong))} must"):
+        load(mine=configured(**wrong))
+
+
+def test_a_plugins_entries_need_not_be_text():
+    assert load(mine=configured(entries={"session.disable_prepacking": True})).provider == "mine"
+
+
 def test_memory_from_shares_tensors_and_the_lock():
     mine = plugin(runtime_name=WEBGPU, memory_from="webgpu")
     mine.ortkit_attach = pytest.importorskip("ortkit_webgpu").ortkit_attach

@@ -2,8 +2,10 @@
 
 import logging
 import os
+import runpy
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import numpy as np
 import onnx
@@ -14,7 +16,7 @@ import isolation
 import ortkit
 from graphs import node, tensor
 from operators import DOMAIN, MIX, custom
-from ortkit import compat, runtime
+from ortkit import runtime
 from ortkit.model.source import ModelSource
 from ortkit.plugin import SessionConfig, TensorSpec, hookimpl
 from ortkit.rewrite import cache
@@ -44,6 +46,8 @@ class Compiler:
     def compile(self, source, path):
         settings = runtime.load().SessionOptions()
         settings.optimized_model_filepath = str(path)
+        key = "session.optimized_model_external_initializers_file_name"
+        settings.add_session_config_entry(key, "compiled.data")
         settings.graph_optimization_level = runtime.load().GraphOptimizationLevel.ORT_ENABLE_BASIC
         runtime.load().InferenceSession(source, settings)
 
@@ -165,6 +169,33 @@ def test_an_upgraded_plugin_has_its_own_folder(tmp_path, monkeypatch, root):
     assert len(list(root.glob("compiled/*/"))) == 2
 
 
+def test_an_edited_plugin_has_its_own_folder(tmp_path, root):
+    file = tmp_path / "edited.py"
+    for level in (1, 1, 2):
+        file.write_text(f"def ortkit_attach(cache_dir): level = {level}")
+        mine = plugin(runpy.run_path(str(file))["ortkit_attach"])
+        ortkit.Engine({"mine": mine}).session(graphs.double(), provider="mine")
+    assert len(list(root.glob("compiled/*/"))) == 2
+
+
+def test_a_file_that_an_option_names_counts(compiler, tmp_path):
+    for scale in ("1", "1", "2"):
+        (tmp_path / "scales").write_text(scale)
+        compiler.load(provider_options={"table": str(tmp_path / "scales"), "other": "x" * 999})
+    assert compiler.compiled == 2
+
+
+@pytest.mark.parametrize("provider", ["mine", ["mine"]])
+def test_a_pool_with_a_session_for_each_worker_compiles_once(compiler, provider):
+    def ortkit_session_config(options, model):
+        return SessionConfig.from_options(options, optimization="none")
+
+    compiler.ortkit_session_config = hookimpl(ortkit_session_config)
+    compiler.ortkit_provider_info = plugin(concurrency="session").ortkit_provider_info
+    ortkit.Engine({"mine": compiler}).pool(graphs.double(), provider=provider, pool_size=3).close()
+    assert (compiler.compiled, len(compiler.folders)) == (1, 3)
+
+
 def test_a_pools_own_options_share_the_folder(compiler):
     compiler.load(intra_threads=1)
     engine = ortkit.Engine({"mine": compiler})
@@ -206,6 +237,45 @@ def test_external_weights_count_and_each_piece_has_its_own_folder(tmp_path, kern
     assert len({folder for folder, _ in calls}) == (3 if kernels else 2)  # Neg has no weights
 
 
+def save_with_weights(model, folder):
+    (folder / "weights").unlink(missing_ok=True)
+    onnx.save(model, folder / "model.onnx", save_as_external_data=True, location="weights")
+    return folder / "model.onnx"
+
+
+def test_a_piece_can_be_compiled_though_its_weights_are_external(compiler, tmp_path):
+    for weight in (2, 3, 3):
+        path = save_with_weights(framed(weight), tmp_path)
+        session = ortkit.Engine({"mine": compiler}, [MIX]).session(path, provider="mine")
+        assert session.run({"x": np.ones((2, 1024), np.float32)})["y"][0, 0] == -weight
+    assert compiler.compiled == 3
+
+
+def test_a_piece_is_given_no_weights_from_outside_the_models_folder(compiler, tmp_path):
+    (tmp_path / "inner").mkdir()
+    model = onnx.load(save_with_weights(framed(2), tmp_path), load_external_data=False)
+    model.graph.initializer[0].external_data[0].value = "../weights"
+    (path := tmp_path / "inner" / "model.onnx").write_bytes(model.SerializeToString())
+    with pytest.raises(ortkit.ModelError, match="outside the model's folder"):
+        ortkit.Engine({"mine": compiler}, [MIX]).session(path, provider="mine")
+
+
+def test_weights_that_bytes_find_in_the_working_folder_count(tmp_path, monkeypatch):
+    digests = set()
+
+    def ortkit_attach(model):
+        digests.add(model.digest)
+
+    monkeypatch.chdir(tmp_path)
+    for weight in (2, 3):
+        model = framed(weight)
+        model.graph.node[1].CopyFrom(node("Identity", ["a"], ["b"]))
+        data = save_with_weights(model, tmp_path).read_bytes()
+        with suppress(ortkit.ModelError):  # some runtimes refuse to look there
+            ortkit.Engine({"mine": plugin(ortkit_attach)}).session(data, provider="mine")
+    assert len(digests) == 2
+
+
 @pytest.mark.parametrize(
     "damage",
     [
@@ -227,12 +297,10 @@ def test_a_damaged_entry_is_rebuilt(compiler, damage):
 
 def test_a_file_written_after_the_load_is_not_trusted(compiler):
     compiler.check()
-    (compiler.folders[0] / "late").write_text("half of it")
+    (late := compiler.folders[0] / "late" / "later").mkdir(parents=True)
+    (late / "engine").write_text("half of it")
     compiler.check()
-    assert ([file.name for file in compiler.folders[0].iterdir()], compiler.compiled) == (
-        ["compiled.onnx"],
-        1,
-    )
+    assert (late.parent.exists(), compiler.compiled) == (False, 1)
 
 
 def test_whole_files_that_no_longer_load_are_made_again():
@@ -259,14 +327,15 @@ def test_a_model_replaced_during_its_load_is_not_kept(compiler, tmp_path):
 
 
 def test_a_killed_writer_leaves_nothing_that_is_used(compiler):
-    code = """
-        import os, graphs, plugins
-        def ortkit_prepare_model(cache_dir):
-            (cache_dir / "compiled.onnx").write_bytes(graphs.unary("Neg").SerializeToString())
-            print(cache_dir, flush=True)
+    code = f"""
+        import os, runpy, graphs
+        def die(source, path):
+            path.write_bytes(graphs.unary("Neg").SerializeToString())
+            print(path.parent, flush=True)
             os._exit(0)
-        engine = ortkit.Engine({"mine": plugins.plugin(ortkit_prepare_model)})
-        engine.session(graphs.double(), provider="mine")
+        compiler = runpy.run_path({__file__!r})["Compiler"]()
+        compiler.compile = die
+        compiler.load()
     """
     folder = isolation.finish(isolation.start(code))[0].strip()
     compiler.check()
@@ -314,10 +383,14 @@ def test_a_wrong_result_is_the_plugins_fault(result, fault):
         )
 
 
-def test_the_drop_in_class_shares_the_cache(compiler, monkeypatch):
-    monkeypatch.setattr(compat.session, "Engine", lambda: ortkit.Engine({"mine": compiler}))
-    for _ in range(2):
-        model = graphs.double().SerializeToString()
-        session = compat.InferenceSession(model, options=ortkit.Options(provider="mine"))
-        np.testing.assert_array_equal(session.run(None, {"x": X})[0], 2 * X)
-    assert compiler.compiled == 1
+@pytest.mark.parametrize(
+    ("content", "fault"),
+    [(b"junk", "does not load"), (graphs.countdown().SerializeToString(), "inputs and outputs")],
+    ids=["junk", "another model"],
+)
+def test_a_wrong_file_is_the_plugins_fault_and_is_not_kept(compiler, content, fault):
+    compile_it, compiler.compile = compiler.compile, lambda _, path: path.write_bytes(content)
+    with pytest.raises(ortkit.ProviderError, match=f"ortkit_prepare_model.*{fault}"):
+        compiler.load()
+    compiler.compile = compile_it
+    compiler.check()

@@ -59,6 +59,17 @@ def test_cuda_follows_it_on_the_same_device_and_shares_its_memory(load, engine):
     assert (moved.data_ptr, moved.to_numpy().tolist()) == (x.data_ptr, [1, 2])
 
 
+def test_shrinking_reaches_cudas_arena(load):
+    assert load().session._model.config.device_arena
+
+
+def test_a_calibration_table_is_not_looked_for_in_the_cache(load, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    key = "trt_int8_calibration_table_name"
+    loaded = load(dim_ranges=RANGES, provider_options={key: "scales"})
+    assert loaded.providers[TENSORRT][key] == str(tmp_path / "scales")
+
+
 def test_auto_does_not_choose_it(load):
     assert load(provider="auto").session.provider == "cuda"
 

@@ -14,9 +14,8 @@ from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
 from ortkit.model import flow
 from ortkit.model.graph import operand
-from ortkit.model.reading import external_tensors
+from ortkit.model.reading import external_tensors, set_inline, stored_bytes
 from ortkit.rewrite.fusion.source_graph import SourceGraph
-from ortkit.rewrite.working import set_inline, stored_bytes
 
 _MOST_MASKS = 2
 _PROJECTIONS = 3  # query, key and value

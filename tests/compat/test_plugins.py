@@ -1,0 +1,91 @@
+"""The drop-in class on plugins that compile, or that attach themselves."""
+
+import numpy as np
+import pytest
+
+import graphs
+import ortkit
+from ortkit import compat, runtime
+from ortkit.plugin import SessionConfig
+from plugins import plugin
+
+X = np.ones((1, 4), np.float32)
+MODEL, NEGATE = (model.SerializeToString() for model in (graphs.double(), graphs.unary("Neg")))
+
+
+@pytest.fixture
+def opener(tmp_path, monkeypatch):
+    """Makes a function that opens drop-in sessions on a plugin of the given hooks."""
+    monkeypatch.setenv("ORTKIT_CACHE_DIR", str(tmp_path / "cache"))
+
+    def opener(*hooks):
+        mine = plugin(*hooks)
+        monkeypatch.setattr(compat.session, "Engine", lambda: ortkit.Engine({"mine": mine}))
+        return lambda settings=None, model=MODEL, **options: compat.InferenceSession(
+            model, settings, options=ortkit.Options(provider="mine", **options)
+        )
+
+    return opener
+
+
+def test_it_uses_the_cache_unless_it_is_given_settings_that_no_key_covers(opener):
+    found = []
+
+    def ortkit_prepare_model(cache_dir):
+        found.append((cache_dir / "compiled").exists())
+        (cache_dir / "compiled").write_bytes(MODEL)
+
+    load, new = opener(ortkit_prepare_model), runtime.load().SessionOptions
+    for settings in (None, None, new(), new()):
+        load(settings)
+    assert found == [False, True, False, False]
+
+
+def test_cached_files_that_no_longer_load_are_made_again(opener):
+    def ortkit_prepare_model(cache_dir):
+        if (cache_dir / "compiled").exists():
+            return cache_dir / "compiled"
+        (cache_dir / "compiled").write_text("for an older driver")
+        return None
+
+    load = opener(ortkit_prepare_model)
+    assert [load().run(None, {"x": X})[0].sum() for _ in range(2)] == [8, 8]
+
+
+def test_set_providers_loads_the_model_and_not_what_was_compiled(opener):
+    def ortkit_session_config(options, cache_dir):
+        return SessionConfig.from_options(options, entries={"my.folder": str(cache_dir)})
+
+    def ortkit_prepare_model(cache_dir):
+        (cache_dir / "compiled").write_bytes(NEGATE)
+        return cache_dir / "compiled"
+
+    session = opener(ortkit_session_config, ortkit_prepare_model)()
+    assert session.run(None, {"x": X})[0].sum() == -4
+    session.set_providers(["CPUExecutionProvider"])
+    assert session.run(None, {"x": X})[0].sum() == 8
+    assert session.get_session_options().get_session_config_entry("my.folder") == ""
+
+
+def test_settings_can_serve_several_models(opener):
+    attached = []
+
+    def ortkit_session_config(options, model):
+        entries = {"my.digest": model.digest} if model.source == MODEL else {}
+        return SessionConfig.from_options(options, entries=entries)
+
+    def ortkit_attach(session_options):
+        attached.append(session_options)
+
+    load, settings = opener(ortkit_session_config, ortkit_attach), runtime.load().SessionOptions()
+    sessions = [load(settings, model) for model in (MODEL, NEGATE)]
+    first, second = (session.get_session_options() for session in sessions)
+    assert [len(each.get_session_config_entry("my.digest")) for each in (first, second)] == [64, 0]
+    assert attached == [settings]
+    with pytest.raises(ortkit.OptionsError, match="a new SessionOptions"):
+        load(settings, provider_options={"level": 2})
+
+
+def test_a_list_of_providers_leaves_out_what_the_chosen_one_lacks():
+    options = ortkit.Options(provider=["absent", "cpu"], provider_options={"level": 2})
+    assert list(compat.InferenceSession(MODEL, options=options).unapplied) == ["provider_options"]

@@ -1,4 +1,4 @@
-"""`optimize` on a real model, with the real clock."""
+"""`optimize` on a real model."""
 
 from pathlib import Path
 
@@ -7,6 +7,7 @@ import pytest
 import ortkit
 from ortkit.accuracy.metrics import cosine
 from ortkit.model.source import locate
+from ortkit.optimize import Speedup, speed
 from ortkit.samples.sets import read_samples
 
 MINILM = "hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx"
@@ -15,15 +16,16 @@ SENTENCES = Path(__file__).parents[2] / "examples" / "sentences.txt"
 
 @pytest.mark.download
 def test_minilm_keeps_its_accuracy_on_unseen_sentences_and_still_batches(
-    cli, engine, hub_model, tmp_path
+    cli, engine, hub_model, tmp_path, monkeypatch
 ):
     hub_model(MINILM)
+    monkeypatch.setattr(speed, "measure", lambda *_: Speedup(2, 2, 2, 2, 1))  # no test is timed
     lines, output = SENTENCES.read_text("utf-8").splitlines(), tmp_path / "fast.onnx"
     for name, some in (("seen.txt", lines[:40]), ("unseen.txt", lines[40:])):
         (tmp_path / name).write_text("\n".join(some), "utf-8")
     flags = ("--provider", "cpu", "--precision", "int8", "--json")
     ran = cli("optimize", MINILM, "--inputs", tmp_path / "seen.txt", "--output", output, *flags)
-    assert "int8" in ran.json["passes"], ran.json["attempts"]
+    assert ran.json["passes"] == ["fusion", "int8"], ran.json["attempts"]
     original = engine.session(MINILM, provider="cpu")
     requests = [
         s.feeds for s in read_samples(tmp_path / "unseen.txt", locate(MINILM), original.inputs)

@@ -40,7 +40,7 @@ class InferenceSession(_Base):  # type: ignore[misc]
             $ORTKIT_OPTIONS. Its fields that are not at their defaults win over the other arguments.
 
     Raises:
-        ProviderError: None of the listed providers starts.
+        ProviderError: None of the listed providers starts, or `cpu_fallback` refuses a node.
         OptionsError: The options set `capture_graph`.
     """
 
@@ -135,7 +135,8 @@ class InferenceSession(_Base):  # type: ignore[misc]
             settled, prepared = loading.prepare(plan, piece, settings)
             if not options.inter_threads:
                 settings.execution_mode = mode
-            loading.enforce_cpu_fallback(settled, settings)
+            if loading.forbids_cpu(settled):
+                runtime.record_placement(settings)
             model = runtime.model_argument(loading.model_to_open(source, prepared))
             own_entries = for_this_model(settled)
             self._entries = dict.fromkeys(own_entries, "") | weights
@@ -151,7 +152,10 @@ class InferenceSession(_Base):  # type: ignore[misc]
             return settled
 
         # No key can cover the caller's settings, as their dims and weights cannot be read back.
-        return loading.open_piece(plan, source, attempt, cached=given is None)
+        loaded = loading.open_piece(plan, source, attempt, cached=given is None)
+        if loading.forbids_cpu(loaded) and (nodes := runtime.nodes_on_cpu(self)):
+            raise loading.left_to_cpu(loaded, nodes)
+        return loaded
 
     def _show_provider(self) -> None:
         name = self.get_providers()[0].removesuffix("ExecutionProvider")

@@ -14,7 +14,13 @@ from ortkit.runtime.loader import (
     short_name,
 )
 from ortkit.runtime.locks import NO_LOCK, DeviceLock, SerialLock
-from ortkit.runtime.session import NativeBinding, NativeSession, RunControl
+from ortkit.runtime.session import (
+    NativeBinding,
+    NativeSession,
+    RunControl,
+    nodes_on_cpu,
+    record_placement,
+)
 from ortkit.runtime.spinning import bound_spinning
 from ortkit.runtime.values import NativeValue, Place
 
@@ -38,6 +44,8 @@ __all__ = [
     "message_of",
     "model_argument",
     "native_text",
+    "nodes_on_cpu",
+    "record_placement",
     "session_class",
     "short_name",
     "unlocked_after_fork",

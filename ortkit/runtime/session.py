@@ -40,7 +40,7 @@ class NativeSession:
         """`providers` is None if they are already on `session_options`."""
         lifecycle.end_thread_if_exiting()
         session_options.log_severity_level = _LOG_FATAL_ONLY
-        session_options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+        record_placement(session_options)
         # Entered side by side: Ctrl-C could leave the lock held inside a wrapper of the two.
         self.lock, self.guard = lock, guard
         self.unguarded = lock is guard is NO_LOCK
@@ -63,14 +63,11 @@ class NativeSession:
         self.placement: Counter[str] = Counter()
         self.op_types: set[str] = set()
         """Those of every node, in bodies and functions too. The runtime gives none for .ort."""
-        self.cpu_nodes: list[tuple[str, str]] = []
-        """The type and name of each node that the other providers, if any, left to the CPU."""
+        self.cpu_nodes = [] if self.only_on_cpu else nodes_on_cpu(session)
         for subgraph in session.get_provider_graph_assignment_info():
             nodes = subgraph.get_nodes()
             self.placement[subgraph.ep_name] += len(nodes)
             self.op_types.update([node.op_type for node in nodes])
-            if subgraph.ep_name == CPU_RUNTIME_NAME and not self.only_on_cpu:
-                self.cpu_nodes += [(node.op_type, _name_of(node)) for node in nodes]
         # The C class takes the same calls as the public one, in half the time.
         core = getattr(session, _PRIVATE_CORE, session)
         if hasattr(core, "create_ortvalue_from_shape_and_onnx_type"):
@@ -233,6 +230,17 @@ class NativeBinding:
                     if target != Place():  # a device's allocator may die with its session
                         values.keep_alive(self._lock.guard_release(value), self._holder)
         return allocated
+
+
+def record_placement(settings: Any) -> None:
+    settings.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+
+
+def nodes_on_cpu(session: Any) -> list[tuple[str, str]]:
+    """The type and name of each, in an InferenceSession whose settings had `record_placement`."""
+    parts = session.get_provider_graph_assignment_info()
+    nodes = (n for part in parts if part.ep_name == CPU_RUNTIME_NAME for n in part.get_nodes())
+    return [(node.op_type, _name_of(node)) for node in nodes]
 
 
 def _name_of(node: Any) -> str:

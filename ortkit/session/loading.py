@@ -39,9 +39,9 @@ def load_piece(plan: LoadPlan, source: ModelSource) -> tuple[LoadPlan, LoadedMod
     """Load all or part of the plan's model, with the plan for that. Errors describe the whole."""
     outline = outline_if_any(source)
     plan, native = open_native(plan, source, one_shape=_has_one_shape(outline, plan.options.dims))
-    if _forbids_cpu(plan) and native.cpu_nodes:
+    if forbids_cpu(plan) and native.cpu_nodes:
         native.close()
-        raise _left_to_cpu(plan, native.cpu_nodes)
+        raise left_to_cpu(plan, native.cpu_nodes)
     return plan, LoadedModel(native, Signature(native, outline), plan, source)
 
 
@@ -86,18 +86,14 @@ def prepare(plan: LoadPlan, piece: Piece, settings: Any) -> tuple[LoadPlan, Path
         entries = {key: value for key, value in plan.entries.items() if key != WEIGHTS_FOLDER}
         plan = dataclasses.replace(plan, entries=entries)
     apply_settings(settings, plan)
+    if forbids_cpu(plan) and piece.source.is_ort_format:  # whose nodes the runtime does not list
+        settings.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
     return plan, prepared
 
 
 def model_to_open(source: ModelSource, prepared: Path | None = None) -> str | bytes:
     path = prepared or source.path
     return str(path) if path else source.data or b""
-
-
-def enforce_cpu_fallback(plan: LoadPlan, settings: Any) -> None:
-    """Have the runtime itself refuse nodes left to the CPU, though it cannot name them."""
-    if _forbids_cpu(plan):
-        settings.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
 
 
 def warn_if_all_on_cpu(plan: LoadPlan, placement: Mapping[str, int]) -> None:
@@ -112,8 +108,6 @@ def _open(plan: LoadPlan, piece: Piece, one_shape: bool) -> tuple[LoadPlan, Nati
     settings = runtime.load().SessionOptions()
     # The runtime keeps a memory plan for every input shape that it sees, for ever.
     settings.enable_mem_pattern = one_shape
-    if _forbids_cpu(plan) and piece.source.is_ort_format:  # whose nodes the runtime does not list
-        enforce_cpu_fallback(plan, settings)
     plan, prepared = prepare(plan, piece, settings)
     model, by_name = model_to_open(piece.source, prepared), attach(plan, piece, settings)
     try:
@@ -174,11 +168,11 @@ def attach(plan: LoadPlan, piece: Piece, settings: Any) -> list[tuple[str, dict[
     return by_name if all_by_name else None
 
 
-def _forbids_cpu(plan: LoadPlan) -> bool:
+def forbids_cpu(plan: LoadPlan) -> bool:
     return not plan.options.cpu_fallback and plan.provider.info.runtime_name != CPU_RUNTIME_NAME
 
 
-def _left_to_cpu(plan: LoadPlan, nodes: Sequence[tuple[str, str]]) -> ProviderError:
+def left_to_cpu(plan: LoadPlan, nodes: Sequence[tuple[str, str]]) -> ProviderError:
     named = format_names(f"{op_type} {name}".strip() for op_type, name in nodes)
     return ProviderError(
         f"Provider {plan.provider.name!r} leaves nodes of {printable(plan.source.label)} to the "

@@ -89,3 +89,13 @@ def test_settings_can_serve_several_models(opener):
 def test_a_list_of_providers_leaves_out_what_the_chosen_one_lacks():
     options = ortkit.Options(provider=["absent", "cpu"], provider_options={"level": 2})
     assert list(compat.InferenceSession(MODEL, options=options).unapplied) == ["provider_options"]
+
+
+@pytest.mark.skipif(
+    "AzureExecutionProvider" not in runtime.load().get_available_providers(),
+    reason="needs the Azure provider, which takes no node",
+)
+def test_cpu_fallback_off_names_the_nodes():
+    options = ortkit.Options(provider="azure", cpu_fallback=False)
+    with pytest.raises(ortkit.ProviderError, match="cpu_fallback is off: 'Neg"):
+        compat.InferenceSession(NEGATE, options=options)

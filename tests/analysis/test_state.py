@@ -108,6 +108,11 @@ def test_a_piece_of_a_decoder_does_not_feed_its_data_back(engine):
             "'p' has the shape of 'a', and may be state",
         ),
         (
+            "(float[m,4] a, float[n,4] x) => (float[k,1] p, float[k,4] q) "
+            "{ both = Concat<axis=0>(a, x) q = Relu(both) p = MatMul(q, narrow) }",
+            "'q' has the shape of 'a', and may be state",
+        ),
+        (
             "(float[t,4] x, float[p,4] past_key) => (float[] y, float[t,4] present_key) { "
             "present_key = MatMul(x, w) keys = Concat<axis=0>(past_key, present_key) "
             "y = Relu(keys) }",
@@ -136,12 +141,13 @@ def joining(nodes, first="a", second="b", output="q"):
         joining("seen = MatMul(b, w) q = Concat<axis=0>(a, seen)"),
         joining("both = Concat<axis=0>(a, x) q = Slice(both, zero, two, zero)", second="x"),
         joining("q = Concat<axis=0>(a, b) similar = Gemm<transB=1>(q, q)"),
+        joining("row = Unsqueeze(zero, zero) q = ScatterND(a, row, b)"),
     ],
 )
-def test_a_concat_alone_is_not_taken_for_a_cache(engine, text):
+def test_adding_to_an_input_is_not_taken_for_a_cache(engine, text):
     session = engine.session(parse(text))
     assert not states_of(session).found.inputs
-    with pytest.raises(InputError, match=r"'q' joins .* may be a cache.*links="):
+    with pytest.raises(InputError, match=r"'q' adds to .* may be a cache.*links="):
         session.stateful()
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from typing import Literal, TypeAlias
 
 from ortkit._util.text import format_names
@@ -14,7 +14,7 @@ from ortkit.analysis.state import names, tracing
 from ortkit.analysis.ties import Ties
 from ortkit.memory.spec import TensorSpec
 from ortkit.model.graph import Graph
-from ortkit.shapes.formula import Dim
+from ortkit.shapes.formula import Dim, Formula, bounds, symbol
 
 Evidence: TypeAlias = Literal["graph", "names", "shapes", "given"]
 _Specs: TypeAlias = Mapping[str, TensorSpec]
@@ -80,7 +80,7 @@ class _Search:
                 for output, found in self._state_candidates(partial(_carried, graph)).items()
             }
             self._link(_certain(first), "graph")
-            self._doubt_joins(graph)
+            self._doubt_additions(graph)
             if not self.found.doubts:
                 self._link_by_shapes(graph)
             self._doubt_partial_caches(graph)
@@ -108,12 +108,11 @@ class _Search:
             return {}
         return self._candidates(lambda output: filter(self._may_be_state, find(output)))
 
-    def _doubt_joins(self, graph: Graph) -> None:
-        for output, each in self._state_candidates(partial(_only_joined, graph)).items():
+    def _doubt_additions(self, graph: Graph) -> None:
+        for output, each in self._state_candidates(partial(_only_added_to, graph)).items():
             if each:
                 self.found.doubts.append(
-                    f"Output {output!r} joins {format_names(each)} with more, which may be a cache "
-                    "or only a result."
+                    f"Output {output!r} adds to {format_names(each)}, so it may be a cache."
                 )
 
     def _leaves_data(self, pairs: Mapping[str, str]) -> bool:
@@ -157,7 +156,7 @@ class _Search:
 
     def _link_by_shapes(self, graph: Graph) -> None:
         """What is left, such as the state of a cell that was exported as plain arithmetic."""
-        alike = self._alike(graph)
+        alike = self._alike()
         options = {o: [n for n in each if self._recurs(o, n)] for o, each in alike.items()}
         gated = {o: tracing.gated(graph, o).intersection(each) for o, each in options.items()}
         pairs = _paired_up(graph, options, _certain(gated))
@@ -166,7 +165,7 @@ class _Search:
         if is_suspect or not self._leaves_data(pairs):
             pairs = _certain(gated)
         if self._leaves_data(pairs) and len(pairs) < len(self._outputs):
-            self._link(pairs, "shapes")
+            self._link({o: n for o, n in pairs.items() if not self._outgrows(o, n)}, "shapes")
         if self.found.inputs and self._has_only_its_data_left():
             return
         for output, each in (alike if self.found.inputs else options).items():
@@ -179,7 +178,7 @@ class _Search:
     def _has_only_its_data_left(self) -> bool:
         return len(self._outputs) < 2 or len(self._inputs.keys() - self._defaults) < 2
 
-    def _alike(self, graph: Graph) -> dict[str, list[str]]:
+    def _alike(self) -> dict[str, list[str]]:
         """For each output, the inputs that might be state and that can take its shape."""
         inputs = [name for name in self._inputs if self._may_be_state(name)]
         if not self.found.inputs:
@@ -192,11 +191,24 @@ class _Search:
             alike = self._candidates(lambda o: (n for n in inputs if n != data and o != result))
         if not any(alike.values()):
             return {}
-        ties = Ties(graph, _named_shapes(self._all_inputs))
         return {
-            output: [name for name in each if _fits(ties.shape(output), self._inputs[name])]
+            output: [name for name in each if _fits(self._ties.shape(output), self._inputs[name])]
             for output, each in alike.items()
         }
+
+    @cached_property
+    def _ties(self) -> Ties:
+        assert self._graph
+        return Ties(self._graph, _named_shapes(self._all_inputs))
+
+    def _outgrows(self, output: str, name: str) -> bool:
+        """Whether an output is as long as an input and something more, along some axis."""
+        labels = _named_shapes({name: self._inputs[name]}).get(name, ())
+        return any(
+            label in dim.names and dim != symbol(label) and bounds(dim - symbol(label))[0] >= 0
+            for dim, label in zip(self._ties.shape(output), labels, strict=False)
+            if isinstance(dim, Formula) and isinstance(label, str)
+        )
 
     def _recurs(self, output: str, name: str) -> bool:
         """Whether an output is made from an input, and the two have to do with the rest."""
@@ -209,14 +221,15 @@ class _Search:
 
 def _carried(graph: Graph, output: str) -> list[str]:
     """The inputs that the graph shows an output to carry on."""
-    if _only_joined(graph, output):
+    if _only_added_to(graph, output):
         return []
     return tracing.carried_on(graph, output) or tracing.put_after(graph, output, as_a_whole=False)
 
 
-def _only_joined(graph: Graph, output: str) -> list[str]:
-    """The inputs of a Concat, unless it adds computed values to one that attention then reads."""
-    found = tracing.joined(graph, output)
+def _only_added_to(graph: Graph, output: str) -> list[str]:
+    """The inputs that an output joins or scatters into, if nothing else shows one to be a cache."""
+    scattered = [n for n in tracing.scattered(graph, output) if not tracing.is_convolved(graph, n)]
+    found = tracing.joined(graph, output) or scattered
     return [] if len(found) == 1 and tracing.is_attended(graph, found[0]) else found
 
 

@@ -39,7 +39,7 @@ _MOVING = _RESHAPING | {"Slice", "Split", "Gather", "Concat"}
 _OVERWRITING = frozenset({"ScatterND", "ScatterElements", "TensorScatter"})
 _BLENDING = frozenset({"Add", "Sub", "Mul", "Sum", "Max", "Min", "Where"})
 _ALL_OPERANDS = _BLENDING | {"Concat"}
-_BEFORE_ATTENTION = _MOVING | _BLENDING | {"Div", "Tile", "RotaryEmbedding"}
+_BEFORE_ATTENTION = _MOVING | _BLENDING | _OVERWRITING | {"Div", "Tile", "RotaryEmbedding"}
 _PRODUCTS = frozenset({"MatMul", "FusedMatMul", "Gemm", "Einsum"})
 
 
@@ -107,6 +107,13 @@ def joined(graph: Graph, output: str) -> list[str]:
     cut = parts[0].node if parts and parts[0].operator == "Slice" else None
     keeps_the_front = cut is not None and not any(graph.integers(operand(cut, 1)) or [1])
     return joined(graph, cut.input[0]) if cut and keeps_the_front else []
+
+
+def scattered(graph: Graph, output: str) -> list[str]:
+    """The inputs that `output` is, with a part replaced by an operator not made for caches."""
+    found = origins(graph, output, _MOVING)
+    updated = (_updated(each) for each in found if each.operator.startswith("Scatter"))
+    return _inputs(graph, [each for value in updated for each in origins(graph, value, _MOVING)])
 
 
 def put_after(graph: Graph, output: str, *, as_a_whole: bool) -> list[str]:

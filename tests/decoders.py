@@ -223,3 +223,18 @@ def plain_loop(session, steps, state, links):
         new = {name: outputs.pop(output) for output, name in links.items()}
         state = state | {name: value for name, value in new.items() if len(value)}
         yield outputs
+
+
+def check(state, session, steps, initial):
+    steps = list(steps)
+    expected = plain_loop(session, steps, initial, state.links)
+    got = [state.run(feeds) for feeds in steps]  # kept, so that none may overwrite another
+    for actual, wanted in zip(got, expected, strict=True):
+        assert actual.keys() == wanted.keys()
+        for name, value in wanted.items():
+            assert actual[name].shape == value.shape
+            np.testing.assert_allclose(actual[name], value, rtol=1e-4, atol=1e-5)
+
+
+def frames(count, shape, name="x"):
+    return [{name: x} for x in np.random.default_rng(0).normal(size=(count, *shape)).astype("f")]

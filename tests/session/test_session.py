@@ -120,3 +120,10 @@ def test_a_session_can_be_rebuilt_from_its_pickled_options(engine):
     second = ortkit.Engine().session(graphs.double(), pickle.loads(pickle.dumps(first.options)))
     assert second.options == first.options
     assert second.inputs["x"].shape == (2, 4)
+
+
+def test_metadata(engine):
+    proto = graphs.double()
+    assert engine.session(proto).metadata == {}
+    graphs.helper.set_model_props(proto, {"sample_rate": "22050"})
+    assert engine.session(proto).metadata == {"sample_rate": "22050"}

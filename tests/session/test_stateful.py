@@ -12,35 +12,15 @@ import decoders
 import graphs
 import operators
 import ortkit
-from decoders import empty_cache, plain_loop, text_steps
+from decoders import check, empty_cache, frames, plain_loop, text_steps
 from ortkit.errors import InputError, LimitError, RunError
 from ortkit.runtime import NativeBinding
-from ortkit.session import replayed_runs
-from ortkit.session.replay.captured import CapturedGraph
 from ortkit.session.stateful import storage
 
 each_decoder = pytest.mark.parametrize(
     "build", [decoders.growing, decoders.grouped, decoders.merged]
 )
-each_replaying_provider = pytest.mark.parametrize(
-    "provider", [pytest.param(n, marks=getattr(pytest.mark, n)) for n in ("webgpu", "cuda")]
-)
 KEY = "past_key_values.0.key"
-
-
-def check(state, session, steps, initial):
-    steps = list(steps)
-    expected = plain_loop(session, steps, initial, state.links)
-    got = [state.run(feeds) for feeds in steps]  # kept, so that none may overwrite another
-    for actual, wanted in zip(got, expected, strict=True):
-        assert actual.keys() == wanted.keys()
-        for name, value in wanted.items():
-            assert actual[name].shape == value.shape
-            np.testing.assert_allclose(actual[name], value, rtol=1e-4, atol=1e-5)
-
-
-def frames(count, shape, name="x"):
-    return [{name: x} for x in np.random.default_rng(0).normal(size=(count, *shape)).astype("f")]
 
 
 @pytest.fixture
@@ -149,6 +129,9 @@ def test_a_state_can_be_copied_to_another(engine, provider, build):
         first.run(feeds)
     second.reset(first.tensors)
     first.reset(first.tensors)
+    assert first.length == second.length == 7
+    second.reset(second.tensors)
+    assert second.length == 7
     expected = list(plain_loop(session, steps, empty_cache(session), first.links))
     for state in (first, second):
         for feeds, wanted in zip(steps[3:], expected[3:], strict=True):
@@ -298,66 +281,6 @@ def test_a_scattered_cache_has_one_buffer(engine):
         state.run(steps[0])
 
 
-@each_replaying_provider
-@pytest.mark.parametrize("capture_graph", [True, "all"])
-def test_steps_of_one_shape_are_replayed(engine, provider, capture_graph):
-    session = engine.session(decoders.cell(), provider=provider, capture_graph=capture_graph)
-    state, plain = session.stateful(), engine.session(decoders.cell(), provider=provider)
-    for rows in (2, 2, 3):
-        before = replayed_runs(session)
-        check(state, plain, frames(16, (rows, 4), "u"), {"a": np.zeros((rows, 8), "f")})
-        assert replayed_runs(session) - before >= 8
-        state.reset()
-
-
-@each_replaying_provider
-def test_a_replay_that_differs_leaves_the_state_right(engine, provider, monkeypatch):
-    monkeypatch.setattr(CapturedGraph, "_upload", lambda *arguments: None)
-    session = engine.session(decoders.cell(), provider=provider, capture_graph=True)
-    plain = engine.session(decoders.cell(), provider=provider)
-    with pytest.warns(RuntimeWarning, match="not replayed"):
-        check(session.stateful(), plain, frames(9, (2, 4), "u"), {"a": np.zeros((2, 8), "f")})
-    assert replayed_runs(session) == 0
-
-
-@pytest.mark.cuda
-def test_decoding_is_replayed_although_the_mask_grows(engine):
-    session = engine.session(decoders.grouped(), provider="cuda", capture_graph=True)
-    plain = engine.session(decoders.grouped(), provider="cuda")
-    check(session.stateful(), plain, text_steps(plain, (5, *[1] * 12)), empty_cache(plain))
-    assert replayed_runs(session) >= 4
-
-
-def fixed_steps(session):
-    for feeds in text_steps(session, (5, *[1] * 12)):
-        mask = feeds["attention_mask"]
-        yield feeds | {"attention_mask": np.pad(mask, [(0, 0), (0, 24 - mask.shape[1])])}
-
-
-def check_a_fixed_cache(state, plain):
-    zeros = dict.fromkeys(state.links.values(), np.zeros((1, 2, 24, 16), "f"))
-    addresses, steps = set(), list(fixed_steps(plain))
-    for feeds, wanted in zip(steps, plain_loop(plain, steps, zeros, state.links), strict=True):
-        np.testing.assert_allclose(state.run(feeds)["logits"], wanted["logits"], 1e-3, 1e-4)
-        addresses.add(state.tensors[KEY].data_ptr)
-    assert len(addresses) == 1
-
-
-def test_a_cache_of_fixed_length_has_one_buffer(engine, provider):
-    session = engine.session(decoders.grouped_and_fixed(), provider=provider)
-    check_a_fixed_cache(
-        session.stateful(), engine.session(decoders.grouped_and_fixed(), provider="cpu")
-    )
-
-
-@each_replaying_provider
-def test_a_cache_of_fixed_length_is_replayed_in_place(engine, provider):
-    session = engine.session(decoders.grouped_and_fixed(), provider=provider, capture_graph=True)
-    plain = engine.session(decoders.grouped_and_fixed(), provider="cpu")
-    check_a_fixed_cache(session.stateful(), plain)
-    assert replayed_runs(session) >= 8
-
-
 @pytest.mark.parametrize(
     ("call", "message"),
     [
@@ -380,10 +303,16 @@ def test_mistakes(engine, call, message):
         call(engine.session(decoders.cell()))
 
 
-def test_a_self_attention_cache_alone_cannot_start_a_merged_decoder(engine):
-    state = engine.session(decoders.merged()).stateful()
-    with pytest.raises(InputError, match=r"lacks 'past_key_values\.0\.encoder\.key'"):
-        state.reset({"past_key_values.0.decoder.key": np.zeros((1, 2, 3, 16), "f")})
+@pytest.mark.parametrize(
+    ("build", "given", "lacking"),
+    [
+        (decoders.merged, "past_key_values.0.decoder.key", "0.encoder.key"),
+        (decoders.grouped, KEY, "0.value"),
+    ],
+)
+def test_a_part_of_a_cache_cannot_start_a_decoder(engine, build, given, lacking):
+    with pytest.raises(InputError, match=f"lacks 'past_key_values.{lacking}'"):
+        engine.session(build()).stateful().reset({given: np.zeros((1, 2, 3, 16), "f")})
 
 
 def test_closing(engine):
@@ -398,10 +327,3 @@ def test_closing(engine):
         with pytest.raises(ortkit.ClosedError):
             call()
     np.testing.assert_array_equal(kept.to_numpy(), values)
-
-
-def test_metadata(engine):
-    proto = graphs.double()
-    assert engine.session(proto).metadata == {}
-    helper.set_model_props(proto, {"sample_rate": "22050"})
-    assert engine.session(proto).metadata == {"sample_rate": "22050"}

@@ -85,6 +85,10 @@ class StepReader:
             raise InputError(
                 f"initial lacks {format_names(missing)}, which only a first step would compute."
             )
+        # Nothing in a step would notice that one layer holds fewer tokens than another.
+        in_place = [link.input for link in self._layout.links if link.in_place]
+        if 0 < len(missing := [n for n in in_place if n not in state]) < len(in_place):
+            raise InputError(f"initial lacks {format_names(missing)}. Give the whole cache.")
         return state, {name: Tensor(model.device, buffer) for name, buffer in copies.items()}
 
     def empty(self, links: Iterable[Link], shapes: Mapping[str, Shape]) -> dict[str, Buffer]:

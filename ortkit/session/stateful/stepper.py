@@ -22,7 +22,7 @@ from ortkit.session.signature import is_numeric_tensor
 from ortkit.session.stateful import execution
 from ortkit.session.stateful.feeding import StepReader
 from ortkit.session.stateful.replaying import StepReplayer
-from ortkit.session.stateful.storage import Blocks, InPlaceCache, on_device
+from ortkit.session.stateful.storage import Blocks, CacheTensor, InPlaceCache, on_device
 
 
 class _Contents(NamedTuple):
@@ -85,16 +85,24 @@ class Stepper:
 
     def reset(self, initial: Feeds) -> None:
         buffers, kept = self._reader.initial(initial)
-        links = (link for link in self.layout.links if link.input in buffers)
-        self._contents = _Contents(buffers, kept, _longest(links, buffers))
+        given = [link for link in self.layout.links if link.input in buffers]
+        roomy = {n: t.tokens for n, t in initial.items() if isinstance(t, CacheTensor)}
+        length = _longest((link for link in given if link.input not in roomy), buffers)
+        self._contents = _Contents(buffers, kept, max([length, *roomy.values()]))
 
     def tensors(self) -> dict[str, Tensor]:
         buffers, self._is_lent = dict(self._contents.buffers), True
         for link in self._missing(buffers):
             with suppress(InputError):  # only `initial` can give it a shape
                 buffers |= self._reader.empty([link], {})
-        names = (link.input for link in self.layout.links if link.input in buffers)
-        return {name: Tensor(self._model.device, buffers[name]) for name in names}
+        device = self._model.device
+        return {
+            link.input: CacheTensor(device, buffer, self.length)
+            if link.in_place
+            else Tensor(device, buffer)
+            for link in self.layout.links
+            if (buffer := buffers.get(link.input))
+        }
 
     def run(self, feeds: Feeds, outputs: Iterable[str] | None) -> dict[str, Any]:
         model, reader, before = self._model, self._reader, self._contents

@@ -9,7 +9,7 @@ from itertools import accumulate
 import numpy as np
 
 from ortkit.analysis.state import Link
-from ortkit.device import Tensor
+from ortkit.device import Device, Tensor
 from ortkit.memory.buffer import Buffer
 from ortkit.memory.dtypes import Array, Element
 from ortkit.memory.spec import Shape, TensorSpec
@@ -59,6 +59,16 @@ class Blocks:
                 specs[output] = TensorSpec((size + -size % _VECTOR,), _BYTES)
         if specs:
             self._wholes |= _allocate_together(self._model, specs)
+
+
+class CacheTensor(Tensor):
+    """A cache with room to spare, which tells `reset` how much of it is in use."""
+
+    __slots__ = ("tokens",)
+
+    def __init__(self, device: Device, buffer: Buffer, tokens: int) -> None:
+        super().__init__(device, buffer)
+        self.tokens = tokens
 
 
 class InPlaceCache:

@@ -100,17 +100,17 @@ def test_a_piece_of_a_decoder_does_not_feed_its_data_back(engine):
         (
             "(float[n,4] a, float[n,4] b) => (float[n,4] p, float[n,1] q) "
             "{ p = Add(a, b) q = MatMul(p, narrow) }",
-            "'p' has the shape of 'a', 'b', and may be state",
+            "'p' could be fed as 'a', 'b', and may be state",
         ),
         (
             "(float[n,4] a, float[n,1] b) => (float[n,4] p, float[n,1] q) "
             "{ p = Add(a, b) q = MatMul(a, narrow) }",
-            "'p' has the shape of 'a', and may be state",
+            "'p' could be fed as 'a', and may be state",
         ),
         (
             "(float[m,4] a, float[n,4] x) => (float[k,1] p, float[k,4] q) "
             "{ both = Concat<axis=0>(a, x) q = Relu(both) p = MatMul(q, narrow) }",
-            "'q' has the shape of 'a', and may be state",
+            "'q' could be fed as 'a', and may be state",
         ),
         (
             "(float[t,4] x, float[p,4] past_key) => (float[] y, float[t,4] present_key) { "

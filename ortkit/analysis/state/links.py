@@ -172,7 +172,7 @@ class _Search:
             free = [name for name in each if name in self._inputs]
             if free and output in self._outputs:
                 self.found.doubts.append(
-                    f"Output {output!r} has the shape of {format_names(free)}, and may be state."
+                    f"Output {output!r} could be fed as {format_names(free)}, and may be state."
                 )
 
     def _has_only_its_data_left(self) -> bool:

@@ -150,6 +150,7 @@ def test_padding_is_cleared(body):
         "k = Mul(x, mask) y = ReduceMax(k, i1)",
         "k = Add(x, mask) y = ReduceMax(k, i1)",
         "c = Cos(x) y = ReduceSum(c, i1)",
+        "c = Cos(x) d = Sub(c, one) r = Div(one, d) k = Mul(r, mask) y = ReduceSum(k, i1)",
         "l = Log(mask) k = Mul(l, mask) y = ReduceSum(k, i1)",
         "h = Sub(one, mask) b = Mul(h, weak) m = Add(x, b) y = Softmax(m)",
         "b = Mul(mask, strong) m = Add(x, b) y = Softmax(m)",
@@ -197,6 +198,25 @@ def test_conditions_hold_back_single_requests():
 
 
 @pytest.mark.parametrize(
+    "layer",
+    [
+        "s = LeakyRelu(x)",
+        "s = Mean(x, x)",
+        "s = CumSum(x, s1)",
+        "u = Unsqueeze(x, i2) s = ReduceSum<keepdims=0>(u, i2)",
+        "u = Unsqueeze(x, i2) w = Squeeze(cell, i0) t = MatMul(u, w) s = Squeeze(t, i2)",
+        "u = Unsqueeze(x, i1) t = Conv(u, cell) s = Squeeze(t, i1)",
+        "f = Flatten<axis=2>(x) w = Squeeze(cell, i0) t = Gemm(f, w, one) "
+        "n = Shape(x) s = Reshape(t, n)",
+    ],
+)
+def test_a_layer_does_not_hide_values_that_outweigh_the_mask(layer):
+    body = layer + " h = Sub(one, mask) b = Mul(h, strong) m = Add(s, b) y = Softmax(m)"
+    assert is_padded(body, [-2e4, -3e4])
+    assert not is_padded(body, [-2e12, -3e12])
+
+
+@pytest.mark.parametrize(
     ("arguments", "is_cleared"),
     [
         ("(u, w, table, keep)", True),
@@ -213,3 +233,4 @@ def test_fused_attention_needs_a_mask(arguments, is_cleared):
         f"y = com.microsoft.Attention{arguments}"
     )
     assert is_padded(body, [1, 2]) == is_cleared
+    assert is_padded(body, [1e6, 2e6]) == ("unidirectional" in arguments)

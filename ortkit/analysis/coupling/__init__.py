@@ -5,8 +5,8 @@ the padding holds. A node may work along a padded axis only where those values c
 in a sum, or scores far below the rest in a softmax or a maximum. It may never work along the rows,
 or compute with a size that merging changes. A node with no rule proves nothing.
 
-Two things are assumed of what layers with weights give: that it is finite, and that it does not
-make up for a mask of -10,000.
+Two things are assumed of what layers give: that it is finite, and that it does not make up for a
+mask of -10,000 unless their operands are known to be large.
 """
 
 from __future__ import annotations

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from itertools import starmap
 
-from ortkit.analysis.coupling.spans import Reading, Span
+from ortkit.analysis.coupling.spans import Known, Reading, Span, point
 from ortkit.memory.dtypes import Array
 from ortkit.shapes.formula import Bounds
 
@@ -36,11 +37,11 @@ class Conditions:
     def admits(self, shapes: Mapping[str, Sequence[int]]) -> bool:
         """Whether feeds of these shapes meet the conditions that are about sizes alone."""
         sizes = {r: shapes[r.input][r.axis] for r in self._readings if r.of == "size"}
-        known = {reading: (size, size) for reading, size in sizes.items()}
+        known: Known = {reading: point(size) for reading, size in sizes.items()}
         return all(
             span.narrowed(known).lies_within(*bounds)
             for span, bounds, _ in self._needs
-            if known.keys() >= set(span.readings())
+            if sizes.keys() >= set(span.readings())
         )
 
     def unmet(self, feeds: Mapping[str, Array]) -> str:
@@ -49,7 +50,7 @@ class Conditions:
             return ""
         taken = tuple([reading.take(feeds) for reading in self._readings])
         if (verdict := self._verdicts.get(taken)) is None:
-            known = dict(zip(self._readings, taken, strict=True))
+            known: Known = dict(zip(self._readings, starmap(Span, taken), strict=True))
             unmet = (
                 reason
                 for span, bounds, reason in self._needs

@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeAlias
 
 from ortkit.analysis.coupling.conditions import Conditions, UnprovenError
 from ortkit.analysis.coupling.sizes import MIXES_ROWS, NOT_FOLLOWED, Axis, Sizes
-from ortkit.analysis.coupling.spans import COMPUTED, Span, apply
+from ortkit.analysis.coupling.spans import COMPUTED, Span, apply, through_layer
 from ortkit.shapes.formula import Dim
 from ortkit.shapes.rules.call import Call
 from ortkit.shapes.value import Value
@@ -132,6 +132,10 @@ class Step(Call):
     def fact(self, axes: Axes, span_at: Callable[[Region], Span]) -> Fact:
         # Only padding can be masked, so a proof about rows needs no spans.
         return Fact(axes, {r: span_at(r) for r in regions(axes)} if self.dims.padded else {})
+
+    def layer(self, axes: Axes, slots: Collection[int] = (0,)) -> Fact:
+        """Values of which only the size is known, from that of these inputs."""
+        return Fact(axes, {OWN: through_layer(*(self.facts[slot].at(OWN) for slot in slots))})
 
     def moved(self, placement: Placement, added: Axes | None = None) -> Fact:
         """Input 0's values, with its axes placed so and repeated along the `added` ones."""

@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial, reduce
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -19,6 +19,7 @@ from ortkit.shapes.formula import Bounds
 _ORDINARY = 8000  # below the weakest mask in common use, which is -10,000
 _LARGEST_PLAIN_FACTOR = 100  # a larger one may turn a computed value into a mask
 _LONGEST_RECIPE = 200
+_LONGEST_RECIPE_INTO_A_LAYER = 6  # or each request would pay for going through the whole network
 _ANY = (-math.inf, math.inf)
 
 
@@ -82,14 +83,19 @@ class Span:
             return {self.recipe} if self.recipe else set()
         return set().union(*(each.readings() for each in self.recipe[1]))
 
-    def narrowed(self, taken: Mapping[Reading, Bounds]) -> Span:
+    def narrowed(self, known: Known) -> Span:
+        """Given a request's readings. Spans are added to `known`, as layers share most of them."""
         if self.recipe is None:
             return self
         if isinstance(self.recipe, Reading):
-            return Span(*taken[self.recipe])
-        function, operands = self.recipe
-        return function(*(each.narrowed(taken) for each in operands))
+            return known[self.recipe]
+        if self not in known:
+            function, operands = self.recipe
+            known[self] = function(*(each.narrowed(known) for each in operands))
+        return known[self]
 
+
+Known: TypeAlias = dict[Reading | Span, Span]
 
 COMPUTED = Span(near=(0, 0))
 """What a layer gives."""
@@ -130,6 +136,21 @@ def apply(op_type: str, *operands: Span, dtype: DType | None = None) -> Span:
     return derive(partial(_result, op_type, dtype), *operands)
 
 
+def through_layer(*operands: Span) -> Span:
+    """What a layer gives: values of ordinary size, unless these operands are known to be large."""
+    followed = (
+        each if each.steps <= _LONGEST_RECIPE_INTO_A_LAYER else Span(*each.bounds, each.near)
+        for each in operands
+    )
+    return derive(_of_unknown_function, *followed)
+
+
+def _of_unknown_function(*operands: Span) -> Span:
+    ends = ([abs(end) for end in each.centre if math.isfinite(end)] for each in operands)
+    size = math.prod(max([1, *each]) for each in ends) / _LARGEST_PLAIN_FACTOR
+    return COMPUTED if size <= 1 else Span(near=(-size * _ORDINARY, size * _ORDINARY))
+
+
 def _hull(*spans: Span) -> Span:
     if any(math.isnan(each.low) for each in spans):
         return _NAN
@@ -149,7 +170,7 @@ def _result(op_type: str, dtype: DType | None, *operands: Span) -> Span:
     if op_type in KEEP_ZERO and operands[0].is_zero and len(operands) == 1:
         return ZERO
     if (function := _FUNCTIONS.get(op_type)) is None:
-        return Span(0, 1) if is_flag else COMPUTED
+        return Span(0, 1) if is_flag else _of_unknown_function(_hull(*operands))
     with np.errstate(all="ignore"):
         low, high = _as_type(function(*(each.bounds for each in operands)), dtype)
         if math.isnan(low) or math.isnan(high):
@@ -237,6 +258,10 @@ def _not(a: Bounds) -> Bounds:
     return 1 - a[1], 1 - a[0]
 
 
+def _wave(function: Callable[..., Any], a: Bounds) -> Bounds:
+    return (float(function(a[0])),) * 2 if a[0] == a[1] else (-1, 1)
+
+
 def _rising(function: Callable[..., Any]) -> Callable[..., Bounds]:
     def of_ends(*operands: Bounds) -> Bounds:
         low, high = (float(function(*ends)) for ends in zip(*operands, strict=True))
@@ -252,6 +277,7 @@ _FUNCTIONS: dict[str, Callable[..., Bounds]] = {
     "And": _least,
     "Cast": lambda a: a,
     "Ceil": _rising(np.ceil),
+    "Cos": partial(_wave, np.cos),
     "Div": _divide,
     "Equal": _equal,
     "Erf": _rising(math.erf),
@@ -274,6 +300,7 @@ _FUNCTIONS: dict[str, Callable[..., Bounds]] = {
     "Relu": partial(_most, (0, 0)),
     "Sigmoid": _rising(lambda x: 1 / (1 + np.exp(-x))),
     "Sign": _rising(np.sign),
+    "Sin": partial(_wave, np.sin),
     "Sqrt": lambda a: _rising(np.sqrt)((min(max(a[0], 0), a[1]), a[1])),
     "Sub": lambda a, b: _add(a, _negate(b)),
     "Sum": lambda *operands: reduce(_add, operands),
@@ -281,6 +308,6 @@ _FUNCTIONS: dict[str, Callable[..., Bounds]] = {
 }
 _OF_A_DIFFERENCE = {"Sub", "Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"}
 _KEEP_ZERO = """Asin Asinh Atan Atanh Celu Elu FastGelu Gelu HardSwish LeakyRelu Mish QuickGelu
-    Round Selu Sin Sinh Softsign Swish Tan"""
+    Round Selu Sinh Softsign Swish Tan"""
 KEEP_ZERO = frozenset(_KEEP_ZERO.split())
 KNOWN_OPERATORS = frozenset({*_FUNCTIONS, *KEEP_ZERO, "Where"})

@@ -20,7 +20,7 @@ from ortkit.analysis.coupling.facts import (
     Step,
     region,
 )
-from ortkit.analysis.coupling.spans import COMPUTED, ZERO, Span, apply, point
+from ortkit.analysis.coupling.spans import ZERO, Span, apply, point
 
 _QUERY, _KEY = 2, 3
 _DEFAULT_MASK_VALUE = -10000
@@ -73,9 +73,10 @@ def _require_keys_hidden(
     step: Step, slots: _Slots, placed: Mapping[int, Placement], axes: Axes
 ) -> None:
     mask, bias, length = slots.mask, slots.bias, axes[_KEY]
+    product = step.layer({}, [0, next(filter(step.has, slots.keys), 0)]).at(OWN)
 
     def score_at(where: Region) -> Span:
-        score = COMPUTED
+        score = product
         if bias in placed:
             added = step.facts[bias].at(where, placed[bias])
             if step.input(bias).edge().dtype == bool:

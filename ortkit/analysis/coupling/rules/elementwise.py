@@ -11,7 +11,7 @@ from ortkit.analysis.coupling.spans import COMPUTED, KNOWN_OPERATORS, ZERO, Span
 from ortkit.shapes.protos import dtype_of
 
 _OTHERS = """Acos Acosh BiasAdd BiasGelu Binarizer BitShift BitwiseAnd BitwiseNot BitwiseOr
-    BitwiseXor CategoryMapper Cos Cosh HardSigmoid IsInf LabelEncoder Mean Mod PRelu
+    BitwiseXor CategoryMapper Cosh HardSigmoid IsInf LabelEncoder Mean Mod PRelu
     QLinearAdd QLinearLeakyRelu QLinearMul QLinearSigmoid QLinearWhere RegexFullMatch Shrink
     Softplus StringConcat ThresholdedRelu Xor"""
 

@@ -50,7 +50,7 @@ def _windows(step: Step) -> Sequence[Outcome]:
     """A window that reaches past a request's end must find there what the operator would add."""
     data, rank = step.facts[0], len(step.shape())
     if step.get("channels_last") or not any(index > 1 for index in data.axes):
-        return [Fact(step.align({0: {0: 0}}))]
+        return [step.layer(step.align({0: {0: 0}}))]
     kernel = step.get("kernel_shape") or step.shape(_WEIGHTS[step.op_type])[2:]
     ones, auto_pad = [1] * (rank - 2), step.get("auto_pad", "NOTSET")
     pads, strides = step.get("pads", [0] * 2 * (rank - 2)), step.get("strides", ones)
@@ -73,7 +73,8 @@ def _windows(step: Step) -> Sequence[Outcome]:
             step.dims.assume(reach - before - after, axis.size)
         axes[index] = step.dims.axis(step.result()[index])
     zeros = [i for i in axes if i > 1 and is_inside and _gives_zero_padding(step, i)]
-    return [Fact(axes, {region(Part.PADDING, [index]): ZERO for index in zeros})]
+    spans = {region(Part.PADDING, [index]): ZERO for index in zeros}
+    return [Fact(axes, {**step.layer(axes).spans, **spans})]
 
 
 def _gives_zero_padding(step: Step, index: int) -> bool:

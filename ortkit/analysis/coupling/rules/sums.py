@@ -18,7 +18,7 @@ from ortkit.analysis.coupling.facts import (
     paddings,
     region,
 )
-from ortkit.analysis.coupling.spans import COMPUTED, ZERO, Span, apply
+from ortkit.analysis.coupling.spans import ZERO, Span, apply, through_layer
 
 _SOFTMAX_OF_ONE_AXIS_SINCE = 13
 _SUMS = ("ReduceSum", "ReduceL1", "ReduceL2", "ReduceSumSquare")
@@ -45,7 +45,8 @@ def _sum_of_products(step: Step, placed: Mapping[int, Placement], rank: int) -> 
 
     def span_at(where: Region) -> Span:
         parts = (where | more for more in (OWN, *paddings(summed)))
-        return ZERO if all(any(f.is_zero for f in factors(part)) for part in parts) else COMPUTED
+        is_zero = all(any(f.is_zero for f in factors(part)) for part in parts)
+        return ZERO if is_zero else through_layer(*factors(where))
 
     return step.fact({index: axis for index, axis in axes.items() if index < rank}, span_at)
 
@@ -80,9 +81,9 @@ def _matmul(step: Step) -> Fact:
 def _gemm(step: Step) -> Fact:
     fact = _matmul(step)
     if not step.has(2):
-        return fact if step.op_type == "Gemm" else Fact(fact.axes)
+        return fact if step.op_type == "Gemm" else step.layer(fact.axes, [0, 1])
     axes = step.align({**_matrices(step, 1), 2: step.from_the_right(2, 2)})
-    return Fact({index: axis for index, axis in axes.items() if index < 2})
+    return step.layer({index: axis for index, axis in axes.items() if index < 2}, [0, 1])
 
 
 def _quantized_matmul(step: Step, right: int, zero_point: int) -> Fact:
@@ -192,7 +193,7 @@ def _running_sum(step: Step) -> Fact:
             raise step.refusal(axis)
         if step.get("reverse"):
             step.require(data.at(region(Part.PADDING, [index])), 0, 0, axis)
-    return Fact(data.axes)
+    return step.layer(data.axes)
 
 
 _OTHER_REDUCTIONS = """ArgMax ArgMin GlobalAveragePool GlobalLpPool GlobalMaxPool ReduceLogSum

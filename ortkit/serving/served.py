@@ -28,8 +28,6 @@ class ServedModel:
         self.signature = model_of(sessions[0]).signature
         self.structure = KeptStructure(source, must_last=True)
         """The graph, from which a warm-up makes its inputs."""
-        for session in set(sessions):
-            model_of(session).guard.keep_graph()
         self.batcher: Batcher | FixedBatcher | None = None
         if options.batching:
             from ortkit.serving.batching import new_batcher

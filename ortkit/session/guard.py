@@ -60,7 +60,8 @@ class FeedGuard:
         self.internal: Collection[str] = ()
         """The inputs of a piece that are not inputs of the whole model."""
         self.operators: Callable[[], Operators] = _no_operators
-        self._structure: KeptStructure | None = KeptStructure(source, must_last=self.is_needed)
+        must_last = self.is_needed or self._may_have_tables
+        self._structure: KeptStructure | None = KeptStructure(source, must_last=must_last)
         self._hazards: dict[object, Hazard | None] = {}
         self._fitting: set[object] = set()
 
@@ -86,11 +87,6 @@ class FeedGuard:
             excess = self._id_beyond_table(feeds) or self._excess_behind(failure, feeds)
         if excess:
             raise LimitError(excess) from error
-
-    def keep_graph(self) -> None:
-        """Go on naming limits after the model's file is replaced, as it is before a reload."""
-        if self._structure and self._may_have_tables:
-            self._structure.make_last()
 
     def close(self) -> None:
         """Let go of the graph. A run that is still to be checked finds the session closed."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 from contextlib import suppress
 from pathlib import Path
 
+from ortkit.errors import ModelError
 from ortkit.model import wire
 from ortkit.model.source import ModelSource
 
@@ -31,11 +32,6 @@ class KeptStructure:
         self._version = _version(source.path)
         self._copy = _small_copy(source) if must_last or not source.path else None
 
-    def make_last(self) -> None:
-        """Copy the graph now, as `must_last` would have."""
-        if self._copy is None and (source := self.source()):
-            self._copy = _small_copy(source)
-
     def source(self) -> ModelSource | None:
         """None if the file has been replaced or removed, and there is no copy."""
         # The file is better than the copy, as small external tensors are found beside it.
@@ -54,7 +50,7 @@ def _version(path: Path | None) -> tuple[int, int, int] | None:
 def _small_copy(source: ModelSource) -> ModelSource | None:
     if source.is_ort_format:
         return None
-    with suppress(wire.MalformedError), wire.opened(source) as data:
+    with suppress(wire.MalformedError, ModelError), wire.opened(source) as data:
         if len(data) <= _LARGEST_MODEL_KEPT:
             return ModelSource(source.label, data=source.data or data.read(0, len(data)))
         return ModelSource(source.label, data=_without_weights(data, (0, len(data)), "model"))

@@ -85,11 +85,13 @@ def test_a_file_is_read_again_and_the_counters_stay(engine, tmp_path, caplog):
         pool.reload(path)
 
 
-def test_limits_are_still_named_once_the_file_is_replaced(engine, tmp_path):
-    pool = engine.pool(path := graphs.save(encoders.encoder(), tmp_path / "model.onnx"))
+@pytest.mark.parametrize("kind", ["pool", "session"])
+def test_limits_are_still_named_once_the_file_is_replaced(engine, tmp_path, kind):
+    path = graphs.save(encoders.encoder(), tmp_path / "model.onnx")
+    loaded = getattr(engine, kind)(path)
     graphs.save(times(2), path)
     with pytest.raises(ortkit.LimitError, match="64"):
-        pool.run(encoders.tokens(1, 100))
+        loaded.run(encoders.tokens(1, 100))
 
 
 def always_fails():

@@ -73,8 +73,10 @@ class RequestQueue:
         while True:
             with self._lock:
                 self._idle_workers -= timed_out
-                self._admit()
-                self._requeue(worker)
+                if self._blocked:
+                    self._admit()
+                if worker in self._taken:
+                    self._requeue(worker)
                 patience = None
                 while self._entries and (patience := self._patience()) <= 0:
                     if started := self._start_next():
@@ -132,7 +134,7 @@ class RequestQueue:
         return chain(*self._taken.values(), self._entries, self._blocked)
 
     def _requeue(self, worker: int) -> None:
-        for request in self._taken.pop(worker, ()):
+        for request in self._taken.pop(worker):
             if not request.done:
                 self._entries[request] = None
 
@@ -151,7 +153,8 @@ class RequestQueue:
         chosen = grouping.choose(entries) if grouping else (oldest,)
         for request in chosen:
             del entries[request]
-        self._admit()
+        if self._blocked:
+            self._admit()
         if entries:
             self._wake_one()
         return [request for request in chosen if request.start()]

@@ -17,6 +17,7 @@ from ortkit.errors import InputError
 
 # On Windows, Ctrl-C does not interrupt the wait for a lock.
 _LONGEST_SLEEP = 0.1 if os.name == "nt" else threading.TIMEOUT_MAX
+_ENDLESS_SLEEP = 0.1 if os.name == "nt" else -1  # which saves the kernel a timer for each request
 _DEADLOCK_CHECK_SECONDS = 0.05
 
 
@@ -38,13 +39,18 @@ class Latch:
             except RuntimeError:  # it has been released before
                 pass
 
-    def wait(self, timeout: float = math.inf) -> bool:
-        waiter, deadline = threading.Lock(), perf_counter() + timeout
+    def wait(self, timeout: float | None = None) -> bool:
+        waiter = threading.Lock()
         waiter.acquire()
         self._waiters.append(waiter)
         try:
-            while not self.is_set and (left := deadline - perf_counter()) > 0:
-                waiter.acquire(True, min(left, _LONGEST_SLEEP))
+            if timeout is None:
+                while not self.is_set:
+                    waiter.acquire(True, _ENDLESS_SLEEP)
+            else:
+                deadline = perf_counter() + timeout
+                while not self.is_set and (left := deadline - perf_counter()) > 0:
+                    waiter.acquire(True, min(left, _LONGEST_SLEEP))
         finally:
             self._waiters.remove(waiter)
         return self.is_set
@@ -73,7 +79,7 @@ def wait_for_answer(
 ) -> None:
     """Wait until `workers`, or the request's deadline, set the latch; or for `timeout` seconds."""
     if not isinstance(threading.current_thread(), WorkerThread):  # it can be in no cycle
-        latch.wait(math.inf if timeout is None else timeout)
+        latch.wait(timeout)
         return
     if timeout is None and has_deadline:
         timeout = math.inf
@@ -92,7 +98,7 @@ def wait_unless_deadlocked(latch: Latch, workers: Sequence[WorkerThread]) -> boo
 def _wait(wait: _Wait, timeout: float | None) -> bool:
     thread = threading.current_thread()
     if not isinstance(thread, WorkerThread):
-        return wait.latch.wait(math.inf if timeout is None else timeout)
+        return wait.latch.wait(timeout)
     # It is noted before the check, so that of two threads that close a cycle, one sees it.
     thread.waiting = wait
     try:

@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 
 from ortkit.analysis.coupling.conditions import Conditions
-from ortkit.analysis.coupling.facts import Fact, Part, Region, regions
+from ortkit.analysis.coupling.facts import MOST_PADDED_AXES, Fact, Part, Region, regions
 from ortkit.analysis.coupling.sizes import Sizes
 from ortkit.analysis.coupling.spans import COMPUTED, Reading, Span, either, span_of
 from ortkit.analysis.coupling.walk import Findings, Walk
@@ -31,7 +31,6 @@ __all__ = ["Padding", "Proof", "prove"]
 
 Padding = Mapping[str, Mapping[int, tuple[str, Any]]]
 """For each input, its padded axes, each with the name of its dim and the value that fills it."""
-_MOST_PADDED_AXES = 4
 
 
 @dataclass(frozen=True)
@@ -83,8 +82,8 @@ def _of_input(
     axes = {axis: dims.axis(dim) for axis, dim in shape.items() if dims.changes(dim)}
     if axes.keys() != {*fills, batch_axes.get(port.name)} - {None}:
         return f"its input {port.name!r} has a merged dim on an axis that is not merged"
-    if len(fills) > _MOST_PADDED_AXES:
-        return f"its input {port.name!r} has more than {_MOST_PADDED_AXES} padded axes"
+    if len(fills) > MOST_PADDED_AXES:
+        return f"its input {port.name!r} has more than {MOST_PADDED_AXES} padded axes"
     is_readable = port.dtype.kind in "biuf" and _is_always_fed(analysis, port)
     low, high = (0, 1) if port.dtype.kind == "b" else (-np.inf, np.inf)
 

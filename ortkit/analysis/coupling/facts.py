@@ -17,7 +17,7 @@ from ortkit.shapes.rules.call import Call
 from ortkit.shapes.value import Value
 
 _LEAST_GAP = 100  # between scores; e to the minus this is lost beside 1 in any float
-_MOST_PADDED_AXES = 4  # the regions double with each
+MOST_PADDED_AXES = 4  # the regions double with each
 
 
 class Part(Enum):
@@ -43,7 +43,7 @@ def region(part: Part, axes: Iterable[int]) -> Region:
 def paddings(axes: Axes) -> Iterator[Region]:
     """The regions that together make up the padding of these axes."""
     padded = [index for index, axis in axes.items() if axis.padded]
-    if len(padded) > _MOST_PADDED_AXES:
+    if len(padded) > MOST_PADDED_AXES:
         raise UnprovenError(NOT_FOLLOWED)
     for count in range(1, len(padded) + 1):
         yield from (region(Part.PADDING, each) for each in combinations(padded, count))

@@ -47,7 +47,7 @@ class FixedBatcher:
         # A run of one row has no others that could change it.
         needs_proof = batching.verify and self._size > 1
         self._conditions = _prove(source, self._signature, self._inputs) if needs_proof else None
-        _log.info("%s: requests run in pieces of %d rows", printable(source.label), self._size)
+        _log.info("%s: requests are split to its batch of %d", printable(source.label), self._size)
 
     def prepare(self, request: Request) -> None:
         """Give a key to a request that needs splitting. Any other is left for the run to judge."""

@@ -184,6 +184,23 @@ def test_padding_is_not_cleared_though_merging_is(body):
     assert not is_padded(body, [1, -2, 3, 4])
 
 
+@pytest.mark.parametrize(
+    "layer",
+    [
+        "w = Squeeze(cell, i0) t = MatMul(unit, w)",
+        "t = LayerNormalization(unit, one)",
+        "t = Softmax(unit)",
+        "l = Log(mask) q = Unsqueeze(l, i2) t = Softmax(q)",
+    ],
+)
+def test_a_nan_in_the_padding_is_hidden_by_a_choice_but_not_by_a_zero(layer):
+    body = "u = Unsqueeze(x, i2) size = ReduceL2(u, i2) unit = Div(u, size) " + layer
+    body += " s = Squeeze(t, i2) keep = Cast<to=9>(mask) "
+    label = " total = ReduceSum(k, i1) y = Greater(total, one)"
+    assert is_padded(body + "k = Where(keep, s, zero)" + label, [1, 2])
+    assert not is_padded(body + "k = Mul(s, mask)" + label, [1, 2])
+
+
 def test_conditions_hold_back_single_requests():
     softmax = HIDE + "y = Softmax(masked)"
     assert is_padded(softmax, [1, 2], [1, 0])

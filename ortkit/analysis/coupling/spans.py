@@ -71,6 +71,10 @@ class Span:
     def is_zero(self) -> bool:
         return self.low == self.high == 0
 
+    @property
+    def has_nan(self) -> bool:
+        return math.isnan(self.low)
+
     def lies_within(self, low: float, high: float) -> bool:
         """Whether it does, given that layers give results of ordinary size."""
         least, most = self.centre
@@ -99,7 +103,7 @@ Known: TypeAlias = dict[Reading | Span, Span]
 
 COMPUTED = Span(near=(0, 0))
 """What a layer gives."""
-ZERO, _NAN = Span(0, 0), Span(math.nan, math.nan)
+ZERO, NAN = Span(0, 0), Span(math.nan, math.nan)
 
 
 def point(value: float) -> Span:
@@ -146,14 +150,16 @@ def through_layer(*operands: Span) -> Span:
 
 
 def _of_unknown_function(*operands: Span) -> Span:
+    if any(each.has_nan for each in operands):
+        return NAN
     ends = ([abs(end) for end in each.centre if math.isfinite(end)] for each in operands)
     size = math.prod(max([1, *each]) for each in ends) / _LARGEST_PLAIN_FACTOR
     return COMPUTED if size <= 1 else Span(near=(-size * _ORDINARY, size * _ORDINARY))
 
 
 def _hull(*spans: Span) -> Span:
-    if any(math.isnan(each.low) for each in spans):
-        return _NAN
+    if any(each.has_nan for each in spans):
+        return NAN
     near = None
     if any(each.near for each in spans):
         near = min(each.centre[0] for each in spans), max(each.centre[1] for each in spans)
@@ -165,8 +171,8 @@ def _result(op_type: str, dtype: DType | None, *operands: Span) -> Span:
         condition, yes, no = operands
         return yes if condition.low > 0 else no if condition.high == 0 else _hull(yes, no)
     is_flag = dtype is not None and dtype.kind == "b"
-    if any(math.isnan(each.low) for each in operands):
-        return Span(0, 1) if is_flag else _NAN
+    if any(each.has_nan for each in operands):
+        return Span(0, 1) if is_flag else NAN
     if op_type in KEEP_ZERO and operands[0].is_zero and len(operands) == 1:
         return ZERO
     if (function := _FUNCTIONS.get(op_type)) is None:
@@ -175,7 +181,7 @@ def _result(op_type: str, dtype: DType | None, *operands: Span) -> Span:
         low, high = _as_type(function(*(each.bounds for each in operands)), dtype)
         if math.isnan(low) or math.isnan(high):
             is_exact = all(each.low == each.high for each in operands)
-            return _NAN if is_exact else Span()
+            return NAN if is_exact else Span()
         is_assumed = any(each.near for each in operands) and high - low > _ORDINARY
         return Span(low, high, _near(op_type, operands) if is_assumed else None)
 

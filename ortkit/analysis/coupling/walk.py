@@ -11,10 +11,10 @@ from onnx import GraphProto, NodeProto, TensorProto
 from ortkit._util.text import printable
 from ortkit.analysis.coupling.conditions import Conditions, UnprovenError
 from ortkit.analysis.coupling.counters import Counters, read_own_rows
-from ortkit.analysis.coupling.facts import OWN, Fact, Outcome, Step, regions
+from ortkit.analysis.coupling.facts import OWN, Fact, Outcome, Step, paddings, regions
 from ortkit.analysis.coupling.rules import REFUSED, find_rule
 from ortkit.analysis.coupling.sizes import MIXES_ROWS, NOT_FOLLOWED, Sizes
-from ortkit.analysis.coupling.spans import either, span_of
+from ortkit.analysis.coupling.spans import NAN, either, span_of
 from ortkit.errors import ShapeError
 from ortkit.model import flow
 from ortkit.model.graph import attribute, operand
@@ -106,6 +106,8 @@ class Walk:
         proved = rule.prove(step)
         outcomes = [proved] * len(node.output) if isinstance(proved, Fact) else list(proved)
         outcomes += [UnprovenError(NOT_FOLLOWED)] * (len(node.output) - len(outcomes))
+        if any(span.has_nan for fact in step.facts for span in fact.spans.values()):
+            outcomes = list(map(_with_nan_padding, outcomes))
         return [self._checked(*each) for each in zip(node.output, outcomes, strict=False)]
 
     def _without_merged_inputs(self, node: NodeProto, label: str, found: Findings) -> list[Fact]:
@@ -198,3 +200,10 @@ class Walk:
 
     def _simplified(self, name: str) -> Value:
         return self._dims.simplified_value(self._value(name))
+
+
+def _with_nan_padding(outcome: Outcome) -> Outcome:
+    """A NaN passes through the layers whose rules say nothing of the padding, and no 0 hides it."""
+    if not isinstance(outcome, Fact):
+        return outcome
+    return Fact(outcome.axes, {**dict.fromkeys(paddings(outcome.axes), NAN), **outcome.spans})

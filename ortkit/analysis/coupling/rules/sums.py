@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from functools import partial, reduce
 
@@ -18,7 +19,7 @@ from ortkit.analysis.coupling.facts import (
     paddings,
     region,
 )
-from ortkit.analysis.coupling.spans import ZERO, Span, apply, through_layer
+from ortkit.analysis.coupling.spans import NAN, ZERO, Span, apply, through_layer
 
 _SOFTMAX_OF_ONE_AXIS_SINCE = 13
 _SUMS = ("ReduceSum", "ReduceL1", "ReduceL2", "ReduceSumSquare")
@@ -46,7 +47,8 @@ def _sum_of_products(step: Step, placed: Mapping[int, Placement], rank: int) -> 
     def span_at(where: Region) -> Span:
         parts = (where | more for more in (OWN, *paddings(summed)))
         is_zero = all(any(f.is_zero for f in factors(part)) for part in parts)
-        return ZERO if is_zero else through_layer(*factors(where))
+        total = through_layer(*factors(where))
+        return ZERO if is_zero and not total.has_nan else total
 
     return step.fact({index: axis for index, axis in axes.items() if index < rank}, span_at)
 
@@ -183,7 +185,14 @@ def _softmax(step: Step) -> Fact:
     if step.op_type == "LogSoftmax":
         return Fact(data.axes)
     hidden = region(Part.PADDING, along)
-    return step.fact(data.axes, lambda where: ZERO if along and where == hidden else Span(0, 1))
+
+    def span_at(where: Region) -> Span:
+        if along and where == hidden:
+            return ZERO
+        line = data.at(frozenset(each for each in where if each[0] not in along))
+        return NAN if line.has_nan or line.high == -math.inf else Span(0, 1)
+
+    return step.fact(data.axes, span_at)
 
 
 def _running_sum(step: Step) -> Fact:

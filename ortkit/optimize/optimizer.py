@@ -145,10 +145,10 @@ class Optimizer:
 
     def _check_output(self, read: Sequence[object]) -> None:
         path, problem = self._output, why_unwritable(self._output)
-        if path.suffix.lower() in (".json", ".html", ".toml", ".ort"):
-            problem = "it is for the new model, so its name should end in .onnx"
-        elif any(isinstance(each, Path) and is_same_file(path, each) for each in read):
+        if any(isinstance(each, Path) and is_same_file(path, each) for each in read):
             problem = "that would replace the model, its weights or its samples"
+        elif not problem and path.suffix.lower() != ".onnx":
+            problem = "it is for the new model, so its name must end in .onnx"
         if problem:
             raise OptionsError(
                 f"Cannot write {printable(str(path))}: {problem}. Give another path."

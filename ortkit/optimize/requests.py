@@ -83,6 +83,8 @@ def read_requests(
         remarks.append(f"Repeats left out: {repeats:,}.")
     if len(into) + repeats < len(samples) and samples.whole is None:
         remarks.append(f"{len(into):,} of them were kept, spread evenly.")
+    if with_nan := list(_holding_nan(into)):
+        remarks.append(f"Samples that hold a NaN: {len(with_nan):,}, first {with_nan[0]}.")
     return Requests(into, " ".join(remarks), are_real=True)
 
 
@@ -95,6 +97,14 @@ def run_original(session: Session, request: Request) -> dict[str, Any]:
         raise
 
 
+def _holding_nan(requests: Spool[Request]) -> Iterator[str]:
+    """Their labels. int8 has no NaN, so a layer that one reaches stays in float32."""
+    for label, feeds, _ in (requests[index] for index in range(len(requests))):
+        arrays = (each for each in feeds.values() if isinstance(each, np.ndarray))
+        if any(each.dtype.kind == "f" and np.isnan(each).any() for each in arrays):
+            yield label
+
+
 def _seconds(session: Session, request: Request) -> float:
     run_original(session, request)  # the first run of a shape is slower
     started = perf_counter()
@@ -105,10 +115,11 @@ def _seconds(session: Session, request: Request) -> float:
 def _keep(given: Any, kept: Spool[dict[str, Any]]) -> None:
     """An iterable may be readable only once, may reuse its arrays, and may never end."""
     if isinstance(given, Mapping) or not isinstance(given, Iterable):
-        raise InputError(f"samples cannot be a {type(given).__name__}. {_EXAMPLE}")
+        raise InputError(f"samples cannot be of type {type(given).__name__}. {_EXAMPLE}")
     for feeds in given:
         if not isinstance(feeds, Mapping):
-            raise InputError(f"Sample {len(kept) + 1} is a {type(feeds).__name__}. {_EXAMPLE}")
+            kind = type(feeds).__name__
+            raise InputError(f"Sample {len(kept) + 1} is of type {kind}. {_EXAMPLE}")
         kept.append({n: np.asarray(v) if hasattr(v, "__array__") else v for n, v in feeds.items()})
         if len(kept) == _MOST_SAMPLES or kept.size > _MOST_BYTES:
             break

@@ -122,8 +122,7 @@ class Search:
             Int8(base.model, self._calibrate) if name == "int8" else Float16(base.model)
         )
         if not lowering.layers:
-            why = next(iter(lowering.skipped.values()), "none has float32 weights")
-            return Attempt(name=name, status="inapplicable", reason=f"No layer can change: {why}.")
+            return Attempt(name=name, status="inapplicable", reason=_why_none(lowering.skipped))
         whole = Version(lowering.apply(lowering.layers), (*base.passes, name))
         with self._setup.open(whole.model) as session:
             speedup = self._time(name, session)
@@ -219,6 +218,14 @@ class Search:
 def _not_faster(name: str, speedup: Speedup) -> Attempt:
     reason = _TOO_NOISY if speedup.value > _LEAST_GAIN_TO_SHOW else ""
     return Attempt(name=name, status="not faster", reason=reason, speedup=speedup)
+
+
+def _why_none(skipped: Mapping[str, str]) -> str:
+    if not skipped:
+        return "No layer has float32 weights."
+    examples = {why: layer for layer, why in reversed(list(skipped.items()))}
+    reasons = (f"{layer!r} cannot, as {why}." for why, layer in examples.items())
+    return " ".join(["No layer can change.", *sorted(reasons)])
 
 
 def _sentence(clause: object) -> str:

@@ -50,7 +50,10 @@ class WorkingModel:
         for tensor in external_tensors(proto):
             _place(tensor, stored_bytes(tensor, external.folder), folder)
         _lift_constants(proto)
-        return cls(inline(cls.adopt(proto, folder).proto), folder)
+        # Inlining copies the graph, so the weights leave it first. It may add more constants.
+        flat = inline(cls.adopt(proto, folder).proto)
+        _lift_constants(flat)
+        return cls.adopt(flat, folder)
 
     @classmethod
     def adopt(cls, proto: ModelProto, folder: Path) -> WorkingModel:

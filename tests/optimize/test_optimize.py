@@ -137,6 +137,15 @@ def test_an_endless_iterable_that_reuses_its_array_is_cut_short(run, monkeypatch
     assert run(mlp(), endless).judged_samples == 20
 
 
+def test_samples_with_a_nan_are_named_and_so_is_the_layer_that_they_keep_in_float32(run):
+    given = samples(30)
+    for feeds in given[4:]:
+        feeds["x"][0, 0] = np.nan
+    report = run(mlp(), given, precision="int8")
+    assert "hold a NaN: 26, first sample 5." in report.samples
+    assert "'product0' cannot, as the samples gave it a NaN" in report.attempts[-1].reason
+
+
 def test_without_samples_the_precision_is_kept(run):
     report = run(encoders.encoder(), None)
     assert (report.passes, report.outputs[0].agreement) == (("fusion",), "same")
@@ -159,8 +168,8 @@ def test_a_random_model_keeps_its_precision(run):
         (samples(3), {"budget": 0}, "--budget must be"),
         (samples(3), {"min_agreement": 99}, "share from 0 to 1"),
         ([], {}, "holds no inputs"),
-        (samples(1)[0], {}, "samples cannot be a dict"),
-        ([np.zeros(64)], {}, "Sample 1 is a ndarray"),
+        (samples(1)[0], {}, "samples cannot be of type dict"),
+        ([np.zeros(64)], {}, "Sample 1 is of type ndarray"),
         ([*samples(2), {"y": 1}], {}, "sample 3: the model has no input 'y'"),
         ([*samples(2), *samples(1, (1, 63))], {}, "sample 3"),
     ],
@@ -170,7 +179,9 @@ def test_bad_arguments_are_named(run, given, keywords, message):
         run(mlp(), given, **keywords)
 
 
-@pytest.mark.parametrize("name", ["model.onnx", "weights.bin", "absent/fast.onnx", "fast.json"])
+@pytest.mark.parametrize(
+    "name", ["model.onnx", "weights.bin", "absent/fast.onnx", "fast.json", "notes.txt"]
+)
 def test_an_output_that_must_not_be_written_is_refused_at_once(tmp_path, name):
     onnx.save(mlp(), tmp_path / "model.onnx", save_as_external_data=True, location="weights.bin")
     with pytest.raises(ortkit.OptionsError, match="Give another path"):

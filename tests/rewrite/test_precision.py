@@ -167,3 +167,16 @@ def test_layers_that_cannot_change_are_named_with_why(lower):
     assert "a feed may replace it" in in_half["product0"] == in_bytes["product0"]
     assert "too large for float16" in in_half["product1"]
     assert "too small to gain" in in_bytes["product2"]
+
+
+@pytest.mark.parametrize("calibration", [None, networks.samples(20)], ids=["float16", "int8"])
+def test_a_weight_that_is_a_constant_in_a_function_is_lowered(lower, calibration):
+    weight = onnx.numpy_helper.from_array(np.eye(64, dtype=np.float32))
+    body = [node("Constant", [], ["w"], value=weight), node("MatMul", ["a", "w"], ["b"])]
+    proto = networks.mlp()
+    proto.graph.node[0].input[0] = "mapped"
+    proto.graph.node.insert(0, node("Layer", ["x"], ["mapped"], domain="local"))
+    function = onnx.helper.make_function("local", "Layer", ["a"], ["b"], body, proto.opset_import)
+    proto.functions.append(function)
+    proto.opset_import.append(onnx.helper.make_opsetid("local", 1))
+    assert "mapped" in lower(proto, calibration)[0].layers

@@ -16,6 +16,7 @@ from ortkit.rewrite.precision import layer_name, weighted_layers
 from ortkit.rewrite.working import WorkingModel
 
 _ROWS_TO_READ_A_WEIGHT = 8  # fetching it from memory takes as long as multiplying about so many
+_NOT_CALIBRATED = "the samples gave it a NaN, an infinity or no values at all"
 
 
 class Int8:
@@ -43,7 +44,7 @@ class Int8:
                 weights = math.prod(model.weight_shape(node.input[1]) or ())
                 self.layers[layer_name(node)] = weights * (rows + _ROWS_TO_READ_A_WEIGHT)
             else:
-                self.skipped[layer_name(node)] = "its values were empty or not finite"
+                self.skipped[layer_name(node)] = _NOT_CALIBRATED
         self.blocks = list(convolutions.find_blocks(steps))
         self._editor = Editor(model, "int8")
         found = [each for each in found if layer_name(each.node) in self.layers]

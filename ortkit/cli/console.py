@@ -58,12 +58,13 @@ class Progress:
 
     def __call__(self, stage: str, done: float = 0) -> None:
         with self._lock:
-            if self._shown and self._redraws:
+            if not self._shown:
+                return
+            before, self.stage = self.stage, stage  # first, as Ctrl-C may come once it is seen
+            if self._redraws:
                 self._draw(f"{stage}... {done:.0%}" if done else f"{stage}...")
-            elif self._shown and stage != self.stage:
+            elif stage != before:
                 _write(sys.stderr, f"{stage}...\n")
-            if self._shown:
-                self.stage = stage
 
     def __enter__(self) -> Self:
         self._shown = True

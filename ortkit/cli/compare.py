@@ -89,14 +89,14 @@ def compare(
 ) -> int:
     """Say whether B is faster or slower than A, and whether their outputs agree."""
     from ortkit.bench.settings import Settings
-    from ortkit.tools.compare.limits import Limits
+    from ortkit.tools.compare.limits import PassCriteria
     from ortkit.tools.compare.live import LiveComparison
     from ortkit.tools.compare.saved import compare_saved
     from ortkit.tools.compare.sides import SideSpec
 
     as_markdown = _wants_markdown(view, as_json)
     slowdown = None if fail_above is None else _percent(fail_above)
-    limits = Limits(slowdown, tolerance, min_cosine, min_agreement)
+    limits = PassCriteria(slowdown, tolerance, min_cosine, min_agreement)
     delivery = Delivery(
         context.obj, as_json, output, html, as_markdown, {"--save-inputs": samples.save_inputs}
     )

@@ -11,7 +11,7 @@ import ortkit
 from ortkit.cli import INHERITED_TELEMETRY_SWITCH, failures, flags
 from ortkit.cli.console import print_json, print_page
 from ortkit.cli.providers import DEFAULT_TIMEOUT, PluginTimeout
-from ortkit.report.blocks import Column, Fact, Page, Section, Table, Tone
+from ortkit.report.blocks import Column, LabelledText, Page, Section, Table, Tone
 
 if TYPE_CHECKING:
     from ortkit.tools.doctor.doctor import Diagnosis
@@ -41,9 +41,12 @@ def doctor(timeout: PluginTimeout = DEFAULT_TIMEOUT, as_json: flags.Json = False
 
 
 def _page(checks: list[Diagnosis], environment: dict[str, str]) -> Page:
-    versions = Fact("ortkit", ["{ortkit} on Python {python}, {platform}".format(**environment)])
+    versions = LabelledText(
+        "ortkit", ["{ortkit} on Python {python}, {platform}".format(**environment)]
+    )
     results = [
-        Fact(each.status, [f"{each.name}: {each.detail}"], _TONES[each.status]) for each in checks
+        LabelledText(each.status, [f"{each.name}: {each.detail}"], _TONES[each.status])
+        for each in checks
     ]
     # Two findings often share one repair. A table's rows are never wrapped, so they can be pasted.
     repairs = dict.fromkeys(tuple(check.repair) for check in checks if check.repair)

@@ -12,16 +12,16 @@ from ortkit._util.text import fold_names, format_bytes, format_shape
 from ortkit.cli import failures, flags, models
 from ortkit.cli.console import Progress, print_json, print_page, print_problem
 from ortkit.cli.supervisor import supervise
-from ortkit.report.blocks import Fact, Page, Section
+from ortkit.report.blocks import LabelledText, Page, Section
 
 if TYPE_CHECKING:
     from ortkit.shapes import Stop
     from ortkit.tools.inspect.contract import (
         Contract,
         DimFacts,
+        FolderContract,
         InputFacts,
         LinkFacts,
-        Listing,
         OutputFacts,
         StateFacts,
         ValueFacts,
@@ -39,11 +39,11 @@ _MOST_DEFAULTS_SHOWN = 8  # some exporters list every weight as an input
 def inspect(model: Model, dims: flags.Dims = None, as_json: flags.Json = False) -> int:
     """Show what a model takes and gives, without running it. A folder's models are listed."""
     from ortkit.engine import Engine
-    from ortkit.tools.inspect import Listing, inspect_model, list_models
+    from ortkit.tools.inspect import FolderContract, inspect_model, list_models
 
     progress = Progress()
 
-    def work() -> Contract | Listing:
+    def work() -> Contract | FolderContract:
         with Engine() as engine:
             if not dims and len(paths := models.all_in(model)) > 1:
                 return list_models(engine, model, paths)
@@ -53,49 +53,64 @@ def inspect(model: Model, dims: flags.Dims = None, as_json: flags.Json = False) 
     if as_json:
         print_json(dataclasses.asdict(found))
     else:
-        print_page(_listing(found) if isinstance(found, Listing) else _page(found))
-    problems = [] if isinstance(found, Listing) else found.problems
+        print_page(_listing(found) if isinstance(found, FolderContract) else _page(found))
+    problems = [] if isinstance(found, FolderContract) else found.problems
     for problem in problems:
         print_problem(f"A check failed. {problem}")
     return failures.CHECK_FAILED if problems else failures.DONE
 
 
-def _listing(listing: Listing) -> Page:
+def _listing(listing: FolderContract) -> Page:
     def signature(values: Iterable[ValueFacts]) -> list[str]:
         return list(_folded({each.name: (each.type,) for each in values}))
 
     models = [
         [
-            Fact("Model", [each.model.path]),
-            Fact("Inputs", signature(value for value in each.inputs if not value.has_default)),
-            Fact("Outputs", signature(each.outputs)),
-            Fact("State", list(_state(each.state))),
+            LabelledText("Model", [each.model.path]),
+            LabelledText(
+                "Inputs", signature(value for value in each.inputs if not value.has_default)
+            ),
+            LabelledText("Outputs", signature(each.outputs)),
+            LabelledText("State", list(_state(each.state))),
         ]
         for each in listing.models
     ]
-    unreadable = [Fact("Cannot read", list(listing.unreadable.values()), "warning")]
+    unreadable = [LabelledText("Cannot read", list(listing.unreadable.values()), "warning")]
     return Page([Section("", facts) for facts in (*models, unreadable)])
 
 
 def _page(contract: Contract) -> Page:
-    model = [Fact("Model", [contract.model.path]), Fact("Format", [_format(contract)])]
+    model = [
+        LabelledText("Model", [contract.model.path]),
+        LabelledText("Format", [_format(contract)]),
+    ]
     if weights := contract.parameters:
-        model.append(Fact("Parameters", [f"{weights.count:,} ({format_bytes(weights.bytes)})"]))
+        model.append(
+            LabelledText("Parameters", [f"{weights.count:,} ({format_bytes(weights.bytes)})"])
+        )
     entries = (f"{key}: {_shortened(value)}" for key, value in contract.metadata.items())
-    model.append(Fact("Metadata", list(entries)))
+    model.append(LabelledText("Metadata", list(entries)))
     interface = [
-        Fact("Inputs", list(_inputs(contract))),
-        Fact("Dims", list(map(_dim, contract.dims))),
-        Fact("Outputs", list(_folded({e.name: tuple(_output(e)) for e in contract.outputs}))),
-        Fact("State", list(_state(contract.state))),
-        Fact("Stops at", list(_stops(contract)), "warning"),
+        LabelledText("Inputs", list(_inputs(contract))),
+        LabelledText("Dims", list(map(_dim, contract.dims))),
+        LabelledText(
+            "Outputs", list(_folded({e.name: tuple(_output(e)) for e in contract.outputs}))
+        ),
+        LabelledText("State", list(_state(contract.state))),
+        LabelledText("Stops at", list(_stops(contract)), "warning"),
     ]
     counts = contract.operators or {}
     listed = ", ".join(f"{name}:{count:,}" for name, count in counts.items())
-    nodes = [Fact("Nodes", [f"{sum(counts.values()):,} in all; {listed}"] if counts else [])]
+    nodes = [
+        LabelledText("Nodes", [f"{sum(counts.values()):,} in all; {listed}"] if counts else [])
+    ]
     advice = [
-        Fact("Cannot load", [contract.load_error] if contract.load_error else [], "warning"),
-        Fact("To time it", [contract.bench_command] if contract.bench_command else [], wrap=False),
+        LabelledText(
+            "Cannot load", [contract.load_error] if contract.load_error else [], "warning"
+        ),
+        LabelledText(
+            "To time it", [contract.bench_command] if contract.bench_command else [], wrap=False
+        ),
     ]
     return Page([Section("", facts) for facts in (model, interface, nodes, advice)])
 

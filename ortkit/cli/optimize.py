@@ -59,14 +59,14 @@ def optimize(
     """Write a faster model, with its accuracy checked on your samples."""
     from ortkit.accuracy.summary import Thresholds
     from ortkit.engine import Engine
-    from ortkit.optimize.goal import Goal
+    from ortkit.optimize.goal import OptimizeGoal
     from ortkit.optimize.optimizer import Optimizer, working_folder
 
     name = models.one_name(model, model_dir, demo)
     if output is None:
         raise OptionsError("Say where to write the new model, as in --output fast.onnx.")
     delivery = Delivery(context.obj, as_json, html=html, also_writes={"--output": output})
-    goal = Goal(precision.lower(), Thresholds(tolerance, min_cosine, min_agreement), budget)
+    goal = OptimizeGoal(precision.lower(), Thresholds(tolerance, min_cosine, min_agreement), budget)
     options = flags.SessionFlags(options_file=options_file).options(provider=provider)
     samples = flags.SampleFlags(
         dims=dims, shapes=shapes, values=values, inputs=inputs, tokenizer=tokenizer

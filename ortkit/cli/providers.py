@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from ortkit.cli import failures, flags
 from ortkit.cli.console import print_json, print_page
-from ortkit.report.blocks import Fact, Page, Section
+from ortkit.report.blocks import LabelledText, Page, Section
 
 if TYPE_CHECKING:
     from ortkit.tools.doctor.providers import ProviderReport
@@ -31,7 +31,7 @@ def providers(timeout: PluginTimeout = DEFAULT_TIMEOUT, as_json: flags.Json = Fa
     if as_json:
         print_json({"schema": 1, "providers": [dataclasses.asdict(r) for r in reports]})
     else:
-        none = Section("", [Fact("Providers", ["None is installed. Reinstall ortkit."])])
+        none = Section("", [LabelledText("Providers", ["None is installed. Reinstall ortkit."])])
         print_page(Page(list(map(_section, reports)) or [none]))
     return failures.DONE
 
@@ -39,13 +39,13 @@ def providers(timeout: PluginTimeout = DEFAULT_TIMEOUT, as_json: flags.Json = Fa
 def _section(report: ProviderReport) -> Section:
     origin = report.distribution + ("" if report.has_plugin else ", with no plugin")
     facts = [
-        Fact("Provider", [f"{report.name}, from {origin}: {report.status}"]),
-        Fact("Why", [report.reason] if report.reason else []),
-        Fact("Devices", list(map(_describe, report.devices))),
+        LabelledText("Provider", [f"{report.name}, from {origin}: {report.status}"]),
+        LabelledText("Why", [report.reason] if report.reason else []),
+        LabelledText("Devices", list(map(_describe, report.devices))),
     ]
     for label, wanted in (("Has", True), ("Lacks", False)):
         if names := [name for name, has in report.abilities.items() if has == wanted]:
-            facts.append(Fact(label, [", ".join(names)]))
+            facts.append(LabelledText(label, [", ".join(names)]))
     return Section(report.name, facts)
 
 

@@ -20,7 +20,7 @@ from ortkit.model.source import ModelSource, locate
 from ortkit.options import Options
 from ortkit.runtime import CPU_RUNTIME_NAME
 from ortkit.session import loading, variants
-from ortkit.session.piece import Piece
+from ortkit.session.piece import PieceLoad
 from ortkit.session.plan import LoadPlan, plan_load
 from ortkit.session.settings import put_entries
 
@@ -129,7 +129,7 @@ class InferenceSession(_Base):  # type: ignore[misc]
         self._unprepared = runtime.model_argument(loading.model_to_open(source))
         weights = {key: value for key, value in plan.entries.items() if key == WEIGHTS_FOLDER}
 
-        def attempt(piece: Piece) -> LoadPlan:
+        def attempt(piece: PieceLoad) -> LoadPlan:
             settings = _with_threads(given)
             mode = settings.execution_mode
             settled, prepared = loading.prepare(plan, piece, settings)

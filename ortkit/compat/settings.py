@@ -14,7 +14,7 @@ from ortkit.errors import OptionsError
 from ortkit.model.external import WEIGHTS_FOLDER
 from ortkit.rewrite import cache
 from ortkit.session import loading
-from ortkit.session.piece import Piece
+from ortkit.session.piece import PieceLoad
 from ortkit.session.plan import LoadPlan
 from ortkit.session.settings import put_entries
 
@@ -34,7 +34,7 @@ def clear_entries(settings: Any, keys: Iterable[str]) -> None:
     put_entries(settings, dict.fromkeys(keys, ""))
 
 
-def attach_once(plan: LoadPlan, piece: Piece, settings: Any) -> Listed:
+def attach_once(plan: LoadPlan, piece: PieceLoad, settings: Any) -> Listed:
     """The providers to ask for by name. The runtime refuses one that is attached a second time."""
     if not any(link.provider.attaches_itself for link in plan.links):
         return dict(loading.attach(plan, piece, settings) or ())

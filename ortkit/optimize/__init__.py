@@ -11,7 +11,7 @@ from typing import Any, Literal
 from ortkit.accuracy.summary import Thresholds
 from ortkit.engine import Engine, resolve
 from ortkit.model.source import ModelLike, locate
-from ortkit.optimize.goal import DEFAULT_BUDGET_S, Goal
+from ortkit.optimize.goal import DEFAULT_BUDGET_S, OptimizeGoal
 from ortkit.optimize.optimizer import Optimizer, working_folder
 from ortkit.options import Options
 from ortkit.report.formats.optimize import Optimization, Speedup
@@ -67,7 +67,7 @@ def optimize(
         ProviderError: The provider cannot run.
     """
     is_path = isinstance(samples, str | os.PathLike)
-    goal = Goal(precision, Thresholds(tolerance, min_cosine, min_agreement), budget)
+    goal = OptimizeGoal(precision, Thresholds(tolerance, min_cosine, min_agreement), budget)
     flags = InputFlags(
         path=Path(samples) if isinstance(samples, str | os.PathLike) else None,
         tokenizer=Path(tokenizer) if tokenizer else None,

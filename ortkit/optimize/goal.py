@@ -15,7 +15,7 @@ _PASSES = {"auto": ("float16", "int8"), "float32": (), "float16": ("float16",), 
 
 
 @dataclass(frozen=True)
-class Goal:
+class OptimizeGoal:
     precision: str
     thresholds: Thresholds
     budget_s: float

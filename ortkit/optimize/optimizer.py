@@ -20,9 +20,9 @@ from ortkit.model.outline import weight_files
 from ortkit.model.source import ModelSource
 from ortkit.optimize import speed
 from ortkit.optimize.gate import Gate
-from ortkit.optimize.goal import Goal
-from ortkit.optimize.requests import Request, read_requests
-from ortkit.optimize.search import Progress, Search, Setup, Version
+from ortkit.optimize.goal import OptimizeGoal
+from ortkit.optimize.requests import StoredSample, read_requests
+from ortkit.optimize.search import PassSearch, ProgressCallback, Setup, Version
 from ortkit.options import Options
 from ortkit.report.environment import describe_environment
 from ortkit.report.formats.bench import ModelFacts
@@ -42,12 +42,14 @@ _ONE_SAMPLE = "int8 needs a sample to calibrate on and a different one to judge 
 class Optimizer:
     """`search` does the slow work and may be abandoned. Only `write` touches the output."""
 
-    def __init__(self, options: Options, goal: Goal, output: Path, progress: Progress) -> None:
+    def __init__(
+        self, options: Options, goal: OptimizeGoal, output: Path, progress: ProgressCallback
+    ) -> None:
         # Each version is measured as the bare runtime would load it.
         self._options = options.replace(fuse=False, capture_graph=False)
         self._goal, self._output, self._progress = goal, output, progress
         self._report: Optimization | None = None
-        self._search: Search | None = None
+        self._search: PassSearch | None = None
         self._winner: Version | None = None
         self._weights: list[Path] = []
 
@@ -63,7 +65,7 @@ class Optimizer:
         with _naming_full_disk(), ExitStack() as stack:
             original = stack.enter_context(engine.session(model, self._options))
             self._progress("reading the samples")
-            spool = stack.enter_context(closing(Spool[Request]()))
+            spool = stack.enter_context(closing(Spool[StoredSample]()))
             requests = read_requests(model, original, flags, feeds, spool).divided(
                 original, goal.budget_s * _JUDGING_SHARE, calibrates="int8" in precisions
             )
@@ -74,7 +76,7 @@ class Optimizer:
             )
             precisions, warnings = _possible(precisions, setup)
             self._report = report = self._begin_report(model, setup, warnings)
-            self._search = search = Search(setup, WorkingModel.copy_of(model, folder))
+            self._search = search = PassSearch(setup, WorkingModel.copy_of(model, folder))
             speedup = stack.enter_context(closing(search)).run(precisions)
         report = replace(
             report, attempts=tuple(search.attempts), complete=True, elapsed_s=monotonic() - started

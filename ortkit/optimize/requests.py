@@ -32,7 +32,7 @@ _MOST_TIMED, _TIMED_SECONDS = 32, 1
 _EXAMPLE = "Give an iterable of feeds, such as [{'x': array}, {'x': another}]."
 
 
-class Request(NamedTuple):
+class StoredSample(NamedTuple):
     label: str
     feeds: dict[str, Any]
     padding: Sequence[Padding]
@@ -40,7 +40,7 @@ class Request(NamedTuple):
 
 @dataclass(frozen=True)
 class Requests:
-    spool: Spool[Request]
+    spool: Spool[StoredSample]
     description: str
     are_real: bool
     calibration: Sequence[int] = ()
@@ -64,7 +64,7 @@ class Requests:
 
 
 def read_requests(
-    model: ModelSource, session: Session, flags: InputFlags, given: Any, into: Spool[Request]
+    model: ModelSource, session: Session, flags: InputFlags, given: Any, into: Spool[StoredSample]
 ) -> Requests:
     """From the feeds `given`, or else from the flags. Repeats are left out."""
     with closing(Spool[dict[str, Any]]()) as kept:
@@ -88,7 +88,7 @@ def read_requests(
     return Requests(into, " ".join(remarks), are_real=True)
 
 
-def run_original(session: Session, request: Request) -> dict[str, Any]:
+def run_original(session: Session, request: StoredSample) -> dict[str, Any]:
     """An error here is the sample's fault, so it names the sample."""
     try:
         return session.run(request.feeds)
@@ -97,7 +97,7 @@ def run_original(session: Session, request: Request) -> dict[str, Any]:
         raise
 
 
-def _holding_nan(requests: Spool[Request]) -> Iterator[str]:
+def _holding_nan(requests: Spool[StoredSample]) -> Iterator[str]:
     """Their labels. int8 has no NaN, so a layer that one reaches stays in float32."""
     for label, feeds, _ in (requests[index] for index in range(len(requests))):
         arrays = (each for each in feeds.values() if isinstance(each, np.ndarray))
@@ -105,7 +105,7 @@ def _holding_nan(requests: Spool[Request]) -> Iterator[str]:
             yield label
 
 
-def _seconds(session: Session, request: Request) -> float:
+def _seconds(session: Session, request: StoredSample) -> float:
     run_original(session, request)  # the first run of a shape is slower
     started = perf_counter()
     session.run(request.feeds)
@@ -144,7 +144,7 @@ def _one_by_one(
     return samples.completed_as(first.plan).plans(max(2, min(_MOST_SAMPLES, fitting)))
 
 
-def _add(plans: Iterable[tuple[str, Plan]], into: Spool[Request]) -> int:
+def _add(plans: Iterable[tuple[str, Plan]], into: Spool[StoredSample]) -> int:
     """Returns the number of repeats. They would put calibration's samples among those judged."""
     seen, repeats = set[bytes](), 0
     for label, plan in plans:
@@ -153,5 +153,5 @@ def _add(plans: Iterable[tuple[str, Plan]], into: Spool[Request]) -> int:
             repeats += 1
         else:
             seen.add(digest)
-            into.append(Request(label, feeds, list(find_padding(plan))))
+            into.append(StoredSample(label, feeds, list(find_padding(plan))))
     return repeats

@@ -35,7 +35,7 @@ _TOO_NOISY = "The timings are too noisy to be sure. Try on an idle machine, or r
 _COSTS_ACCURACY = "among those that cost the most accuracy"
 
 
-class Progress(Protocol):
+class ProgressCallback(Protocol):
     def __call__(self, stage: str, done: float = 0) -> object: ...
 
 
@@ -50,7 +50,7 @@ class Setup:
     gate: Gate
     budget_s: float
     deadline: float
-    progress: Progress
+    progress: ProgressCallback
 
     def open(self, model: WorkingModel) -> Session:
         release_free_memory()  # that of the versions before it
@@ -69,7 +69,7 @@ class Version:
     left_alone: Mapping[str, str] = field(default_factory=dict)
 
 
-class Search:
+class PassSearch:
     def __init__(self, setup: Setup, model: WorkingModel) -> None:
         self._setup = setup
         self.best = self._float32 = Version(model)

@@ -22,7 +22,7 @@ class View(Flag):
 
 
 @dataclass(frozen=True)
-class Fact:
+class LabelledText:
     """Paragraphs beside a label. A fact without paragraphs is left out."""
 
     label: str
@@ -34,7 +34,7 @@ class Fact:
     """False for a line to paste into a shell."""
 
 
-class Note(Fact):
+class Note(LabelledText):
     """A fact that must be read with the conclusion. HTML puts it at the top of the page."""
 
 
@@ -91,14 +91,14 @@ class Section:
     """Text sets a section's blocks between blank lines. Only HTML uses the other fields."""
 
     title: str
-    blocks: Sequence[Fact | Table] = ()
+    blocks: Sequence[LabelledText | Table] = ()
     charts: Callable[[], Iterable[Chart]] = tuple
     """Draws the charts, which needs matplotlib."""
     lead: str = ""
     tone: Tone = "plain"
     """The tone of its plain notes. A section that is not plain comes before other tables."""
 
-    def select(self, view: View) -> Iterator[Fact | Table]:
+    def select(self, view: View) -> Iterator[LabelledText | Table]:
         """The blocks as `view` shows them."""
         for block in self.blocks:
             if isinstance(block, Table):

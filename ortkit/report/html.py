@@ -6,7 +6,7 @@ from typing import Any
 
 from ortkit._util.text import format_bytes, printable
 from ortkit.errors import OrtkitError
-from ortkit.report.blocks import Fact, Note, Page, Section, Table, Tone, View
+from ortkit.report.blocks import LabelledText, Note, Page, Section, Table, Tone, View
 from ortkit.report.formats.document import Document
 from ortkit.report.pages import lay_out
 
@@ -81,5 +81,5 @@ def _environment(environment: Mapping[str, object]) -> Section:
     facts = []
     for name, value in environment.items():
         text = format_bytes(value) if name.endswith("_bytes") and isinstance(value, int) else value
-        facts.append(Fact(_ENVIRONMENT_LABELS.get(name, name), [str(text)]))
+        facts.append(LabelledText(_ENVIRONMENT_LABELS.get(name, name), [str(text)]))
     return Section("Environment", facts)

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable
 
 from ortkit._util.text import printable
-from ortkit.report.blocks import Fact, Note, Page, Table, View
+from ortkit.report.blocks import LabelledText, Note, Page, Table, View
 
 # Words, numbers and flags, with the punctuation that prose puts around them.
 _HARMLESS = re.compile(
@@ -22,7 +22,9 @@ def render(page: Page, command: str | None) -> str:
     failures = [each for each in blocks if isinstance(each, Note) and each.tone == "bad"]
     notes = [each for each in blocks if isinstance(each, Note) and each.tone != "bad"]
     facts = [
-        Fact(each.label, ["; ".join(each.paragraphs)]) for each in blocks if type(each) is Fact
+        LabelledText(each.label, ["; ".join(each.paragraphs)])
+        for each in blocks
+        if type(each) is LabelledText
     ]
     parts = (
         f"**{prose(page.conclusion)}**",
@@ -56,7 +58,7 @@ def table(block: Table) -> str:
     return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
 
 
-def bullets(facts: Iterable[Fact]) -> str:
+def bullets(facts: Iterable[LabelledText]) -> str:
     """One bullet for each paragraph, under its fact's label."""
     return "\n".join(
         f"- **{each.label}:** {prose(text)}" for each in facts for text in each.paragraphs

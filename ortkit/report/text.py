@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.text import Text
 
 from ortkit._util.text import printable
-from ortkit.report.blocks import Fact, Listing, Page, Table, View
+from ortkit.report.blocks import LabelledText, Listing, Page, Table, View
 
 _WIDEST_PROSE = 100
 _WIDEST_LISTING = 40
@@ -32,7 +32,7 @@ def render(page: Page) -> str:
     return "\n".join(filter(None, sections)).rstrip("\n")
 
 
-def _lines(fact: Fact, width: int) -> Iterator[Text]:
+def _lines(fact: LabelledText, width: int) -> Iterator[Text]:
     label, hanging = fact.label, "  " if len(fact.paragraphs) > 1 else ""
     wrapper = textwrap.TextWrapper(width, subsequent_indent=hanging, break_on_hyphens=False)
     for paragraph in map(printable, fact.paragraphs):

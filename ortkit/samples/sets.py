@@ -20,7 +20,7 @@ from ortkit.samples.flags import InputFlags
 from ortkit.samples.overrides import bind, read_overrides
 from ortkit.samples.plan import Plan
 from ortkit.samples.readers import choose_reader
-from ortkit.samples.readers.base import Entry, Reading, Target, Values, reading_errors
+from ortkit.samples.readers.base import Entry, Reading, SampleConsumer, Values, reading_errors
 
 
 class Sample(NamedTuple):
@@ -42,7 +42,7 @@ class SampleSet:
     """With only the values that the user gave."""
     _where: str
     _reading: Reading
-    _target: Target
+    _target: SampleConsumer
     _flags: InputFlags
     _count: int
     _accepted: Plan | None = None
@@ -120,7 +120,7 @@ def read_samples(
     A sample may also set the inputs in `defaults`. `flags` say what to give those that it lacks.
     Raises InputError if there are no samples. One that is faulty raises it when it is reached.
     """
-    target = Target(model, ModelAnalysis(model, specs), tokenizer, defaults or {})
+    target = SampleConsumer(model, ModelAnalysis(model, specs), tokenizer, defaults or {})
     where, flags = f"--inputs {printable(str(path))}", flags or InputFlags()
     with reading_errors(where):
         reading = choose_reader(path.expanduser(), target)
@@ -143,13 +143,13 @@ def given_samples(
     def entries() -> Iterator[Entry]:
         return (Entry(f"sample {n}", partial(checked, each)) for n, each in enumerate(feeds, 1))
 
-    target = Target(model, ModelAnalysis(model, specs), None, defaults)
+    target = SampleConsumer(model, ModelAnalysis(model, specs), None, defaults)
     reading = Reading(entries, "feeds, as they are")
     return _sample_set(reading, target, InputFlags(), "samples", "Python")
 
 
 def _sample_set(
-    reading: Reading, target: Target, flags: InputFlags, where: str, source: str
+    reading: Reading, target: SampleConsumer, flags: InputFlags, where: str, source: str
 ) -> SampleSet:
     with reading_errors(where):
         entries = reading.entries()

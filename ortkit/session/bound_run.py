@@ -12,11 +12,11 @@ from ortkit.memory.dtypes import Array
 from ortkit.memory.spec import MemoryInfo
 from ortkit.runtime import NativeBinding, RunControl
 from ortkit.session.hints import ShapeHints
-from ortkit.session.inferred import InputShapes
+from ortkit.session.inferred import ShapesKey
 from ortkit.session.loaded import LoadedModel
 
 
-def shapes_of(inputs: Mapping[str, Buffer | Array]) -> InputShapes:
+def shapes_of(inputs: Mapping[str, Buffer | Array]) -> ShapesKey:
     return tuple([(name, buffer.shape) for name, buffer in inputs.items()])
 
 

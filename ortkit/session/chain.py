@@ -16,12 +16,12 @@ from ortkit.plugin.records import PRECISIONS, SessionConfig
 from ortkit.runtime import CPU_RUNTIME_NAME, NO_LOCK, DeviceLock
 
 if TYPE_CHECKING:
-    from ortkit.session.piece import Piece
+    from ortkit.session.piece import PieceLoad
 
 _Value = TypeVar("_Value")
 
 
-class Link(NamedTuple):
+class ChainMember(NamedTuple):
     """One provider of a chain, with the options that it was given and what it made of them."""
 
     device: Device
@@ -33,7 +33,7 @@ class Link(NamedTuple):
         return provider_of(self.device)
 
 
-def follow(first: Link, piece: Piece) -> list[Link]:
+def follow(first: ChainMember, piece: PieceLoad) -> list[ChainMember]:
     """The whole chain, in the order in which it is offered the nodes. The CPU is left out."""
     links = [first]
     for link in links:  # which grows as it is read
@@ -46,11 +46,11 @@ def follow(first: Link, piece: Piece) -> list[Link]:
                 options = first.options.replace(provider=device.name, provider_options=given)
                 arguments = piece.arguments(device, options)
                 config = provider.session_config(device.info.device_id, options, arguments)
-                links.append(Link(device, options, config))
+                links.append(ChainMember(device, options, config))
     return links
 
 
-def combined(links: Sequence[Link]) -> SessionConfig:
+def combined(links: Sequence[ChainMember]) -> SessionConfig:
     """The first link's config, with what the others need of the session as a whole."""
     first, *others = configs = [link.config for link in links]
     if not others:
@@ -71,13 +71,13 @@ def combined(links: Sequence[Link]) -> SessionConfig:
     )
 
 
-def in_lock_order(links: Sequence[Link]) -> list[Link]:
+def in_lock_order(links: Sequence[ChainMember]) -> list[ChainMember]:
     """One order for every chain, so that two cannot deadlock.
 
     A session's memory is freed under its first lock, so a lock over device memory comes first.
     """
 
-    def rank(link: Link) -> tuple[bool, bool, str]:
+    def rank(link: ChainMember) -> tuple[bool, bool, str]:
         info = link.provider.info
         on_host = link.device.memory_info.host_readable
         return info.concurrency != "process", on_host, info.runtime_name
@@ -86,7 +86,7 @@ def in_lock_order(links: Sequence[Link]) -> list[Link]:
 
 
 def locks(
-    links: Sequence[Link], config: SessionConfig
+    links: Sequence[ChainMember], config: SessionConfig
 ) -> tuple[DeviceLock, AbstractContextManager[Any]]:
     """The lock and the guard for a new session of this chain."""
     wanted = (link.provider.session_lock(link.config) for link in in_lock_order(links))
@@ -94,7 +94,7 @@ def locks(
     return lock, _all_of([*others, *filter(None, [config.guard])]) or NO_LOCK
 
 
-def _named_by(link: Link) -> Iterator[tuple[Device, Mapping[str, Any]]]:
+def _named_by(link: ChainMember) -> Iterator[tuple[Device, Mapping[str, Any]]]:
     then = link.config.then
     for name in [then] if isinstance(then, str) else then or ():
         try:
@@ -104,7 +104,7 @@ def _named_by(link: Link) -> Iterator[tuple[Device, Mapping[str, Any]]]:
         yield device, (then[name] or {}) if isinstance(then, Mapping) else {}
 
 
-def _cannot_hand_on(link: Link, reason: str) -> ProviderError:
+def _cannot_hand_on(link: ChainMember, reason: str) -> ProviderError:
     return ProviderError(f"Provider {link.provider.name!r} needs another after it. {reason}")
 
 

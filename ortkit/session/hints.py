@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from ortkit.memory.spec import Shape
-from ortkit.session.inferred import InferredShapes, InputShapes
+from ortkit.session.inferred import InferredShapes, ShapesKey
 from ortkit.session.signature import Signature
 
 _MOST_REMEMBERED = 256
@@ -21,20 +21,20 @@ class ShapeHints:
         self._names = names
         self._inferred = inferred
         self._misinferred: set[str] = set()
-        self._last_inferred: tuple[InputShapes, Mapping[str, Shape]] = ((), {})
-        self._seen: dict[InputShapes, dict[str, Shape]] = {}
+        self._last_inferred: tuple[ShapesKey, Mapping[str, Shape]] = ((), {})
+        self._seen: dict[ShapesKey, dict[str, Shape]] = {}
         self._misdeclared: set[str] = set()
         # The runtime never writes a bound output that is also an input.
         self._unbindable = set(signature.passed_through)
 
-    def can_bind(self, inputs: InputShapes, name: str, shape: Shape) -> bool:
+    def can_bind(self, inputs: ShapesKey, name: str, shape: Shape) -> bool:
         """Whether it is worth handing the runtime a buffer of this shape for an output."""
         # The runtime lets either of these pass for the other, so a wrong guess would go unseen.
         if shape in ((), (1,)) and self._seen.get(inputs, {}).get(name) != shape:
             return False
         return name not in self._unbindable and self._signature.outputs[name].admits(shape)
 
-    def predict(self, inputs: InputShapes, sized: Collection[str] = ()) -> dict[str, Shape]:
+    def predict(self, inputs: ShapesKey, sized: Collection[str] = ()) -> dict[str, Shape]:
         """The likely shapes of the outputs, other than those that the caller has `sized`."""
         known = {**self.declared(inputs), **self._seen.get(inputs, {})}
         names = [name for name in self._names if name not in sized]
@@ -46,7 +46,7 @@ class ShapeHints:
             known |= guesses
         return {name: known[name] for name in names if name in known}
 
-    def declared(self, inputs: InputShapes) -> dict[str, Shape]:
+    def declared(self, inputs: ShapesKey) -> dict[str, Shape]:
         """The outputs whose every dim is fixed, or named after an input's."""
         sizes: dict[int | str | None, int] = {}
         for name, shape in inputs:
@@ -62,7 +62,7 @@ class ShapeHints:
             and all(isinstance(dim, int) or dim in sizes for dim in spec.shape)
         }
 
-    def learn(self, inputs: InputShapes, actual: Mapping[str, Shape]) -> None:
+    def learn(self, inputs: ShapesKey, actual: Mapping[str, Shape]) -> None:
         """Take note of the shapes that the runtime allocated."""
         declared, seen = self.declared(inputs), self._seen.pop(inputs, {})
         inferred = self._last_inferred[1] if self._last_inferred[0] == inputs else {}

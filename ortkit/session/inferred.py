@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from ortkit.shapes import Operators
     from ortkit.shapes.formula import Dim
 
-InputShapes: TypeAlias = tuple[tuple[str, Shape], ...]
+ShapesKey: TypeAlias = tuple[tuple[str, Shape], ...]
 _Query: TypeAlias = tuple[tuple[str, tuple[int | str, ...]], ...]
 
 _MOST_REMEMBERED = 256
@@ -37,9 +37,9 @@ class InferredShapes:
         self._operators = operators
         self._results: dict[_Query, dict[str, tuple[Dim, ...]]] = {}
         self._unknowable: set[str] = set()
-        self._predictions: dict[InputShapes, dict[str, Shape]] = {}
+        self._predictions: dict[ShapesKey, dict[str, Shape]] = {}
 
-    def predict(self, inputs: InputShapes) -> Mapping[str, Shape]:
+    def predict(self, inputs: ShapesKey) -> Mapping[str, Shape]:
         """The outputs whose shapes follow from these. It never raises."""
         shapes = self._predictions.get(inputs)
         if shapes is None:
@@ -51,14 +51,14 @@ class InferredShapes:
             self._predictions[inputs] = shapes
         return shapes
 
-    def _as_symbols(self, inputs: InputShapes) -> _Query:
+    def _as_symbols(self, inputs: ShapesKey) -> _Query:
         def symbols(name: str, rank: int) -> tuple[int | str, ...]:
             dims = self._signature.feedable[name].shape or (None,) * rank
             return tuple(f"{name}[{i}]" if dim is None else dim for i, dim in enumerate(dims))
 
         return tuple((name, symbols(name, len(shape))) for name, shape in sorted(inputs))
 
-    def _evaluate(self, inputs: InputShapes, query: _Query) -> dict[str, Shape]:
+    def _evaluate(self, inputs: ShapesKey, query: _Query) -> dict[str, Shape]:
         actual = dict(inputs)
         sizes = {
             dim: size

@@ -19,7 +19,7 @@ from ortkit.plugin.records import ProviderInfo
 from ortkit.runtime import CPU_RUNTIME_NAME, NativeSession
 from ortkit.session import chain
 from ortkit.session.loaded import LoadedModel
-from ortkit.session.piece import Piece
+from ortkit.session.piece import PieceLoad
 from ortkit.session.plan import LoadPlan
 from ortkit.session.settings import apply_settings
 from ortkit.session.signature import Signature
@@ -54,12 +54,12 @@ def open_native(
 def open_piece(
     plan: LoadPlan,
     source: ModelSource,
-    attempt: Callable[[Piece], _Opened],
+    attempt: Callable[[PieceLoad], _Opened],
     *,
     cached: bool = True,
 ) -> _Opened:
-    """Call `attempt` inside a Piece, and once more if it fails on cached files."""
-    piece = Piece(plan, source, cached=cached)
+    """Call `attempt` inside a PieceLoad, and once more if it fails on cached files."""
+    piece = PieceLoad(plan, source, cached=cached)
     try:
         with piece:
             return attempt(piece)
@@ -68,11 +68,11 @@ def open_piece(
             raise
         # The failure emptied the entry. A new driver, which no key can know, may have spoiled it.
         _log.info("Compiling again, as the cached files did not load: %s", error)
-    with Piece(plan, source) as piece:
+    with PieceLoad(plan, source) as piece:
         return attempt(piece)
 
 
-def prepare(plan: LoadPlan, piece: Piece, settings: Any) -> tuple[LoadPlan, Path | None]:
+def prepare(plan: LoadPlan, piece: PieceLoad, settings: Any) -> tuple[LoadPlan, Path | None]:
     """Put the plan on an onnxruntime.SessionOptions, apart from its providers.
 
     Returns the plan for this piece, and any file that the provider wants loaded in its place.
@@ -104,7 +104,7 @@ def warn_if_all_on_cpu(plan: LoadPlan, placement: Mapping[str, int]) -> None:
         )
 
 
-def _open(plan: LoadPlan, piece: Piece, one_shape: bool) -> tuple[LoadPlan, NativeSession]:
+def _open(plan: LoadPlan, piece: PieceLoad, one_shape: bool) -> tuple[LoadPlan, NativeSession]:
     settings = runtime.load().SessionOptions()
     # The runtime keeps a memory plan for every input shape that it sees, for ever.
     settings.enable_mem_pattern = one_shape
@@ -142,7 +142,9 @@ def _bad_prepared_file(plan: LoadPlan, file: Path, clause: str) -> ProviderError
     return plan.provider.hooks.fault("ortkit_prepare_model", what)
 
 
-def attach(plan: LoadPlan, piece: Piece, settings: Any) -> list[tuple[str, dict[str, str]]] | None:
+def attach(
+    plan: LoadPlan, piece: PieceLoad, settings: Any
+) -> list[tuple[str, dict[str, str]]] | None:
     """The runtime's `providers` argument, or None once the providers are on `settings`."""
     # Given any names, the runtime would drop the providers that are on the settings.
     all_by_name = not any(link.provider.attaches_itself for link in plan.links)

@@ -1,4 +1,4 @@
-"""Piece: a graph that is being loaded, as the providers' hooks see it."""
+"""PieceLoad: a graph that is being loaded, as the providers' hooks see it."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 _OUTSIDE_A_SESSION = ("provider", "pool_size", "devices", "queue_size", "overload", "batching")
 
 
-class Piece(ExitStack):
+class PieceLoad(ExitStack):
     """Enter it around a load. Its cache entry is opened when a hook first names `cache_dir`."""
 
     def __init__(self, plan: LoadPlan, source: ModelSource, *, cached: bool = True) -> None:

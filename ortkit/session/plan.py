@@ -18,7 +18,7 @@ from ortkit.plugin.provider import Provider
 from ortkit.plugin.records import SessionConfig
 from ortkit.runtime import NativeSession, RunControl
 from ortkit.session import chain
-from ortkit.session.piece import Piece
+from ortkit.session.piece import PieceLoad
 
 if TYPE_CHECKING:
     from ortkit.session.kernels.kernel import Kernel
@@ -57,7 +57,7 @@ class LoadPlan:
     """Whether an option that the provider cannot honour is an error."""
     entries: Mapping[str, str] = field(default_factory=dict)
     """Session config entries that this form of the model needs. The provider's own win."""
-    links: Sequence[chain.Link] = ()
+    links: Sequence[chain.ChainMember] = ()
     """The providers that share the nodes. Known only to a plan from `for_piece`."""
 
     @property
@@ -70,12 +70,12 @@ class LoadPlan:
         providers = [*(link.provider for link in self.links), self.provider]
         return {provider.info.runtime_name: provider.name for provider in providers}
 
-    def for_piece(self, piece: Piece) -> LoadPlan:
+    def for_piece(self, piece: PieceLoad) -> LoadPlan:
         """This plan with the settings that depend on what is loaded, and with its whole chain."""
         plan = self
         if self.provider.configures_each_model:
             plan = _configured(self, piece.arguments(self.device, self.options))
-        links = chain.follow(chain.Link(plan.device, plan.options, plan.config), piece)
+        links = chain.follow(chain.ChainMember(plan.device, plan.options, plan.config), piece)
         return dataclasses.replace(plan, links=links, config=chain.combined(links))
 
     def without(self, option: str, reason: str) -> LoadPlan:

@@ -14,7 +14,7 @@ from ortkit.memory.spec import HOST_MEMORY, Shape, TensorSpec
 from ortkit.runtime import RunControl, unlocked_after_fork
 from ortkit.session.bound_run import bound_run, shapes_of
 from ortkit.session.feeds import Feeds
-from ortkit.session.inferred import InputShapes
+from ortkit.session.inferred import ShapesKey
 from ortkit.session.loaded import LoadedModel
 from ortkit.session.runner import Runner
 from ortkit.session.signature import is_numeric_tensor
@@ -75,7 +75,7 @@ class PadRunner:
         )
         self.staging, self._outputs = model.new_buffer_cache(), model.new_buffer_cache()
         self._targets: dict[str, Buffer] = {}
-        self._sized_for: InputShapes | None = None
+        self._sized_for: ShapesKey | None = None
         self._repeatable = False
 
     @property

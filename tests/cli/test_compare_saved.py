@@ -11,7 +11,7 @@ from markdown_it import MarkdownIt
 
 import graphs
 from ortkit.report import markdown
-from ortkit.report.blocks import Column, Fact, Table
+from ortkit.report.blocks import Column, LabelledText, Table
 
 SAMPLES = Path(__file__).parents[1] / "stored"
 NAMES = [
@@ -148,7 +148,7 @@ def test_a_name_stays_text_in_a_cell_and_in_prose(name):
     spelled = name.replace("\n", r"\n").replace("\r", r"\r")
     tokens = inline_tokens(markdown.table(Table([Column("x", "name"), Column("y")], [[name, "1"]])))
     assert [token.content for token in tokens] == ["x", "y", spelled, "1"]
-    assert_inert(tokens := inline_tokens(markdown.bullets([Fact("Note", [name])])))
+    assert_inert(tokens := inline_tokens(markdown.bullets([LabelledText("Note", [name])])))
     assert "".join(token.content for token in tokens) == f"Note: {spelled}"
 
 

@@ -7,15 +7,28 @@ import pytest
 import sample_reports as reports
 from isolation import run_isolated
 from ortkit.report import markdown, text
-from ortkit.report.blocks import Column, Fact, Listing, Note, Page, Section, Table, View, numbers
+from ortkit.report.blocks import (
+    Column,
+    LabelledText,
+    Listing,
+    Note,
+    Page,
+    Section,
+    Table,
+    View,
+    numbers,
+)
 from ortkit.report.pages import lay_out
 
 STORED = Path(__file__).parents[1] / "stored"
 COLUMNS = [Column("node", "name"), Column("why", "remark", View.HTML), *numbers("ms")]
 PAGE = Page(
     [
-        Section("Set-up", [Fact("Model", ["a", "b"]), Fact("Digest", ["ab"], views=View.HTML)]),
-        Section("Empty", [Fact("Guesses", []), Table(COLUMNS, [])]),
+        Section(
+            "Set-up",
+            [LabelledText("Model", ["a", "b"]), LabelledText("Digest", ["ab"], views=View.HTML)],
+        ),
+        Section("Empty", [LabelledText("Guesses", []), Table(COLUMNS, [])]),
         Section("Charts", charts=lambda: pytest.fail("A chart was drawn.")),
         Section("Nodes", [Table(COLUMNS, [["Add", "slow", "1.00"]])]),
         Section("Notes", [Note("Warnings", ["Noisy."], label_in={View.MARKDOWN: "Warning"})]),
@@ -53,7 +66,7 @@ def test_markdown_leads_with_the_conclusion_and_failures():
 def test_a_narrow_terminal_wraps_prose_but_not_commands_or_rows():
     long = "word " * 9 + "end"
     table = Table([Column("x")], [[long], [Listing(long)]])
-    blocks = [Fact("Prose", [long]), Fact("Command", [long], wrap=False), table]
+    blocks = [LabelledText("Prose", [long]), LabelledText("Command", [long], wrap=False), table]
     lines = [line.rstrip() for line in text.render(Page([Section("", blocks)])).splitlines()]
     assert max(map(len, lines[:3])) <= 32
     assert lines[3:] == [f"Command     {long}", "x", long, f"{long[:37]}..."]

@@ -20,7 +20,7 @@ import numpy as np
 from ortkit.analysis.coupling.conditions import Conditions
 from ortkit.analysis.coupling.facts import MOST_PADDED_AXES, Fact, Part, Region, regions
 from ortkit.analysis.coupling.sizes import Sizes
-from ortkit.analysis.coupling.spans import COMPUTED, Reading, Span, either, span_of
+from ortkit.analysis.coupling.spans import COMPUTED, Measurement, Span, either, span_of
 from ortkit.analysis.coupling.walk import Findings, Walk
 from ortkit.analysis.model import ModelAnalysis
 from ortkit.analysis.ports import Port
@@ -53,7 +53,7 @@ def prove(analysis: ModelAnalysis, batch_axes: Mapping[str, int], padding: Paddi
             rows[port.dim_name(batch_axes[port.name])] = None
         padded |= {port.dim_name(i): dim for i, (dim, _) in padding.get(port.name, {}).items()}
         for axis in range(port.rank if _is_always_fed(analysis, port) else 0):
-            sources[port.dim_name(axis)] = Reading(port.name, "size", axis)
+            sources[port.dim_name(axis)] = Measurement(port.name, "size", axis)
     sources |= {dim: sources[name] for name, dim in padded.items() if name in sources}
     dims = Sizes(rows, padded, sources, conditions)
     found: Findings = {name: Fact() for name in graph.inputs}
@@ -92,7 +92,9 @@ def _of_input(
         if padded := axes_in[Part.PADDING]:
             return either(*(span_of(np.asarray(fills[axis])) for axis in padded))
         first = axes_in[Part.FIRST]
-        reading = Reading(port.name, "first", first[0]) if first else Reading(port.name, "values")
+        reading = (
+            Measurement(port.name, "first", first[0]) if first else Measurement(port.name, "values")
+        )
         return Span(low, high, recipe=reading) if is_readable else COMPUTED
 
     return Fact(axes, {where: span_at(where) for where in regions(axes)})

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from itertools import starmap
 
-from ortkit.analysis.coupling.spans import Known, Reading, Span, point
+from ortkit.analysis.coupling.spans import Known, Measurement, Span, point
 from ortkit.memory.dtypes import Array
 from ortkit.shapes.formula import Bounds
 
@@ -21,7 +21,7 @@ class Conditions:
 
     def __init__(self) -> None:
         self._needs: list[tuple[Span, Bounds, str]] = []
-        self._readings: dict[Reading, None] = {}
+        self._readings: dict[Measurement, None] = {}
         self._verdicts: dict[tuple[Bounds, ...], str] = {}
 
     def require(self, span: Span, low: float, high: float, reason: str) -> bool:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ortkit.analysis.coupling.conditions import Conditions, UnprovenError
-from ortkit.analysis.coupling.spans import Reading, Span, derive, point
+from ortkit.analysis.coupling.spans import Measurement, Span, derive, point
 from ortkit.errors import ShapeError
 from ortkit.shapes.algebra import at_most
 from ortkit.shapes.formula import Atom, Dim, Formula, as_atom, product, substitute, terms
@@ -49,7 +49,7 @@ class Sizes:
         self,
         rows: Collection[str],
         padded: Mapping[str, str],
-        sources: Mapping[str, Reading],
+        sources: Mapping[str, Measurement],
         conditions: Conditions,
     ) -> None:
         self._rows = next(iter(rows))

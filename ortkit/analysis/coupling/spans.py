@@ -23,7 +23,7 @@ _LONGEST_RECIPE_INTO_A_LAYER = 6  # or each request would pay for going through 
 _ANY = (-math.inf, math.inf)
 
 
-class Reading(NamedTuple):
+class Measurement(NamedTuple):
     """A measurement of one feed: all its values, the first along an axis, or an axis's size."""
 
     input: str
@@ -53,7 +53,7 @@ class Span:
     high: float = math.inf
     near: Bounds | None = None
     """If set, each value is one within these bounds plus a layer's result of ordinary size."""
-    recipe: Reading | tuple[Callable[..., Span], tuple[Span, ...]] | None = None
+    recipe: Measurement | tuple[Callable[..., Span], tuple[Span, ...]] | None = None
     steps: int = 0
     """How long the recipe is."""
     is_position: bool = False
@@ -82,8 +82,8 @@ class Span:
             self.high <= high or most + _ORDINARY <= high
         )
 
-    def readings(self) -> set[Reading]:
-        if self.recipe is None or isinstance(self.recipe, Reading):
+    def readings(self) -> set[Measurement]:
+        if self.recipe is None or isinstance(self.recipe, Measurement):
             return {self.recipe} if self.recipe else set()
         return set().union(*(each.readings() for each in self.recipe[1]))
 
@@ -91,7 +91,7 @@ class Span:
         """Given a request's readings. Spans are added to `known`, as layers share most of them."""
         if self.recipe is None:
             return self
-        if isinstance(self.recipe, Reading):
+        if isinstance(self.recipe, Measurement):
             return known[self.recipe]
         if self not in known:
             function, operands = self.recipe
@@ -99,7 +99,7 @@ class Span:
         return known[self]
 
 
-Known: TypeAlias = dict[Reading | Span, Span]
+Known: TypeAlias = dict[Measurement | Span, Span]
 
 COMPUTED = Span(near=(0, 0))
 """What a layer gives."""

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from ortkit._util.text import format_number
 from ortkit.report.charts.canvas import BLUE, INK, to_svg
 from ortkit.report.charts.rows import baseline, row_canvas
-from ortkit.report.charts.scales import Scale
+from ortkit.report.charts.scales import AxisScale
 from ortkit.report.formats.bench import SAMPLES_NEEDED
 
 if TYPE_CHECKING:
@@ -44,7 +44,7 @@ def draw_distributions(rows: Sequence[Samples]) -> str:
         for each, end in zip(times, ends, strict=True)
     ]
     lowest = min(float(np.percentile(each, 1, method="lower")) for each in times)
-    scale = Scale.around([lowest, *(p99 for _, p99 in marks)])
+    scale = AxisScale.around([lowest, *(p99 for _, p99 in marks)])
     lines = [
         (row.name, f"p50 {format_number(p50)}, {end} {format_number(p99)}")
         for row, end, (p50, p99) in zip(rows, ends, marks, strict=True)

@@ -19,7 +19,7 @@ from ortkit.report.charts.canvas import (
     path_colour,
     to_svg,
 )
-from ortkit.report.charts.scales import Scale, format_tick
+from ortkit.report.charts.scales import AxisScale, format_tick
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -53,10 +53,10 @@ def draw_lines(
 ) -> str:
     """The lines' names are ortkit's own, so they need no shortening."""
     xs, ys = zip(*(point for line in lines.values() for point in line), strict=True)
-    across = Scale.around(xs)
+    across = AxisScale.around(xs)
     with canvas(_LINES_HEIGHT, _MARGINS) as axes:
         across.set_x(axes, x_title)
-        (Scale.from_zero(ys) if from_zero else Scale.around(ys)).set_y(axes, y_title)
+        (AxisScale.from_zero(ys) if from_zero else AxisScale.around(ys)).set_y(axes, y_title)
         ticks = _spaced(sorted(set(xs)), across)
         axes.set_xticks(ticks, [format_tick(tick) for tick in ticks])
         axes.grid(axis="y")
@@ -83,7 +83,7 @@ def _legend_above(axes: Axes) -> None:
     )
 
 
-def _spaced(values: Sequence[float], scale: Scale) -> list[float]:
+def _spaced(values: Sequence[float], scale: AxisScale) -> list[float]:
     """The measured values to use as ticks: those whose labels have room."""
     kept = [values[0]]
     for value in values[1:]:
@@ -102,8 +102,8 @@ class Point(NamedTuple):
 
 def draw_candidates(points: Sequence[Point], percentile: str, limit_ms: float | None) -> str:
     latencies = [point.latency_ms for point in points]
-    across = Scale.around([*latencies, limit_ms] if limit_ms else latencies, margin=0.1)
-    up = Scale.around([point.per_second for point in points], margin=0.12)
+    across = AxisScale.around([*latencies, limit_ms] if limit_ms else latencies, margin=0.1)
+    up = AxisScale.around([point.per_second for point in points], margin=0.12)
     with canvas(_POINTS_HEIGHT, _MARGINS) as axes:
         across.set_x(axes, f"{percentile} latency (ms)")
         up.set_y(axes, "throughput (requests/s)")
@@ -121,7 +121,7 @@ def draw_candidates(points: Sequence[Point], percentile: str, limit_ms: float | 
         return to_svg(axes)
 
 
-def _label_points(axes: Axes, points: Sequence[Point], across: Scale, up: Scale) -> None:
+def _label_points(axes: Axes, points: Sequence[Point], across: AxisScale, up: AxisScale) -> None:
     """Puts each point's number beside it, where that is clear of other points and numbers."""
     places = {  # the default may also be the winner
         number: (_PLOT_WIDTH * across.share(latency_ms), _POINTS_HEIGHT * up.share(per_second))

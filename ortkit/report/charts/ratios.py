@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from ortkit.report.charts.canvas import GREEN, INK, MUTED, RED, RULE, to_svg
 from ortkit.report.charts.rows import baseline, row_canvas
-from ortkit.report.charts.scales import Scale
+from ortkit.report.charts.scales import AxisScale
 from ortkit.report.wording import format_interval
 from ortkit.timing.ratio import SAME_WITHIN, Ratio, Verdict
 
@@ -45,11 +45,11 @@ def draw_ratios(rows: Sequence[Interval], title: str) -> str:
         return to_svg(axes)
 
 
-def _scale(ratios: Sequence[Ratio]) -> Scale:
+def _scale(ratios: Sequence[Ratio]) -> AxisScale:
     """A very wide interval, as from few rounds, runs off the axis instead of stretching it."""
     shown = [*(ratio.value for ratio in ratios), *_LEAST_SHOWN]
-    bounds = Scale(min(shown) / _FURTHEST_END, max(shown) * _FURTHEST_END)
-    return Scale.around([*shown, *(bounds.clip(end) for each in ratios for end in _ends(each))])
+    bounds = AxisScale(min(shown) / _FURTHEST_END, max(shown) * _FURTHEST_END)
+    return AxisScale.around([*shown, *(bounds.clip(end) for each in ratios for end in _ends(each))])
 
 
 def _ends(ratio: Ratio) -> tuple[float, float]:

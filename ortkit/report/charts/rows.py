@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from ortkit._util.text import printable
 from ortkit.report.charts.canvas import BLUE, FONT_SIZE, MUTED, RULE, WIDTH, Margins, canvas, to_svg
-from ortkit.report.charts.scales import Scale
+from ortkit.report.charts.scales import AxisScale
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -24,7 +24,7 @@ _BAR_HEIGHT = 10
 
 @contextmanager
 def row_canvas(
-    lines: Sequence[tuple[str, str]], height: float, scale: Scale, title: str, unit: str = ""
+    lines: Sequence[tuple[str, str]], height: float, scale: AxisScale, title: str, unit: str = ""
 ) -> Iterator[Axes]:
     """Each row has `height` for its marks, which stand on `baseline(row, height)`."""
     whole = len(lines) * (_TEXT_HEIGHT + height)
@@ -77,7 +77,7 @@ def _ems(char: str) -> float:
     return 0.63 if char.isascii() and not char.isupper() else 0.78
 
 
-def _keep_ticks_inside(axes: Axes, scale: Scale) -> None:
+def _keep_ticks_inside(axes: Axes, scale: AxisScale) -> None:
     for tick, label in zip(scale.ticks(), axes.get_xticklabels(), strict=True):
         position, half = WIDTH * scale.share(tick), text_width(label.get_text()) / 2
         if not half <= position <= WIDTH - half:
@@ -92,7 +92,7 @@ class Bar(NamedTuple):
 
 
 def draw_bars(bars: Sequence[Bar], title: str) -> str:
-    scale = Scale.from_zero([bar.value for bar in bars], margin=0.02)
+    scale = AxisScale.from_zero([bar.value for bar in bars], margin=0.02)
     with row_canvas([(bar.name, bar.figures) for bar in bars], _BAR_HEIGHT, scale, title) as axes:
         axes.barh(
             [baseline(row, _BAR_HEIGHT) for row in range(len(bars))],

@@ -21,7 +21,7 @@ _LOG_STEPS = ((1, 2, 5), (1, 3), (1,))
 
 
 @dataclass(frozen=True)
-class Scale:
+class AxisScale:
     low: float
     high: float
     log: bool = False

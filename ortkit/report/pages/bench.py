@@ -8,7 +8,7 @@ from ortkit._util.text import format_bytes, format_number
 from ortkit.report.blocks import (
     Chart,
     Column,
-    Fact,
+    LabelledText,
     Note,
     Page,
     Section,
@@ -42,7 +42,7 @@ def compose(report: Report) -> Page:
         f"first run {format_number(report.first_run_ms)} ms; "
         f"peak memory {format_bytes(report.peak_rss_bytes)}"
     )
-    facts = [Fact("Start-up", [start_up]), Fact("Replayed", _replays(report))]
+    facts = [LabelledText("Start-up", [start_up]), LabelledText("Replayed", _replays(report))]
     notes = [*map(_finding, report.findings), _skips(report.skipped), *common.problems(report)]
     return Page(
         [

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from ortkit._util.json_values import plain
 from ortkit._util.text import fold_names, format_number, format_shape
 from ortkit.options import Options
-from ortkit.report.blocks import Fact, Note, Section, View
+from ortkit.report.blocks import LabelledText, Note, Section, View
 from ortkit.report.formats.bench import SAMPLES_NEEDED, ModelFacts, Report, Result, SessionFacts
 from ortkit.report.formats.document import Document
 from ortkit.report.formats.profile import Profile
@@ -15,16 +15,19 @@ from ortkit.samples import InputNote
 _ALWAYS_SHOWN = ("intra_threads", "inter_threads", "mem_arena", "pool_size")
 
 
-def model_facts(model: ModelFacts) -> list[Fact]:
-    return [Fact("Model", [model.path]), Fact("SHA-256", [model.sha256], views=View.HTML)]
+def model_facts(model: ModelFacts) -> list[LabelledText]:
+    return [
+        LabelledText("Model", [model.path]),
+        LabelledText("SHA-256", [model.sha256], views=View.HTML),
+    ]
 
 
-def session_facts(report: Report | Profile) -> list[Fact]:
+def session_facts(report: Report | Profile) -> list[LabelledText]:
     return [
         *model_facts(report.model),
-        Fact("Provider", describe_provider(report)),
-        Fact("Options", describe_options(report, callers=report.settings["callers"])),
-        Fact("Machine", [describe_machine(report.environment)]),
+        LabelledText("Provider", describe_provider(report)),
+        LabelledText("Options", describe_options(report, callers=report.settings["callers"])),
+        LabelledText("Machine", [describe_machine(report.environment)]),
     ]
 
 
@@ -35,7 +38,9 @@ def inputs_section(
     lines = [f"{name} {description}" for name, description in fold_names(described)]
     mixed = [f"{', '.join(shapes)}; Inputs shows the first"] if shapes else []
     facts = {"Inputs": lines, "Shapes": mixed, "Guesses": guesses}
-    return Section("Workload", [Fact(*each, views=~View.MARKDOWN) for each in facts.items()])
+    return Section(
+        "Workload", [LabelledText(*each, views=~View.MARKDOWN) for each in facts.items()]
+    )
 
 
 def percentile(result: Result, name: str) -> str:

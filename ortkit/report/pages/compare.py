@@ -6,7 +6,7 @@ from ortkit._util.text import format_number
 from ortkit.report.blocks import (
     Chart,
     Column,
-    Fact,
+    LabelledText,
     Page,
     Section,
     Stat,
@@ -36,7 +36,7 @@ _SENTENCES = {
 def compose(report: Comparison) -> Page:
     conclusion = " ".join([_conclusion(report.rows), *accuracy.conclusions(report)])
     notes = [
-        Fact("Verdict", [conclusion], views=View.TEXT),
+        LabelledText("Verdict", [conclusion], views=View.TEXT),
         *accuracy.notes(report),
         *common.problems(report, report.failures),
     ]
@@ -56,16 +56,16 @@ def compose(report: Comparison) -> Page:
     )
 
 
-def _set_up(report: Comparison) -> list[Fact]:
+def _set_up(report: Comparison) -> list[LabelledText]:
     """What the sides have in common is said once, so that what differs stands out."""
     a, b = _describe_side(report.a), _describe_side(report.b)
     digests = [f"A: {report.a.model.sha256}", f"B: {report.b.model.sha256}"]
     return [
-        Fact("A", [report.a.label, *(line for line in a if line not in b)]),
-        Fact("B", [report.b.label, *(line for line in b if line not in a)]),
-        Fact("Both", [line for line in a if line in b]),
-        Fact("SHA-256", digests, views=View.HTML),
-        Fact("Method", [_method(report)] if report.paired and report.rows else []),
+        LabelledText("A", [report.a.label, *(line for line in a if line not in b)]),
+        LabelledText("B", [report.b.label, *(line for line in b if line not in a)]),
+        LabelledText("Both", [line for line in a if line in b]),
+        LabelledText("SHA-256", digests, views=View.HTML),
+        LabelledText("Method", [_method(report)] if report.paired and report.rows else []),
     ]
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 
 from ortkit._util.text import format_bytes, format_names, format_number
 from ortkit.accuracy.summary import Thresholds, format_share
-from ortkit.report.blocks import Chart, Column, Fact, Page, Section, Stat, Table, Tone, View
+from ortkit.report.blocks import Chart, Column, LabelledText, Page, Section, Stat, Table, Tone, View
 from ortkit.report.formats.optimize import Optimization
 from ortkit.report.pages import common, compare_accuracy
 from ortkit.timing.ratio import CONFIDENCE, Ratio
@@ -17,20 +17,23 @@ def compose(report: Optimization) -> Page:
     tone: Tone = "good" if report.output else "warning"
     setup = [
         *common.model_facts(report.model),
-        Fact("Provider", [report.provider]),
-        Fact("Machine", [common.describe_machine(report.environment)]),
-        Fact("Samples", list(_describe_samples(report))),
-        Fact("Limits", list(_describe_limits(report.limits))),
+        LabelledText("Provider", [report.provider]),
+        LabelledText("Machine", [common.describe_machine(report.environment)]),
+        LabelledText("Samples", list(_describe_samples(report))),
+        LabelledText("Limits", list(_describe_limits(report.limits))),
     ]
     result = [
-        Fact("Result", [report.summary] if report.summary else [], tone, ~View.HTML),
-        Fact("Size", list(_describe_size(report))),
+        LabelledText("Result", [report.summary] if report.summary else [], tone, ~View.HTML),
+        LabelledText("Size", list(_describe_size(report))),
         *common.problems(report),
     ]
     sections = [
         Section("Setup", setup),
         Section("Passes", [_attempts(report)], lambda: _charts(report)),
-        Section("Why", [Fact(each.name, [each.reason]) for each in report.attempts if each.reason]),
+        Section(
+            "Why",
+            [LabelledText(each.name, [each.reason]) for each in report.attempts if each.reason],
+        ),
         Section("Accuracy", [compare_accuracy.table(report.outputs)]),
         Section("Worst samples", [compare_accuracy.worst_samples(report.outputs)]),
         Section("Left in float32", _left_alone(report.left_alone)),
@@ -75,7 +78,7 @@ def _attempts(report: Optimization) -> Table:
     return Table(columns, rows, dict.fromkeys(kept, "good"))
 
 
-def _left_alone(layers: Mapping[str, str]) -> list[Fact | Table]:
+def _left_alone(layers: Mapping[str, str]) -> list[LabelledText | Table]:
     names = defaultdict(list)
     for name, reason in layers.items():
         names[reason].append(name)
@@ -85,7 +88,7 @@ def _left_alone(layers: Mapping[str, str]) -> list[Fact | Table]:
         lines.append(f"{format_names(some[:_LAYERS_IN_TEXT])}{more}: {reason}.")
     columns = [Column("layer", "name"), Column("why", "remark")]
     table = Table(columns, [list(each) for each in layers.items()], views=View.HTML)
-    return [Fact("In float32", lines, views=~View.HTML), table]
+    return [LabelledText("In float32", lines, views=~View.HTML), table]
 
 
 def _stats(report: Optimization) -> Iterator[Stat]:

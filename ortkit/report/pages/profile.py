@@ -8,7 +8,7 @@ from ortkit._util.text import format_bytes, format_number, format_shape
 from ortkit.report.blocks import (
     Chart,
     Column,
-    Fact,
+    LabelledText,
     Listing,
     Note,
     Page,
@@ -68,14 +68,14 @@ def compose(profile: Profile, top: int | None = None) -> Page:
     )
 
 
-def _timing(profile: Profile) -> Iterator[Fact]:
+def _timing(profile: Profile) -> Iterator[LabelledText]:
     if profile.run_ms is not None:
         timed = f"{profile.runs:,} timed, {format_number(profile.run_ms)} ms each"
-        yield Fact("Runs", [f"{timed}; nodes account for {profile.accounted:.0%} of that"])
+        yield LabelledText("Runs", [f"{timed}; nodes account for {profile.accounted:.0%} of that"])
     if (ratio := profile.slowdown) and profile.unprofiled_run_ms is not None:
         interval = "" if ratio.low is None else f" ({ratio.low:.2f} to {ratio.high:.2f})"
         without = f"without it, {format_number(profile.unprofiled_run_ms)} ms"
-        yield Fact(
+        yield LabelledText(
             "Profiler", [f"makes a run take {ratio.value:.2f}x as long{interval}; {without}"]
         )
 
@@ -88,11 +88,11 @@ def _slowest(
     warning: Note | None = None,
 ) -> Section:
     limit, see = (top, "--top") if top else (_HTML_ROWS, "the JSON report")
-    blocks: list[Fact | Table] = [warning] if warning else []
+    blocks: list[LabelledText | Table] = [warning] if warning else []
     blocks.append(Table(columns, list(map(_row, parts[:limit]))))
     if rest := parts[limit:]:
         blocks.append(
-            Fact("Not shown", [f"{len(rest):,} more, {_cost(rest)} (see {see})"], "muted")
+            LabelledText("Not shown", [f"{len(rest):,} more, {_cost(rest)} (see {see})"], "muted")
         )
     tone: Tone = "warning" if warning and parts else "plain"
     return Section(title, blocks, lead="Means for one run, slowest first.", tone=tone)

@@ -8,7 +8,7 @@ from ortkit._util.text import format_number
 from ortkit.report.blocks import (
     Chart,
     Column,
-    Fact,
+    LabelledText,
     Note,
     Page,
     Section,
@@ -44,7 +44,7 @@ def compose(report: Tuning, saved: Path | None = None) -> Page:
     """`saved` is the file that the winning options were written to."""
     numbered = enumerate(report.candidates)
     reasons = [f"#{index}: {each.reason}" for index, each in numbered if each.reason]
-    untried = Fact("Untried", ["; ".join(report.untried)] if report.untried else [])
+    untried = LabelledText("Untried", ["; ".join(report.untried)] if report.untried else [])
     return Page(
         [
             Section("Set-up", _set_up(report)),
@@ -53,7 +53,7 @@ def compose(report: Tuning, saved: Path | None = None) -> Page:
                 "Search", charts=lambda: [*_scatter(report), *_ratio(report), *_fastest(report)]
             ),
             Section("Candidates", [_candidates(report)], lead="In the order that they were tried."),
-            Section("Not tried", [Fact("Reasons", reasons, views=View.TEXT), untried]),
+            Section("Not tried", [LabelledText("Reasons", reasons, views=View.TEXT), untried]),
             Section("Confirmation", list(_confirmation(report))),
             Section("Result", [*_result(report, saved), *common.problems(report)]),
         ],
@@ -63,14 +63,16 @@ def compose(report: Tuning, saved: Path | None = None) -> Page:
     )
 
 
-def _set_up(report: Tuning) -> list[Fact]:
+def _set_up(report: Tuning) -> list[LabelledText]:
     limit = f" with a p99 of at most {report.max_p99_ms:g} ms" if report.max_p99_ms else ""
     took = f"took {report.elapsed_s:.0f} s of {report.budget_s:g}"
     return [
         *common.model_facts(report.model),
-        Fact("Machine", [common.describe_machine(report.environment)]),
-        Fact("Goal", [f"{report.objective}{limit}; {took}"]),
-        Fact("Left out", common.describe_passed_over(report.passed_over, report.not_installed)),
+        LabelledText("Machine", [common.describe_machine(report.environment)]),
+        LabelledText("Goal", [f"{report.objective}{limit}; {took}"]),
+        LabelledText(
+            "Left out", common.describe_passed_over(report.passed_over, report.not_installed)
+        ),
     ]
 
 
@@ -101,14 +103,14 @@ def _cells(timings: Timings | None) -> list[str]:
     return [str(timings.callers), *map(format_number, figures)]
 
 
-def _result(report: Tuning, saved: Path | None) -> Iterator[Fact]:
+def _result(report: Tuning, saved: Path | None) -> Iterator[LabelledText]:
     if report.winner is None:
         return
     options = report.candidates[report.winner].options
     chosen = {"provider": options["provider"], **common.notable_options(options)}
     yield Note("Result", [report.summary])
     yield Note("Options", [format_options(chosen)])
-    yield Fact(
+    yield LabelledText(
         "Saved", [str(saved or "Nothing. To keep them: --output FILE.toml")], views=View.TEXT
     )
 

@@ -17,7 +17,7 @@ from ortkit.model.graph import operand
 from ortkit.model.names import plain_domain
 from ortkit.rewrite.editing import CONTRIB_DOMAIN
 from ortkit.rewrite.fusion.sketch import constant, read_scores
-from ortkit.rewrite.fusion.source_graph import Dims, SourceGraph
+from ortkit.rewrite.fusion.source_graph import KnownDims, SourceGraph
 
 _MASK_SLOT = 5  # attention_bias, which is added to the scores just as the model's masks are
 _FROM_OUTPUT_TO_SCORES = ("Reshape", "Transpose", "MatMul", "Softmax")
@@ -29,7 +29,7 @@ class Fusion:
     """The Attention node."""
     weights: list[TensorProto]
     """The three projections packed side by side, and then their biases."""
-    shape: Dims
+    shape: KnownDims
     """The shape of its input and output: batch, tokens and width."""
     masks: tuple[str, ...]
     replaced: list[NodeProto]

@@ -19,7 +19,7 @@ from ortkit.shapes import Operators
 from ortkit.shapes.formula import Dim
 from ortkit.shapes.graph import infer
 
-Dims: TypeAlias = tuple[Dim, ...]
+KnownDims: TypeAlias = tuple[Dim, ...]
 
 
 class SourceGraph(Graph):
@@ -32,7 +32,7 @@ class SourceGraph(Graph):
         """The initializers that no feed can replace."""
         self._shapes = infer(source, Operators(), strict=False)
 
-    def float_shape(self, value: str) -> Dims | None:
+    def float_shape(self, value: str) -> KnownDims | None:
         """The shape that a float32 value has in every run, if all of it is known."""
         edge = self._shapes.get(value)
         if edge is None or edge.shape is None or edge.dtype != np.float32:

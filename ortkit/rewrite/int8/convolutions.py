@@ -39,7 +39,7 @@ def why_not(model: WorkingModel, node: NodeProto) -> str | None:
 
 
 @dataclass(frozen=True)
-class Step:
+class FusedLayer:
     """A Conv, Add or MaxPool, with the nodes after it that it can take in."""
 
     node: NodeProto
@@ -54,7 +54,7 @@ class Step:
         return [Activation(name, 1) for name in (*self.inputs, self.output)]
 
 
-def find_steps(model: WorkingModel, convolutions: Sequence[NodeProto]) -> list[Step]:
+def find_steps(model: WorkingModel, convolutions: Sequence[NodeProto]) -> list[FusedLayer]:
     """These convolutions, and what can follow them in uint8, in running order."""
     wanted, steps, reached = set(map(layer_name, convolutions)), [], set[str]()
     for node in flow.in_order(model.proto.graph.node):
@@ -67,14 +67,14 @@ def find_steps(model: WorkingModel, convolutions: Sequence[NodeProto]) -> list[S
             if model.opset < _FIRST_OPSET_POOLING_BYTES:
                 reached.add(node.output[0])
                 continue
-            steps.append(Step(node, (node.input[0],), node.output[0]))
+            steps.append(FusedLayer(node, (node.input[0],), node.output[0]))
         else:
             continue
         reached.update((*steps[-1].inputs, steps[-1].output))
     return steps
 
 
-def find_blocks(steps: Sequence[Step]) -> Iterator[list[str]]:
+def find_blocks(steps: Sequence[FusedLayer]) -> Iterator[list[str]]:
     """The convolutions of each residual block.
 
     One that is left alone in a block gains little, as its input and its output are still rounded.
@@ -89,7 +89,7 @@ def find_blocks(steps: Sequence[Step]) -> Iterator[list[str]]:
             block = []
 
 
-def _with_followers(model: WorkingModel, node: NodeProto, inputs: tuple[str, ...]) -> Step:
+def _with_followers(model: WorkingModel, node: NodeProto, inputs: tuple[str, ...]) -> FusedLayer:
     """Rounding to uint8 saturates at the range that was seen, which does a Relu's or Clip's job."""
     output, normalisation = node.output[0], None
     after = sole_reader(model, output, "BatchNormalization") if node.op_type == "Conv" else None
@@ -97,8 +97,8 @@ def _with_followers(model: WorkingModel, node: NodeProto, inputs: tuple[str, ...
         output, normalisation = after.output[0], after
     bound = sole_reader(model, output, "Relu", "Clip")
     if bound is None or not _keeps_zero(model, bound):
-        return Step(node, inputs, output, normalisation)
-    return Step(node, inputs, bound.output[0], normalisation, bound.op_type == "Clip")
+        return FusedLayer(node, inputs, output, normalisation)
+    return FusedLayer(node, inputs, bound.output[0], normalisation, bound.op_type == "Clip")
 
 
 def _keeps_zero(model: WorkingModel, bound: NodeProto) -> bool:
@@ -121,7 +121,7 @@ class Convolutions:
     """A value is stored as `value / divisor`, with a divisor for each channel and one scale."""
 
     def __init__(
-        self, editor: Editor, steps: Sequence[Step], seen: Mapping[Activation, Observed]
+        self, editor: Editor, steps: Sequence[FusedLayer], seen: Mapping[Activation, Observed]
     ) -> None:
         self._editor, self._model = editor, editor.model
         self._seen = {each.value: found for each, found in seen.items() if each.axis == 1}
@@ -150,7 +150,7 @@ class Convolutions:
             self._write_dequantising(step.output)  # dropped if nothing reads it
             in_bytes.add(step.output)
 
-    def _is_regular(self, step: Step) -> bool:
+    def _is_regular(self, step: FusedLayer) -> bool:
         """False for an Add that broadcasts across channels."""
         seen = [self._seen.get(name) for name in (*step.inputs, step.output)]
         channels = {len(each.low) for each in seen if each}
@@ -223,7 +223,7 @@ class Convolutions:
             divided = dequantise(editor, stored, scale, editor.name(value, "divided"))
             editor.add("Mul", [divided, self._by_channel(value, "divisor", divisor)], value)
 
-    def _write_step(self, step: Step, rows: Floats) -> None:
+    def _write_step(self, step: FusedLayer, rows: Floats) -> None:
         """`rows` are the kept rows of its input, as they will arrive."""
         output, *scale = self._bytes(step.output)
         inputs = [name for value in step.inputs for name in self._bytes(value)]
@@ -243,7 +243,7 @@ class Convolutions:
             domain = quantised_domain(self._editor)
             self._editor.add("QLinearConv", inputs, output, domain=domain, **given)
 
-    def _store(self, step: Step) -> _Kernel:
+    def _store(self, step: FusedLayer) -> _Kernel:
         (value,), (kernel, bias) = step.inputs, self._folded(step)
         groups, count = attribute(step.node, "group", 1), len(kernel)
 
@@ -275,7 +275,7 @@ class Convolutions:
 
         return _Kernel([self._editor.weight(step.output, *e) for e in stored.items()], bias_for)
 
-    def _folded(self, step: Step) -> tuple[Floats, Floats]:
+    def _folded(self, step: FusedLayer) -> tuple[Floats, Floats]:
         """The kernel and the bias, with any batch normalisation in them."""
         kernel, given = self._model.weight(step.node.input[1]), operand(step.node, 2)
         bias = self._model.weight(given) if given else np.zeros(len(kernel), np.float32)
@@ -299,7 +299,7 @@ def _covariance(rows: Floats, kernel_shape: Sequence[int]) -> Floats | None:
     return covariance.astype(np.float32)
 
 
-def _sharing_channels(steps: Sequence[Step]) -> dict[str, frozenset[str]]:
+def _sharing_channels(steps: Sequence[FusedLayer]) -> dict[str, frozenset[str]]:
     """For each value, those that must have its divisor, because an Add or a pooling joins them."""
     groups = {each.value: frozenset([each.value]) for step in steps for each in step.activations}
     for step in steps:

@@ -9,13 +9,13 @@ from pathlib import Path
 from ortkit.samples.files import FORMS
 from ortkit.samples.readers.arrays import read_array_sets, read_arrays
 from ortkit.samples.readers.audio import SOUND_SUFFIXES, read_sounds
-from ortkit.samples.readers.base import Reading, Target, in_order, lines
+from ortkit.samples.readers.base import Reading, SampleConsumer, in_order, lines
 from ortkit.samples.readers.images import IMAGE_SUFFIXES, read_images
 from ortkit.samples.readers.records import read_json, read_json_lines
 from ortkit.samples.readers.table import read_table
 from ortkit.samples.readers.text import read_text
 
-_BY_SUFFIX: dict[str, Callable[[Path, Target], Reading]] = {
+_BY_SUFFIX: dict[str, Callable[[Path, SampleConsumer], Reading]] = {
     **dict.fromkeys((".npz", ".npy", ".pb"), read_arrays),
     **dict.fromkeys((".jsonl", ".ndjson"), read_json_lines),
     **dict.fromkeys((".csv", ".tsv"), read_table),
@@ -28,7 +28,7 @@ _NUMBERS = re.compile(r"[-+\d.,;eE\s]+")
 _LINES_LOOKED_AT = 20
 
 
-def choose_reader(path: Path, target: Target) -> Reading:
+def choose_reader(path: Path, target: SampleConsumer) -> Reading:
     if path.is_dir():
         return _read_folder(path, target)
     suffix = path.suffix.lower()
@@ -45,7 +45,7 @@ def choose_reader(path: Path, target: Target) -> Reading:
     return (_BY_SUFFIX.get(suffix) or _by_content(path, target))(path, target)
 
 
-def _by_content(path: Path, target: Target) -> Callable[[Path, Target], Reading]:
+def _by_content(path: Path, target: SampleConsumer) -> Callable[[Path, SampleConsumer], Reading]:
     head = [line for _, line in itertools.islice(lines(path), _LINES_LOOKED_AT)]
     if head and _JSON_START.match(head[0]):
         return read_json
@@ -54,7 +54,7 @@ def _by_content(path: Path, target: Target) -> Callable[[Path, Target], Reading]
     return read_text if is_text else read_table
 
 
-def _read_folder(folder: Path, target: Target) -> Reading:
+def _read_folder(folder: Path, target: SampleConsumer) -> Reading:
     inside = in_order(folder.iterdir(), folder)
     archives = [path for path in inside if path.suffix.lower() == ".npz"]
     test_sets = [path for path in inside if path.is_dir() and any(path.glob("input_*.pb"))]

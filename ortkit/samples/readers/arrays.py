@@ -9,10 +9,10 @@ import numpy as np
 from ortkit._util.text import printable
 from ortkit.samples.convert import convert
 from ortkit.samples.files import read_inputs
-from ortkit.samples.readers.base import Entry, Reading, Target, Values, file_entries
+from ortkit.samples.readers.base import Entry, Reading, SampleConsumer, Values, file_entries
 
 
-def read_arrays(path: Path, target: Target) -> Reading:
+def read_arrays(path: Path, target: SampleConsumer) -> Reading:
     """One request, whose rows are samples if the model takes them one at a time."""
     values = read_inputs(path, list(target.ports), list(target.defaults))
     for name in values.keys() & target.inputs.keys():
@@ -34,7 +34,7 @@ def read_arrays(path: Path, target: Target) -> Reading:
     return Reading(entries, "one for each row of its arrays", values if is_request else None)
 
 
-def read_array_sets(paths: Sequence[Path], target: Target) -> Reading:
+def read_array_sets(paths: Sequence[Path], target: SampleConsumer) -> Reading:
     def load(path: Path) -> Values:
         return read_inputs(path, list(target.ports), list(target.defaults))
 
@@ -44,7 +44,7 @@ def read_array_sets(paths: Sequence[Path], target: Target) -> Reading:
     return Reading(file_entries(paths, paths[0].parent, load), f"the arrays in {names}")
 
 
-def _row_axes(values: Values, target: Target) -> dict[str, int]:
+def _row_axes(values: Values, target: SampleConsumer) -> dict[str, int]:
     """The batch axis of each value that has one, be it free or fixed at 1."""
     axes = {}
     for name, value in values.items():

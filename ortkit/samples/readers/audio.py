@@ -7,7 +7,14 @@ import numpy as np
 
 from ortkit.analysis.roles import Role
 from ortkit.memory.dtypes import Array
-from ortkit.samples.readers.base import Reading, Target, Values, as_request, file_entries, library
+from ortkit.samples.readers.base import (
+    Reading,
+    SampleConsumer,
+    Values,
+    as_request,
+    file_entries,
+    library,
+)
 from ortkit.samples.readers.images import CONFIG
 from ortkit.samples.readers.mel import LogMel
 
@@ -16,7 +23,7 @@ SOUND_SUFFIXES = (".wav", ".wave", ".flac", ".ogg", ".mp3")
 _USUAL_RATE = 16000
 
 
-def read_sounds(paths: Sequence[Path], folder: Path, target: Target) -> Reading:
+def read_sounds(paths: Sequence[Path], folder: Path, target: SampleConsumer) -> Reading:
     config = target.settings(CONFIG)
     rate = int(config.get("sampling_rate") or _USUAL_RATE)
     features = next((e for e in target.payloads if len(e.axes) == 3), None)

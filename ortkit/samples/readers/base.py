@@ -48,7 +48,7 @@ class Reading:
 
 
 @dataclass(frozen=True)
-class Target:
+class SampleConsumer:
     """The model that the samples are for."""
 
     model: ModelSource

@@ -9,7 +9,7 @@ import numpy as np
 from ortkit._util.text import format_names, suggest
 from ortkit.analysis.ports import words
 from ortkit.analysis.signature import Input
-from ortkit.samples.readers.base import Target, Values, as_request
+from ortkit.samples.readers.base import SampleConsumer, Values, as_request
 from ortkit.samples.readers.text import TextEncoder
 
 _TEXT_NAMES = ("text", "sentence", "prompt", "review", "content", "input", "query", "question")
@@ -37,7 +37,7 @@ class Columns:
     """
 
     def __init__(
-        self, target: Target, names: Sequence[str], head: Sequence[Row], noun: str
+        self, target: SampleConsumer, names: Sequence[str], head: Sequence[Row], noun: str
     ) -> None:
         self._target, self._names, self._head, self._noun = target, names, head, noun
         self._named = self._match_names()

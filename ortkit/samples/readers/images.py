@@ -10,7 +10,14 @@ import numpy as np
 from ortkit.analysis.dims import Dim, Kind
 from ortkit.analysis.signature import Input
 from ortkit.memory.dtypes import Array
-from ortkit.samples.readers.base import Reading, Target, Values, as_request, file_entries, library
+from ortkit.samples.readers.base import (
+    Reading,
+    SampleConsumer,
+    Values,
+    as_request,
+    file_entries,
+    library,
+)
 
 IMAGE_SUFFIXES = (
     ".png",
@@ -93,7 +100,7 @@ class _Recipe:
         return pixels[..., ::-1] if self.is_bgr else pixels
 
 
-def read_images(paths: Sequence[Path], folder: Path, target: Target) -> Reading:
+def read_images(paths: Sequence[Path], folder: Path, target: SampleConsumer) -> Reading:
     each = target.image_input
     layout = each and _layout(each)
     if not (each and layout):

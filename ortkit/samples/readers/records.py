@@ -10,26 +10,26 @@ from typing import Any
 from ortkit._util.text import format_names
 from ortkit.samples.memory import require_memory
 from ortkit.samples.readers.arrays import read_arrays
-from ortkit.samples.readers.base import Entry, Reading, Target, Values, lines
+from ortkit.samples.readers.base import Entry, Reading, SampleConsumer, Values, lines
 from ortkit.samples.readers.columns import Columns
 
 _Records = Callable[[], Iterator[tuple[str, Callable[[], Any]]]]
 
 
-def read_json_lines(path: Path, target: Target) -> Reading:
+def read_json_lines(path: Path, target: SampleConsumer) -> Reading:
     """A JSON list is read too, since files of either kind get either suffix."""
     is_list = re.match(r"\[\s*(\{|$)", next(lines(path), (0, ""))[1])
     return read_json(path, target) if is_list else _read_lines(path, target)
 
 
-def _read_lines(path: Path, target: Target) -> Reading:
+def _read_lines(path: Path, target: SampleConsumer) -> Reading:
     def records() -> Iterator[tuple[str, Callable[[], Any]]]:
         return ((f"line {number}", partial(_parse_line, line)) for number, line in lines(path))
 
     return _read_records(records, target)
 
 
-def read_json(path: Path, target: Target) -> Reading:
+def read_json(path: Path, target: SampleConsumer) -> Reading:
     require_memory(path.stat().st_size, "the file")
     try:
         document = json.loads(path.read_bytes())
@@ -47,7 +47,7 @@ def read_json(path: Path, target: Target) -> Reading:
     return _read_records(records, target)
 
 
-def _holds_records(items: list[Any], target: Target) -> bool:
+def _holds_records(items: list[Any], target: SampleConsumer) -> bool:
     """Whether a list is of samples, and is not itself the value of the model's only input."""
     if any(isinstance(item, dict) for item in items):
         return True
@@ -67,7 +67,7 @@ def _parse_line(line: str) -> Any:
         ) from error
 
 
-def _read_records(records: _Records, target: Target) -> Reading:
+def _read_records(records: _Records, target: SampleConsumer) -> Reading:
     label, parse = next(records(), (None, dict))
     if label is None:
         return Reading(lambda: iter(()), "")
@@ -92,7 +92,7 @@ def _read_records(records: _Records, target: Target) -> Reading:
     return Reading(lambda: (Entry(label, partial(load, p)) for label, p in records()), columns.how)
 
 
-def _as_record(value: Any, target: Target) -> dict[str, Any]:
+def _as_record(value: Any, target: SampleConsumer) -> dict[str, Any]:
     """Name a bare value for the input that takes it."""
     ports = [each.port for each in target.payloads] or list(target.ports.values())
     if isinstance(value, dict):

@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ortkit.samples.readers.base import Entry, Reading, Target, Values, lines, open_text
+from ortkit.samples.readers.base import Entry, Reading, SampleConsumer, Values, lines, open_text
 from ortkit.samples.readers.columns import Columns
 from ortkit.samples.readers.numbers import decimal_marks, is_value, parse_cell
 
@@ -31,7 +31,7 @@ class _Row(NamedTuple):
         return max(index for index, cell in enumerate(self.cells, 1) if cell)
 
 
-def read_table(path: Path, target: Target) -> Reading:
+def read_table(path: Path, target: SampleConsumer) -> Reading:
     delimiter = _find_delimiter(path, takes_text=bool(target.text_input or target.ids_input))
     has_quoting = _has_quoting(path, delimiter)
     head = _without_titles(_head(path, delimiter, has_quoting)) if next(lines(path), None) else []
@@ -155,7 +155,7 @@ def _without_titles(head: list[_Row]) -> list[_Row]:
     return head
 
 
-def _is_header(first: _Row, rest: Sequence[_Row], target: Target) -> bool:
+def _is_header(first: _Row, rest: Sequence[_Row], target: SampleConsumer) -> bool:
     cells = first.cells[: first.length]
     numbered = [cell for cell in cells if cell]
     if len(numbered) > 1 and numbered == [str(index) for index in range(len(numbered))]:

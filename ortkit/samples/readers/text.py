@@ -14,7 +14,7 @@ from ortkit.errors import InputError
 from ortkit.samples.readers.base import (
     Entry,
     Reading,
-    Target,
+    SampleConsumer,
     Values,
     as_request,
     library,
@@ -25,7 +25,7 @@ from ortkit.samples.readers.base import (
 _NO_LIMIT = 1_000_000  # transformers writes 1e30 for a model without one
 
 
-def read_text(path: Path, target: Target) -> Reading:
+def read_text(path: Path, target: SampleConsumer) -> Reading:
     encoder = TextEncoder(target)
     how = f"one for each line, {encoder.how}"
     if encoder.limit:
@@ -39,7 +39,7 @@ def read_text(path: Path, target: Target) -> Reading:
 class TextEncoder:
     """From a text, or a pair of texts, to the values of a model's inputs."""
 
-    def __init__(self, target: Target) -> None:
+    def __init__(self, target: SampleConsumer) -> None:
         taker = target.text_input or target.ids_input
         if taker is None:
             raise ValueError(f"it holds text, and the model takes {target.describe_inputs()}")
@@ -133,7 +133,7 @@ class _Tokenizer:
         return self._loaded.encode(*texts)
 
 
-def _find_tokenizer(target: Target) -> Path:
+def _find_tokenizer(target: SampleConsumer) -> Path:
     if target.tokenizer:
         path = target.tokenizer.expanduser()
         path = path / "tokenizer.json" if path.is_dir() else path
@@ -153,7 +153,7 @@ def _fixed_length(ids: Input) -> int | None:
     return length if isinstance(length, int) else None
 
 
-def _limit(target: Target, tokenizer: Path) -> int | None:
+def _limit(target: SampleConsumer, tokenizer: Path) -> int | None:
     """The positions that the graph has, or else the limit in the tokenizer's settings."""
     if target.analysis.max_length:
         return target.analysis.max_length

@@ -14,7 +14,7 @@ from ortkit.memory.dtypes import Array
 from ortkit.serving.batching.buckets import round_up
 from ortkit.serving.batching.holds import Holds
 from ortkit.serving.batching.layout import Layout
-from ortkit.serving.batching.plans import Plan
+from ortkit.serving.batching.plans import MergePlan
 from ortkit.serving.snapshot import lies_on_a_device
 from ortkit.session import Session, model_of
 from ortkit.session.feeds import Feeds
@@ -34,7 +34,7 @@ class BatchKey:
     """The cells in one row: the product of `sizes`."""
     shared: tuple[str, ...] = ()
     """The feeds that have no batch dim."""
-    plan: Plan | None = None
+    plan: MergePlan | None = None
     items: int = 1
     """The values that its other feeds hold for each cell."""
     bucketed: tuple[int, ...] = ()
@@ -151,7 +151,11 @@ class KeyReader:
         return [*keys, alone]
 
     def _bucketed(
-        self, arrays: Mapping[str, Array], plan: Plan, sizes: tuple[int, ...], pads: Sequence[bool]
+        self,
+        arrays: Mapping[str, Array],
+        plan: MergePlan,
+        sizes: tuple[int, ...],
+        pads: Sequence[bool],
     ) -> tuple[int, ...]:
         dims = zip(sizes, self._layout.buckets.sizes, pads, strict=True)
         rounded = tuple(round_up(size, each) if padded else size for size, each, padded in dims)

@@ -18,7 +18,7 @@ from ortkit.memory.spec import TensorSpec
 from ortkit.model.names import meaningful_name
 from ortkit.options import Batching
 from ortkit.serving.batching.buckets import Buckets, find_buckets
-from ortkit.serving.batching.plans import Plan, Plans, find_plans
+from ortkit.serving.batching.plans import MergePlan, Plans, find_plans
 from ortkit.session.signature import Signature
 
 
@@ -113,7 +113,7 @@ def _plans(
             )
             return Plans([], dict.fromkeys(outputs, reason))
     if not batching.verify:
-        return Plans([Plan(dims, outputs)])
+        return Plans([MergePlan(dims, outputs)])
     # A shared feed is never padded, so neither is any dim that it has.
     held = {dim for n, spec in analysis.specs.items() if n not in axes for dim in spec.shape or ()}
     padding = {

@@ -11,7 +11,7 @@ from ortkit.analysis.coupling.conditions import Conditions
 
 
 @dataclass(frozen=True, eq=False)
-class Plan:
+class MergePlan:
     """Requests for only these outputs, which meet the conditions, may be padded along `dims`."""
 
     dims: Collection[str]
@@ -21,7 +21,7 @@ class Plan:
 
 @dataclass(frozen=True)
 class Plans:
-    allowed: Sequence[Plan]
+    allowed: Sequence[MergePlan]
     """Those that pad the most come first."""
     obstacles: Mapping[str, str] = field(default_factory=dict)
     """The outputs that a merged run cannot give, each with why."""
@@ -46,7 +46,7 @@ def find_plans(
         proof = _prove_for(analysis, batch_axes, padding, chosen)
         cleared = [name for name in mergeable if name not in proof.faults]
         if cleared:
-            allowed.append(Plan(chosen, cleared, proof.conditions))
+            allowed.append(MergePlan(chosen, cleared, proof.conditions))
         if chosen is dims and cleared == mergeable:
             break
         if cleared != mergeable:
@@ -56,7 +56,7 @@ def find_plans(
                 f"there is no padding along {' and '.join(map(repr, chosen))}{which}, so only "
                 f"equal lengths merge: {proof.faults[name]}"
             )
-    return Plans([*allowed, Plan((), mergeable, rows.conditions)], obstacles, unpadded)
+    return Plans([*allowed, MergePlan((), mergeable, rows.conditions)], obstacles, unpadded)
 
 
 def _prove_for(

@@ -20,7 +20,7 @@ _TURNS = 2
 _HOST = HOST_MEMORY.place
 
 
-class Step(NamedTuple):
+class StateStep(NamedTuple):
     feeds: Mapping[str, Any]
     """Checked: a Buffer for each tensor."""
     state: Mapping[str, Buffer]
@@ -35,7 +35,7 @@ class Step(NamedTuple):
 
 
 class Executor(Protocol):
-    def run(self, step: Step) -> tuple[dict[str, Any], dict[str, Buffer]]:
+    def run(self, step: StateStep) -> tuple[dict[str, Any], dict[str, Buffer]]:
         """The results, and those linked outputs that are in the runtime's memory instead."""
 
 
@@ -45,7 +45,7 @@ class PlainExecutor:
     def __init__(self, model: LoadedModel, runner: Runner) -> None:
         self._device, self._runner = model.device, runner
 
-    def run(self, step: Step) -> tuple[dict[str, Any], dict[str, Buffer]]:
+    def run(self, step: StateStep) -> tuple[dict[str, Any], dict[str, Buffer]]:
         feeds = {
             name: Tensor(self._device, value) if isinstance(value, Buffer) else value
             for name, value in {**step.feeds, **step.state}.items()
@@ -71,7 +71,7 @@ class BoundExecutor:
         outputs = model.signature.outputs
         self._in_numpy = {name for name, spec in outputs.items() if element_of(spec.dtype).in_numpy}
 
-    def run(self, step: Step) -> tuple[dict[str, Any], dict[str, Buffer]]:
+    def run(self, step: StateStep) -> tuple[dict[str, Any], dict[str, Buffer]]:
         try:
             try:
                 return self._attempt(step, step.targets)
@@ -84,7 +84,7 @@ class BoundExecutor:
             self._model.fail(error, {**step.feeds, **step.state})
 
     def _attempt(
-        self, step: Step, targets: Mapping[str, Buffer]
+        self, step: StateStep, targets: Mapping[str, Buffer]
     ) -> tuple[dict[str, Any], dict[str, Buffer]]:
         model = self._model
         names = (tuple(step.feeds), len(step.state), step.results, step.linked)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 from ortkit.session.replay import ReplayRunner, Resident
-from ortkit.session.stateful.execution import Step
+from ortkit.session.stateful.execution import StateStep
 
 _MOST_WITHOUT_A_GRAPH = 4
 
@@ -22,7 +22,7 @@ class StepReplayer:
         self._runner = runner
         self._residents: dict[Hashable, Resident] = {}
 
-    def run(self, step: Step, run_plainly: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+    def run(self, step: StateStep, run_plainly: Callable[[], dict[str, Any]]) -> dict[str, Any]:
         if len(step.targets) < len(step.linked):
             self._runner.count_plain_run()
             return run_plainly()

@@ -121,7 +121,7 @@ class Stepper:
         reads_state = reader.reads_state(fed)
         linked = self._changing if reads_state else tuple(self._links)
         targets = self._targets(fed, state, before.steps) if reads_state else {}
-        step = execution.Step(fed, state, results, linked, targets, before.steps)
+        step = execution.StateStep(fed, state, results, linked, targets, before.steps)
         length = before.length + 1
         if self._cache:
             length = self._checked(self._cache.length_after(fed))
@@ -145,14 +145,16 @@ class Stepper:
             return False
         return not (self._model.guard.reads_values or any(map(is_empty, fed.values())))
 
-    def _in_cache(self, step: execution.Step, cache: InPlaceCache, length: int) -> execution.Step:
+    def _in_cache(
+        self, step: execution.StateStep, cache: InPlaceCache, length: int
+    ) -> execution.StateStep:
         cache.make_room(step.state, length)
         if self._replayer and step.number and length == self.length + 1:
             step = step._replace(feeds=cache.with_full_mask(step.feeds))
         state, targets = {**step.state, **cache.inputs}, {**step.targets, **cache.targets}
         return step._replace(state=state, targets=targets)
 
-    def _take(self, step: execution.Step) -> tuple[dict[str, Any], dict[str, Buffer]]:
+    def _take(self, step: execution.StateStep) -> tuple[dict[str, Any], dict[str, Buffer]]:
         """The step's results, and the next state."""
         after = dict(step.state)
         for link in self._alternating:
@@ -198,7 +200,7 @@ class Stepper:
             targets[link.output] = state[link.input]
         return targets
 
-    def _stored(self, step: execution.Step, others: Mapping[str, Buffer]) -> dict[str, Buffer]:
+    def _stored(self, step: execution.StateStep, others: Mapping[str, Buffer]) -> dict[str, Buffer]:
         """The outputs that the runtime allocated, by input, in memory that it will not reuse."""
         model, after = self._model, {}
         for output, buffer in others.items():

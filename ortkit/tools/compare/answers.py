@@ -16,7 +16,7 @@ from ortkit.tools.compare.accuracy import Assessment
 from ortkit.tools.compare.behaviour import Behaviour, batch_effects, observe
 from ortkit.tools.compare.cases import Cases, Checked
 from ortkit.tools.compare.feeding import Adapter
-from ortkit.tools.compare.limits import Limits
+from ortkit.tools.compare.limits import PassCriteria
 from ortkit.tools.compare.sides import SideSpec
 
 _OBSERVED = 4  # samples
@@ -35,7 +35,7 @@ class OutputCheck:
     callers: int
     cases: Cases
     adapter: Adapter
-    limits: Limits
+    limits: PassCriteria
     progress: Progress
 
     def reports(self, report: Comparison, a: SideSpec, b: SideSpec) -> Iterator[Comparison]:

@@ -21,7 +21,7 @@ from ortkit.tools.compare.feeding import Adapter
 _SLOWEST_BATCH_SECONDS, _QUICKEST_ROW_SECONDS = 1, 0.001
 
 
-class Case(NamedTuple):
+class SpeedCase(NamedTuple):
     """A row of the table of speeds. Its calls take the requests in turn."""
 
     name: str
@@ -39,7 +39,7 @@ class Checked(NamedTuple):
 
 @dataclass(frozen=True)
 class Cases:
-    timed: Sequence[Case]
+    timed: Sequence[SpeedCase]
     mix: Mix
     """Where those come from."""
     samples: SampleSet | None
@@ -77,7 +77,7 @@ def find_cases(
 
 
 def _one_by_one(mix: SampleMix) -> Cases:
-    return Cases([Case(_name(mix.samples), mix.first.items, mix.requests())], mix, mix.samples)
+    return Cases([SpeedCase(_name(mix.samples), mix.first.items, mix.requests())], mix, mix.samples)
 
 
 def _name(samples: SampleSet) -> str:
@@ -91,8 +91,8 @@ def _is_too_slow_together(session: Session, rows: SampleMix) -> bool:
     return seconds > max(_QUICKEST_ROW_SECONDS, _SLOWEST_BATCH_SECONDS / len(rows.samples))
 
 
-def _case(label: str, workload: Workload, *, varied: bool) -> Case:
+def _case(label: str, workload: Workload, *, varied: bool) -> SpeedCase:
     requests = Mix({label: workload}, (label,)).requests() if varied else [workload.feeds()]
     rows = (requests[0][name].shape[axis] for name, axis in workload.batch_axes.items())
     items = next(rows, workload.items)
-    return Case(label or f"batch={items}", items, requests)
+    return SpeedCase(label or f"batch={items}", items, requests)

@@ -10,7 +10,7 @@ from ortkit.timing.ratio import Ratio
 
 
 @dataclass(frozen=True)
-class Limits:
+class PassCriteria:
     fail_above: float | None = None
     """How much longer B may take: 0.1 is 10%."""
     tolerance: float | None = None

@@ -18,9 +18,9 @@ from ortkit.timing.alternation import Alternation
 from ortkit.timing.ratio import CONFIDENCE, Ratio, paired_ratio, shared_among
 from ortkit.timing.rounds import Round, RunRound, round_runner
 from ortkit.tools.compare.answers import OutputCheck
-from ortkit.tools.compare.cases import Case, find_cases
+from ortkit.tools.compare.cases import SpeedCase, find_cases
 from ortkit.tools.compare.feeding import Adapter
-from ortkit.tools.compare.limits import Limits
+from ortkit.tools.compare.limits import PassCriteria
 from ortkit.tools.compare.schedule import EARLY_STOP_CONFIDENCE, Schedule
 from ortkit.tools.compare.sides import SideSpec, SideTimer
 
@@ -33,13 +33,13 @@ class LiveComparison:
 
     inputs: InputFlags
     settings: Settings
-    limits: Limits
+    limits: PassCriteria
     check_outputs: bool = True
     save_inputs: Path | None = None
     progress: Progress = lambda stage, done: None
 
     def __post_init__(self) -> None:
-        self._cases: Sequence[Case] = []
+        self._cases: Sequence[SpeedCase] = []
         self._timings: Alternation[list[Round]] = Alternation([])
         self._untimed: Comparison | None = None
 

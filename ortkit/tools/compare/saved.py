@@ -15,7 +15,7 @@ from ortkit.report.formats.compare import Comparison, Row, Side
 from ortkit.report.wording import format_option
 from ortkit.samples import InputNote
 from ortkit.timing.ratio import CONFIDENCE, shared_among, unpaired_ratio
-from ortkit.tools.compare.limits import Limits
+from ortkit.tools.compare.limits import PassCriteria
 
 _MACHINE = ("cpu", "usable_cores", "memory_bytes", "platform")
 _VERSIONS = ("onnxruntime", "ortkit", "numpy", "python")
@@ -29,7 +29,9 @@ _UNPAIRED = (
 )
 
 
-def compare_saved(a: Report, b: Report, labels: tuple[str, str], limits: Limits) -> Comparison:
+def compare_saved(
+    a: Report, b: Report, labels: tuple[str, str], limits: PassCriteria
+) -> Comparison:
     first, second = _by_name(a), _by_name(b)
     shared = [name for name in first if name in second]
     if not shared:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from ortkit.timing.ratio import FEWEST_ROUNDS, Ratio
 from ortkit.timing.rounds import split_calls
-from ortkit.tools.compare.limits import Limits
+from ortkit.tools.compare.limits import PassCriteria
 
 EARLY_STOP_CONFIDENCE = 0.999
 """High, because testing after every round multiplies the chance of a false result."""
@@ -24,7 +24,7 @@ class Schedule:
     load_ms: float
     callers: int
     iterations: int | None
-    limits: Limits
+    limits: PassCriteria
 
     def calls(self, number: int) -> list[int]:
         """For each case, the timed calls of each side in the round with this number."""

@@ -17,7 +17,7 @@ from ortkit.model.source import ModelSource, locate
 from ortkit.options import Options
 from ortkit.plugin import runtime_providers
 from ortkit.plugin.records import Unavailable
-from ortkit.session.piece import Piece
+from ortkit.session.piece import PieceLoad
 from ortkit.session.plan import plan_load
 
 _MODEL = """
@@ -108,7 +108,7 @@ def _abilities(device: Device) -> dict[str, bool]:
     }
     for name, value in _OPTIONS_TO_TRY.items():
         plan = plan_load(model, device, plain.replace(**{name: value}), strict=False)
-        with Piece(plan, model) as piece:
+        with PieceLoad(plan, model) as piece:
             abilities[name] = name not in plan.for_piece(piece).unapplied
     return abilities
 

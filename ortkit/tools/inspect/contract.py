@@ -8,10 +8,10 @@ from typing import TypeAlias
 
 from ortkit.shapes import Stop
 
-Dims: TypeAlias = tuple[int | str | None, ...] | None
+DeclaredDims: TypeAlias = tuple[int | str | None, ...] | None
 
 
-def plain_dims(dims: Iterable[object] | None) -> Dims:
+def plain_dims(dims: Iterable[object] | None) -> DeclaredDims:
     """With each formula as text."""
     if dims is None:
         return None
@@ -33,7 +33,7 @@ class ValueFacts:
     """The kind, dtype and shape in words, such as "sequence of float32"."""
     kind: str | None
     dtype: str | None
-    shape: Dims
+    shape: DeclaredDims
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,7 +50,7 @@ class InputFacts(ValueFacts):
 
 @dataclass(frozen=True, kw_only=True)
 class OutputFacts(ValueFacts):
-    declared_shape: Dims = None
+    declared_shape: DeclaredDims = None
     random: bool = False
     shape_depends_on_values: bool = False
 
@@ -74,7 +74,7 @@ class LinkFacts:
     input: str
     evidence: str
     """What the link was found from: "graph", "names" or "shapes"."""
-    empty_shape: Dims
+    empty_shape: DeclaredDims
     """Before the first step. None stands for what `State.reset` must be given."""
     growing_axis: int | None
     constant: bool
@@ -117,7 +117,7 @@ class Contract:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Listing:
+class FolderContract:
     """The result for a folder of several models."""
 
     schema: int = 1

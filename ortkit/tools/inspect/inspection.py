@@ -27,7 +27,7 @@ from ortkit.tools.inspect import counting
 from ortkit.tools.inspect.contract import (
     Contract,
     DimFacts,
-    Listing,
+    FolderContract,
     ModelHeader,
     OutputFacts,
     StateFacts,
@@ -81,7 +81,7 @@ def inspect_model(
     )
 
 
-def list_models(engine: Engine, folder: str, paths: Sequence[Path]) -> Listing:
+def list_models(engine: Engine, folder: str, paths: Sequence[Path]) -> FolderContract:
     """Describe each of a folder's models. One that cannot be read does not hide the others."""
     models, unreadable = [], {}
     for path in paths:
@@ -89,7 +89,7 @@ def list_models(engine: Engine, folder: str, paths: Sequence[Path]) -> Listing:
             models.append(inspect_model(engine, locate(path), loads=False))
         except OrtkitError as error:
             unreadable[str(path)] = " ".join(str(error).splitlines())
-    return Listing(folder=folder, models=models, unreadable=unreadable)
+    return FolderContract(folder=folder, models=models, unreadable=unreadable)
 
 
 def _from_session(engine: Engine, source: ModelSource, dim_flags: Sequence[str]) -> Contract:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ortkit.runtime.profiler import Clock
 from ortkit.timing import rounds as timing
-from ortkit.tools.profile.timeline import Span
+from ortkit.tools.profile.timeline import Interval
 
 _LONGEST_WAKE_UP_MS = 50  # a run that takes longer does not notice that its threads had slept
 
@@ -14,8 +14,8 @@ _LONGEST_WAKE_UP_MS = 50  # a run that takes longer does not notice that its thr
 class SpanPair(NamedTuple):
     """The runs of one round."""
 
-    plain: Sequence[Span]
-    profiled: Sequence[Span]
+    plain: Sequence[Interval]
+    profiled: Sequence[Interval]
 
 
 class PairedRuns:
@@ -24,7 +24,7 @@ class PairedRuns:
         """The finished rounds, which are kept if a later run fails."""
         self._calls = (plain, profiled)
         self._clock = clock
-        self._spans: tuple[list[Span], list[Span]] = ([], [])
+        self._spans: tuple[list[Interval], list[Interval]] = ([], [])
         self._last_side = 0
 
     def run(
@@ -47,4 +47,4 @@ class PairedRuns:
         self._last_side = side
         start = self._clock()
         call()
-        spans.append(Span(start, self._clock()))
+        spans.append(Interval(start, self._clock()))

@@ -22,7 +22,7 @@ from ortkit.session import model_of
 from ortkit.session.kernels.kernel import Kernel
 from ortkit.session.kernels.staged import KERNEL_PLACEMENT
 from ortkit.session.plan import Instruments
-from ortkit.tools.profile.timeline import PieceEvents, Run, Span, whole_runs
+from ortkit.tools.profile.timeline import Interval, PieceEvents, Run, whole_runs
 
 CPU = "cpu"
 
@@ -51,7 +51,7 @@ class Recording(Instruments):
         self._kernel_events[kernel] += [Event(start, end, thread, each) for each in (call, None)]
         return results
 
-    def end(self, spans: Sequence[Span]) -> list[Run]:
+    def end(self, spans: Sequence[Interval]) -> list[Run]:
         """Stop the profiler, and give those of the runs in `spans` that it recorded whole."""
         events = [
             PieceEvents(piece.end_profiling(), f"piece {number}" if self._kernel_events else None)

@@ -15,7 +15,7 @@ from ortkit.timing.ratio import paired_ratio
 from ortkit.tools.profile.copies import find_copies
 from ortkit.tools.profile.paired_runs import SpanPair
 from ortkit.tools.profile.recording import CPU
-from ortkit.tools.profile.timeline import Run, Site, Span, Total, totals_by_site
+from ortkit.tools.profile.timeline import Interval, Run, Site, Total, totals_by_site
 
 _MISLEADING_SLOWDOWN = 1.25
 # Nothing marks a compiled subgraph, but providers number the operator types that they make up.
@@ -135,5 +135,5 @@ def _accounted(runs: Sequence[Run]) -> float:
     return busy_ns / 1e6 / sum(run.span.ms for run in runs)
 
 
-def _mean_ms(spans: Sequence[Span]) -> float:
+def _mean_ms(spans: Sequence[Interval]) -> float:
     return fmean(span.ms for span in spans)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from ortkit.runtime.profile_file import Event
 
 
-class Span(NamedTuple):
+class Interval(NamedTuple):
     start_ns: int
     end_ns: int
 
@@ -48,7 +48,7 @@ class TimedCall:
 
 
 class Run(NamedTuple):
-    span: Span
+    span: Interval
     calls: list[TimedCall]
 
 
@@ -60,7 +60,7 @@ class PieceEvents(NamedTuple):
 
 
 def whole_runs(
-    spans: Sequence[Span], pieces: Iterable[PieceEvents], providers: Mapping[str, str]
+    spans: Sequence[Interval], pieces: Iterable[PieceEvents], providers: Mapping[str, str]
 ) -> list[Run]:
     """The runs in `spans` whose end every piece recorded. Other events are left out.
 
@@ -75,7 +75,9 @@ def whole_runs(
     return list(runs.values())
 
 
-def _by_span(events: Iterable[Event], spans: Sequence[Span]) -> defaultdict[Span, list[Event]]:
+def _by_span(
+    events: Iterable[Event], spans: Sequence[Interval]
+) -> defaultdict[Interval, list[Event]]:
     starts = [span.start_ns for span in spans]
     found = defaultdict(list)
     for event in events:

@@ -64,7 +64,7 @@ class ReferenceData:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ModelInfo:
+class ModelTraits:
     """What the search has to know of the model and its traffic."""
 
     reference: ReferenceData
@@ -79,7 +79,7 @@ class ModelInfo:
 
 def collect_model_info(
     model: ModelSource, default: Options, flags: InputFlags, goal: Goal, save_inputs: Path | None
-) -> ModelInfo:
+) -> ModelTraits:
     with Engine() as engine:
         start = perf_counter()
         session = engine.session(model, default)
@@ -115,7 +115,7 @@ def collect_model_info(
             shapes=tuple(filter(None, shares)),
             guesses=mix.guesses,
         )
-        return ModelInfo(
+        return ModelTraits(
             reference=reference,
             report=report,
             seconds_per_request=seconds_per_request,

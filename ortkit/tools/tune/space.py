@@ -12,7 +12,7 @@ from ortkit.options import MOST_THREADS, MOST_WORKERS, Batching, Options
 from ortkit.report.wording import format_options
 from ortkit.tools.tune.devices import DeviceKind
 from ortkit.tools.tune.goal import Goal
-from ortkit.tools.tune.reference import ModelInfo
+from ortkit.tools.tune.reference import ModelTraits
 
 Change: TypeAlias = Mapping[str, Any]
 """Fields of Options."""
@@ -39,7 +39,7 @@ def alters_arithmetic(options: Options, default: Options) -> bool:
 @dataclass(frozen=True)
 class Space:
     goal: Goal
-    info: ModelInfo
+    info: ModelTraits
     kinds: Sequence[DeviceKind]
     callers: int
 

@@ -28,7 +28,7 @@ from ortkit.tools.tune.devices import (
 )
 from ortkit.tools.tune.goal import Goal
 from ortkit.tools.tune.pairing import BaselineFailed, PairedTiming
-from ortkit.tools.tune.reference import ModelInfo, collect_model_info
+from ortkit.tools.tune.reference import ModelTraits, collect_model_info
 from ortkit.tools.tune.search import Best, Search
 from ortkit.tools.tune.space import Space
 
@@ -183,7 +183,7 @@ class Tuner:
         )
 
 
-def _choose_callers(goal: Goal, info: ModelInfo) -> int:
+def _choose_callers(goal: Goal, info: ModelTraits) -> int:
     """Enough to fill batches on every core, unless a slow model would use up the budget."""
     if goal.callers or not goal.serves_many:
         return goal.callers or 1

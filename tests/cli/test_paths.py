@@ -2,6 +2,7 @@
 
 import itertools
 import shutil
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -97,12 +98,18 @@ def test_a_coarse_model_given_as_a_folder_is_kept(refusal, target):
     assert str(Path("b/model.onnx")) in refusal(f"bench a --coarse-model b --output b/{target}")
 
 
-@pytest.mark.parametrize("link", [Path.symlink_to, Path.hardlink_to])
+needs_symlinks = pytest.mark.skipif(sys.platform == "win32", reason="symlinks need a privilege")
+
+
+@pytest.mark.parametrize(
+    "link", [pytest.param(Path.symlink_to, marks=needs_symlinks), Path.hardlink_to]
+)
 def test_a_link_to_the_weights_is_the_weights(refusal, link):
     link(Path("report"), Path("a/model.data").absolute())
     assert "the weights of" in refusal("bench a --output report")
 
 
+@needs_symlinks
 def test_the_target_of_linked_weights_is_kept(refusal):
     Path("a/model.data").symlink_to(Path(shutil.move("a/model.data", "blob")).absolute())
     assert "the weights of" in refusal("bench a --output blob")

@@ -121,6 +121,7 @@ def test_a_plugins_entries_need_not_be_text():
     assert load(mine=configured(entries={"session.disable_prepacking": True})).provider == "mine"
 
 
+@pytest.mark.webgpu
 def test_memory_from_shares_tensors_and_the_lock():
     mine = plugin(runtime_name=WEBGPU, memory_from="webgpu")
     mine.ortkit_attach = pytest.importorskip("ortkit_webgpu").ortkit_attach

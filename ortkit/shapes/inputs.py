@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import TypeAlias
 
@@ -28,7 +28,7 @@ def input_values(
     for argument, mapping in (("inputs", inputs), ("dims", dims)):
         if not isinstance(mapping, Mapping):
             raise InputError(f"{argument} is a mapping by name, not {type(mapping).__name__}.")
-    shapes = {name: _declared_shape(each) for name, each in declared.items()}
+    shapes = {name: _declared_shape(each, dims) for name, each in declared.items()}
     given = {name: _checked(name, shape, declared) for name, shape in inputs.items()}
     names = {dim for shape in (*shapes.values(), *inputs.values()) for dim in _names_in(shape)}
     fixed = {name: _checked_size(name, size, names) for name, size in dims.items()}
@@ -42,9 +42,10 @@ def input_values(
     }
 
 
-def _declared_shape(declared: onnx.TypeProto) -> _Declared:
+def _declared_shape(declared: onnx.TypeProto, sized: Container[object]) -> _Declared:
+    """A placeholder such as "dynamic" counts as a name only if the caller gives it a size."""
     dims = declared_dims(declared.tensor_type)
-    return dims and tuple(map(without_placeholder, dims))
+    return dims and tuple(dim if dim and dim in sized else without_placeholder(dim) for dim in dims)
 
 
 def _names_in(shape: Iterable[object] | None) -> list[str]:

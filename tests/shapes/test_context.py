@@ -169,3 +169,10 @@ def test_operators_are_found_by_version_and_clashes_name_both_sides():
         operators.add(Operator("", "Op", repr, version=5), "a plugin")
     with pytest.raises(ortkit.OptionsError, match="infer is a function"):
         Operator("test", "Op", None)
+
+
+@pytest.mark.parametrize("name", ["dynamic", "unknown", "unk"])
+def test_a_dim_with_a_placeholder_for_a_name_can_be_given_a_size(name):
+    with ortkit.Engine() as engine:
+        shapes = engine.infer_shapes(graphs.unary("Relu", (name, 4)), dims={name: 3})
+    assert shapes["y"].shape == (3, 4)

@@ -1,6 +1,6 @@
 """A Pool's throughput, latency and memory, against the bare runtime.
 
-All rows take about four minutes. To run some, give their functions' names, such as `warmup`.
+All rows take about five minutes. To run some, give their functions' names, such as `warmup`.
 """
 
 import multiprocessing
@@ -134,7 +134,7 @@ def warmup(engine, targets):
             return perf_counter() - started
 
         list(callers.map(sleep, [SPIN_DOWN] * CALLERS))  # starts the callers' threads
-        for is_warmed in [True, False, True] * 4:
+        for is_warmed in [True, True, False, True, True] * 6:
             with engine.pool(MINILM, options) as pool:
                 if is_warmed:
                     warming.append(timeit(pool.warmup, number=1))

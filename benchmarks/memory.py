@@ -81,6 +81,7 @@ def closing():
     for name in names[:-1]:
         model.graph.initializer.append(from_array(random.random((512, 512), "f4"), f"{name}.w"))
     data, resident = model.SerializeToString(), lambda: psutil.Process().memory_info().rss
+    engine.session(graphs.double(), provider="cpu").close()  # loads the runtime, which stays
     before = resident()
     with engine.session(data, provider="cpu"):
         loaded = resident()

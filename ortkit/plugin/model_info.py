@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import hashlib
 from collections.abc import Callable, Mapping
 from functools import cached_property
 from pathlib import Path
@@ -63,6 +62,8 @@ class ModelInfo:
 
     @cached_property
     def _digest(self) -> str:
+        import hashlib  # loads OpenSSL, which most sessions never need
+
         own, *weights = self._source.sha256(), *weight_digests(self._source, self._entries)
         return hashlib.sha256("".join([own, *weights]).encode()).hexdigest() if weights else own
 

@@ -1,4 +1,4 @@
-"""The runtime's `providers` argument: reading its many forms, and starting what it lists."""
+"""The drop-in class's providers: the many forms of the runtime's argument, and starting them."""
 
 from __future__ import annotations
 
@@ -7,8 +7,11 @@ from typing import Any
 
 from ortkit import runtime
 from ortkit._util.text import warn_caller
-from ortkit.errors import ProviderError
+from ortkit.device import Device
+from ortkit.device.selection import DeviceSelector
+from ortkit.errors import OptionsError, ProviderError
 from ortkit.runtime import CPU_RUNTIME_NAME
+from ortkit.session.plan import LoadPlan
 
 Listed = dict[str, dict[Any, Any]]
 """Each provider's options by its name in the runtime, in order of preference."""
@@ -69,6 +72,35 @@ def start(
             left = {name: options for name, options in left.items() if name not in failing}
     if wanted := required or list(listed):
         _check(wanted, started, reasons)
+
+
+def load_on_first(
+    selector: DeviceSelector, wanted: str | Sequence[str], load: Callable[[Device], LoadPlan]
+) -> LoadPlan:
+    """Load on each of an Options' providers until one succeeds, and warn of those that failed.
+
+    If all fail, the first one's error is raised as it was, since callers catch the runtime's own.
+    """
+    errors: dict[str, Exception] = {}
+
+    def attempt(device: Device, _: object) -> LoadPlan:
+        try:
+            return load(device)
+        except OptionsError:
+            raise
+        except Exception as error:
+            errors[device.name] = error
+            raise ProviderError(runtime.explain(error)) from error
+
+    try:
+        plan = selector.first_that_works(wanted, attempt)
+    except ProviderError as none_works:
+        first = next(iter(errors.values()), none_works)
+        raise first from first.__cause__
+    for name, error in errors.items():
+        problem = f"Provider {name!r} cannot load the model, so {plan.device.name!r} is used"
+        warn_caller(f"{problem}. It said: {runtime.explain(error)}.")
+    return plan
 
 
 def _failing(listed: Listed) -> list[str]:

@@ -10,10 +10,11 @@ from typing import Any
 from ortkit import runtime
 from ortkit._util.machine import usable_cores
 from ortkit._util.text import printable, warn_caller
-from ortkit.compat.providers import Listed, read_arguments, start
+from ortkit.compat.providers import Listed, load_on_first, read_arguments, start
 from ortkit.compat.settings import attach_once, clear_entries, for_this_model
+from ortkit.device import Device
 from ortkit.device.selection import AUTO
-from ortkit.engine import Engine
+from ortkit.engine import Engine, parts_of
 from ortkit.errors import ModelError, OptionsError, ProviderError
 from ortkit.model.external import WEIGHTS_FOLDER
 from ortkit.model.source import ModelSource, locate
@@ -77,7 +78,12 @@ class InferenceSession(_Base):  # type: ignore[misc]
             start(listed, _open, required)
 
         if chosen := _read(options or _default_options or os.environ.get(_OPTIONS_VARIABLE)):
-            plan = self._load(locate(path_or_bytes), chosen, sess_options, listed, _start)
+            source = locate(path_or_bytes)
+            plan = load_on_first(
+                parts_of(Engine()).selector,
+                CPU_RUNTIME_NAME if chosen.provider == AUTO else chosen.provider,
+                lambda device: self._load(source, device, chosen, sess_options, listed, _start),
+            )
             self.options, unapplied = plan.options, plan.unapplied
         else:
             settings = _with_threads(sess_options)
@@ -116,6 +122,7 @@ class InferenceSession(_Base):  # type: ignore[misc]
     def _load(
         self,
         source: ModelSource,
+        device: Device,
         options: Options,
         given: Any,
         listed: Listed,
@@ -123,7 +130,7 @@ class InferenceSession(_Base):  # type: ignore[misc]
     ) -> LoadPlan:
         """Load with `options` over the SessionOptions that the caller has `given`, if any."""
         is_auto = options.provider == AUTO
-        plan = _plan(source, options, _with_threads(given))
+        plan = _plan(source, device, options, _with_threads(given))
         if options.fuse:
             plan, source = _fuse(plan, listed if is_auto else {})
         self._unprepared = runtime.model_argument(loading.model_to_open(source))
@@ -193,9 +200,8 @@ def _as_options(settings: Any) -> Options:
     )
 
 
-def _plan(source: ModelSource, options: Options, settings: Any) -> LoadPlan:
+def _plan(source: ModelSource, device: Device, options: Options, settings: Any) -> LoadPlan:
     """`options` over what the caller has put on `settings`."""
-    device = Engine().device(CPU_RUNTIME_NAME if options.provider == AUTO else options.provider)
     given = _as_options(settings)
     options = options.replace(
         intra_threads=options.intra_threads or given.intra_threads,

@@ -22,7 +22,7 @@ def opener(tmp_path, monkeypatch):
         mine = plugin(*hooks)
         monkeypatch.setattr(compat.session, "Engine", lambda: ortkit.Engine({"mine": mine}))
         return lambda settings=None, model=MODEL, **options: compat.InferenceSession(
-            model, settings, options=ortkit.Options(provider="mine", **options)
+            model, settings, options=ortkit.Options(**{"provider": "mine"} | options)
         )
 
     return opener
@@ -84,6 +84,24 @@ def test_settings_can_serve_several_models(opener):
     assert attached == [settings]
     with pytest.raises(ortkit.OptionsError, match="a new SessionOptions"):
         load(settings, provider_options={"level": 2})
+
+
+def test_a_list_goes_on_when_one_cannot_load_the_model(opener, tmp_path):
+    def ortkit_prepare_model():
+        (tmp_path / "damaged.onnx").write_bytes(b"damaged")
+        return tmp_path / "damaged.onnx"
+
+    with pytest.warns(RuntimeWarning, match="'mine' cannot load the model, so 'cpu' is used"):
+        session = opener(ortkit_prepare_model)(provider=["mine", "cpu"])
+    assert session.options.provider == "cpu"
+    np.testing.assert_array_equal(session.run(None, {"x": X})[0], 2 * X)
+
+
+@pytest.mark.parametrize("provider", ["mine", ["mine", "cpu"]], ids=str)
+def test_a_model_that_none_can_load_raises_the_runtimes_own_error(opener, provider):
+    with pytest.raises(Exception, match="No Op registered") as caught:
+        opener()(model=graphs.unary("Absent").SerializeToString(), provider=provider)
+    assert type(caught.value).__module__.startswith("onnxruntime")
 
 
 def test_a_list_of_providers_leaves_out_what_the_chosen_one_lacks():

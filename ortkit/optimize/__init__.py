@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 from ortkit.accuracy.summary import Thresholds
 from ortkit.engine import Engine, resolve
+from ortkit.errors import OptionsError
 from ortkit.model.source import ModelLike, locate
 from ortkit.optimize.goal import DEFAULT_BUDGET_S, OptimizeGoal
 from ortkit.optimize.optimizer import Optimizer, working_folder
@@ -67,6 +68,8 @@ def optimize(
         ProviderError: The provider cannot run.
     """
     is_path = isinstance(samples, str | os.PathLike)
+    if tokenizer and not is_path:
+        raise OptionsError("tokenizer has no text to read. Give samples as the path of a file.")
     goal = OptimizeGoal(precision, Thresholds(tolerance, min_cosine, min_agreement), budget)
     flags = InputFlags(
         path=Path(samples) if isinstance(samples, str | os.PathLike) else None,

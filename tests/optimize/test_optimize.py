@@ -167,6 +167,7 @@ def test_a_random_model_keeps_its_precision(run):
         (samples(3), {"precision": "int4"}, "Did you mean 'int8'"),
         (samples(3), {"budget": 0}, "--budget must be"),
         (samples(3), {"min_agreement": 99}, "share from 0 to 1"),
+        (samples(3), {"tokenizer": "tokenizer.json"}, "has no text to read"),
         ([], {}, "holds no inputs"),
         (samples(1)[0], {}, "samples cannot be of type dict"),
         ([np.zeros(64)], {}, "Sample 1 is of type ndarray"),

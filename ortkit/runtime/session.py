@@ -104,6 +104,9 @@ class NativeSession:
         for name in names:
             binding.bind_output(name, place)
         binding.run(control)
+        # An output keeps the runtime's binding alive. That must not hold a feed, which it could
+        # free after the session whose allocator made it.
+        binding.clear_inputs()
         return list(binding.outputs().values())
 
     def shrink(self, arenas: Sequence[Place]) -> None:

@@ -108,7 +108,6 @@ def test_a_chain_never_leaves_a_provider_out(then, reason):
         load(mine=configured(then=then), others={"second": second})
 
 
-@pytest.mark.webgpu
 @pytest.mark.parametrize(
     "wrong", [{"then": [None]}, {"precision": "fp16"}, {"optimization": "most"}], ids=str
 )

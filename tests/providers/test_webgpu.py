@@ -1,3 +1,4 @@
+import itertools
 import json
 
 import numpy as np
@@ -59,6 +60,31 @@ def test_empty_tensors_run(engine, device):
         assert binding.outputs["y"].to_numpy().shape == (0, 4)
         assert session.run_tensors({"x": x})["y"].to_numpy().shape == (0, 4)
         assert session.scratchpad().run({"x": x})["y"].shape == (0, 4)
+
+
+@pytest.mark.parametrize("way", ["run_tensors", "bind", "scratchpad"])
+def test_what_two_closed_sessions_made_can_be_dropped_in_any_order(way):
+    def run(session, feeds):
+        if way == "bind":
+            (binding := session.bind(feeds)).run()
+            return binding.outputs["y"], binding
+        if way == "scratchpad":
+            return (pad := session.scratchpad()).run(feeds)["y"], pad
+        return session.run_tensors(feeds)["y"], None
+
+    def chain():
+        with ortkit.Engine() as engine:
+            first, second = (engine.session(graphs.double(), provider="webgpu") for _ in range(2))
+            middle = first.run_tensors({"x": X})["y"]
+            return [middle, *run(second, {"x": middle})]
+
+    for order in itertools.permutations(range(3)):
+        held = chain()
+        for index in order:
+            if index == 1:
+                last = held[1] if way == "scratchpad" else held[1].to_numpy()
+                np.testing.assert_array_equal(last, 4 * X)
+            held[index] = None  # a wrong order of freeing ends the process here
 
 
 def test_an_allocation_that_fails_raises(device):

@@ -38,6 +38,7 @@ def test_later_requests_need_no_check(engine, samples, buckets):
     pool.warmup(samples)
     assert pool.stats() == untouched
     assert_as_if_alone(pool, sentences(128))
+    assert_as_if_alone(pool, sentences(16, longest=1))
     stats = pool.stats()
     assert (stats.verified, stats.padded_cells > 0, stats.solo_reason) == (0, True, None)
 

@@ -133,7 +133,7 @@ class WarmupBatches:
             return []
         buckets = sorted({size for each in self._layout.buckets.sizes for size in each})
         runs = sorted({min(round_up(n, buckets), top) for n in (*_powers(top), *buckets, top)})
-        pairs = {(top, 1), *((run, run // 2) for run in runs if run > 1)}
+        pairs = {(top, 1), *((run, max(1, run // 2)) for run in runs)}
         for power in _powers(top - 1):
             run = round_up(power + 1, runs)
             pairs |= {(run, power), (run, run - power)}

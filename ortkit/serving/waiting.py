@@ -7,7 +7,6 @@ held. A pool's callers therefore use only locks that are entered and left in C, 
 from __future__ import annotations
 
 import math
-import os
 import threading
 from collections.abc import Sequence
 from time import perf_counter
@@ -15,9 +14,10 @@ from typing import NamedTuple
 
 from ortkit.errors import InputError
 
-# On Windows, Ctrl-C does not interrupt the wait for a lock.
-_LONGEST_SLEEP = 0.1 if os.name == "nt" else threading.TIMEOUT_MAX
-_ENDLESS_SLEEP = 0.1 if os.name == "nt" else -1  # which saves the kernel a timer for each request
+# Only the main thread runs signal handlers, and its wait for a lock can miss a signal: always on
+# Windows, and elsewhere if the signal comes just before the wait or goes to another thread.
+_SIGNAL_CHECK_SECONDS = 0.1
+_ENDLESS = -1  # which saves the kernel a timer for each request
 _DEADLOCK_CHECK_SECONDS = 0.05
 
 
@@ -40,17 +40,19 @@ class Latch:
                 pass
 
     def wait(self, timeout: float | None = None) -> bool:
+        is_main = threading.get_ident() == threading.main_thread().ident
         waiter = threading.Lock()
         waiter.acquire()
         self._waiters.append(waiter)
         try:
             if timeout is None:
                 while not self.is_set:
-                    waiter.acquire(True, _ENDLESS_SLEEP)
+                    waiter.acquire(True, _SIGNAL_CHECK_SECONDS if is_main else _ENDLESS)
             else:
                 deadline = perf_counter() + timeout
+                longest = _SIGNAL_CHECK_SECONDS if is_main else threading.TIMEOUT_MAX
                 while not self.is_set and (left := deadline - perf_counter()) > 0:
-                    waiter.acquire(True, min(left, _LONGEST_SLEEP))
+                    waiter.acquire(True, min(left, longest))
         finally:
             self._waiters.remove(waiter)
         return self.is_set

@@ -128,14 +128,16 @@ def test_a_signal_handler_may_close_in_the_middle_of_a_call(cancel):
 
 
 @needs_signals
-def test_a_signal_handler_cancels_the_run_that_it_interrupted():
-    code = """
+@pytest.mark.parametrize("receiver", ["main_thread", "current_thread"])
+def test_a_signal_handler_cancels_the_run_that_it_interrupted(receiver):
+    """A signal that another thread receives does not wake the main one, which must handle it."""
+    code = f"""
         pool = ortkit.Engine().pool(graphs.countdown())
         signal.signal(signal.SIGTERM, lambda *_: pool.close(cancel=True))
 
         def terminate():
             wait_until(lambda: pool.stats().running)
-            signal.pthread_kill(threading.main_thread().ident, signal.SIGTERM)
+            signal.pthread_kill(threading.{receiver}().ident, signal.SIGTERM)
 
         threading.Thread(target=terminate).start()
         try:

@@ -15,7 +15,10 @@ LIGHT = sorted((Path(onnx.__file__).parent / "backend/test/data/light").glob("*.
 
 
 @pytest.fixture
-def bench(cli):
+def bench(cli, monkeypatch):
+    # Or a busy machine would leave scenarios out, to end the whole run in time.
+    monkeypatch.setattr("ortkit.bench.budget._RUN_SECONDS", 3600)
+
     def run(model):
         ran = cli("bench", model, "--json")
         assert ran.status == 0, ran.err
@@ -25,9 +28,7 @@ def bench(cli):
 
 
 def scenarios(report):
-    """Those that apply to the model. A busy machine leaves some of them out for lack of time."""
-    too_slow = [skip for skip in report["skipped"] if "it would take about" in skip["reason"]]
-    return {each["scenario"] for each in (*report["results"], *too_slow)}
+    return {result["scenario"] for result in report["results"]}
 
 
 def scratchpad_outputs(report):

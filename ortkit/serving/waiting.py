@@ -40,7 +40,7 @@ class Latch:
                 pass
 
     def wait(self, timeout: float | None = None) -> bool:
-        is_main = threading.get_ident() == threading.main_thread().ident
+        is_main = threading.current_thread() is threading.main_thread()
         waiter = threading.Lock()
         waiter.acquire()
         self._waiters.append(waiter)

@@ -18,6 +18,7 @@ import manual
 import ortkit
 from ortkit.cli import main
 from ortkit.cli.app import app
+from ortkit.optimize import Speedup, speed
 
 # Given to each command that takes them. The first yield to its own flags, and the second win.
 SMALL = {"--batch-sizes": "2", "--candidates": "20"}
@@ -31,6 +32,8 @@ def follow(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     monkeypatch.setenv("ORTKIT_CACHE_DIR", str(tmp_path / "cache"))
+    # On a busy machine `optimize` may see no gain, and write no file for the next sample.
+    monkeypatch.setattr(speed, "measure", lambda *_: Speedup(2, 2, 2, 2, 1))
     started = manual.samples("docs/getting-started.md")
     run_python(next(sample for sample in started if "onnx.save" in sample.text), {})
     yield run_samples

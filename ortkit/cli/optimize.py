@@ -57,10 +57,11 @@ def optimize(
     html: flags.Html = None,
 ) -> int:
     """Write a faster model, with its accuracy checked on your samples."""
+    from ortkit._util.scratch import working_folder
     from ortkit.accuracy.summary import Thresholds
     from ortkit.engine import Engine
     from ortkit.optimize.goal import OptimizeGoal
-    from ortkit.optimize.optimizer import Optimizer, working_folder
+    from ortkit.optimize.optimizer import Optimizer
 
     name = models.one_name(model, model_dir, demo)
     if output is None:
@@ -79,7 +80,7 @@ def optimize(
         delivery.protect(files_read([source], [options], inputs))
         delivery.protect([(options_file, "the --options file"), (tokenizer, "the tokenizer")])
         with Engine() as engine:
-            optimizer.search(engine, source, Path(folder), samples)
+            optimizer.search(engine, source, folder, samples)
 
     # This thread owns the folder and the writing, so Ctrl-C leaves no file behind.
     with working_folder() as folder:

@@ -8,12 +8,13 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Literal
 
+from ortkit._util.scratch import working_folder
 from ortkit.accuracy.summary import Thresholds
 from ortkit.engine import Engine, resolve
 from ortkit.errors import OptionsError
 from ortkit.model.source import ModelLike, locate
 from ortkit.optimize.goal import DEFAULT_BUDGET_S, OptimizeGoal
-from ortkit.optimize.optimizer import Optimizer, working_folder
+from ortkit.optimize.optimizer import Optimizer
 from ortkit.options import Options
 from ortkit.report.formats.optimize import Optimization, Speedup
 from ortkit.samples import InputFlags
@@ -82,7 +83,7 @@ def optimize(
         lambda stage, done=0: progress(stage) if progress and not done else None,
     )
     with ExitStack() as stack:
-        folder = Path(stack.enter_context(working_folder()))
+        folder = stack.enter_context(working_folder())
         engine = engine or stack.enter_context(Engine())
         optimizer.search(engine, locate(model), folder, flags, None if is_path else samples)
         return optimizer.write()

@@ -157,10 +157,6 @@ class Optimizer:
             )
 
 
-def working_folder() -> tempfile.TemporaryDirectory[str]:
-    return tempfile.TemporaryDirectory(prefix="ortkit-", ignore_cleanup_errors=True)
-
-
 @contextmanager
 def _naming_full_disk() -> Iterator[None]:
     try:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import csv
 import inspect
 import math
 import re
@@ -58,7 +59,11 @@ Timeout = Annotated[
 ]
 Inputs = Annotated[
     Path | None,
-    option("--inputs", "PATH", "Real samples: text, CSV, JSON, arrays, images, WAV, or a folder."),
+    option("--inputs", "PATH", "Real samples: text, tables, arrays, images, sound or a folder."),
+]
+Columns = Annotated[
+    str | None,
+    option("--columns", "A,B,C", "The columns of --inputs to use, in the model's order."),
 ]
 Tokenizer = Annotated[
     Path | None, option("--tokenizer", "FILE", "For text. Default: the model's tokenizer.json.")
@@ -141,6 +146,7 @@ class SampleFlags:
     shapes: Shapes = None
     values: Values = None
     inputs: Inputs = None
+    columns: Columns = None
     tokenizer: Tokenizer = None
     save_inputs: Annotated[
         Path | None, option("--save-inputs", "FILE.npz", "Save the inputs, for --inputs to read.")
@@ -154,8 +160,12 @@ class SampleFlags:
         check_count("--seed", self.seed, 0, LARGEST_SEED)
         if self.tokenizer and not self.inputs:
             raise OptionsError("--tokenizer has no text to read. Give some with --inputs.")
+        if self.columns is not None and not self.inputs:
+            raise OptionsError("--columns has no table to choose from. Give one with --inputs.")
         given = (self.dims or (), self.shapes or (), self.values or ())
-        return InputFlags(*given, self.inputs, self.seed, self.tokenizer)
+        return InputFlags(
+            *given, self.inputs, self.seed, self.tokenizer, _split_columns(self.columns)
+        )
 
 
 def expand_groups(command: Callable[..., int]) -> Callable[..., int]:
@@ -189,6 +199,16 @@ def _split_pad(text: str) -> tuple[str, int | float | str]:
         with suppress(ValueError):
             return name.strip(), number(fill)
     return name.strip(), fill
+
+
+def _split_columns(text: str | None) -> tuple[str, ...]:
+    """As a row of CSV, since a column's name may hold spaces, or a comma if it is quoted."""
+    if text is None:
+        return ()
+    rows = csv.reader(text.splitlines(), skipinitialspace=True)
+    if not (names := tuple(name.strip() for row in rows for name in row if name.strip())):
+        raise OptionsError("--columns is empty. Give names or numbers with commas between.")
+    return names
 
 
 def split_list(flag: str, text: str) -> tuple[str, ...]:

@@ -49,6 +49,7 @@ def optimize(
     budget: Budget = 300,
     options_file: Saved = None,
     inputs: flags.Inputs = None,
+    columns: flags.Columns = None,
     tokenizer: flags.Tokenizer = None,
     dims: flags.Dims = None,
     shapes: flags.Shapes = None,
@@ -70,7 +71,7 @@ def optimize(
     goal = OptimizeGoal(precision.lower(), Thresholds(tolerance, min_cosine, min_agreement), budget)
     options = flags.SessionFlags(options_file=options_file).options(provider=provider)
     samples = flags.SampleFlags(
-        dims=dims, shapes=shapes, values=values, inputs=inputs, tokenizer=tokenizer
+        dims=dims, shapes=shapes, values=values, inputs=inputs, columns=columns, tokenizer=tokenizer
     ).checked()
     progress = Progress()
     optimizer = Optimizer(options, goal, output, progress)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Literal
@@ -34,6 +34,7 @@ def optimize(
     tolerance: float | None = None,
     budget: float = DEFAULT_BUDGET_S,
     tokenizer: str | os.PathLike[str] | None = None,
+    columns: Sequence[str] | None = None,
     options: Options | None = None,
     engine: Engine | None = None,
     progress: Callable[[str], object] | None = None,
@@ -55,6 +56,7 @@ def optimize(
         tolerance: The largest absolute error in any value.
         budget: About how many seconds the search may take.
         tokenizer: For a file of text. By default, the tokenizer.json that lies with the model.
+        columns: For a table, the columns to use, in the model's order, as for `--columns`.
         options: How the model will be run, such as on how many threads.
         engine: One that has the providers or operators which the model needs.
         progress: Called with a few words at each stage.
@@ -71,10 +73,13 @@ def optimize(
     is_path = isinstance(samples, str | os.PathLike)
     if tokenizer and not is_path:
         raise OptionsError("tokenizer has no text to read. Give samples as the path of a file.")
+    if columns and not is_path:
+        raise OptionsError("columns has no table to read. Give samples as the path of a file.")
     goal = OptimizeGoal(precision, Thresholds(tolerance, min_cosine, min_agreement), budget)
     flags = InputFlags(
         path=Path(samples) if isinstance(samples, str | os.PathLike) else None,
         tokenizer=Path(tokenizer) if tokenizer else None,
+        columns=[columns] if isinstance(columns, str) else list(map(str, columns or ())),
     )
     optimizer = Optimizer(
         resolve(options, {} if provider is None else {"provider": provider}),

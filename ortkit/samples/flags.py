@@ -18,7 +18,7 @@ _BOOLEANS = {"true": True, "false": False}
 
 @dataclass(frozen=True)
 class InputFlags:
-    """--dim, --shape, --value, --inputs, --seed and --tokenizer, as typed on the command line."""
+    """--dim, --shape, --value, --inputs, --seed, --tokenizer and --columns, as they were typed."""
 
     dims: Sequence[str] = ()
     shapes: Sequence[str] = ()
@@ -27,6 +27,7 @@ class InputFlags:
     """--inputs, or the values of one request that were read from there."""
     seed: int = 0
     tokenizer: Path | None = None
+    columns: Sequence[str] = ()
 
 
 def paired_shapes(texts: Sequence[str]) -> Iterator[tuple[str, list[str]]]:

@@ -120,8 +120,9 @@ def read_samples(
     A sample may also set the inputs in `defaults`. `flags` say what to give those that it lacks.
     Raises InputError if there are no samples. One that is faulty raises it when it is reached.
     """
-    target = SampleConsumer(model, ModelAnalysis(model, specs), tokenizer, defaults or {})
     where, flags = f"--inputs {printable(str(path))}", flags or InputFlags()
+    analysis = ModelAnalysis(model, specs)
+    target = SampleConsumer(model, analysis, tokenizer, defaults or {}, flags.columns)
     with reading_errors(where):
         reading = choose_reader(path.expanduser(), target)
     return _sample_set(reading, target, flags, where, printable(path.name or str(path)))

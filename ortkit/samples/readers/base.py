@@ -56,6 +56,8 @@ class SampleConsumer:
     tokenizer: Path | None
     defaults: Mapping[str, TensorSpec]
     """The inputs that have a default, which are not among the ports."""
+    columns: Sequence[str] = ()
+    """The columns that the user chose, if any."""
 
     @cached_property
     def ports(self) -> dict[str, Port]:

@@ -39,6 +39,8 @@ class Columns:
     def __init__(
         self, target: SampleConsumer, names: Sequence[str], head: Sequence[Row], noun: str
     ) -> None:
+        if unknown := [name for name in target.columns if name not in names]:
+            raise ValueError(f"it has no {noun} {unknown[0]!r}. {suggest(unknown[0], names)}")
         self._target, self._names, self._head, self._noun = target, names, head, noun
         self._named = self._match_names()
         self._spans: list[tuple[Input, list[int]]] = []
@@ -124,6 +126,7 @@ class Columns:
         every = [i for i, name in enumerate(names) if i or name or not any(names)]
         is_numeric = all(each.port.category != "text" for each in inputs)
         numbers = [i for i in every if not (is_numeric and self._is_all_text(i))]
+        numbers = [names.index(name) for name in self._target.columns] or numbers
         features = [i for i in numbers if words(names[i]) not in _NOT_FEATURES]
         without_y = [i for i in features if names[i].lower() != "y"]
         if widths == [None] and features:

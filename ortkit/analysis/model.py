@@ -36,7 +36,7 @@ class ModelAnalysis:
     """
 
     def __init__(self, source: ModelSource, specs: Mapping[str, TensorSpec] | None = None) -> None:
-        self.graph = read_graph(source)
+        self.graph = read_graph(source, guards=False)
         """None for an .ort file, which is judged by `specs` alone."""
         self.specs = input_specs(self.graph) if specs is None and self.graph else specs or {}
         self.ports = [read_port(name, spec, self.graph) for name, spec in self.specs.items()]

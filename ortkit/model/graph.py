@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from ortkit.errors import ModelError
 from ortkit.model import flow
 from ortkit.model.functions import inline
+from ortkit.model.guards import remove_guards
 from ortkit.model.reading import NameEncodingError, constant_tensor, read_structure
 from ortkit.model.skim import MOST_VALUES_KEPT
 from ortkit.model.source import ModelSource
@@ -125,8 +126,11 @@ class Graph:
                 self.made_by.setdefault(name, node)
 
 
-def read_graph(source: ModelSource) -> Graph | None:
-    """A model's graph with its functions inlined, or None for an .ort or a damaged file."""
+def read_graph(source: ModelSource, *, guards: bool = True) -> Graph | None:
+    """A model's graph with its functions inlined, or None for an .ort or a damaged file.
+
+    Without `guards`, it is the graph of the runs that the model's guards let through.
+    """
     try:
         model = read_structure(source)
     except NameEncodingError:
@@ -135,6 +139,8 @@ def read_graph(source: ModelSource) -> Graph | None:
         return None
     with suppress(ModelError):  # the functions stay opaque, and the rest is still indexed
         model = inline(model)
+        if not guards:
+            remove_guards(model.graph)
     return Graph(model)
 
 

@@ -15,6 +15,7 @@ from ortkit.errors import InputError, LimitError, OrtkitError, RunError
 from ortkit.memory.buffer import Buffer
 from ortkit.memory.dtypes import Array
 from ortkit.memory.spec import Shape
+from ortkit.model.guards import refusal_in
 from ortkit.model.source import ModelSource
 from ortkit.runtime import NativeSession, fatal, message_of
 from ortkit.session.signature import Signature
@@ -80,6 +81,8 @@ class FeedGuard:
     def explain(self, feeds: Mapping[str, Any], error: Exception) -> None:
         """After a failed run: raise a LimitError if an input beyond a limit is why it failed."""
         excess, failure = None, message_of(error)
+        if refusal := refusal_in(failure):
+            raise LimitError(refusal) from error
         if not self._may_have_tables or _STOPPED in failure:
             return
         # Whatever goes wrong here, the run's own error is the one to give.
@@ -104,7 +107,7 @@ class FeedGuard:
 
         with suppress(OrtkitError):
             if self._structure and (source := self._structure.source()):
-                return read_graph(source)
+                return read_graph(source, guards=False)
         return None
 
     @cached_property

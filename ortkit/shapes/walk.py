@@ -12,6 +12,7 @@ from ortkit.errors import ShapeError
 from ortkit.memory.dtypes import element_of
 from ortkit.model import flow
 from ortkit.model.functions import DEEPEST_NESTING, Functions, instantiate
+from ortkit.model.guards import passes_through
 from ortkit.model.names import plain_domain
 from ortkit.model.reading import constant_tensor
 from ortkit.shapes import control, rules
@@ -124,6 +125,8 @@ class Scope:
         self._record(node, inputs, named, reason)
 
     def _infer(self, node: onnx.NodeProto, inputs: list[Value | None]) -> Sequence[Value]:
+        if passes_through(node):
+            return [inputs[0] or Value()]
         domain, op_type = plain_domain(node.domain), node.op_type
         opset = self.opsets.get(domain, 1)
         if operator := self.shared.operators.find(domain, op_type, opset):

@@ -8,13 +8,14 @@ from __future__ import annotations
 
 import math
 import os
+from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from onnx import ModelProto, TensorProto, helper, numpy_helper
+from onnx import GraphProto, ModelProto, TensorProto, helper, numpy_helper
 
 from ortkit._util.text import printable
 from ortkit.errors import ModelError
@@ -53,6 +54,7 @@ class WorkingModel:
         # Inlining copies the graph, so the weights leave it first. It may add more constants.
         flat = inline(cls.adopt(proto, folder).proto)
         _lift_constants(flat)
+        _rename_reused_values(flat.graph)
         return cls.adopt(flat, folder)
 
     @classmethod
@@ -159,3 +161,33 @@ def _lift_constants(proto: ModelProto) -> None:
             value.name = node.output[0]
             graph.initializer.add().CopyFrom(value)
             del graph.node[index]
+
+
+def _rename_reused_values(top: GraphProto) -> None:
+    """Give each value of a body a name of its own, because passes know a value by name alone.
+
+    Exporters often name a branch's outputs as its If does, and the values of two branches alike.
+    """
+    taken = _defined_in(top)
+
+    def rename_in_bodies(graph: GraphProto, outer: Mapping[str, str]) -> None:
+        for body in (body for node in graph.node for body in flow.bodies(node)):
+            names = dict(outer)
+            for old in sorted(_defined_in(body)):
+                names[old] = old
+                while names[old] in taken:
+                    names[old] += "_"
+                taken.add(names[old])
+            weights = (*body.initializer, *(each.values for each in body.sparse_initializer))
+            for value in (*body.input, *body.output, *body.value_info, *weights):
+                value.name = names.get(value.name, value.name)
+            for listed in (each for node in body.node for each in (node.input, node.output)):
+                listed[:] = [names.get(name, name) for name in listed]
+            rename_in_bodies(body, names)
+
+    rename_in_bodies(top, {})
+
+
+def _defined_in(graph: GraphProto) -> set[str]:
+    inputs = (value.name for value in graph.input)
+    return {*inputs, *flow.weight_names(graph), *flow.producers(graph.node)}

@@ -180,3 +180,45 @@ def test_a_weight_that_is_a_constant_in_a_function_is_lowered(lower, calibration
     proto.functions.append(function)
     proto.opset_import.append(onnx.helper.make_opsetid("local", 1))
     assert "mapped" in lower(proto, calibration)[0].layers
+
+
+def test_a_scale_for_each_row_is_finer_and_needs_no_new_calibration(lower, cosine):
+    proto, feeds = encoders.encoder(width=64), encoders.tokens(8, 20)
+    lowering, fixed = lower(proto, networks.sentences(30))
+    finer = lowering.by_row()
+    by_row = finer.apply(finer.layers)
+    assert cosine(proto, by_row, feeds) > cosine(proto, fixed, feeds)
+    assert finer.by_row() is None
+    assert lowering.apply(lowering.layers).proto == fixed.proto
+
+
+def with_branches(proto, value, width):
+    """As in a merged decoder, each branch names its output as the If does."""
+    result = tensor("chosen", None)
+    branches = {
+        f"{side}_branch": onnx.helper.make_graph(
+            [node(op_type, [value], ["inner"]), node("MatMul", ["inner", "shared"], ["chosen"])],
+            side,
+            [],
+            [result],
+        )
+        for side, op_type in {"then": "Relu", "else": "Abs"}.items()
+    }
+    shared = np.random.default_rng(0).normal(size=(width, width)).astype(np.float32)
+    proto.graph.initializer.append(onnx.numpy_helper.from_array(shared, "shared"))
+    proto.graph.input.append(onnx.helper.make_tensor_value_info("flag", onnx.TensorProto.BOOL, [1]))
+    proto.graph.node.append(node("If", ["flag"], ["chosen"], **branches))
+    proto.graph.output[0].CopyFrom(result)
+    return proto
+
+
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize("is_int8", [False, True], ids=["float16", "int8"])
+def test_branches_may_reuse_the_names_around_them(lower, cosine, is_int8, fused):
+    proto = with_branches(encoders.encoder(width=64), "hidden", 64)
+    samples = [
+        each | {"flag": np.array([i % 2 > 0])} for i, each in enumerate(networks.sentences(20))
+    ]
+    lowering, lowered = lower(proto, samples if is_int8 else None, fused=fused)
+    assert sum("inside an If" in why for why in lowering.skipped.values()) == 2
+    assert min(cosine(proto, lowered, feeds) for feeds in samples[:2]) > 0.99

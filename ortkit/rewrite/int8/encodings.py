@@ -57,19 +57,21 @@ def _per_row(seen: Observed, divisor: Floats) -> Encoding:
     return Encoding(divisor, scale, least_peak, is_one_sided=True)
 
 
-def choose_encoding(seen: Observed, matrix: Floats) -> Encoding:
+def choose_encoding(seen: Observed, matrix: Floats, *, by_row: bool) -> Encoding:
     """The cheapest that is not much noisier than the others, for a product with `matrix`."""
     estimate = scales.NoiseEstimate(seen, matrix)
-    encoding, noise = _choose_scales(seen, estimate)
+    encoding, noise = _choose_scales(seen, estimate, by_row)
     if seen.rows_seen < _FEWEST_ROWS_FOR_A_RANGE:
         return encoding
     centre = seen.rows.mean(0)
-    centred, centred_noise = _choose_scales(seen.less(centre), estimate)
+    centred, centred_noise = _choose_scales(seen.less(centre), estimate, by_row)
     is_better = centred_noise * _LEAST_CENTRING_GAIN < noise
     return replace(centred, centre=centre) if is_better else encoding
 
 
-def _choose_scales(seen: Observed, estimate: scales.NoiseEstimate) -> tuple[Encoding, float]:
+def _choose_scales(
+    seen: Observed, estimate: scales.NoiseEstimate, by_row: bool
+) -> tuple[Encoding, float]:
     def noise(encoding: Encoding) -> float:
         return estimate(encoding.divisor, encoding.steps(seen.rows))
 
@@ -80,4 +82,4 @@ def _choose_scales(seen: Observed, estimate: scales.NoiseEstimate) -> tuple[Enco
     fixed, per_row = (smoothed(partial(form, seen)) for form in (_fixed, _per_row))
     is_range_known = seen.rows_seen >= _FEWEST_ROWS_FOR_A_RANGE
     is_fixed_enough = is_range_known and noise(fixed) <= noise(per_row) * _LEAST_PER_ROW_GAIN
-    return (chosen := fixed if is_fixed_enough else per_row), noise(chosen)
+    return (chosen := fixed if is_fixed_enough and not by_row else per_row), noise(chosen)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection
+from copy import copy
 
 import numpy as np
 from onnx import NodeProto
@@ -20,9 +21,12 @@ _NOT_CALIBRATED = "the samples gave it a NaN, an infinity or no values at all"
 
 
 class Int8:
-    """A PrecisionPass. Making one runs the calibration samples, through `run`."""
+    """A PrecisionPass. Making one runs the calibration samples, through `run`.
 
-    def __init__(self, model: WorkingModel, run: RunSamples) -> None:
+    With `by_row`, no matrix product has a fixed scale, which is slower and more accurate.
+    """
+
+    def __init__(self, model: WorkingModel, run: RunSamples, *, by_row: bool = False) -> None:
         self.layers: dict[str, float] = {}
         self.skipped: dict[str, str] = {}
         nodes = []
@@ -46,10 +50,22 @@ class Int8:
             else:
                 self.skipped[layer_name(node)] = _NOT_CALIBRATED
         self.blocks = list(convolutions.find_blocks(steps))
-        self._editor = Editor(model, "int8")
-        found = [each for each in found if layer_name(each.node) in self.layers]
-        self._convolutions = convolutions.Convolutions(self._editor, steps, seen)
-        self._products = products.Products(self._editor, found, seen)
+        self._found = [each for each in found if layer_name(each.node) in self.layers]
+        self._model, self._steps, self._seen = model, steps, seen
+        self._start_editing(by_row=by_row)
+
+    def by_row(self) -> Int8 | None:
+        """This pass as `by_row` makes it, from the same calibration. None if that is no change."""
+        if not self._products.has_fixed_scales:
+            return None
+        finer = copy(self)
+        finer._start_editing(by_row=True)  # noqa: SLF001
+        return finer
+
+    def _start_editing(self, *, by_row: bool) -> None:
+        self._editor = Editor(self._model, "int8")
+        self._convolutions = convolutions.Convolutions(self._editor, self._steps, self._seen)
+        self._products = products.Products(self._editor, self._found, self._seen, by_row=by_row)
 
     def apply(self, layers: Collection[str]) -> WorkingModel:
         self._convolutions.write(layers)

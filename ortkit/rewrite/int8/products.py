@@ -81,11 +81,21 @@ class Product:
 
 class Products:
     def __init__(
-        self, editor: Editor, products: Sequence[Product], seen: Mapping[Activation, Observed]
+        self,
+        editor: Editor,
+        products: Sequence[Product],
+        seen: Mapping[Activation, Observed],
+        *,
+        by_row: bool,
     ) -> None:
+        self._by_row = by_row
         self._editor, self._products, self._seen = editor, products, seen
         self._encoding = cache(self._choose)
         self._weights: dict[str, tuple[str, str, str]] = {}
+
+    @property
+    def has_fixed_scales(self) -> bool:
+        return any(self._encoding(each.input).least_peak is None for each in self._products)
 
     def write(self, layers: Collection[str]) -> None:
         chosen = [each for each in self._products if layer_name(each.node) in layers]
@@ -101,7 +111,9 @@ class Products:
     def _choose(self, activation: Activation) -> Encoding:
         """Products that read one activation, as query, key and value do, share its encoding."""
         matrices = [each.matrix() for each in self._products if each.input == activation]
-        return choose_encoding(self._seen[activation], np.concatenate(matrices, axis=1))
+        return choose_encoding(
+            self._seen[activation], np.concatenate(matrices, axis=1), by_row=self._by_row
+        )
 
     def _write_input(self, activation: Activation) -> tuple[str, str | None]:
         """Returns the uint8 value, and the peak of each row if it was divided by that."""

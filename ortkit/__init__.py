@@ -4,6 +4,7 @@ import logging
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from ortkit._util import telemetry as _telemetry
 from ortkit.errors import (
     ClosedError,
     DeadlineError,
@@ -30,6 +31,9 @@ if TYPE_CHECKING:
     from ortkit.shapes import Operator, ShapeContext
 
 __version__ = "0.1.0"
+
+# Now, since a plugin or the program itself may import the runtime before ortkit needs it.
+_telemetry.turn_off_by_default()
 
 # With no handler at all, Python would print warnings until the program sets up its logging.
 logging.getLogger(__name__).addHandler(logging.NullHandler())

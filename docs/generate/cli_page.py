@@ -25,8 +25,8 @@ VARIABLES = {
     "ORTKIT_CACHE_DIR": "Where fused and compiled models are kept, instead of the user's cache.",
     "ORTKIT_OPTIONS": "The Options file that `ortkit.compat.InferenceSession` applies by default.",
     "ORTKIT_TRACEBACK": "With `1`, a failure's message includes its traceback.",
-    "ORT_DISABLE_TELEMETRY": "With `1`, the runtime sends no telemetry. The command sets that "
-    "unless you have set it; the library does not.",
+    "ORT_DISABLE_TELEMETRY": "With `1`, the runtime sends no telemetry. Importing ortkit sets "
+    "that, unless you have set the variable or have already imported the runtime.",
 }
 
 INTRODUCTION = """\

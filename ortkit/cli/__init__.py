@@ -1,18 +1,13 @@
 """The `ortkit` command. Commands import what they need when they run, so that --help is quick."""
 
-import os
 import sys
 from collections.abc import Sequence
 
 __all__ = ["main"]
 
-INHERITED_TELEMETRY_SWITCH = os.environ.get("ORT_DISABLE_TELEMETRY")  # before main() sets it
-
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status."""
-    # The runtime reads this when it is imported.
-    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     try:
         from ortkit.cli.app import run
 

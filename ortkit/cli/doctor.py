@@ -8,7 +8,8 @@ import sys
 from typing import TYPE_CHECKING
 
 import ortkit
-from ortkit.cli import INHERITED_TELEMETRY_SWITCH, failures, flags
+from ortkit._util import telemetry
+from ortkit.cli import failures, flags
 from ortkit.cli.console import print_json, print_page
 from ortkit.cli.providers import DEFAULT_TIMEOUT, PluginTimeout
 from ortkit.report.blocks import Column, LabelledText, Page, Section, Table, Tone
@@ -24,7 +25,7 @@ def doctor(timeout: PluginTimeout = DEFAULT_TIMEOUT, as_json: flags.Json = False
     from ortkit.tools.doctor.doctor import examine
 
     flags.check_timeout(timeout)
-    checks = examine(timeout, INHERITED_TELEMETRY_SWITCH)
+    checks = examine(timeout, telemetry.INHERITED)
     healthy = all(check.status != "failed" for check in checks)
     environment = {
         "ortkit": ortkit.__version__,

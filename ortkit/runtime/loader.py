@@ -5,6 +5,7 @@ import os
 import re
 from typing import Any
 
+from ortkit._util import telemetry
 from ortkit._util.text import printable
 from ortkit.errors import ProviderError
 
@@ -25,6 +26,7 @@ _NOISE = (
 @functools.cache
 def load() -> Any:
     """The onnxruntime module, or a ProviderError that says how to get a working one."""
+    telemetry.turn_off_by_default()
     try:
         import onnxruntime
     except ImportError as error:
@@ -41,6 +43,8 @@ def load() -> Any:
             f"ONNX Runtime {onnxruntime.__version__} is too old: ortkit needs 1.24 or later. "
             "Run: pip install --upgrade onnxruntime"
         )
+    if telemetry.should_be_off():
+        onnxruntime.disable_telemetry_events()  # most builds for Windows ignore the variable
     return onnxruntime
 
 

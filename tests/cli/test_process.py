@@ -127,15 +127,6 @@ def test_a_missing_runtime_gets_the_install_command():
     assert "Traceback" not in ran.stderr
 
 
-@pytest.mark.parametrize(("given", "expected"), [(None, "1"), ("0", "0")])
-def test_telemetry_is_off_unless_the_user_chose(cli, monkeypatch, given, expected):
-    monkeypatch.delenv("ORT_DISABLE_TELEMETRY")
-    if given:
-        monkeypatch.setenv("ORT_DISABLE_TELEMETRY", given)
-    cli("--version")
-    assert os.environ["ORT_DISABLE_TELEMETRY"] == expected
-
-
 def test_a_console_without_unicode_gets_names_spelled_out(tmp_path):
     proto = graphs.model([node("Relu", ["入"], ["y"])], [tensor("入", [1, 2])], [tensor("y", None)])
     model = graphs.save(proto, tmp_path / "model.onnx")

@@ -1,6 +1,7 @@
 """The checks of `ortkit doctor`, each with its repair."""
 
 import os
+import sys
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from importlib.metadata import entry_points
@@ -125,13 +126,25 @@ def _check_limits() -> Diagnosis:
 
 
 def _check_telemetry(switch: str | None) -> Diagnosis:
-    if switch == "1":
+    if switch not in (None, "1"):
+        detail = (
+            f"ORT_DISABLE_TELEMETRY is {switch!r}, so ortkit leaves ONNX Runtime's telemetry on. "
+            "To stop it, set the variable to 1."
+        )
+        return Diagnosis("telemetry", "note", detail)
+    if sys.platform == "win32":
+        detail = (
+            "ortkit disables ONNX Runtime's telemetry in programs that import ortkit first. Other "
+            "programs may send it: most builds for Windows ignore ORT_DISABLE_TELEMETRY, and need "
+            "a call of onnxruntime.disable_telemetry_events()."
+        )
+    elif switch is None:
+        detail = (
+            "ONNX Runtime's telemetry is off in programs that import ortkit before the runtime. "
+            "ORT_DISABLE_TELEMETRY is not set, so other programs may send it. Set that to 1."
+        )
+    else:
         return Diagnosis(
             "telemetry", "ok", "ONNX Runtime's telemetry is off: ORT_DISABLE_TELEMETRY=1."
         )
-    return Diagnosis(
-        "telemetry",
-        "note",
-        f"ORT_DISABLE_TELEMETRY is {'not set' if switch is None else repr(switch)}, so a recent "
-        "ONNX Runtime may send telemetry from your programs. Set it to 1 to turn that off.",
-    )
+    return Diagnosis("telemetry", "note", detail)

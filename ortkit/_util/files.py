@@ -41,6 +41,15 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
         draft.unlink(missing_ok=True)
 
 
+def version_of(path: Path | None) -> tuple[int, int, int] | None:
+    """A value that changes when the file is written to or replaced. None if there is no file."""
+    with suppress(OSError, ValueError):
+        if path is not None:
+            status = path.stat()
+            return status.st_ino, status.st_size, status.st_mtime_ns
+    return None
+
+
 def is_same_file(one: Path, other: Path) -> bool:
     with suppress(OSError, ValueError):
         return one.samefile(other)

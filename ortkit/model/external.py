@@ -1,11 +1,11 @@
 """Where a rewritten graph, which is loaded as bytes, finds the original's external weights."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
 from ortkit.model.hub_cache import cache_holding
-from ortkit.model.outline import external_files, outline_if_any
+from ortkit.model.outline import external_files, external_names
 from ortkit.model.source import ModelSource, file_digests
 
 WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
@@ -41,11 +41,16 @@ def external_weights(source: ModelSource) -> ExternalWeights:
         return ExternalWeights(Path(), {}, {})
     if source.path is None:
         raise UnreachableError("its weights are in other files, and it was not given by path")
-    files = {name: source.path.parent / name for name in names}
+    return reachable(names, source.path.parent, source.path)
+
+
+def reachable(names: Iterable[str], home: Path, model: Path | None) -> ExternalWeights:
+    """The files of these names in `home`, for `model` if it is a file. Raises UnreachableError."""
+    files = {name: home / name for name in names}
     if all(file.is_file() for file in files.values()):
         targets = {name: file.resolve() for name, file in files.items()}
-        own = (source.path.parent.resolve(), source.path.resolve().parent)
-        for folder in (*own, cache_holding(source.path, targets.values())):
+        linked = (model.resolve().parent, cache_holding(model, targets.values())) if model else ()
+        for folder in (home.resolve(), *linked):
             if folder and all(target.is_relative_to(folder) for target in targets.values()):
                 within = {n: t.relative_to(folder).as_posix() for n, t in targets.items()}
                 return ExternalWeights(folder, within, {WEIGHTS_FOLDER: str(folder)})
@@ -56,11 +61,7 @@ def weight_digests(source: ModelSource, entries: Mapping[str, str]) -> list[str]
     """Those of the files that a load with these config entries reads. It will miss any others."""
     # For bytes, the runtime looks in the working folder.
     folder = entries.get(WEIGHTS_FOLDER) or (source.path.parent if source.path else "")
-    try:
-        names = external_files(source) if outline_if_any(source) else []
-    except ValueError:
-        return []
-    return file_digests(Path(folder, name) for name in names)
+    return file_digests(Path(folder, name) for name in external_names(source))
 
 
 def weights_folder_entry(source: ModelSource) -> dict[str, str]:

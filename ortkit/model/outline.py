@@ -108,8 +108,12 @@ def _dim(data: wire.Data, dim: wire.Span) -> int | str | None:
     return wire.text(data, dim, 2) or None
 
 
-def weight_files(source: ModelSource) -> list[Path]:
-    if source.path and not source.is_ort_format:
-        with suppress(ValueError):  # a damaged model, which loading will explain
-            return [source.path.parent / name for name in external_files(source)]
+def external_names(source: ModelSource) -> list[str]:
+    """As `external_files`, but none for an .ort file or a damaged one, which loading explains."""
+    with suppress(ValueError):
+        return [] if source.is_ort_format else external_files(source)
     return []
+
+
+def weight_files(source: ModelSource) -> list[Path]:
+    return [source.path.parent / name for name in external_names(source)] if source.path else []

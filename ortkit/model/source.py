@@ -54,10 +54,7 @@ class ModelSource:
 
     def _check_unchanged(self, file: io.BufferedIOBase, before: tuple[int, int]) -> None:
         if _version(file) != before:
-            raise ModelError(
-                f"{printable(self.label)} changed while it was being read. Load it again. To "
-                "replace a model, write the new file beside it and then rename that over it."
-            )
+            raise changed_while_read(self.label)
 
     def head(self) -> bytes:
         """The first bytes, enough to tell what kind of file this is."""
@@ -74,6 +71,13 @@ class ModelSource:
 
         with self.open() as file:
             return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def changed_while_read(label: str) -> ModelError:
+    return ModelError(
+        f"{printable(label)} changed while it was being read. Load it again once its files are "
+        "whole."
+    )
 
 
 def file_digests(names: Iterable[str | os.PathLike[str]]) -> list[str]:

@@ -52,6 +52,7 @@ class Options:
     arena_limit: int | None = None
     arena_extend: Literal["power_of_two", "exact"] | None = None
     pinned: bool = False
+    map_weights: bool = False
     optimization: Literal["none", "basic", "extended", "all"] = "all"
     fuse: bool = False
     dims: Mapping[str, int] = field(default_factory=dict)
@@ -265,6 +266,7 @@ _CHECKS: dict[str, _Check] = {
     "arena_limit": _count(_LARGEST_INT),
     "arena_extend": _one_of("power_of_two", "exact"),
     "pinned": _switch,
+    "map_weights": _switch,
     "optimization": _one_of("none", "basic", "extended", "all"),
     "fuse": _switch,
     "dims": _table_of(_count(_LARGEST_INT)),

@@ -23,6 +23,7 @@ from ortkit.session.piece import PieceLoad
 from ortkit.session.plan import LoadPlan
 from ortkit.session.settings import apply_settings
 from ortkit.session.signature import Signature
+from ortkit.session.weights import own_weights
 
 _Opened = TypeVar("_Opened")
 
@@ -112,6 +113,9 @@ def _open(plan: LoadPlan, piece: PieceLoad, one_shape: bool) -> tuple[LoadPlan, 
     model, by_name = model_to_open(piece.source, prepared), attach(plan, piece, settings)
     try:
         with ExitStack() as loading:
+            if not plan.options.map_weights:
+                opened = ModelSource(plan.source.label, prepared) if prepared else piece.source
+                loading.enter_context(own_weights(opened, settings))
             for link in chain.in_lock_order(plan.links):
                 loading.enter_context(link.provider.loading(link.device.info.device_id))
             lock, guard = chain.locks(plan.links, plan.config)
@@ -203,6 +207,8 @@ def _check_attached(info: ProviderInfo, attached: list[str]) -> None:
 def _load_failure(plan: LoadPlan, error: Exception, prepared: Path | None) -> OrtkitError:
     from ortkit.model.diagnosis import diagnose
 
+    if isinstance(error, ModelError):
+        return error
     if prepared:
         return _bad_prepared_file(plan, prepared, f"does not load: {runtime.explain(error)}")
     if fault := diagnose(plan.source, error):

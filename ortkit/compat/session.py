@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
@@ -11,7 +13,7 @@ from ortkit import runtime
 from ortkit._util.machine import usable_cores
 from ortkit._util.text import printable, warn_caller
 from ortkit.compat.providers import Listed, load_on_first, read_arguments, start
-from ortkit.compat.settings import attach_once, clear_entries, for_this_model
+from ortkit.compat.settings import GivenSettings, attach_once, clear_entries, for_this_model
 from ortkit.device import Device
 from ortkit.device.selection import AUTO
 from ortkit.engine import Engine, parts_of
@@ -24,6 +26,7 @@ from ortkit.session import loading, variants
 from ortkit.session.piece import PieceLoad
 from ortkit.session.plan import LoadPlan, plan_load
 from ortkit.session.settings import put_entries
+from ortkit.session.weights import own_weights
 
 _OPTIONS_VARIABLE = "ORTKIT_OPTIONS"
 _FOR_POOLS = ("pool_size", "devices", "queue_size", "overload", "batching")
@@ -69,27 +72,39 @@ class InferenceSession(_Base):  # type: ignore[misc]
 
         def _start(model: Any, settings: Any, listed: Listed, required: Sequence[str] = ()) -> None:
             def _open(arguments: list[Any] | None) -> list[str]:
-                _Base.__init__(
-                    self, model, settings, arguments, **keywords | {"enable_fallback": 0}
-                )
+                with self._owning_weights(model):
+                    _Base.__init__(
+                        self, model, settings, arguments, **keywords | {"enable_fallback": 0}
+                    )
                 return list(self.get_providers())
 
             self._settings = settings
             start(listed, _open, required)
 
-        if chosen := _read(options or _default_options or os.environ.get(_OPTIONS_VARIABLE)):
+        def _load_as_chosen() -> tuple[Options, Mapping[str, str]]:
+            if not chosen:
+                settings = given.new()
+                runtime.bound_spinning(settings)
+                _start(original, settings, listed)
+                return _as_options(settings), {}
             source = locate(path_or_bytes)
             plan = load_on_first(
                 parts_of(Engine()).selector,
                 CPU_RUNTIME_NAME if chosen.provider == AUTO else chosen.provider,
-                lambda device: self._load(source, device, chosen, sess_options, listed, _start),
+                lambda device: self._load(source, device, chosen, given, listed, _start),
             )
-            self.options, unapplied = plan.options, plan.unapplied
-        else:
-            settings = _with_threads(sess_options)
-            runtime.bound_spinning(settings)
-            _start(original, settings, listed)
-            self.options, unapplied = _as_options(settings), {}
+            return plan.options, plan.unapplied
+
+        chosen = _read(options or _default_options or os.environ.get(_OPTIONS_VARIABLE))
+        # Kept, as the caller's settings hold the initializers that a copy points to.
+        self._given = given = GivenSettings(sess_options, chosen)
+        self._maps_weights = bool(chosen and chosen.map_weights)
+        try:
+            self.options, unapplied = _load_as_chosen()
+        except Exception as error:
+            if not given.stop_copying_after(error):
+                raise
+            self.options, unapplied = _load_as_chosen()
         if isinstance(original, str | os.PathLike):
             # Libraries such as optimum look for the model's other files beside this path.
             self._model_path = os.fspath(original)
@@ -103,7 +118,8 @@ class InferenceSession(_Base):  # type: ignore[misc]
         """As the runtime's, but a ProviderError if none of `providers` starts."""
 
         def _open(arguments: list[Any] | None) -> list[str]:
-            _Base.set_providers(self, arguments)
+            with self._owning_weights(self._unprepared):
+                _Base.set_providers(self, arguments)
             return list(self.get_providers())
 
         # What one provider has compiled is of no use to another.
@@ -124,20 +140,20 @@ class InferenceSession(_Base):  # type: ignore[misc]
         source: ModelSource,
         device: Device,
         options: Options,
-        given: Any,
+        given: GivenSettings,
         listed: Listed,
         start_with: Callable[..., None],
     ) -> LoadPlan:
-        """Load with `options` over the SessionOptions that the caller has `given`, if any."""
+        """Load with `options` over the SessionOptions that the caller has given, if any."""
         is_auto = options.provider == AUTO
-        plan = _plan(source, device, options, _with_threads(given))
+        plan = _plan(source, device, options, given.original or runtime.load().SessionOptions())
         if options.fuse:
             plan, source = _fuse(plan, listed if is_auto else {})
         self._unprepared = runtime.model_argument(loading.model_to_open(source))
         weights = {key: value for key, value in plan.entries.items() if key == WEIGHTS_FOLDER}
 
         def attempt(piece: PieceLoad) -> LoadPlan:
-            settings = _with_threads(given)
+            settings = given.new()
             mode = settings.execution_mode
             settled, prepared = loading.prepare(plan, piece, settings)
             if not options.inter_threads:
@@ -154,15 +170,26 @@ class InferenceSession(_Base):  # type: ignore[misc]
                     own = attach_once(settled, piece, settings)
                     start_with(model, settings, own, [settled.provider.info.runtime_name])
             finally:
-                if given is not None:
+                if settings is given.original:
                     clear_entries(settings, own_entries)
             return settled
 
         # No key can cover the caller's settings, as their dims and weights cannot be read back.
-        loaded = loading.open_piece(plan, source, attempt, cached=given is None)
+        loaded = loading.open_piece(plan, source, attempt, cached=given.original is None)
         if loading.forbids_cpu(loaded) and (nodes := runtime.nodes_on_cpu(self)):
             raise loading.left_to_cpu(loaded, nodes)
         return loaded
+
+    def _owning_weights(self, model: Any) -> AbstractContextManager[None]:
+        if isinstance(model, bytes):
+            source = ModelSource("<bytes>", data=model)
+        elif isinstance(model, str | os.PathLike) and os.path.isfile(model):  # noqa: PTH113
+            source = ModelSource(os.fsdecode(model), Path(os.fsdecode(model)))
+        else:
+            return nullcontext()  # the runtime has its own errors for the rest
+        if self._maps_weights:
+            return nullcontext()
+        return own_weights(source, self._settings, may_lend=False)
 
     def _show_provider(self) -> None:
         name = self.get_providers()[0].removesuffix("ExecutionProvider")
@@ -186,15 +213,9 @@ def _read(given: Options | str | os.PathLike[str] | None) -> Options | None:
     return options
 
 
-def _with_threads(given: Any) -> Any:
-    settings = given or runtime.load().SessionOptions()
-    settings.intra_op_num_threads = settings.intra_op_num_threads or usable_cores()
-    return settings
-
-
 def _as_options(settings: Any) -> Options:
     return Options(
-        intra_threads=settings.intra_op_num_threads,
+        intra_threads=settings.intra_op_num_threads or usable_cores(),
         inter_threads=max(1, settings.inter_op_num_threads),
         mem_arena=settings.enable_cpu_mem_arena,
     )

@@ -1,6 +1,7 @@
-"""Keeping one load's settings from the next, on a SessionOptions that is used for several.
+"""Keeping one load's settings from the next, where a caller gives one SessionOptions to several.
 
-The runtime can neither copy a SessionOptions nor take anything off one.
+Each load works on a copy. A copy lacks providers and custom operators, so a SessionOptions that has
+those is used itself. Little can be taken off it again, so it then serves only one set of Options.
 """
 
 from __future__ import annotations
@@ -9,16 +10,58 @@ from collections.abc import Iterable
 from typing import Any
 
 from ortkit import runtime
+from ortkit._util.machine import usable_cores
 from ortkit.compat.providers import Listed
 from ortkit.errors import OptionsError
 from ortkit.model.external import WEIGHTS_FOLDER
+from ortkit.options import Options
 from ortkit.rewrite import cache
 from ortkit.session import loading
 from ortkit.session.piece import PieceLoad
 from ortkit.session.plan import LoadPlan
 from ortkit.session.settings import put_entries
 
-_ATTACHED = "ortkit.attached"  # the runtime ignores a key that it does not know
+# The runtime ignores a key that it does not know.
+_ATTACHED, _APPLIED = "ortkit.attached", "ortkit.options"
+
+
+class GivenSettings:
+    """The source of the SessionOptions for each attempt to open one session."""
+
+    def __init__(self, given: Any, options: Options | None) -> None:
+        self.original, self._options = given, options
+        self._copies = True
+
+    def new(self) -> Any:
+        if self.original is None:
+            settings = runtime.load().SessionOptions()
+        else:
+            self._check_unspoiled()
+            settings = (self._copies and runtime.copy_settings(self.original)) or self.original
+            self._copies = settings is not self.original
+            if self._options and not self._copies:
+                put_entries(settings, {_APPLIED: self._fingerprint()})
+        settings.intra_op_num_threads = settings.intra_op_num_threads or usable_cores()
+        return settings
+
+    def stop_copying_after(self, error: Exception) -> bool:
+        """Whether the load should be tried again, as a copy may have lacked an operator."""
+        from ortkit.model.diagnosis import lacks_operator
+
+        retries = self.original is not None and self._copies and lacks_operator(error)
+        self._copies &= not retries
+        return retries
+
+    def _check_unspoiled(self) -> None:
+        if runtime.config_entry(self.original, _APPLIED) not in (None, self._fingerprint()):
+            raise OptionsError(
+                "An earlier session has put other Options on these sess_options, which cannot be "
+                "copied as they hold providers or custom operators. Give each session a new "
+                "SessionOptions."
+            )
+
+    def _fingerprint(self) -> str:
+        return cache.key(self._options and vars(self._options))
 
 
 def for_this_model(plan: LoadPlan) -> list[str]:

@@ -21,6 +21,7 @@ from ortkit.runtime.session import (
     nodes_on_cpu,
     record_placement,
 )
+from ortkit.runtime.settings import copy_settings
 from ortkit.runtime.spinning import bound_spinning
 from ortkit.runtime.values import NativeValue, Place
 
@@ -36,6 +37,7 @@ __all__ = [
     "SerialLock",
     "bound_spinning",
     "config_entry",
+    "copy_settings",
     "end_thread_if_exiting",
     "explain",
     "fatal",

@@ -12,6 +12,11 @@ from ortkit.runtime.loader import CPU_RUNTIME_NAME, explain, load, session_class
 NativeValue: TypeAlias = Any
 """An onnxruntime.OrtValue."""
 
+EMPTY_MODEL = bytes.fromhex(
+    "08093a191201675a090a017812040a02080162090a017812040a02080142040a001011"
+)
+"""A graph with no nodes, whose input "x" is its output."""
+
 
 class Place(NamedTuple):
     """A device as the runtime tells devices apart."""
@@ -103,8 +108,6 @@ def _idle_session() -> Any:
 
 
 def open_empty_model(providers: list[Any]) -> Any:
-    """The runtime's session of a graph with no nodes, whose input "x" is its output."""
-    model = "08093a191201675a090a017812040a02080162090a017812040a02080142040a001011"
     options = load().SessionOptions()
     options.intra_op_num_threads = options.inter_op_num_threads = 1
-    return session_class()(bytes.fromhex(model), options, providers, enable_fallback=0)
+    return session_class()(EMPTY_MODEL, options, providers, enable_fallback=0)

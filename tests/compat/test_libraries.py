@@ -7,7 +7,10 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import onnx.parser
 import pytest
+
+from ortkit import Options, OptionsError, compat, runtime
 
 pytestmark = [pytest.mark.libraries, pytest.mark.download]
 
@@ -70,3 +73,18 @@ def test_results_are_unchanged(library, folder):
         _, unapplied, fused = run(library, folder, install.format("ortkit.Options(fuse=True)"))
         assert not unapplied
         np.testing.assert_allclose(fused, expected, atol=1e-4)
+
+
+def test_custom_operators_on_the_callers_settings_are_found():
+    extensions = pytest.importorskip("onnxruntime_extensions")
+    model = onnx.parser.parse_model(
+        '<ir_version: 9, opset_import: ["" : 17, "ai.onnx.contrib" : 1]> '
+        "g (string[n] x) => (string[n] y) { y = ai.onnx.contrib.StringUpper(x) }"
+    ).SerializeToString()
+    settings, fixed = runtime.load().SessionOptions(), Options(dims={"n": 1})
+    settings.register_custom_ops_library(extensions.get_library_path())
+    for options in (None, None, fixed, fixed):
+        session = compat.InferenceSession(model, settings, options=options)
+        assert session.run(None, {"x": ["a"]})[0].tolist() == ["A"]
+    with pytest.raises(OptionsError, match="a new SessionOptions"):
+        compat.InferenceSession(model, settings)

@@ -80,10 +80,11 @@ def test_settings_can_serve_several_models(opener):
     load, settings = opener(ortkit_session_config, ortkit_attach), runtime.load().SessionOptions()
     sessions = [load(settings, model) for model in (MODEL, NEGATE)]
     first, second = (session.get_session_options() for session in sessions)
-    assert [len(each.get_session_config_entry("my.digest")) for each in (first, second)] == [64, 0]
-    assert attached == [settings]
-    with pytest.raises(ortkit.OptionsError, match="a new SessionOptions"):
-        load(settings, provider_options={"level": 2})
+    assert len(first.get_session_config_entry("my.digest")) == 64
+    assert runtime.config_entry(second, "my.digest") is None
+    load(settings, provider_options={"level": 2})
+    assert len(attached) == 3
+    assert settings not in attached
 
 
 def test_a_list_goes_on_when_one_cannot_load_the_model(opener, tmp_path):

@@ -38,7 +38,7 @@ def test_a_listed_fallback_is_taken_with_a_warning():
 
 
 def test_threads_fit_the_container_unless_they_were_set(monkeypatch):
-    monkeypatch.setattr(compat.session, "usable_cores", lambda: 3)
+    monkeypatch.setattr(compat.settings, "usable_cores", lambda: 3)
     settings = runtime.load().SessionOptions()
     settings.intra_op_num_threads = 1
     sessions = (compat.InferenceSession(MODEL, given, [CPU]) for given in (None, settings))
@@ -176,3 +176,52 @@ def test_install_names_a_library_that_took_the_class_first(install, monkeypatch)
     monkeypatch.setitem(sys.modules, early.__name__, early)
     with pytest.warns(RuntimeWarning, match="early_library.* took onnxruntime.InferenceSession"):
         install()
+
+
+def test_options_do_not_reach_the_callers_settings_or_the_next_session():
+    shared = runtime.load().SessionOptions()
+    shared.add_session_config_entry("mine", "kept")
+    names = [name for name in dir(shared) if not callable(getattr(shared, name)) and name[0] != "_"]
+    before = [getattr(shared, name) for name in names]
+    options = ortkit.Options(
+        dims={"n": 1},
+        optimization="none",
+        inter_threads=2,
+        mem_arena=False,
+        runtime_config={"theirs": 1},
+    )
+    first = compat.InferenceSession(MODEL, shared, [CPU], options=options)
+    second = compat.InferenceSession(MODEL, shared, [CPU])
+    bare = runtime.session_class()(MODEL, shared, [CPU])
+    assert [getattr(shared, name) for name in names] == before
+    assert [each.get_inputs()[0].shape[0] for each in (first, second, bare)] == [1, "n", "n"]
+    for key, values in {"mine": ["kept"] * 3, "theirs": ["1", None, None]}.items():
+        found = [runtime.config_entry(s.get_session_options(), key) for s in (first, second, bare)]
+        assert found == values
+
+
+def test_the_callers_dims_weights_and_profile_take_effect(tmp_path):
+    onnxruntime, ones = runtime.load(), {"w": np.ones(4, np.float32)}
+    ports = [graphs.tensor("x", ["n", 4])], [graphs.tensor("y", ["n", 4])]
+    model = graphs.model([graphs.node("Mul", ["x", "w"], ["y"])], *ports, ones)
+    settings, weight = onnxruntime.SessionOptions(), np.full(4, 5, np.float32)
+    value = onnxruntime.OrtValue.ortvalue_from_numpy(weight)
+    settings.add_initializer("w", value)
+    settings.add_free_dimension_override_by_name("n", 1)
+    settings.enable_profiling, settings.profile_file_prefix = True, str(tmp_path / "profile")
+    session = compat.InferenceSession(model.SerializeToString(), settings, [CPU])
+    assert session.get_inputs()[0].shape == [1, 4]
+    assert session.run(None, {"x": X})[0].tolist() == [[5] * 4]
+    assert [session.end_profiling()] == list(map(str, tmp_path.iterdir()))
+    assert settings.enable_profiling
+
+
+def test_settings_that_cannot_be_copied_serve_one_set_of_options():
+    shared, fixed = runtime.load().SessionOptions(), ortkit.Options(dims={"n": 1})
+    cpu = [each for each in runtime.load().get_ep_devices() if each.ep_name == CPU]
+    shared.add_provider_for_devices(cpu, {})
+    for _ in range(2):
+        assert compat.InferenceSession(MODEL, shared, options=fixed).get_inputs()[0].shape == [1, 4]
+    for other in (None, ortkit.Options(dims={"n": 2})):
+        with pytest.raises(ortkit.OptionsError, match="a new SessionOptions"):
+            compat.InferenceSession(MODEL, shared, options=other)

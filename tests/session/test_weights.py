@@ -89,8 +89,12 @@ def test_emptying_the_file_does_not_end_the_process(tmp_path, in_a_branch):
     run_isolated(f"""
         path, feeds = {str(model)!r}, {{"ids": np.int64([0, 3999])}}
         session = engine.session(path, provider="cpu")
+        from ortkit.compat import InferenceSession
+        drop_ins = [InferenceSession(path, options=each) for each in (None, ortkit.Options(), None)]
+        drop_ins[-1].set_providers(["CPUExecutionProvider"])
         os.truncate({str(model.with_name("weights.data"))!r}, 0)
         assert (session.run(feeds)["y"] == 1).all()
+        assert all((each.run(None, feeds)[0] == 1).all() for each in drop_ins)
     """)
 
 

@@ -81,7 +81,7 @@ class InferenceSession(_Base):  # type: ignore[misc]
             self._settings = settings
             start(listed, _open, required)
 
-        def _load_as_chosen() -> tuple[Options, Mapping[str, str]]:
+        def _load_with(chosen: Options | None) -> tuple[Options, Mapping[str, str]]:
             if not chosen:
                 settings = given.new()
                 runtime.bound_spinning(settings)
@@ -100,11 +100,11 @@ class InferenceSession(_Base):  # type: ignore[misc]
         self._given = given = GivenSettings(sess_options, chosen)
         self._maps_weights = bool(chosen and chosen.map_weights)
         try:
-            self.options, unapplied = _load_as_chosen()
+            self.options, unapplied = _load_with(chosen)
         except Exception as error:
             if not given.stop_copying_after(error):
                 raise
-            self.options, unapplied = _load_as_chosen()
+            self.options, unapplied = _load_with(chosen)
         if isinstance(original, str | os.PathLike):
             # Libraries such as optimum look for the model's other files beside this path.
             self._model_path = os.fspath(original)

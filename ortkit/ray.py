@@ -5,7 +5,6 @@ from __future__ import annotations
 import importlib
 import os
 import sys
-import tempfile
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -17,6 +16,7 @@ import numpy as np
 
 from ortkit._util import ray_batches
 from ortkit._util.machine import usable_cores
+from ortkit._util.scratch import working_folder
 from ortkit._util.text import format_shape, printable, suggest
 from ortkit.engine import Engine, resolve
 from ortkit.errors import InputError, ModelError, OrtkitError, RunError
@@ -231,13 +231,13 @@ def _on_this_node(model: StoredModel | ModelLike) -> Iterator[ModelSource]:
     if not isinstance(model, StoredModel):
         yield _located(model)
         return
-    with tempfile.TemporaryDirectory(prefix="ortkit-", ignore_cleanup_errors=True) as folder:
+    with working_folder() as folder:
         for name, parts in model._files.items():
-            path = Path(folder, name)
+            path = folder / name
             path.parent.mkdir(parents=True, exist_ok=True)
             with path.open("wb") as file:
                 file.writelines(map(_ray().get, parts))
-        yield ModelSource(model._label, Path(folder, model._file_name))
+        yield ModelSource(model._label, folder / model._file_name)
 
 
 def _located(model: ModelLike) -> ModelSource:

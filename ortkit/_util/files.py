@@ -9,6 +9,8 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import BinaryIO
 
+from ortkit._util.scratch import scratch_path
+
 CACHE_VARIABLE = "ORTKIT_CACHE_DIR"
 
 _moved_cache: ContextVar[str | None] = ContextVar("moved_cache", default=None)
@@ -28,8 +30,7 @@ def write_atomically(path: Path, data: bytes) -> None:
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """A file that takes the place of `path` if the block ends without an error."""
     target = path.resolve()
-    draft = target.with_name(f".ortkit-{os.urandom(6).hex()}.tmp")
-    try:
+    with scratch_path(target.parent) as draft:
         with draft.open("xb") as file:
             yield file
             file.flush()
@@ -37,8 +38,6 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
         if target.exists():
             draft.chmod(target.stat().st_mode)
         draft.replace(target)
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 def version_of(path: Path | None) -> tuple[int, int, int] | None:

@@ -6,17 +6,17 @@ import os
 import pickle
 import subprocess
 import sys
-import tempfile
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, wait
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from time import monotonic
 from typing import IO, Any, TypeVar, cast
 
 from ortkit._util.json_values import plain
 from ortkit._util.processes import describe_death, kill_descendants, python_command, tree_usage
+from ortkit._util.scratch import working_folder
 from ortkit._util.text import describe_error
 from ortkit.errors import ClosedError, OrtkitError
 
@@ -174,7 +174,8 @@ class WorkerProcesses:
 
     def __init__(self, prepare: Callable[[], object] | None = None) -> None:
         self._prepare = prepare
-        self._logs = tempfile.TemporaryDirectory(prefix="ortkit-", ignore_cleanup_errors=True)
+        self._cleanup = ExitStack()
+        self._logs = self._cleanup.enter_context(working_folder())
         self._lock = threading.Lock()
         self._started: list[Worker] = []
         self._free: list[Worker] = []
@@ -190,7 +191,7 @@ class WorkerProcesses:
                 raise ClosedError("The workers were stopped.")
             if self._free:
                 return self._free.pop()
-            log = Path(self._logs.name, f"{len(self._started)}.log")
+            log = self._logs / f"{len(self._started)}.log"
             self._started.append(Worker(log, self._prepare))
             return self._started[-1]
 
@@ -216,7 +217,7 @@ class WorkerProcesses:
         """Safe from any thread."""
         self._closed = True
         self.stop_all()
-        self._logs.cleanup()
+        self._cleanup.close()
 
 
 def note(**facts: object) -> None:

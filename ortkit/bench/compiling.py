@@ -1,10 +1,10 @@
 """What a provider that compiles needs of a benchmark: fixed dims, and a load with no cache."""
 
-import tempfile
 from dataclasses import replace
 from time import perf_counter
 
 from ortkit._util.files import cache_moved_to
+from ortkit._util.scratch import working_folder
 from ortkit.device import provider_of
 from ortkit.engine import Engine
 from ortkit.errors import InputError
@@ -59,7 +59,7 @@ def load_times(
         return first_ms, load()
     cached_ms = load()  # the first may have found only some of what it needed
     with (
-        tempfile.TemporaryDirectory(prefix="ortkit-", ignore_cleanup_errors=True) as empty,
-        cache_moved_to(empty),
+        working_folder() as empty,
+        cache_moved_to(str(empty)),
     ):
         return load(), cached_ms

@@ -11,7 +11,7 @@ from ortkit.cli import bench, compare, doctor, inspect, optimize, profile, provi
 from ortkit.cli.console import prepare_streams, print_json, print_problem
 from ortkit.cli.failures import describe, exit_status
 from ortkit.cli.flags import expand_groups
-from ortkit.cli.supervisor import leave_if_work_is_stuck
+from ortkit.cli.supervisor import leave_if_work_is_stuck, stop_signals_as_ctrl_c
 
 app = typer.Typer(
     add_completion=False,
@@ -48,10 +48,12 @@ def _root(
 def run(arguments: list[str]) -> int:
     prepare_streams()
     try:
-        status = _dispatch(arguments or ["--help"])
+        with stop_signals_as_ctrl_c():
+            status = _dispatch(arguments or ["--help"])
     except Exception as error:
         status, message = exit_status(error), describe(error)
-        print_problem(message)
+        with suppress(OSError):  # the terminal may have closed
+            print_problem(message)
         # Read from the raw arguments, because a usage error leaves no parsed ones.
         if "--json" in arguments:
             with suppress(OSError):

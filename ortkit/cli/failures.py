@@ -12,7 +12,7 @@ CHECK_FAILED = 1
 COULD_NOT_RUN = 2
 """Could not run, or stopped by `--timeout`. With no report, `--json` prints `{"error": "..."}`."""
 INTERRUPTED = 130
-"""Stopped by Ctrl-C or SIGTERM."""
+"""Stopped by Ctrl-C, SIGTERM or a hang-up."""
 
 _TRACEBACK_SWITCH = "ORTKIT_TRACEBACK"
 

@@ -43,8 +43,9 @@ def profile(
     html: flags.Html = None,
 ) -> int:
     """Show where a run's time goes, by operator and by node, and what falls back to the CPU."""
+    from ortkit._util.scratch import working_folder
     from ortkit.bench.settings import Settings, check_count
-    from ortkit.tools.profile.runner import Profiler, scratch_folder
+    from ortkit.tools.profile.runner import Profiler
 
     name = models.one_name(model, model_dir, demo)
     check_count("--top", top, 1, _MOST_ROWS)
@@ -71,7 +72,7 @@ def profile(
         # Reading a long profile takes a while, which a second Ctrl-C may cut short.
         return supervise(partial(profiler.stop, reason), progress)
 
-    with scratch_folder() as folder:
+    with working_folder() as folder:
         try:
             report, status = supervise(partial(work, folder), progress, timeout), failures.DONE
         except Exception as error:

@@ -10,7 +10,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from time import monotonic
 from typing import TypeVar
 
@@ -28,7 +28,7 @@ def supervise(work: Callable[[], _T], progress: Progress, timeout: float | None 
     outcome: Future[_T] = Future()
     thread = threading.Thread(target=_settle, args=(outcome, work), name=_THREAD_NAME, daemon=True)
     start = monotonic()
-    with stdout_reserved(), progress, _sigterm_as_ctrl_c():
+    with stdout_reserved(), progress:
         try:
             thread.start()
             while not wait([outcome], _POLL_SECONDS).done:
@@ -70,16 +70,21 @@ def leave_if_work_is_stuck(status: int) -> None:
 
 
 @contextmanager
-def _sigterm_as_ctrl_c() -> Iterator[None]:
-    """SIGTERM is how `timeout`, containers and CI ask a command to stop."""
-    if threading.current_thread() is not threading.main_thread():
+def stop_signals_as_ctrl_c() -> Iterator[None]:
+    """So that a command cleans up when `timeout`, a container or a closed terminal stops it."""
+    names = ("SIGTERM", "SIGHUP") if threading.current_thread() is threading.main_thread() else ()
+    with ExitStack() as restoring:
+        for number in (getattr(signal, name) for name in names if hasattr(signal, name)):
+            if (previous := signal.getsignal(number)) not in (signal.SIG_IGN, None):  # as by nohup
+                restoring.callback(signal.signal, number, previous)
+                signal.signal(number, _interrupt)
         yield
-        return
-    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, previous)
+
+
+def _interrupt(number: int, frame: object) -> None:
+    if number != signal.SIGTERM:  # a terminal and its shell each send a hang-up
+        signal.signal(number, signal.SIG_IGN)
+    raise KeyboardInterrupt
 
 
 def _settle(outcome: Future[_T], work: Callable[[], _T]) -> None:

@@ -30,7 +30,7 @@ MOST_ENTRIES = 1000
 _MODEL, _REASON = b"M", b"R"
 _DIGEST_BYTES = hashlib.sha256().digest_size
 _ENTRY_NAME = re.compile(r"[0-9a-f]{64}")
-_LEFTOVER_NAME = re.compile(r"\.ortkit-\w+\.tmp|[0-9a-f]{64}\.lock")
+_LOCK_NAME = re.compile(r"[0-9a-f]{64}\.lock")
 _ABANDONED_AFTER_S = 3600
 
 _log = logging.getLogger(__name__)
@@ -114,15 +114,15 @@ def remove(entry: Path) -> None:
 
 
 def make_room(incoming: int, sparing: Path) -> None:
-    """Remove the entries used longest ago, and what writers that were killed left behind."""
+    """Remove the entries used longest ago, and the locks of entries that have gone."""
     entries = []
     for path in (path for kind in (FUSED, COMPILED) for path in folder(kind).glob("*")):
         with suppress(OSError):  # another process may be clearing up too
             used = path.stat().st_mtime
             if _ENTRY_NAME.fullmatch(path.name) and path != sparing:
                 entries.append((used, _size(path), path))
-            elif _LEFTOVER_NAME.fullmatch(path.name) and time.time() - used > _ABANDONED_AFTER_S:
-                _remove_leftover(path)
+            elif _LOCK_NAME.fullmatch(path.name) and time.time() - used > _ABANDONED_AFTER_S:
+                _remove_unused_lock(path)
     total = incoming
     for newer, (_, size, path) in enumerate(sorted(entries, reverse=True), start=1):
         total += size
@@ -131,10 +131,8 @@ def make_room(incoming: int, sparing: Path) -> None:
                 remove(path)
 
 
-def _remove_leftover(path: Path) -> None:
-    if path.suffix != ".lock":
-        path.unlink()
-    elif not path.with_suffix("").exists():
+def _remove_unused_lock(path: Path) -> None:
+    if not path.with_suffix("").exists():
         with lock_of(path, wait=False):
             path.unlink()
 

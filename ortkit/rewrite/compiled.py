@@ -7,13 +7,13 @@ its lock instead, and ends by listing its files with their digests. Only listed 
 import json
 import logging
 import shutil
-import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from ortkit._util.files import write_atomically
+from ortkit._util.scratch import working_folder
 from ortkit.errors import ModelError
 from ortkit.model.source import ModelSource
 from ortkit.rewrite import cache
@@ -62,8 +62,8 @@ def using(key: str, is_current: Callable[[], bool]) -> Iterator[Folder]:
 @contextmanager
 def scratch() -> Iterator[Folder]:
     """A folder for one load, outside the cache."""
-    with tempfile.TemporaryDirectory(prefix="ortkit-", ignore_cleanup_errors=True) as path:
-        yield Folder(Path(path), is_hit=False)
+    with working_folder() as path:
+        yield Folder(path, is_hit=False)
 
 
 def _verified(path: Path) -> dict[str, _File]:

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+import glob
 import hashlib
-import re
-from collections.abc import Collection, Iterator
-from contextlib import suppress
+from collections.abc import Collection
+from contextlib import ExitStack, suppress
+from itertools import chain
 from pathlib import Path
 
 from onnx import ModelProto, TensorProto
 from onnx.external_data_helper import ExternalDataInfo
 
-from ortkit._util.files import replacing, write_atomically
+from ortkit._util.files import is_same_file, replacing, write_atomically
 from ortkit.errors import ModelError
-from ortkit.model.outline import external_files
+from ortkit.model.outline import external_names
 from ortkit.model.reading import LARGEST_FILE, external_tensors, set_inline, stored_bytes
 from ortkit.model.source import ModelSource
 from ortkit.rewrite.working import WorkingModel, set_external
@@ -26,44 +27,68 @@ def save(model: WorkingModel, path: Path, *, external: bool, in_use: Collection[
     """Replaces `path` in one step, and returns the bytes written. Raises OSError.
 
     The weights go in a second file if they are `external`, or too large for one. Its name has
-    their digest, so the model that is being replaced stays whole until the last step. That
-    model's own such file is then removed, unless it is `in_use`.
+    their digest, so the model that is being replaced stays whole until the last step. Such files
+    from earlier saves are then removed, unless they are `in_use` or another model names them.
     """
     proto = ModelProto()
     proto.CopyFrom(model.proto)
-    tensors, outdated = external_tensors(proto), set(_weights_of_earlier_save(path))
+    tensors, is_replacing, weights = external_tensors(proto), path.is_file(), None
     weights_size = sum(ExternalDataInfo(tensor).length or 0 for tensor in tensors)
-    if tensors and (external or weights_size + proto.ByteSize() > LARGEST_FILE):
-        weights = _write_weights(tensors, model.folder, path)
-        outdated.discard(weights)
-        weights_size = weights.stat().st_size
-    else:
-        for tensor in tensors:
-            set_inline(tensor, stored_bytes(tensor, model.folder))
-        weights_size = 0
-    write_atomically(path, data := proto.SerializeToString())
-    for file in outdated:
-        if file.resolve() not in {each.resolve() for each in in_use}:
-            file.unlink(missing_ok=True)
+    with ExitStack() as undo:
+        if tensors and (external or weights_size + proto.ByteSize() > LARGEST_FILE):
+            weights = _name_for_weights(tensors, model.folder, path)
+            if not weights.exists():
+                undo.callback(_remove_unless_named, weights, path)
+            weights_size = _write_weights(tensors, model.folder, weights)
+        else:
+            for tensor in tensors:
+                set_inline(tensor, stored_bytes(tensor, model.folder))
+            weights_size = 0
+        write_atomically(path, data := proto.SerializeToString())
+        undo.pop_all()
+    if is_replacing:
+        _remove_unused_weights(path, [*in_use, *filter(None, [weights])])
     return len(data) + weights_size
 
 
-def _write_weights(tensors: Collection[TensorProto], folder: Path, model: Path) -> Path:
+def _name_for_weights(tensors: Collection[TensorProto], folder: Path, model: Path) -> Path:
     digest = hashlib.sha256()
     for tensor in tensors:
         digest.update(stored_bytes(tensor, folder))
-    path = model.with_name(f"{model.name}.{digest.hexdigest()[:_DIGEST_LENGTH]}.data")
+    return model.with_name(f"{model.name}.{digest.hexdigest()[:_DIGEST_LENGTH]}.data")
+
+
+def _write_weights(tensors: Collection[TensorProto], folder: Path, path: Path) -> int:
     with replacing(path) as file:
         for tensor in tensors:
             data = stored_bytes(tensor, folder)
             file.write(bytes(-file.tell() % _ALIGNMENT))
             set_external(tensor, path.name, file.tell(), len(data))
             file.write(data)
-    return path
+        return file.tell()
 
 
-def _weights_of_earlier_save(path: Path) -> Iterator[Path]:
-    ours = re.compile(rf"{re.escape(path.name)}\.[0-9a-f]{{{_DIGEST_LENGTH}}}\.data")
-    with suppress(ModelError, ValueError):  # it may be any kind of file
-        names = external_files(ModelSource(str(path), path)) if path.is_file() else ()
-        yield from (path.with_name(name) for name in names if ours.fullmatch(name))
+def _remove_unless_named(weights: Path, model: Path) -> None:
+    """Ctrl-C may come just after the model has taken its place."""
+    with suppress(OSError, ModelError):
+        if weights.name not in _weights_named_by(model):
+            weights.unlink()
+
+
+def _remove_unused_weights(model: Path, in_use: Collection[Path]) -> None:
+    """A backup may have any name, and be in a subfolder. If a file cannot be read, all are kept."""
+    folder = model.parent
+    earlier = folder.glob(f"{glob.escape(model.name)}.{'[0-9a-f]' * _DIGEST_LENGTH}.data")
+    with suppress(OSError, ModelError):
+        unused = {f.name for f in earlier if not any(is_same_file(f, each) for each in in_use)}
+        for file in chain(folder.glob("*"), folder.glob("*/*")):
+            if not unused:
+                break
+            unused -= _weights_named_by(file)
+        for name in unused:
+            (folder / name).unlink()
+
+
+def _weights_named_by(file: Path) -> set[str]:
+    names = external_names(ModelSource(str(file), file)) if file.is_file() else ()
+    return {Path(name).name for name in names}

@@ -136,7 +136,7 @@ def test_a_later_failure_keeps_the_whole_rounds(cli, with_kernel):
 
 
 @posix_only
-@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM"])
+@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGHUP"])
 def test_a_signal_keeps_the_whole_rounds_and_their_trace(with_kernel, tmp_path, name):
     action = f"os.kill(os.getpid(), signal.{name}); time.sleep(0.5)"
     model, trace = with_kernel(action, IN_THIRD_ROUND), tmp_path / "trace.json"

@@ -188,11 +188,8 @@ def test_an_entry_that_a_rival_holds_open_on_windows_costs_no_warning(cache, mon
 def test_a_killed_writer_leaves_no_entry_and_its_draft_is_cleared(cache):
     code = f"os.fsync = lambda _: os._exit(9); cache.write({KEY!r}, b'model')"
     isolation.finish(isolation.start(code, "import os\nfrom ortkit.rewrite import cache\n"))
-    (draft,) = cache.iterdir()
+    assert any(cache.iterdir())
     assert entries.read(KEY) is None
-    entries.write(KEY, b"model")
-    assert draft.exists()  # so far it could be a live writer's
-    os.utime(draft, (0, 0))
     entries.write(KEY, b"model")
     assert list(cache.iterdir()) == [cache / KEY]
 

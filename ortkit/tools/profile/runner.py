@@ -1,10 +1,6 @@
 """One profile from end to end: load the model twice, find its inputs, run both, and sum up."""
 
-import shutil
-import tempfile
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -30,18 +26,6 @@ from ortkit.tools.profile.recording import Recording
 from ortkit.tools.profile.timeline import Run, totals_by_site
 
 _STOP_SECONDS = 2  # for a run that was told to stop, which it does only between nodes
-_REMOVAL_ATTEMPTS = 3
-
-
-@contextmanager
-def scratch_folder() -> Iterator[Path]:
-    """For the runtime's files. Enter it on the main thread: the work's thread may never end."""
-    folder = Path(tempfile.mkdtemp(prefix="ortkit-profile-"))
-    try:
-        yield folder
-    finally:
-        for _ in range(_REMOVAL_ATTEMPTS):  # abandoned work may add a file while it is emptied
-            shutil.rmtree(folder, ignore_errors=True)
 
 
 @dataclass

@@ -12,7 +12,9 @@ from ortkit._util.text import format_shape
 from ortkit.device.tensor import Tensor
 from ortkit.errors import TensorError
 from ortkit.memory import dlpack, host, pointer
+from ortkit.memory.buffer import Buffer
 from ortkit.memory.dtypes import STRING, Array, Element, element_of
+from ortkit.memory.lender import watch
 from ortkit.memory.spec import MemoryInfo, TensorSpec, checked_shape
 from ortkit.plugin.provider import Provider
 from ortkit.plugin.records import DeviceInfo
@@ -55,7 +57,7 @@ class Device:
                     f"array has {data.size}."
                 )
             data = data.reshape(dims)
-        return Tensor(self, self._provider.import_host(self._id, data))
+        return self._borrowing(self._provider.import_host(self._id, data), array)
 
     def from_dlpack(self, source: object, copy: bool | None = None) -> Tensor:
         """Import another library's tensor.
@@ -65,7 +67,7 @@ class Device:
             copy: None copies only where it must, True always, and False raises instead.
         """
         if not isinstance(source, Tensor):
-            return Tensor(self, self._provider.import_dlpack(self._id, source, copy))
+            return self._borrowing(self._provider.import_dlpack(self._id, source, copy), source)
         if source._open_buffer().memory != self.memory_info:
             dlpack.refuse_copy(copy, f"it is on {source.device.name}")
         elif not copy:
@@ -101,11 +103,11 @@ class Device:
         lender = owner._shared_buffer() if isinstance(owner, Tensor) else None
         if lender is not None:
             pointer.check_within(checked, spec, lender.address, lender.nbytes)
-            owner = lender  # which closing the Tensor does not let go of
-        buffer = self._provider.import_pointer(self._id, checked, spec, owner, kind)
+        # A Tensor's buffer is held, since closing the Tensor does not let go of that.
+        buffer = self._provider.import_pointer(self._id, checked, spec, lender or owner, kind)
         if lender is not None and lender.access != "write":
             buffer.access = lender.access
-        return Tensor(self, buffer)
+        return self._borrowing(buffer, owner)
 
     def empty(self, shape: Sequence[int], dtype: DTypeLike, pinned: bool = False) -> Tensor:
         """Allocate without initialising: on the device, or in its page-locked host memory."""
@@ -116,6 +118,14 @@ class Device:
     def synchronize(self) -> None:
         """Wait for the work queued on the device."""
         self._provider.synchronize(self._id)
+
+    def _borrowing(self, buffer: Buffer, source: object) -> Tensor:
+        """`buffer` may lie in the memory of `source`, or be a copy of it."""
+        if not isinstance(source, Tensor):
+            watch(buffer, source)
+        elif (lent := source._open_buffer()).check_owner and buffer.overlaps(lent):
+            buffer.check_owner = lent.check_owner
+        return Tensor(self, buffer)
 
     def _holdable(self, element: Element) -> Element:
         if element is STRING and not self.memory_info.host_readable:

@@ -172,7 +172,7 @@ class Tensor(Closeable):
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
         """For CuPy and Numba. Only tensors in CUDA memory have it."""
-        buffer = self._buffer
+        buffer = self._buffer and self._open_buffer()
         if (
             buffer is None
             or buffer.memory.dlpack_type != _DLPACK_CUDA
@@ -202,6 +202,8 @@ class Tensor(Closeable):
         buffer = self._buffer
         if buffer is None:
             raise self._closed_error()
+        if buffer.check_owner is not None:
+            buffer.check_owner("This tensor")
         return buffer
 
     def _shared_buffer(self) -> Buffer:

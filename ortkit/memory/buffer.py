@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Literal, TypeAlias
 
 import numpy as np
@@ -26,7 +27,10 @@ class Buffer:
     It has no `close`: the memory goes when the last buffer, view and export over it do.
     """
 
-    __slots__ = ("_address", "_value", "access", "element", "memory", "shape", "shared", "storage")
+    __slots__ = (
+        "_address", "_value", "access", "check_owner", "element", "memory", "shape", "shared",
+        "storage",
+    )  # fmt: skip
 
     def __init__(
         self,
@@ -49,6 +53,8 @@ class Buffer:
         """Whether it may be written."""
         self.shared: bool = False
         """Whether code outside ortkit has its address, and so may have queued work on it."""
+        self.check_owner: Callable[[str], None] | None = None
+        """If set, it raises TensorError once the memory's owner has freed it. It takes a label."""
         self._value = value
         self._address: int | None = None
 

@@ -16,6 +16,7 @@ from ortkit.errors import InputError, RunError, TensorError
 from ortkit.memory import dlpack, host
 from ortkit.memory.buffer import Buffer
 from ortkit.memory.dtypes import Array
+from ortkit.memory.lender import watch
 from ortkit.memory.spec import Shape, TensorSpec
 from ortkit.runtime import NativeBinding, unlocked_after_fork, values
 from ortkit.session.bound_run import bound_run, shapes_of
@@ -43,11 +44,14 @@ class Binding(Closeable):
         Raises:
             InputError: An output does not fit the buffer given for it.
             RunError: The model failed.
+            TensorError: PyTorch has moved or resized a bound tensor.
         """
         state = self._state
         if state is None:
             raise self._closed_error()
         with self._lock:
+            for what, check in state.owner_checks:
+                check(what)
             if state.settled is not None:
                 try:
                     return state.settled.run()
@@ -100,6 +104,12 @@ class _State:
     def __init__(self, model: LoadedModel, feeds: Feeds, out: Mapping[str, Any]) -> None:
         self._model = model
         self._given_inputs, self._given_outputs = _read_buffers(model, feeds, out)
+        self.owner_checks = [
+            (f"{kind} {name!r}", each.buffer.check_owner)
+            for kind, buffers in (("Input", self._given_inputs), ("Output", self._given_outputs))
+            for name, each in buffers.items()
+            if each.buffer.check_owner
+        ]
         self._inputs = {name: self._on_device(given) for name, given in self._given_inputs.items()}
         self._outputs = {
             name: self._on_device(given) for name, given in self._given_outputs.items()
@@ -266,6 +276,7 @@ def _borrow(model: LoadedModel, what: str, value: object) -> _Given:
     """The caller's own memory: a copy would go stale without anyone noticing."""
     if isinstance(value, np.ndarray) and value.flags.c_contiguous:
         buffer = model.reader.buffer(what, value)
+        watch(buffer, value)
         converted = buffer.element.packed or host.why_not_borrowable(value) is not None
         return _Given(buffer, value.view(np.ndarray) if converted else None)
     if not (
@@ -278,4 +289,6 @@ def _borrow(model: LoadedModel, what: str, value: object) -> _Given:
             f"{what} must be an array, a Tensor or a DLPack producer to be bound, "
             f"not {type(value).__name__}."
         )
-    return _Given(model.reader.buffer(what, value, copy=None if np.isscalar(value) else False))
+    buffer = model.reader.buffer(what, value, copy=None if np.isscalar(value) else False)
+    watch(buffer, value)
+    return _Given(buffer)

@@ -63,6 +63,52 @@ def test_torch_tensors_can_be_bound(engine, torch):
         assert torch.equal(y, 2 * x)
 
 
+MOVES = {
+    "shared": lambda x: x.share_memory_(),
+    "grown": lambda x: x.resize_(64, 4),
+    "shrunk": lambda x: x.resize_(1, 4),
+    "emptied": lambda x: x.untyped_storage().resize_(0),
+    "replaced": lambda x: x.set_(x.clone()),
+    "transposed": lambda x: x.t_(),
+}
+
+
+@pytest.mark.parametrize("move", MOVES.values(), ids=MOVES)
+@pytest.mark.parametrize("moved", ["x", "y"])
+@pytest.mark.parametrize("imported", [False, True])
+def test_a_binding_refuses_a_torch_tensor_that_has_moved(engine, cpu, torch, move, moved, imported):
+    tensors = {"x": torch.ones(2, 4), "y": torch.empty(2, 4)}
+    x, y = (cpu.from_dlpack(each) if imported else each for each in tensors.values())
+    binding = engine.session(graphs.double(), provider="cpu").bind({"x": x}, out={"y": y})
+    binding.run()
+    binding.run()
+    move(tensors[moved])
+    with pytest.raises(ortkit.TensorError, match=f"'{moved}' borrows .* moved or resized"):
+        binding.run()
+
+
+def test_what_borrows_from_torch_notices_a_move_and_copies_do_not(engine, cpu, torch):
+    x, session = torch.ones(4, 4), engine.session(graphs.double(), provider="cpu")
+    whole = cpu.from_dlpack(x)
+    borrowers = [
+        whole,
+        cpu.from_host(x[2:]),
+        cpu.from_host(x.numpy()[2:]),
+        cpu.from_host(whole),
+        cpu.from_pointer(x.data_ptr(), (1, 4), np.float32, x),
+        cpu.from_pointer(x.data_ptr(), (1, 4), np.float32, whole),
+    ]
+    copies = [cpu.from_dlpack(x, copy=True), cpu.from_host(x.T), cpu.from_dlpack(whole, copy=True)]
+    binding = session.bind({"x": x.numpy()})
+    x.share_memory_()
+    for use in (binding.run, *(each.to_numpy for each in borrowers)):
+        with pytest.raises(ortkit.TensorError, match="moved or resized"):
+            use()
+    with pytest.raises(ortkit.TensorError, match="moved or resized"):
+        session.run({"x": whole})
+    assert [each.to_numpy().sum() for each in copies] == [16] * 3
+
+
 def test_torch_refusals_come_as_input_errors(engine, torch):
     with pytest.raises(ortkit.InputError, match=r"Input 'x'.*detach"):
         engine.session(graphs.double()).run({"x": torch.ones(2, 4, requires_grad=True)})

@@ -17,7 +17,8 @@ import numpy as np
 from ortkit._util import ray_batches
 from ortkit._util.machine import usable_cores
 from ortkit._util.scratch import working_folder
-from ortkit._util.text import format_shape, printable, suggest
+from ortkit._util.text import format_shape, printable, suggest, warn_caller
+from ortkit.analysis.coupling.conditions import Conditions
 from ortkit.engine import Engine, resolve
 from ortkit.errors import InputError, ModelError, OrtkitError, RunError
 from ortkit.memory.dtypes import Array
@@ -26,6 +27,7 @@ from ortkit.model.outline import external_files
 from ortkit.model.source import ModelLike, ModelSource, locate
 from ortkit.model.wire import MalformedError
 from ortkit.options import Options
+from ortkit.serving.batching.rows import prove_rows
 from ortkit.session import Session, model_of
 
 __all__ = ["Predictor", "StoredModel", "put"]
@@ -74,6 +76,7 @@ class Predictor:
         **overrides: Any,
     ) -> None:
         options = _within_reservation(resolve(options, overrides))
+        verify = options.batching is None or options.batching.verify
         is_in_ray_data = _actor_context() is not None and "ray.data" in sys.modules
         with _on_this_node(model) as source:
             self.session: Session = Engine().session(source, options)
@@ -83,6 +86,7 @@ class Predictor:
                 name for name in self._outputs if _is_free(self.session.outputs[name])
             }
             self._varying = self._vary_for_one_input_shape(source) if is_in_ray_data else set()
+            self._rows = _RowsPerRun(self.session, source, self._outputs, verify=verify)
         self._keep = None if keep is None else [keep] if isinstance(keep, str) else list(keep)
         if is_in_ray_data:
             ray_batches.wrap_conversions()
@@ -141,6 +145,20 @@ class Predictor:
         return {name: _column(batch, name, f"{name!r} in keep") for name in names}
 
     def _run(self, feeds: Mapping[str, Array], rows: int) -> dict[str, Array]:
+        most, fixed = self._rows.most(feeds) or rows, self._rows.fixed
+        if not rows or (rows <= most and fixed in (None, rows)):
+            return self._run_once(feeds, rows)
+        parts = []
+        for start in range(0, rows, most):
+            own = np.arange(start, min(start + most, rows))
+            taken = np.resize(own, fixed or len(own))  # repeated rows fill a fixed batch
+            results = self._run_once(
+                {name: each[taken] for name, each in feeds.items()}, len(taken)
+            )
+            parts.append({name: column[: len(own)] for name, column in results.items()})
+        return {name: _joined([part[name] for part in parts]) for name in self._outputs}
+
+    def _run_once(self, feeds: Mapping[str, Array], rows: int) -> dict[str, Array]:
         results = self.session.run(feeds, self._outputs)
         return {name: _as_column(name, value, rows) for name, value in results.items()}
 
@@ -166,6 +184,36 @@ class Predictor:
         spec = self.session.outputs[name]
         is_dense = not _is_free(spec) and len({np.shape(cell) for cell in cells}) == 1
         return np.array(list(cells), spec.dtype) if is_dense else cells
+
+
+class _RowsPerRun:
+    """Ray chooses which rows share a batch, so they share a run only if that changes no answer."""
+
+    def __init__(
+        self, session: Session, source: ModelSource, outputs: Sequence[str], *, verify: bool
+    ) -> None:
+        leading = [spec.shape[0] for spec in session.inputs.values() if spec.shape]
+        self.fixed = next((dim for dim in leading if isinstance(dim, int)), None)
+        """The only number of rows that the model takes, if it has one."""
+        self._proved: Conditions | str = Conditions()
+        if verify and self.fixed != 1:
+            self._proved = prove_rows(source, model_of(session).signature, session.inputs, outputs)
+        if isinstance(self._proved, str):
+            warn_caller(
+                f"The rows of {printable(source.label)} will run one at a time, since they are not "
+                f"proved to be independent: {self._proved}. If you know that they are, pass "
+                "batching=ortkit.Batching(verify=False)."
+            )
+
+    def most(self, feeds: Mapping[str, Array]) -> int | None:
+        """None if any number may share a run."""
+        return 1 if isinstance(self._proved, str) or self._proved.unmet(feeds) else self.fixed
+
+
+def _joined(parts: Sequence[Array]) -> Array:
+    if len({part.shape[1:] for part in parts}) == 1:
+        return np.concatenate(parts)
+    return np.fromiter((row for part in parts for row in part), object)
 
 
 def _is_free(spec: TensorSpec) -> bool:
@@ -281,6 +329,6 @@ def _as_column(name: str, value: Any, rows: int) -> Array:
     if column.shape[:1] != (rows,):
         raise RunError(
             f"The output {name!r} has shape {format_shape(column.shape)}, so it has no row for "
-            f"each of the batch's {rows}. List the others in outputs."
+            f"each of the {rows} that were run. List the others in outputs."
         )
     return column

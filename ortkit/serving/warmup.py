@@ -37,8 +37,8 @@ _RUNS_TO_REPLAY = 3  # a plain run, the capture, and the check with other values
 
 def warm_up(
     model: ServedModel, samples: Iterable[Feeds] | None, outputs: Any, stopped: Callable[[], bool]
-) -> None:
-    """Raises the error of a sample or a bucket that fails, and ClosedError once `stopped`."""
+) -> Feeds:
+    """Returns one sample. Raises the error of one that fails, and ClosedError once `stopped`."""
     started, names = perf_counter(), model.signature.select(outputs)
     batcher = model.batcher if isinstance(model.batcher, Batcher) else None
     if samples is None:
@@ -60,6 +60,7 @@ def warm_up(
     # All at once, so that a session's memory grows to what its workers need together.
     _in_threads([_first_runs(each, alike, shapes, names) for each in model.sessions], stopped)
     _log.info("%s: warmed up in %.2f s", model.label, perf_counter() - started)
+    return feeds[0]
 
 
 def _generate(model: ServedModel, count: int, shapes: Sequence[str] = ()) -> list[Feeds]:

@@ -30,9 +30,9 @@ class InferredShapes:
     """
 
     def __init__(
-        self, source: ModelSource, signature: Signature, operators: Callable[[], Operators]
+        self, source: ModelSource | None, signature: Signature, operators: Callable[[], Operators]
     ) -> None:
-        self._source = source if len(source.data or b"") <= _LARGEST_MODEL_KEPT else None
+        self._source = source if source and len(source.data or b"") <= _LARGEST_MODEL_KEPT else None
         self._signature = signature
         self._operators = operators
         self._results: dict[_Query, dict[str, tuple[Dim, ...]]] = {}

@@ -59,6 +59,58 @@ def test_rows_of_several_lengths_get_their_own_answers_in_order():
     assert [row.tolist() for row in batch["copy"]] == [[1, 3], [5], [2, 6]]
 
 
+def parsed(body, rows="n", output="float[n, 4]"):
+    return onnx.parser.parse_model(
+        '<ir_version: 9, opset_import: ["" : 17]> '
+        f"g (float[{rows}, 4] x) => ({output} y) {{ {body} }}"
+    )
+
+
+CENTRED = "m = ReduceMean<axes = [0]>(x)  y = Sub(x, m)"
+QUANTISED = "q, s, z = DynamicQuantizeLinear(x)  y = DequantizeLinear(q, s, z)"
+
+
+@pytest.mark.parametrize("body", [CENTRED, QUANTISED, "y = Softmax<axis = 0>(x)"])
+@pytest.mark.parametrize("rows", ["n", 2])
+@pytest.mark.parametrize("column", [X, cells(*X)], ids=["dense", "lists"])
+def test_rows_that_affect_each_other_get_their_solo_answers(engine, body, rows, column):
+    with pytest.warns(RuntimeWarning, match="one at a time.*its .* the rows"):
+        predictor = Predictor(parsed(body, rows, f"float[{rows}, 4]"), provider="cpu")
+    alone = engine.session(parsed(body), provider="cpu")
+    copies = 1 if rows == "n" else rows
+    expected = [alone.run({"x": np.stack([row] * copies)})["y"][0] for row in X]
+    np.testing.assert_array_equal(np.stack(predictor({"x": column})["y"]), expected)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("model", "batching", "runs"),
+    [
+        (parsed("y = Neg(x)"), None, [3]),
+        (parsed("y = Neg(x)", 2, "float[2, 4]"), None, [2, 2]),
+        (parsed("y = Neg(x)", 1, "float[1, 4]"), None, [1, 1, 1]),
+        (parsed("m = ReduceMin(x)  n = Neg(x)  y = Add(n, m)"), ortkit.Batching(verify=False), [3]),
+    ],
+    ids=["free", "fixed", "one", "trusted"],
+)
+def test_independent_rows_share_runs(monkeypatch, model, batching, runs):
+    seen, run = [], ortkit.Session.run
+    monkeypatch.setattr(
+        ortkit.Session,
+        "run",
+        lambda s, feeds, *a: seen.append(len(feeds["x"])) or run(s, feeds, *a),
+    )
+    np.testing.assert_array_equal(Predictor(model, batching=batching)({"x": X})["y"], -X)
+    assert seen == runs
+
+
+def test_rows_that_run_alone_may_give_outputs_of_different_shapes():
+    body = "b = Cast<to = 9>(x)  i = NonZero(b)  y = ReduceMax<axes = [0]>(i)"
+    with pytest.warns(RuntimeWarning, match="one at a time"):
+        predictor = Predictor(parsed(body, output="int64[1, found]"))
+    assert [row.tolist() for row in predictor({"x": X[:2]})["y"]] == [[1, 2, 3], [0, 1, 2, 3]]
+
+
 def test_lists_of_lists_are_one_tensor_unless_they_are_uneven():
     predictor = Predictor(graphs.double(("n", 2, 4)))
     batch = predictor({"x": cells(cells(X[0], X[1]), cells(X[1], X[2]))})
@@ -107,8 +159,10 @@ def test_a_bad_batch_names_the_fix(batch, keep, message):
 def test_an_output_that_is_unknown_or_has_no_rows_is_refused():
     with pytest.raises(ortkit.InputError, match="Did you mean 'mean'"):
         Predictor(mean_and_copy(), outputs=["means"])
+    with pytest.warns(RuntimeWarning, match="one at a time"):
+        predictor = Predictor(mean_and_copy())
     with pytest.raises(ortkit.RunError, match=r"'total' has shape \[\].*outputs"):
-        Predictor(mean_and_copy())({"x": X})
+        predictor({"x": X})
 
 
 @pytest.mark.parametrize(

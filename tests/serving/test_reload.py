@@ -7,6 +7,7 @@ import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import onnx.parser
 import pytest
 
 import encoders
@@ -94,9 +95,61 @@ def test_limits_are_still_named_once_the_file_is_replaced(engine, tmp_path, kind
         loaded.run(encoders.tokens(1, 100))
 
 
+def giving(body, declared="float[n, width]"):
+    return onnx.parser.parse_model(
+        f'<ir_version: 9, opset_import: ["" : 17]> g (float[n, 4] x) => ({declared} y) {{ {body} }}'
+    )
+
+
+SAME = "y = Neg(x)"
+# The runtime cannot tell how wide these are, so the outputs' declarations stay open.
+RESHAPED = "s = Shape(x)  m = Mul(s, s)  d = Div(m, s)  r = Reshape(x, d)"
+COUNTED = "b = Cast<to = 9>(x)  i = NonZero(b)  f = Cast<to = 1>(i)"
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        (giving(SAME), giving("y = Cast<to = 7>(x)", "int64[n, 4]")),
+        (giving(SAME), giving("y = Cast<to = 10>(x)", "float16[n, 4]")),
+        (giving(SAME), giving("y = Concat<axis = 1>(x, x)")),
+        (giving(SAME), giving("y = ReduceMax<axes = [1], keepdims = 0>(x)", "float[n]")),
+        (giving(SAME), giving("y = ReduceMax<axes = [0]>(x)", "float[1, 4]")),
+        (giving(SAME), giving("y = SequenceConstruct(x)", "seq(float[n, 4])")),
+        (giving(f"{RESHAPED} y = Neg(r)"), giving(f"{RESHAPED} y = Concat<axis = 1>(r, r)")),
+        (giving(SAME), giving(f"{COUNTED} y = Neg(f)", "float[rows, width]")),
+    ],
+    ids=["int", "half", "wider", "rank", "rows", "sequence", "undeclared", "not inferred"],
+)
+def test_an_output_of_another_type_or_shape_is_refused(engine, tmp_path, old, new):
+    path = graphs.save(old, tmp_path / "model.onnx")
+    pool = engine.pool(path)
+    graphs.save(new, path)
+    with pytest.raises(ortkit.ModelError, match=r"cannot replace .* its output 'y'"):
+        pool.reload(path)
+    assert pool.run(ONES)["y"].tolist() == (-ONES["x"]).tolist()
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        (giving(SAME), giving(f"{RESHAPED} y = Neg(r)", "float[rows, other]")),
+        (giving(f"{RESHAPED} y = Neg(r)"), giving(SAME, "float[n, 4]")),
+        (
+            giving(f"{COUNTED} y = Neg(f)", "float[2, found]"),
+            giving(f"{COUNTED} y = Concat<axis = 1>(f, f)", "float[2, found]"),
+        ),
+    ],
+    ids=["declared less", "declared more", "another count"],
+)
+def test_outputs_may_differ_in_what_callers_cannot_rely_on(engine, old, new):
+    pool = engine.pool(old)
+    pool.reload(new, [ONES])
+    assert pool.run(ONES)["y"].tolist() == engine.session(new).run(ONES)["y"].tolist()
+
+
 def always_fails():
-    nodes = [node("Reshape", ["x", "shape"], ["y"])]
-    return model(nodes, [tensor("x", ["n", 4])], [tensor("y", None)], {"shape": np.int64([7])})
+    return giving("seven = Constant<value_ints = [7, -1]>()  r = Reshape(x, seven)  y = Add(x, r)")
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Collection, Sequence
-from dataclasses import replace
 
 from ortkit._util.text import printable
 from ortkit.accuracy.tolerance import Tolerance
@@ -13,20 +12,17 @@ from ortkit.analysis.coupling.conditions import Conditions
 from ortkit.analysis.demands import AxisUse
 from ortkit.analysis.roles import PAYLOADS
 from ortkit.errors import ModelError, OptionsError, RunError
-from ortkit.model.reading import read_structure
 from ortkit.model.source import ModelSource
 from ortkit.options import Batching
 from ortkit.serving.batching.keys import BatchKey
 from ortkit.serving.batching.pieces import Pieces
-from ortkit.serving.batching.plans import find_plans
+from ortkit.serving.batching.rows import prove_rows
 from ortkit.serving.request import Request, serve_alone
 from ortkit.serving.snapshot import lies_on_a_device
 from ortkit.session import Session, model_of
 from ortkit.session.signature import Signature
 
 _log = logging.getLogger(__name__)
-
-_ROWS = "rows of a request"  # the name of the batch dim while the proof treats it as free
 
 
 class FixedBatcher:
@@ -106,26 +102,10 @@ def _find_rows(analysis: ModelAnalysis, signature: Signature) -> tuple[int, list
 
 def _prove(source: ModelSource, signature: Signature, inputs: Collection[str]) -> Conditions:
     """What a request must meet for its rows to be independent, were the batch dim free."""
-    specs = {
-        name: replace(spec, shape=(_ROWS, *(spec.shape or ())[1:])) if name in inputs else spec
-        for name, spec in signature.inputs.items()
-    }
-    model = read_structure(source)
-    for declared in model.graph.input:
-        if declared.name in inputs:
-            declared.type.tensor_type.shape.dim[0].dim_param = _ROWS
-    model.graph.ClearField("value_info")
-    for declared in model.graph.output:
-        if declared.type.HasField("tensor_type"):
-            declared.type.tensor_type.ClearField("shape")
-    analysis = ModelAnalysis(ModelSource(source.label, data=model.SerializeToString()), specs)
-    plans = find_plans(analysis, dict.fromkeys(inputs, 0), {}, list(signature.outputs))
-    if reason := next(iter(plans.obstacles.values()), None):
-        raise _refusal(f"its rows are not proved to be independent, as {reason}")
-    for name in signature.outputs:
-        if analysis.axes_along(name, [_ROWS]) != {0}:
-            raise _refusal(f"its output {name!r} does not lead with the rows")
-    return plans.allowed[0].conditions
+    proved = prove_rows(source, signature, inputs, list(signature.outputs))
+    if isinstance(proved, str):
+        raise _refusal(f"its rows are not proved to be independent, as {proved}")
+    return proved
 
 
 def _refusal(reason: str) -> ModelError:

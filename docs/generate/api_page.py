@@ -55,7 +55,16 @@ INTERNAL = {
     "Outcome": "skipped",
 }
 
-INTERNAL_TYPES = {"Accuracy", "Attempt", "ModelFacts", "ModelSource", "Settings", "Thresholds"}
+INTERNAL_TYPES = {
+    "Accuracy",
+    "Attempt",
+    "Limits",
+    "MetricResult",
+    "ModelFacts",
+    "ModelSource",
+    "Settings",
+    "TriedVersion",
+}
 
 INTRODUCTION = """\
 # API reference

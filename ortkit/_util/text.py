@@ -54,14 +54,20 @@ def fold_names(values: Mapping[str, _Value]) -> list[tuple[str, _Value]]:
 
     Its name is written as in a shell: "past.{0..5}.{key,value}".
     """
+    return [(name, values[names[0]]) for name, names in fold_groups(values).items()]
+
+
+def fold_groups(values: Mapping[str, Hashable]) -> dict[str, list[str]]:
+    """For each name that `fold_names` gives, the names that it stands for."""
     groups: dict[object, list[str]] = {}
     for name, value in values.items():
         groups.setdefault((value, *_VARYING.split(name)[::2]), []).append(name)
-    folded: dict[str, str] = {}
+    folded: dict[str, list[str]] = {}
     for names in groups.values():
         is_long = len(names) >= _FEWEST_FOLDED
-        folded |= {names[0]: _in_braces(names)} if is_long else {name: name for name in names}
-    return [(folded[name], value) for name, value in values.items() if name in folded]
+        folded |= {names[0]: names} if is_long else {name: [name] for name in names}
+    in_order = (folded[name] for name in values if name in folded)
+    return {_in_braces(names): names for names in in_order}
 
 
 def _in_braces(names: list[str]) -> str:

@@ -32,9 +32,11 @@ class Tolerance:
     def allows(self, errors: Array, expected: Array, dtype: np.dtype[Any], scale: float) -> bool:
         least = _LEAST_SHARE_OF_A_BYTE if dtype.itemsize == 1 else _LEAST_SHARES.get(dtype.name, 0)
         share, scale = max(self.share, least), max(scale, _scale(expected))
-        if metrics.largest(errors) <= share * scale:  # the usual case, which needs no median
+        if (worst := metrics.largest(errors)) <= share * scale:  # these two cases need no median
             return True
         sizes = np.abs(expected)
+        if worst > share * 2 * max(scale, float(sizes.max())):
+            return False
         return bool((errors <= share * (sizes + max(scale, float(np.median(sizes))))).all())
 
 

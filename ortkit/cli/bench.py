@@ -11,7 +11,6 @@ from ortkit.cli.console import Progress
 from ortkit.cli.delivery import Delivery, files_read
 from ortkit.cli.flags import option
 from ortkit.cli.supervisor import salvage, supervise
-from ortkit.errors import OptionsError
 
 if TYPE_CHECKING:
     from ortkit.report.formats.bench import Report
@@ -46,10 +45,6 @@ PromptLength = Annotated[
     int | None, option("--prompt-length", "N", "generate: tokens in the prompt. Default: 128.")
 ]
 Steps = Annotated[int | None, option("--steps", "N", "generate: steps after it. Default: 64.")]
-Links = Annotated[
-    list[str] | None,
-    option("--link", "OUTPUT=INPUT", "generate: state. Repeatable. Default: found from the graph."),
-]
 
 
 def bench(
@@ -68,7 +63,7 @@ def bench(
     coarse_model: CoarseModel = None,
     prompt_length: PromptLength = None,
     steps: Steps = None,
-    link: Links = None,
+    link: flags.Links = None,
     rate: Rates = None,
     provider: flags.Provider = None,
     pool_size: flags.PoolSize = None,
@@ -109,7 +104,7 @@ def bench(
             rates=None if rate is None else flags.split_rates(rate),
             prompt_length=prompt_length,
             steps=steps,
-            links=dict(map(_split_link, link)) if link else None,
+            links=flags.split_links(link),
         ),
         save_inputs=samples.save_inputs,
         progress=progress,
@@ -129,10 +124,3 @@ def bench(
         return delivery.deliver(kept) or failures.exit_status(error)
     failed = [finding.summary for finding in report.findings if finding.failed]
     return delivery.deliver(report, failed)
-
-
-def _split_link(text: str) -> tuple[str, str]:
-    output, _, name = text.partition("=")
-    if not (output and name):
-        raise OptionsError(f"--link takes OUTPUT=INPUT, not {text!r}.")
-    return output, name

@@ -50,6 +50,10 @@ MinCosine = Annotated[
 MinAgreement = Annotated[
     float | None, option("--min-agreement", "SHARE", "Exit 1 if fewer keep their top class: 0.99.")
 ]
+MinKept = Annotated[
+    float | None,
+    option("--min-kept", "SHARE", "Exit 1 if B keeps less accuracy, or breaks a default limit."),
+]
 CheckOutputs = Annotated[
     bool, option("--check-outputs/--no-check-outputs", None, "Compare the outputs. Default: on.")
 ]
@@ -73,6 +77,9 @@ def compare(
     tolerance: Tolerance = None,
     min_cosine: MinCosine = None,
     min_agreement: MinAgreement = None,
+    min_kept: MinKept = None,
+    metric: flags.Metric = None,
+    link: flags.Links = None,
     check_outputs: CheckOutputs = True,
     iterations: flags.Iterations = None,
     warmup: flags.Warmup = None,
@@ -89,6 +96,7 @@ def compare(
 ) -> int:
     """Say whether B is faster or slower than A, and whether their outputs agree."""
     from ortkit.bench.settings import Settings
+    from ortkit.measure.metric import load_metric
     from ortkit.tools.compare.limits import PassCriteria
     from ortkit.tools.compare.live import LiveComparison
     from ortkit.tools.compare.saved import compare_saved
@@ -96,7 +104,7 @@ def compare(
 
     as_markdown = _wants_markdown(view, as_json)
     slowdown = None if fail_above is None else _percent(fail_above)
-    limits = PassCriteria(slowdown, tolerance, min_cosine, min_agreement)
+    limits = PassCriteria(slowdown, tolerance, min_cosine, min_agreement, min_kept)
     delivery = Delivery(
         context.obj, as_json, output, html, as_markdown, {"--save-inputs": samples.save_inputs}
     )
@@ -107,7 +115,7 @@ def compare(
         comparison = compare_saved(old, new, reports, limits)
         return delivery.deliver(comparison, comparison.failures)
 
-    if limits.thresholds and not check_outputs:
+    if limits.standard(has_metric=metric is not None).given and not check_outputs:
         raise OptionsError("--no-check-outputs leaves no outputs to hold to a limit. Drop one.")
     flags.check_timeout(timeout)
     named: list[str | None] = [None] * demo + ([] if model is None else [model])
@@ -122,6 +130,8 @@ def compare(
         samples.checked(),
         Settings(iterations=iterations, warmup=warmup, callers=callers),
         limits,
+        metric=load_metric(metric, min_kept),
+        links=flags.split_links(link),
         check_outputs=check_outputs,
         save_inputs=samples.save_inputs,
         progress=progress,

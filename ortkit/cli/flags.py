@@ -65,6 +65,18 @@ Columns = Annotated[
     str | None,
     option("--columns", "A,B,C", "The columns of --inputs to use, in the model's order."),
 ]
+Links = Annotated[
+    list[str] | None,
+    option(
+        "--link", "OUTPUT=INPUT", "The model's state. Repeatable. Default: found from the graph."
+    ),
+]
+Metric = Annotated[
+    str | None,
+    option(
+        "--metric", "FILE.py:NAME", "Your own function that scores a Session. Higher is better."
+    ),
+]
 Tokenizer = Annotated[
     Path | None, option("--tokenizer", "FILE", "For text. Default: the model's tokenizer.json.")
 ]
@@ -166,6 +178,16 @@ class SampleFlags:
         return InputFlags(
             *given, self.inputs, self.seed, self.tokenizer, _split_columns(self.columns)
         )
+
+
+def split_links(texts: list[str] | None) -> dict[str, str] | None:
+    """--link, from outputs to inputs."""
+    links = {}
+    for text in texts or ():
+        output, _, links[output] = text.partition("=")
+        if not (output and links[output]):
+            raise OptionsError(f"--link takes OUTPUT=INPUT, not {text!r}.")
+    return links or None
 
 
 def expand_groups(command: Callable[..., int]) -> Callable[..., int]:

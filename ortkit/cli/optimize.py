@@ -22,12 +22,18 @@ Precision = Annotated[
     ),
 ]
 MinCosine = Annotated[
-    float | None,
-    option("--min-cosine", "X", "For the worst sample. Default: 0.99, except for class scores."),
+    float | None, option("--min-cosine", "X", "For the worst sample, in place of the defaults.")
 ]
 MinAgreement = Annotated[
+    float | None, option("--min-agreement", "X", "The share whose top class must not change.")
+]
+MinKept = Annotated[
     float | None,
-    option("--min-agreement", "X", "The share whose top class must not change. Default: 0.99."),
+    option("--min-kept", "X", "The share of accuracy, or of the metric, to keep. Default: 0.99."),
+]
+KeepFloat = Annotated[
+    list[str] | None,
+    option("--keep-float", "PATTERN", "Nodes to leave in float32, by name, with *. Repeatable."),
 ]
 Tolerance = Annotated[float | None, option("--tolerance", "X", "The largest error in any value.")]
 Budget = Annotated[float, option("--budget", "SECONDS", "About how long to search. Default: 300.")]
@@ -46,6 +52,10 @@ def optimize(
     min_cosine: MinCosine = None,
     min_agreement: MinAgreement = None,
     tolerance: Tolerance = None,
+    min_kept: MinKept = None,
+    metric: flags.Metric = None,
+    keep_float: KeepFloat = None,
+    link: flags.Links = None,
     budget: Budget = 300,
     options_file: Saved = None,
     inputs: flags.Inputs = None,
@@ -59,8 +69,9 @@ def optimize(
 ) -> int:
     """Write a faster model, with its accuracy checked on your samples."""
     from ortkit._util.scratch import working_folder
-    from ortkit.accuracy.summary import Thresholds
     from ortkit.engine import Engine
+    from ortkit.measure.limits import Limits
+    from ortkit.measure.metric import load_metric
     from ortkit.optimize.goal import OptimizeGoal
     from ortkit.optimize.optimizer import Optimizer
 
@@ -68,7 +79,14 @@ def optimize(
     if output is None:
         raise OptionsError("Say where to write the new model, as in --output fast.onnx.")
     delivery = Delivery(context.obj, as_json, html=html, also_writes={"--output": output})
-    goal = OptimizeGoal(precision.lower(), Thresholds(tolerance, min_cosine, min_agreement), budget)
+    goal = OptimizeGoal(
+        precision.lower(),
+        Limits(tolerance, min_cosine, min_agreement, min_kept),
+        budget,
+        load_metric(metric, min_kept),
+        keep_float or (),
+        flags.split_links(link),
+    )
     options = flags.SessionFlags(options_file=options_file).options(provider=provider)
     samples = flags.SampleFlags(
         dims=dims, shapes=shapes, values=values, inputs=inputs, columns=columns, tokenizer=tokenizer

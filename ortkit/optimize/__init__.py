@@ -9,15 +9,17 @@ from pathlib import Path
 from typing import Any, Literal
 
 from ortkit._util.scratch import working_folder
-from ortkit.accuracy.summary import Thresholds
 from ortkit.engine import Engine, resolve
 from ortkit.errors import OptionsError
+from ortkit.measure.limits import Limits
+from ortkit.measure.metric import Metric
 from ortkit.model.source import ModelLike, locate
 from ortkit.optimize.goal import DEFAULT_BUDGET_S, OptimizeGoal
 from ortkit.optimize.optimizer import Optimizer
 from ortkit.options import Options
 from ortkit.report.formats.optimize import Optimization, Speedup
 from ortkit.samples import InputFlags
+from ortkit.session import Session
 
 __all__ = ["Optimization", "Speedup", "optimize"]
 
@@ -32,6 +34,10 @@ def optimize(
     min_cosine: float | None = None,
     min_agreement: float | None = None,
     tolerance: float | None = None,
+    min_kept: float | None = None,
+    metric: Callable[[Session], float] | None = None,
+    keep_float: str | Iterable[str] = (),
+    links: Mapping[str, str] | None = None,
     budget: float = DEFAULT_BUDGET_S,
     tokenizer: str | os.PathLike[str] | None = None,
     columns: Sequence[str] | None = None,
@@ -41,8 +47,8 @@ def optimize(
 ) -> Optimization:
     """Write a faster version of a model, if one keeps to the limits on accuracy.
 
-    Without `min_cosine` or `min_agreement`, class scores are held to an agreement of 0.99 and
-    other outputs to a cosine of 0.99.
+    By default, every output is held to a limit on its error against its spread, and class scores
+    must keep 99% of their accuracy. `min_cosine`, `min_agreement` and `metric` replace these.
 
     Args:
         model: As for `Engine.session`. It is never changed.
@@ -54,6 +60,11 @@ def optimize(
         min_cosine: The least cosine between the old and the new output, in the worst sample.
         min_agreement: The least share of samples whose top class is unchanged.
         tolerance: The largest absolute error in any value.
+        min_kept: The least share that must be kept of the metric's score, or without a metric, of
+            the accuracy of class scores. By default, 0.99.
+        metric: Your own evaluation of a version, given its Session. Higher is better.
+        keep_float: The names of nodes to leave in float32, in which `*` stands for any text.
+        links: The model's state, from outputs to inputs. By default, what the graph shows.
         budget: About how many seconds the search may take.
         tokenizer: For a file of text. By default, the tokenizer.json that lies with the model.
         columns: For a table, the columns to use, in the model's order, as for `--columns`.
@@ -65,7 +76,7 @@ def optimize(
         The report. Its `output` is None if nothing was written.
 
     Raises:
-        InputError: A sample cannot be read, or does not fit the model.
+        InputError: A sample cannot be read, does not fit the model, or lacks an input.
         ModelError: The model cannot be loaded or rewritten.
         OptionsError: An argument is not valid, or `output` cannot be written.
         ProviderError: The provider cannot run.
@@ -75,7 +86,14 @@ def optimize(
         raise OptionsError("tokenizer has no text to read. Give samples as the path of a file.")
     if columns and not is_path:
         raise OptionsError("columns has no table to read. Give samples as the path of a file.")
-    goal = OptimizeGoal(precision, Thresholds(tolerance, min_cosine, min_agreement), budget)
+    goal = OptimizeGoal(
+        precision,
+        Limits(tolerance, min_cosine, min_agreement, min_kept),
+        budget,
+        None if metric is None else Metric(metric, min_kept),
+        [keep_float] if isinstance(keep_float, str) else list(keep_float or ()),
+        links,
+    )
     flags = InputFlags(
         path=Path(samples) if isinstance(samples, str | os.PathLike) else None,
         tokenizer=Path(tokenizer) if tokenizer else None,

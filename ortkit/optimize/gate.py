@@ -1,179 +1,167 @@
-"""Whether a version of the model answers as the original does."""
+"""Putting versions of the model before the judge, on samples that calibration has not seen."""
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import replace
-from statistics import fmean, median
-from typing import Any, NamedTuple
+import random
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import chain, islice
 
-import numpy as np
-
-from ortkit._util.spool import Spool
-from ortkit.accuracy import metrics
-from ortkit.accuracy.randomness import random_outputs
-from ortkit.accuracy.summary import Summary, Thresholds, format_share
+from ortkit._util.text import format_names
 from ortkit.accuracy.tolerance import ROUNDING
-from ortkit.errors import OptionsError
-from ortkit.optimize.requests import Requests, run_original
-from ortkit.samples.padding import real_values
+from ortkit.errors import InputError, OptionsError
+from ortkit.measure.answers import Answers, Stream, naming
+from ortkit.measure.judge import Answer, Judge, Standard, describe_outputs, random_outputs
+from ortkit.measure.limits import Limits
+from ortkit.measure.metric import Metric, MetricResult
+from ortkit.measure.samples import Player, Values
+from ortkit.measure.summary import Summary
+from ortkit.model.graph import Graph
+from ortkit.optimize.requests import Requests
 from ortkit.session import Session, model_of
 
-_DEFAULT_LIMIT = 0.99
-_MARGIN = 0.75  # of the error that a limit allows
-_FIRST_LOOKED_AT, _CHECK_EVERY, _PROBES, _WORST_PROBES = 8, 16, 12, 4
-_MOST_ANSWER_BYTES = 1 << 30
-_ENOUGH_FOR_A_WORST_CASE, _CONFIDENCE = 100, 0.95
+_CALIBRATION_SHARE, _MOST_FOR_CALIBRATION, _ENOUGH_FOR_CALIBRATION = 1 / 3, 256, 32
+_ENOUGH_LARGE_ANSWERS = 300
+_PROBES, _WORST_PROBES, _MOST_TIMED = 16, 4, 32
 
 
-class Judgement(NamedTuple):
+@dataclass(frozen=True)
+class Judgement:
     summary: Summary
     failure: str | None
-    """A sentence on the first limit that it breaks."""
-    has_margin: bool
-    """Whether it is so far within the limits that new samples should be too."""
+    """A sentence on the first limit that it breaks, or that new samples may."""
+    metric: MetricResult | None = None
 
 
 class Gate:
-    """Holds each output to its limits. On generated requests, only rounding is allowed."""
+    """Divides the samples between calibration and judging, and has the judge study the original.
 
-    def __init__(self, original: Session, requests: Requests, thresholds: Thresholds) -> None:
-        self._original, self._requests, self._judged = original, requests.spool, requests.judged
-        self._answers, self._places = Spool[Mapping[str, Any]](), dict[int, int]()
-        self._tolerance = ROUNDING.at(model_of(original).config.precision)
-        self._worst: dict[int, None] = {}
-        first = self._judged[:_FIRST_LOOKED_AT]
-        self.random = random_outputs(
-            original.run,
-            [(self._requests[index].feeds, self._expected(index)) for index in first[:2]],
+    Where the samples cannot support the limits, only rounding is allowed: see `why_only_exact`.
+    """
+
+    def __init__(
+        self,
+        original: Session,
+        graph: Graph,
+        requests: Requests,
+        limits: Limits,
+        metric: Metric | None,
+        *,
+        calibrates: bool,
+    ) -> None:
+        self._requests, self._metric = requests, metric
+        self._answers = Answers(self._player(original), requests.spool)
+        self._worst: dict[Stream, None] = {}
+        # At random, since files are often sorted.
+        self.calibration = random.Random(0).sample(requests.streams, len(requests.streams))
+        self.judged = list[Stream]()
+        self.timed = self._timed_feeds(original)
+        """Whole feeds. Those of a decoder are single tokens, which is where its time goes."""
+        changing = random_outputs(original.run, [(e, original.run(e)) for e in self.timed[:2]])
+        steady = {name: spec for name, spec in original.outputs.items() if name not in changing}
+        standard = Standard(
+            replace(limits, min_kept=None) if metric else limits,
+            has_defaults=metric is None,
+            rounding=ROUNDING.at(model_of(original).config.precision),
         )
-        """The outputs that change from run to run, and so cannot be judged."""
-        itself = Summary()
-        for index in first:
-            self._add(itself, index, self._expected(index))
-        self.limits = _choose_limits(itself, thresholds if requests.are_real else None)
-        self._scores = {name for name, each in itself.outputs.items() if each.is_class_scores}
+        outputs = describe_outputs(original.inputs, steady, graph, requests.config)
+        self.judge = Judge(outputs, standard, [link.output for link in requests.links])
+        self._study(calibrates=calibrates and requests.are_real)
+        if limits.min_agreement is not None and steady and not self.judge.classified:
+            raise OptionsError("No output has classes for --min-agreement. Use --min-cosine.")
+        self.why_only_exact = self._why_only_exact(changing, calibrates=calibrates)
+        if self.why_only_exact:
+            self.judge.standard = replace(standard, has_defaults=False, is_exact=True)
+        self._original_score = metric.of_original(original) if metric else 0
 
-    def judge(
-        self, session: Session, progress: Callable[[float], object], *, is_picked: bool = False
-    ) -> Judgement:
-        """Stops once the rest of the samples cannot make up for a failure.
-
-        A version that `is_picked` from many may pass by luck, so its agreement needs a margin too.
-        """
-        summary, count = Summary(self._tolerance), len(self._judged)
-        indices = {}
-        for index in self._judged:
-            request = self._requests[index]
-            indices[request.label] = index
-            self._add(summary, index, session.run(request.feeds))
-            progress(summary.samples / count)
-            if summary.samples % _CHECK_EVERY == 0 and self._failure(
-                summary, count / summary.samples
-            ):
-                break
+    def check(self, session: Session, progress: Callable[[float], object]) -> Judgement:
+        """On every judged sample, however long that takes, so that each figure is whole."""
+        summary, streams = self.judge.summary(), {}
+        try:
+            for stream, label in self._add(summary, session, self.judged):
+                streams[label] = stream
+                progress(summary.samples / self.judge.samples)
+        except InputError as refusal:  # a guard of the version's own, since the original ran
+            return Judgement(self.judge.summary(), str(refusal))
         for output in summary.outputs.values():
-            self._worst |= dict.fromkeys(indices[each.label] for each in output.worst)
-        failure = self._failure(summary)
-        is_close = self._failure(summary, _MARGIN if is_picked else 1, _MARGIN)
-        return Judgement(summary, failure, has_margin=not (failure or is_close))
+            labels = [output.position.at, *(each.label for each in output.worst)]
+            self._worst |= dict.fromkeys(streams[label] for label in labels if label)
+        failures = self.judge.failures(summary, for_new_data=not self.why_only_exact)
+        metric = self._metric.compare(self._original_score, session) if self._metric else None
+        return Judgement(summary, next(iter(failures), metric.failure if metric else None), metric)
 
     def error(self, session: Session) -> float:
-        """A measure for ranking layers, on a few samples and on those that have done worst.
+        """A measure for ranking layers, on a few samples and on those that have done worst."""
+        streams = dict.fromkeys([*list(self._worst)[:_WORST_PROBES], *self.judged[:_PROBES]])
+        summary = self.judge.summary()
+        for _ in self._add(summary, session, list(streams)):
+            if summary.samples >= _PROBES + _WORST_PROBES:
+                break
+        judged = (each for name, each in summary.outputs.items() if name not in self.judge.state)
+        return sum(each.loss for each in judged)
 
-        Unlike agreement it is continuous, and the errors of several layers roughly add up.
-        Class scores count by their median error, since it is not the largest that changes a class.
-        """
-        errors = defaultdict(list)
-        for index in dict.fromkeys([*list(self._worst)[:_WORST_PROBES], *self._judged[:_PROBES]]):
-            actual = session.run(self._requests[index].feeds)
-            for name, expected, real in self._outputs(index):
-                pair = [expected, actual[name]]
-                if name in self._scores and isinstance(expected, np.ndarray):
-                    pair = [each - each.mean(-1, keepdims=True) for each in pair]  # as softmax does
-                pair = pair if real is None else [each[real] for each in pair]
-                errors[name].append(metrics.relative_error(*pair))
-        return sum((median if name in self._scores else fmean)(e) for name, e in errors.items())
-
-    def doubts(self) -> Iterator[str]:
-        """What so few samples cannot show."""
-        count, limits = len(self._judged), self.limits.values()
-        samples = f"{count:,} sample{'s' * (count > 1)}"
-        shown = (1 - _CONFIDENCE) ** (1 / count)  # by samples that all agree
-        least = max((each.min_agreement or 0 for each in limits), default=0)
-        if shown < least:
-            yield (
-                f"Agreement was judged on {samples}, too few to show {format_share(least)}: even "
-                f"with no class changed, it may be as low as {format_share(shown)}. Give more."
-            )
-        has_worst_case = any(each.min_cosine or each.tolerance for each in limits)
-        if has_worst_case and count < _ENOUGH_FOR_A_WORST_CASE:
-            yield (
-                f"The worst case was judged on {samples}, which is few: about 1 new sample in "
-                f"{count + 1:,} will be worse than any of them. Give more."
-            )
+    def calibrate(self, session: Session) -> Iterator[Values]:
+        """The outputs of each run on the calibration samples."""
+        player = self._player(session)
+        for index in chain.from_iterable(self.calibration):
+            yield from (outputs for _, outputs in player.steps(self._requests.spool[index]))
 
     def close(self) -> None:
         self._answers.close()
 
-    def _expected(self, index: int) -> Mapping[str, Any]:
-        if index in self._places:
-            return self._answers[self._places[index]]
-        answer = run_original(self._original, self._requests[index])
-        if self._answers.size < _MOST_ANSWER_BYTES:
-            self._places[index] = self._answers.append(answer)
-        return answer
+    def _player(self, session: Session) -> Player:
+        return Player(session.run, self._requests.links)
 
-    def _outputs(self, index: int) -> Iterator[tuple[str, Any, Any]]:
-        """Each output's name, its expected value, and where that is not padding."""
-        padding = self._requests[index].padding
-        for name, value in self._expected(index).items():
-            if name not in self.random:
-                yield name, value, real_values(value, value, self._original.outputs[name], padding)
+    def _add(
+        self, summary: Summary, session: Session, streams: Sequence[Stream]
+    ) -> Iterator[tuple[Stream, str]]:
+        player = self._player(session)
+        for stream in streams:
+            for sample, (expected, padding) in self._answers.of(stream):
+                summary.add(sample.label, expected, naming(sample, player.answer), padding)
+                yield stream, sample.label
 
-    def _add(self, summary: Summary, index: int, actual: Mapping[str, Any]) -> None:
-        summary.samples += 1
-        label = self._requests[index].label
-        for name, expected, real in self._outputs(index):
-            if real is not None and real.shape != actual[name].shape:
-                real = None
-            summary.output(name).add(label, expected, actual[name], self._tolerance, real)
+    def _timed_feeds(self, original: Session) -> list[Values]:
+        player, spool = self._player(original), self._requests.spool
+        indices = islice(chain.from_iterable(reversed(self.calibration)), _MOST_TIMED)
+        return [naming(spool[index], player.last_feeds) for index in indices]
 
-    def _failure(self, summary: Summary, changes: float = 1, errors: float = 1) -> str | None:
-        """With the changed classes and the errors that the limits allow multiplied by these."""
-        for name, output in summary.outputs.items():
-            if not (limits := self.limits[name]) and output.differing:
-                return f"Output {name!r} differs by more than rounding at {output.worst[0].label}."
-            for phrase in _scaled(limits, changes, errors).broken_by(output, has_classes=True):
-                return f"Output {name!r} {phrase}."
-        return None
+    def _study(self, *, calibrates: bool) -> None:
+        """Moves streams from calibration to judging: two thirds, or more if the limits need it."""
+        judge, left = self.judge, len(self._requests.spool)
+        usual = min(round(left * _CALIBRATION_SHARE), _MOST_FOR_CALIBRATION) * calibrates
 
+        def answers(kept: int, is_enough: Callable[[], bool]) -> Iterator[Answer]:
+            nonlocal left
+            while self.calibration and not is_enough():
+                if self.judged and left - len(self.calibration[-1]) < kept:
+                    break
+                self.judged.append(stream := self.calibration.pop())
+                left -= len(stream)
+                yield from (answer for _, answer in self._answers.of(stream))
 
-def _choose_limits(outputs: Summary, given: Thresholds | None) -> dict[str, Thresholds]:
-    """Every output gets a limit: the default one, if those given do not apply to it."""
-    if given is None:
-        return dict.fromkeys(outputs.outputs, Thresholds())
-    classified = {each.name for each in outputs.classified()}
-    if given.min_agreement is not None and outputs.outputs and not classified:
-        raise OptionsError("No output has classes for --min-agreement. Use --min-cosine.")
-    limits = {}
-    for name, output in outputs.outputs.items():
-        own = given if name in classified else replace(given, min_agreement=None)
-        if own.min_cosine is None and own.min_agreement is None:
-            if output.has_classes:
-                own = replace(own, min_agreement=_DEFAULT_LIMIT)
-            else:
-                own = replace(own, min_cosine=_DEFAULT_LIMIT)
-        limits[name] = own
-    return limits
+        judge.study(
+            answers(usual, lambda: self._answers.is_full and judge.samples >= _ENOUGH_LARGE_ANSWERS)
+        )
+        judge.study(
+            answers(
+                min(usual, _ENOUGH_FOR_CALIBRATION), lambda: judge.samples >= judge.samples_needed
+            )
+        )
+        while self.calibration and left - len(self.calibration[-1]) >= usual:
+            left -= len(self.calibration.pop())
 
-
-def _scaled(limits: Thresholds, changes: float, errors: float) -> Thresholds:
-    def moved(least: float | None, factor: float) -> float | None:
-        return least if least is None or factor == 1 else max(0, 1 - (1 - least) * factor)
-
-    tolerance = limits.tolerance and limits.tolerance * errors
-    return Thresholds(
-        tolerance, moved(limits.min_cosine, errors), moved(limits.min_agreement, changes)
-    )
+    def _why_only_exact(self, changing: frozenset[str], *, calibrates: bool) -> str | None:
+        has_limits = self._metric is None or bool(self.judge.standard.given)
+        if has_limits and not self._requests.are_real:
+            return "There are no samples to judge on. Give some with --inputs."
+        if has_limits and changing:
+            names = format_names(sorted(changing))
+            return f"No limit can be checked on a random output, such as {names}. Give a --metric."
+        if (needed := self.judge.samples_needed) <= self.judge.samples:
+            return None
+        total = needed + min(-(-needed // 2), _ENOUGH_FOR_CALIBRATION) * calibrates
+        return (
+            f"The limits need {needed:,} samples to judge on, and there are only "
+            f"{self.judge.samples:,}. Give at least {total:,} different samples in all."
+        )

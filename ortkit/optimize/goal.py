@@ -1,13 +1,14 @@
 """What the user asks of `optimize`."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
 
 from ortkit._util.text import suggest
-from ortkit.accuracy.summary import Thresholds
 from ortkit.errors import OptionsError
+from ortkit.measure.limits import Limits
+from ortkit.measure.metric import Metric
 
 DEFAULT_BUDGET_S = 300
 
@@ -17,8 +18,11 @@ _PASSES = {"auto": ("float16", "int8"), "float32": (), "float16": ("float16",), 
 @dataclass(frozen=True)
 class OptimizeGoal:
     precision: str
-    thresholds: Thresholds
+    limits: Limits
     budget_s: float
+    metric: Metric | None = None
+    keep_float: Sequence[str] = ()
+    links: Mapping[str, str] | None = None
 
     def __post_init__(self) -> None:
         if self.precision not in _PASSES:
@@ -31,9 +35,11 @@ class OptimizeGoal:
 
     def lower_precisions(self, *, has_samples: bool) -> Sequence[str]:
         """In the order to try them: the more precise first, so that it wins a tie."""
-        if not has_samples and self.precision not in ("auto", "float32"):
-            raise OptionsError(
-                f"--precision {self.precision} changes the model's answers, and only real samples "
-                "can show by how much. Give some with --inputs."
-            )
-        return _PASSES[self.precision] if has_samples else ()
+        if has_samples or self.precision in ("auto", "float32"):
+            return _PASSES[self.precision]
+        if self.metric and self.precision == "float16":  # which needs no calibration
+            return _PASSES[self.precision]
+        raise OptionsError(
+            f"--precision {self.precision} changes the model's answers, and needs real samples. "
+            "Give some with --inputs."
+        )

@@ -13,15 +13,16 @@ from typing import Any
 
 from ortkit._util.files import is_same_file, why_unwritable
 from ortkit._util.spool import Spool
-from ortkit._util.text import format_names, printable
+from ortkit._util.text import fold_names, format_names, printable
 from ortkit.engine import Engine
-from ortkit.errors import ModelError, OptionsError
+from ortkit.errors import InputError, ModelError, OptionsError
+from ortkit.measure.samples import Sample
 from ortkit.model.outline import weight_files
 from ortkit.model.source import ModelSource
-from ortkit.optimize import speed
+from ortkit.optimize import keep_float, speed, tradeoffs
 from ortkit.optimize.gate import Gate
 from ortkit.optimize.goal import OptimizeGoal
-from ortkit.optimize.requests import StoredSample, read_requests
+from ortkit.optimize.requests import Requests, read_requests
 from ortkit.optimize.search import PassSearch, ProgressCallback, Setup, Version
 from ortkit.options import Options
 from ortkit.report.environment import describe_environment
@@ -34,9 +35,9 @@ from ortkit.rewrite.working import WorkingModel
 from ortkit.samples import InputFlags
 from ortkit.session import Session
 
-_JUDGING_SHARE = 1 / 6  # of the budget, for one run of every judged sample
-_ONLY_EXACT = "only passes that keep the precision were tried."
-_ONE_SAMPLE = "int8 needs a sample to calibrate on and a different one to judge on. Give more."
+_ONLY_EXACT = "Only passes that keep the precision were tried."
+_NO_CALIBRATION = "int8 needs a sample to calibrate on and a different one to judge on. Give more."
+_UNSTEADY = "The machine was too busy for steady timings, so the speed-up is rough."
 
 
 class Optimizer:
@@ -64,24 +65,38 @@ class Optimizer:
         self._progress("loading the model")
         with _naming_full_disk(), ExitStack() as stack:
             original = stack.enter_context(engine.session(model, self._options))
+            working = WorkingModel.copy_of(model, folder)
+            kept = keep_float.matching(working.graph, goal.keep_float)
             self._progress("reading the samples")
-            spool = stack.enter_context(closing(Spool[StoredSample]()))
-            requests = read_requests(model, original, flags, feeds, spool).divided(
-                original, goal.budget_s * _JUDGING_SHARE, calibrates="int8" in precisions
+            spool = stack.enter_context(closing(Spool[Sample]()))
+            requests = read_requests(model, original, flags, feeds, goal.links, spool)
+            if precisions:
+                _refuse_generated(requests)
+            self._progress("running the original on the samples")
+            calibrates = "int8" in precisions
+            gate = Gate(
+                original, working.graph, requests, goal.limits, goal.metric, calibrates=calibrates
             )
-            gate = stack.enter_context(closing(Gate(original, requests, goal.thresholds)))
+            stack.enter_context(closing(gate))
             options, deadline = self._options_for(original), started + goal.budget_s
             setup = Setup(
-                engine, options, original, requests, gate, goal.budget_s, deadline, self._progress
+                engine, options, original, gate, kept, goal.budget_s, deadline, self._progress
             )
-            precisions, warnings = _possible(precisions, setup)
-            self._report = report = self._begin_report(model, setup, warnings)
-            self._search = search = PassSearch(setup, WorkingModel.copy_of(model, folder))
+            precisions, warnings = _possible(precisions, gate)
+            self._report = report = self._begin_report(model, setup, requests, warnings)
+            self._search = search = PassSearch(setup, working)
             speedup = stack.enter_context(closing(search)).run(precisions)
-        report = replace(
-            report, attempts=tuple(search.attempts), complete=True, elapsed_s=monotonic() - started
+        report = self._concluded(report, search.best, speedup, gate)
+        versions = (
+            tradeoffs.describe(e, gate.judge, is_written=e is self._winner) for e in search.tried
         )
-        self._report = self._concluded(report, search.best, speedup, gate)
+        self._report = replace(
+            report,
+            attempts=tuple(search.attempts),
+            versions=tuple(versions),
+            complete=True,
+            elapsed_s=monotonic() - started,
+        )
 
     def write(self) -> Optimization:
         assert self._report is not None
@@ -106,10 +121,15 @@ class Optimizer:
             **defaults | {"provider": original.device.name, "devices": None}
         )
 
-    def _begin_report(self, model: ModelSource, setup: Setup, warnings: list[str]) -> Optimization:
-        device, requests = setup.original.device, setup.requests
-        if unused := len(requests.spool) - len(requests.calibration) - len(requests.judged):
-            warnings.append(f"{unused:,} samples were not used. Raise --budget to judge on all.")
+    def _begin_report(
+        self, model: ModelSource, setup: Setup, requests: Requests, warnings: list[str]
+    ) -> Optimization:
+        device, gate = setup.original.device, setup.gate
+        calibrated, judged = sum(map(len, gate.calibration)), gate.judge.samples
+        if unused := len(requests.spool) - calibrated - judged:
+            warnings.append(
+                f"{unused:,} samples were not used, since the model's answers are large."
+            )
         files = [model.path, *self._weights] if model.path else []
         return Optimization(
             environment=describe_environment(),
@@ -117,9 +137,10 @@ class Optimizer:
             provider=f"{device.name} ({device.info.name})",
             original_bytes=len(model.data or b"") + sum(file.stat().st_size for file in files),
             samples=requests.description,
-            calibration_samples=len(requests.calibration),
-            judged_samples=len(requests.judged),
-            limits=setup.gate.limits,
+            calibration_samples=calibrated,
+            judged_samples=judged,
+            timed="a step of decoding" if requests.decodes else "a sample",
+            limits=gate.judge.limits,
             warnings=(*warnings, *[SOFTWARE_WARNING] * device.info.software),
         )
 
@@ -129,20 +150,27 @@ class Optimizer:
         passes = " and ".join(best.passes)
         if speedup is None:
             summary = "No pass both kept to the limits and was faster, so nothing was written."
-            return replace(report, summary=summary)
+            why = gate.why_only_exact if self._goal.precision != "float32" else None
+            return replace(report, summary=f"{summary} {why or ''}".strip())
         if not speed.is_faster(speedup):
             summary = f"Timed again, {passes} gave only {speedup}, so nothing was written."
             return replace(report, summary=summary)
         self._winner = best
-        is_lowered = best.passes != ("fusion",)
+        assert best.judged is not None
+        count = best.judged.summary.samples
+        case = f"{count:,} sample{'s' * (count > 1)}"
+        outputs = best.judged.summary.outputs.values()
         return replace(
             report,
             summary=f"Wrote {printable(str(self._output))} with {passes}: {speedup} as fast.",
             passes=best.passes,
             speedup=speedup,
-            outputs=tuple(_accuracy(best, gate)),
+            outputs=tuple(
+                Accuracy.of(each, case, gate.judge.limits[each.name]) for each in outputs
+            ),
+            metric=best.judged.metric,
             left_alone=best.left_alone,
-            warnings=(*report.warnings, *(gate.doubts() if is_lowered else ())),
+            warnings=(*report.warnings, *[_UNSTEADY] * speed.is_unsteady(speedup)),
         )
 
     def _check_output(self, read: Sequence[object]) -> None:
@@ -170,22 +198,19 @@ def _naming_full_disk() -> Iterator[None]:
         ) from error
 
 
-def _possible(precisions: Sequence[str], setup: Setup) -> tuple[Sequence[str], list[str]]:
+def _refuse_generated(requests: Requests) -> None:
+    if names := [name for name, _ in fold_names(dict.fromkeys(requests.generated))]:
+        raise InputError(
+            f"The samples lack {format_names(names)}, and made-up values would say nothing of the "
+            "model's accuracy. Add real values to the samples, or set a constant with --value. If "
+            "an input is state, say which output feeds it with --link OUTPUT=INPUT."
+        )
+
+
+def _possible(precisions: Sequence[str], gate: Gate) -> tuple[Sequence[str], list[str]]:
     """The precisions that these samples can judge, and a warning about any others."""
-    if not setup.requests.are_real:
-        return (), [f"With no samples, {_ONLY_EXACT} Give some with --inputs to try the others."]
-    if random := format_names(sorted(setup.gate.random)):
-        return (), [
-            f"No limit can be checked on a random output, such as {random}, so {_ONLY_EXACT}"
-        ]
-    if "int8" in precisions and not setup.requests.calibration:
-        return [name for name in precisions if name != "int8"], [_ONE_SAMPLE]
+    if precisions and gate.why_only_exact:
+        return (), [f"{_ONLY_EXACT} {gate.why_only_exact}"]
+    if "int8" in precisions and not gate.calibration:
+        return [name for name in precisions if name != "int8"], [_NO_CALIBRATION]
     return precisions, []
-
-
-def _accuracy(version: Version, gate: Gate) -> Iterator[Accuracy]:
-    summary = version.judged.summary
-    case = f"{summary.samples:,} sample{'s' * (summary.samples > 1)}"
-    for name, output in summary.outputs.items():
-        has_classes = output.has_classes or gate.limits[name].min_agreement is not None
-        yield Accuracy.of(output, case, has_classes=has_classes)

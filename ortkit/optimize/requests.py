@@ -1,24 +1,24 @@
-"""The samples as requests, decoded once and kept on disk, and their division into two sets."""
+"""The samples as requests, decoded once and kept on disk."""
 
 from __future__ import annotations
 
 import hashlib
 import pickle
-import random
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
-from dataclasses import dataclass, replace
-from statistics import fmean
-from time import perf_counter
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from itertools import chain, pairwise
+from typing import Any
 
 import numpy as np
 
 from ortkit._util.spool import Spool
-from ortkit.errors import InputError, OrtkitError
+from ortkit.analysis.state import Link
+from ortkit.errors import InputError
+from ortkit.measure.answers import Stream
+from ortkit.measure.samples import Sample, Stepping
 from ortkit.model.source import ModelSource
 from ortkit.samples import InputFlags, find_workload
-from ortkit.samples.padding import Padding, find_padding
 from ortkit.samples.plan import Plan
 from ortkit.samples.sets import SampleSet, given_samples
 from ortkit.samples.traffic import default_specs, mix_shapes, open_samples
@@ -26,45 +26,32 @@ from ortkit.samples.trial import REJECTIONS
 from ortkit.session import Session
 
 _MOST_SAMPLES, _MOST_BYTES = 10_000, 2 << 30
-_CALIBRATION_SHARE, _MOST_FOR_CALIBRATION = 1 / 3, 256
-_FEWEST_JUDGED, _PACED = 16, 4
-_MOST_TIMED, _TIMED_SECONDS = 32, 1
+_FEWEST_STREAMS = 3  # one to calibrate on, and two to judge on
 _EXAMPLE = "Give an iterable of feeds, such as [{'x': array}, {'x': another}]."
-
-
-class StoredSample(NamedTuple):
-    label: str
-    feeds: dict[str, Any]
-    padding: Sequence[Padding]
 
 
 @dataclass(frozen=True)
 class Requests:
-    spool: Spool[StoredSample]
+    spool: Spool[Sample]
+    streams: Sequence[Stream]
     description: str
     are_real: bool
-    calibration: Sequence[int] = ()
-    """The indices of those to calibrate on."""
-    judged: Sequence[int] = ()
-    timed: Sequence[int] = ()
-
-    def divided(self, session: Session, seconds: float, *, calibrates: bool) -> Requests:
-        """At random, since files are often sorted. Running all those judged takes `seconds`."""
-        count = len(self.spool)
-        order = random.Random(0).sample(range(count), count)
-        pace = max(fmean(_seconds(session, self.spool[index]) for index in order[:_PACED]), 1e-6)
-        most = max(_FEWEST_JUDGED, int(seconds / pace))
-        taken = min(round(count * _CALIBRATION_SHARE), _MOST_FOR_CALIBRATION, most) * calibrates
-        judged = order[taken:][:most]
-        timed = judged[: max(1, min(_MOST_TIMED, int(_TIMED_SECONDS / pace)))]
-        return replace(self, calibration=order[:taken], judged=judged, timed=timed)
-
-    def feeds(self, indices: Iterable[int]) -> Iterator[dict[str, Any]]:
-        return (self.spool[index].feeds for index in indices)
+    links: Sequence[Link] = ()
+    """The state that is carried from one run to the next."""
+    decodes: bool = False
+    generated: Sequence[str] = ()
+    """The inputs that real samples lack, and that got made-up data."""
+    config: Mapping[str, Any] = field(default_factory=dict)
+    """The model's config.json."""
 
 
 def read_requests(
-    model: ModelSource, session: Session, flags: InputFlags, given: Any, into: Spool[StoredSample]
+    model: ModelSource,
+    session: Session,
+    flags: InputFlags,
+    given: Any,
+    links: Mapping[str, str] | None,
+    into: Spool[Sample],
 ) -> Requests:
     """From the feeds `given`, or else from the flags. Repeats are left out."""
     with closing(Spool[dict[str, Any]]()) as kept:
@@ -74,42 +61,59 @@ def read_requests(
             _keep(given, kept)
             samples = given_samples(kept, model, session.inputs, default_specs(session))
         if samples is None:
-            workloads = mix_shapes(model, session, flags, None).workloads
-            _add(((label or "generated", each.plan) for label, each in workloads.items()), into)
-            return Requests(into, "None were given, so generated inputs were used.", are_real=False)
-        repeats = _add(_plans(model, session, samples), into)
-    remarks = [samples.description]
+            return _generated(model, session, flags, into)
+        plans, repeats = iter(_plans(model, session, samples)), list[str]()
+        first = next(plans)
+        stepping = Stepping(session, first[1], links)
+        distinct = _distinct(chain([first], plans), repeats)
+        streams = _store(stepping.samples(distinct, len(samples) // _FEWEST_STREAMS), into)
+    remarks = [samples.how_read, *stepping.describe()]
     if repeats:
-        remarks.append(f"Repeats left out: {repeats:,}.")
-    if len(into) + repeats < len(samples) and samples.whole is None:
+        remarks.append(f"Repeats left out: {len(repeats):,}.")
+    if len(into) + len(repeats) < len(samples) and samples.whole is None:
         remarks.append(f"{len(into):,} of them were kept, spread evenly.")
     if with_nan := list(_holding_nan(into)):
         remarks.append(f"Samples that hold a NaN: {len(with_nan):,}, first {with_nan[0]}.")
-    return Requests(into, " ".join(remarks), are_real=True)
+    generated = stepping.generated(first[1])
+    return Requests(
+        into,
+        streams,
+        " ".join(remarks),
+        True,
+        stepping.links,
+        stepping.decodes,
+        generated,
+        samples.model_config,
+    )
 
 
-def run_original(session: Session, request: StoredSample) -> dict[str, Any]:
-    """An error here is the sample's fault, so it names the sample."""
-    try:
-        return session.run(request.feeds)
-    except OrtkitError as error:
-        error.args = (f"The model fails on {request.label}: {error}",)
-        raise
+def _generated(
+    model: ModelSource, session: Session, flags: InputFlags, into: Spool[Sample]
+) -> Requests:
+    workloads = mix_shapes(model, session, flags, None).workloads
+    samples = (
+        Sample(label or "generated", [each.feeds()], each.padding())
+        for label, each in workloads.items()
+    )
+    return Requests(
+        into, _store(samples, into), "None were given, so generated inputs were used.", False
+    )
 
 
-def _holding_nan(requests: Spool[StoredSample]) -> Iterator[str]:
+def _store(samples: Iterable[Sample], into: Spool[Sample]) -> list[Stream]:
+    starts = []
+    for sample in samples:
+        index = into.append(sample)
+        starts += [index] * (sample.empty_state is not None)
+    return [range(*each) for each in pairwise([*starts, len(into)])]
+
+
+def _holding_nan(samples: Iterable[Sample]) -> Iterator[str]:
     """Their labels. int8 has no NaN, so a layer that one reaches stays in float32."""
-    for label, feeds, _ in (requests[index] for index in range(len(requests))):
-        arrays = (each for each in feeds.values() if isinstance(each, np.ndarray))
+    for sample in samples:
+        arrays = (v for step in sample.steps for v in step.values() if isinstance(v, np.ndarray))
         if any(each.dtype.kind == "f" and np.isnan(each).any() for each in arrays):
-            yield label
-
-
-def _seconds(session: Session, request: StoredSample) -> float:
-    run_original(session, request)  # the first run of a shape is slower
-    started = perf_counter()
-    session.run(request.feeds)
-    return perf_counter() - started
+            yield sample.label
 
 
 def _keep(given: Any, kept: Spool[dict[str, Any]]) -> None:
@@ -144,14 +148,12 @@ def _one_by_one(
     return samples.completed_as(first.plan).plans(max(2, min(_MOST_SAMPLES, fitting)))
 
 
-def _add(plans: Iterable[tuple[str, Plan]], into: Spool[StoredSample]) -> int:
-    """Returns the number of repeats. They would put calibration's samples among those judged."""
-    seen, repeats = set[bytes](), 0
+def _distinct(plans: Iterable[tuple[str, Plan]], repeats: list[str]) -> Iterator[tuple[str, Plan]]:
+    """A repeat is no new evidence, and would put a calibration sample among those judged."""
+    seen = set[bytes]()
     for label, plan in plans:
-        feeds = plan.feeds()
-        if (digest := hashlib.sha256(pickle.dumps(feeds)).digest()) in seen:
-            repeats += 1
+        if (digest := hashlib.sha256(pickle.dumps(plan.feeds())).digest()) in seen:
+            repeats.append(label)
         else:
             seen.add(digest)
-            into.append(StoredSample(label, feeds, list(find_padding(plan))))
-    return repeats
+            yield label, plan

@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from time import monotonic
 from typing import Any, Protocol
 
 from ortkit._util.heap import release_free_memory
-from ortkit.accuracy.summary import Summary
 from ortkit.engine import Engine
 from ortkit.errors import ModelError, ProviderError, RunError
-from ortkit.optimize import layers, speed
+from ortkit.optimize import keep_float, layers, speed
 from ortkit.optimize.gate import Gate, Judgement
-from ortkit.optimize.requests import Requests
 from ortkit.options import Options
 from ortkit.report.formats.optimize import Attempt, Speedup
 from ortkit.rewrite.float16 import Float16
@@ -30,8 +28,8 @@ from ortkit.session.variants import rewrite_target
 
 _TIMING_SHARE = 1 / 20  # of the budget, for each pair of versions
 _RANKING_SHARE = 0.4  # of the time that is left
-_LEAST_GAIN_TO_SHOW = 1.1  # on a quiet machine, the interval of such a gain is above 1
-_TOO_NOISY = "The timings are too noisy to be sure. Try on an idle machine, or raise --budget."
+_TOO_NOISY = "The timings are too noisy to be sure. Try again on an idle machine."
+_ASKED = "--keep-float names it"
 _COSTS_ACCURACY = "among those that cost the most accuracy"
 
 
@@ -46,8 +44,9 @@ class Setup:
     engine: Engine
     options: Options
     original: Session
-    requests: Requests
     gate: Gate
+    keep_float: Collection[str]
+    """Nodes of the original, by `layer_name`."""
     budget_s: float
     deadline: float
     progress: ProgressCallback
@@ -65,15 +64,24 @@ class Setup:
 class Version:
     model: WorkingModel
     passes: tuple[str, ...] = ()
-    judged: Judgement = field(default_factory=lambda: Judgement(Summary(), None, has_margin=True))
+    name: str = "original"
     left_alone: Mapping[str, str] = field(default_factory=dict)
+    judged: Judgement | None = None
+    speedup: Speedup | None = None
+    """Over the original."""
+
+    @property
+    def failure(self) -> str | None:
+        return self.judged.failure if self.judged else None
 
 
 class PassSearch:
     def __init__(self, setup: Setup, model: WorkingModel) -> None:
         self._setup = setup
-        self.best = self._float32 = Version(model)
+        self.best = self._original = self._float32 = Version(model)
         self.attempts: list[Attempt] = []
+        self.tried: list[Version] = []
+        """Those that were timed and judged."""
         self._best_session = setup.original
 
     def run(self, precisions: Sequence[str]) -> Speedup | None:
@@ -85,8 +93,7 @@ class PassSearch:
         if not self.best.passes:
             return None
         # The timings that chose it would flatter it.
-        self._setup.progress("timing the result against the original")
-        return self._measure(self._setup.original, self._best_session)
+        return self._time("the result again", self._setup.original, self._best_session)
 
     def close(self) -> None:
         if self._best_session is not self._setup.original:
@@ -109,115 +116,124 @@ class PassSearch:
     def _fuse(self) -> Attempt:
         self._setup.progress("fusing attention")
         model = fuse(self.best.model, self._setup.target(self.best.model))
-        with self._setup.open(model) as session:
-            judged = self._judge("fusion", session)
-        if judged.failure:
-            return Attempt(name="fusion", status="inaccurate", reason=judged.failure)
-        return self._keep_if_faster(Version(model, ("fusion",), judged))
+        version = self._try(Version(model, ("fusion",), "fusion"))
+        if version.failure:
+            return Attempt(name="fusion", status="inaccurate", reason=version.failure)
+        return self._keep_if_faster(version)
 
     def _lower(self, name: str) -> Attempt:
         setup, base = self._setup, self._float32
         setup.progress(f"converting to {name}")
-        lowering: PrecisionPass = (
-            Int8(base.model, self._calibrate) if name == "int8" else Float16(base.model)
+        kept = keep_float.to_leave(setup.keep_float, self._original.model.graph, base.model.graph)
+        lowering = (
+            Int8(base.model, self._calibrate) if name == "int8" else Float16(base.model, kept)
         )
-        if not lowering.layers:
-            return Attempt(name=name, status="inapplicable", reason=_why_none(lowering.skipped))
-        whole = Version(lowering.apply(lowering.layers), (*base.passes, name))
-        with self._setup.open(whole.model) as session:
-            speedup = self._time(name, session)
-            if not speed.is_faster(speedup):  # and fewer layers would gain less
-                return _not_faster(name, speedup)
-            judged = self._judge(name, session)
-        whole = replace(whole, judged=judged, left_alone=lowering.skipped)
-        if judged.has_margin:
-            return self._keep_if_faster(whole, speedup)
-        return self._lower_fewer(lowering, whole)
+        form = _Form(lowering, name, (*base.passes, name), kept)
+        if not form.layers:
+            return Attempt(name=name, status="inapplicable", reason=_why_none(form.skipped))
+        whole = self._try(form.leaving([]), only_if_faster=True)
+        if not whole.failure:  # fewer layers would gain less
+            return self._keep_if_faster(whole)
+        first = len(self.tried)
+        finer = lowering.by_row() if isinstance(lowering, Int8) else None
+        if finer and monotonic() < setup.deadline:
+            by_row = _Form(finer, f"{name} by row", form.passes, kept)
+            # If that passes, leaving a few layers of the coarser form may still be faster.
+            form = by_row if self._try(by_row.leaving([])).failure else form
+        self._try_fewer(form)
+        return self._keep_fastest(
+            self.tried[first:], f"With every layer in {name}: {whole.failure}", name
+        )
 
-    def _lower_fewer(self, lowering: PrecisionPass, whole: Version) -> Attempt:
-        """Prefers a version that has a margin, and else takes any that passes and is faster."""
-        name = whole.passes[-1]
-        fault = whole.judged.failure or "The result is close to the limits."
-        why = f"With every layer in {name}: {fault}"
-        tried = sorted([whole, *self._try_fewer(lowering, whole)], key=lambda v: len(v.left_alone))
-        safe = [each for each in tried if each.judged.has_margin][:1]
-        close = [each for each in tried if not (each.judged.failure or each.judged.has_margin)][:1]
-        attempt = None
-        for version in (*safe, *close):
-            left = len(version.left_alone) - len(lowering.skipped)
-            outcome = f" It passes with {left} of {len(lowering.layers)} left in float32."
-            attempt = self._keep_if_faster(version)
-            attempt = replace(
-                attempt, reason=f"{why}{outcome * bool(left)} {attempt.reason}".strip()
+    def _try_fewer(self, form: _Form) -> None:
+        """Tries versions that leave the most harmful layers in float32."""
+        setup = self._setup
+
+        def error_of(chosen: Sequence[layers.Block]) -> float:
+            with setup.open(form.lowering.apply(layers.flatten(chosen))) as session:
+                return setup.gate.error(session)
+
+        def passes(count: int) -> bool:
+            return not self._try(form.leaving(layers.flatten(ranked[:count]))).failure
+
+        setup.progress(f"finding the layers that lose accuracy in {form.name}")
+        cutoff = monotonic() + (setup.deadline - monotonic()) * _RANKING_SHARE
+        work = layers.in_blocks(form.layers, form.lowering.blocks)
+        ranked = layers.rank(work, error_of, lambda: monotonic() < cutoff)
+        layers.close_in(len(ranked), passes, lambda: monotonic() < setup.deadline)
+
+    def _try(self, version: Version, *, only_if_faster: bool = False) -> Version:
+        """The version, timed and judged."""
+        setup = self._setup
+        with setup.open(version.model) as session:
+            speedup = self._time(version.name, setup.original, session)
+            version = replace(version, speedup=speedup)
+            if only_if_faster and not speed.is_faster(speedup):
+                return version
+            progress = partial(setup.progress, f"checking the accuracy of {version.name}")
+            progress()
+            self.tried.append(replace(version, judged=setup.gate.check(session, progress)))
+        return self.tried[-1]
+
+    def _keep_fastest(self, versions: Sequence[Version], why: str, name: str) -> Attempt:
+        if passing := [each for each in versions if not each.failure]:
+            # Of two that the timings cannot tell apart, that with more layers lowered is smaller.
+            quickest = max(each.speedup.low for each in passing if each.speedup)
+            level = (each for each in passing if each.speedup and each.speedup.high >= quickest)
+            best = min(level, key=lambda each: len(each.left_alone))
+            attempt = self._keep_if_faster(best)
+            return replace(
+                attempt, reason=f"{why} It passes as {best.name}. {attempt.reason}".strip()
             )
-            if attempt.status == "kept":
-                break
-        if attempt:
-            return attempt
         if monotonic() > self._setup.deadline:
             outcome = "The time ran out before a choice of layers passed. Raise --budget."
             return Attempt(name=name, status="unfinished", reason=f"{why} {outcome}")
         return Attempt(name=name, status="inaccurate", reason=f"{why} No choice of layers passed.")
 
-    def _try_fewer(self, lowering: PrecisionPass, whole: Version) -> list[Version]:
-        """Versions that leave the most harmful layers in float32, each with how it did."""
-        setup, name, tried = self._setup, whole.passes[-1], list[Version]()
-
-        def error_of(chosen: Sequence[layers.Block]) -> float:
-            with setup.open(lowering.apply(layers.flatten(chosen))) as session:
-                return setup.gate.error(session)
-
-        def passes(count: int) -> bool:
-            model = lowering.apply(layers.flatten(ranked[count:]))
-            left = dict.fromkeys(layers.flatten(ranked[:count]), _COSTS_ACCURACY)
-            with setup.open(model) as session:
-                judged = self._judge(f"{name} with {len(left)} left out", session, is_picked=True)
-            tried.append(Version(model, whole.passes, judged, {**left, **lowering.skipped}))
-            return judged.has_margin
-
-        setup.progress(f"finding the layers that lose accuracy in {name}")
-        cutoff = monotonic() + (setup.deadline - monotonic()) * _RANKING_SHARE
-        work = layers.in_blocks(lowering.layers, lowering.blocks)
-        ranked = layers.rank(work, error_of, lambda: monotonic() < cutoff)
-        layers.close_in(len(ranked), passes, lambda: monotonic() < setup.deadline)
-        return tried
-
-    def _keep_if_faster(self, version: Version, speedup: Speedup | None = None) -> Attempt:
-        name = version.passes[-1]
-        if speedup is None:
+    def _keep_if_faster(self, version: Version) -> Attempt:
+        name, speedup = version.passes[-1], version.speedup
+        assert speedup is not None
+        if speed.is_faster(speedup) and self.best.passes:
             with self._setup.open(version.model) as session:
-                speedup = self._time(name, session)
+                speedup = self._time(
+                    f"{name} against {self.best.name}", self._best_session, session
+                )
         if not speed.is_faster(speedup):
-            return _not_faster(name, speedup)
+            reason = _TOO_NOISY * speed.is_unsteady(speedup)
+            return Attempt(name=name, status="not faster", reason=reason, speedup=speedup)
         session = self._setup.open(version.model)
         self.close()
         self.best, self._best_session = version, session
         return Attempt(name=name, status="kept", speedup=speedup)
 
     def _calibrate(self, model: WorkingModel) -> Iterator[Mapping[str, Any]]:
-        requests = self._setup.requests
         self._setup.progress("calibrating")
         with self._setup.open(model) as session:
-            yield from map(session.run, requests.feeds(requests.calibration))
+            yield from self._setup.gate.calibrate(session)
 
-    def _judge(self, what: str, session: Session, *, is_picked: bool = False) -> Judgement:
-        progress = partial(self._setup.progress, f"checking the accuracy of {what}")
-        progress()
-        return self._setup.gate.judge(session, progress, is_picked=is_picked)
-
-    def _time(self, what: str, session: Session) -> Speedup:
-        self._setup.progress(f"timing {what}")
-        return self._measure(self._best_session, session)
-
-    def _measure(self, before: Session, after: Session) -> Speedup:
+    def _time(self, what: str, before: Session, after: Session) -> Speedup:
         setup = self._setup
-        requests = list(setup.requests.feeds(setup.requests.timed))
-        return speed.measure(before, after, requests, setup.budget_s * _TIMING_SHARE)
+        setup.progress(f"timing {what}")
+        return speed.measure(before, after, setup.gate.timed, setup.budget_s * _TIMING_SHARE)
 
 
-def _not_faster(name: str, speedup: Speedup) -> Attempt:
-    reason = _TOO_NOISY if speedup.value > _LEAST_GAIN_TO_SHOW else ""
-    return Attempt(name=name, status="not faster", reason=reason, speedup=speedup)
+class _Form:
+    """One way to lower a model's layers, less those that the user keeps in float32."""
+
+    def __init__(
+        self, lowering: PrecisionPass, name: str, passes: tuple[str, ...], kept: Collection[str]
+    ) -> None:
+        self.lowering, self.name, self.passes = lowering, name, passes
+        self.layers = {layer: work for layer, work in lowering.layers.items() if layer not in kept}
+        self.skipped = {layer: _ASKED for layer in lowering.layers if layer in kept}
+        self.skipped |= lowering.skipped
+
+    def leaving(self, left: Sequence[str]) -> Version:
+        model = self.lowering.apply([layer for layer in self.layers if layer not in left])
+        name = self.name + f", less {len(left)} of {len(self.layers)} layers" * bool(left)
+        return Version(
+            model, self.passes, name, dict.fromkeys(left, _COSTS_ACCURACY) | self.skipped
+        )
 
 
 def _why_none(skipped: Mapping[str, str]) -> str:

@@ -5,61 +5,79 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from functools import partial
-from statistics import median
-from time import perf_counter
+from statistics import fmean, median
+from time import monotonic, perf_counter
 from typing import Any
 
+from ortkit.measure.race import Question, Race
 from ortkit.report.formats.optimize import Speedup
 from ortkit.session import Session
-from ortkit.timing.alternation import Alternation
-from ortkit.timing.ratio import FEWEST_ROUNDS, Ratio, paired_ratio
+from ortkit.timing.ratio import Ratio
 from ortkit.timing.rounds import settle
 
-_ROUND_SECONDS, _LEAST_SECONDS = 0.06, 5
-_USUAL_ROUNDS, _MOST_ROUNDS = 12, 60
-_FAR_SLOWER = 1.5
+_Requests = Sequence[Mapping[str, Any]]
+
+_QUESTION = Question(fewest_rounds=6, most_rounds=30, widest=1.15, drops_losers=True)
+_PASS_SECONDS, _ROUND_SECONDS, _LEAST_SECONDS = 0.1, 0.05, 5
+_FEWEST_PASSES, _MOST_PASSES = 2, 100
+_DISTURBED, _IF_DISTURBED = 1.25, 4  # a round so many times the best gets so many times the passes
+_MOST_RACES, _LEAST_GAIN, _SHORTEST_SECONDS = 3, 1.05, 1e-9
 
 
-def measure(
-    before: Session, after: Session, requests: Sequence[Mapping[str, Any]], seconds: float
-) -> Speedup:
-    """Takes rounds until it is clear which is faster, or for about `seconds`."""
-    deadline = perf_counter() + max(seconds, _LEAST_SECONDS)
-    for session in (before, after):  # a provider may prepare for each new shape
-        _time_calls(session, requests)
-    calls = math.ceil(_ROUND_SECONDS / _time_calls(before, requests))
-
-    def time_side(session: Session, number: int) -> float:
-        chosen = [requests[(number * calls + offset) % len(requests)] for offset in range(calls)]
-        settle()
-        session.run(chosen[-1])  # wakes its threads
-        return _time_calls(session, chosen)
-
-    sides = Alternation(partial(time_side, session) for session in (before, after))
-    while True:
-        sides.run_round()
-        old, new = sides.by_side()
-        ratio = paired_ratio(old, new)
-        is_late = sides.rounds >= _MOST_ROUNDS or perf_counter() > deadline
-        if sides.rounds >= FEWEST_ROUNDS and (is_late or _is_clear(ratio, sides.rounds)):
-            low, high = 1 / (ratio.high or ratio.value), 1 / (ratio.low or ratio.value)
-            return Speedup(1 / ratio.value, low, high, median(old) * 1e3, median(new) * 1e3)
+def measure(before: Session, after: Session, requests: _Requests, seconds: float) -> Speedup:
+    """Takes about `seconds`. If the answer is not steady by then, it repeats with longer rounds."""
+    pace = _Side(before, requests[:1]).time(2 * _FEWEST_PASSES)
+    requests = requests[: math.ceil(_PASS_SECONDS / pace)]
+    passes = min(max(_FEWEST_PASSES, int(_ROUND_SECONDS / pace / len(requests))), _MOST_PASSES)
+    sides = [_Side(session, requests) for session in (before, after)]
+    for longer in (2**number for number in range(_MOST_RACES)):
+        race = Race([partial(side.time, passes * longer) for side in sides], lambda time: [time])
+        race.run(_QUESTION, monotonic() + max(seconds, _LEAST_SECONDS) * longer)
+        [ratio], (old, new) = race.ratios(), race.by_side()
+        at_best = sides[1].best / sides[0].best
+        agrees = 1 / _QUESTION.widest < ratio.value / at_best < _QUESTION.widest
+        if (agrees and _QUESTION.is_steady(ratio)) or 1 / min(ratio.value, at_best) < _LEAST_GAIN:
+            break
+    low, high = 1 / (ratio.high or ratio.value), 1 / (ratio.low or ratio.value)
+    return Speedup(1 / ratio.value, low, high, median(old) * 1e3, median(new) * 1e3)
 
 
 def is_faster(speedup: Speedup) -> bool:
     """A gain too small for `compare` to call one is not worth a changed model."""
-    return Ratio(1 / speedup.value, 1 / speedup.high, 1 / speedup.low).verdict == "faster"
+    return _as_ratio(speedup).verdict == "faster"
 
 
-def _is_clear(ratio: Ratio, rounds: int) -> bool:
-    if rounds < _USUAL_ROUNDS:
-        return (ratio.low or 0) > _FAR_SLOWER
-    return ratio.verdict != "inconclusive"
+def is_unsteady(speedup: Speedup) -> bool:
+    """Whether it may be a gain, of a size that the timings could not settle."""
+    return speedup.value > _LEAST_GAIN and not _QUESTION.is_steady(_as_ratio(speedup))
 
 
-def _time_calls(session: Session, requests: Sequence[Mapping[str, Any]]) -> float:
-    """Seconds for a call."""
-    started = perf_counter()
-    for feeds in requests:
-        session.run(feeds)
-    return (perf_counter() - started) / len(requests)
+def _as_ratio(speedup: Speedup) -> Ratio:
+    return Ratio(1 / speedup.value, 1 / speedup.high, 1 / speedup.low)
+
+
+class _Side:
+    """Other work on the machine only ever adds time, so a request counts by its quickest run."""
+
+    def __init__(self, session: Session, requests: _Requests) -> None:
+        self._session, self._requests = session, requests
+        self._quickest = [math.inf] * len(requests)
+
+    @property
+    def best(self) -> float:
+        """Seconds for a request, at the quickest that each has ever been."""
+        return max(fmean(self._quickest), _SHORTEST_SECONDS)
+
+    def time(self, passes: int, _round: int = 0) -> float:
+        """Seconds for a request. A round that was clearly disturbed takes more passes."""
+        settle()
+        quickest = [math.inf] * len(self._requests)
+        for done in range(1, passes * _IF_DISTURBED + 1):
+            for index, feeds in enumerate(self._requests):
+                started = perf_counter()
+                self._session.run(feeds)
+                quickest[index] = min(quickest[index], perf_counter() - started)
+            self._quickest = list(map(min, self._quickest, quickest))
+            if done >= passes and fmean(quickest) <= _DISTURBED * self.best:
+                break
+        return max(fmean(quickest), _SHORTEST_SECONDS)

@@ -1,14 +1,13 @@
 """Options, ratios and accuracy figures in words, for the pages and for the tools' own messages."""
 
-import math
 from collections.abc import Mapping
 
+from ortkit.measure import limits
 from ortkit.timing.ratio import Ratio
 
 SOFTWARE_WARNING = "The device is a software adapter: these timings say nothing about a GPU."
 
 _NONE = "-"
-_COSINE_PLACES = 6
 
 
 def format_options(options: Mapping[str, object]) -> str:
@@ -28,16 +27,16 @@ def format_interval(ratio: Ratio) -> str:
     return f"{format_ratio(ratio.low)} to {format_ratio(ratio.high)}"
 
 
-def format_error(error: float | None) -> str:
-    return _NONE if error is None else f"{error:.3g}"
+def format_error(error: float | None, digits: int = 3) -> str:
+    return _NONE if error is None else f"{error:.{digits}g}"
 
 
 def format_cosine(cosine: float | None) -> str:
-    """Rounded down, so that one below a limit never reads as the limit."""
-    if cosine is None:
-        return _NONE
-    scale = 10**_COSINE_PLACES
-    return f"{math.floor(round(cosine * scale, 4)) / scale:.{_COSINE_PLACES}f}"
+    return _NONE if cosine is None else limits.format_cosine(cosine)
+
+
+def format_share(share: float | None) -> str:
+    return _NONE if share is None else limits.format_share(share)
 
 
 def format_ratio(ratio: float) -> str:

@@ -42,12 +42,12 @@ class _Slots(NamedTuple):
 
 
 class Float16:
-    """A PrecisionPass."""
+    """A PrecisionPass. The nodes in `kept`, by `layer_name`, do not follow a layer into float16."""
 
     blocks = ()
 
-    def __init__(self, model: WorkingModel) -> None:
-        self.model = model
+    def __init__(self, model: WorkingModel, kept: Collection[str] = ()) -> None:
+        self.model, self._kept = model, kept
         self.layers: dict[str, float] = {}
         self.skipped: dict[str, str] = {}
         self._editor = Editor(model, "float16")
@@ -59,11 +59,12 @@ class Float16:
 
     def apply(self, layers: Collection[str]) -> WorkingModel:
         half, left = set[str](), set[str]()
+        staying = {*self.layers, *self.skipped, *self._kept}
         for node in flow.in_order(self.model.proto.graph.node):
             name, slots = layer_name(node), None
             if name in layers:
                 slots = _find_slots(self.model, node, [self._weight_slots[name]])
-            elif name in self.layers or name in self.skipped or not left.isdisjoint(node.input):
+            elif name in staying or not left.isdisjoint(node.input):
                 # A layer may have been left because its results overflow float16.
                 left.update(filter(None, node.output) if node.op_type != "Shape" else ())
             elif given := [slot for slot, value in enumerate(node.input) if value in half]:

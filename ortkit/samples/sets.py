@@ -36,7 +36,7 @@ class SampleSet:
     The inputs that a sample lacks are made to match it.
     """
 
-    description: str
+    how_read: str
     """How many samples were read, and how they were prepared."""
     first: Sample
     """With only the values that the user gave."""
@@ -54,9 +54,25 @@ class SampleSet:
         return self.spread(self._count)
 
     @property
+    def description(self) -> str:
+        """`how_read`, and which data had to be generated."""
+        inputs = self._target.analysis.signature.inputs
+        lacking = [e.name for e in inputs if e.role in PAYLOADS and e.name not in self.first.feeds]
+        if not lacking or self._flags.values:
+            return self.how_read
+        return f"{self.how_read} They lack {format_names(lacking)}, which got generated values."
+
+    @property
     def whole(self) -> Values | None:
         """If the file is itself one request, whose rows are the samples: that request."""
         return self._reading.whole
+
+    @property
+    def model_config(self) -> Values:
+        """The model's config.json. It is only evidence, so one that cannot be read is empty."""
+        with suppress(InputError):
+            return self._target.settings("config.json")
+        return {}
 
     def spread(self, most: int) -> Iterator[Sample]:
         """Up to `most` samples, evenly spaced through the set. The others are not decoded."""
@@ -159,9 +175,6 @@ def _sample_set(
         first = Sample(entry.label, _load(entry, where))
         count = 1 + sum(1 for _ in entries)
     description = f"Read {count:,} sample{'s' * (count > 1)} from {source}: {reading.how}."
-    payloads = (each.name for each in target.analysis.signature.inputs if each.role in PAYLOADS)
-    if (lacking := [name for name in payloads if name not in first.feeds]) and not flags.values:
-        description += f" They lack {format_names(lacking)}, which got generated values."
     return SampleSet(description, first, where, reading, target, flags, count)
 
 

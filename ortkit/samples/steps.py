@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from ortkit.analysis.dims import Dim, Kind
 from ortkit.analysis.roles import Role
+from ortkit.samples.overrides import Overrides
 from ortkit.samples.plan import Plan
 
 if TYPE_CHECKING:
@@ -66,14 +67,36 @@ class StepFeeds:
         """What stays on the device for all steps, such as an encoder's output."""
         return {each.name: self._plan.feed(each) for each in self._kept}
 
+    @property
+    def tokens(self) -> int:
+        """How many tokens the plan itself has."""
+        return max((self._plan.sizes.get(name, 1) for name in self._new), default=1)
+
+    def part(self, start: int, end: int, past: int = 0) -> Plan:
+        """The plan for its own tokens from `start` to `end`, if `past` others came before them."""
+        plan, given = self._plan, dict(self._plan.overrides.given)
+        for each in (each for each in self._fed if each.name in self.replaced):
+            names = [axis.name if isinstance(axis, Dim) else "" for axis in each.axes]
+            if past and not self._totals.isdisjoint(names):  # it has to cover the past too
+                del given[each.name]
+                continue
+            cuts = dict.fromkeys(self._new, slice(start, end))
+            cuts |= dict.fromkeys(self._totals, slice(end))
+            given[each.name] = given[each.name][tuple(cuts.get(n, slice(None)) for n in names)]
+        return self._resized(end - start, past + start, replace(plan.overrides, given=given))
+
     def step(self, tokens: int, past: int) -> dict[str, Any]:
         """The feeds of a step of so many tokens, after `past` others."""
         plan = self._plan
         if self.has_cache:
-            sizes = {name: n for name, n in plan.sizes.items() if name not in self._totals}
-            sizes |= dict.fromkeys(self._new, tokens) | dict.fromkeys(self._past, past)
             given = {n: v for n, v in plan.overrides.given.items() if n not in self.replaced}
             overrides = replace(plan.overrides, given=given, seed=plan.overrides.seed + past)
-            followers = {n: f for n, f in plan.followers.items() if n not in self._new | self._past}
-            plan = replace(plan, sizes=sizes, overrides=overrides, followers=followers)
+            plan = self._resized(tokens, past, overrides)
         return {each.name: plan.feed(each) for each in self._fed}
+
+    def _resized(self, tokens: int, past: int, overrides: Overrides) -> Plan:
+        plan = self._plan
+        sizes = {name: n for name, n in plan.sizes.items() if name not in self._totals}
+        sizes |= dict.fromkeys(self._new, tokens) | dict.fromkeys(self._past, past)
+        followers = {n: f for n, f in plan.followers.items() if n not in self._new | self._past}
+        return replace(plan, sizes=sizes, overrides=overrides, followers=followers)

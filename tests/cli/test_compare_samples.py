@@ -5,6 +5,7 @@ import json
 import numpy as np
 import pytest
 
+import decoders
 import encoders
 import graphs
 from graphs import node, tensor
@@ -79,9 +80,11 @@ def test_the_verdict_says_that_outputs_differ(compare, limit, status, tone, word
 
 def test_the_samples_may_take_many_turns(compare, monkeypatch):
     flags = (classifier(), classifier(0.5), "--inputs=rows.csv", "--json")
-    at_once = compare(*flags).json["outputs"]
+    [at_once] = compare(*flags).json["outputs"]
     monkeypatch.setattr(answers, "_MOST_HELD", 5)
-    assert compare(*flags).json["outputs"] == at_once
+    [in_turns] = compare(*flags).json["outputs"]
+    so_far = dict.fromkeys(("worst_position", "kept_away", "top_agreement_away"))
+    assert in_turns | so_far == at_once | so_far
 
 
 def test_rows_are_timed_alone_if_their_batch_is_slow_or_b_takes_none(compare, monkeypatch):
@@ -172,3 +175,49 @@ def test_the_hubs_int8_minilm_on_sentences(cli, hub_model, tmp_path):
     assert report["inputs"][0]["shape"] == [1, 6]
     assert 0.95 < report["outputs"][0]["cosine"] < report["outputs"][0]["mean_cosine"] < 0.999
     assert [(e["side"], e["max_error"] > 0.01) for e in report["batch_effects"]] == [("B", True)]
+
+
+def test_default_limits_warn_and_min_kept_makes_them_fail(compare):
+    np.save("x.npy", 1000 + np.random.default_rng(0).normal(size=(120, 2)).astype("f"))
+    flags = (classifier(), classifier(0.8), "--inputs=x.npy", "--json")
+    warned, failed = compare(*flags), compare(*flags, "--min-kept=0.99")
+    assert (warned.status, failed.status) == (0, 1)
+    assert any("give --min-kept 0.99" in each for each in warned.json["warnings"])
+    assert failed.json["outputs"][0]["worst_channel"] == pytest.approx(0.8, rel=0.2)
+    assert compare(classifier(), classifier(0.01), *flags[2:], "--min-kept=0.99").status == 0
+
+
+def test_default_limits_never_pass_for_lack_of_samples(compare):
+    ran = compare(classifier(), classifier(1e-2), "--value=x=5,1", "--min-kept=0.99")
+    assert (ran.status, "too few samples to measure its spread" in ran.err) == (1, True)
+
+
+@pytest.mark.parametrize(("limit", "status"), [("", 1), ("--min-kept=0.9", 0)])
+def test_a_metric_decides(compare, tmp_path, limit, status):
+    line = "return 10 - s.run({'x': np.zeros((1, 2), 'f')})['logits'].sum()"
+    (tmp_path / "mine.py").write_text(f"import numpy as np\ndef score(s): {line}")
+    ran = compare(classifier(), classifier(0.5), "--metric=mine.py:score", *limit.split())
+    assert ran.status == status
+    assert "score gives 9.5, from 10: 95% kept" in ran.out
+
+
+def test_each_side_carries_its_own_state(compare, monkeypatch):
+    def summing(keep):
+        nodes = [
+            node("Mul", ["state", "keep"], ["kept"]),
+            node("Add", ["kept", "x"], ["new_state"]),
+            node("Identity", ["new_state"], ["y"]),
+        ]
+        ports = ([tensor(n, ["n", 2]) for n in ns] for ns in (("x", "state"), ("y", "new_state")))
+        return graphs.model(nodes, *ports, {"keep": np.float32(keep)})
+
+    monkeypatch.setattr(answers, "_MOST_HELD", 5)
+    ran = compare(summing(1), summing(0), "--inputs=rows.npz", "--json")
+    assert ran.json["outputs"][0]["max_error"] == pytest.approx(np.sum(ROWS[:-1], 0).max())
+
+
+def test_a_caches_outputs_share_one_line(compare, tmp_path):
+    (tmp_path / "in.jsonl").write_text("[1, 2, 3, 4, 5, 6]\n[7, 8]")
+    ran = compare(decoders.growing(), decoders.growing(), "--inputs=in.jsonl")
+    assert ran.out.count("present.") == 1
+    assert "present.{0,1}.{key,value}" in ran.out

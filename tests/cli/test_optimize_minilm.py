@@ -21,7 +21,7 @@ def test_minilm_keeps_its_accuracy_on_unseen_sentences_and_still_batches(
     hub_model(MINILM)
     monkeypatch.setattr(speed, "measure", lambda *_: Speedup(2, 2, 2, 2, 1))  # no test is timed
     lines, output = SENTENCES.read_text("utf-8").splitlines(), tmp_path / "fast.onnx"
-    for name, some in (("seen.txt", lines[:40]), ("unseen.txt", lines[40:])):
+    for name, some in (("seen.txt", lines[:50]), ("unseen.txt", lines[50:])):
         (tmp_path / name).write_text("\n".join(some), "utf-8")
     flags = ("--provider", "cpu", "--precision", "int8", "--json")
     ran = cli("optimize", MINILM, "--inputs", tmp_path / "seen.txt", "--output", output, *flags)

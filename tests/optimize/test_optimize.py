@@ -8,6 +8,7 @@ import onnx
 import onnxruntime
 import pytest
 
+import decoders
 import encoders
 import graphs
 import networks
@@ -40,9 +41,9 @@ def statuses(report):
 def test_the_bare_runtime_runs_the_result_as_it_did_the_original(run):
     model = mlp()
     onnx.helper.set_model_props(model, {"labels": "a,b"})
-    report = run(model, iter(samples(90)))
+    report = run(model, iter(samples(150)))
     assert statuses(report) == {"fusion": "inapplicable", "float16": "not faster", "int8": "kept"}
-    assert (report.calibration_samples, report.judged_samples) == (30, 60)
+    assert (report.calibration_samples, report.judged_samples) == (50, 100)
     assert 0.99 < report.outputs[0].cosine < 1
     assert worst_cosine(model, report.output, samples(50, seed=2)) > 0.99
     onnx.checker.check_model(written := onnx.load(report.output))
@@ -69,16 +70,16 @@ def test_only_the_layer_that_costs_the_accuracy_is_left(run, costs, provider, tm
     costs["float16"] = 0.5
     model = mlp((64,) * 7, fragile=3)
     report = optimize(
-        model, samples(60), tmp_path / "fast.onnx", provider=provider, precision=precision
+        model, samples(150), tmp_path / "fast.onnx", provider=provider, precision=precision
     )
     assert list(report.left_alone) == ["product3"]
-    assert "has a cosine of" in report.attempts[-1].reason
+    assert "of its spread" in report.attempts[-1].reason
     assert worst_cosine(model, report.output, samples(50, seed=2)) > 0.99
 
 
 def test_the_faster_precision_replaces_the_other(run, costs):
     costs["float16"] = 0.5
-    assert statuses(run(mlp(), samples(30)))["float16"] == "replaced"
+    assert statuses(run(mlp(), samples(150)))["float16"] == "replaced"
 
 
 @pytest.mark.parametrize(
@@ -95,7 +96,7 @@ def test_nothing_is_written_unless_it_passes_and_is_faster(
 ):
     costs["MatMulIntegerToFloat"] = cost
     (tmp_path / "fast.onnx").write_text("earlier")
-    report = run(mlp(), samples(30), precision="int8", **keywords)
+    report = run(mlp(), samples(150), precision="int8", **keywords)
     assert (report.output, statuses(report)["int8"]) == (None, status)
     assert (tmp_path / "fast.onnx").read_text() == "earlier"
 
@@ -103,53 +104,179 @@ def test_nothing_is_written_unless_it_passes_and_is_faster(
 @pytest.mark.parametrize(
     ("output", "given", "limits"),
     [
-        ("logits", {}, (None, 0.99)),
-        ("embedding", {}, (0.99, None)),
-        ("logits", {"min_cosine": 0.9}, (0.9, None)),
-        ("logits", {"min_agreement": 0.8}, (None, 0.8)),
+        ("logits", {}, {"min_kept": 0.99, "max_median_channel": 0.2}),
+        ("logits", {"min_kept": 0.9}, {"min_kept": 0.9, "max_median_channel": 0.2}),
+        ("embedding", {}, {"max_median_channel": 0.1}),
+        ("embedding", {"tolerance": 9}, {"tolerance": 9, "max_median_channel": 0.1}),
+        ("logits", {"min_cosine": 0.9}, {"min_cosine": 0.9}),
+        ("logits", {"min_agreement": 0.8}, {"min_agreement": 0.8}),
     ],
 )
-def test_each_kind_of_output_has_its_default_limit(run, output, given, limits):
-    report = run(mlp(output=output), samples(30), **given)
-    assert (report.limits[output].min_cosine, report.limits[output].min_agreement) == limits
+def test_each_kind_of_output_has_its_default_limits(run, output, given, limits):
+    found = vars(run(mlp(output=output), samples(150), precision="int8", **given).limits[output])
+    assert {n: v for n, v in found.items() if v is not None and "worst" not in n} == limits
 
 
 def test_an_output_that_agreement_says_nothing_of_is_still_judged(run):
     model = mlp(output="logits")
     model.graph.node.append(graphs.node("Identity", ["tanh1"], ["hidden"]))
     model.graph.output.append(graphs.tensor("hidden", ["n", 96]))
-    assert run(model, samples(30), min_agreement=0.8).limits["hidden"].min_cosine == 0.99
+    assert run(model, samples(150), min_agreement=0.8).limits["hidden"].max_worst_channel == 0.2
 
 
-def test_few_samples_are_warned_of_and_repeats_do_not_count(run):
-    report = run(mlp(output="logits"), samples(30) * 20, min_agreement=0.9)
-    assert "Repeats left out: 570" in report.samples
-    assert "20 samples, too few to show 90%" in report.warnings[0]
-    assert "which is few" in run(mlp(), samples(30)).warnings[0]
-    assert not run(mlp(), samples(150)).warnings
-    assert "int8 needs a sample" in run(mlp(), samples(1)).warnings[0]
+@pytest.mark.parametrize(
+    ("count", "keywords", "judged", "total"),
+    [(1, {}, 100, 132), (131, {}, 100, 132), (300, {"min_agreement": 0.99}, 299, 331)],
+)
+def test_too_few_samples_allow_only_exact_passes(run, count, keywords, judged, total):
+    model = mlp(output="logits")
+    report = run(model, samples(count) * 3, **keywords)
+    assert (report.output, list(statuses(report))) == (None, ["fusion"])
+    assert f"Repeats left out: {2 * count}" in report.samples
+    assert f"need {judged} samples" in report.summary
+    assert f"at least {total} different samples" in report.summary
+    assert "int8" in statuses(run(model, samples(total), budget=1e-6, **keywords))
+
+
+def test_too_few_samples_still_allow_fusion(run):
+    report = run(encoders.encoder(width=64), networks.sentences(6))
+    assert report.passes == ("fusion",)
+    assert "different samples in all" in report.warnings[0]
+
+
+def test_the_budget_does_not_weaken_the_evidence(run):
+    report = run(mlp(), samples(900), precision="int8", budget=1e-6)
+    assert (report.judged_samples, report.outputs[0].samples) == (644, 644)
+
+
+def recurrent():
+    random, names = np.random.default_rng(0), {"u": 100, "w": 9, "v": 8}
+    weights = {name: np.float32(random.normal(size=(64, 64)) / by) for name, by in names.items()}
+    nodes = [
+        graphs.node("MatMul", ["x", "u"], ["a"]),
+        graphs.node("MatMul", ["state", "w"], ["b"]),
+        graphs.node("Add", ["a", "b"], ["sum"]),
+        graphs.node("Tanh", ["sum"], ["new_state"]),
+        graphs.node("MatMul", ["new_state", "v"], ["y"]),
+    ]
+    ports = (
+        [graphs.tensor(n, ["n", 64]) for n in ns] for ns in (("x", "state"), ("y", "new_state"))
+    )
+    return graphs.model(nodes, *ports, weights)
+
+
+def test_a_recurrent_model_is_right_after_its_first_step(run, engine):
+    report = run(recurrent(), samples(300), precision="int8")
+    assert "with the state 'state' carried along" in report.samples
+    old, new = (engine.session(e, provider="cpu").stateful() for e in (recurrent(), report.output))
+    for feeds in samples(40, seed=2):
+        assert metrics.cosine(old.run(feeds)["y"], new.run(feeds)["y"]) > 0.99
+
+
+def test_a_float_input_that_the_samples_lack_is_asked_for(run):
+    model = decoders.renamed(recurrent(), {"state": "noise", "new_state": "latent"})
+    with pytest.raises(ortkit.InputError, match=r"lack 'noise'.*--link"):
+        run(model, samples(150))
+    assert run(model, samples(150), links={"latent": "noise"}).passes == ("int8",)
+    assert list(statuses(run(model, samples(5), precision="float32"))) == ["fusion"]
+
+
+def score(session):
+    """Minus the error on new rows, with an offset so that a share of it means something."""
+    rows = samples(1, (200, 64), seed=3)[0]
+    right = onnxruntime.InferenceSession(mlp((64,) * 5, fragile=1).SerializeToString())
+    return -1 - np.abs(session.run(rows)["embedding"] - right.run(None, rows)[0]).mean() / 2
+
+
+def test_a_metric_replaces_the_default_limits(run):
+    model = mlp((64,) * 5, fragile=1)
+    report = run(model, samples(30), metric=score, precision="int8")
+    assert list(report.left_alone) == ["product1"]
+    assert report.metric.original == pytest.approx(-1)
+    assert 0.99 < report.metric.kept < 1
+    assert "The metric 'score' falls from -1 to" in report.attempts[-1].reason
+    loose = float(report.versions[0].flags.removeprefix("--min-kept "))
+    assert not run(model, samples(30), metric=score, min_kept=loose, precision="int8").left_alone
+
+
+def test_a_metric_can_judge_float16_without_samples(run, costs):
+    costs["float16"] = 0.5
+    assert run(mlp(), None, metric=lambda session: 1).passes == ("float16",)
+
+
+@pytest.mark.parametrize(
+    ("metric", "message"),
+    [
+        ("score", "must be a function"),
+        (lambda session: None, "must return one number"),
+        (lambda session: np.nan, "no finite score for the original"),
+        (lambda session: {}["label"], "raised KeyError: 'label'"),
+    ],
+)
+def test_a_faulty_metric_is_named(run, metric, message):
+    with pytest.raises(ortkit.OptionsError, match=message):
+        run(mlp(), samples(9), metric=metric)
+
+
+def operators(path):
+    return [each.op_type for each in onnx.load(path).graph.node]
+
+
+@pytest.mark.parametrize("pattern", ["product1", "middle/*", ["*dle/Mat?ul"]])
+def test_keep_float_leaves_nodes_by_name(run, pattern):
+    model = mlp()
+    next(n for n in model.graph.node if n.output == ["product1"]).name = "middle/MatMul"
+    report = run(model, samples(150), keep_float=pattern)
+    assert report.left_alone == {"product1": "--keep-float names it"}
+    assert operators(report.output).count("MatMul") == 1
+
+
+def test_keep_float_follows_a_node_into_fused_attention(run):
+    model = encoders.encoder(width=64)
+    softmax = next(each for each in model.graph.node if each.op_type == "Softmax")
+    whole = operators(run(model, networks.sentences(60)).output)
+    kept = operators(run(model, networks.sentences(60), keep_float=softmax.output).output)
+    assert (whole.count("Attention"), kept.count("Attention")) == (0, 1)
+
+
+def test_keep_float_keeps_any_node_out_of_float16(run, costs):
+    costs["float16"] = 0.5
+    report = run(mlp(), samples(150), precision="float16", keep_float="tanh0")
+    nodes = onnx.load(report.output).graph.node
+    assert [each.input for each in nodes if each.output == ["tanh0"]] == [["sum0"]]
+
+
+def test_the_flags_in_the_table_select_their_versions(run):
+    model = mlp((64,) * 5, fragile=1)
+    versions = run(model, samples(150), precision="int8").versions
+    assert [each.written for each in versions].count(True) == 1
+    assert {each.samples for each in versions} == {100}
+    assert versions[0].failure
+    name, value = versions[0].flags.split()
+    again = run(model, samples(150), precision="int8", **{name[2:].replace("-", "_"): float(value)})
+    assert [(each.name, each.written) for each in again.versions] == [("int8", True)]
 
 
 def test_an_endless_iterable_that_reuses_its_array_is_cut_short(run, monkeypatch):
-    monkeypatch.setattr("ortkit.optimize.requests._MOST_SAMPLES", 30)
+    monkeypatch.setattr("ortkit.optimize.requests._MOST_SAMPLES", 150)
     random, x = np.random.default_rng(0), np.empty((1, 64), np.float32)
     endless = ({"x": random.standard_normal(out=x, dtype=x.dtype)} for _ in itertools.count())
-    assert run(mlp(), endless).judged_samples == 20
+    assert run(mlp(), endless).judged_samples == 100
 
 
 def test_samples_with_a_nan_are_named_and_so_is_the_layer_that_they_keep_in_float32(run):
-    given = samples(30)
+    given = samples(150)
     for feeds in given[4:]:
         feeds["x"][0, 0] = np.nan
     report = run(mlp(), given, precision="int8")
-    assert "hold a NaN: 26, first sample 5." in report.samples
+    assert "hold a NaN: 146, first sample 5." in report.samples
     assert "'product0' cannot, as the samples gave it a NaN" in report.attempts[-1].reason
 
 
 def test_without_samples_the_precision_is_kept(run):
     report = run(encoders.encoder(), None)
     assert (report.passes, report.outputs[0].agreement) == (("fusion",), "same")
-    assert "only passes that keep the precision" in report.warnings[0]
+    assert "Only passes that keep the precision" in report.warnings[0]
 
 
 def test_a_random_model_keeps_its_precision(run):
@@ -168,6 +295,8 @@ def test_a_random_model_keeps_its_precision(run):
         (samples(3), {"budget": 0}, "--budget must be"),
         (samples(3), {"min_agreement": 99}, "share from 0 to 1"),
         (samples(3), {"tokenizer": "tokenizer.json"}, "has no text to read"),
+        (samples(3), {"keep_float": "prodcut1"}, "matches no node. Did you mean 'product1'"),
+        (samples(3), {"links": {"embeding": "x"}}, "no output 'embeding'"),
         ([], {}, "holds no inputs"),
         (samples(1)[0], {}, "samples cannot be of type dict"),
         ([np.zeros(64)], {}, "Sample 1 is of type ndarray"),
@@ -194,7 +323,7 @@ def test_external_weights_stay_external_and_replace_the_earlier_ones(run, tmp_pa
     onnx.save(mlp(), path := tmp_path / "old" / "model.onnx", save_as_external_data=True)
     before = {file: file.read_bytes() for file in path.parent.iterdir()}
     for seed in (1, 2):
-        report = run(path, samples(30, seed=seed))
+        report = run(path, samples(150, seed=seed))
     assert len(list(tmp_path.glob("fast.onnx.*.data"))) == 1
     assert report.output_bytes == sum(file.stat().st_size for file in tmp_path.glob("fast*"))
     assert worst_cosine(mlp(), report.output, samples(9)) > 0.99
@@ -203,7 +332,7 @@ def test_external_weights_stay_external_and_replace_the_earlier_ones(run, tmp_pa
 
 def test_a_model_too_large_for_one_file_gets_two(run, tmp_path, monkeypatch):
     monkeypatch.setattr(saving, "LARGEST_FILE", 10_000)
-    report = run(mlp(), samples(30))
+    report = run(mlp(), samples(150))
     assert len(list(tmp_path.iterdir())) == 2
     assert worst_cosine(mlp(), report.output, samples(9)) > 0.99
 
@@ -236,7 +365,7 @@ def test_ranking_finds_the_harmful_layers_in_few_trials():
 def command(tmp_path, monkeypatch, capfd):
     monkeypatch.chdir(tmp_path)
     graphs.save(mlp((64,) * 5, fragile=1), tmp_path / "model.onnx")
-    np.save("rows.npy", np.concatenate([each["x"] for each in samples(45)]))
+    np.save("rows.npy", np.concatenate([each["x"] for each in samples(150)]))
 
     def run(arguments):
         status = main(f"optimize model.onnx --provider cpu --inputs rows.npy {arguments}".split())
@@ -249,18 +378,41 @@ def command(tmp_path, monkeypatch, capfd):
 def test_the_command_reports_in_text_and_json(command, tmp_path):
     status, out, err = command("--output fast.onnx")
     assert status == 0
-    for expected in ("Read 45 samples", "a cosine of 0.99", "'product1': among", "Wrote fast.onnx"):
+    for expected in (
+        "Read 150 samples",
+        "against spread",
+        "to select it",
+        "'product1': among",
+        "Wrote fast.onnx",
+    ):
         assert expected in out
     assert "calibrating..." in err
     (tmp_path / "report.json").write_text(command("--output fast.onnx --json")[1])
     assert read_document(tmp_path / "report.json").passes == ("int8",)
 
 
+def test_the_command_takes_a_metric_and_nodes_to_keep(command, tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "print('loading')\ndef f(session): return len(session.inputs)"
+    )
+    for address in ("mine.py:f", "mine:f"):
+        flags = f"--output fast.onnx --metric {address} --keep-float product0 --json"
+        report = json.loads(command(flags)[1])
+        assert (report["metric"]["score"], list(report["left_alone"])) == (1, ["product0"])
+    for address, cause in [
+        ("mine.py", "FILE.py:NAME"),
+        ("mine.py:g", "no function 'g'"),
+        ("no.py:f", "no.py"),
+    ]:
+        status, _, err = command(f"--output fast.onnx --metric {address}")
+        assert (status, cause in err) == (2, True)
+
+
 def test_the_command_writes_a_page(command, tmp_path):
     pytest.importorskip("matplotlib")
     assert command("--output fast.onnx --html page.html")[0] == 0
     page = (tmp_path / "page.html").read_text("utf-8")
-    assert all(each in page for each in ("<svg", "Speed-up", "product1"))
+    assert all(each in page for each in ("Speed against accuracy", "Speed-up", "product1"))
 
 
 def test_the_commands_exit_status_tells_no_gain_from_bad_usage(command, tmp_path):

@@ -1,10 +1,10 @@
-"""Charts with two axes: lines through measured points, and the tuner's candidates."""
+"""Charts with two axes: lines through measured points, and numbered candidates."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from itertools import cycle
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ortkit.report.charts.canvas import (
     BLUE,
@@ -31,15 +31,15 @@ _LINE_STYLES = ("o-", "s--", "^:")
 _LEAST_TICK_GAP = 0.09
 _MOST_MARKERS = 24
 
-Role: TypeAlias = Literal["default", "winner", "other"]
-
 _POINTS_HEIGHT = 250
 _PLOT_WIDTH = WIDTH - _MARGINS.left - _MARGINS.right
-_MARKERS: dict[Role, dict[str, Any]] = {
+_MARKERS: dict[str, dict[str, Any]] = {
     "winner": {"marker": "*", "color": GREEN, "markersize": 20, "zorder": 3},
     "default": {"marker": "s", "color": INK, "markersize": 7, "zorder": 4},
     "other": {"marker": "o", "color": BLUE, "markersize": 8, "alpha": 0.6},
 }
+_MARKERS |= {"written": _MARKERS["winner"], "passes": _MARKERS["other"]}
+_MARKERS["fails"] = {"marker": "X", "color": RED, "markersize": 9}
 _LABEL_OFFSETS = ((0, 14), (0, -14), (15, 0), (-15, 0))
 _CLEARANCE = 13
 
@@ -95,23 +95,28 @@ def _spaced(values: Sequence[float], scale: AxisScale) -> list[float]:
 
 class Point(NamedTuple):
     number: int
-    latency_ms: float
-    per_second: float
-    role: Role
+    x: float
+    y: float
+    role: str
+    """It chooses the marker, and is shown in the legend."""
 
 
-def draw_candidates(points: Sequence[Point], percentile: str, limit_ms: float | None) -> str:
-    latencies = [point.latency_ms for point in points]
-    across = AxisScale.around([*latencies, limit_ms] if limit_ms else latencies, margin=0.1)
-    up = AxisScale.around([point.per_second for point in points], margin=0.12)
+def draw_points(
+    points: Sequence[Point], x_title: str, y_title: str, limit_ms: float | None = None
+) -> str:
+    xs = [point.x for point in points]
+    across = AxisScale.around([*xs, limit_ms] if limit_ms else xs, margin=0.1)
+    up = AxisScale.around([point.y for point in points], margin=0.12)
     with canvas(_POINTS_HEIGHT, _MARGINS) as axes:
-        across.set_x(axes, f"{percentile} latency (ms)")
-        up.set_y(axes, "throughput (requests/s)")
+        across.set_x(axes, x_title)
+        up.set_y(axes, y_title)
         axes.grid()
         for role, style in _MARKERS.items():
             if chosen := [point for point in points if point.role == role]:
                 _, x, y, _ = zip(*chosen, strict=True)
-                axes.plot(x, y, linestyle="none", label=role, mec="white", mew=0.6, **style)
+                axes.plot(
+                    x, y, linestyle="none", clip_on=False, label=role, mec="white", mew=0.6, **style
+                )
         if limit_ms:
             label = f"limit, {format_tick(limit_ms)} ms"
             axes.axvline(limit_ms, color=RED, linestyle="--", linewidth=1.2, label=label)
@@ -124,8 +129,8 @@ def draw_candidates(points: Sequence[Point], percentile: str, limit_ms: float | 
 def _label_points(axes: Axes, points: Sequence[Point], across: AxisScale, up: AxisScale) -> None:
     """Puts each point's number beside it, where that is clear of other points and numbers."""
     places = {  # the default may also be the winner
-        number: (_PLOT_WIDTH * across.share(latency_ms), _POINTS_HEIGHT * up.share(per_second))
-        for number, latency_ms, per_second, _ in points
+        number: (_PLOT_WIDTH * across.share(x), _POINTS_HEIGHT * up.share(y))
+        for number, x, y, _ in points
     }
     taken = list(places.values())
     for number, (x, y) in places.items():

@@ -4,7 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal, Self, TypeAlias
 
-from ortkit.accuracy.summary import OutputSummary, SampleDistance
+from ortkit.measure.limits import Limits
+from ortkit.measure.metric import MetricResult
+from ortkit.measure.summary import OutputSummary, SampleDistance
 from ortkit.report.formats.bench import Result, SessionFacts
 from ortkit.report.formats.document import Document
 from ortkit.samples import InputNote
@@ -53,21 +55,41 @@ class Accuracy:
     top_agreement: float | None = None
     """The share of samples whose top class is unchanged, if the output has classes."""
     worst: tuple[SampleDistance, ...] = ()
+    top_agreement_away: float | None = None
+    """The share of the positions away from the commonest class whose top class is unchanged."""
+    kept: float | None = None
+    """The share of accuracy that is kept, if the output has classes."""
+    kept_away: float | None = None
+    """The same, away from the commonest class."""
+    median_channel: float | None = None
+    """The error against spread of the median channel."""
+    worst_channel: float | None = None
+    """That of the worst channel."""
+    worst_position: float | None = None
+    """That of the worst position or row."""
 
     @classmethod
-    def of(cls, output: OutputSummary, case: str, *, has_classes: bool) -> Self:
+    def of(cls, output: OutputSummary, case: str, limits: Limits) -> Self:
+        has_classes = output.output.has_classes or limits.min_agreement is not None
+        channels = output.channels
         return cls(
             name=output.name,
             case=case,
             agreement="differs" if output.differing else "same",
-            max_error=None if output.mismatch else output.max_error,
+            max_error=None if output.mismatch else output.error.value,
             cosine=output.worst_cosine,
             note=output.note,
             samples=output.samples,
             differing=output.differing,
             mean_cosine=output.mean_cosine,
-            top_agreement=output.top_agreement if has_classes else None,
+            top_agreement=output.agreement.value if has_classes else None,
             worst=tuple(output.worst),
+            top_agreement_away=output.agreement_away.value if has_classes else None,
+            kept=output.kept.value,
+            kept_away=output.kept_away.value,
+            median_channel=channels and channels.median,
+            worst_channel=channels and channels.worst,
+            worst_position=output.position.value,
         )
 
 
@@ -100,6 +122,8 @@ class Comparison(Document):
     guesses: tuple[str, ...] = ()
     rows: tuple[Row, ...] = ()
     outputs: tuple[Accuracy, ...] = ()
+    metric: MetricResult | None = None
+    """What --metric gave for A and for B."""
     batch_effects: tuple[BatchEffect, ...] = ()
     failures: tuple[str, ...] = ()
     """Each limit that B broke, as a sentence."""

@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
-from ortkit.accuracy.summary import Thresholds
+from ortkit.measure.limits import Limits
+from ortkit.measure.metric import MetricResult
 from ortkit.report.formats.bench import ModelFacts
 from ortkit.report.formats.compare import Accuracy
 from ortkit.report.formats.document import Document
@@ -46,6 +47,30 @@ class Attempt:
 
 
 @dataclass(frozen=True, kw_only=True)
+class TriedVersion:
+    """A version that was timed and judged. Each figure is that of its worst output."""
+
+    name: str
+    speedup: Speedup | None
+    """Over the original."""
+    samples: int
+    """How many samples the figures come from."""
+    kept: float | None = None
+    """The share of accuracy kept: over all, or away from the commonest class if that is less."""
+    agreement: float | None = None
+    cosine: float | None = None
+    worst_channel: float | None = None
+    """Error against spread."""
+    worst_position: float | None = None
+    metric: MetricResult | None = None
+    failure: str | None = None
+    """The first limit that it broke."""
+    written: bool = False
+    flags: str = ""
+    """Flags that would select it, in place of the limits that were given."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Optimization(Document):
     """What `optimize` tried, and what it wrote."""
 
@@ -73,12 +98,18 @@ class Optimization(Document):
     """How many were set aside to calibrate on."""
     judged_samples: int = 0
     """On how many others the accuracy was judged."""
-    limits: Mapping[str, Thresholds] = field(default_factory=dict)
+    limits: Mapping[str, Limits] = field(default_factory=dict)
     """What each output was held to. With no limit, it may differ only by rounding."""
     outputs: tuple[Accuracy, ...] = ()
     """How far each output of the new model is from the original's."""
     attempts: tuple[Attempt, ...] = ()
     """The passes, in the order that they were tried."""
+    versions: tuple[TriedVersion, ...] = ()
+    """Every version that was judged, in the order that they were tried."""
+    metric: MetricResult | None = None
+    """What the user's metric gave for the original and for the new model."""
+    timed: str = "a sample"
+    """What one timed run is."""
     left_alone: Mapping[str, str] = field(default_factory=dict)
     """The layers that are still float32, by their output's name, each with why."""
     elapsed_s: float = 0.0

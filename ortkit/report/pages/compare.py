@@ -45,7 +45,7 @@ def compose(report: Comparison) -> Page:
             Section("Set-up", _set_up(report)),
             common.inputs_section(report.inputs, report.guesses),
             Section("Speed", [_speed(report)], lambda: _charts(report)),
-            Section("Accuracy", [accuracy.table(report.outputs)]),
+            Section("Accuracy", accuracy.tables(report.outputs, report.metric)),
             Section("Worst samples", [accuracy.worst_samples(report.outputs)]),
             Section("Verdict", notes),
         ],

@@ -1,13 +1,20 @@
 """The part of `ortkit compare`'s page that says how B's outputs differ from A's."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
 
-from ortkit.accuracy.summary import format_share
-from ortkit.report.blocks import Column, Note, Stat, Table, Tone, View, numbers
+from ortkit._util.text import fold_groups
+from ortkit.measure.metric import MetricResult
+from ortkit.report.blocks import Column, LabelledText, Note, Stat, Table, Tone, View, numbers
 from ortkit.report.formats.compare import Accuracy, BatchEffect, Comparison
-from ortkit.report.wording import format_cosine, format_error
+from ortkit.report.wording import format_cosine, format_error, format_share
 
-_LIMITS = ("tolerance", "min_cosine", "min_agreement")
+_LIMITS = ("tolerance", "min_cosine", "min_agreement", "min_kept")
+_WORST_OF: dict[str, Any] = {
+    **dict.fromkeys(("median_channel", "worst_channel", "worst_position"), max),
+    **dict.fromkeys(("cosine", "mean_cosine", "top_agreement", "kept", "kept_away"), min),
+}
 
 
 def conclusions(report: Comparison) -> Iterator[str]:
@@ -25,12 +32,61 @@ def is_in_doubt(report: Comparison) -> bool:
     differing = _differing(report.outputs)
     if differing and not _has_limits(report):
         return True
-    if _changed_classes(differing) and report.settings.get("min_agreement") is None:
+    may_change = report.metric or any(report.settings.get(n) is not None for n in _LIMITS[2:])
+    if _changed_classes(differing) and not may_change:
         return True
     return {each.side for each in report.batch_effects} == {"B"}
 
 
-def table(outputs: Sequence[Accuracy]) -> Table:
+def tables(outputs: Sequence[Accuracy], metric: MetricResult | None) -> list[LabelledText | Table]:
+    outputs = _folded(outputs)
+    return [_differences(outputs), _default_measures(outputs), *describe_metric(metric)]
+
+
+def describe_metric(metric: MetricResult | None) -> list[LabelledText]:
+    if metric is None:
+        return []
+    score = "no finite score" if metric.score is None else f"{metric.score:.6g}"
+    line = (
+        f"{metric.name} gives {score}, from {metric.original:.6g}: {format_share(metric.kept)} kept"
+    )
+    return [LabelledText("Metric", [line])]
+
+
+def _folded(outputs: Sequence[Accuracy]) -> list[Accuracy]:
+    """With the outputs of a cache's layers as one, which has the worst of each figure."""
+    folded = []
+    for case in dict.fromkeys(each.case for each in outputs):
+        own = {each.name: each for each in outputs if each.case == case}
+        for name, names in fold_groups(
+            {name: each.agreement for name, each in own.items()}
+        ).items():
+            group, worst = [own[each] for each in names], {}
+            for field, pick in _WORST_OF.items():
+                values = (getattr(each, field) for each in group)
+                worst[field] = pick((v for v in values if v is not None), default=None)
+            most = max(group, key=lambda each: each.max_error or 0)
+            folded.append(replace(most, name=name, **worst))
+    return folded
+
+
+def _default_measures(outputs: Sequence[Accuracy]) -> Table:
+    """Error against spread, and accuracy kept."""
+    outputs = [each for each in outputs if each.worst_channel is not None or each.kept is not None]
+    outputs = [each for each in outputs if each.samples > 1 and each.agreement == "differs"]
+    columns = {
+        "median channel": [format_error(each.median_channel) for each in outputs],
+        "worst channel": [format_error(each.worst_channel) for each in outputs],
+        "worst position": [format_error(each.worst_position) for each in outputs],
+    }
+    if any(each.kept is not None for each in outputs):
+        columns["kept"] = [format_share(each.kept) for each in outputs]
+        columns["rarer classes"] = [format_share(each.kept_away) for each in outputs]
+    rows = list(zip((each.name for each in outputs), *columns.values(), strict=True))
+    return Table([Column("error against spread", "name"), *numbers(*columns)], rows)
+
+
+def _differences(outputs: Sequence[Accuracy]) -> Table:
     figures: dict[str, Callable[[Accuracy], str]] = {
         "largest error": lambda each: format_error(each.max_error)
     }
@@ -55,7 +111,9 @@ def table(outputs: Sequence[Accuracy]) -> Table:
 
 
 def worst_samples(outputs: Sequence[Accuracy]) -> Table:
-    listed = [(each, sample) for each in outputs if each.samples > 1 for sample in each.worst]
+    listed = [
+        (each, sample) for each in _folded(outputs) if each.samples > 1 for sample in each.worst
+    ]
     columns = [Column("output", "name"), Column("worst samples", "name")]
     columns += numbers("largest error", "cosine")
     rows = [
@@ -71,7 +129,9 @@ def worst_samples(outputs: Sequence[Accuracy]) -> Table:
 
 
 def notes(report: Comparison) -> list[Note]:
-    remarks = dict.fromkeys(f"{each.name}: {each.note}." for each in report.outputs if each.note)
+    remarks = dict.fromkeys(
+        f"{each.name}: {each.note}." for each in _folded(report.outputs) if each.note
+    )
     firsts = {each.side: each for each in reversed(report.batch_effects)}
     return [
         Note("Outputs", list(remarks), label_in={View.MARKDOWN: "Output"}),
@@ -90,6 +150,9 @@ def stats(outputs: Sequence[Accuracy]) -> Iterator[Stat]:
         yield Stat("Largest error", format_error(max(errors)), detail="of B from A")
     if cosines := [output.cosine for output in outputs if output.cosine is not None]:
         yield Stat("Lowest cosine", format_cosine(min(cosines)), detail="1 is the same")
+    if scored := [output for output in outputs if output.kept is not None and output.samples > 1]:
+        least = min(scored, key=lambda output: output.kept or 0)
+        yield Stat("Accuracy kept", format_share(least.kept), detail=least.case)
     if classified := [output for output in outputs if output.top_agreement is not None]:
         least = min(classified, key=lambda output: output.top_agreement or 0)
         yield Stat("Same top class", _same_class(least), detail=least.case)
@@ -113,7 +176,7 @@ def _changed_classes(outputs: Sequence[Accuracy]) -> list[Accuracy]:
 
 
 def _has_limits(report: Comparison) -> bool:
-    return any(report.settings.get(name) is not None for name in _LIMITS)
+    return bool(report.metric) or any(report.settings.get(name) is not None for name in _LIMITS)
 
 
 def _how_much(differing: Sequence[Accuracy]) -> str:
@@ -131,7 +194,7 @@ def _how_much(differing: Sequence[Accuracy]) -> str:
 
 
 def _same_class(output: Accuracy) -> str:
-    return "-" if output.top_agreement is None else format_share(output.top_agreement)
+    return format_share(output.top_agreement)
 
 
 def _describe(effect: BatchEffect) -> str:

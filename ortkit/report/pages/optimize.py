@@ -1,13 +1,25 @@
 """The page of `ortkit optimize`."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from ortkit._util.text import format_bytes, format_names, format_number
-from ortkit.accuracy.summary import Thresholds, format_share
-from ortkit.report.blocks import Chart, Column, LabelledText, Page, Section, Stat, Table, Tone, View
-from ortkit.report.formats.optimize import Optimization
+from ortkit._util.text import fold_names, format_bytes, format_names, format_number
+from ortkit.measure.limits import Limits
+from ortkit.report.blocks import (
+    Chart,
+    Column,
+    LabelledText,
+    Page,
+    Section,
+    Stat,
+    Table,
+    Tone,
+    View,
+    numbers,
+)
+from ortkit.report.formats.optimize import Optimization, TriedVersion
 from ortkit.report.pages import common, compare_accuracy
+from ortkit.report.wording import format_cosine, format_error, format_share
 from ortkit.timing.ratio import CONFIDENCE, Ratio
 
 _LAYERS_IN_TEXT = 3
@@ -20,7 +32,7 @@ def compose(report: Optimization) -> Page:
         LabelledText("Provider", [report.provider]),
         LabelledText("Machine", [common.describe_machine(report.environment)]),
         LabelledText("Samples", list(_describe_samples(report))),
-        LabelledText("Limits", list(_describe_limits(report.limits))),
+        LabelledText("Limits", list(_describe_limits(report))),
     ]
     result = [
         LabelledText("Result", [report.summary] if report.summary else [], tone, ~View.HTML),
@@ -34,7 +46,8 @@ def compose(report: Optimization) -> Page:
             "Why",
             [LabelledText(each.name, [each.reason]) for each in report.attempts if each.reason],
         ),
-        Section("Accuracy", [compare_accuracy.table(report.outputs)]),
+        Section("Versions tried", _versions(report), lambda: _tradeoffs(report.versions)),
+        Section("Accuracy", compare_accuracy.tables(report.outputs, report.metric)),
         Section("Worst samples", [compare_accuracy.worst_samples(report.outputs)]),
         Section("Left in float32", _left_alone(report.left_alone)),
         Section("Result", result),
@@ -52,18 +65,92 @@ def _describe_samples(report: Optimization) -> Iterator[str]:
         )
 
 
-def _describe_limits(limits: Mapping[str, Thresholds]) -> Iterator[str]:
+def _describe_limits(report: Optimization) -> Iterator[str]:
+    if metric := next((each.metric for each in report.versions if each.metric), None):
+        yield f"{metric.name}: {format_share(metric.min_kept)} of the original's score"
     outputs = defaultdict(list)
-    for name, each in limits.items():
-        parts = []
-        if each.min_agreement is not None:
-            parts.append(f"the same top class in {format_share(each.min_agreement)} of the samples")
-        if each.min_cosine is not None:
-            parts.append(f"a cosine of {each.min_cosine} or more in every sample")
-        if each.tolerance is not None:
-            parts.append(f"no error above {each.tolerance:g}")
-        outputs[", and ".join(parts) or "the same but for rounding"].append(name)
-    return (f"{format_names(names)}: {limit}" for limit, names in outputs.items())
+    for name, limits in fold_names(report.limits):
+        if limits or not metric:
+            outputs["; ".join(_in_words(limits)) or "the same but for rounding"].append(name)
+    yield from (f"{format_names(names)}: {limit}" for limit, names in outputs.items())
+
+
+def _in_words(limits: Limits) -> Iterator[str]:
+    if limits.min_kept is not None:
+        yield f"{format_share(limits.min_kept)} of its accuracy kept"
+    if limits.min_agreement is not None:
+        yield f"the same top class in {format_share(limits.min_agreement)} of the samples"
+    if limits.min_cosine is not None:
+        yield f"a cosine of {limits.min_cosine} or more in every sample"
+    if limits.tolerance is not None:
+        yield f"no error above {limits.tolerance:g}"
+    spreads = {
+        "median channel": limits.max_median_channel,
+        "worst channel": limits.max_worst_channel,
+        "worst position": limits.max_worst_position,
+    }
+    if parts := [f"{limit:g} in the {where}" for where, limit in spreads.items() if limit]:
+        yield f"an error against spread of at most {', '.join(parts)}"
+
+
+def _versions(report: Optimization) -> list[LabelledText | Table]:
+    versions = report.versions
+    figures: dict[str, Callable[[TriedVersion], str]] = {
+        "speed": lambda each: f"{each.speedup.value:.2f}x" if each.speedup else "-",
+        "metric": lambda each: format_share(each.metric.kept if each.metric else None),
+        "kept": lambda each: format_share(each.kept),
+        "channel": lambda each: format_error(each.worst_channel, digits=2),
+        "position": lambda each: format_error(each.worst_position, digits=2),
+    }
+    if any(each.min_agreement is not None for each in report.limits.values()):
+        figures["same class"] = lambda each: format_share(each.agreement)
+    if any(each.min_cosine is not None for each in report.limits.values()):
+        figures["cosine"] = lambda each: format_cosine(each.cosine)
+    figures = {name: f for name, f in figures.items() if any(f(each) != "-" for each in versions)}
+    columns = [Column("#", "number", View.HTML), Column("version"), *numbers(*figures)]
+    columns += Column("outcome"), Column("to select it", "name")
+    rows = [
+        [str(number), each.name, *(f(each) for f in figures.values()), _outcome(each), each.flags]
+        for number, each in enumerate(versions, 1)
+    ]
+    written = (index for index, each in enumerate(versions) if each.written)
+    key = (
+        f"Speed is over the original, for {report.timed}. The other figures come from "
+        f"{report.judged_samples:,} samples. Channel and position are "
+        "the worst errors against spread."
+    )
+    return [
+        Table(columns, rows, dict.fromkeys(written, "good")),
+        LabelledText("Figures", [key] * bool(rows)),
+    ]
+
+
+def _outcome(version: TriedVersion) -> str:
+    return "written" if version.written else "fails" if version.failure else "passes"
+
+
+def _tradeoffs(versions: Sequence[TriedVersion]) -> Iterator[Chart]:
+    from ortkit.report.charts.plots import Point, draw_points
+
+    measures: dict[str, Callable[[TriedVersion], float | None]] = {
+        "metric lost (%)": lambda each: 100 * (1 - each.metric.kept) if each.metric else None,
+        "accuracy lost (%)": lambda each: None if each.kept is None else 100 * (1 - each.kept),
+        "error against spread, worst position": lambda each: each.worst_position,
+    }
+    for title, loss in measures.items():
+        points = [
+            Point(number, max(lost, 0), each.speedup.value, _outcome(each))
+            for number, each in enumerate(versions, 1)
+            if each.speedup and (lost := loss(each)) is not None
+        ]
+        if points:
+            svg = draw_points(points, title, "speed over the original")
+            yield Chart(
+                "Speed against accuracy",
+                svg,
+                "Up and to the left is better. The numbers are those in the table.",
+            )
+            return
 
 
 def _describe_size(report: Optimization) -> Iterator[str]:
@@ -96,7 +183,7 @@ def _stats(report: Optimization) -> Iterator[Stat]:
         interval = f"{speedup.low:.2f} to {speedup.high:.2f}"
         yield Stat("Speed-up", f"{speedup.value:.2f}", "x", interval)
         before = f"from {format_number(speedup.before_ms)} ms"
-        yield Stat("Time for a sample", format_number(speedup.after_ms), "ms", before)
+        yield Stat(f"Time for {report.timed}", format_number(speedup.after_ms), "ms", before)
     if report.output_bytes is not None:
         size, unit = format_bytes(report.output_bytes).split()
         yield Stat("Size", size, unit, f"from {format_bytes(report.original_bytes)}")

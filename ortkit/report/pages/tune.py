@@ -19,7 +19,7 @@ from ortkit.report.blocks import (
     numbers,
 )
 from ortkit.report.charts.canvas import BLUE, GREEN, INK
-from ortkit.report.charts.plots import Point, Role, draw_candidates
+from ortkit.report.charts.plots import Point, draw_points
 from ortkit.report.charts.ratios import Interval, draw_ratios, how_to_read
 from ortkit.report.charts.rows import Bar, draw_bars
 from ortkit.report.formats.tune import Timings, Tuning
@@ -161,13 +161,14 @@ def _scatter(report: Tuning) -> Iterator[Chart]:
         for role in _roles(index, report.winner)
     ]
     if points:
-        svg = draw_candidates(points, "p99" if by_tail else "p50", report.max_p99_ms)
+        latency = f"{'p99' if by_tail else 'p50'} latency (ms)"
+        svg = draw_points(points, latency, "throughput (requests/s)", report.max_p99_ms)
         caption = "Up and left is better. The numbers are those of the table below."
         yield Chart("Every candidate that was timed", svg, caption)
 
 
-def _roles(index: int, winner: int | None) -> list[Role]:
-    held: dict[Role, bool] = {"default": index == 0, "winner": index == winner}
+def _roles(index: int, winner: int | None) -> list[str]:
+    held = {"default": index == 0, "winner": index == winner}
     return [role for role, holds in held.items() if holds] or ["other"]
 
 

@@ -1,59 +1,64 @@
-"""Whether B gives what A gives, where it matters: not in padding, nor in what is random."""
+"""Pairing B's outputs with A's for the judge, and reporting those that it cannot judge."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from ortkit._util.text import format_names
-from ortkit.accuracy.summary import Summary, Thresholds
 from ortkit.accuracy.tolerance import ROUNDING
+from ortkit.measure.judge import Answer, Judge, Standard
+from ortkit.measure.outputs import Output
+from ortkit.measure.summary import Summary
 from ortkit.report.formats.compare import Accuracy, Comparison
-from ortkit.samples.padding import Padding, real_values
 from ortkit.tools.compare.behaviour import Behaviour, has_nan
+
+_MOST_DOUBTS = 3
 
 
 class Assessment:
-    """Sums up each case's samples, and holds them to the limits."""
+    """Sums up each case's samples, and holds them to the limits.
 
-    def __init__(self, a: Behaviour, b: Behaviour, thresholds: Thresholds) -> None:
-        self._a, self._b, self._thresholds = a, b, thresholds
-        self._partners = _pair_names(list(a.specs), list(b.specs))
-        self._tolerance = ROUNDING.at(a.precision, b.precision)
-        self._summaries = defaultdict[str, Summary](Summary)
-        # By case and output: all values, those at padding, and the samples with a NaN in B.
-        self._values, self._padded, self._nans = (Counter[tuple[str, str]]() for _ in range(3))
+    Args:
+        outputs: A's, none of which has been studied.
+        state: Those that each side feeds back to itself.
+    """
 
-    def add(
+    def __init__(
         self,
-        case: str,
-        label: str,
-        expected: Mapping[str, Any],
-        actual: Mapping[str, Any],
-        padding: Sequence[Padding],
+        a: Behaviour,
+        b: Behaviour,
+        outputs: Mapping[str, Output],
+        standard: Standard,
+        state: Sequence[str],
     ) -> None:
-        summary = self._summaries[case]
-        summary.samples += 1
-        for name, b_name in self._partners.items():
-            first, second = expected[name], actual[b_name]
-            real = real_values(first, second, self._a.specs[name], padding)
-            if self._random_in(name):
-                self._nans[case, name] += has_nan(second if real is None else second[real])
-                continue
-            summary.output(name).add(label, first, second, self._tolerance, real)
-            self._values[case, name] += getattr(first, "size", 0)
-            self._padded[case, name] += 0 if real is None else int((~real).sum())
+        self._a, self._b, self._outputs, self._given = a, b, outputs, standard.given
+        self._partners = _pair_names(list(a.specs), list(b.specs))
+        steady = {name: outputs[name] for name in self._partners if not self._random_in(name)}
+        standard = replace(standard, rounding=ROUNDING.at(a.precision, b.precision))
+        self.judge = Judge(steady, standard, state)
+        self._summaries: dict[str, Summary] = {}
+        self._nans = Counter[tuple[str, str]]()  # in B's random outputs, by case and output
+
+    def add(self, case: str, label: str, expected: Answer, actual: Mapping[str, Any]) -> None:
+        if case not in self._summaries:
+            self._summaries[case] = self.judge.summary()
+        paired = {name: actual[b_name] for name, b_name in self._partners.items()}
+        self._summaries[case].add(label, expected.outputs, paired, expected.padding)
+        for name in paired.keys() - self.judge.outputs.keys():
+            real = self._outputs[name].real(value := paired[name], expected.padding)
+            self._nans[case, name] += has_nan(value if real is None else value[real])
 
     def added_to(self, report: Comparison) -> Comparison:
-        outputs = tuple(each for case in self._summaries for each in self._outputs(case))
+        outputs = tuple(each for case in self._summaries for each in self._accuracies(case))
         return replace(
             report,
             outputs=outputs,
-            failures=tuple(self._failures(outputs)),
-            warnings=(*report.warnings, *self._warnings(outputs)),
+            failures=(*report.failures, *self._failures(outputs)),
+            warnings=(*report.warnings, *self._warnings(outputs), *self._doubts(report)),
         )
 
-    def _outputs(self, case: str) -> Iterator[Accuracy]:
+    def _accuracies(self, case: str) -> Iterator[Accuracy]:
         samples = self._summaries[case].samples
         for name in self._a.specs:
             base = Accuracy(name=name, case=case, agreement="differs", samples=samples)
@@ -87,38 +92,58 @@ class Assessment:
         return replace(base, agreement="random", note=note)
 
     def _measured(self, base: Accuracy) -> Accuracy:
-        summary, key = self._summaries[base.case], (base.case, base.name)
-        output = summary.outputs[base.name]
+        output = self._summaries[base.case].outputs[base.name]
         notes = [output.note]
-        if padded := self._padded[key]:
-            notes.append(f"padding left out ({padded / self._values[key]:.0%} of the values)")
-        is_asked = self._thresholds.min_agreement is not None
-        has_classes = output.has_classes or (is_asked and output in summary.classified())
-        found = Accuracy.of(output, base.case, has_classes=has_classes)
+        if output.padded:
+            notes.append(f"padding left out ({output.padded / output.values:.0%} of the values)")
+        found = Accuracy.of(output, base.case, self.judge.limits[base.name])
         return replace(found, note="; ".join(filter(None, notes)))
 
     def _failures(self, outputs: Sequence[Accuracy]) -> Iterator[str]:
         for summary in self._summaries.values():
-            yield from self._thresholds.failures(summary)
-        for each in outputs if self._thresholds else ():
+            yield from self.judge.failures(summary)
+        limits = self.judge.limits
+        for each in outputs if self._given else ():
             if each.agreement == "differs" and each.differing is None:
                 yield f"Output {each.name!r} differs at {each.case}: {each.note}."
+            elif (
+                each.differing
+                and limits[each.name].max_worst_channel
+                and each.worst_channel is None
+            ):
+                yield (
+                    f"Output {each.name!r} differs, on too few samples to measure its spread. "
+                    "Give more with --inputs."
+                )
         is_settled = all(each.agreement != "random" for each in outputs)
-        has_none = is_settled and all(each.top_agreement is None for each in outputs)
-        if self._thresholds.min_agreement is not None and has_none:
+        if self._given.min_agreement is not None and is_settled and not self.judge.classified:
             yield "No output has classes for --min-agreement. Use --min-cosine or --tolerance."
 
     def _warnings(self, outputs: Sequence[Accuracy]) -> Iterator[str]:
         random = dict.fromkeys(each.name for each in outputs if each.agreement == "random")
-        if random and self._thresholds:
+        if random and self._given:
             yield f"No limit can be checked on a random output: {format_names(random)}."
-        judged = (each for summary in self._summaries.values() for each in summary.classified())
-        unlikely = dict.fromkeys(each.name for each in judged if not each.has_classes)
-        if unlikely and self._thresholds.min_agreement is not None:
+        unlikely = [name for name in self.judge.classified if not self._outputs[name].has_classes]
+        if unlikely and self._given.min_agreement is not None:
             yield (
                 f"No output looks like class scores, but --min-agreement took "
                 f"{format_names(unlikely)} for them. For embeddings, use --min-cosine."
             )
+
+    def _doubts(self, report: Comparison) -> Iterator[str]:
+        """What the default limits would say, or that the samples are too few for the user's."""
+        summaries = [each for each in self._summaries.values() if each.samples > 1]
+        if not any(output.differing for each in summaries for output in each.outputs.values()):
+            return
+        if self._given and self.judge.samples < (needed := self.judge.samples_needed):
+            yield (
+                f"These {self.judge.samples:,} samples are too few to show that other data keeps "
+                f"to the limits too. That takes {needed:,}."
+            )
+        if not (self._given or report.metric):
+            judge = self.judge.holding_to(replace(self.judge.standard, has_defaults=True))
+            for failure in judge.failures(summaries[0])[:_MOST_DOUBTS]:
+                yield f"{failure} To make that a failure, give --min-kept 0.99."
 
 
 def _pair_names(a: list[str], b: list[str]) -> dict[str, str]:

@@ -2,26 +2,27 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import islice
-from time import perf_counter
+from itertools import chain, islice
 from typing import Any
 
 from ortkit.bench.runner import Progress
 from ortkit.bench.target import BenchTarget, Feeds
 from ortkit.engine import Engine
 from ortkit.errors import InputError, OrtkitError
+from ortkit.measure.judge import Answer, Standard, describe_outputs
+from ortkit.measure.samples import Player, Sample, Stepping
+from ortkit.model.graph import read_graph
 from ortkit.report.formats.compare import BatchEffect, Comparison
-from ortkit.samples.padding import find_padding
 from ortkit.tools.compare.accuracy import Assessment
 from ortkit.tools.compare.behaviour import Behaviour, batch_effects, observe
-from ortkit.tools.compare.cases import Cases, Checked
+from ortkit.tools.compare.cases import Cases
 from ortkit.tools.compare.feeding import Adapter
-from ortkit.tools.compare.limits import PassCriteria
 from ortkit.tools.compare.sides import SideSpec
 
 _OBSERVED = 4  # samples
-_MOST_HELD_BYTES, _MOST_HELD = 128 << 20, 4096
-_TURN_SECONDS, _TURN_LOADS = 10, 10  # a turn may take the longer of these
+# A sample is measured against the spread and the commonest class so far. So a turn is long enough
+# to show those, and the clock has no say in it.
+_FEWEST_HELD, _FIRST_TURN, _MOST_HELD, _MOST_HELD_BYTES = 8, 256, 4096, 128 << 20
 
 _Outputs = Mapping[str, Any]
 _Adapt = Callable[[Feeds], Feeds]
@@ -34,63 +35,80 @@ class OutputCheck:
     engine: Engine
     callers: int
     cases: Cases
+    stepping: Stepping
     adapter: Adapter
-    limits: PassCriteria
+    standard: Standard
     progress: Progress
 
     def reports(self, report: Comparison, a: SideSpec, b: SideSpec) -> Iterator[Comparison]:
         """`report` with the accuracy so far, after each of B's turns."""
         self._runs, self._effects = 0, list[BatchEffect]()
-        pending, assessment = self.cases.checked(), None
+        links, adapt = self.stepping.links, self.adapter.adapt
+        pending, assessment = self.stepping.samples(self.cases.plans()), None
+        # Each side's state outlives its turns.
+        of_a, of_b = (Player(lambda feeds: {}, links) for _ in "AB")
         while self._runs < 2 * self.cases.count:
             with a.loaded(self.engine, self.callers) as target:
-                held = list(self._turn(target, pending))
+                held = list(self._turn(target, of_a, pending))
                 if not held:
                     raise InputError("--inputs changed while it was being read. Run again.")
-                first = [each for each, _ in held[:_OBSERVED]]
+                samples = [each for each, _ in held]
                 if not assessment:
-                    of_a = self._observe(a, target, first, dict)
+                    inputs, seen_in_a = (
+                        target.session.inputs,
+                        self._observe(a, target, samples, dict),
+                    )
             with b.loaded(self.engine, self.callers) as target:
-                answers = list(self._serve(target, [each for each, _ in held], self.adapter.adapt))
+                answers = list(self._serve(target, of_b, samples, adapt))
                 if not assessment:
-                    of_b = self._observe(b, target, first, self.adapter.adapt)
-                    assessment = Assessment(of_a, of_b, self.limits.thresholds)
+                    config = self.cases.samples.model_config if self.cases.samples else {}
+                    outputs = describe_outputs(inputs, seen_in_a.specs, read_graph(a.model), config)
+                    seen_in_b, state = (
+                        self._observe(b, target, samples, adapt),
+                        [k.output for k in links],
+                    )
+                    assessment = Assessment(seen_in_a, seen_in_b, outputs, self.standard, state)
+            assessment.judge.study(answer for _, answer in held)
             for (each, expected), actual in zip(held, answers, strict=True):
-                padding = list(find_padding(each.plan))
-                assessment.add(each.case, each.label, expected, actual, padding)
-            del held, answers
+                assessment.add(self.cases.case_of(each.label), each.label, expected, actual)
+            del held, samples, answers
             yield replace(assessment.added_to(report), batch_effects=tuple(self._effects))
 
     def _observe(
-        self, side: SideSpec, target: BenchTarget, samples: Sequence[Checked], adapt: _Adapt
+        self, side: SideSpec, target: BenchTarget, samples: Sequence[Sample], adapt: _Adapt
     ) -> Behaviour:
-        session = target.session
-        behaviour = observe(session, [adapt(each.plan.feeds()) for each in samples])
+        session, starts = target.session, (each for each in samples if each.empty_state is not None)
+        feeds = [
+            {**each.steps[0], **(each.empty_state or {})} for each in islice(starts, _OBSERVED)
+        ]
+        behaviour = observe(session, list(map(adapt, feeds)))
         workload = max(self.cases.mix.workloads.values(), key=lambda each: each.rows > 1)
         self._effects += batch_effects(side, session, workload, adapt, behaviour.random)
         return behaviour
 
     def _turn(
-        self, target: BenchTarget, pending: Iterator[Checked]
-    ) -> Iterator[tuple[Checked, _Outputs]]:
+        self, target: BenchTarget, player: Player, pending: Iterator[Sample]
+    ) -> Iterator[tuple[Sample, Answer]]:
         """A's answers to as many samples as may be held."""
-        end = perf_counter() + max(_TURN_SECONDS, _TURN_LOADS * target.load_ms / 1000)
+        most = min(max(_FIRST_TURN, self._runs), _MOST_HELD)
         count = size = 0
         while group := list(islice(pending, self.callers)):
-            for each, outputs in zip(group, self._serve(target, group, dict), strict=True):
-                values = (*outputs.values(), *each.plan.overrides.given.values())
+            for each, outputs in zip(group, self._serve(target, player, group, dict), strict=True):
+                values = chain(outputs.values(), *(step.values() for step in each.steps))
                 count, size = count + 1, size + sum(getattr(value, "nbytes", 0) for value in values)
-                yield each, outputs
-            if count >= _MOST_HELD or size > _MOST_HELD_BYTES or perf_counter() > end:
+                yield each, Answer(outputs, each.padding)
+            if count >= most or (size > _MOST_HELD_BYTES and count >= _FEWEST_HELD):
                 return
 
     def _serve(
-        self, target: BenchTarget, samples: Sequence[Checked], adapt: _Adapt
+        self, target: BenchTarget, player: Player, samples: Sequence[Sample], adapt: _Adapt
     ) -> Iterator[_Outputs]:
         """A pool that batches gets several at once, so that it merges them."""
-        requests = (adapt(each.plan.feeds()) for each in samples)
-        pool = target.pool if target.options.batching and self.callers > 1 else None
-        answers = pool.map(requests) if pool else map(target.run, requests)
+        merges = target.options.batching and self.callers > 1 and not self.stepping.links
+        answers: Iterator[_Outputs] = map(player.answer, samples)
+        player.run = lambda feeds: target.run(adapt(feeds))
+        if merges and target.pool:
+            answers = target.pool.map(adapt(each.steps[0]) for each in samples)
         for each in samples:
             try:
                 answer = next(answers)

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from ortkit.accuracy.distance import distance
-from ortkit.accuracy.randomness import random_outputs
 from ortkit.accuracy.tolerance import ROUNDING
 from ortkit.analysis import ModelAnalysis
 from ortkit.analysis.coupling import prove
 from ortkit.analysis.coupling.rules import REFUSED
 from ortkit.bench.target import Feeds
+from ortkit.measure.distance import distance
+from ortkit.measure.judge import random_outputs
 from ortkit.memory.spec import TensorSpec
 from ortkit.model.source import ModelSource
 from ortkit.report.formats.compare import BatchEffect

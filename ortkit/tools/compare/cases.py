@@ -29,14 +29,6 @@ class SpeedCase(NamedTuple):
     requests: Sequence[Feeds]
 
 
-class Checked(NamedTuple):
-    """A request whose outputs are compared."""
-
-    case: str
-    label: str
-    plan: Plan
-
-
 @dataclass(frozen=True)
 class Cases:
     timed: Sequence[SpeedCase]
@@ -49,12 +41,15 @@ class Cases:
     def count(self) -> int:
         return len(self.samples or self.timed)
 
-    def checked(self) -> Iterator[Checked]:
+    def plans(self) -> Iterator[tuple[str, Plan]]:
+        """The requests whose outputs are compared, each with its label."""
         if self.samples:
-            name = _name(self.samples)
-            return (Checked(name, *each) for each in self.samples.plans(self.count))
+            return self.samples.plans(self.count)
         pairs = zip(self.timed, self.mix.workloads.values(), strict=True)
-        return (Checked(case.name, case.name, workload.plan) for case, workload in pairs)
+        return ((case.name, workload.plan) for case, workload in pairs)
+
+    def case_of(self, label: str) -> str:
+        return _name(self.samples) if self.samples else label
 
 
 def find_cases(

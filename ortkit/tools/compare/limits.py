@@ -3,7 +3,8 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from ortkit.accuracy.summary import Thresholds
+from ortkit.measure.judge import Standard
+from ortkit.measure.limits import Limits
 from ortkit.report.formats.compare import Comparison, Row
 from ortkit.report.wording import format_interval
 from ortkit.timing.ratio import Ratio
@@ -16,14 +17,16 @@ class PassCriteria:
     tolerance: float | None = None
     min_cosine: float | None = None
     min_agreement: float | None = None
+    min_kept: float | None = None
 
     def __post_init__(self) -> None:
-        _ = self.thresholds  # which refuses a limit that is out of range
+        self.standard(has_metric=False)  # which refuses a limit that is out of range
 
-    @property
-    def thresholds(self) -> Thresholds:
-        """The limits on outputs."""
-        return Thresholds(self.tolerance, self.min_cosine, self.min_agreement)
+    def standard(self, *, has_metric: bool) -> Standard:
+        """What is asked of the outputs. --min-kept is for the metric, or else for the defaults."""
+        min_kept = None if has_metric else self.min_kept
+        given = Limits(self.tolerance, self.min_cosine, self.min_agreement, min_kept)
+        return Standard(given, has_defaults=min_kept is not None)
 
     def is_too_slow(self, ratio: Ratio) -> bool:
         return self.fail_above is not None and (ratio.low or 0) > 1 + self.fail_above

@@ -1,10 +1,10 @@
 """Running two sides in turn on the same inputs."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from time import perf_counter
+from time import monotonic
 
 from ortkit._util.json_values import plain
 from ortkit.bench.runner import Progress
@@ -12,19 +12,24 @@ from ortkit.bench.scenarios.base import END_TO_END
 from ortkit.bench.settings import MOST_CALLERS, Settings
 from ortkit.bench.stats import summarize
 from ortkit.engine import Engine
+from ortkit.measure.metric import Metric
+from ortkit.measure.race import Question, Race
+from ortkit.measure.samples import Stepping
 from ortkit.report.formats.compare import Comparison, Measure, Row
 from ortkit.samples import InputFlags
-from ortkit.timing.alternation import Alternation
-from ortkit.timing.ratio import CONFIDENCE, Ratio, paired_ratio, shared_among
+from ortkit.session import Session
+from ortkit.timing.ratio import CONFIDENCE
 from ortkit.timing.rounds import Round, RunRound, round_runner
 from ortkit.tools.compare.answers import OutputCheck
-from ortkit.tools.compare.cases import SpeedCase, find_cases
+from ortkit.tools.compare.cases import Cases, SpeedCase, find_cases
 from ortkit.tools.compare.feeding import Adapter
 from ortkit.tools.compare.limits import PassCriteria
-from ortkit.tools.compare.schedule import EARLY_STOP_CONFIDENCE, Schedule
+from ortkit.tools.compare.schedule import Schedule
 from ortkit.tools.compare.sides import SideSpec, SideTimer
 
 _MERGING_WARMUP = 10  # a new pool checks its first merged runs against solo ones
+_USUAL_SECONDS, _SECONDS_WITH_LIMIT = 10, 30
+_USUAL_ROUNDS, _LONGEST_SECONDS = 6, 60  # slow rounds get more time, to reach so many
 
 
 @dataclass
@@ -34,13 +39,15 @@ class LiveComparison:
     inputs: InputFlags
     settings: Settings
     limits: PassCriteria
+    metric: Metric | None = None
+    links: Mapping[str, str] | None = None
     check_outputs: bool = True
     save_inputs: Path | None = None
     progress: Progress = lambda stage, done: None
 
     def __post_init__(self) -> None:
         self._cases: Sequence[SpeedCase] = []
-        self._timings: Alternation[list[Round]] = Alternation([])
+        self._race: Race[list[Round]] | None = None
         self._untimed: Comparison | None = None
 
     def run(self, a: SideSpec, b: SideSpec) -> Comparison:
@@ -48,7 +55,8 @@ class LiveComparison:
         callers = self.settings.callers or to_fill
         with Engine() as engine, round_runner(callers) as run_round:
             prepared, check, first, second = self._prepare(engine, run_round, callers, a, b)
-            self._untimed = report = prepared
+            self._untimed = prepared
+            self._untimed = report = prepared = self._scored(prepared, engine, a, b)
             for report in check.reports(prepared, a, b) if self.check_outputs else ():
                 self._untimed = report
             self._time(first, second, report.measure)
@@ -68,13 +76,14 @@ class LiveComparison:
         new_timer = partial(SideTimer, engine, run_round, warmup)
         self.progress("loading the models", 0)
         with b.loaded(engine, callers) as target:
-            b_inputs = dict(target.session.inputs)
+            b_inputs, b_outputs = dict(target.session.inputs), set(target.session.outputs)
         with a.loaded(engine, callers) as target:
             self.progress("finding inputs", 0)
             adapter = Adapter(dict(target.session.inputs), b_inputs)
             flags = adapter.fitting(self.inputs)
             cases = find_cases(a.model, target.session, flags, adapter, varied=merges)
             self._cases, mix = cases.timed, cases.mix
+            stepping = self._stepping(target.session, cases, {*b_inputs, *b_outputs})
             first = new_timer(a, target, [case.requests for case in cases.timed])
         if self.save_inputs:
             mix.save(self.save_inputs)
@@ -95,48 +104,67 @@ class LiveComparison:
             confidence=CONFIDENCE,
             settings=settings,
             inputs=mix.first.notes,
-            guesses=mix.guesses,
+            guesses=(*mix.guesses, *stepping.describe()),
             warnings=(*adapter.remarks(), *_warnings(first, second)),
         )
-        check = OutputCheck(engine, callers, cases, adapter, self.limits, self.progress)
+        standard = self.limits.standard(has_metric=self.metric is not None)
+        check = OutputCheck(engine, callers, cases, stepping, adapter, standard, self.progress)
         return report, check, first, second
+
+    def _stepping(self, session: Session, cases: Cases, in_b: set[str]) -> Stepping:
+        """State is carried through the user's samples, if B has the same."""
+        first = next(cases.plans())[1]
+        stepping = Stepping(session, first, self.links if cases.samples else {})
+        is_shared = all(in_b >= {link.input, link.output} for link in stepping.links)
+        return stepping if is_shared else Stepping(session, first, {})
+
+    def _scored(self, report: Comparison, engine: Engine, a: SideSpec, b: SideSpec) -> Comparison:
+        if self.metric is None:
+            return report
+        self.progress("running the metric", 0)
+        with a.loaded(engine, 1) as target:
+            original = self.metric.of_original(target.session)
+        with b.loaded(engine, 1) as target:
+            result = self.metric.compare(original, target.session)
+        return replace(report, metric=result, failures=(result.failure,) if result.failure else ())
 
     def _time(self, a: SideTimer, b: SideTimer, measure: Measure) -> None:
         paces = [(first + second) / 2 for first, second in zip(a.paces_ms, b.paces_ms, strict=True)]
-        load_ms = (a.load_ms + b.load_ms) / 2
-        schedule = Schedule(paces, load_ms, a.callers, self.settings.iterations, self.limits)
-        self._timings = Alternation(
-            [lambda n: a.time_cases(schedule.calls(n)), lambda n: b.time_cases(schedule.calls(n))]
+        schedule = Schedule(paces, (a.load_ms + b.load_ms) / 2, a.callers, self.settings.iterations)
+        self._race = race = Race(
+            [lambda n: a.time_cases(schedule.calls(n)), lambda n: b.time_cases(schedule.calls(n))],
+            lambda cases: [
+                r.median_ms if measure == "latency" else r.wall_ms_per_call for r in cases
+            ],
         )
-        confidence = shared_among(len(self._cases), EARLY_STOP_CONFIDENCE)
-        start, done = perf_counter(), 0.0
-        while done < 1:
-            self.progress("timing", done)
-            self._timings.run_round()
-            ratios = [_ratio(rounds, measure, confidence) for rounds in self._rounds_by_case()]
-            done = schedule.done(self._timings.rounds, perf_counter() - start, ratios)
-
-    def _rounds_by_case(self) -> Iterator[Sequence[Sequence[Round]]]:
-        """A's rounds and B's for each case, or nothing before the first whole round."""
-        return zip(*(zip(*side, strict=True) for side in self._timings.by_side()), strict=True)
+        if schedule.rounds:
+            for number in range(schedule.rounds):
+                self.progress("timing", number / schedule.rounds)
+                race.run_round()
+            return
+        start, limit = monotonic(), self.limits.fail_above
+        self.progress("timing", 0)
+        race.run_round()
+        usual = _USUAL_SECONDS if limit is None else _SECONDS_WITH_LIMIT
+        seconds = max(usual, min((_USUAL_ROUNDS + 1) * race.longest_round_s, _LONGEST_SECONDS))
+        race.run(
+            Question(bar=1 + (limit or 0)),
+            start + seconds,
+            lambda: self.progress("timing", min((monotonic() - start) / seconds, 1)),
+        )
 
     def _with_timings(self, report: Comparison, stop_reason: str | None) -> Comparison:
-        rows = []
-        for case, rounds in zip(self._cases, self._rounds_by_case(), strict=False):
-            a, b = (summarize("compare", case.name, END_TO_END, case.items, s) for s in rounds)
-            ratio = _ratio(rounds, report.measure, shared_among(len(self._cases)))
+        rows, race = [], self._race
+        for index, ratio in enumerate(race.ratios()) if race else ():
+            case, sides = self._cases[index], race.by_side() if race else ()
+            a, b = (
+                summarize("compare", case.name, END_TO_END, case.items, [e[index] for e in side])
+                for side in sides
+            )
             rows.append(Row(name=case.name, a=a, b=b, ratio=ratio, verdict=ratio.verdict))
         return self.limits.applied_to(
             replace(report, rows=tuple(rows), complete=stop_reason is None, stop_reason=stop_reason)
         )
-
-
-def _ratio(rounds: Sequence[Sequence[Round]], measure: Measure, confidence: float) -> Ratio:
-    a, b = (
-        [each.median_ms if measure == "latency" else each.wall_ms_per_call for each in side]
-        for side in rounds
-    )
-    return paired_ratio(a, b, confidence)
 
 
 def _warnings(a: SideTimer, b: SideTimer) -> Iterator[str]:

@@ -89,9 +89,8 @@ class LoadedCandidate:
         )
 
     def check(self, *, with_variations: bool) -> None:
-        tolerance = self._context.goal.allowed_error
-        task = partial(worker_tasks.check, tolerance, with_variations=with_variations)
         context = self._context
+        task = partial(worker_tasks.check, context.goal.standard, with_variations=with_variations)
         # Some providers compile on the first run of each shape, and not at load.
         self._worker.call(
             task, "running the model", context.timeout, context.deadline, extension=context.timeout

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from typing import get_args
 
 from ortkit._util.text import suggest
-from ortkit.accuracy.tolerance import LOWER_PRECISION, ROUNDING, ShareOfLargest, Tolerance
+from ortkit.accuracy.tolerance import LOWER_PRECISION, ROUNDING, ShareOfLargest
 from ortkit.bench.settings import MOST_CALLERS, check_count
 from ortkit.errors import OptionsError
+from ortkit.measure.judge import Standard
 from ortkit.report.formats.tune import Objective, Timings
 from ortkit.timing.rounds import Round
 
@@ -43,10 +44,12 @@ class Goal:
         check_count("--callers", self.callers, 1, MOST_CALLERS)
 
     @property
-    def allowed_error(self) -> Tolerance:
+    def standard(self) -> Standard:
+        """Half precision also gets the default limits, since an offset can hide its errors."""
         if self.tolerance is not None:
-            return ShareOfLargest(self.tolerance)
-        return LOWER_PRECISION if self.lower_precision else ROUNDING
+            return Standard(is_exact=True, rounding=ShareOfLargest(self.tolerance))
+        rounding = LOWER_PRECISION if self.lower_precision else ROUNDING
+        return Standard(has_defaults=self.lower_precision, is_exact=True, rounding=rounding)
 
     @property
     def serves_many(self) -> bool:

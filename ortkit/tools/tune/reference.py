@@ -8,9 +8,10 @@ from pathlib import Path
 from time import perf_counter
 from typing import Any, NamedTuple
 
-from ortkit.accuracy.randomness import random_outputs
 from ortkit.bench.target import Feeds
 from ortkit.engine import Engine
+from ortkit.measure.judge import Answer, Judge, Standard, describe_outputs, random_outputs
+from ortkit.model.graph import read_graph
 from ortkit.model.source import ModelSource
 from ortkit.options import Options
 from ortkit.report.environment import describe_environment
@@ -43,6 +44,8 @@ class ReferenceData:
     """Other shapes and masks that the default accepts, and which are never timed."""
     random: frozenset[str]
     """The outputs in which the default differs from itself."""
+    judge: Judge
+    """It has studied the examples."""
     precision: str
     """That in which the default's provider computes."""
     load_seconds: float
@@ -93,13 +96,18 @@ def collect_model_info(
         start = perf_counter()
         examples = list(_answer(session, requests, len(shares), goal.budget_s))
         seconds_per_request = (perf_counter() - start) / len(examples)
+        random = random_outputs(session.run, examples)
+        steady = {name: spec for name, spec in session.outputs.items() if name not in random}
+        judge = Judge(describe_outputs(session.inputs, steady, read_graph(model)), Standard())
+        judge.study(Answer(example.outputs) for example in examples)
         reference = ReferenceData(
             model=model,
             requests=requests,
             period=len(shares),
             examples=examples,
             variations=list(_vary(session, mix)),
-            random=random_outputs(session.run, examples),
+            random=random,
+            judge=judge,
             precision=model_of(session).config.precision,
             load_seconds=load_seconds,
             named_dims=list(_named_dims(session)),

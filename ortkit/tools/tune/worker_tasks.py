@@ -1,18 +1,14 @@
 """One candidate inside its worker: loaded, checked against the default, and timed."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
-
 from ortkit import runtime
-from ortkit._util.text import format_names
 from ortkit._util.workers import TaskFailed
-from ortkit.accuracy import metrics
-from ortkit.accuracy.tolerance import Tolerance, differing
 from ortkit.bench.target import BenchTarget, open_target
 from ortkit.engine import Engine
+from ortkit.measure.judge import Judge, Standard
 from ortkit.options import Options
 from ortkit.session import model_of
 from ortkit.timing.rounds import Round, round_runner, settle
@@ -56,21 +52,27 @@ def unload() -> None:
         _loaded.pop().engine.close()
 
 
-def check(tolerance: Tolerance, *, with_variations: bool) -> None:
+def check(standard: Standard, *, with_variations: bool) -> None:
     """Raises CandidateFailed unless it answers as the default does."""
     target, reference = _loaded[0].target, _loaded[0].reference
     # Half precision is a loss that the user must ask for, with --lower-precision.
     own = model_of(target.session).config.precision
-    tolerance = tolerance.at(reference.precision, own if own == "tf32" else "float32")
+    rounding = standard.rounding.at(reference.precision, own if own == "tf32" else "float32")
+    judge = reference.judge.holding_to(replace(standard, rounding=rounding))
     requests = [example.feeds for example in reference.examples]
     # All at once, so that a batching pool merges them.
     answers = target.pool.map(requests) if target.pool else map(target.run, requests)
-    _compare(reference.examples, answers, reference.random, tolerance, "")
+    _hold(judge, reference.examples, answers, "")
     if with_variations:
         variations = reference.variations_within(target.options.dims)
         answers = (target.session.run(example.feeds) for example in variations)
         where = " on other shapes or masks than those timed"
-        _compare(variations, answers, reference.random, tolerance, where)
+        # The spread of the examples says nothing of other shapes.
+        exact = Judge(
+            {n: each.unstudied() for n, each in judge.outputs.items()},
+            replace(judge.standard, has_defaults=False),
+        )
+        _hold(exact, variations, answers, where)
     settle()
 
 
@@ -88,29 +90,11 @@ def why_not_merging() -> str | None:
     return pool.stats().solo_reason if pool and pool.options.batching else None
 
 
-def _compare(
-    examples: Sequence[Example],
-    answers: Iterable[Mapping[str, Any]],
-    random: frozenset[str],
-    tolerance: Tolerance,
-    where: str,
+def _hold(
+    judge: Judge, examples: Sequence[Example], answers: Iterable[Mapping[str, Any]], where: str
 ) -> None:
-    for (_, expected), actual in zip(examples, answers, strict=True):
-        settled = {name: value for name, value in expected.items() if name not in random}
-        if names := differing(settled, actual, tolerance):
-            gap = _describe_gap(expected[names[0]], actual.get(names[0]))
-            reason = f"It differs from the default in {format_names(names)}{where}{gap}."
-            raise CandidateFailed("mismatch", reason)
-
-
-def _describe_gap(expected: Any, actual: Any) -> str:
-    """In the terms of --tolerance, where it can be."""
-    arrays = isinstance(expected, np.ndarray) and isinstance(actual, np.ndarray)
-    if not (arrays and expected.shape == actual.shape and metrics.is_float(expected)):
-        return ""
-    expected, actual, unlike = metrics.finite_parts(expected, actual)
-    if unlike or not (size := metrics.largest(expected)):
-        return ""
-    return (
-        f", by {metrics.largest(metrics.errors(expected, actual)) / size:.2g} of the largest value"
-    )
+    summary = judge.summary()
+    for number, (example, actual) in enumerate(zip(examples, answers, strict=True), 1):
+        summary.add(f"request {number}", example.outputs, actual)
+    if failures := judge.failures(summary):
+        raise CandidateFailed("mismatch", f"It differs from the default{where}. {failures[0]}")

@@ -114,6 +114,7 @@ def test_a_restart_gives_the_comparison_its_time_again(monkeypatch):
             return Round((self.ms * self.callers,), (5, 20)[number % 2])
 
     monkeypatch.setattr("ortkit.tools.tune.pairing.monotonic", lambda: clock.now)
+    monkeypatch.setattr("ortkit.measure.race.monotonic", lambda: clock.now)
     rounds = []
     for callers in (16, 21):
         clock.now = 0

@@ -9,8 +9,8 @@ import graphs
 import ortkit
 import plugins
 from graphs import node, tensor
-from ortkit.accuracy.tolerance import ROUNDING
 from ortkit.bench.demo import demo_model
+from ortkit.measure.judge import Standard
 from ortkit.model.source import locate
 from ortkit.plugin import TuningChoice
 from ortkit.samples import InputFlags
@@ -107,9 +107,9 @@ def test_a_fault_that_only_padding_shows_is_found():
     ignores_its_mask = type(reference)(**vars(reference) | {"model": locate(scaled_by("one"))})
     worker_tasks.load(ignores_its_mask, ortkit.Options(provider="cpu"), 1)
     try:
-        worker_tasks.check(ROUNDING, with_variations=False)
-        with pytest.raises(CandidateFailed, match="in 'y' on other shapes or masks"):
-            worker_tasks.check(ROUNDING, with_variations=True)
+        worker_tasks.check(Standard(is_exact=True), with_variations=False)
+        with pytest.raises(CandidateFailed, match=r"on other shapes or masks.* 'y' differs"):
+            worker_tasks.check(Standard(is_exact=True), with_variations=True)
     finally:
         worker_tasks.unload()
 
@@ -144,7 +144,7 @@ def test_fixed_dims_excuse_a_candidate_only_from_the_sizes_that_they_rule_out():
     reference = model_info().reference
     fixed = ortkit.Options(provider="cpu", dims={"batch_size": 1, "sequence_length": 32})
     worker_tasks.load(reference, fixed, 1)
-    worker_tasks.check(ROUNDING, with_variations=True)
+    worker_tasks.check(Standard(is_exact=True), with_variations=True)
     worker_tasks.unload()
 
     wrong = [
@@ -152,6 +152,6 @@ def test_fixed_dims_excuse_a_candidate_only_from_the_sizes_that_they_rule_out():
         for feeds, outputs in reference.variations
     ]
     worker_tasks.load(replace(reference, variations=wrong), fixed, 1)
-    with pytest.raises(CandidateFailed, match="on other shapes or masks"):
-        worker_tasks.check(ROUNDING, with_variations=True)
+    with pytest.raises(CandidateFailed, match=r"on other shapes or masks"):
+        worker_tasks.check(Standard(is_exact=True), with_variations=True)
     worker_tasks.unload()

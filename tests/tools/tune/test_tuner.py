@@ -62,7 +62,7 @@ def test_the_search_goes_on_past_crashes_and_wrong_answers(tune):
     _, crashed, wrong, *_ = report.candidates
     assert "status 3 while loading the model" in crashed.reason
     assert "farewell" in crashed.reason
-    assert "'y', by 0.5 of the largest value" in wrong.reason
+    assert "'y' differs at request 1, by 0.5 of the largest value" in wrong.reason
     assert (report.winner, report.confirmation.candidate) == (4, 4)
     assert report.confirmation.ratio.verdict == "faster"
     assert report.summary.startswith("mood=quick wins: in a fresh paired run")

@@ -2,7 +2,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from ortkit.accuracy.distance import distance
+from ortkit.measure.distance import distance
 
 f32, NAN, INF = np.float32, np.nan, np.inf
 

@@ -16,6 +16,8 @@ class Distance:
     max_error: float | None = None
     cosine: float | None = None
     note: str = ""
+    largest: float = 0
+    """The largest size among the first value's numbers."""
 
 
 def distance(a: Any, b: Any, tolerance: Tolerance = ROUNDING) -> Distance:
@@ -47,7 +49,7 @@ def _between_numbers(a: Array, b: Array, tolerance: Tolerance) -> Distance:
         error = metrics.largest_integer_error(a, b)
         notes.append(_count_unequal(a, b))
     same = not error or not difference(a, b, tolerance)
-    return Distance(same, error, cosine, "; ".join(filter(None, notes)))
+    return Distance(same, error, cosine, "; ".join(filter(None, notes)), metrics.largest(finite_a))
 
 
 def _count_unequal(a: Array, b: Array) -> str:

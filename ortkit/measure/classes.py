@@ -1,0 +1,156 @@
+"""The evidence that an output is class scores, and along which axis."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ortkit.memory.dtypes import Array
+from ortkit.model.graph import Graph, attribute
+
+_SCORES = re.compile(r"logit|prob|score|softmax|class|label", re.IGNORECASE)
+_NOT_SCORES = re.compile(r"emb|hidden|pool|feat|vector|state|present|attention|box", re.IGNORECASE)
+# Embeddings are nearly always a multiple of this wide, and sets of classes seldom are.
+_EMBEDDING_STEP = 32
+_WIDEST_LOGITS = 60  # from a row's lowest to its highest
+_SUM_TOLERANCE = 5e-3
+_PRODUCTS = {"MatMul", "Gemm", "FusedMatMul", "MatMulIntegerToFloat", "MatMulNBits"}
+_CONVOLUTIONS = {"Conv", "ConvTranspose", "QLinearConv", "FusedConv"}
+_KEEP_THE_AXES = {"Identity", "Cast", "Add", "Sub", "Mul", "Div", "Concat", "Resize", "Upsample"}
+_KEEP_THE_AXES |= {"Relu", "Tanh", "Clip", "BatchNormalization", "DequantizeLinear", "Slice"}
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What the graph and the model's config say of an output."""
+
+    axis: int | None = None
+    """The axis of the last layer's channels. It may count from the end."""
+    is_dense: bool = False
+    """Whether that layer is a matrix product."""
+    is_ranked: bool = False
+    """Whether the graph itself takes the top class of the output."""
+    is_not_classes: bool = False
+    """Whether it is known to be numbers, or labels that do not exclude each other."""
+    class_counts: frozenset[int] = frozenset()
+    """The numbers of labels and of tokens in the config."""
+
+
+class Scores(NamedTuple):
+    axis: int
+    are_probabilities: bool
+    """Otherwise they are logits."""
+
+
+def find_origin(graph: Graph | None, name: str, config: Mapping[str, Any]) -> Origin:
+    labels = config.get("id2label")
+    counts = {len(labels) if isinstance(labels, dict) else None, config.get("vocab_size", 0)}
+    known = frozenset(count for count in counts if isinstance(count, int) and count > 1)
+    is_not_classes = config.get("problem_type") in ("regression", "multi_label_classification")
+    if graph is None:
+        return Origin(is_not_classes=is_not_classes, class_counts=known)
+    for node, _ in graph.readers(name):
+        if node.op_type == "ArgMax":
+            return Origin(attribute(node, "axis", 0), is_ranked=True)
+    axis, passed = _last_layer(graph, name)
+    is_dense = not _PRODUCTS.isdisjoint(passed)
+    return Origin(axis, is_dense, False, is_not_classes or "Sigmoid" in passed, known)
+
+
+def _last_layer(graph: Graph, value: str) -> tuple[int | None, list[str]]:
+    """The axis of `value` that the last layer's channels run along, and the operators between."""
+    passed: list[str] = []
+    orders: list[Sequence[int]] = []
+    axis = None
+    while axis is None and (node := graph.producer(value)) and node.input:
+        passed.append(node.op_type)
+        computed = [each for each in node.input if graph.constant_shape(each) is None]
+        if node.op_type in _PRODUCTS | _CONVOLUTIONS:
+            axis = -1 if node.op_type in _PRODUCTS else 1
+        elif node.op_type in ("Softmax", "LogSoftmax"):
+            axis = attribute(node, "axis", -1)
+        elif node.op_type == "Transpose" and attribute(node, "perm"):
+            orders.append(attribute(node, "perm"))
+        elif node.op_type not in (*_KEEP_THE_AXES, "Sigmoid") or not computed:
+            return None, passed
+        elif node.op_type == "Add" and not graph.producer(computed[0]):
+            axis = _axis_of_bias(graph, node.input)
+        value = computed[0] if computed else ""
+    for order in reversed(orders) if axis is not None else ():
+        axis = list(order).index(range(len(order))[axis or 0])
+    return axis, passed
+
+
+def _axis_of_bias(graph: Graph, operands: Sequence[str]) -> int | None:
+    shape = next(filter(None, map(graph.constant_shape, operands)), ())
+    axes = [axis - len(shape) for axis, size in enumerate(shape) if size > 1]
+    return axes[0] if len(axes) == 1 else None
+
+
+def channel_axis(origin: Origin, shape: Sequence[int], candidates: Sequence[int]) -> int | None:
+    """Which of the axes `candidates` holds the channels."""
+    counted = [axis for axis in candidates if shape[axis] in origin.class_counts]
+    if origin.axis is not None and shape and origin.axis % len(shape) in candidates:
+        return origin.axis % len(shape)
+    if len(counted) == 1:
+        return counted[0]
+    if len(shape) >= 4:  # an image, which has fewer channels than pixels on a side
+        return min(candidates, key=shape.__getitem__, default=None)
+    return max(candidates, default=None)
+
+
+def find_scores(
+    name: str, answers: Sequence[Array], origin: Origin, axis: int | None
+) -> Scores | None:
+    """From some answers of one rank. `axis` is that of their channels."""
+    values = [each.astype(np.float64) for each in answers]
+    shape = values[0].shape
+    if axis is None and len(shape) > 1 and shape[-1] > 1:  # scores of positions, as for an answer
+        axis = len(shape) - 1
+    with np.errstate(all="ignore"):
+        for each in () if axis is None else (axis, *reversed(range(len(shape)))):
+            if shape[each] > 1 and all((v >= 0).all() and _sums_to_one(v, each) for v in values):
+                return Scores(each, are_probabilities=True)
+            if shape[each] > 1 and all(_sums_to_one(np.exp(v), each) for v in values):
+                return Scores(each, are_probabilities=False)
+        if axis is None or not (origin.is_ranked or _may_be_logits(name, values, origin, axis)):
+            return None
+    return Scores(axis, are_probabilities=False)
+
+
+def _may_be_logits(name: str, values: Sequence[Array], origin: Origin, axis: int) -> bool:
+    width = values[0].shape[axis]
+    if origin.is_not_classes or _NOT_SCORES.search(name):
+        return False
+    if all(_sums_to_one(np.square(each), axis) for each in values):  # unit vectors
+        return False
+    if all(((each >= 0) & (each <= 1)).all() for each in values):  # a probability for each label
+        return False
+    if _SCORES.search(name) or width in origin.class_counts:
+        return True
+    is_vector = values[0].ndim > 1 and values[0].size == len(values[0]) * width
+    is_narrow = all(np.median(np.ptp(each, axis)) < _WIDEST_LOGITS for each in values)
+    return (origin.is_dense or is_vector) and is_narrow and width % _EMBEDDING_STEP > 0
+
+
+def _sums_to_one(values: Array, axis: int) -> bool:
+    return bool(np.allclose(values.sum(axis), 1, atol=_SUM_TOLERANCE))
+
+
+def as_array(value: Any) -> Array | None:
+    """A tensor, or the rows of a ZipMap's sequence of maps. None for anything else."""
+    if isinstance(value, np.ndarray):
+        return value
+    if isinstance(value, list) and value and all(isinstance(row, Mapping) for row in value):
+        rows = [[row[key] for key in sorted(row)] for row in value]
+        return np.array(rows) if len(set(map(len, rows))) == 1 else None
+    return None
+
+
+def is_labels(array: Array) -> bool:
+    """Text, booleans and wide integers. Narrow integers are quantities, such as pixels."""
+    return array.dtype.kind in "OUSb" or (array.dtype.kind in "iu" and array.dtype.itemsize >= 4)

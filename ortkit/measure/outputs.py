@@ -1,0 +1,197 @@
+"""What the original's answers show of one output: its kind, its spread and its commonest class."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ortkit.accuracy import metrics
+from ortkit.measure import classes
+from ortkit.measure.classes import Origin, Scores
+from ortkit.measure.spread import Spread
+from ortkit.memory.dtypes import Array
+from ortkit.memory.spec import TensorSpec
+from ortkit.samples.padding import Padding, real_values
+
+_MOST_LABELS_COUNTED = 100_000
+_BACKGROUND_SHARE = 0.8
+_LINES = {"logit": 0, "prob": 0.5, "sigmoid": 0.5}
+
+
+class Decisions(NamedTuple):
+    """The classes that two versions pick in one sample, with one item for each position."""
+
+    old: Array
+    new: Array
+    old_probability: Array
+    """What the original gave to its own pick."""
+    new_probability: Array
+    """What the original gave to the new pick."""
+    shift: float = 0
+    """How far the probabilities have moved: the squared Hellinger distances, added up."""
+
+
+class Output:
+    """One output of the original. It learns from each answer that it studies."""
+
+    def __init__(
+        self, name: str, spec: TensorSpec, origin: Origin, free_dims: Collection[str]
+    ) -> None:
+        self.name, self.spec, self._origin, self._free_dims = name, spec, origin, free_dims
+        self.is_labels = False
+        self.scores: Scores | None = None
+        self.spread: Spread | None = None
+        self.is_one_number = False
+        """Whether each row of a batch has a single number."""
+        self.rows = self.positions = 0
+        """How many rows of batches were studied, and how many tokens, pixels or rows in all."""
+        self._picks = Counter[Any]()
+
+    @property
+    def axis(self) -> int | None:
+        """That of its channels, if it has more than one."""
+        spread = self.spread
+        if spread and self.scores and self.scores.axis in spread.axes:
+            return self.scores.axis
+        return classes.channel_axis(self._origin, spread.shape, spread.axes) if spread else None
+
+    @property
+    def channels(self) -> int:
+        return self.spread.shape[self.axis] if self.spread and self.axis is not None else 1
+
+    @property
+    def has_classes(self) -> bool:
+        return self.is_labels or self.scores is not None
+
+    @property
+    def may_have_classes(self) -> bool:
+        """Whether a top class can be read from it at all."""
+        return bool(self._picks)
+
+    @property
+    def acts_as_classes(self) -> bool:
+        """Whether it is scores whose top class changes. Numbers with offsets have one winner."""
+        return self.scores is not None and len(self._picks) > 1
+
+    def unstudied(self) -> Output:
+        return Output(self.name, self.spec, self._origin, self._free_dims)
+
+    def classify(self, answers: Sequence[Any]) -> None:
+        """Decides what kind of output it is, from the first few answers that have values."""
+        if self.spread or self.is_labels:
+            return
+        if not (arrays := [each for each in map(as_numbers_or_labels, answers) if each.size]):
+            return
+        first = arrays[0]
+        self.is_labels = classes.is_labels(first)
+        if not self.is_labels:
+            pooled = self._free_axes(first.ndim)
+            self.spread = Spread(first, pooled)
+            self.is_one_number = all(e.size == (len(e) if 0 in pooled else 1) for e in arrays)
+            alike = [each for each in arrays if each.ndim == first.ndim]
+            self.scores = classes.find_scores(self.name, alike, self._origin, self.axis)
+
+    def study(self, value: Any, padding: Sequence[Padding]) -> None:
+        array = as_numbers_or_labels(value)
+        if not array.size:
+            return
+        real = self.real(array, padding)
+        if self.spread:
+            self.spread.add(array, counted(array, real))
+        self.rows += len(array) if 0 in self._free_axes(array.ndim) else 1
+        self.positions += (array.size if real is None else int(real.sum())) // self._width(array)
+        picks = self._pick(array, real)
+        if picks is not None and len(self._picks) < _MOST_LABELS_COUNTED:
+            found, counts = np.unique(picks, return_counts=True)
+            self._picks.update(dict(zip(found.tolist(), counts.tolist(), strict=True)))
+
+    def real(self, value: Any, padding: Sequence[Padding]) -> Array | None:
+        """True where the output is not padding, or None if none of it is."""
+        return real_values(value, value, self.spec, padding) if padding else None
+
+    def decisions(self, a: Array, b: Array, real: Array | None) -> Decisions | None:
+        """None if the output cannot be read as classes."""
+        old, new = self._pick(a, real), self._pick(b, real)
+        if old is None or new is None:
+            return None
+        if not self.scores or self._class_axis(a) is None:
+            return Decisions(old, new, np.ones(old.shape), np.asarray(old == new, np.float64))
+        first, second = (self._probabilities(self._rows(each, real)) for each in (a, b))
+        own, other = (first[np.arange(len(first)), picks] for picks in (old, new))
+        return Decisions(
+            old, new, own, other, float(np.square(np.sqrt(first) - np.sqrt(second)).sum())
+        )
+
+    def is_away(self, decisions: Decisions) -> Array:
+        """Which decisions are not the commonest class.
+
+        Where that class is a background, a false alarm on it counts as much as a miss.
+        """
+        [(commonest, count)] = self._picks.most_common(1) or [(None, 0)]
+        is_background = count >= _BACKGROUND_SHARE * self._picks.total()
+        is_false_alarm = is_background & (decisions.new != commonest)
+        return np.asarray((decisions.old != commonest) | is_false_alarm)
+
+    def _pick(self, array: Array, real: Array | None) -> Array | None:
+        if self._class_axis(array) is not None:
+            return np.asarray(self._rows(array, real).argmax(1))
+        values = array.ravel() if real is None else array[real]
+        if self.is_labels:
+            return values
+        # One score decides between two classes, and only its name tells where the line is.
+        line = next((line for word, line in _LINES.items() if word in self.name.lower()), None)
+        return None if line is None or metrics.is_text(array) else values > line
+
+    def _probabilities(self, rows: Array) -> Array:
+        if not (self.scores and self.scores.are_probabilities):
+            with np.errstate(invalid="ignore"):
+                rows = np.exp(rows - rows.max(1, keepdims=True))
+                rows /= rows.sum(1, keepdims=True)
+        return np.asarray(np.fmax(rows, 0))  # which also drops a NaN
+
+    def _class_axis(self, array: Array) -> int | None:
+        axis = self.scores.axis if self.scores else self.axis
+        return axis if axis is not None and axis < array.ndim else None
+
+    def _width(self, array: Array) -> int:
+        axis = self._class_axis(array)
+        return 1 if axis is None else int(array.shape[axis])
+
+    def _rows(self, array: Array, real: Array | None) -> Array:
+        """The scores of each position that is not padding."""
+
+        def as_rows(each: Array) -> Array:
+            return np.moveaxis(each, self._class_axis(array) or 0, -1).reshape(
+                -1, self._width(array)
+            )
+
+        if real is None:
+            return as_rows(array)
+        return np.where(as_rows(real), as_rows(array), -np.inf)[as_rows(real).any(1)]
+
+    def _free_axes(self, rank: int) -> set[int]:
+        """The axes that hold the rows of a batch, or the positions of an input."""
+        declared = self.spec.shape if len(self.spec.shape or ()) == rank else None
+        return {
+            axis
+            for axis, dim in enumerate(declared or [None] * rank)
+            if dim in self._free_dims or (axis == 0 and not isinstance(dim, int))
+        }
+
+
+def as_numbers_or_labels(value: Any) -> Array:
+    """Any output as one array. Numbers become floats that numpy computes quickly with."""
+    array = classes.as_array(value)
+    array = metrics.flatten_pair(value, value)[0] if array is None else array
+    is_ready = classes.is_labels(array) or array.dtype in (np.float32, np.float64)
+    return array if is_ready else array.astype(np.float32)
+
+
+def counted(values: Array, real: Array | None) -> Array | None:
+    """Where the values are finite and not padding, or None if they all are."""
+    if (finite := np.isfinite(values)).all():
+        return real
+    return finite if real is None else finite & real

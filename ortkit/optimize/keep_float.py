@@ -1,0 +1,63 @@
+"""--keep-float: the nodes that the user wants left in float32."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from fnmatch import fnmatchcase
+
+from ortkit._util.text import suggest
+from ortkit.errors import OptionsError
+from ortkit.model.graph import Graph
+from ortkit.rewrite.precision import layer_name
+
+# int8 takes these into the convolution before them, so they stay in float32 only if that does.
+_AFTER_A_CONVOLUTION = ("Add", "BatchNormalization", "Clip", "MaxPool", "Relu")
+
+
+def matching(graph: Graph, patterns: Sequence[str]) -> set[str]:
+    """The nodes whose name or first output matches a pattern, each by its `layer_name`."""
+    names = [
+        (name, layer_name(node)) for node in graph.nodes for name in (node.name, layer_name(node))
+    ]
+    found = set[str]()
+    for pattern in patterns:
+        layers = {
+            layer
+            for name, layer in names
+            if name and (name == pattern or fnmatchcase(name, pattern))
+        }
+        if not layers:
+            advice = suggest(pattern, (name for name, _ in names if name))
+            raise OptionsError(
+                f"--keep-float {pattern!r} matches no node. {advice} A * stands for any text."
+            )
+        found |= layers
+    return found
+
+
+def to_leave(kept: Iterable[str], original: Graph, fused: Graph) -> set[str]:
+    """The nodes of `fused` that compute the original's nodes `kept`."""
+
+    def readers(value: str) -> Iterable[str]:
+        is_gone = value not in fused.made_by
+        return (name for node, _ in original.readers(value) for name in node.output if is_gone)
+
+    def sources(value: str) -> Iterable[str]:
+        node = fused.producer(value)
+        return (name for name in node.input if name not in original.made_by) if node else ()
+
+    def before(value: str) -> Iterable[str]:
+        node = fused.producer(value, *_AFTER_A_CONVOLUTION)
+        kinds = ("Conv", *_AFTER_A_CONVOLUTION)
+        return (name for name in node.input if fused.producer(name, *kinds)) if node else ()
+
+    return _closure(_closure(_closure(kept, readers), sources), before) & fused.made_by.keys()
+
+
+def _closure(values: Iterable[str], neighbours: Callable[[str], Iterable[str]]) -> set[str]:
+    reached, pending = set[str](), list(values)
+    while pending:
+        if (value := pending.pop()) not in reached:
+            reached.add(value)
+            pending += neighbours(value)
+    return reached

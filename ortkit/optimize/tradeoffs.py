@@ -1,0 +1,92 @@
+"""The report's table of the versions that were tried, with the flag that would select each."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from ortkit.measure.judge import Judge
+from ortkit.measure.limits import Limits, figures, round_down
+from ortkit.measure.summary import Summary
+from ortkit.optimize import speed
+from ortkit.optimize.search import Version
+from ortkit.report.formats.optimize import TriedVersion
+
+_FLAGS = ("min_kept", "min_agreement", "min_cosine", "tolerance")
+_FINEST_GAP = 1e-6
+
+
+def describe(version: Version, judge: Judge, *, is_written: bool) -> TriedVersion:
+    assert version.judged is not None
+    summary, metric = version.judged.summary, version.judged.metric
+    outputs = [each for name, each in summary.outputs.items() if name not in judge.state]
+    scores = [each for each in outputs if each.name in judge.classified and each.output.has_classes]
+    is_gain = version.speedup is not None and speed.is_faster(version.speedup)
+    return TriedVersion(
+        name=version.name,
+        speedup=version.speedup,
+        samples=summary.samples,
+        kept=_least(share.value for each in scores for share in (each.kept, each.kept_away)),
+        agreement=_least(each.agreement.value for each in scores),
+        cosine=_least(each.worst_cosine for each in outputs),
+        worst_channel=_most(c.worst for each in outputs if (c := each.channels)),
+        worst_position=_most(each.position.value for each in outputs),
+        metric=metric,
+        failure=version.judged.failure,
+        written=is_written,
+        flags=_flags(version, judge) if is_gain and not is_written else "",
+    )
+
+
+def _flags(version: Version, judge: Judge) -> str:
+    """The strictest limits that it passes, so that no less accurate version does."""
+    assert version.judged is not None
+    if version.passes[-1] == "fusion":
+        return "--precision float32"
+    summary, metric = version.judged.summary, version.judged.metric
+    precision = ["--precision float16"] * (version.passes[-1] == "float16")
+    given = tuple(name for name in _FLAGS if getattr(judge.standard.given, name) is not None)
+    choices = [given] if metric else [given, *((name,) for name in _FLAGS[:3])]
+    for names in choices if summary.samples else ():
+        if (limits := _strictest(names, summary, judge)) is not None and (names or metric):
+            if metric:
+                limits = replace(limits, min_kept=_just_below(max(0, metric.kept)))
+            flags = (
+                f"--{n.replace('_', '-')} {v:g}" for n, v in vars(limits).items() if v is not None
+            )
+            return " ".join([*precision, *flags])
+    return ""
+
+
+def _strictest(names: Sequence[str], summary: Summary, judge: Judge) -> Limits | None:
+    """None if no values of these limits let it pass, on as many samples as there are."""
+    other = judge.holding_to(replace(judge.standard, given=Limits(**dict.fromkeys(names, 0.5))))
+    values = {}
+    for name in names:
+        held = (summary.outputs[n] for n, e in other.limits.items() if getattr(e, name) is not None)
+        bounds = [f.bound for each in held for f in figures(name, each) if f.bound is not None]
+        if not bounds or not all(map(math.isfinite, bounds)):
+            return None
+        values[name] = (
+            float(f"{max(bounds) * 1.05:.2g}") if name == "tolerance" else _just_below(min(bounds))
+        )
+    other = judge.holding_to(replace(judge.standard, given=Limits(**values)))
+    passes = other.samples_needed <= other.samples and not other.failures(
+        summary, for_new_data=True
+    )
+    return other.standard.given if passes else None
+
+
+def _just_below(figure: float) -> float:
+    """With two digits of its distance from 1."""
+    gap = max(1 - figure, _FINEST_GAP)
+    return round_down(1 - gap, min(6, 1 - math.floor(math.log10(gap))))
+
+
+def _least(values: Iterable[float | None]) -> float | None:
+    return min((each for each in values if each is not None), default=None)
+
+
+def _most(values: Iterable[float | None]) -> float | None:
+    return max((each for each in values if each is not None), default=None)

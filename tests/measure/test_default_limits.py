@@ -1,0 +1,191 @@
+"""Each kind of output passes with a little noise, and fails when it is damaged."""
+
+import numpy as np
+import pytest
+
+import graphs
+from graphs import node, tensor
+from judging import Trial, trial
+from ortkit.model.graph import Graph
+
+each_seed = pytest.mark.parametrize("seed", range(3))
+
+
+def sigmoid(x):
+    return 1 / (1 + np.exp(-x))
+
+
+def softmax(x, axis=-1):
+    return np.exp(x) / np.exp(x).sum(axis, keepdims=True)
+
+
+def boxes_and_scores(z):
+    return np.concatenate([640 * sigmoid(z[:, :4]), sigmoid(2 * z[:, 4:] - 6)], axis=1)
+
+
+# Its name, the shape of a sample, the output from standard normal values, and where to damage them.
+KINDS = {
+    "a number with an offset": ("y", (1,), lambda z: 1013 + z, np.s_[:]),
+    "a reranker's score": ("logits", (1,), lambda z: z - 9, np.s_[:]),
+    "the smallest of three numbers": ("y", (3,), lambda z: z * [500, 5, 0.01], np.s_[:, 2]),
+    "numbers called logits": ("logits", (3,), lambda z: z + np.array([40, 3, 0]), np.s_[:, 2]),
+    "numbers that look like classes": ("logits", (3,), lambda z: z / 20, np.s_[:, 2]),
+    "a forecast's seasons": (
+        "y",
+        (24, 3),
+        lambda z: z + 100 * np.arange(24)[:, None],
+        np.s_[..., 0],
+    ),
+    "several labels": ("probs", (8,), lambda z: sigmoid(z + 8 * np.eye(8)[0]), np.s_[:, 1:]),
+    "the logits of several labels": ("logits", (8,), lambda z: z + 8 * np.eye(8)[0], np.s_[:, 5]),
+    "a rate that is tiny": ("y", (1,), lambda z: sigmoid(z / 2 - 8), np.s_[:]),
+    "scores beside boxes": ("output0", (12, 60), boxes_and_scores, np.s_[:, 4:]),
+    "boxes beside scores": ("output0", (12, 60), boxes_and_scores, np.s_[:, 2]),
+    "scores after boxes": ("y", (5, 20), lambda z: boxes_and_scores(z).swapaxes(1, 2), np.s_[:, 4]),
+    "one channel of an embedding": ("embedding", (64,), lambda z: z + 5, np.s_[:, 9]),
+    "the first token": ("hidden", (32, 64), lambda z: z, np.s_[:, 0]),
+    "one token of one text": ("hidden", (32, 64), lambda z: z, np.s_[17, 5]),
+    "one row": ("embedding", (64,), lambda z: z, np.s_[17]),
+    "class scores": ("logits", (10,), lambda z: 3 * z, np.s_[:]),
+    "probabilities": ("y", (10,), lambda z: softmax(3 * z), np.s_[:]),
+    "a thousand probabilities": ("y", (1000,), lambda z: softmax(4 * z), np.s_[:]),
+    "a rare tag": ("logits", (16, 3), lambda z: z * [0, 2, 2] - [0, 4, 4], np.s_[..., 1]),
+    "the classes of pixels": ("logits", (5, 6, 10), lambda z: 3 * z, np.s_[:, 1]),
+    "features after a Relu": (
+        "y",
+        (64,),
+        lambda z: np.maximum(z - np.arange(64) / 16, 0),
+        np.s_[:],
+    ),
+    "bytes": (
+        "y",
+        (4, 4, 3),
+        lambda z: np.clip(128 + 40 * z, 0, 255).astype(np.uint8),
+        np.s_[..., 1],
+    ),
+}
+
+
+@each_seed
+@pytest.mark.parametrize("kind", KINDS)
+def test_noise_passes_and_damage_is_caught(kind, seed):
+    name, shape, make, place = KINDS[kind]
+    random = np.random.default_rng(seed)
+    z = random.normal(size=(120, *shape))
+    noisy = z + random.normal(0, 0.015, z.shape)
+    assert trial(make(z), make(noisy), name).failures(defaults=True, for_new_data=True) == ""
+    noisy[place] += random.normal(0, 0.6, noisy[place].shape)
+    assert repr(name) in trial(make(z), make(noisy), name).failures(defaults=True)
+
+
+def test_the_worst_channel_is_named_with_its_error_against_spread():
+    random = np.random.default_rng(0)
+    a = 1000 + random.normal(size=(400, 3)) * [100, 10, 1]
+    output = trial(a, a + np.array([1, 1, 0.5])).output
+    assert output.channels == (
+        pytest.approx(0.1, rel=0.1),
+        pytest.approx(0.5, rel=0.1),
+        "index 2 of axis 1",
+    )
+
+
+def test_texts_of_any_length_are_pooled():
+    random = np.random.default_rng(0)
+    a = [random.normal(size=(length, 16)) for length in random.integers(1, 30, 60)]
+    b = [each + 0.02 for each in a]
+    assert trial(a, b).output.channels.median == pytest.approx(0.02, rel=0.1)
+    b[40][-1] *= -1
+    assert "worst position at row 40" in trial(a, b).failures(defaults=True)
+
+
+def test_a_near_tie_costs_little_and_a_confident_change_nearly_all():
+    a = np.log([[0.5, 0.49, 0.01], [0.9, 0.09, 0.01]])
+    swapped = a[:, [1, 0, 2]]
+    for row, kept in enumerate((0.49 / 0.5, 0.09 / 0.9)):
+        assert trial(a[[row]], swapped[[row]]).output.kept.value == pytest.approx(kept)
+    assert trial(np.exp(a), np.exp(swapped)).output.kept.value == pytest.approx(0.58 / 1.4)
+
+
+@each_seed
+def test_swapped_near_ties_pass_though_agreement_falls(seed):
+    random = np.random.default_rng(seed)
+    a = random.normal(0, 2, (200, 20, 300))
+    found = trial(a, a + random.normal(0, 0.1, a.shape), "logits")
+    assert found.output.agreement.value < 0.95
+    assert found.failures(defaults=True, for_new_data=True) == ""
+
+
+def test_accuracy_is_also_kept_away_from_the_commonest_class():
+    random = np.random.default_rng(0)
+    a = random.normal(0, 8, (100, 50, 3)) - [0, 28, 28]
+    found = trial(a, a - [0, 1.2, 1.2], "logits")
+    assert found.output.kept.value > 0.99
+    assert found.output.channels.worst < 0.2
+    assert "of its accuracy away from its commonest class" in found.failures(defaults=True)
+
+
+def test_a_label_may_change_with_a_near_tie_of_its_scores_but_not_alone():
+    random = np.random.default_rng(0)
+    a = random.normal(0, 2, (300, 100))
+    b = a + random.normal(0, 0.06, a.shape)
+    old, new = ({"label": each.argmax(1), "probabilities": softmax(each)} for each in (a, b))
+    assert Trial(old, new).output.agreement.value < 0.99
+    assert Trial(old, new).failures(defaults=True) == ""
+    assert "'label' keeps" in Trial(old, new | {"label": b.argmin(1)}).failures(defaults=True)
+
+
+def test_values_that_are_not_finite_on_both_sides_hide_nothing():
+    a = np.random.default_rng(0).normal(size=(50, 4))
+    a[::2, 0], a[::3, 1] = np.nan, -np.inf
+    assert trial(a, a + 0.01).failures(defaults=True) == ""
+    assert "of its spread" in trial(a, a + 0.5).failures(defaults=True)
+
+
+def test_a_constant_output_may_change_only_a_little():
+    a = np.full((20, 3), 7.0)
+    assert trial(a, a + 0.001).failures(defaults=True) == ""
+    assert trial(a, a + 3).failures(defaults=True)
+
+
+def ending_in(operator, shape, *more, **attributes):
+    nodes = [node(operator, ["x", "w"], ["z"], **attributes), *more]
+    nodes += [node("Identity", nodes[-1].output, [name]) for name in ("y", "logits")]
+    weights = {"w": np.ones(shape, np.float32)}
+    return Graph(graphs.model(nodes, [tensor("x", None)], [tensor("y", None)], weights))
+
+
+NORMAL = np.random.default_rng(0).normal
+TRANSPOSED = node("Transpose", ["z"], ["turned"], perm=[0, 2, 1])
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "evidence", "axis"),
+    [
+        ("logits", NORMAL(size=64), {}, 1),
+        ("logits", NORMAL(size=(7, 9)), {}, 2),
+        ("logits", NORMAL(size=1), {}, None),
+        ("logits", NORMAL(size=(5, 24, 40)), {}, 1),
+        ("logits", NORMAL(size=(24, 24, 5)), {}, 3),
+        ("logits", NORMAL(size=(21, 16, 8)), {"graph": ending_in("Conv", (21, 3, 1, 1))}, 1),
+        ("logits", NORMAL(size=(4, 4, 21)), {"graph": ending_in("MatMul", (3, 21))}, 3),
+        ("logits", NORMAL(size=(9, 7)), {"graph": ending_in("MatMul", (3, 9), TRANSPOSED)}, 1),
+        ("logits", NORMAL(size=(9, 7)), {"config": {"id2label": dict.fromkeys("abcdefghi")}}, 1),
+        ("logits", NORMAL(size=3), {"config": {"problem_type": "regression"}}, None),
+        ("y", NORMAL(size=(7, 64)), {"config": {"vocab_size": 64}}, 2),
+        ("y", NORMAL(size=(7, 9)), {"graph": ending_in("MatMul", (3, 9))}, 2),
+        ("y", NORMAL(size=1000), {}, 1),
+        ("y", NORMAL(size=(10, 1, 1)), {}, 1),
+        ("y", softmax(NORMAL(size=(30, 8, 8)), 0), {}, 1),
+        ("y", np.log(softmax(NORMAL(size=64))), {}, 1),
+        ("y", NORMAL(size=384), {}, None),
+        ("y", NORMAL(size=(3, 20, 20)), {}, None),
+        ("y", NORMAL(size=3) * 1000, {}, None),
+        ("y", np.full(100, -0.1), {}, None),
+        ("probs", sigmoid(NORMAL(size=8)), {}, None),
+        ("sentence_embedding", NORMAL(size=300), {}, None),
+        ("last_hidden_state", NORMAL(size=(5, 384)), {}, None),
+    ],
+)
+def test_the_evidence_for_class_scores_and_their_axis(name, value, evidence, axis):
+    scores = trial([value], [value], name, **evidence).output.output.scores
+    assert (scores and scores.axis) == axis

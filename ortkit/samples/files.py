@@ -20,8 +20,8 @@ from ortkit.errors import InputError
 from ortkit.samples.memory import require_memory
 
 FORMS = (
-    "Give arrays (.npz, .npy or .pb), JSON, JSON Lines, CSV, text, an image or a WAV file, "
-    "or a folder of arrays, images or WAV files"
+    "Give arrays (.npz, .npy or .pb), JSON, JSON Lines, CSV, .xlsx, Parquet, text, an image or "
+    "sound, or a folder of arrays, images or sound"
 )
 _BY_POSITION = re.compile(r"(?:input|arr)_(\d+)")  # ONNX test data, and np.savez without names
 _UNREADABLE = (
@@ -33,9 +33,15 @@ _Entries = list[tuple[str, Any]]
 
 
 def read_inputs(
-    path: Path | Mapping[str, Any], required: Sequence[str], optional: Sequence[str] = ()
+    path: Path | Mapping[str, Any],
+    required: Sequence[str],
+    optional: Sequence[str] = (),
+    document: Any = None,
 ) -> dict[str, Any]:
-    """The values in a file or folder, by input name, not yet converted to the inputs' dtypes."""
+    """The values in a file or folder, by input name, not yet converted to the inputs' dtypes.
+
+    `document` is the file's JSON, if that has been parsed.
+    """
     if isinstance(path, Mapping):  # they have been read
         return dict(path)
     names = [*required, *optional]
@@ -43,7 +49,10 @@ def read_inputs(
     is_lone = len(required or optional) == 1 and path.stem not in optional
     label = f"--inputs {printable(str(path))}"
     try:
-        entries = _read(path.expanduser(), names, names[0] if is_lone else None)
+        only = names[0] if is_lone else None
+        entries = (
+            _read(path.expanduser(), names, only) if document is None else _in_json(document, only)
+        )
     except _UNREADABLE as error:
         reason = error.strerror if isinstance(error, OSError) and error.strerror else str(error)
         raise InputError(f"{label}: {printable(reason).rstrip('.')}.") from error
@@ -157,9 +166,13 @@ def _read_pb(path: Path, names: Sequence[str], only: str | None = None) -> tuple
 
 def _read_json(path: Path, only: str | None) -> _Entries:
     try:
-        document = json.loads(path.read_bytes(), object_pairs_hook=_without_repeats)
+        document = json.loads(path.read_bytes(), object_pairs_hook=without_repeats)
     except (json.JSONDecodeError, UnicodeDecodeError) as error:
         raise ValueError(f"not valid JSON ({error})") from error
+    return _in_json(document, only)
+
+
+def _in_json(document: Any, only: str | None) -> _Entries:
     if isinstance(document, dict):
         return list(document.items())
     if only is None:
@@ -167,7 +180,7 @@ def _read_json(path: Path, only: str | None) -> _Entries:
     return [(only, document)]
 
 
-def _without_repeats(pairs: _Entries) -> dict[str, Any]:
+def without_repeats(pairs: _Entries) -> dict[str, Any]:
     document = {}
     for key, value in pairs:
         if key in document:

@@ -138,7 +138,7 @@ def read_samples(
     """
     where, flags = f"--inputs {printable(str(path))}", flags or InputFlags()
     analysis = ModelAnalysis(model, specs)
-    target = SampleConsumer(model, analysis, tokenizer, defaults or {}, flags.columns)
+    target = SampleConsumer(model, analysis, tokenizer, defaults or {}, flags)
     with reading_errors(where):
         reading = choose_reader(path.expanduser(), target)
     return _sample_set(reading, target, flags, where, printable(path.name or str(path)))

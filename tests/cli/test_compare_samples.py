@@ -38,6 +38,15 @@ def classifier(bias=0, rows="n", classes=2):
     return graphs.model(nodes, *ports, {"bias": np.float32([0, bias][-classes:])})
 
 
+def test_columns_are_chosen_on_the_command_line(compare, cli, tmp_path):
+    (tmp_path / "wide.csv").write_text('id,"size, cm",net weight,label\n7,1,2,0\n')
+    chosen = "--inputs", "wide.csv", "--columns", 'net weight, "size, cm"'
+    compare(classifier(), classifier(), *chosen, "--save-inputs", "saved.npz")
+    assert np.load("saved.npz")["x"].tolist() == [[2, 1]]
+    refused = cli("optimize", "0.onnx", "--output", "fast.onnx", *chosen[:3], "net wieght")
+    assert "Did you mean 'net weight'?" in " ".join(refused.err.split())
+
+
 def quantised():
     nodes = [
         node("DynamicQuantizeLinear", ["x"], ["q", "scale", "zero"]),

@@ -4,54 +4,69 @@ import itertools
 import re
 import zipfile
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 from ortkit.samples.files import FORMS
 from ortkit.samples.readers.arrays import read_array_sets, read_arrays
 from ortkit.samples.readers.audio import SOUND_SUFFIXES, read_sounds
-from ortkit.samples.readers.base import Reading, SampleConsumer, in_order, lines
+from ortkit.samples.readers.base import Reading, SampleConsumer, in_order
+from ortkit.samples.readers.delimited import is_table, read_delimited
 from ortkit.samples.readers.images import IMAGE_SUFFIXES, read_images
+from ortkit.samples.readers.parquet import read_parquet
 from ortkit.samples.readers.records import read_json, read_json_lines
-from ortkit.samples.readers.table import read_table
 from ortkit.samples.readers.text import read_text
+from ortkit.samples.readers.textfile import TextFile
+from ortkit.samples.readers.workbooks import read_workbook
 
-_BY_SUFFIX: dict[str, Callable[[Path, SampleConsumer], Reading]] = {
+_TextReader = Callable[[TextFile, SampleConsumer], Reading]
+
+_BINARY: dict[str, Callable[[Path, SampleConsumer], Reading]] = {
     **dict.fromkeys((".npz", ".npy", ".pb"), read_arrays),
+    **dict.fromkeys((".xlsx", ".xlsm"), read_workbook),
+    **dict.fromkeys((".parquet", ".pq"), read_parquet),
+}
+_TEXT: dict[str, _TextReader] = {
     **dict.fromkeys((".jsonl", ".ndjson"), read_json_lines),
-    **dict.fromkeys((".csv", ".tsv"), read_table),
+    **dict.fromkeys((".csv", ".tsv"), read_delimited),
     ".json": read_json,
 }
 _MEDIA = ((IMAGE_SUFFIXES, read_images), (SOUND_SUFFIXES, read_sounds))
-_NOT_READ = (".xlsx", ".xls", ".ods", ".docx", ".pdf", ".parquet", ".arrow", ".pkl", ".pt", ".gz")
+_NOT_READ = (".xls", ".xlsb", ".ods", ".docx", ".pdf", ".arrow", ".pkl", ".pt", ".gz")
 _JSON_START = re.compile(r'\{\s*("|$)|\[\s*([\[{"]|[-\d][^A-DF-Za-df-z]*$|$)')
 _NUMBERS = re.compile(r"[-+\d.,;eE\s]+")
-_LINES_LOOKED_AT = 20
+_LINES_LOOKED_AT, _CHARACTERS_LOOKED_AT = 20, 100_000
 
 
 def choose_reader(path: Path, target: SampleConsumer) -> Reading:
     if path.is_dir():
+        target.refuse_columns()
         return _read_folder(path, target)
     suffix = path.suffix.lower()
     if path.exists() and not path.is_file():
         return read_arrays(path, target)  # a pipe can be read only once
     for suffixes, read in _MEDIA:
         if suffix in suffixes:
+            target.refuse_columns()
             return read([path], path.parent, target)
     if suffix in _NOT_READ:
         raise ValueError(f"{suffix} files are not read. {FORMS}")
     # By content, since --save-inputs writes an archive under any name that it is given.
-    if zipfile.is_zipfile(path):
-        return read_arrays(path, target)
-    return (_BY_SUFFIX.get(suffix) or _by_content(path, target))(path, target)
+    if suffix in _BINARY or zipfile.is_zipfile(path):
+        return _BINARY.get(suffix, read_arrays)(path, target)
+    file = TextFile(path)
+    reading = (_TEXT.get(suffix) or _by_content(file, target))(file, target)
+    return replace(reading, how=reading.how + file.remark)
 
 
-def _by_content(path: Path, target: SampleConsumer) -> Callable[[Path, SampleConsumer], Reading]:
-    head = [line for _, line in itertools.islice(lines(path), _LINES_LOOKED_AT)]
+def _by_content(file: TextFile, target: SampleConsumer) -> _TextReader:
+    lines = itertools.islice(file.lines(), _LINES_LOOKED_AT)
+    head = [line[:_CHARACTERS_LOOKED_AT] for _, line in lines]
     if head and _JSON_START.match(head[0]):
         return read_json
     has_words = not all(map(_NUMBERS.fullmatch, head))
     is_text = target.text_input or target.tokenizer or (target.ids_input and has_words)
-    return read_text if is_text else read_table
+    return read_text if is_text and not (target.flags.columns or is_table(head)) else read_delimited
 
 
 def _read_folder(folder: Path, target: SampleConsumer) -> Reading:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -12,9 +13,10 @@ from ortkit.samples.files import read_inputs
 from ortkit.samples.readers.base import Entry, Reading, SampleConsumer, Values, file_entries
 
 
-def read_arrays(path: Path, target: SampleConsumer) -> Reading:
+def read_arrays(path: Path, target: SampleConsumer, document: Any = None) -> Reading:
     """One request, whose rows are samples if the model takes them one at a time."""
-    values = read_inputs(path, list(target.ports), list(target.defaults))
+    target.refuse_columns()
+    values = read_inputs(path, list(target.ports), list(target.defaults), document)
     for name in values.keys() & target.inputs.keys():
         if not isinstance(values[name], np.ndarray):
             values[name] = convert(values[name], target.ports[name], f"--inputs, {name!r}")

@@ -1,11 +1,14 @@
 """Sound: a sample for each file, as a mono waveform at the model's rate or as its features."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from ortkit.analysis.roles import Role
+from ortkit.analysis.signature import Input
 from ortkit.memory.dtypes import Array
 from ortkit.samples.readers.base import (
     Reading,
@@ -15,27 +18,51 @@ from ortkit.samples.readers.base import (
     file_entries,
     library,
 )
-from ortkit.samples.readers.images import CONFIG
 from ortkit.samples.readers.mel import LogMel
+from ortkit.samples.readers.processor import Processor, find_processor
 
 SOUND_SUFFIXES = (".wav", ".wave", ".flac", ".ogg", ".mp3")
 
+MOST_SECONDS = 1800
+
 _USUAL_RATE = 16000
+_BLOCK_VALUES = 1 << 18
+_SETTINGS = ("sampling_rate", "feature_size", "padding_side", "return_attention_mask")
+_MEL_SETTINGS = ("chunk_length", "hop_length", "n_fft", "n_samples", "nb_max_frames", "mel_filters")
+
+_Loader = tuple[Callable[[Path], Values], str]  # with how it prepares a file
 
 
 def read_sounds(paths: Sequence[Path], folder: Path, target: SampleConsumer) -> Reading:
-    config = target.settings(CONFIG)
-    rate = int(config.get("sampling_rate") or _USUAL_RATE)
+    processor = find_processor(target, "feature_extractor", "audio_processor")
+    rate = int(processor.settings.get("sampling_rate") or _USUAL_RATE)
     features = next((e for e in target.payloads if len(e.axes) == 3), None)
-    if features and config.get("feature_extractor_type") == "WhisperFeatureExtractor":
-        mel = LogMel(config, rate)
-        entries = file_entries(
-            paths,
-            folder,
-            lambda path: {features.name: as_request(mel(_open(path, rate)), features)},
-        )
-        how = f"{mel.bands} log-mel bands of {mel.seconds} s at {rate:,} Hz, as {CONFIG} says"
-        return Reading(entries, f"sound, as {how}")
+    if features and processor.family == "Whisper":
+        load, how = _log_mels(processor, rate, features)
+    else:
+        load, how = _waveforms(processor, rate, target)
+    return Reading(file_entries(paths, folder, load), how)
+
+
+def _log_mels(processor: Processor, rate: int, features: Input) -> _Loader:
+    processor.refuse_all_but((*_SETTINGS, *_MEL_SETTINGS))
+    if processor.settings.get("padding_side", "right") != "right":
+        raise processor.refusal("sets 'padding_side'")
+    mel = LogMel(processor.settings, rate)
+
+    def load(path: Path) -> Values:
+        return {features.name: as_request(mel(_open(path, rate, mel.seconds * rate)), features)}
+
+    how = f"{mel.bands} log-mel bands of {mel.seconds} s at {rate:,} Hz"
+    return load, f"sound, as {how}, as {processor.file} says"
+
+
+def _waveforms(processor: Processor, rate: int, target: SampleConsumer) -> _Loader:
+    config = processor.settings
+    is_left = config.get("padding_side") == "left"
+    if config.get("feature_size", 1) != 1:
+        raise processor.refusal(f"asks for the features of {processor.family!r} ('feature_size')")
+    processor.refuse_all_but((*_SETTINGS, "do_normalize", "padding_value"))
     candidates = target.with_role(Role.WAVEFORM) + target.with_role(Role.NUMBERS)
     fitting = (e for e in candidates if len(e.axes) in (1, 2) or e.axes[1:-1] == (1,))
     if (each := next(fitting, None)) is None:
@@ -45,38 +72,62 @@ def read_sounds(paths: Sequence[Path], folder: Path, target: SampleConsumer) -> 
         )
     length = each.axes[-1] if isinstance(each.axes[-1], int) else None
     is_integer = each.port.category == "int"
-    normalises = bool(config.get("do_normalize")) and not is_integer
+    normalises = bool(config.get("do_normalize", processor.family == "Wav2Vec2")) and not is_integer
+    filler = config.get("padding_value") or 0
 
     def load(path: Path) -> Values:
-        sound = _open(path, rate)[:length]
+        sound = _open(path, rate, length)
+        values = {e.name: np.array([rate]) for e in target.with_role(Role.SAMPLE_RATE)}
         if normalises:
             sound = (sound - sound.mean()) / np.sqrt(sound.var() + 1e-7)
         if is_integer:
             sound = np.clip(np.round(sound * 32768), -32768, 32767)
         if length:
-            sound = np.pad(sound, (0, length - len(sound)))
-        rates = {e.name: np.array([rate]) for e in target.with_role(Role.SAMPLE_RATE)}
-        return {each.name: as_request(sound, each), **rates}
+            edges = (length - len(sound), 0) if is_left else (0, length - len(sound))
+            sound = np.pad(sound, edges, constant_values=filler)
+            for mask in target.with_role(Role.MASK):
+                if mask.axes[-1:] == (length,):
+                    heard = np.pad(np.ones(length - sum(edges), bool), edges)
+                    values[mask.name] = as_request(heard, mask)
+        return {each.name: as_request(sound, each), **values}
 
-    source = f"as {CONFIG} says" if "sampling_rate" in config else "by default"
+    source = f"as {processor.file} says" if "sampling_rate" in config else "by default"
     values = "normalised" if normalises else "as 16-bit integers" if is_integer else "from -1 to 1"
     how = f"sound, in mono at {rate:,} Hz {source}, {values}"
-    return Reading(
-        file_entries(paths, folder, load),
-        how + f", cut or padded to {length} samples" * bool(length),
-    )
+    return load, how + f", cut or padded to {length} samples" * bool(length)
 
 
-def _open(path: Path, rate: int) -> Array:
+def _open(path: Path, rate: int, length: int | None) -> Array:
+    """In mono at `rate`. Only the first `length` samples are decoded, if that is given."""
     soundfile = library("soundfile", "soundfile", "sound")
     try:
-        with path.open("rb") as file:
-            channels, own_rate = soundfile.read(file, dtype="float32", always_2d=True)
+        with path.open("rb") as stored, soundfile.SoundFile(stored) as file:
+            seconds = file.frames / file.samplerate
+            if length:  # a second more, which the resampler's filter reaches into
+                seconds = min(seconds, length / rate + 1)
+            elif seconds > MOST_SECONDS:
+                raise ValueError(
+                    f"it lasts {seconds / 60:,.0f} minutes, and the limit for a model that takes "
+                    f"any length is {MOST_SECONDS // 60}. Cut it into the clips that the model sees"
+                )
+            sound = np.concatenate(list(_blocks(file, math.ceil(seconds * file.samplerate), rate)))
     except soundfile.LibsndfileError as error:
         raise ValueError(f"it cannot be read as sound ({error.error_string})") from error
-    if not len(channels):
+    if not len(sound):
         raise ValueError("it holds no sound")
-    sound: Array = channels.mean(axis=1)
-    if own_rate != rate:
-        sound = library("soxr", "soxr", "sound at another rate").resample(sound, own_rate, rate)
-    return sound
+    return sound[:length]
+
+
+def _blocks(file: Any, frames: int, rate: int) -> Iterator[Array]:
+    """A block at a time, so that many channels or a high rate take no more memory."""
+    stream = None
+    if file.samplerate != rate:
+        soxr = library("soxr", "soxr", "sound at another rate")
+        stream = soxr.ResampleStream(file.samplerate, rate, 1)
+    while True:
+        block = file.read(min(frames, _BLOCK_VALUES // file.channels), "float32", always_2d=True)
+        frames -= len(block)
+        mono = block.mean(axis=1)
+        yield stream.resample_chunk(mono, last=not len(block)) if stream else mono
+        if not len(block):
+            return

@@ -1,15 +1,14 @@
 """What a reader is given and what it returns, and the file handling that readers share."""
 
-import csv
 import importlib
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, NamedTuple, TextIO, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -22,11 +21,10 @@ from ortkit.errors import InputError, OrtkitError
 from ortkit.memory.dtypes import Array
 from ortkit.memory.spec import TensorSpec
 from ortkit.model.source import HUB_SCHEME, ModelSource
+from ortkit.samples.flags import InputFlags
 
 Values: TypeAlias = dict[str, Any]
 """What one sample gives, by input name. It need not give every input."""
-
-_NOT_UTF8 = 'it is not UTF-8 text. Save it as UTF-8 (in a spreadsheet, as "CSV UTF-8")'
 
 
 class Entry(NamedTuple):
@@ -56,8 +54,7 @@ class SampleConsumer:
     tokenizer: Path | None
     defaults: Mapping[str, TensorSpec]
     """The inputs that have a default, which are not among the ports."""
-    columns: Sequence[str] = ()
-    """The columns that the user chose, if any."""
+    flags: InputFlags = field(default_factory=InputFlags)
 
     @cached_property
     def ports(self) -> dict[str, Port]:
@@ -87,9 +84,27 @@ class SampleConsumer:
         return min(ids, key=lambda each: mentions(each.name, "decoder|tgt|target"), default=None)
 
     @cached_property
+    def tokens_input(self) -> Input | None:
+        """`ids_input`, unless its numbers may as well be features, such as a count of rooms."""
+        if (ids := self.ids_input) is None:
+            return None
+        is_free = len(ids.axes) == 2 and not isinstance(ids.axes[-1], int)
+        if is_free or self.tokenizer or mentions(ids.name, "input ids|tokens?|^ids$"):
+            return ids
+        return ids if ids.axes[-1] != 1 and self.find_beside("tokenizer.json") else None
+
+    @property
+    def takes_text(self) -> bool:
+        return bool(self.text_input or self.tokens_input)
+
+    @cached_property
     def image_input(self) -> Input | None:
         fits = (e for e in self.with_role(Role.PIXELS, Role.NUMBERS) if len(e.axes) in (3, 4))
         return max(fits, key=lambda each: each.role is Role.PIXELS, default=None)
+
+    def refuse_columns(self) -> None:
+        if self.flags.columns:
+            raise ValueError("it is not a table, so --columns has nothing to choose. Leave it out")
 
     def with_role(self, *roles: Role) -> list[Input]:
         return [each for each in self.inputs.values() if each.role in roles]
@@ -163,28 +178,14 @@ def reading_errors(where: str) -> Iterator[None]:
         yield
     except OrtkitError:
         raise
-    except (OSError, ValueError, RecursionError, csv.Error) as error:
+    except (OSError, ValueError, RecursionError) as error:
         reason = getattr(error, "strerror", None) or str(error)
         if isinstance(error, UnicodeDecodeError):
-            reason = _NOT_UTF8
+            reason = f"it is damaged, or mixes encodings ({error.reason}). Save it as UTF-8"
         elif isinstance(error, json.JSONDecodeError):
             reason = f"not valid JSON ({error})"
         reason = printable(reason).rstrip(".")
         raise InputError(f"{where}: {reason}{'.' * (not reason.endswith('?'))}") from error
-
-
-def open_text(path: Path) -> TextIO:
-    return path.open(encoding="utf-8-sig")
-
-
-def lines(path: Path) -> Iterator[tuple[int, str]]:
-    """The lines that are not blank, stripped, with their numbers."""
-    with open_text(path) as file:
-        for number, line in enumerate(file, 1):
-            if "\0" in line:
-                raise ValueError(_NOT_UTF8)
-            if text := line.strip():
-                yield number, text
 
 
 def in_order(paths: Iterable[Path], folder: Path) -> list[Path]:

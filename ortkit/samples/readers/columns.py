@@ -1,28 +1,21 @@
 """Which columns of a table, or keys of a record, feed which inputs."""
 
+import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from ortkit._util.text import format_names, suggest
-from ortkit.analysis.ports import words
+from ortkit.analysis.roles import COMPANIONS
 from ortkit.analysis.signature import Input
+from ortkit.samples.readers import names as usual
 from ortkit.samples.readers.base import SampleConsumer, Values, as_request
+from ortkit.samples.readers.numbers import is_amount
 from ortkit.samples.readers.text import TextEncoder
 
-_TEXT_NAMES = ("text", "sentence", "prompt", "review", "content", "input", "query", "question")
-_PAIRS = (
-    ("sentence1", "sentence2"),
-    ("question1", "question2"),
-    ("premise", "hypothesis"),
-    ("question", "context"),
-    ("query", "passage"),
-    ("query", "document"),
-    ("text", "text_pair"),
-)
-_NOT_FEATURES = (["id"], ["idx"], ["index"], ["label"], ["target"], ["class"], ["unnamed"])
+_MOST_LISTED = 12
 
 Row = Sequence[Any]
 
@@ -30,46 +23,58 @@ Row = Sequence[Any]
 class Columns:
     """Matches by name, or else finds the text, or else takes the columns in order.
 
+    Only the columns that --columns lists are looked at, if it is given. Otherwise a column is left
+    out only where there is no doubt, and any other table is refused.
+
     Args:
         names: Empty strings, if the table has no header.
-        head: The first rows, with numbers and lists parsed.
+        head: The first rows, with numbers and lists parsed, and None for a missing value.
         noun: "column" or "key".
     """
 
     def __init__(
         self, target: SampleConsumer, names: Sequence[str], head: Sequence[Row], noun: str
     ) -> None:
-        if unknown := [name for name in target.columns if name not in names]:
-            raise ValueError(f"it has no {noun} {unknown[0]!r}. {suggest(unknown[0], names)}")
         self._target, self._names, self._head, self._noun = target, names, head, noun
-        self._named = self._match_names()
-        self._spans: list[tuple[Input, list[int]]] = []
-        self.texts = self._find_texts()
-        self._encoder = TextEncoder(target) if self.texts else None
-        if self._encoder:
-            self.how = f"the text in {self._list(self.texts)}, {self._encoder.how}"
-        elif self._named:
-            self.how = f"{noun}s matched to inputs by name"
-        else:
-            self._spans = self._share_out()
-            parts = (f"{self._list(span)} as {each.name!r}" for each, span in self._spans)
-            self.how = ", and ".join(parts)
-        self.used = [*self._named.values(), *self.texts, *(i for _, s in self._spans for i in s)]
-        if unused := sorted(set(range(len(names))) - set(self.used)):
-            self.how += f"; {self._list(unused)} left out"
+        self._is_chosen = bool(target.flags.columns)
+        chosen = [each for text in target.flags.columns for each in self._choose(text)]
+        self._named = self._match_names(chosen or [(i, None) for i in range(len(names))])
+        offered = [index for index, _ in chosen] or range(len(names))
+        taken = set(self._named.values())
+        rest = [index for index in offered if index not in taken]
+        self._texts = self._find_texts(rest)
+        self._encoder = TextEncoder(target) if self._texts else None
+        self._spans = [] if self._texts else self._share_out(rest)
+        spanned = (index for _, span in self._spans for index in span)
+        self.used = [*self._named.values(), *self._texts, *spanned]
+        self._check_none_is_misnamed(sorted(set(offered) - set(self.used)))
 
-    def values(self, row: Row, number: Callable[[Any], Any] = lambda cell: cell) -> Values:
-        """`number` parses a cell for an input that does not take strings."""
+    @property
+    def how(self) -> str:
+        parts = [f"{self._noun}s matched to inputs by name"] * bool(self._named)
+        if self._encoder:
+            parts.append(f"the text in {self._list(self._texts)}, {self._encoder.how}")
+        parts += (f"{self._list(span)} as {each.name!r}" for each, span in self._spans)
+        unused = sorted(set(range(len(self._names))) - set(self.used))
+        return ", and ".join(parts) + (f"; {self._list(unused)} left out" if unused else "")
+
+    def values(
+        self,
+        row: Row,
+        number: Callable[[Any], Any] = lambda cell: cell,
+        text: Callable[[Any], Any] = lambda cell: cell,
+    ) -> Values:
+        """`text` converts a cell for an input that takes strings, and `number` for any other."""
 
         def cell(index: int, name: str) -> Any:
             if self._target.ports[name].category == "text":
-                return row[index]
+                return text(row[index])
             try:
                 return math.nan if (value := number(row[index])) is None else value
             except ValueError as error:
                 raise ValueError(f"{self._list([index])}: {error}") from error
 
-        values = self._encoder.encode(*(row[i] for i in self.texts)) if self._encoder else {}
+        values = self._encoder.encode(*(text(row[i]) for i in self._texts)) if self._encoder else {}
         for name, index in self._named.items():
             values[name] = value = cell(index, name)
             if not isinstance(value, list | dict) and name in self._target.inputs:
@@ -79,87 +84,222 @@ class Columns:
             values[each.name] = as_request(item.reshape(_item_shape(each)), each)
         return values
 
-    def _match_names(self) -> dict[str, int]:
-        folded = {name.casefold(): name for name in self._target.ports}
+    def _choose(self, text: str) -> list[tuple[int, str | None]]:
+        """The columns that one item of --columns stands for, with the input if it names one."""
+        if (index := self._find(text)) is not None:
+            return [(index, None)]
+        name, _, column = (part.strip() for part in text.partition("="))
+        if name in self._target.ports and (index := self._find(column)) is not None:
+            return [(index, name)]
+        first, last = (self._find(part.strip()) for part in text.partition(":")[::2])
+        if first is not None and last is not None and first <= last:
+            return [(index, None) for index in range(first, last + 1)]
+        numbers = f"Give numbers from 1 to {len(self._names)}, as it has no header"
+        fix = suggest(column or text, filter(None, self._names)) if any(self._names) else numbers
+        raise ValueError(f"--columns has {text!r}, and the file has no such {self._noun}. {fix}")
+
+    def _find(self, text: str) -> int | None:
+        found = [i for i, name in enumerate(self._names) if name == text] or [
+            i for i, name in enumerate(self._names) if name.casefold() == text.casefold()
+        ]
+        if text and len(found) > 1:
+            raise ValueError(f"{len(found)} {self._noun}s are named {text!r}. Give their numbers")
+        if text and found:
+            return found[0]
+        return int(text) - 1 if text.isdecimal() and 0 < int(text) <= len(self._names) else None
+
+    def _match_names(self, offered: Iterable[tuple[int, str | None]]) -> dict[str, int]:
+        ports = self._target.ports
+        folded = {name.casefold(): name for name in ports}
         named: dict[str, int] = {}
-        for index, given in enumerate(self._names):
-            name = given if given in self._target.ports else folded.get(given.casefold())
-            if name in named:
-                raise ValueError(f"{given!r} is given twice. Keep one")
-            if name and self._can_fill(index, name):
+        for index, told in offered:
+            given = self._names[index]
+            name = told or (given if given in ports else folded.get(given.casefold()))
+            if name and (told or self._can_fill(index, name)):
+                if name in named:
+                    raise ValueError(f"{name!r} is given twice. Choose one with --columns")
                 named[name] = index
         return named
 
     def _can_fill(self, index: int, name: str) -> bool:
         """The x of x, y, z is not the whole input x, and a sentence is not token ids."""
         each = self._target.inputs.get(name)
-        if each is None or isinstance(self._head[0][index], list | dict):
+        if each is None or self._holds(index, list | dict):
             return True
-        if each is self._target.ids_input and self._has_text(index):
+        if each is self._target.tokens_input and self._holds(index, str):
             return False
         return _width(each) == 1 or (_width(each) is None and len(self._target.payloads) > 1)
 
-    def _find_texts(self) -> list[int]:
-        taker = self._target.text_input or self._target.ids_input
+    def _find_texts(self, rest: list[int]) -> list[int]:
+        """The one column that holds the text, or the two that hold a pair, or none."""
+        strings = self._target.text_input
+        taker = strings or self._target.tokens_input
         if taker is None or taker.name in self._named:
             return []
-        if self._target.text_input and _width(taker) not in (1, None):
+        if strings and (_width(taker) not in (1, None) or len(self._tabular_inputs()) > 1):
             return []
-        texts = {i for i in range(len(self._names)) if self._has_text(i)} - {*self._named.values()}
-        by_name = {self._names[index].casefold(): index for index in texts}
-        pairs = () if self._target.text_input else _PAIRS
-        for names in (*pairs, *((name,) for name in (taker.name.casefold(), *_TEXT_NAMES))):
-            if all(name in by_name for name in names):
-                return [by_name[name] for name in names]
-        prose = [i for i in texts if any(" " in str(row[i]).strip() for row in self._head)]
-        if len(found := sorted(prose or texts)) > 1:
-            raise ValueError(f"{self._list(found)} all hold text. Name the one to use 'text'")
-        return found or ([0] if self._target.text_input and len(self._names) == 1 else [])
+        if not (strings or any(self._holds(i, str) or self._is_text_named(i) for i in rest)):
+            return []
+        rest = [index for index in rest if not self._holds(index, list | dict)]
+        found = rest if self._is_chosen else self._likely_texts(rest, taker)
+        is_pair = not strings and (self._is_chosen or self._pairs(found))
+        if len(found) > (2 if is_pair else 1):
+            shown = [self._typed(index) for index in found]
+            pair = f", or a pair with --columns {_quoted(shown[:2])}" * (not strings)
+            raise ValueError(
+                f"{self._list(found)} could each be the text. Choose one with "
+                f"--columns {_quoted(shown[:1])}{pair}"
+            )
+        return found
 
-    def _share_out(self) -> list[tuple[Input, list[int]]]:
-        inputs, names = self._target.payloads, self._names
+    def _likely_texts(self, rest: list[int], taker: Input) -> list[int]:
+        texts = [i for i in rest if self._holds(i, str) or self._is_text_named(i)]
+        names = self._names
+        main = [i for i in texts if usual.is_main_text(names[i]) or names[i] == taker.name]
+        if taker is self._target.text_input:
+            if len(main) == 1 and not self._pairs(texts):
+                return main
+        elif len(pairs := self._pairs(texts)) == 1:
+            return pairs[0]
+        if found := [i for i in texts if i in main or not self._is_annotation(i)]:
+            return found
+        # With nothing better, single words are the text, but labels and ids never are.
+        return [i for i in texts or rest if not usual.is_id_or_label(names[i])]
+
+    def _pairs(self, indices: list[int]) -> list[list[int]]:
+        found = usual.find_pairs([self._names[index] for index in indices])
+        return [[indices[first], indices[second]] for first, second in found]
+
+    def _is_text_named(self, index: int) -> bool:
+        name = self._names[index]
+        return usual.is_usual(name) and usual.mentions_text(name) and not usual.is_about_text(name)
+
+    def _is_annotation(self, index: int) -> bool:
+        """Whether it holds categories, dates or the like, and so cannot be half of a pair."""
+        name, cells = self._names[index], [str(cell) for cell in self._cells(index)]
+        if usual.mentions_text(name) and not usual.is_about_text(name):
+            return False
+        if usual.is_about_text(name):  # but `source` and `target` may be a text and its translation
+            return all(len(cell.split(maxsplit=3)) <= 3 for cell in cells)
+        has_words = any(char.isalpha() for cell in cells for char in cell)
+        is_one_word = all(cell.isascii() and " " not in cell for cell in cells)
+        return not has_words or (is_one_word and 2 * len(set(cells)) <= len(cells))
+
+    def _share_out(self, rest: list[int]) -> list[tuple[Input, list[int]]]:
+        """The columns that no name matched, in order, for the inputs that no name matched."""
+        inputs = [each for each in self._tabular_inputs() if each.name not in self._named]
+        if self._named and not (self._is_chosen and rest):
+            return []
+        if len(inputs) == len(rest) == 1 and self._is_chosen and self._holds(rest[0], list | dict):
+            self._named[inputs[0].name] = rest[0]
+            return []
         widths = [_width(each) for each in inputs]
-        has_lists = any(isinstance(cell, list | dict) for cell in self._head[0])
-        if not inputs or has_lists or (len(inputs) > 1 and (any(names) or None in widths)):
-            raise ValueError(self._no_match())
-        # pandas writes its index first, under no name.
-        every = [i for i, name in enumerate(names) if i or name or not any(names)]
-        is_numeric = all(each.port.category != "text" for each in inputs)
-        numbers = [i for i in every if not (is_numeric and self._is_all_text(i))]
-        numbers = [names.index(name) for name in self._target.columns] or numbers
-        features = [i for i in numbers if words(names[i]) not in _NOT_FEATURES]
-        without_y = [i for i in features if names[i].lower() != "y"]
+        is_unsure = not self._is_chosen and (len(inputs) > 1 and any(self._names))
+        has_lists = any(self._holds(index, list | dict) for index in rest)
+        if not inputs or has_lists or is_unsure or (len(inputs) > 1 and None in widths):
+            raise ValueError(self._no_match(rest))
+        features = rest if self._is_chosen else self._features(rest, inputs)
         if widths == [None] and features:
             return [(inputs[0], features)]
-        ends = np.cumsum([width or 0 for width in widths]).tolist()
-        for chosen in (numbers, features, without_y):
-            if chosen and len(chosen) == ends[-1]:
-                return [(e, chosen[a:b]) for e, a, b in zip(inputs, [0, *ends], ends, strict=False)]
-        has = f"{len(numbers)} values for it, in {self._list(numbers)}" if numbers else "only text"
-        raise ValueError(
-            f"the model takes {self._target.describe_inputs()}, and a row has {has}. "
-            f"Keep just the {self._noun}s that the model takes, in its order"
+        ends = list(itertools.accumulate(width or 0 for width in widths))
+        if not features or len(features) != ends[-1]:
+            has = f"{len(features)} values for it, in {self._list(features)}"
+            left = sorted(set(rest) - set(features))
+            besides = f", besides {self._list(left)}" if left else ""
+            raise self._ambiguous(f"a row has {has if features else 'no values for it'}{besides}")
+        return [(e, features[a:b]) for e, a, b in zip(inputs, [0, *ends], ends, strict=False)]
+
+    def _features(self, rest: list[int], inputs: Sequence[Input]) -> list[int]:
+        """Without ids, labels and, for a model of numbers, the text on either side of those."""
+        names = self._names
+        has_axes = not {"x", "z"}.isdisjoint(map(str.lower, names))
+        has_header = any(names)
+
+        def is_never_one(index: int) -> bool:
+            if names[index]:
+                return usual.is_id_or_label(names[index]) or (
+                    names[index].lower() == "y" and not has_axes
+                )
+            return has_header and (index == 0 or not self._cells(index))  # pandas's index, a gap
+
+        def is_doubtful(index: int) -> bool:
+            cells = self._cells(index)
+            is_text = bool(cells) and all(isinstance(c, str) and not is_amount(c) for c in cells)
+            return (is_text and is_numeric) or usual.may_be_id_or_label(names[index])
+
+        is_numeric = all(each.port.category != "text" for each in inputs)
+        kept = [index for index in rest if not is_never_one(index)]
+        doubtful = set(filter(is_doubtful, kept))
+        features = [index for index in kept if index not in doubtful]
+        if not features:
+            return []
+        # If a feature is left out, a label in the last column takes its place, and the count fits.
+        if among := sorted(index for index in doubtful if features[0] < index < features[-1]):
+            raise self._ambiguous(f"{self._list(among)} may or may not be among its values")
+        if doubtful and features[-1] == rest[-1] and set(self._cells(rest[-1])) == {0, 1}:
+            left, last = self._list(sorted(doubtful)), self._list(rest[-1:])
+            raise self._ambiguous(f"{left} may be among its values, and {last} may be the label")
+        return features
+
+    def _tabular_inputs(self) -> list[Input]:
+        """Where each input takes one value, a `speed` or a `length` is data, and not a setting."""
+        inputs = list(self._target.inputs.values())
+        is_tabular = all(
+            _width(each) == 1 and each.axes and each.role not in COMPANIONS for each in inputs
+        )
+        return inputs if is_tabular else self._target.payloads
+
+    def _check_none_is_misnamed(self, unused: list[int]) -> None:
+        """An input must not get generated values while its own lie unused under another name."""
+        if self._is_chosen and unused:
+            raise ValueError(f"the model has no input for {self._list(unused)}. Change --columns")
+        fed = {*self._named, *(each.name for each, _ in self._spans)}
+        fed |= {text.partition("=")[0].strip() for text in self._target.flags.values}
+        fed |= {self._encoder.input.name} if self._encoder else set()
+        unused = [index for index in unused if not usual.is_id_or_label(self._names[index])]
+        for each in self._tabular_inputs() if unused else ():
+            fitting = [i for i in unused if _width(each) == 1 or self._holds(i, list)]
+            if each.name not in fed and fitting:
+                example = [f"{each.name}={self._typed(fitting[0])}", *map(self._typed, self.used)]
+                raise ValueError(
+                    f"no {self._noun} is named for the input {each.name!r}, and no input for "
+                    f"{self._list(fitting)}. List the ones to use, as in --columns "
+                    f"{_quoted(example)}"
+                )
+
+    def _ambiguous(self, cause: str) -> ValueError:
+        return ValueError(
+            f"the model takes {self._target.describe_inputs()}, and {cause}. List the "
+            f"{self._noun}s that it takes, in its order, with --columns A,B,C or FIRST:LAST"
         )
 
-    def _no_match(self) -> str:
-        if not any(self._names):
-            return f"add a header that names the inputs: {format_names(self._target.ports)}"
-        name = next(name for name in self._names if name)
-        return f"the model has no input {name!r}. {suggest(name, self._target.ports)}"
+    def _no_match(self, rest: list[int]) -> str:
+        fix = f"Say which {self._noun} gives which input with --columns INPUT={self._noun.upper()}"
+        if name := next((self._names[index] for index in rest if self._names[index]), None):
+            return f"the model has no input {name!r}. {suggest(name, self._target.ports)} {fix}"
+        return f"no header names the inputs, {format_names(self._target.ports)}. {fix}"
 
-    def _has_text(self, index: int) -> bool:
-        return any(isinstance(row[index], str) for row in self._head)
+    def _cells(self, index: int) -> list[Any]:
+        return [row[index] for row in self._head if row[index] is not None]
 
-    def _is_all_text(self, index: int) -> bool:
-        """A typing error in a column of numbers is reported, and does not drop the column."""
-        cells = [row[index] for row in self._head if row[index] is not None]
-        return bool(cells) and all(isinstance(cell, str) for cell in cells)
+    def _holds(self, index: int, kind: Any) -> bool:
+        return any(isinstance(row[index], kind) for row in self._head)
+
+    def _typed(self, index: int) -> str:
+        """A column as --columns takes it."""
+        name = self._names[index]
+        return name if name and "," not in name else str(index + 1)
 
     def _list(self, indices: Sequence[int]) -> str:
         shown = [repr(self._names[i]) if self._names[i] else str(i + 1) for i in indices]
-        if len(shown) > 6:
+        if len(shown) > _MOST_LISTED:
             return f"the {len(shown):,} {self._noun}s from {shown[0]} to {shown[-1]}"
         return f"{self._noun}{'s' * (len(shown) > 1)} {', '.join(shown)}"
+
+
+def _quoted(columns: Sequence[str]) -> str:
+    text = ",".join(columns if len(columns) <= _MOST_LISTED else [*columns[:3], "..."])
+    return text if text.replace(",", "").isidentifier() else f'"{text}"'
 
 
 def _item_shape(each: Input) -> list[int]:

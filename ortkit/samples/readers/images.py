@@ -1,13 +1,15 @@
-"""Images: a sample for each file, prepared as preprocessor_config.json says or by a default."""
+"""Images: a sample for each file, prepared as the model's processor says or by a default."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+import re
+import warnings
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ortkit.analysis.dims import Dim, Kind
+from ortkit.analysis.roles import Role
 from ortkit.analysis.signature import Input
 from ortkit.memory.dtypes import Array
 from ortkit.samples.readers.base import (
@@ -18,86 +20,18 @@ from ortkit.samples.readers.base import (
     file_entries,
     library,
 )
+from ortkit.samples.readers.processor import find_processor
+from ortkit.samples.readers.recipe import IMAGENET, Recipe, Size, read_recipe
 
 IMAGE_SUFFIXES = (
-    ".png",
-    ".jpg",
-    ".jpeg",
-    ".jfif",
-    ".webp",
-    ".bmp",
-    ".gif",
-    ".tif",
-    ".tiff",
-    ".ppm",
+    *(".png", ".jpg", ".jpeg", ".jfif", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm"),
 )
-CONFIG = "preprocessor_config.json"
+MOST_PIXELS_STORED, LONGEST_SIDE = 128_000_000, 100_000
 
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
-_BILINEAR = 2
-_IMAGENET_MEAN, _IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
-_CONVNEXT_CROPS_BELOW = 384
-
-_Size = tuple[int, int]  # width and height, in Pillow's order
-
-
-@dataclass
-class _Recipe:
-    """The steps, in the order in which they are taken."""
-
-    size: _Size | None = None
-    shortest: int | None = None
-    longest: int | None = None
-    crop: _Size | None = None
-    fit: _Size | None = None
-    """The model's fixed size, which an image is scaled to cover and is then cropped to."""
-    resample: int = _BILINEAR
-    scale: float = 1
-    mean: Any = None
-    std: Any = None
-    is_bgr: bool = False
-
-    def describe(self) -> Iterator[str]:
-        if self.size:
-            yield "resized to {}x{}".format(*self.size)
-        elif self.shortest:
-            yield f"resized to {self.shortest} on the shorter side"
-        elif self.longest:
-            yield f"resized to {self.longest} on the longer side"
-        if self.crop:
-            yield "centre-cropped to {}x{}".format(*self.crop)
-        if self.fit:
-            yield "scaled and centre-cropped to {}x{}".format(*self.fit)
-        if not (self.size or self.shortest or self.longest or self.crop or self.fit):
-            yield "at their own sizes"
-        yield f"from 0 to {255 * self.scale:.3g}"
-        if self.mean is not None:
-            yield f"normalised by mean {self.mean} and deviation {self.std}"
-
-    def resized(self, image: Any) -> Any:
-        if self.size:
-            image = image.resize(self.size, self.resample)
-        elif self.shortest or self.longest:
-            limits = ((self.shortest, min(image.size)), (self.longest, max(image.size)))
-            wanted, side = min(((n, s) for n, s in limits if n), key=lambda pair: pair[0] / pair[1])
-            image = image.resize([max(1, n * wanted // side) for n in image.size], self.resample)
-        if self.crop:
-            left, top = (
-                (have - want) // 2 for have, want in zip(image.size, self.crop, strict=True)
-            )
-            image = image.crop((left, top, left + self.crop[0], top + self.crop[1]))
-        if self.fit and image.size != self.fit:
-            image = _pillow("ImageOps").fit(image, self.fit, self.resample)
-        return image
-
-    def pixels(self, image: Any) -> Array:
-        """Height by width by channels."""
-        pixels = np.atleast_3d(np.asarray(image))
-        if self.scale != 1:
-            pixels = pixels.astype(np.float32) * np.float32(self.scale)
-        if self.mean is not None:
-            pixels = (pixels - np.array(self.mean, np.float32)) / np.array(self.std, np.float32)
-        return pixels[..., ::-1] if self.is_bgr else pixels
+_WHITE_16 = 65535
+_FEWEST_SHADES = 64
+_AS_ARRAYS = "Scale it as the model expects, and give it as an .npz file"
 
 
 def read_images(paths: Sequence[Path], folder: Path, target: SampleConsumer) -> Reading:
@@ -106,29 +40,55 @@ def read_images(paths: Sequence[Path], folder: Path, target: SampleConsumer) -> 
     if not (each and layout):
         raise ValueError(f"it holds images, and the model takes {target.describe_inputs()}")
     channel_axis, channels, fixed = layout
-    config = target.settings(CONFIG)
-    try:
-        recipe = _from_config(config) if config else _default(channels)
-    except (TypeError, KeyError) as error:
-        raise ValueError(f"the model's {CONFIG} has a size that is not understood") from error
-    if fixed != (recipe.crop or recipe.size):
-        recipe.fit = fixed
-    if each.port.category != "float":  # the model does its own arithmetic
-        recipe.scale, recipe.mean = 1, None
+    processor = find_processor(target, "image_processor", "feature_extractor")
+    recipe = read_recipe(processor) if processor.settings else _default(channels)
+    if fixed != (recipe.pad or recipe.crop or recipe.size) or (fixed and recipe.keeps_aspect):
+        recipe.fit, recipe.pad = fixed, None if fixed else recipe.pad
+    if not (is_float := each.port.category == "float"):  # the model does its own arithmetic
+        recipe.scale, recipe.offset, recipe.mean = 1, 0, None
+    elif max(np.size(recipe.mean), np.size(recipe.std)) not in (1, channels):
+        raise processor.refusal(f"has an 'image_mean' that does not fit {channels} channels")
 
     def load(path: Path) -> Values:
-        pixels = recipe.pixels(recipe.resized(_open(path, _MODES[channels])))
-        if channel_axis is None:
-            return {each.name: as_request(pixels[..., 0], each)}
-        return {each.name: as_request(np.moveaxis(pixels, -1, channel_axis), each)}
+        image, white = _open(path, _MODES[channels])
+        shades = np.atleast_3d(np.asarray(recipe.resized(image)))
+        if image.mode == "F":
+            keeps_depth = not is_float and white > 1 and each.port.dtype.itemsize > 1
+            shades = _spread(
+                shades.clip(0, white) / white * (white if keeps_depth else 255), channels
+            )
+            if not is_float:
+                shades = shades.round()
+                _check_shades(shades.max(), f"the model's {each.port.dtype}")
+        pixels = recipe.padded(recipe.pixels(shades) if is_float else shades)
+        pixels = pixels[..., ::-1] if recipe.is_bgr else pixels
+        item = pixels[..., 0] if channel_axis is None else np.moveaxis(pixels, -1, channel_axis)
+        return {each.name: as_request(item, each), **_masks(target, recipe, shades)}
 
-    source = f"as {CONFIG} says" if config else f"by default, as the model has no {CONFIG}"
+    source = f"as {processor.file} says"
+    if not processor.settings:
+        source = f"by default, as the model has no {processor.file}"
     colours = "grey" if channels == 1 else "BGR" if recipe.is_bgr else _MODES[channels]
     how = f"images, prepared {source}: {', '.join([colours, *recipe.describe()])}"
     return Reading(file_entries(paths, folder, load), how)
 
 
-def _layout(each: Input) -> tuple[int | None, int, _Size | None] | None:
+def _masks(target: SampleConsumer, recipe: Recipe, shades: Array) -> Values:
+    """Zeros over the padding, for an input such as DETR's `pixel_mask`."""
+    masks = {}
+    for each in target.with_role(Role.MASK):
+        if recipe.pad and len(each.axes) == 3:
+            rows, columns = (
+                np.linspace(0, whole, axis if isinstance(axis, int) else whole, False) < filled
+                for axis, whole, filled in zip(
+                    each.axes[1:], recipe.pad[::-1], shades.shape[:2], strict=True
+                )
+            )
+            masks[each.name] = as_request(np.outer(rows, columns), each)
+    return masks
+
+
+def _layout(each: Input) -> tuple[int | None, int, Size | None] | None:
     """The channels' axis in one image and their number, and the size if the model fixes it."""
     sizes = [a if isinstance(a, int) else next(iter(a.demanded), None) for a in each.axes]
     kinds = [axis.kind if isinstance(axis, Dim) else None for axis in each.axes]
@@ -143,49 +103,66 @@ def _layout(each: Input) -> tuple[int | None, int, _Size | None] | None:
     return (found[0], sizes[found[0]] or 3, fixed) if found else (None, 1, fixed)
 
 
-def _default(channels: int) -> _Recipe:
+def _default(channels: int) -> Recipe:
     if channels == 3:
-        return _Recipe(scale=1 / 255, mean=_IMAGENET_MEAN, std=_IMAGENET_STD)
-    return _Recipe(scale=1 / 255)
+        return Recipe(scale=1 / 255, mean=IMAGENET["image_mean"], std=IMAGENET["image_std"])
+    return Recipe(scale=1 / 255)
 
 
-def _from_config(config: dict[str, Any]) -> _Recipe:
-    """Reads the settings as the image processors of transformers do."""
-    recipe = _Recipe(resample=config.get("resample", _BILINEAR))
-    if config.get("do_center_crop", True) and (crop := config.get("crop_size")):
-        recipe.crop = (crop, crop) if isinstance(crop, int) else (crop["width"], crop["height"])
-    if config.get("do_resize", True) and (size := config.get("size")):
-        if isinstance(size, int):
-            keeps_aspect = recipe.crop or "crop_pct" in config or "max_size" in config
-            size = {"shortest_edge": size} if keeps_aspect else [size, size]
-        if isinstance(size, list):
-            size = {"height": size[0], "width": size[-1]}
-        recipe.size = (size["width"], size["height"]) if size.get("width") else None
-        recipe.shortest = size.get("shortest_edge")
-        recipe.longest = size.get("longest_edge") or config.get("max_size")
-    if (side := recipe.shortest) and config.get("crop_pct"):
-        if side < _CONVNEXT_CROPS_BELOW:
-            recipe.shortest, recipe.crop = int(side / config["crop_pct"]), (side, side)
-        else:
-            recipe.size = (side, side)
-    if config.get("do_rescale", True):
-        recipe.scale = config.get("rescale_factor", 1 / 255)
-    if config.get("do_normalize", True) and config.get("image_mean") is not None:
-        recipe.mean, recipe.std = config["image_mean"], config["image_std"]
-    recipe.is_bgr = bool(config.get("do_flip_channel_order"))
-    return recipe
-
-
-def _open(path: Path, mode: str) -> Any:
+def _open(path: Path, mode: str) -> tuple[Any, int]:
+    """The image, and its value for white. A deep grey image is in floats, and not in `mode`."""
     images = _pillow("Image")
     try:
-        with images.open(path) as stored:
-            image = _pillow("ImageOps").exif_transpose(stored)  # phones store photos unrotated
+        with (
+            warnings.catch_warnings(action="ignore", category=images.DecompressionBombWarning),
+            images.open(path) as image,
+        ):
+            if image.width * image.height > MOST_PIXELS_STORED or max(image.size) > LONGEST_SIDE:
+                raise ValueError(
+                    f"it is {image.width}x{image.height}, and the limits are "
+                    f"{MOST_PIXELS_STORED:,} pixels and {LONGEST_SIDE:,} a side. Scale it down"
+                )
+            is_deep = _is_deep(image)
+            image.load()
+            _pillow("ImageOps").exif_transpose(image, in_place=True)  # phones store them unrotated
     except (images.UnidentifiedImageError, images.DecompressionBombError, SyntaxError) as error:
         raise ValueError(f"it cannot be read as an image ({error})") from error
-    if image.mode.startswith("I;16"):  # converting would clip it at 255
-        image = images.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-    return image.convert(mode)
+    if image.mode[0] not in "IF":
+        if is_deep:
+            _check_shades(np.asarray(image.convert("RGB")).max(), "Pillow's 8 bits a colour")
+        return image if image.mode == mode else image.convert(mode), 255
+    values, white = np.asarray(image), 1 if image.mode == "F" else _WHITE_16
+    if not 0 <= values.min() <= values.max() <= white:
+        raise ValueError(
+            f"its values run from {values.min():g} to {values.max():g}, and an image of its type "
+            f"is read as 0 to {white}. {_AS_ARRAYS}"
+        )
+    if image.mode == "I" and image.format == "TIFF" and 0 < values.max() <= 255:
+        raise ValueError(f"its integers could be shades of 8 bits or dark ones of 16. {_AS_ARRAYS}")
+    return images.fromarray(values.astype(np.float32)), white
+
+
+def _is_deep(image: Any) -> bool:
+    """Whether the file has over 8 bits a channel. Only the decoder's arguments show that."""
+    return any(
+        arguments[-1] > 255 if decoder == "ppm" else re.search(";16[BLN]", str(arguments))
+        for decoder, _, _, arguments in image.tile
+    )
+
+
+def _check_shades(brightest: float, held_in: str) -> None:
+    """A camera of 12 bits fills only the low end of 16, and little of that is left in 8."""
+    if brightest < _FEWEST_SHADES:
+        raise ValueError(
+            f"it has more than 8 bits, and is so dark that only {int(brightest) + 1} shades "
+            f"would be left in {held_in}. {_AS_ARRAYS}"
+        )
+
+
+def _spread(grey: Array, channels: int) -> Array:
+    shades = np.repeat(grey, channels, -1)
+    shades[..., 3:] = 255
+    return shades
 
 
 def _pillow(module: str) -> Any:

@@ -14,7 +14,7 @@ _DYNAMIC_RANGE = 8  # in powers of ten
 
 
 class LogMel:
-    """Takes the settings of a WhisperFeatureExtractor, as in preprocessor_config.json."""
+    """Takes the settings of a WhisperFeatureExtractor, as transformers saves them."""
 
     def __init__(self, config: Mapping[str, Any], rate: int) -> None:
         self.bands: int = config.get("feature_size", 80)

@@ -22,10 +22,15 @@ _PATTERNS = {
     )
     for mark, other in (".,", ",.")
 }
+_CURRENCY = re.compile(r"^([-+]?)[$€£¥₹]\s?|\s?[$€£¥₹]$")
+_AMOUNT = re.compile(r"(?:\W*|[A-Z]{3} |[A-Z]{1,2}\$)(\d(?:[\d.,'\s]*\d)?)\D{0,12}")
+_LONGEST_NUMBER, _LONGEST_STAND_IN = 400, 200
 
 
-def parse_cell(cell: str, marks: str) -> Any:
+def parse_cell(cell: Any, marks: str) -> Any:
     """A number, a list, or None for a missing value. `marks` are the possible decimal marks."""
+    if not isinstance(cell, str):
+        return cell
     if cell.lower() in _WORDS:
         return _WORDS[cell.lower()]
     if cell.startswith("[") and cell.endswith("]"):
@@ -41,28 +46,44 @@ def parse_cell(cell: str, marks: str) -> Any:
     return readings[0]
 
 
-def is_value(cell: str) -> bool:
+def stand_in(cell: Any) -> Any:
+    """Enough of a cell to show what kind it is: a number, None, [] or the start of its text."""
+    if not isinstance(cell, str):
+        return cell
+    if cell.startswith("[") and re.fullmatch(r"\[[-+\d.,eE\s\[\]]*\]", cell):
+        return []
+    if (start := cell[:_LONGEST_STAND_IN]).lower() in _WORDS:
+        return _WORDS[start.lower()]
+    return next((n for mark in ".," if (n := _number(cell, mark)) is not None), start)
+
+
+def is_value(cell: Any) -> bool:
     """Whether a cell is anything but text, by either decimal mark."""
-    is_list = re.fullmatch(r"\[[-+\d.,eE\s\[\]]*\]", cell)
-    return (
-        bool(is_list) or cell.lower() in _WORDS or any(_number(cell, m) is not None for m in ".,")
-    )
+    return not isinstance(stand_in(cell), str)
 
 
-def decimal_marks(cells: Iterable[str], delimiter: str) -> str:
+def is_amount(text: str) -> bool:
+    """Whether it is a number that cannot be read as it stands, such as "12%" or "3 kg"."""
+    found = _AMOUNT.fullmatch(text[:_LONGEST_NUMBER])
+    return is_value(found[1] if found else text)
+
+
+def decimal_marks(cells: Iterable[Any], expected: str) -> str:
     """The mark that the first telling cell has, or both if it matters and none tells."""
     has_commas = False
     for cell in cells:
-        if "," in cell or "." in cell:
+        if isinstance(cell, str) and ("," in cell or "." in cell):
             fitting = [mark for mark in ".," if _number(cell, mark) is not None]
             if len(fitting) == 1:
                 return fitting[0]
             has_commas |= bool(fitting) and "," in cell
-    return ".," if has_commas or delimiter == ";" else "."
+    return ".," if has_commas else expected
 
 
 def _number(cell: str, mark: str) -> int | float | None:
-    cell = cell.replace("\N{MINUS SIGN}", "-")
+    if len(cell) > _LONGEST_NUMBER:
+        return None
+    cell = _CURRENCY.sub(r"\1", cell.replace("\N{MINUS SIGN}", "-"), count=1)
     if not _PATTERNS[mark].fullmatch(cell):
         return None
     plain = re.sub(rf"[^-+\deE{mark}]", "", cell).replace(",", ".")

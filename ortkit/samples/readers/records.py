@@ -1,55 +1,74 @@
 """JSON Lines and JSON lists: a sample for each record."""
 
+import itertools
 import json
 import re
 from collections.abc import Callable, Iterator
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from ortkit._util.text import format_names
+from ortkit.samples.files import without_repeats
 from ortkit.samples.memory import require_memory
 from ortkit.samples.readers.arrays import read_arrays
-from ortkit.samples.readers.base import Entry, Reading, SampleConsumer, Values, lines
+from ortkit.samples.readers.base import Entry, Reading, SampleConsumer, Values
 from ortkit.samples.readers.columns import Columns
+from ortkit.samples.readers.names import mentions_text
+from ortkit.samples.readers.textfile import LONGEST_LINE, TextFile
 
+LONGEST_LINE_OF_NUMBERS = 256_000_000
+
+_HEAD_RECORDS = 20
 _Records = Callable[[], Iterator[tuple[str, Callable[[], Any]]]]
 
 
-def read_json_lines(path: Path, target: SampleConsumer) -> Reading:
+def read_json_lines(file: TextFile, target: SampleConsumer) -> Reading:
     """A JSON list is read too, since files of either kind get either suffix."""
-    is_list = re.match(r"\[\s*(\{|$)", next(lines(path), (0, ""))[1])
-    return read_json(path, target) if is_list else _read_lines(path, target)
+    is_list = re.match(r"\[\s*(\{|$)", next(_lines(file, target), (0, ""))[1])
+    return read_json(file, target) if is_list else _read_lines(file, target)
 
 
-def _read_lines(path: Path, target: SampleConsumer) -> Reading:
+def _lines(file: TextFile, target: SampleConsumer) -> Iterator[tuple[int, str]]:
+    takes_only_text = target.takes_text and len(target.payloads) == 1
+    return file.lines(LONGEST_LINE if takes_only_text else LONGEST_LINE_OF_NUMBERS)
+
+
+def _read_lines(file: TextFile, target: SampleConsumer) -> Reading:
     def records() -> Iterator[tuple[str, Callable[[], Any]]]:
-        return ((f"line {number}", partial(_parse_line, line)) for number, line in lines(path))
+        return ((f"line {n}", partial(_parse_line, line)) for n, line in _lines(file, target))
 
-    return _read_records(records, target)
+    return read_records(records, target, "key")
 
 
-def read_json(path: Path, target: SampleConsumer) -> Reading:
-    require_memory(path.stat().st_size, "the file")
+def read_json(file: TextFile, target: SampleConsumer) -> Reading:
+    require_memory(file.path.stat().st_size, "the file")
     try:
-        document = json.loads(path.read_bytes())
+        document = json.loads(file.read(), object_pairs_hook=without_repeats)
     except json.JSONDecodeError as error:
         if error.msg == "Extra data":  # pandas and datasets give JSON Lines this suffix
-            return _read_lines(path, target)
+            return _read_lines(file, target)
         raise
+    if isinstance(document, dict) and (target.flags.columns or _holds_text(document, target)):
+        document = [document]
     if not (isinstance(document, list) and _holds_records(document, target)):
-        return read_arrays(path, target)
+        return read_arrays(file.path, target, document)
 
     def records() -> Iterator[tuple[str, Callable[[], Any]]]:
         indices = range(len(document))
         return ((f"item {index + 1}", partial(document.__getitem__, index)) for index in indices)
 
-    return _read_records(records, target)
+    return read_records(records, target, "key")
+
+
+def _holds_text(value: Any, target: SampleConsumer) -> bool:
+    """Whether an object or a list has text for the tokenizer."""
+    items = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return target.tokens_input is not None and any(isinstance(item, str) for item in items)
 
 
 def _holds_records(items: list[Any], target: SampleConsumer) -> bool:
     """Whether a list is of samples, and is not itself the value of the model's only input."""
-    if any(isinstance(item, dict) for item in items):
+    if any(isinstance(item, dict) or _holds_text(item, target) for item in items):
         return True
     if all(isinstance(item, str) for item in items):
         taker = target.text_input
@@ -60,36 +79,49 @@ def _holds_records(items: list[Any], target: SampleConsumer) -> bool:
 
 def _parse_line(line: str) -> Any:
     try:
-        return json.loads(line)
+        return json.loads(line, object_pairs_hook=without_repeats)
     except json.JSONDecodeError as error:
         raise ValueError(
             f"not valid JSON ({error.msg}, at column {error.colno}). Write one record a line"
         ) from error
 
 
-def _read_records(records: _Records, target: SampleConsumer) -> Reading:
-    label, parse = next(records(), (None, dict))
-    if label is None:
+def read_records(records: _Records, target: SampleConsumer, noun: str) -> Reading:
+    if not (head := list(_head(records, target))):
         return Reading(lambda: iter(()), "")
-    try:
-        first = _as_record(parse(), target)
-    except ValueError as error:
-        raise ValueError(f"{label}: {error}") from error
-    names = [key for key in first if key not in target.defaults]
-    columns = Columns(target, names, [[first[name] for name in names]], "key")
+    # A later record may set an input that the first left to be generated.
+    optional = (target.ports.keys() - head[0].keys()) | target.defaults.keys()
+    names = list(dict.fromkeys(key for record in head for key in record if key not in optional))
+    columns = Columns(target, names, [[each.get(name) for name in names] for each in head], noun)
+    is_chosen = bool(target.flags.columns)
 
     def load(parse: Callable[[], Any]) -> Values:
         record = _as_record(parse(), target)
         if lacking := [names[i] for i in columns.used if names[i] not in record]:
-            raise ValueError(f"it lacks {format_names(lacking)}, which the first record has")
+            raise ValueError(f"it lacks {format_names(lacking)}, which another record has")
+        new = record.keys() - names - optional
+        if not is_chosen and target.takes_text and (texts := sorted(filter(mentions_text, new))):
+            raise ValueError(
+                f"it has {format_names(texts)}, which the first records lack. Give each record "
+                "the same keys, or list the ones to use with --columns"
+            )
         values = columns.values([record.get(name) for name in names])
-        # A later record may set an input that the first left to be generated.
-        more = (record.keys() - first.keys()) & target.ports.keys()
-        return {
-            key: record[key] for key in record if key in more or key in target.defaults
-        } | values
+        return {key: record[key] for key in record if key in optional} | values
 
     return Reading(lambda: (Entry(label, partial(load, p)) for label, p in records()), columns.how)
+
+
+def _head(records: _Records, target: SampleConsumer) -> Iterator[dict[str, Any]]:
+    """The first records, with only as much of each value as shows its kind."""
+    for label, parse in itertools.islice(records(), _HEAD_RECORDS):
+        try:
+            record = _as_record(parse(), target)
+        except ValueError as error:
+            raise ValueError(f"{label}: {error}") from error
+        yield {
+            key: v[:200] if isinstance(v, str) else [] if isinstance(v, list) else v
+            for key, v in record.items()
+        }
 
 
 def _as_record(value: Any, target: SampleConsumer) -> dict[str, Any]:
@@ -101,6 +133,8 @@ def _as_record(value: Any, target: SampleConsumer) -> dict[str, Any]:
             return value
     if isinstance(value, str):
         return {"text": value}
+    if _holds_text(value, target) and len(value) == 2:
+        return {"text": value[0], "text_pair": value[1]}
     if len(ports) != 1:
         raise ValueError('a record must be an object such as {"INPUT": [[1, 2, 3]]}')
     return {ports[0].name: value}

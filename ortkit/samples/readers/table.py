@@ -1,188 +1,196 @@
-"""CSV and its kin: a sample for each row."""
+"""Rows of cells, from a file of text or a spreadsheet: the header, and a sample for each row."""
 
-import csv
 import itertools
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from pathlib import Path
 from typing import Any, NamedTuple
 
-from ortkit.samples.readers.base import Entry, Reading, SampleConsumer, Values, lines, open_text
+from ortkit._util.text import format_names
+from ortkit.samples.readers import names as usual
+from ortkit.samples.readers.base import Entry, Reading, SampleConsumer, Values
 from ortkit.samples.readers.columns import Columns
-from ortkit.samples.readers.numbers import decimal_marks, is_value, parse_cell
+from ortkit.samples.readers.numbers import decimal_marks, is_value, parse_cell, stand_in
 
-_DELIMITERS = "\t;|,"  # a comma comes last, as it is also found inside numbers and sentences
-_ONE_COLUMN = "\x1f"
-_HEAD_ROWS = 50
+_HEAD_ROWS, _HEAD_CELLS, _FEWEST_HEAD_ROWS = 50, 100_000, 3
 _MOST_TITLE_ROWS = 10
-_TOTAL = re.compile(r"((grand |sub)?totals?|sum|average|mean):?", re.IGNORECASE)
-_NAME = re.compile(r"[\w-]{0,24}")
+_YEARS = range(1900, 2100)
+_TOTAL = re.compile(r"(grand |sub)?totals?:?", re.IGNORECASE)
+_NAME = re.compile(r"(?=.{0,40}$)[^\s,!?]*( [^\s,!?]+){0,2}(?<!\.)")
 
 
-class _Row(NamedTuple):
-    line: int
-    cells: list[str]
+class Row(NamedTuple):
+    number: int
+    cells: list[Any]
+    """Strings, which are empty for an empty cell. A spreadsheet also has numbers."""
 
     @property
     def length(self) -> int:
         """Without the empty cells at its end."""
-        return max(index for index, cell in enumerate(self.cells, 1) if cell)
+        return next(n for n in range(len(self.cells), 0, -1) if self.cells[n - 1] != "")
 
 
-def read_table(path: Path, target: SampleConsumer) -> Reading:
-    delimiter = _find_delimiter(path, takes_text=bool(target.text_input or target.ids_input))
-    has_quoting = _has_quoting(path, delimiter)
-    head = _without_titles(_head(path, delimiter, has_quoting)) if next(lines(path), None) else []
-    if not head:
+def read_rows(
+    rows: Callable[[], Iterator[Row]], target: SampleConsumer, *, noun: str, marks: str
+) -> Reading:
+    """`noun` is what a row is called, and `marks` the decimal marks to expect if no cell tells."""
+    if not (top := head_of(rows())):
         return Reading(lambda: iter(()), "")
-    if has_header := _is_header(head[0], head[1:], target):
-        header, *head = head
-        if not head:
-            raise ValueError("it has a header and no rows")
-    width = header.length if has_header else max(row.length for row in head)
-    names = _padded(header.cells, width) if has_header else [""] * width
-    names[0] = names[0].removeprefix("#").strip()  # as np.savetxt writes a header
-
-    def rows() -> Iterator[_Row]:
-        body = (row for row in _rows(path, delimiter, has_quoting) if row.line >= head[0].line)
-        return (row for row in body if not has_header or row.cells != header.cells)
-
-    marks = decimal_marks((cell for row in rows() for cell in row.cells), delimiter)
-    typed = [[_typed(cell) for cell in _padded(row.cells, width)] for row in head]
+    titles, header, head = _divide(top, target, noun)
+    if not head:
+        raise ValueError("it has a header and no rows")
+    width = max(row.length for row in head)
+    if header:  # a column may lack a name, if every row has room for it
+        width = max(header.length, min(width, len(header.cells)))
+    names = [str(cell) for cell in _padded(header.cells if header else [], width)]
+    names[0] = re.sub(r"^#\s*(?=\S)", "", names[0])  # as np.savetxt writes a header
+    typed = [[stand_in(cell) for cell in _padded(row.cells, width)] for row in head]
     columns = Columns(target, names, typed, "column")
+    # Joined files repeat their header. A header of one word, or of numbers, could be a sample too.
+    can_repeat = header and width > 1 and not all(map(is_value, header.cells))
+    repeated = header.cells if header and can_repeat else None
 
-    def load(row: _Row) -> Values:
+    def body() -> Iterator[Row]:
+        return (row for row in rows() if row.number >= head[0].number and row.cells != repeated)
+
+    numeric = [i for i in columns.used if any(not isinstance(row[i], str) for row in typed)]
+    cells = (row.cells[i] for row in body() for i in numeric if i < len(row.cells))
+    marks = decimal_marks(cells if numeric else (), marks)
+
+    def load(row: Row) -> Values:
         if len(row.cells) < width or row.length > width:
             raise ValueError(
                 f"the table has {width} columns, and this row {len(row.cells)}. "
                 "Give each row all of them, and quote a value that holds the delimiter"
             )
-        return columns.values(row.cells, partial(parse_cell, marks=marks))
-
-    def is_sample(row: _Row) -> bool:
-        cells = _padded(row.cells, width)
-        is_blank = columns.texts and not any(cells[index] for index in columns.texts)
-        first = next((index for index, cell in enumerate(cells) if cell), 0)
-        is_total = first not in columns.used and _TOTAL.fullmatch(cells[first])
-        return len(row.cells) < width or not (is_blank or is_total)
+        return columns.values(row.cells, partial(parse_cell, marks=marks), str)
 
     how = columns.how + "; numbers have decimal commas" * (marks == ",")
-    if skipped := sum(not is_sample(row) for row in rows()):
-        how += f"; rows of totals or with no text left out: {skipped:,}"
-    return Reading(
-        lambda: (Entry(f"line {r.line}", partial(load, r)) for r in rows() if is_sample(r)), how
-    )
+    if titles:
+        how += f"; the table starts at {noun} {(header or head[0]).number}"
+    first_cells = ((row.number, str(row.cells[0])) for row in body())
+    if total := next((each for each in first_cells if _TOTAL.fullmatch(each[1])), None):
+        how += f"; {noun} {total[0]} is read as a sample, though it starts with {total[1]!r}"
+    return Reading(lambda: (Entry(f"{noun} {r.number}", partial(load, r)) for r in body()), how)
 
 
-def _has_quoting(path: Path, delimiter: str) -> bool:
-    """Many files of tabs or of one column are written without it, so their quotes are text."""
-    with open_text(path) as file:
-        reader = csv.reader(file, delimiter=delimiter, skipinitialspace=True, strict=True)
-        while True:
-            line = reader.line_num + 1
-            try:
-                next(reader)
-            except StopIteration:
-                return True
-            except csv.Error as error:
-                if delimiter in ("\t", _ONE_COLUMN):
-                    return False
-                if reader.line_num > line:
-                    raise ValueError(
-                        f"line {line} has a quote that is not closed. Close it, and write "
-                        "any quote within a value twice"
-                    ) from error
-
-
-def _rows(path: Path, delimiter: str, has_quoting: bool) -> Iterator[_Row]:
-    """Those that are not empty."""
-    quote, line = '"' if has_quoting else None, 1
-    with open_text(path) as file:
-        reader = csv.reader(file, delimiter=delimiter, skipinitialspace=True, quotechar=quote)
-        for cells in reader:
-            if delimiter == " " and cells[:1] == ["#"]:  # as np.savetxt starts a header
-                del cells[0]
-            if any(cells := [cell.strip() for cell in cells]):
-                yield _Row(line, cells)
-            line = reader.line_num + 1
-
-
-def _head(path: Path, delimiter: str, has_quoting: bool = True) -> list[_Row]:
-    rows = itertools.islice(_rows(path, delimiter, has_quoting), _HEAD_ROWS)
-    return [row for row in rows if not (row.line == 1 and row.cells[0].startswith("sep="))]
-
-
-def _find_delimiter(path: Path, *, takes_text: bool) -> str:
-    """The one that gives the most rows one same number of cells."""
-    shares = {}
-    for delimiter in _DELIMITERS + " " * (not takes_text):
-        head = _head(path, delimiter)
-        widths = [len(row.cells) for row in head]
-        if (usual := _commonest(widths)) > 1:
-            shares[delimiter] = widths.count(usual) / len(widths)
-            if takes_text and not _splits_text(head, usual):
-                del shares[delimiter]
-    if len(shares) > 1:
-        shares.pop(" ", None)
-    return max(shares, key=shares.__getitem__, default=_ONE_COLUMN)
-
-
-def _splits_text(head: Sequence[_Row], width: int) -> bool:
-    """Sentences hold commas too, so these delimit only under a header or beside numbers."""
-    first = next((row for row in head if len(row.cells) == width and row.length > 1), head[-1])
-    has_numbers = any(cell and is_value(cell) for cell in first.cells)
-    is_even = all(len(row.cells) == width for row in head)
-    return has_numbers or all(map(_NAME.fullmatch, first.cells)) or (is_even and len(head) > 3)
-
-
-def _without_titles(head: list[_Row]) -> list[_Row]:
-    """Drop the short rows of text above the table, and the upper row of a header of two."""
-    usual = _commonest([row.length for row in head])
-
-    def is_title(row: _Row) -> bool:
-        return row.length < usual and not all(map(is_value, row.cells))
-
-    titles = list(itertools.takewhile(is_title, head[:_MOST_TITLE_ROWS]))
-    head = head[len(titles) :]
-    is_two_rows = len(head) > 2 and any(cell and is_value(cell) for cell in head[2].cells)
-    if is_two_rows and not any(cell and is_value(cell) for row in head[:2] for cell in row.cells):
-        upper, lower = (row.cells[: row.length] for row in head[:2])
-        # Its cells span several columns, so they are saved as empty or repeated ones.
-        if len(set(filter(None, upper))) < len(set(filter(None, lower))) == len(lower):
-            return head[1:]
+def head_of(rows: Iterable[Row]) -> list[Row]:
+    """The first rows. Fewer are taken if they are large."""
+    head, size = [], 0
+    for row in itertools.islice(rows, _HEAD_ROWS):
+        head.append(row)
+        size += sum(1 + len(str(cell)) // 50 for cell in row.cells)
+        if size > _HEAD_CELLS and len(head) >= _FEWEST_HEAD_ROWS:
+            break
     return head
 
 
-def _is_header(first: _Row, rest: Sequence[_Row], target: SampleConsumer) -> bool:
-    cells = first.cells[: first.length]
-    numbered = [cell for cell in cells if cell]
-    if len(numbered) > 1 and numbered == [str(index) for index in range(len(numbered))]:
-        # pandas's default names, unless they could well be a row of whole numbers.
-        return not cells[0] or any(re.search("[.,]", cell) for row in rest for cell in row.cells)
-    if any(cell in target.ports for cell in cells):
-        return True
-    if not rest and len(numbered) < 2:
-        return False
-    for index, cell in enumerate(cells):
-        below = [row.cells[index] for row in rest if index < len(row.cells) and row.cells[index]]
-        if not is_value(cell) and 2 * sum(map(is_value, below)) > len(below):
-            return True
-    return all(_NAME.fullmatch(cell) and not is_value(cell) for cell in numbered)
-
-
-def _typed(cell: str) -> Any:
-    """A stand-in that shows only what kind of value a cell holds."""
-    if not is_value(cell):
-        return cell
-    return [] if cell.startswith("[") else 0 if cell else None
-
-
-def _padded(cells: list[str], width: int) -> list[str]:
-    return (cells + [""] * width)[:width]
-
-
-def _commonest(sizes: Sequence[int]) -> int:
+def commonest(sizes: Iterable[int]) -> int:
     counts = Counter(sizes)
     return max(counts, key=lambda size: (counts[size], size), default=0)
+
+
+def could_be_name(cell: Any) -> bool:
+    """Up to three words that are neither a number nor a sentence."""
+    return cell == "" or (not is_value(cell) and bool(_NAME.fullmatch(cell)))
+
+
+def _divide(
+    top: list[Row], target: SampleConsumer, noun: str
+) -> tuple[list[Row], Row | None, list[Row]]:
+    """The titles, the header and the samples. A row that could be a sample is never a title."""
+    length = commonest(row.length for row in top)
+
+    def is_short(row: Row) -> bool:
+        return row.length < length and not all(map(is_value, row.cells))
+
+    start = sum(1 for _ in itertools.takewhile(is_short, top[:_MOST_TITLE_ROWS]))
+    if _is_upper_header(top[start:]):
+        start += 1
+    for index in dict.fromkeys((start, 0)):
+        # A header is short if its last column has no name, but a title has just one cell.
+        is_title = index < start and sum(cell != "" for cell in top[index].cells) < 2
+        if not is_title and _is_header(top[index], top[index + 1 :], target):
+            return top[:index], top[index], top[index + 1 :]
+
+    def is_misfit(row: Row) -> bool:
+        is_lone = sum(cell != "" for cell in row.cells) == 1
+        return is_lone and (len(row.cells) < length or _count_names(row, top[start:]) > 0)
+
+    titles = list(itertools.takewhile(is_misfit, top[:start]))
+    first, *rest = top[len(titles) :]
+    if not target.flags.columns and _may_be_header(first, rest):
+        raise ValueError(
+            f"{noun} {first.number}, with {format_names(first.cells[: first.length])}, could be "
+            "the header or a sample. List the columns to use with --columns: by name if it is the "
+            "header, or else by number, as in --columns 1"
+        )
+    return titles, None, [first, *rest]
+
+
+def _is_upper_header(rows: Sequence[Row]) -> bool:
+    """The upper of two rows of names. Its cells span columns, and are saved empty or repeated."""
+    if len(rows) < 3 or not all(_count_names(row, rows[2:]) for row in rows[:2]):
+        return False
+    upper, lower = ({*row.cells} - {""} for row in rows[:2])
+    return not any(map(is_value, upper | lower)) and len(upper) < len(lower)
+
+
+def _count_names(row: Row, below: Sequence[Row]) -> int:
+    """How many of its cells are text over a column of numbers."""
+
+    def is_over_numbers(index: int) -> bool:
+        cells = [cell for each in below for cell in each.cells[index : index + 1] if cell != ""]
+        return 2 * sum(map(is_value, cells)) > len(cells)
+
+    return sum(not is_value(cell) and is_over_numbers(i) for i, cell in enumerate(row.cells))
+
+
+def _is_header(first: Row, rest: Sequence[Row], target: SampleConsumer) -> bool:
+    texts = [cell for cell in first.cells if not is_value(cell)]
+    numbers = [n for cell in first.cells if is_value(cell) and (n := stand_in(cell)) is not None]
+    chosen = {
+        part.strip().casefold() for c in target.flags.columns for part in (c, *re.split("[=:]", c))
+    }
+    if any(cell in target.ports or cell.casefold() in chosen for cell in texts):
+        return True
+    if len(numbers) > 1 and numbers == list(range(len(numbers))) and not texts:
+        # pandas's default names. It writes an index under no name, and floats with a point.
+        below = [cell for row in rest for cell in row.cells if cell != ""]
+        is_float = bool(below) and all(re.search("[.,]", str(cell)) for cell in below)
+        return first.cells[0] == "" or is_float
+    names = _count_names(first, rest)
+    if numbers:
+        return names > len(numbers) or (bool(texts) and _are_names(numbers, texts, names))
+    if names or not all(map(could_be_name, texts)):
+        return names > 0
+    return any(map(usual.is_usual, texts)) or (
+        not rest and len(texts) > 1 and not target.takes_text
+    )
+
+
+def _are_names(numbers: Sequence[Any], texts: Sequence[str], over_numbers: int) -> bool:
+    """Years and wavelengths name columns. But one stray word among numbers is a fault in a row."""
+    if len(numbers) < 2 or [] in numbers or not all(map(could_be_name, texts)):
+        return over_numbers > 0 and any(map(usual.is_usual, texts))
+    steps = {after - before for before, after in itertools.pairwise(numbers)}
+    are_years = steps == {1} and numbers[0] in _YEARS
+    are_words = all(text[0].isalpha() for text in texts)
+    return are_years or (over_numbers > 0 and are_words and min(steps) > 0)
+
+
+def _may_be_header(first: Row, rest: Sequence[Row]) -> bool:
+    """In a table that is all text, only the look of the first row sets it apart."""
+    cells = first.cells[: first.length]
+    recurs = any(a == b for row in rest for a, b in zip(cells, row.cells, strict=False))
+    if not rest or recurs or not all(map(could_be_name, cells)):
+        return False
+    if len(cells) > 1:
+        return True
+    is_over_prose = all(" " in str(row.cells[0]) for row in rest)
+    return usual.mentions_text(cells[0]) or (" " not in cells[0] and is_over_prose)
+
+
+def _padded(cells: list[Any], width: int) -> list[Any]:
+    return (cells + [""] * width)[:width]

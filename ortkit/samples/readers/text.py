@@ -1,5 +1,6 @@
 """Text: a sample for each line, as a string or as the token ids of the model's tokenizer."""
 
+import itertools
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -18,21 +19,26 @@ from ortkit.samples.readers.base import (
     Values,
     as_request,
     library,
-    lines,
     read_settings,
 )
+from ortkit.samples.readers.textfile import TextFile
 
 _NO_LIMIT = 1_000_000  # transformers writes 1e30 for a model without one
+_LINES_COUNTED = 1000
+# Words take about 5 characters a token, so these are far more than real text needs.
+_CHARACTERS_PER_TOKEN, _FEWEST_CHARACTERS, _MOST_WITHOUT_LIMIT = 32, 250_000, 1_000_000
 
 
-def read_text(path: Path, target: SampleConsumer) -> Reading:
+def read_text(file: TextFile, target: SampleConsumer) -> Reading:
     encoder = TextEncoder(target)
     how = f"one for each line, {encoder.how}"
     if encoder.limit:
-        cut = sum(encoder.is_cut(line) for _, line in lines(path))
-        how += f", which {cut:,} exceeded" if cut else ", which none exceeded"
+        lines = file.lines()
+        cut = sum(encoder.is_cut(line) for _, line in itertools.islice(lines, _LINES_COUNTED))
+        among = f" of the first {_LINES_COUNTED:,}" if next(lines, None) else ""
+        how += f", which {cut or 'none'}{among} exceeded"
     return Reading(
-        lambda: (Entry(f"line {n}", partial(encoder.encode, line)) for n, line in lines(path)), how
+        lambda: (Entry(f"line {n}", partial(encoder.encode, line)) for n, line in file.lines()), how
     )
 
 
@@ -43,7 +49,7 @@ class TextEncoder:
         taker = target.text_input or target.ids_input
         if taker is None:
             raise ValueError(f"it holds text, and the model takes {target.describe_inputs()}")
-        self._target, self._input = target, taker
+        self._target, self.input = target, taker
         self.limit: int | None = None
         self.how = "as strings"
         if taker is target.text_input:
@@ -61,16 +67,39 @@ class TextEncoder:
     def is_cut(self, text: str) -> bool:
         # No tokenizer makes much more than a token of a byte, so short lines need no encoding.
         limit = self.limit or _NO_LIMIT
-        return 2 * len(text.encode()) > limit and len(self._tokenizer.encode([text]).ids) > limit
+        start = self._start(text)
+        return 2 * len(start.encode()) > limit and len(self._tokenizer.encode([start]).ids) > limit
+
+    def _start(self, text: str) -> str:
+        """As much of a text as the model reads. A tokenizer would work through all of it first."""
+        if not self.limit:
+            if len(text) > _MOST_WITHOUT_LIMIT:
+                raise ValueError(
+                    f"a text is over the limit of {_MOST_WITHOUT_LIMIT:,} characters, and the "
+                    "model states no length to cut it at. Shorten it"
+                )
+            return text
+        # With tokens to spare, the word that is cut in two is not among those that are kept.
+        enough = 2 * self.limit + 64
+        most = max(_FEWEST_CHARACTERS, _CHARACTERS_PER_TOKEN * self.limit)
+        length = 8 * enough
+        while length < len(text) and len(self._tokenizer.encode([text[:length]]).ids) < enough:
+            if length >= most:
+                raise ValueError(
+                    f"a text has almost no tokens in its first {most:,} characters, which is as "
+                    "far as it is read. Remove it, or its runs of spaces or of encoded data"
+                )
+            length = min(4 * length, most)
+        return text[:length]
 
     def encode(self, *texts: Any) -> Values:
         if wrong := [text for text in texts if not isinstance(text, str)]:
             raise ValueError(f"{wrong[0]!r:.40} is not text")
-        if self._input is self._target.text_input:
-            shape = (1,) * (len(self._input.axes) == 1 and self._input.batch_axis is None)
-            return {self._input.name: as_request(np.full(shape, texts[0], object), self._input)}
-        encoding = self._tokenizer.encode(texts, self.limit)
-        ids, table = encoding.ids, self._input.port.demands.contents.indices
+        if self.input is self._target.text_input:
+            shape = (1,) * (len(self.input.axes) == 1 and self.input.batch_axis is None)
+            return {self.input.name: as_request(np.full(shape, texts[0], object), self.input)}
+        encoding = self._tokenizer.encode([self._start(text) for text in texts], self.limit)
+        ids, table = encoding.ids, self.input.port.demands.contents.indices
         if not ids:
             raise ValueError("the tokenizer makes no tokens of it. Remove it")
         if table and max(ids) >= table.stop:
@@ -79,7 +108,7 @@ class TextEncoder:
                 "tokens. Give the model's own tokenizer.json with --tokenizer"
             )
         padding = (self._length or len(ids)) - len(ids)
-        rows = {self._input.name: ids + [self._tokenizer.pad_id] * padding}
+        rows = {self.input.name: ids + [self._tokenizer.pad_id] * padding}
         # Left out, a mask is made of ones and the segments of zeros.
         for role, row, fill, is_needed in (
             (Role.SEGMENTS, encoding.type_ids, 0, any(encoding.type_ids)),
@@ -96,7 +125,7 @@ class TextEncoder:
         return [
             each.name
             for each in self._target.with_role(role)
-            if len(each.axes) == len(self._input.axes) and subject(each) == self._input
+            if len(each.axes) == len(self.input.axes) and subject(each) == self.input
         ]
 
 

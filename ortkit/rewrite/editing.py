@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -36,6 +37,12 @@ class Editor:
 
     def weight(self, value: str, part: str, array: NDArray[Any] | np.generic) -> str:
         return self.lazy_weight(value, part, lambda: array)
+
+    def weight_by_contents(self, value: str, part: str, array: NDArray[Any] | np.generic) -> str:
+        """The name of a weight that may differ from one version to the next."""
+        return self.weight(
+            value, f"{part}/{hashlib.sha256(array.tobytes()).hexdigest()[:8]}", array
+        )
 
     def lazy_weight(
         self, value: str, part: str, make: Callable[[], NDArray[Any] | np.generic]

@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 from onnx import GraphProto, ModelProto, TensorProto, helper, numpy_helper
 
 from ortkit._util.text import printable
+from ortkit.analysis import ModelAnalysis
 from ortkit.errors import ModelError
 from ortkit.model import flow
 from ortkit.model.external import UnreachableError, external_weights
@@ -88,6 +89,10 @@ class WorkingModel:
         path = _new_file(self.folder, ".onnx")
         path.write_bytes(self.proto.SerializeToString())
         return ModelSource("the rewritten model", path)
+
+    @cached_property
+    def analysis(self) -> ModelAnalysis:
+        return ModelAnalysis(self.source)
 
     @cached_property
     def _weights(self) -> dict[str, TensorProto]:

@@ -2,9 +2,15 @@ import functools
 
 import pytest
 
+from ortkit.model.source import locate
+from ortkit.rewrite.float16 import Float16
 from ortkit.rewrite.fusion import rewriting
+from ortkit.rewrite.int8 import Int8
+from ortkit.rewrite.target import Target
+from ortkit.rewrite.working import WorkingModel
 from ortkit.runtime import optimiser
 
+CPU = Target("CPUExecutionProvider", None, None)
 remembering_optimiser = functools.cache(optimiser.optimise)
 
 
@@ -26,3 +32,20 @@ def optimised(monkeypatch):
 
     monkeypatch.setattr(rewriting, "optimise", optimise)
     return asked
+
+
+@pytest.fixture
+def lower(engine, tmp_path):
+    """Gives the pass, and the model that it makes. Calibration samples choose int8."""
+
+    def lower(proto, calibration=None, *, fused=False):
+        working = WorkingModel.copy_of(locate(proto), tmp_path)
+        working = rewriting.fuse(working, CPU) if fused else working
+
+        def run(version):
+            return map(engine.session(version.source, provider="cpu").run, calibration)
+
+        lowering = Int8(working, run) if calibration else Float16(working)
+        return lowering, lowering.apply(lowering.layers)
+
+    return lower

@@ -9,32 +9,9 @@ import networks
 import ortkit
 from graphs import model, node, tensor
 from ortkit.accuracy import metrics
-from ortkit.model.source import locate
-from ortkit.rewrite.float16 import Float16
-from ortkit.rewrite.fusion.rewriting import fuse
-from ortkit.rewrite.int8 import Int8, scales
-from ortkit.rewrite.target import Target
-from ortkit.rewrite.working import WorkingModel
+from ortkit.rewrite.int8 import scales
 
 IMAGES = networks.samples(40, (1, 3, 8, 8))
-CPU = Target("CPUExecutionProvider", None, None)
-
-
-@pytest.fixture
-def lower(engine, tmp_path):
-    """Gives the pass, and the model that it makes. Calibration samples choose int8."""
-
-    def lower(proto, calibration=None, *, fused=False):
-        working = WorkingModel.copy_of(locate(proto), tmp_path)
-        working = fuse(working, CPU) if fused else working
-
-        def run(version):
-            return map(engine.session(version.source, provider="cpu").run, calibration)
-
-        lowering = Int8(working, run) if calibration else Float16(working)
-        return lowering, lowering.apply(lowering.layers)
-
-    return lower
 
 
 @pytest.fixture
@@ -54,12 +31,16 @@ def operators(version):
 
 @pytest.mark.parametrize("opset", [9, 11, 18, 21])
 @pytest.mark.parametrize("count", [3, 300], ids=["per row", "fixed scales"])
-def test_products_in_any_opset(lower, cosine, opset, count):
-    proto = networks.mlp(opset=opset)
-    _, lowered = lower(proto, networks.samples(count))
+def test_products_after_a_lookup_in_any_opset(lower, cosine, opset, count):
+    proto, random = networks.mlp(opset=opset), np.random.default_rng(0)
+    table = random.normal(size=(500, 64)).astype(np.float32)
+    proto.graph.initializer.append(onnx.numpy_helper.from_array(table, "table"))
+    proto.graph.node.insert(0, node("Gather", ["table", "ids"], ["x"]))
+    proto.graph.input[0].CopyFrom(tensor("ids", ["n"], np.int64))
+    _, lowered = lower(proto, [{"ids": random.integers(500, size=1)} for _ in range(count)])
     assert "MatMul" not in operators(lowered)
     assert ("ReduceMax" in operators(lowered)) == (count == 3)
-    assert cosine(proto, lowered, *networks.samples(1, (9, 64), seed=2)) > 0.999
+    assert cosine(proto, lowered, {"ids": random.integers(500, size=9)}) > 0.999
 
 
 def test_large_offsets_in_the_input_do_not_cost_its_precision(lower, cosine):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Mapping
 from copy import copy
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,14 +15,17 @@ from ortkit.rewrite.working import WorkingModel
 Floats: TypeAlias = NDArray[np.float32]
 RunSamples: TypeAlias = Callable[[WorkingModel], Iterable[Mapping[str, Any]]]
 """Gives a model's outputs for each calibration sample in turn."""
+Loudness: TypeAlias = Literal["peak", "swing"]
+"""An image's or clip's largest size, or the widest gap between two values of a channel."""
 
 _VALUES_KEPT, _FEWEST_ROWS_KEPT, _MOST_ROWS_KEPT = 2**18, 64, 4096
+_EXTREMES_KEPT = 8
 
 
 class Activation(NamedTuple):
     value: str
-    axis: int
-    """The axis of its channels."""
+    axis: int | None
+    """The axis of its channels, or None if all its values count as one channel."""
 
 
 class Observed:
@@ -32,11 +35,23 @@ class Observed:
         self.rank = rank
         self.low, self.high = (np.full(channels, end, np.float32) for end in (np.inf, -np.inf))
         self.rows = np.zeros((0, channels), np.float32)
+        self.extremes = self.rows
+        """The longest rows of all, which a uniform sample would miss."""
         self.rows_seen = self.runs = 0
+        self.items = 0
+        """With channels on axis 1, the number of images or clips."""
+        self.quietest: dict[Loudness, float] = {"peak": np.inf, "swing": np.inf}
+        """The least loudness of those items, other than 0."""
         self._room = min(max(_VALUES_KEPT // channels, _FEWEST_ROWS_KEPT), _MOST_ROWS_KEPT)
         self._random = np.random.default_rng(0)
 
-    def add(self, rows: Floats) -> None:
+    def add(self, array: Floats, axis: int | None) -> None:
+        if axis == 1:
+            self._add_items(array.reshape(*array.shape[:2], -1))
+        rows = (array if axis is None else np.moveaxis(array, axis, -1)).reshape(-1, len(self.low))
+        if axis == -1:
+            known = np.concatenate([self.extremes, _longest(rows)])
+            self.extremes = _longest(known)
         self.low = np.minimum(self.low, rows.min(0))
         self.high = np.maximum(self.high, rows.max(0))
         free = self._room - len(self.rows)
@@ -48,6 +63,13 @@ class Observed:
         self.rows[places[is_kept]] = rows[free:][is_kept]
         self.rows_seen += len(rows)
         self.runs += 1
+
+    def _add_items(self, items: Floats) -> None:
+        top, bottom = items.max(2), items.min(2)
+        for measure, least in self.quietest.items():
+            levels = (np.maximum(top, -bottom) if measure == "peak" else top - bottom).max(1)
+            self.quietest[measure] = float(levels[levels > 0].min(initial=least))
+        self.items += len(items)
 
     def less(self, centre: Floats) -> Observed:
         """What would have been seen of the activation minus `centre`."""
@@ -69,20 +91,30 @@ class Observed:
         return np.maximum(self.high, -self.low)
 
 
+def _longest(rows: Floats) -> Floats:
+    return np.asarray(rows[np.einsum("nk,nk->n", rows, rows).argsort()[-_EXTREMES_KEPT:]])
+
+
+def showing(model: WorkingModel, values: Iterable[str]) -> WorkingModel:
+    """The model with these inputs and float32 values as outputs too."""
+    proto = ModelProto()
+    proto.CopyFrom(model.proto)
+    plain = helper.make_tensor_type_proto(TensorProto.FLOAT, None)
+    for name in sorted(set(values) - set(model.graph.outputs)):
+        proto.graph.output.append(helper.make_value_info(name, model.graph.inputs.get(name, plain)))
+    return WorkingModel(proto, model.folder)
+
+
 def observe(
     model: WorkingModel, activations: Collection[Activation], run: RunSamples
 ) -> dict[Activation, Observed]:
     """Activations that were empty in every sample, or not finite in one, are left out."""
-    proto = ModelProto()
-    proto.CopyFrom(model.proto)
-    for name in sorted({each.value for each in activations} - set(model.graph.outputs)):
-        proto.graph.output.append(helper.make_tensor_value_info(name, TensorProto.FLOAT, None))
     found: dict[Activation, Observed] = {}
-    for outputs in run(WorkingModel(proto, model.folder)) if activations else ():
+    for outputs in run(showing(model, (each.value for each in activations))):
         for each in activations:
             if (array := outputs[each.value]).size:
-                channels = array.shape[each.axis]
                 if each not in found:
+                    channels = 1 if each.axis is None else array.shape[each.axis]
                     found[each] = Observed(channels, array.ndim)
-                found[each].add(np.moveaxis(array, each.axis, -1).reshape(-1, channels))
+                found[each].add(array, each.axis)
     return {each: seen for each, seen in found.items() if seen.is_finite}

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import hashlib
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -17,19 +16,31 @@ from ortkit.model import flow
 from ortkit.model.graph import attribute, operand
 from ortkit.rewrite.editing import CONTRIB_DOMAIN, Editor, sole_reader
 from ortkit.rewrite.int8 import scales
-from ortkit.rewrite.int8.calibration import Activation, Floats, Observed
-from ortkit.rewrite.int8.operators import dequantise, quantise, quantised_domain, scale_inputs
+from ortkit.rewrite.int8.calibration import Activation, Floats, Loudness, Observed
+from ortkit.rewrite.int8.checks import Checks
+from ortkit.rewrite.int8.operators import (
+    FIRST_OPSET_POOLING_BYTES,
+    dequantise,
+    quantise,
+    quantised_domain,
+    scale_inputs,
+)
 from ortkit.rewrite.int8.scales import Scale
+from ortkit.rewrite.int8.signals import Signals
 from ortkit.rewrite.precision import layer_name
 from ortkit.rewrite.working import WorkingModel
 
 # The fewer rows calibration saw, the further new values go beyond their range.
 _HEADROOM_OF_A_ROW, _MOST_HEADROOM = 25, 0.5
+_SIGNAL_HEADROOM = 0.5  # of a raw signal's peak, on each side that it uses
+_SIGNAL_SLACK, _LAYER_SLACK = 8, 255  # the steps by which a rare value may be clipped
+# A row is too quiet if it is so many times quieter than any sample, and of so few steps.
+_MOST_QUIETER, _FEWEST_STEPS = 3, {"peak": 24, "swing": 48}
+_MOST_CHECKPOINTS = 8
 _QUIET_CHANNELS, _LEAST_DIVISOR, _EVEN_ENOUGH = 0.5, 1e-2, 0.75
 _NEIGHBOUR_CORRELATION = 0.7
 _LARGEST_COVARIANCE = 1200
 _LARGEST_BIAS = 2**30  # in steps; it is added in 32 bits
-_FIRST_OPSET_POOLING_BYTES = 12
 _MOST_IN_A_BLOCK = 4
 
 
@@ -46,8 +57,8 @@ class FusedLayer:
     inputs: tuple[str, ...]
     output: str
     normalisation: NodeProto | None = None
-    has_ceiling: bool = False
-    """Whether it ends in a Clip, which is the same for every channel and so forbids smoothing."""
+    ceiling: float = math.inf
+    """That of a Clip at its end. It is the same for every channel, and so forbids smoothing."""
 
     @property
     def activations(self) -> list[Activation]:
@@ -64,7 +75,7 @@ def find_steps(model: WorkingModel, convolutions: Sequence[NodeProto]) -> list[F
         elif name == "Add" and reached.issuperset(node.input):
             steps.append(_with_followers(model, node, tuple(node.input)))
         elif name == "MaxPool" and len(node.output) == 1 and node.input[0] in reached:
-            if model.opset < _FIRST_OPSET_POOLING_BYTES:
+            if model.opset < FIRST_OPSET_POOLING_BYTES:
                 reached.add(node.output[0])
                 continue
             steps.append(FusedLayer(node, (node.input[0],), node.output[0]))
@@ -98,7 +109,9 @@ def _with_followers(model: WorkingModel, node: NodeProto, inputs: tuple[str, ...
     bound = sole_reader(model, output, "Relu", "Clip")
     if bound is None or not _keeps_zero(model, bound):
         return FusedLayer(node, inputs, output, normalisation)
-    return FusedLayer(node, inputs, bound.output[0], normalisation, bound.op_type == "Clip")
+    given = operand(bound, 2)
+    ceiling = model.weight(given).item() if given else attribute(bound, "max", math.inf)
+    return FusedLayer(node, inputs, bound.output[0], normalisation, ceiling)
 
 
 def _keeps_zero(model: WorkingModel, bound: NodeProto) -> bool:
@@ -118,21 +131,56 @@ class _Kernel(NamedTuple):
 
 
 class Convolutions:
-    """A value is stored as `value / divisor`, with a divisor for each channel and one scale."""
+    """A value is stored as `value / divisor`, with a divisor for each channel and one scale.
+
+    Those scales are fixed, so what follows a signal is checked: closely where it first becomes
+    bytes, and for clipping at some checkpoints from there to the last layer.
+    """
 
     def __init__(
-        self, editor: Editor, steps: Sequence[FusedLayer], seen: Mapping[Activation, Observed]
+        self,
+        editor: Editor,
+        steps: Sequence[FusedLayer],
+        seen: Mapping[Activation, Observed],
+        signals: Signals,
+        loudness: Loudness | None,
     ) -> None:
         self._editor, self._model = editor, editor.model
+        self._signals, self._loudness = signals, loudness
+        self._checks = Checks(editor, partial(signals.describe, seen=seen))
         self._seen = {each.value: found for each, found in seen.items() if each.axis == 1}
         self._steps = [step for step in steps if self._is_regular(step)]
+        self._made_by = {step.output: step for step in self._steps}
         self._groups = _sharing_channels(self._steps)
         self._group_divisor, self._scale = cache(self._choose_divisor), cache(self._choose_scale)
         self._kernels: dict[str, _Kernel] = {}
+        self._checked_steps: dict[str, str] = {}
+        """For a value of the version being written, the copy of its step that awaits its checks."""
 
     def write(self, layers: Collection[str]) -> None:
-        from_convolutions, in_bytes = set[str](), set[str]()
+        steps, self._checked_steps = list(self._lowered(layers)), {}
+        checkpoints, in_bytes = self._checkpoints(steps), set[str]()
         sums: dict[str, Floats] = {}
+        for step in steps:
+            for value in dict.fromkeys(v for v in step.inputs if v not in in_bytes):
+                if value in self._signals.reached(in_bytes):
+                    self._check_range(value)
+                self._write_quantising(value)
+                self._check_clipping(value, checkpoints)
+                in_bytes.add(value)
+            rows = [sums[v] if v in sums else self._rounded(v) for v in step.inputs]
+            self._write_step(step, rows[0])
+            counts = {self._seen[v].rows_seen for v in (*step.inputs, step.output)}
+            if step.node.op_type == "Add" and len(counts) == 1:  # so the same rows were kept
+                sums[step.output] = self._rounded(step.output, rows[0] + rows[1])
+            if step.node.op_type == "MaxPool":  # which reads no step, so the wait is handed on
+                self._checked_steps[step.output] = self._bytes(step.inputs[0])[1]
+            self._check_clipping(step.output, checkpoints)
+            self._write_dequantising(step.output)  # dropped if nothing reads it
+            in_bytes.add(step.output)
+
+    def _lowered(self, layers: Collection[str]) -> Iterator[FusedLayer]:
+        from_convolutions, in_bytes = set[str](), set[str]()
         for step in self._steps:
             if step.node.op_type == "Conv":
                 if layer_name(step.node) not in layers:
@@ -140,15 +188,46 @@ class Convolutions:
                 from_convolutions.add(step.output)
             elif from_convolutions.isdisjoint(step.inputs) and not in_bytes.issuperset(step.inputs):
                 continue
-            for value in set(step.inputs) - in_bytes:
-                self._write_quantising(value)
-            rows = [sums[v] if v in sums else self._rounded(v) for v in step.inputs]
-            self._write_step(step, rows[0])
-            counts = {self._seen[v].rows_seen for v in (*step.inputs, step.output)}
-            if step.node.op_type == "Add" and len(counts) == 1:  # so the same rows were kept
-                sums[step.output] = self._rounded(step.output, rows[0] + rows[1])
-            self._write_dequantising(step.output)  # dropped if nothing reads it
             in_bytes.add(step.output)
+            yield step
+
+    def _checkpoints(self, steps: Sequence[FusedLayer]) -> set[str]:
+        """Values spread evenly through these steps. To look at all would cost much of the gain."""
+        pooled = {step.output for step in steps if step.node.op_type == "MaxPool"}
+        values = dict.fromkeys(each.value for step in steps for each in step.activations)
+        deep = self._signals.followers - self._signals.raw - pooled
+        listed = [value for value in values if value in deep and any(self._open_ends(value))]
+        places = np.linspace(0, len(listed) - 1, min(len(listed), _MOST_CHECKPOINTS))
+        return {listed[round(place)] for place in places}
+
+    def _open_ends(self, value: str) -> tuple[bool, bool]:
+        """Whether a byte of 0, and one of 255, mean clipping, and not a bound in the model."""
+        (step, zero), seen = self._scale(value), self._seen[value]
+        low, high = (end / self._divisor(value) / step + zero for end in (seen.low, seen.high))
+        ceiling = self._made_by[value].ceiling if value in self._made_by else math.inf
+        return bool(zero and low.min() > 1), bool(
+            high.max() < 254.5 and ceiling / float(step) > 255.5
+        )
+
+    def _check_range(self, value: str) -> None:
+        (step, zero), seen = self._scale(value), self._seen[value]
+        slack = _SIGNAL_SLACK if value in self._signals.raw else _LAYER_SLACK
+        steps = step * self._divisor(value)
+        low, high = (steps * np.float32(end - int(zero)) for end in (-slack, 255 + slack))
+        if (self._range(value)[0] > seen.low).any():  # its lowest values do not matter
+            low = np.full_like(low, -np.inf)
+        least = {}
+        if measure := self._loudness:
+            most = _FEWEST_STEPS[measure] * float(step)
+            least = {measure: min(seen.quietest[measure] / _MOST_QUIETER, most)}
+        held = self._bytes(value)[1]
+        self._checked_steps[value] = self._checks.range(held, value, seen.rank, low, high, least)
+
+    def _check_clipping(self, value: str, checkpoints: Collection[str]) -> None:
+        if value in checkpoints:
+            (stored, held, _), ends = self._bytes(value), self._open_ends(value)
+            passed = self._checks.clipping(held, value, stored, self._seen[value], ends)
+            self._checked_steps[value] = passed
 
     def _is_regular(self, step: FusedLayer) -> bool:
         """False for an Add that broadcasts across channels."""
@@ -164,7 +243,7 @@ class Convolutions:
         each = [np.maximum(high, -low) for low, high in map(self._range, sorted(group))]
         peaks = np.max([some / max(some.max(), scales.TINY) for some in each], axis=0)
         peaks = np.maximum(peaks, max(np.quantile(peaks, _QUIET_CHANNELS), _LEAST_DIVISOR))
-        has_ceiling = any(step.has_ceiling and step.output in group for step in self._steps)
+        has_ceiling = any(step.ceiling < math.inf and step.output in group for step in self._steps)
         return np.where(has_ceiling or peaks.min() > _EVEN_ENOUGH, 1, peaks).astype(np.float32)
 
     def _range(self, value: str) -> tuple[Floats, Floats]:
@@ -181,15 +260,19 @@ class Convolutions:
         return low, high
 
     def _choose_scale(self, value: str) -> Scale:
-        made_by = next((step for step in self._steps if step.output == value), None)
+        made_by = self._made_by.get(value)
         if made_by and made_by.node.op_type == "MaxPool":
             return self._scale(made_by.inputs[0])
-        low, high = (each / self._divisor(value) for each in self._range(value))
+        lows, highs = (each / self._divisor(value) for each in self._range(value))
+        low, high = float(lows.min()), float(highs.max())
+        if value in self._signals.raw:
+            more = max(high, -low) * _SIGNAL_HEADROOM
+            return Scale.spanning(low - more * (low < 0), high + more * (high > 0))
         unseen = min(_MOST_HEADROOM, _HEADROOM_OF_A_ROW / math.sqrt(self._seen[value].rows_seen))
         if len(self._groups[value]) == 1:  # no sum carries its rounding on to later layers
             unseen *= 5
-        headroom = 1 if made_by and made_by.has_ceiling else 1 + unseen
-        return Scale.spanning(low.min() * headroom, high.max() * headroom)
+        ceiling = made_by.ceiling if made_by else math.inf
+        return Scale.spanning(low * (1 + unseen), min(high * (1 + unseen), ceiling))
 
     def _rounded(self, value: str, rows: Floats | None = None) -> Floats:
         """What uint8 makes of these rows of a value, or of those that calibration kept."""
@@ -199,8 +282,8 @@ class Convolutions:
 
     def _bytes(self, value: str) -> list[str]:
         """The value in uint8, its step and its zero, as quantised operators take them."""
-        scale = scale_inputs(self._editor, value, "bytes", self._scale(value))
-        return [self._editor.name(value, "bytes"), *scale]
+        step, zero = scale_inputs(self._editor, value, "bytes", self._scale(value))
+        return [self._editor.name(value, "bytes"), self._checked_steps.get(value, step), zero]
 
     def _by_channel(self, value: str, part: str, factors: Floats) -> str:
         after = (1,) * (self._seen[value].rank - 2)
@@ -236,10 +319,9 @@ class Convolutions:
             if step.output not in self._kernels:
                 self._kernels[step.output] = self._store(step)
             names, bias_for = self._kernels[step.output]
-            bias = bias_for(rows.mean(0))
-            # The bias depends on which other layers are lowered, so it is named by its contents.
-            part = f"bias/{hashlib.sha256(bias.data).hexdigest()[:8]}"
-            inputs += [*names, *scale, self._editor.weight(step.output, part, bias)]
+            # The bias depends on which other layers are lowered.
+            bias = self._editor.weight_by_contents(step.output, "bias", bias_for(rows.mean(0)))
+            inputs += [*names, *scale, bias]
             domain = quantised_domain(self._editor)
             self._editor.add("QLinearConv", inputs, output, domain=domain, **given)
 

@@ -13,11 +13,12 @@ from ortkit.model import flow
 from ortkit.rewrite.editing import Editor
 from ortkit.rewrite.int8 import convolutions, products
 from ortkit.rewrite.int8.calibration import Activation, RunSamples, observe
+from ortkit.rewrite.int8.signals import Signals
 from ortkit.rewrite.precision import layer_name, weighted_layers
 from ortkit.rewrite.working import WorkingModel
 
 _ROWS_TO_READ_A_WEIGHT = 8  # fetching it from memory takes as long as multiplying about so many
-_NOT_CALIBRATED = "the samples gave it a NaN, an infinity or no values at all"
+_NOT_CALIBRATED = "the samples gave it a NaN, an infinity or nothing but zeros"
 
 
 class Int8:
@@ -39,11 +40,13 @@ class Int8:
         steps = convolutions.find_steps(model, [node for node in nodes if node.op_type == "Conv"])
         needs: list[tuple[NodeProto, list[Activation]]] = [(p.node, [p.input]) for p in found]
         needs += [(step.node, step.activations) for step in steps]
-        seen = observe(model, {each for _, some in needs for each in some}, run)
+        self._signals = signals = Signals(model)
+        wanted = {each for _, some in needs for each in some}
+        seen = observe(model, wanted.union(signals.activations), run) if wanted else {}
         for node, activations in needs:
             if node.op_type in ("Add", "MaxPool"):
                 continue
-            if all(each in seen for each in activations):
+            if all(each in seen for each in activations) and seen[activations[0]].peaks.any():
                 rows = seen[activations[-1]].rows_seen / seen[activations[-1]].runs
                 weights = math.prod(model.weight_shape(node.input[1]) or ())
                 self.layers[layer_name(node)] = weights * (rows + _ROWS_TO_READ_A_WEIGHT)
@@ -52,6 +55,8 @@ class Int8:
         self.blocks = list(convolutions.find_blocks(steps))
         self._found = [each for each in found if layer_name(each.node) in self.layers]
         self._model, self._steps, self._seen = model, steps, seen
+        outputs = [step.output for step in steps if step.output in signals.followers]
+        self._loudness = signals.needed_loudness(outputs[-1], run) if outputs else None
         self._start_editing(by_row=by_row)
 
     def by_row(self) -> Int8 | None:
@@ -63,9 +68,10 @@ class Int8:
         return finer
 
     def _start_editing(self, *, by_row: bool) -> None:
-        self._editor = Editor(self._model, "int8")
-        self._convolutions = convolutions.Convolutions(self._editor, self._steps, self._seen)
-        self._products = products.Products(self._editor, self._found, self._seen, by_row=by_row)
+        self._editor = editor = Editor(self._model, "int8")
+        known = self._seen, self._signals
+        self._convolutions = convolutions.Convolutions(editor, self._steps, *known, self._loudness)
+        self._products = products.Products(editor, self._found, *known, by_row=by_row)
 
     def apply(self, layers: Collection[str]) -> WorkingModel:
         self._convolutions.write(layers)

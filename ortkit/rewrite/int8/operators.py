@@ -1,10 +1,13 @@
 """Writing the operators that move between float32 and uint8, for a model of any opset."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+
+import numpy as np
 
 from ortkit.rewrite.editing import CONTRIB_DOMAIN, Editor
 from ortkit.rewrite.int8.scales import Scale
 
+FIRST_OPSET_POOLING_BYTES = 12
 _FIRST_QUANTISED_OPSET = 10
 
 
@@ -23,3 +26,12 @@ def quantise(editor: Editor, value: str, scale: Sequence[str], output: str) -> s
 
 def dequantise(editor: Editor, value: str, scale: Sequence[str], output: str) -> str:
     return editor.add("DequantizeLinear", [value, *scale], output, domain=quantised_domain(editor))
+
+
+def reduce(
+    editor: Editor, op_type: str, value: str, axes: Iterable[int], output: str, keepdims: int = 1
+) -> str:
+    if editor.model.opset < (13 if op_type == "ReduceSum" else 18):
+        return editor.add(op_type, [value], output, axes=list(axes), keepdims=keepdims)
+    listed = editor.weight(output, "axes", np.array(list(axes), np.int64))
+    return editor.add(op_type, [value, listed], output, keepdims=keepdims)

@@ -21,6 +21,7 @@ from ortkit.plugin.extensions import Extensions
 from ortkit.plugin.operators import OperatorCatalog
 from ortkit.runtime import unlocked_after_fork
 from ortkit.session import Session, variants
+from ortkit.session.fallback import check_fallback
 from ortkit.session.plan import NO_INSTRUMENTS, Instruments, plan_load
 
 if TYPE_CHECKING:
@@ -155,7 +156,10 @@ class Engine(Closeable):
             fitted = _with_threads(options, workers, _shares_sessions(device, options))
             strict = is_named(wanted)
             plan = plan_load(source, device, fitted, strict=strict, instruments=instruments)
-            return Session(variants.load(plan, self._operators), passed_over)
+            model = variants.load(plan, self._operators)
+            if not model.native.only_on_cpu:
+                check_fallback(plan, model, cpu_is_allowed=self._selector.allows_cpu(wanted))
+            return Session(model, passed_over)
 
         return self._selector.first_that_works(wanted, open_on)
 

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from typing import TypeVar
 
 from ortkit import runtime
-from ortkit._util.text import suggest
+from ortkit._util.text import suggest, warn_caller
 from ortkit.device.device import Device
 from ortkit.errors import ModelError, ProviderError
 from ortkit.plugin.discovery import Registry
@@ -21,6 +22,10 @@ AUTO = "auto"
 _TYPO_SIMILARITY = 0.75
 
 
+class SlowerError(ProviderError):
+    """A provider can run the model, but a later one in the caller's list would be faster."""
+
+
 class DeviceSelector:
     def __init__(self, registry: Registry) -> None:
         self._registry = registry
@@ -31,22 +36,30 @@ class DeviceSelector:
     ) -> _Result:
         """Call `use` with each device in turn, and with why those before it were passed over.
 
-        A single name has no fallback: its ProviderError is raised as it is.
+        A single name has no fallback: its ProviderError is raised as it is. "auto" warns of each
+        provider that it passes over, unless this machine simply has no such device.
         """
         runtime.load()
         if isinstance(wanted, str) and is_named(wanted):
             return use(self.named(wanted), {})
         passed_over: dict[str, str] = {}
+        surprises: list[str] = []
         refusal: ModelError | None = None
-        for name, is_automatic in self._candidates(wanted, passed_over):
+        for name, is_automatic in self._candidates(wanted, passed_over, surprises):
             try:
-                return use(self.named(name, hardware_only=is_automatic), passed_over)
+                device = self.named(name, hardware_only=is_automatic)
+                result = use(device, passed_over)
             except ProviderError as error:
                 passed_over[name] = str(error)
+                if isinstance(error, SlowerError) or (is_automatic and not self._is_absent(name)):
+                    surprises.append(name)
             except ModelError as error:  # such as a file that only a later provider can read
                 if is_automatic:
                     raise
                 passed_over[name], refusal = str(error), error
+            else:
+                _warn_of(surprises, passed_over, device)
+                return result
             _log.info("Passed over provider %s: %s", name, passed_over[name])
         reasons = "".join(f"\n  {name}: {reason}" for name, reason in passed_over.items())
         if refusal and len(set(passed_over.values())) == 1:
@@ -94,8 +107,27 @@ class DeviceSelector:
             return True
         return provider.info.runtime_name in runtime.load().get_available_providers()
 
+    def allows_cpu(self, wanted: str | Sequence[str]) -> bool:
+        """Whether the CPU is among the providers that the caller would accept."""
+        for text in [wanted] if isinstance(wanted, str) else wanted:
+            if text == AUTO:
+                return True
+            with suppress(ProviderError):
+                name = self._registry.resolve(text.partition(":")[0])
+                if name and self._registry.get(name).info.runtime_name == runtime.CPU_RUNTIME_NAME:
+                    return True
+        return False
+
+    def _is_absent(self, name: str) -> bool:
+        """Whether a provider has no hardware here, as opposed to hardware that it cannot use."""
+        try:
+            found = self._registry.get(name).probe()
+        except ProviderError:
+            return False
+        return not found.broken if isinstance(found, Unavailable) else _preferred(found).software
+
     def _candidates(
-        self, wanted: str | Sequence[str], passed_over: dict[str, str]
+        self, wanted: str | Sequence[str], passed_over: dict[str, str], surprises: list[str]
     ) -> Iterator[tuple[str, bool]]:
         names = [wanted] if isinstance(wanted, str) else wanted
         for name in names:
@@ -104,6 +136,7 @@ class DeviceSelector:
             if name == AUTO:
                 providers, set_aside = self._registry.ranked()
                 passed_over.update(set_aside)
+                surprises += set_aside
                 yield from ((provider.name, True) for provider in providers)
             else:
                 yield name, False
@@ -119,6 +152,14 @@ class DeviceSelector:
             known = [*self._registry.names(), *find()]
             if not why_absent(name) and difflib.get_close_matches(name, known, 1, _TYPO_SIMILARITY):
                 self.named(name)
+
+
+def _warn_of(names: Sequence[str], reasons: dict[str, str], used: Device) -> None:
+    for name in names:
+        warn_caller(
+            f"{used.name!r} is used in place of {name!r}. {reasons[name]}\n"
+            f"To choose {used.name!r} without this warning, name it as the provider."
+        )
 
 
 def _preferred(devices: Sequence[DeviceInfo]) -> DeviceInfo:

@@ -370,5 +370,6 @@ def _without_memory(found: object, lender: str, why: Unavailable) -> Unavailable
     """A provider's own reason, if it has one, and why the owner of its memory cannot run."""
     reason = f"It uses the memory of {lender!r}, which cannot run. {why.reason}"
     if isinstance(found, Unavailable):
-        return Unavailable(f"{found.reason.rstrip('.')}. {reason}", found.fix or why.fix)
-    return Unavailable(reason, why.fix)
+        reason = f"{found.reason.rstrip('.')}. {reason}"
+        return dataclasses.replace(found, reason=reason, fix=found.fix or why.fix)
+    return dataclasses.replace(why, reason=reason)

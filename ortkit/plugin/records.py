@@ -67,6 +67,9 @@ class Unavailable:
     """What stands in the way."""
     fix: str = ""
     """What the user can do about it."""
+    broken: bool = field(default=False, kw_only=True)
+    """Whether the user seems to have the device, or to have installed the provider, and something
+    is amiss. `provider="auto"` then warns as it passes over the provider."""
 
     def __str__(self) -> str:
         return f"{self.reason.rstrip('.')}. {self.fix}".strip()
@@ -105,6 +108,9 @@ class SessionConfig:
     """Held around the load and every run. It must be re-entrant, and usable from any thread."""
     capture_guard: Callable[[], AbstractContextManager[Any]] | None = None
     """Makes what is held around a run that may capture a graph, to keep other threads away."""
+    capture_cuts_int64: bool = False
+    """Whether `capture_graph` makes it compute on the low 32 bits of each int64. A model that
+    needs the other bits then runs plainly."""
     free_later: Callable[[Callable[[], object]], None] | None = None
     """Called by a finaliser with a function that frees a dropped session, to call it when that is
     safe: in `ortkit_synchronize` at the latest. By default the finaliser frees the session."""

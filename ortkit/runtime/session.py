@@ -132,6 +132,19 @@ class NativeSession:
         meta = core.get_modelmeta() if hasattr(core, "get_modelmeta") else core.model_meta
         return dict(meta.custom_metadata_map)
 
+    def ports_on_host(self) -> list[str]:
+        """The inputs that the runtime reads in host memory, and the outputs that it makes there."""
+        holder = self._holder
+        self.check_usable()
+        assert holder is not None
+        core = holder.core
+        if hasattr(core, "get_input_memory_infos"):
+            places = [*core.get_input_memory_infos(), *core.get_output_memory_infos()]
+        else:
+            places = [*core.input_meminfos, *core.output_meminfos]
+        ports = zip([*self.inputs, *self.outputs], places, strict=True)
+        return [name for (name, _, _), place in ports if place.name == "Cpu"]
+
     def check_usable(self) -> None:
         _ = self._calls.run
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
 
 from ortkit.device import Tensor
 from ortkit.errors import OrtkitError
@@ -14,6 +14,9 @@ from ortkit.runtime import NativeBinding, RunControl
 from ortkit.session.hints import ShapeHints
 from ortkit.session.inferred import ShapesKey
 from ortkit.session.loaded import LoadedModel
+
+if TYPE_CHECKING:
+    from ortkit.session.replay.bound import BoundReplay
 
 
 def shapes_of(inputs: Mapping[str, Buffer | Array]) -> ShapesKey:
@@ -48,7 +51,7 @@ class BoundRun:
         self._memory = memory
         self._fixed = fixed
         self._replayed: list[Buffer] = []
-        self._captured_by = threading.local()
+        self._replay: BoundReplay | None = None
         self.replay_control: RunControl = None
 
     def run(
@@ -102,8 +105,10 @@ class BoundRun:
             native.bind_output(name, targets[name].value if name in targets else self._memory.place)
         complete = len(targets) == len(self._names)
         if complete and self._fixed:
-            self._run_fixed(native, targets)
+            self._run_fixed(native, inputs, targets)
         else:
+            if self._fixed:
+                self._model.plain_runs.count(shapes_of(inputs))
             native.run(control)
         others = {}
         if not complete:
@@ -112,20 +117,23 @@ class BoundRun:
         self.native = native
         return others
 
-    def _run_fixed(self, native: NativeBinding, targets: Mapping[str, Buffer]) -> None:
+    def _run_fixed(
+        self, native: NativeBinding, inputs: Mapping[str, Buffer], targets: Mapping[str, Buffer]
+    ) -> None:
         """Under the provider's run options. A graph holds addresses, so new ones ask again."""
         model, buffers = self._model, [targets[name] for name in self._names]
         if buffers != self._replayed:
             entries = model.provider.binding_config(model.device_id, model.options)
             self.replay_control = model.native.new_control(entries) if entries else None
-            self._replayed, self._captured_by = buffers, threading.local()
-        # On CUDA, each thread captures a graph of its own.
-        if self.replay_control is None or vars(self._captured_by):
+            self._replayed, self._replay = buffers, None
+            if entries and model.options.capture_graph:
+                from ortkit.session.replay.bound import BoundReplay  # its package imports onnx
+
+                self._replay = BoundReplay(model, self.replay_control)
+        if self._replay is None:
             native.run(self.replay_control)
-            return
-        with model.capturing():
-            native.run(self.replay_control)
-        self._captured_by.this_thread = True
+        else:
+            self._replay.run(native, inputs, targets)
 
 
 class _UnboundRun(BoundRun):

@@ -61,6 +61,7 @@ def combined(links: Sequence[ChainMember]) -> SessionConfig:
         first,
         device_arena=any(k.config.device_arena for k in links if k.device.memory_info == memory),
         capture_guard=_first(config.capture_guard for config in configs),
+        capture_cuts_int64=any(config.capture_cuts_int64 for config in configs),
         free_later=_first(config.free_later for config in configs),
         stream=_first(config.stream for config in configs),
         entries={key: value for each in configs[::-1] for key, value in each.entries.items()},

@@ -21,6 +21,7 @@ from ortkit.session.buffer_cache import BufferCache
 from ortkit.session.feeds import Checked, FeedReader, Feeds
 from ortkit.session.guard import FeedGuard
 from ortkit.session.inferred import InferredShapes
+from ortkit.session.plain_runs import PlainRuns
 from ortkit.session.plan import LoadPlan
 from ortkit.session.signature import Signature, is_beyond_numpy, is_numeric_tensor
 
@@ -49,6 +50,7 @@ class LoadedModel:
         self.stream = plan.config.stream
         self.provider = plan.provider.prebound()
         self.provider_names = plan.provider_names
+        self.plain_runs = PlainRuns()
         self.reader = FeedReader(signature, plan.device, self.provider, self.stream)
         self.guard = FeedGuard(source, native, signature)
         self._is_guarded = self.guard.is_needed

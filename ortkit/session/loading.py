@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from ortkit import runtime
-from ortkit._util.text import format_names, printable, warn_caller
+from ortkit._util.text import format_names, printable
 from ortkit.errors import ModelError, OrtkitError, ProviderError
 from ortkit.model.external import WEIGHTS_FOLDER
 from ortkit.model.outline import Outline, outline_if_any
@@ -31,9 +31,7 @@ _log = logging.getLogger(__name__)
 
 
 def load(plan: LoadPlan) -> LoadedModel:
-    plan, model = load_piece(plan, plan.source)
-    warn_if_all_on_cpu(plan, model.native.placement)
-    return model
+    return load_piece(plan, plan.source)[1]
 
 
 def load_piece(plan: LoadPlan, source: ModelSource) -> tuple[LoadPlan, LoadedModel]:
@@ -95,14 +93,6 @@ def prepare(plan: LoadPlan, piece: PieceLoad, settings: Any) -> tuple[LoadPlan, 
 def model_to_open(source: ModelSource, prepared: Path | None = None) -> str | bytes:
     path = prepared or source.path
     return str(path) if path else source.data or b""
-
-
-def warn_if_all_on_cpu(plan: LoadPlan, placement: Mapping[str, int]) -> None:
-    if set(placement) == {CPU_RUNTIME_NAME} != {plan.provider.info.runtime_name}:
-        warn_caller(
-            f"Provider {plan.provider.name!r} supports none of the nodes of "
-            f"{printable(plan.source.label)}, so all of them run on the CPU.{_on_free_dims(plan)}"
-        )
 
 
 def _open(plan: LoadPlan, piece: PieceLoad, one_shape: bool) -> tuple[LoadPlan, NativeSession]:
@@ -182,11 +172,11 @@ def left_to_cpu(plan: LoadPlan, nodes: Sequence[tuple[str, str]]) -> ProviderErr
     named = format_names(f"{op_type} {name}".strip() for op_type, name in nodes)
     return ProviderError(
         f"Provider {plan.provider.name!r} leaves nodes of {printable(plan.source.label)} to the "
-        f"CPU, and cpu_fallback is off: {named}. Replace them, or turn it on.{_on_free_dims(plan)}"
+        f"CPU, and cpu_fallback is off: {named}. Replace them, or turn it on.{on_free_dims(plan)}"
     )
 
 
-def _on_free_dims(plan: LoadPlan) -> str:
+def on_free_dims(plan: LoadPlan) -> str:
     """A sentence to add, if free dims may be why the provider refused nodes."""
     outline = outline_if_any(plan.source) if plan.provider.info.static_shapes else None
     if outline is None or _has_one_shape(outline, plan.options.dims):

@@ -120,6 +120,8 @@ class PadRunner:
             if buffer.storage is not None and self._outputs.holds(buffer.storage):
                 inputs[name] = Buffer.from_array(buffer.read().copy())
         shapes, held = shapes_of(inputs), self._outputs.nbytes
+        if model.options.capture_graph:
+            model.plain_runs.count(shapes)
         if shapes != self._sized_for:
             self._sized_for = None
             self._targets = {}

@@ -181,7 +181,7 @@ class Session(Closeable):
 
 def _runner_for(model: LoadedModel) -> Runner:
     plain: Runner = PinnedRunner(model) if model.options.pinned else model
-    if model.options.capture_graph != "all":
+    if not model.options.capture_graph:
         return plain
     from ortkit.session.replay import ReplayRunner
 
@@ -190,8 +190,8 @@ def _runner_for(model: LoadedModel) -> Runner:
 
 def replayed_runs(session: Session) -> int | None:
     """How many runs and steps were answered by a replayed graph. None if it replays neither."""
-    replays = session._states and session._states.replays
-    return getattr(replays or session._runner, "replayed", None)
+    replays = session.options.capture_graph == "all" or session._states
+    return getattr(session._runner, "replayed", None) if replays else None
 
 
 def states_of(session: Session) -> StateCatalog:

@@ -54,14 +54,10 @@ def ortkit_provider_info() -> ProviderInfo:
 def ortkit_probe() -> list[DeviceInfo] | Unavailable:
     import onnxruntime
 
-    if _RUNTIME_NAME not in onnxruntime.get_available_providers():
-        return Unavailable(
-            "The installed ONNX Runtime was built without CUDA",
-            f"Run: pip uninstall {getattr(onnxruntime, 'package_name', '') or 'onnxruntime'}, "
-            'then: pip install "onnxruntime-gpu[cuda,cudnn]" cuda-bindings',
-        )
-    from ortkit_cuda.probe import probe
+    from ortkit_cuda.probe import probe, wrong_wheel
 
+    if _RUNTIME_NAME not in onnxruntime.get_available_providers():
+        return wrong_wheel(getattr(onnxruntime, "package_name", "") or "onnxruntime")
     return probe(getattr(onnxruntime, "cuda_version", ""), onnxruntime.__version__)
 
 
@@ -85,7 +81,7 @@ def ortkit_binding_config(options: Options) -> dict[str, str]:
 @hookimpl
 def ortkit_tuning_choices() -> list[TuningChoice]:
     return [
-        TuningChoice({"capture_graph": "all"}),
+        *[TuningChoice({"capture_graph": "all"})] * settings.captures_safely(),
         TuningChoice({"pinned": True}),
         TuningChoice({"provider_options": {"prefer_nhwc": True}}),
         TuningChoice({"provider_options": {"cudnn_conv_algo_search": "HEURISTIC"}}),

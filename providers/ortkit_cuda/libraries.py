@@ -6,7 +6,6 @@ Its own `preload_dlls` prints what is missing instead of returning it.
 from __future__ import annotations
 
 import ctypes
-import ctypes.util
 import os
 import sys
 from collections.abc import Sequence
@@ -63,6 +62,8 @@ def _open(name: str, mode: int = ctypes.DEFAULT_MODE) -> bool:
 
 
 def _explain(missing: dict[str, int], major: int, folders: Sequence[Path]) -> Unavailable:
+    import ctypes.util  # slow, and a machine with no GPU imports this module too
+
     wanted = [_file_name(name, version) for name, version in missing.items()]
     found = {path.name for name in missing for path in _matches(_file_name(name, "*"), folders)}
     found.update(filter(None, map(ctypes.util.find_library, missing)))
@@ -72,7 +73,7 @@ def _explain(missing: dict[str, int], major: int, folders: Sequence[Path]) -> Un
     if others := sorted(found.difference(wanted)):
         reason += f". Other versions are installed: {', '.join(others)}"
         fix += ", or install an onnxruntime-gpu built for those."
-    return Unavailable(reason, fix)
+    return Unavailable(reason, fix, broken=True)
 
 
 def _file_name(name: str, version: int | str) -> str:

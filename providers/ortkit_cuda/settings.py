@@ -27,7 +27,6 @@ OPTION_KEYS = (
     "external_data_loader_pinned_memory_bytes",
     "external_data_loader_reading_threads",
     "fuse_conv_bias",
-    "gpu_device_mem_limit",
     "gpu_mem_limit",
     "min_num_runs_before_cuda_graph_capture",
     "prefer_nhwc",
@@ -46,6 +45,23 @@ _GROWTH = {"power_of_two": "kNextPowerOfTwo", "exact": "kSameAsRequested"}
 _DEFAULT_STREAMS = ("0", "1", "2")
 _ADDRESSES = range(4096, 2**64)
 _SWITCHES = {"true": "1", "false": "0"}
+# Earlier runtimes upload the pointers for operators such as Split, Concat and MatMul from pinned
+# memory that later runs reuse, so a replay can write into another run's tensors.
+_FIRST_SAFE_CAPTURE = (1, 30)
+_STALE = (
+    "before onnxruntime-gpu 1.30, a replay can write through stale pointers. "
+    "Upgrade it, or leave that option out."
+)
+
+
+def release(version: str) -> tuple[int, ...]:
+    return tuple(map(int, version.split(".")[:2]))
+
+
+def captures_safely() -> bool:
+    import onnxruntime
+
+    return release(onnxruntime.__version__) >= _FIRST_SAFE_CAPTURE
 
 
 def memory_info(device_id: int, pinned: bool) -> MemoryInfo:
@@ -63,7 +79,9 @@ def memory_info(device_id: int, pinned: bool) -> MemoryInfo:
 
 
 def session_config(gpu: Gpu, options: Options) -> SessionConfig:
-    context = gpu.context
+    context, unapplied = gpu.context, {}
+    if options.capture_graph and not captures_safely():
+        options, unapplied = options.replace(capture_graph=False), {"capture_graph": _STALE}
     values = _provider_options(context.device_id, options)
     stream = _stream(context, values.pop("user_compute_stream", "0"))
     if stream is not None:
@@ -83,6 +101,7 @@ def session_config(gpu: Gpu, options: Options) -> SessionConfig:
         run_entries={GRAPH_ID: _NO_GRAPH} if options.capture_graph else {},
         # A captured graph goes on using memory that the arena believes to be free.
         device_arena=not options.capture_graph,
+        unapplied=unapplied,
     )
 
 

@@ -52,7 +52,11 @@ def ortkit_probe() -> list[DeviceInfo] | Unavailable:
 
         return _adapters.probe()
     if sys.platform == "win32":
-        return Unavailable("The installed ONNX Runtime has no DirectML", _INSTALL)
+        from importlib.metadata import distributions
+
+        is_overwritten = any(distributions(name="onnxruntime-directml"))
+        reason = "The installed ONNX Runtime has no DirectML"
+        return Unavailable(reason, _INSTALL, broken=is_overwritten)
     return Unavailable("DirectML exists only on Windows", "Choose another provider.")
 
 

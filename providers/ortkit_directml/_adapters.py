@@ -50,7 +50,7 @@ def probe() -> list[DeviceInfo] | Unavailable:
                 if create_device(c_void_p(adapter.address), _FEATURE_LEVEL_11_0, DEVICE, None) >= 0
             ]
     except OSError as error:
-        return Unavailable(f"Direct3D 12 cannot be loaded ({error})", _FIX)
+        return Unavailable(f"Direct3D 12 cannot be loaded ({error})", _FIX, broken=True)
     ranks = {luid: rank for rank, luid in enumerate(ranking)}
     usable.sort(key=lambda item: ranks.get(item[1].luid, len(ranks)))
     devices = [

@@ -75,6 +75,8 @@ def ortkit_session_config(options: Options) -> SessionConfig | None:
         provider_options={**options.provider_options, "enableGraphCapture": 1},
         run_entries={_GRAPH_ID: _NO_GRAPH},
         mem_pattern=False,
+        # The library turns enableInt64 on for a capture. A caller who sets it accepts the loss.
+        capture_cuts_int64=_as_text(options.provider_options.get("enableInt64", 0)) != "1",
     )
 
 
@@ -95,8 +97,8 @@ def ortkit_tuning_choices() -> list[TuningChoice]:
     # Left out: the keys of the adapter, which the first session fixes for the whole process.
     return [
         TuningChoice({"provider_options": {"preferredLayout": "NCHW"}}),
-        # Both move int64 to its shaders, which compute on the low 32 bits.
-        TuningChoice({"capture_graph": "all"}, lowers_precision=True),
+        TuningChoice({"capture_graph": "all"}),
+        # This moves int64 to its shaders, which compute on the low 32 bits.
         TuningChoice({"provider_options": {"enableInt64": True}}, lowers_precision=True),
     ]
 

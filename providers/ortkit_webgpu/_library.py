@@ -68,13 +68,13 @@ def find_device() -> Any:
         return Unavailable(
             f"It needs ONNX Runtime {oldest} or later, and this is {onnxruntime.__version__}",
             f'Run: pip install "onnxruntime>={oldest}"',
+            broken=True,
         )
     try:
         devices = library_devices("onnxruntime_ep_webgpu")
     except ProviderError as error:
-        return Unavailable(
-            str(error), "Run: pip install --upgrade --force-reinstall onnxruntime-ep-webgpu"
-        )
+        fix = "Run: pip install --upgrade --force-reinstall onnxruntime-ep-webgpu"
+        return Unavailable(str(error), fix, broken=True)
     if devices:
         return devices[0]
     return Unavailable(

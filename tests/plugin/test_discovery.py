@@ -50,6 +50,7 @@ def test_an_entry_point_is_loaded_only_when_it_is_wanted(install, engine):
         (WHOLE_PROVIDER + "@hookimpl(wrapper=True)\ndef ortkit_probe(): yield", "not a wrapper"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*is used in place of")
 def test_a_broken_plugin_is_set_aside_and_the_rest_keep_working(install, engine, source, reason):
     install("broken_one", source)
     with pytest.raises(ortkit.ProviderError, match=f"broken_one 1.0 was set aside.*{reason}"):

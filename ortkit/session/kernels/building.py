@@ -65,6 +65,9 @@ def load(plan: LoadPlan, operators: Operators) -> LoadedModel | None:
     external = _external_weights(source)
     cut = Cut(_read(source, options.dims, external), has_kernel)
     _check_options(options, config, pieces=sum(isinstance(step, Piece) for step in cut.steps))
+    if loading.forbids_cpu(plan):
+        nodes = (step for step in cut.steps if not isinstance(step, Piece))
+        raise loading.left_to_cpu(plan, [(f"Python kernel {n.op_type}", n.name) for n in nodes])
     builder = _Builder(cut, plan, external)
     steps = [
         builder.stage(step) if isinstance(step, Piece) else builder.kernel(step, kernel_for(step))
@@ -72,7 +75,6 @@ def load(plan: LoadPlan, operators: Operators) -> LoadedModel | None:
     ]
     program = Program(steps, builder.constants, plan.instruments)
     plan = builder.as_loaded(plan)
-    loading.warn_if_all_on_cpu(plan, program.placement())
     shell = builder.shell().SerializeToString()
     native = StagedSession(shell, cut.inputs, cut.overridable, program, plan.config.run_entries)
     signature = Signature(native, outline_if_any(ModelSource(source.label, data=shell)))

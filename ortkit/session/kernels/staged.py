@@ -43,10 +43,6 @@ class Program(NamedTuple):
     def pieces(self) -> list[NativeSession]:
         return [step.model.native for step in self.steps if isinstance(step, Stage)]
 
-    def placement(self) -> Counter[str]:
-        """Where the nodes of the pieces run."""
-        return sum((piece.placement for piece in self.pieces), Counter())
-
     def run(self, feeds: Mapping[str, Any], names: Sequence[str], control: RunControl) -> list[Any]:
         values = {**self.constants, **feeds}
         borrowed = set(values)
@@ -93,7 +89,8 @@ class StagedSession(NativeSession):
         self.inputs = [e for e in self.inputs if e[0] in inputs and e[0] not in overridable]
         self.only_on_cpu = all(piece.only_on_cpu for piece in program.pieces)
         kernels = len(program.steps) - len(program.pieces)
-        self.placement = program.placement() + Counter({KERNEL_PLACEMENT: kernels})
+        placed = sum((piece.placement for piece in program.pieces), Counter[str]())
+        self.placement = placed + Counter({KERNEL_PLACEMENT: kernels})
         self._program = program
 
     def program(self) -> Program:

@@ -6,16 +6,13 @@ from collections.abc import Hashable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-import numpy as np
-
 from ortkit.errors import TensorError
 from ortkit.memory.buffer import Buffer
 from ortkit.memory.dtypes import Array
 from ortkit.memory.spec import TensorSpec
 from ortkit.runtime import NativeBinding
 from ortkit.session.loaded import LoadedModel
-
-Arrays = Mapping[str, Array]
+from ortkit.session.replay.checks import Arrays, Checks
 
 
 @dataclass(frozen=True)
@@ -52,9 +49,7 @@ class CapturedGraph:
         self._outputs = {name: _Slot(model, array) for name, array in outputs.items()}
         for slot in (*self._inputs.values(), *self._outputs.values()):
             slot.host.shared = False
-        self._unproved = {name: _bytes(array).copy() for name, array in feeds.items()}
-        """The captured values of each input that no check has yet seen with other values."""
-        self.checked_at: int | None = None
+        self.checks = Checks(model.plain_runs, feeds)
 
         entries = model.provider.binding_config(model.device_id, model.options)
         self._control = model.native.new_control(entries)
@@ -80,27 +75,9 @@ class CapturedGraph:
             outputs[name] = slot.host.read().copy()
         return outputs
 
-    def changed_inputs(self, feeds: Arrays) -> list[str]:
-        """The inputs that differ from their captured values for the first time."""
-        return [
-            name
-            for name, captured in self._unproved.items()
-            if not np.array_equal(captured, _bytes(feeds[name]))
-        ]
-
-    def mark_checked(self, feeds: Arrays, epoch: int) -> None:
-        for name in self.changed_inputs(feeds):
-            del self._unproved[name]
-        self.checked_at = epoch
-
     def _upload(self, feeds: Arrays) -> None:
         model = self._model
         for name, slot in self._inputs.items():
             assert slot.host.storage is not None
             slot.host.storage[...] = feeds[name]
             model.provider.copy(slot.host, slot.device, model.stream)
-
-
-def _bytes(array: Array) -> Array:
-    """Compared as bytes, a NaN equals itself and 0 does not equal -0."""
-    return np.ravel(array).view(np.uint8)

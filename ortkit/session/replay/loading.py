@@ -7,8 +7,10 @@ from collections.abc import Callable
 
 from ortkit import runtime
 from ortkit.analysis.host_reads import why_not_replayable
+from ortkit.analysis.int64 import why_needs_64_bits
 from ortkit.errors import ProviderError
-from ortkit.model.graph import read_graph
+from ortkit.model.graph import Graph, read_graph
+from ortkit.plugin.records import SessionConfig
 from ortkit.session.loaded import LoadedModel
 from ortkit.session.plan import LoadPlan, plan_load
 from ortkit.session.signature import is_numeric_tensor
@@ -17,18 +19,19 @@ from ortkit.session.signature import is_numeric_tensor
 def load_capturing(plan: LoadPlan, load: Callable[[LoadPlan], LoadedModel]) -> LoadedModel:
     """A model that is not captured has `capture_graph` among its unapplied options."""
     graph = read_graph(plan.source)
-    reason = why_not_replayable(graph) if graph else None
-    if reason is None:
-        if plan.options.capture_graph != "all":
-            return load(plan)
+    reason = _why_cut(plan.config, graph) or (graph and why_not_replayable(graph))
+    if not reason:
         try:
             model = load(plan)
         except ProviderError as error:  # if capturing was not the cause, the next load says so
-            if error.__cause__ is None:  # the plugin's refusal, and not the runtime's
+            # With no cause, it is the plugin's refusal and not the runtime's.
+            if plan.options.capture_graph != "all" or error.__cause__ is None:
                 raise
             reason = f"the runtime cannot capture it: {runtime.explain(error.__cause__)}"
         else:
-            if (reason := _why_unbound(model)) is None:
+            # Some providers settle their config only once they see the model.
+            reason = _why_cut(model.config, graph) or _why_unbound(model)
+            if not (reason := reason or _why_frozen(model, graph)):
                 return model
             model.close()
     options = plan.options.replace(capture_graph=False)
@@ -39,7 +42,28 @@ def load_capturing(plan: LoadPlan, load: Callable[[LoadPlan], LoadedModel]) -> L
     return load(dataclasses.replace(plain, unapplied=unapplied))
 
 
+def _why_cut(config: SessionConfig, graph: Graph | None) -> str | None:
+    if not config.capture_cuts_int64:
+        return None
+    need = why_needs_64_bits(graph) if graph else "the graph cannot be read to rule out large ones"
+    return need and f"a capture would cut each int64 to 32 bits, and {need}"
+
+
+def _why_frozen(model: LoadedModel, graph: Graph | None) -> str | None:
+    """The runtime accepts a branch that is on the CPU from end to end, which no replay runs."""
+    if model.device.memory_info.host_readable:
+        return None
+    for name in model.native.ports_on_host():
+        if name in model.signature.outputs:
+            return f"the CPU computes output {name!r}, and a replay would keep its first values"
+        if not graph or any(n.op_type not in ("Shape", "Size") for n, _ in graph.readers(name)):
+            return f"the CPU reads input {name!r}, and a replay would keep its first values"
+    return None
+
+
 def _why_unbound(model: LoadedModel) -> str | None:
+    if model.options.capture_graph != "all":
+        return None
     if not model.binds:
         return "Python kernels run on the host"
     for name, spec in (*model.signature.inputs.items(), *model.signature.outputs.items()):

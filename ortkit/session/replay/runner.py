@@ -1,31 +1,25 @@
-"""Runs under `capture_graph="all"`: each input shape that recurs is captured and replayed."""
+"""Runs under `capture_graph`. With "all", each shape that recurs is captured and replayed."""
 
 from __future__ import annotations
 
 import sys
-from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from ortkit import runtime
 from ortkit._util.text import format_shape, warn_caller
-from ortkit.accuracy.tolerance import differing
 from ortkit.errors import ClosedError
 from ortkit.runtime import RunControl
 from ortkit.session.feeds import Feeds
 from ortkit.session.loaded import LoadedModel
-from ortkit.session.replay.captured import Arrays, CapturedGraph, Resident
+from ortkit.session.replay.captured import CapturedGraph, Resident
+from ortkit.session.replay.checks import Arrays, mismatch
 from ortkit.session.replay.thread import OwnThread
 from ortkit.session.runner import Runner
 
 # The runtime cannot free a graph, so one that is dropped still counts.
 MOST_GRAPHS = 64
 MOST_BUFFER_BYTES = 2**30
-_MOST_SHAPES_COUNTED = 4096
-
-
-class _MismatchError(Exception):
-    pass
 
 
 class _Call(NamedTuple):
@@ -50,9 +44,6 @@ class ReplayRunner:
         self._nothing_resident = Resident({}, {})
         self._captures = 0
         self._buffer_bytes = 0
-        self._plain_runs: Counter[Hashable] = Counter()
-        self._epoch = 0
-        """Changes when every graph is due for another check."""
         self._warnings: list[str] = []
 
     def run(
@@ -60,9 +51,8 @@ class ReplayRunner:
     ) -> dict[str, Any]:
         signature = self._model.signature
         names = signature.select(outputs)
-        if not signature.is_plain(feeds):
-            self.count_plain_run()
-            return self._plain.run(feeds, names, control)
+        if self._model.options.capture_graph != "all" or not signature.is_plain(feeds):
+            return self.run_once(feeds, names, control)
         return self.run_on(
             self._nothing_resident, feeds, names, lambda: self._plain.run(feeds, names, control)
         )
@@ -105,8 +95,7 @@ class ReplayRunner:
             if not resident.inputs:  # otherwise the caller has checked them all together
                 self._model.guard.check(feeds)
             replayed = self._attempt(call, graph)
-            is_checked = graph.checked_at == self._epoch and not graph.changed_inputs(feeds)
-            if replayed is not None and is_checked:
+            if replayed is not None and not graph.checks.are_due(feeds):
                 self.replayed += 1
                 return replayed
             expected = run_plainly()
@@ -122,13 +111,7 @@ class ReplayRunner:
         return run_plainly() if resident.outputs and not resident.graphs[key] else expected
 
     def count_plain_run(self, key: Hashable = None) -> int:
-        if len(self._plain_runs) >= _MOST_SHAPES_COUNTED:
-            self._plain_runs.clear()
-        self._plain_runs[key] += 1
-        count = self._plain_runs[key]
-        # Checking after every plain run would make mixed traffic slower than no replay at all.
-        self._epoch += count.bit_count() == 1
-        return count
+        return self._model.plain_runs.count(key)
 
     def _reserve(self, call: _Call, outputs: Arrays) -> bool:
         sizes = [array.nbytes for array in (*call.feeds.values(), *outputs.values())]
@@ -150,7 +133,7 @@ class ReplayRunner:
             call.resident.graphs[call.key] = graph
             self._check(call, expected, graph)
             if call.resident.inputs:  # their values are not watched, and will differ next time
-                graph.checked_at = None
+                graph.checks.expire()
 
     def _attempt(self, call: _Call, graph: CapturedGraph) -> dict[str, Any] | None:
         try:
@@ -163,10 +146,10 @@ class ReplayRunner:
         """The plain run can itself spoil the graph or mend it, so replays on both sides count."""
         if (after := self._attempt(call, graph)) is None:
             return
-        if names := [name for each in (*before, after) for name in differing(expected, each)]:
-            self._drop(call, _MismatchError(f"{names[0]!r} differed from a plain run's"))
+        if error := mismatch(expected, *before, after):
+            self._drop(call, error)
         else:
-            graph.mark_checked(call.feeds, self._epoch)
+            graph.checks.passed(call.feeds)
 
     def _drop(self, call: _Call, error: Exception) -> None:
         if isinstance(error, ClosedError):

@@ -24,8 +24,6 @@ class StateCatalog:
         self._model = model
         self._layouts: dict[tuple[tuple[str, str], ...], StateLayout] = {}
         self.replays = runner if isinstance(runner, ReplayRunner) else None
-        if model.options.capture_graph is True:  # which replays no plain runs
-            self.replays = ReplayRunner(model, runner)
 
     @cached_property
     def found(self) -> FoundLinks:

@@ -1,0 +1,75 @@
+"""What a provider has left to the CPU: saying so, or leaving it the whole model."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+
+from ortkit._util.text import format_names, printable, warn_caller
+from ortkit.device.selection import SlowerError
+from ortkit.runtime import CPU_RUNTIME_NAME
+from ortkit.session.loaded import LoadedModel
+from ortkit.session.loading import on_free_dims
+from ortkit.session.plan import LoadPlan
+
+# The operators that do most of a model's work have one of these in their name, as do their
+# quantised and fused forms: QLinearConv, MatMulIntegerToFloat and GroupQueryAttention, say.
+_LAYER_WORDS = ["MatMul", "Gemm", "Conv", "Attention", "LSTM", "GRU", "RNN", "Einsum", "MoE"]
+_LAYER_WORDS += ["TreeEnsemble", "SVM", "LinearClassifier", "LinearRegressor"]
+
+
+def check_fallback(plan: LoadPlan, model: LoadedModel, *, cpu_is_allowed: bool) -> None:
+    """Warn if the CPU computes layers, or every node.
+
+    Raises:
+        SlowerError: The CPU computes most of the layers, and may have the whole model. That saves
+            copying each layer's values from the device and back. The model is then closed.
+    """
+    if plan.provider.info.runtime_name == CPU_RUNTIME_NAME:
+        return
+    provider, label = f"Provider {plan.provider.name!r}", printable(plan.source.label)
+    on_cpu = (op_type for piece in model.pieces for op_type, _ in piece.cpu_nodes)
+    layers = Counter(filter(_is_layer, on_cpu))
+    problem = f"{provider} leaves {layers.total()} of the layers of {label} to the CPU"
+    problem += f" ({format_names(layers)})"
+    has_copies = not plan.device.memory_info.host_readable
+    if layers and has_copies and _are_most_of_the_work(layers, plan):
+        problem += (
+            ". That is most of the work, so the model is faster on the CPU alone. "
+            "If it is quantised, give this provider its float32 or float16 form."
+        )
+        if cpu_is_allowed:
+            model.close()
+            raise SlowerError(problem)
+        warn_caller(problem)
+    elif {name for piece in model.pieces for name in piece.placement} == {CPU_RUNTIME_NAME}:
+        warn_caller(
+            f"{provider} supports none of the nodes of {label}, so all of them run on the CPU."
+            f"{on_free_dims(plan)}"
+        )
+    elif layers:
+        warn_caller(f"{problem}, which is slow.{on_free_dims(plan)}")
+
+
+def _is_layer(op_type: str) -> bool:
+    return any(word in op_type for word in _LAYER_WORDS)
+
+
+def _are_most_of_the_work(on_cpu: Counter[str], plan: LoadPlan) -> bool:
+    """A layer's work is taken to be the size of its weights.
+
+    Layers are matched by operator, because the runtime's nodes need not have the graph's names.
+    """
+    from ortkit.model.graph import read_graph  # imports onnx
+
+    graph = read_graph(plan.source)
+    if graph is None:
+        return False
+    counts, work = Counter[str](), Counter[str]()
+    for node in graph.nodes:
+        if _is_layer(node.op_type):
+            shapes = filter(None, map(graph.constant_shape, node.input))
+            counts[node.op_type] += 1
+            work[node.op_type] += sum(map(math.prod, shapes)) or 1
+    left = sum(work[name] * min(1, on_cpu[name] / count) for name, count in counts.items())
+    return left > work.total() / 2

@@ -1,7 +1,7 @@
 """Small models that carry state, and the plain loop that a State must equal."""
 
 import numpy as np
-from onnx import helper, numpy_helper
+from onnx import TensorProto, helper, numpy_helper
 
 from graphs import model, node, tensor
 
@@ -112,6 +112,19 @@ def grouped_and_fixed(length=24):
     return proto
 
 
+def in_float16(proto):
+    """A grouped decoder as it is exported for a GPU. CUDA has no float32 kernel for it."""
+    graph = proto.graph
+    for value in (*graph.input, *graph.output):
+        if value.type.tensor_type.elem_type == TensorProto.FLOAT:
+            value.type.tensor_type.elem_type = TensorProto.FLOAT16
+    for weight in graph.initializer:
+        if weight.data_type == TensorProto.FLOAT:
+            half = numpy_helper.to_array(weight).astype(np.float16)
+            weight.CopyFrom(numpy_helper.from_array(half, weight.name))
+    return proto
+
+
 def merged():
     """An encoder-decoder's two decoders under one If, as Whisper's are."""
     caches = [f"0.{part}.{kind}" for part in ("decoder", "encoder") for kind in KINDS]
@@ -211,8 +224,8 @@ def text_steps(session, lengths=(5, 1, 1, 1, 1, 1), batch=1, seed=0):
 
 
 def empty_cache(session, batch=1):
-    empty = np.zeros((batch, HEADS, 0, HEAD_SIZE), "f")
-    return {name: empty for name in session.inputs if name.startswith("past")}
+    pasts = {name: spec for name, spec in session.inputs.items() if name.startswith("past")}
+    return {name: np.zeros((batch, HEADS, 0, HEAD_SIZE), s.dtype) for name, s in pasts.items()}
 
 
 def plain_loop(session, steps, state, links):
@@ -225,7 +238,7 @@ def plain_loop(session, steps, state, links):
         yield outputs
 
 
-def check(state, session, steps, initial):
+def check(state, session, steps, initial, tolerance=1e-4):
     steps = list(steps)
     expected = plain_loop(session, steps, initial, state.links)
     got = [state.run(feeds) for feeds in steps]  # kept, so that none may overwrite another
@@ -233,7 +246,7 @@ def check(state, session, steps, initial):
         assert actual.keys() == wanted.keys()
         for name, value in wanted.items():
             assert actual[name].shape == value.shape
-            np.testing.assert_allclose(actual[name], value, rtol=1e-4, atol=1e-5)
+            np.testing.assert_allclose(actual[name], value, rtol=tolerance, atol=tolerance / 10)
 
 
 def frames(count, shape, name="x"):

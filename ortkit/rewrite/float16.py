@@ -15,21 +15,26 @@ from numpy.typing import NDArray
 from onnx import NodeProto, TensorProto, defs
 
 from ortkit.model import flow
-from ortkit.model.graph import attribute
+from ortkit.model.graph import attribute, operand
 from ortkit.model.skim import MOST_VALUES_KEPT
 from ortkit.rewrite.editing import Editor
 from ortkit.rewrite.precision import layer_name, weighted_layers
 from ortkit.rewrite.working import WorkingModel
+from ortkit.shapes import Operators
+from ortkit.shapes.graph import infer
 
 _HALF = np.finfo(np.float16)
 _MASK_SIZE = np.float32(30_000)  # two such masks and a score still add up to a finite number
 _FIRST_OPSET_WITH_CLIP_INPUTS = 11
 # Their sums or coordinates need float32's range or digits.
 _NEVER = {"CumSum", "GridSample", "Range", "ReduceL2", "ReduceProd", "ReduceSumSquare", "RoiAlign"}
+# A layer although it has no weight, because a GPU may have no float32 kernel for it.
+_GROUPED_ATTENTION, _ITS_PAST, _ITS_MASK = "com.microsoft.GroupQueryAttention", 3, 10
 # onnx has no schemas for the runtime's own operators, so their float inputs are listed.
 _CONTRIB_SLOTS = {
     "com.microsoft.Attention": (0, 1, 2, 4, 5),
     "com.microsoft.MultiHeadAttention": (0, 1, 2, 3, 5, 6, 7),
+    _GROUPED_ATTENTION: (0, 1, 2, 3, 4, 7, 8, 10, 11, 14, 15),
     **{f"com.microsoft.{name}": (0, 1) for name in ("Gelu", "BiasGelu", "FastGelu", "FusedMatMul")},
 }
 
@@ -56,6 +61,8 @@ class Float16:
             self._add_layer(node, 1, reason)
         for node in _lookups(model):
             self._add_layer(node, 0, None)
+        for node in _grouped_attention(model):
+            self.layers[layer_name(node)], self._weight_slots[layer_name(node)] = 1, 0
 
     def apply(self, layers: Collection[str]) -> WorkingModel:
         half, left = set[str](), set[str]()
@@ -94,7 +101,10 @@ class Float16:
             if (value := node.input[slot]) in half:
                 copy.input[slot] = editor.name(value, "half")
             else:
-                copy.input[slot] = self._converted(value, may_be_mask=slot > 0 or not is_layer)
+                may_be_mask = slot > 0 or not is_layer
+                if flow.operator_name(node) == _GROUPED_ATTENTION:
+                    may_be_mask = slot == _ITS_MASK
+                copy.input[slot] = self._converted(value, may_be_mask=may_be_mask)
         for slot in slots.outputs:
             copy.output[slot] = editor.name(node.output[slot], "half")
             editor.add("Cast", [copy.output[slot]], node.output[slot], to=TensorProto.FLOAT)
@@ -120,6 +130,16 @@ def _lookups(model: WorkingModel) -> Iterator[NodeProto]:
     for node in model.proto.graph.node:
         shape = model.weight_shape(node.input[0]) if flow.operator_name(node) == "Gather" else None
         if shape and math.prod(shape) > MOST_VALUES_KEPT:
+            yield node
+
+
+def _grouped_attention(model: WorkingModel) -> Iterator[NodeProto]:
+    """Those in float32 throughout. Others have a quantised cache, or are short already."""
+    nodes = [n for n in model.proto.graph.node if flow.operator_name(n) == _GROUPED_ATTENTION]
+    shapes = infer(model.source, Operators(), strict=False) if nodes else {}
+    for node in nodes:
+        values = filter(None, [node.input[0], operand(node, _ITS_PAST)])
+        if all(value in shapes and shapes[value].dtype == np.float32 for value in values):
             yield node
 
 

@@ -4,12 +4,16 @@ import numpy as np
 import onnx
 import pytest
 
+import decoders
 import encoders
 import networks
 import ortkit
 from graphs import model, node, tensor
 from ortkit.accuracy import metrics
+from ortkit.model.source import locate
+from ortkit.rewrite.float16 import Float16
 from ortkit.rewrite.int8 import scales
+from ortkit.rewrite.working import WorkingModel
 
 IMAGES = networks.samples(40, (1, 3, 8, 8))
 
@@ -203,3 +207,21 @@ def test_branches_may_reuse_the_names_around_them(lower, cosine, is_int8, fused)
     lowering, lowered = lower(proto, samples if is_int8 else None, fused=fused)
     assert sum("inside an If" in why for why in lowering.skipped.values()) == 2
     assert min(cosine(proto, lowered, feeds) for feeds in samples[:2]) > 0.99
+
+
+@pytest.mark.parametrize("only_attention", [False, True])
+def test_float16_lowers_grouped_attention_and_its_state_still_works(
+    engine, tmp_path, only_attention
+):
+    lowering = Float16(WorkingModel.copy_of(locate(decoders.grouped()), tmp_path))
+    lowered = lowering.apply(["0.attended", "1.attended"] if only_attention else lowering.layers)
+    shapes = engine.infer_shapes(lowered.source)
+    attention = [n for n in lowered.proto.graph.node if n.op_type == "GroupQueryAttention"]
+    assert [shapes[each.output[0]].dtype for each in attention] == [np.float16] * 2
+    plain = engine.session(decoders.grouped(), provider="cpu")
+    state = engine.session(lowered.source, provider="cpu").stateful()
+    decoders.check(state, plain, decoders.text_steps(plain), decoders.empty_cache(plain), 0.2)
+
+
+def test_float16_leaves_attention_that_is_short_already(lower):
+    assert not lower(decoders.in_float16(decoders.grouped()))[0].layers

@@ -1,6 +1,7 @@
 import functools
 import itertools
 import os
+import sys
 
 import pytest
 
@@ -67,11 +68,18 @@ def pytest_collection_modifyitems(items):
 def pytest_runtest_protocol(item):
     """A test that is not about CUDA expects the CPU's results, so "auto" must not find a GPU."""
     with pytest.MonkeyPatch.context() as patch:
-        is_about_cuda = item.get_closest_marker("cuda") or "cuda" in item.path.name
-        if not is_about_cuda and why_unavailable("cuda") is None:
-            patch.setattr("ortkit_cuda.probe.probe", lambda *_: Unavailable("It found no GPU"))
+        if not (item.get_closest_marker("cuda") or "gpus" in item.fixturenames):
+            if why_unavailable("cuda") is None:
+                patch.setattr("ortkit_cuda.probe.probe", lambda *_: Unavailable("It found no GPU"))
             patch.setenv("CUDA_VISIBLE_DEVICES", "")  # for the processes that it starts
         return (yield)
+
+
+@pytest.fixture(autouse=True)
+def _cuda_is_not_misused():
+    yield
+    if (mock_cuda := sys.modules.get("mock_cuda")) and mock_cuda.is_loaded():
+        assert mock_cuda.take_log("violations") == []
 
 
 @functools.cache

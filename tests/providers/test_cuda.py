@@ -1,4 +1,4 @@
-"""CUDA on a real GPU. `bash benchmarks/cuda.sh` installs what these need, and runs them."""
+"""CUDA on a GPU, by `bash benchmarks/cuda.sh`. Most of these run on the mock too."""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -7,6 +7,7 @@ import pytest
 
 import graphs
 import ortkit
+from mock_cuda import needs_a_gpu, needs_capture, needs_runtime
 from ortkit.testing import ProviderConformance
 
 pytestmark = pytest.mark.cuda
@@ -19,9 +20,16 @@ equal = np.testing.assert_array_equal
 class TestConformance(ProviderConformance):
     provider = "cuda"
 
+    @needs_a_gpu
+    def test_nodes_that_it_lacks_go_down_the_chain(self, engine, device):
+        super().test_nodes_that_it_lacks_go_down_the_chain(engine, device)
 
-class TestPinnedConformance(ProviderConformance):
-    provider = "cuda"
+    @needs_runtime(1, 32)  # under prefer_nhwc, older ones do not list the nodes that CUDA takes
+    def test_tuning_choices_can_be_honoured(self, engine, device):
+        super().test_tuning_choices_can_be_honoured(engine, device)
+
+
+class TestPinnedConformance(TestConformance):
     options = {"pinned": True}  # noqa: RUF012
 
 
@@ -63,6 +71,7 @@ def test_every_node_runs_on_the_gpu(session):
     assert session.placement() == {"cuda": 1}
 
 
+@needs_a_gpu
 def test_cudnn_runs_a_convolution(engine):
     x, y = graphs.tensor("x", (1, 1, 3, 4)), graphs.tensor("y", (1, 1, 3, 4))
     weights = {"w": np.full((1, 1, 1, 1), 3, np.float32)}
@@ -186,6 +195,7 @@ def test_the_arena_limit_holds(engine):
     equal(session.run({"x": VALUES})["y"], 2 * VALUES)
 
 
+@needs_capture
 def test_captured_bindings_and_plain_runs_keep_apart(engine):
     session = engine.session(squared_twice(), provider="cuda", capture_graph=True)
     inputs = [session.device.from_host(VALUES), session.device.from_host(VALUES[:2])]

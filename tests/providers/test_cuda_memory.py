@@ -1,4 +1,4 @@
-"""Allocation, copies, imports and exports, over a fake driver."""
+"""Allocation, copies, imports and exports, on the mock."""
 
 import gc
 import weakref
@@ -8,43 +8,49 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-import fake_cuda
+import mock_cuda
 import ortkit
 import ortkit_cuda
-from fake_cuda import DLPackProducer, InterfaceProducer, read_only_capsule
+from mock_cuda.producers import (
+    DLPackProducer,
+    InterfaceProducer,
+    UnsignedStrideProducer,
+    read_only_capsule,
+)
 
 VALUES = np.arange(1, 25, dtype=np.float32).reshape(4, 6)
 MIB = 2**20
 each_protocol = pytest.mark.parametrize("producer", [DLPackProducer, InterfaceProducer])
-fake = fake_cuda.driver
+pytestmark = pytest.mark.cuda
+gpus = mock_cuda.gpus
 equal = np.testing.assert_array_equal
 
 
 @pytest.fixture
-def device(fake, engine):
+def device(gpus, engine):
     return engine.device("cuda")
 
 
 @pytest.mark.parametrize("name", ["cuda:0", "cuda:1"])
 @pytest.mark.parametrize("dtype", [np.float32, np.bool_, ml_dtypes.bfloat16, ml_dtypes.int4])
 @pytest.mark.parametrize("shape", [(), (0, 3), (3, 5)])
-def test_round_trip(fake, engine, name, dtype, shape):
+def test_round_trip(gpus, engine, name, dtype, shape):
     values = (np.arange(np.prod(shape, dtype=int)) % 7).astype(dtype).reshape(shape)
     equal(engine.device(name).from_host(values).to_numpy(), values, strict=True)
 
 
-def test_memory_is_on_its_device_and_the_callers_context_survives(fake, engine):
-    fake.contexts.append(0)
-    tensor = engine.device("cuda:1").from_host(VALUES)
-    assert fake.allocations[tensor.data_ptr].device_id == 1
+def test_memory_is_on_its_device_and_the_callers_context_survives(gpus, engine):
+    with gpus.context(0):
+        tensor = engine.device("cuda:1").from_host(VALUES)
+        assert gpus.current == 0
+    assert gpus.allocations[tensor.data_ptr].device_id == 1
     assert tensor.__dlpack_device__() == (2, 1)
     equal(tensor.to(engine.device("cuda:0")).to_numpy(), VALUES)
-    assert fake.contexts.pop() == 0
 
 
-def test_pinned_memory_is_the_drivers_and_the_host_reads_it(fake, device):
+def test_pinned_memory_is_the_drivers_and_the_host_reads_it(gpus, device):
     pinned = device.empty(VALUES.shape, np.float32, pinned=True)
-    assert fake.allocations[pinned.data_ptr].kind == "pinned"
+    assert gpus.allocations[pinned.data_ptr].kind == "pinned"
     pinned.copy_from(VALUES)
     tensor = device.empty(VALUES.shape, np.float32)
     tensor.copy_from(pinned)
@@ -53,41 +59,41 @@ def test_pinned_memory_is_the_drivers_and_the_host_reads_it(fake, device):
 
 
 @pytest.mark.parametrize("pinned", [False, True])
-def test_blocks_are_reused_but_never_while_in_use(fake, device, pinned):
+def test_blocks_are_reused_but_never_while_in_use(gpus, device, pinned):
     first = device.empty((1000,), np.float32, pinned)
     address, value = first.data_ptr, first.ort_value
     first.close()
     held = [device.empty((1000,), np.float32, pinned)]
-    fake.queue(stream := fake.new_stream(), lambda: None)
+    gpus.queue(stream := gpus.new_stream(), lambda: None)
     del value
     held += [device.empty((1000,), np.float32, pinned) for _ in range(2)]
     assert address not in [tensor.data_ptr for tensor in held]
-    fake.finish(stream)
+    gpus.finish(stream)
     assert device.empty((999,), np.float32, pinned).data_ptr == address
 
 
 @pytest.mark.parametrize(("count", "nbytes", "kept"), [(1, 300 * MIB, 0), (3, 128 * MIB, 2)])
-def test_idle_memory_is_bounded(fake, device, count, nbytes, kept):
+def test_idle_memory_is_bounded(gpus, device, count, nbytes, kept):
     tensors = [device.empty((nbytes,), np.uint8) for _ in range(count)]
     tensors.clear()
     device.synchronize()
-    assert len(fake.allocations) == kept
+    assert len(gpus.allocations) == kept
 
 
-def test_memory_that_waits_for_a_kernel_is_bounded(fake, device):
-    fake.queue(fake.new_stream(), lambda: None)
+def test_memory_that_waits_for_a_kernel_is_bounded(gpus, device):
+    gpus.queue(gpus.new_stream(), lambda: None)
     for _ in range(10):
         device.empty((100 * MIB,), np.uint8).close()
-    assert len(fake.allocations) <= 3
+    assert len(gpus.allocations) <= 3
 
 
-def test_idle_memory_is_given_up_before_running_out(fake, device):
-    fake.capacity = 3 * MIB
+def test_idle_memory_is_given_up_before_running_out(gpus, device):
+    gpus.leave_room_for(3 * MIB)
     device.empty((2 * MIB,), np.uint8).close()
     held = device.empty((3 * MIB,), np.uint8)
     with pytest.raises(ortkit.TensorError, match=r"Cannot allocate 4 bytes in cuda:0.*Free other"):
         device.empty((), np.float32)
-    assert list(fake.allocations) == [held.data_ptr]
+    assert list(gpus.allocations) == [held.data_ptr]
 
 
 def test_threads_never_share_a_block(device):
@@ -99,52 +105,50 @@ def test_threads_never_share_a_block(device):
         assert all(threads.map(round_trips, range(4)))
 
 
-def test_a_driver_failure_is_named(fake, device):
+def test_a_driver_failure_is_named(gpus, device):
     tensor = device.from_host(VALUES)
-    fake.failures["cuStreamSynchronize"] = 700
+    gpus.fail("cuStreamSynchronize", 700)
     with pytest.raises(ortkit.ProviderError, match="CUDA_ERROR_ILLEGAL_ADDRESS"):
         tensor.to_numpy()
 
 
 @each_protocol
 @pytest.mark.parametrize("kind", ["device", "managed"])
-def test_import_borrows_and_waits_for_the_producer(fake, device, producer, kind):
-    source = producer(fake, VALUES, kind=kind)
+def test_import_borrows_and_waits_for_the_producer(gpus, device, producer, kind):
+    source = producer(gpus, VALUES, kind=kind)
     tensor = device.from_dlpack(source, copy=False)
     assert tensor.data_ptr == source.address
     equal(source.array, VALUES)
 
 
 @pytest.mark.parametrize("dtype", [np.uint8, np.float16, np.float32, np.int64])
-def test_cupys_negative_strides_are_read_as_it_means_them(fake, device, dtype):
-    source = fake_cuda.UnsignedStrideProducer(
-        fake, VALUES.astype(dtype), view=lambda array: array[::-1, ::2]
-    )
+def test_cupys_negative_strides_are_read_as_it_means_them(gpus, device, dtype):
+    source = UnsignedStrideProducer(gpus, VALUES.astype(dtype), view=lambda array: array[::-1, ::2])
     equal(device.from_dlpack(source).to_numpy(), source.expected)
 
 
-def test_import_waits_for_no_other_stream(fake, device):
-    unrelated = DLPackProducer(fake, VALUES)
-    device.from_dlpack(DLPackProducer(fake, VALUES))
+def test_import_waits_for_no_other_stream(gpus, device):
+    unrelated = DLPackProducer(gpus, VALUES)
+    device.from_dlpack(DLPackProducer(gpus, VALUES))
     assert not unrelated.array.any()
 
 
-def test_a_sessions_stream_is_what_the_producer_is_given(fake, device):
-    source, stream = DLPackProducer(fake, VALUES), fake.new_stream()
+def test_a_sessions_stream_is_what_the_producer_is_given(gpus, device):
+    source, stream = DLPackProducer(gpus, VALUES), gpus.new_stream()
     ortkit_cuda.ortkit_import_dlpack(0, source, None, stream)
     assert source.consumer_stream == stream
     equal(source.array, VALUES)
 
 
-def test_a_bare_capsule_waits_for_the_whole_device(fake, device):
-    source = DLPackProducer(fake, VALUES)
+def test_a_bare_capsule_waits_for_the_whole_device(gpus, device):
+    source = DLPackProducer(gpus, VALUES)
     assert device.from_dlpack(source.capsule()).data_ptr == source.address
     equal(source.array, VALUES)
 
 
 @each_protocol
-def test_the_producers_memory_lives_as_long_as_the_last_export(fake, device, producer):
-    source = producer(fake, VALUES)
+def test_the_producers_memory_lives_as_long_as_the_last_export(gpus, device, producer):
+    source = producer(gpus, VALUES)
     alive = weakref.ref(source.array)
     capsule = device.from_dlpack(source).__dlpack__()
     del source
@@ -157,8 +161,8 @@ def test_the_producers_memory_lives_as_long_as_the_last_export(fake, device, pro
 
 
 @each_protocol
-def test_copy_true_copies(fake, device, producer):
-    source = producer(fake, VALUES)
+def test_copy_true_copies(gpus, device, producer):
+    source = producer(gpus, VALUES)
     tensor = device.from_dlpack(source, copy=True)
     source.array[...] = 0
     equal(tensor.to_numpy(), VALUES)
@@ -173,21 +177,21 @@ def test_copy_true_copies(fake, device, producer):
         ({"device_id": 1}, "on cuda:1"),
     ],
 )
-def test_what_cannot_be_borrowed_is_copied_or_refused(fake, device, producer, how, reason):
-    source = producer(fake, VALUES, **how)
+def test_what_cannot_be_borrowed_is_copied_or_refused(gpus, device, producer, how, reason):
+    source = producer(gpus, VALUES, **how)
     equal(device.from_dlpack(source).to_numpy(), source.expected)
     with pytest.raises(ortkit.TensorError, match=reason):
         device.from_dlpack(source, copy=False)
 
 
 @each_protocol
-def test_an_empty_tensor_needs_no_copy(fake, device, producer):
-    source = producer(fake, np.empty((0, 3), np.int64), device_id=1)
+def test_an_empty_tensor_needs_no_copy(gpus, device, producer):
+    source = producer(gpus, np.empty((0, 3), np.int64), device_id=1)
     assert device.from_dlpack(source, copy=False).to_numpy().shape == (0, 3)
 
 
-def test_another_byte_order_is_converted(fake, device):
-    tensor = device.from_dlpack(InterfaceProducer(fake, VALUES.astype(">f4")))
+def test_another_byte_order_is_converted(gpus, device):
+    tensor = device.from_dlpack(InterfaceProducer(gpus, VALUES.astype(">f4")))
     equal(tensor.to_numpy(), VALUES, strict=True)
 
 
@@ -195,16 +199,16 @@ def test_a_host_producer_is_uploaded(device):
     equal(device.from_dlpack(VALUES).to_numpy(), VALUES)
 
 
-def test_another_vendors_memory_is_refused(fake, device):
-    source = DLPackProducer(fake, VALUES)
+def test_another_vendors_memory_is_refused(gpus, device):
+    source = DLPackProducer(gpus, VALUES)
     source.__dlpack_device__ = lambda: (10, 0)
     with pytest.raises(ortkit.TensorError, match="not in CUDA's memory"):
         device.from_dlpack(source)
 
 
 @pytest.mark.skipif(np.lib.NumpyVersion(np.__version__) < "2.1.0", reason="needs DLPack 1")
-def test_read_only_memory_stays_read_only(fake, device):
-    source = InterfaceProducer(fake, VALUES)
+def test_read_only_memory_stays_read_only(gpus, device):
+    source = InterfaceProducer(gpus, VALUES)
     source.__cuda_array_interface__["data"] = source.address, True
     for given in (source, read_only_capsule(source)):
         with pytest.raises(ortkit.TensorError, match="read-only"):
@@ -227,15 +231,15 @@ def test_read_only_memory_stays_read_only(fake, device):
         ({"data": (VALUES.ctypes.data, False)}, "not in a GPU's memory"),
     ],
 )
-def test_a_bad_interface_is_refused(fake, device, change, message):
-    source = InterfaceProducer(fake, VALUES)
+def test_a_bad_interface_is_refused(gpus, device, change, message):
+    source = InterfaceProducer(gpus, VALUES)
     source.__cuda_array_interface__.update(change)
     with pytest.raises(ortkit.TensorError, match=message):
         device.from_dlpack(source)
 
 
-def test_a_pointer_is_borrowed_and_its_owner_kept(fake, device):
-    owner = InterfaceProducer(fake, VALUES)
+def test_a_pointer_is_borrowed_and_its_owner_kept(gpus, device):
+    owner = InterfaceProducer(gpus, VALUES)
     tensor = device.from_pointer(owner.address + 24, (3, 6), np.float32, owner)
     equal(owner.array, VALUES)
     alive = weakref.ref(owner)
@@ -254,13 +258,13 @@ def test_a_pointer_is_borrowed_and_its_owner_kept(fake, device):
         ({}, (25,), "needs 100 bytes, and the allocation has only 96"),
     ],
 )
-def test_a_pointer_is_checked_with_the_driver(fake, device, how, shape, message):
+def test_a_pointer_is_checked_with_the_driver(gpus, device, how, shape, message):
     with pytest.raises(ortkit.TensorError, match=message):
-        device.from_pointer(InterfaceProducer(fake, VALUES, **how).address, shape, np.float32)
+        device.from_pointer(InterfaceProducer(gpus, VALUES, **how).address, shape, np.float32)
 
 
-def test_an_allocation_may_exceed_four_gibibytes(fake, device):
-    address = fake.allocate(5 * 2**30).ctypes.data  # never touched, so never resident
+def test_an_allocation_may_exceed_four_gibibytes(gpus, device):
+    address = gpus.allocate(5 * 2**30).ctypes.data  # never touched, so never resident
     assert device.from_pointer(address + 2**32, (2**29,), np.uint8).nbytes == 2**29
 
 
@@ -273,25 +277,25 @@ def test_an_allocation_may_exceed_four_gibibytes(fake, device):
         lambda tensor: tensor.device.synchronize(),
     ],
 )
-def test_a_later_write_on_any_stream_is_waited_for(fake, device, read):
-    source = DLPackProducer(fake, VALUES)
+def test_a_later_write_on_any_stream_is_waited_for(gpus, device, read):
+    source = DLPackProducer(gpus, VALUES)
     tensor = device.from_dlpack(source)
-    fake.queue(source.stream, lambda: source.array.fill(7))
+    gpus.queue(source.stream, lambda: source.array.fill(7))
     read(tensor)
     equal(source.array, 7)
 
 
 @pytest.mark.parametrize("version", [12040, 13000])
-def test_memory_is_held_until_a_consumers_kernels_finish(fake, device, version):
-    fake.version = version
-    source = InterfaceProducer(fake, VALUES)
+def test_memory_is_held_until_a_consumers_kernels_finish(gpus, device, version):
+    gpus.settings.driver_version = version
+    source = InterfaceProducer(gpus, VALUES)
     alive, seen = weakref.ref(source), []
     capsule = device.from_dlpack(source).__dlpack__(stream=-1)
     del source
-    fake.queue(stream := fake.new_stream(), lambda: seen.append(alive() is not None))
+    gpus.queue(stream := gpus.new_stream(), lambda: seen.append(alive() is not None))
     del capsule
     device.empty((), np.uint8)
-    fake.finish(stream)
+    gpus.finish(stream)
     device.empty((), np.uint8)
     assert seen == [True]
     assert alive() is None

@@ -1,4 +1,4 @@
-"""TensorRT with no GPU: its settings over a fake driver, and how the real wheel fails."""
+"""TensorRT with no GPU: its settings on the mock, and how the real wheel fails."""
 
 import sys
 
@@ -9,6 +9,7 @@ import pytest
 import fake_cuda
 import graphs
 import isolation
+import mock_cuda
 import ortkit
 from graphs import node, tensor
 from ortkit.engine import open_session
@@ -16,7 +17,7 @@ from ortkit.session.plan import Instruments
 
 TENSORRT, CUDA, CPU = (f"{name}ExecutionProvider" for name in ("Tensorrt", "CUDA", "CPU"))
 RANGES = {"batch": (1, 2, 8), "length": (1, 128, 512)}
-fake = fake_cuda.driver
+gpus = mock_cuda.gpus
 
 
 def model(shape=("batch", "length")):
@@ -36,7 +37,7 @@ class Recorder(Instruments):
 
 
 @pytest.fixture
-def load(fake, engine, monkeypatch):
+def load(gpus, engine, monkeypatch):
     monkeypatch.setattr("onnxruntime.get_available_providers", lambda: [TENSORRT, CUDA, CPU])
     monkeypatch.setattr("ortkit_tensorrt.libraries.load", lambda *_: True)
 
@@ -164,20 +165,16 @@ def test_the_wrong_wheel_is_named(engine):
         engine.device("tensorrt")
 
 
-@pytest.mark.skipif(
-    not HAS_GPU_WHEEL or fake_cuda.has_real_driver(), reason="needs onnxruntime-gpu and no GPU"
-)
+@pytest.mark.skipif(not HAS_GPU_WHEEL, reason="needs onnxruntime-gpu")
 @pytest.mark.parametrize("probe", ["real", "fooled"])
-def test_the_real_wheel_fails_with_a_reason_and_a_list_goes_on(probe):
+def test_the_real_wheel_fails_with_a_reason_and_a_list_goes_on(gpus, probe):
     fooling = """
-        import fake_cuda, ortkit_cuda.libraries, ortkit_tensorrt.libraries
-        fake_cuda.install().reset(devices=1)
-        ortkit_cuda.libraries.preload = ortkit_tensorrt.libraries.preload = lambda *_, **__: None
+        import ortkit_tensorrt.libraries
+        ortkit_tensorrt.libraries.preload = lambda *_: None
     """
     code = """
         print(refused(engine.session, graphs.double(), provider="tensorrt"))
-        assert engine.session(graphs.double(), provider=["tensorrt", "cpu"]).provider == "cpu"
+        assert engine.session(graphs.double(), provider=["tensorrt", "cuda"]).provider == "cuda"
     """
     reason = isolation.run_isolated(fooling * (probe == "fooled") + code)
-    expected = ["libnvinfer.so.10", "no NVIDIA driver"] if probe == "real" else ["TensorRT"]
-    assert all(words in reason for words in expected), reason
+    assert ("libnvinfer.so.10" if probe == "real" else "TensorRT") in reason

@@ -5,11 +5,16 @@ import pytest
 
 import decoders
 from decoders import check, empty_cache, frames, plain_loop, text_steps
+from mock_cuda import needs_capture
 from ortkit.session import replayed_runs
 from ortkit.session.replay.captured import CapturedGraph
 
 each_replaying_provider = pytest.mark.parametrize(
-    "provider", [pytest.param(n, marks=getattr(pytest.mark, n)) for n in ("webgpu", "cuda")]
+    "provider",
+    [
+        pytest.param("webgpu", marks=pytest.mark.webgpu),
+        pytest.param("cuda", marks=[pytest.mark.cuda, needs_capture]),
+    ],
 )
 KEY = "past_key_values.0.key"
 
@@ -37,10 +42,12 @@ def test_a_replay_that_differs_leaves_the_state_right(engine, provider, monkeypa
 
 
 @pytest.mark.cuda
+@needs_capture
 def test_decoding_is_replayed_although_the_mask_grows(engine):
-    session = engine.session(decoders.grouped(), provider="cuda", capture_graph=True)
-    plain = engine.session(decoders.grouped(), provider="cuda")
-    check(session.stateful(), plain, text_steps(plain, (5, *[1] * 12)), empty_cache(plain))
+    proto = decoders.in_float16(decoders.grouped())
+    session = engine.session(proto, provider="cuda", capture_graph=True)
+    plain = engine.session(proto, provider="cuda")
+    check(session.stateful(), plain, text_steps(plain, (5, *[1] * 12)), empty_cache(plain), 0.05)
     assert replayed_runs(session) >= 4
 
 
@@ -50,11 +57,12 @@ def fixed_steps(session):
         yield feeds | {"attention_mask": np.pad(mask, [(0, 0), (0, 24 - mask.shape[1])])}
 
 
-def check_a_fixed_cache(state, plain):
-    zeros = dict.fromkeys(state.links.values(), np.zeros((1, 2, 24, 16), "f"))
+def check_a_fixed_cache(state, plain, tolerance=1e-3):
+    zeros = dict.fromkeys(state.links.values(), np.zeros((1, 2, 24, 16), plain.inputs[KEY].dtype))
     addresses, steps = set(), list(fixed_steps(plain))
     for feeds, wanted in zip(steps, plain_loop(plain, steps, zeros, state.links), strict=True):
-        np.testing.assert_allclose(state.run(feeds)["logits"], wanted["logits"], 1e-3, 1e-4)
+        logits = state.run(feeds)["logits"]
+        np.testing.assert_allclose(logits, wanted["logits"], tolerance, tolerance / 10)
         addresses.add(state.tensors[KEY].data_ptr)
     assert len(addresses) == 1
 
@@ -68,7 +76,9 @@ def test_a_cache_of_fixed_length_has_one_buffer(engine, provider):
 
 @each_replaying_provider
 def test_a_cache_of_fixed_length_is_replayed_in_place(engine, provider):
-    session = engine.session(decoders.grouped_and_fixed(), provider=provider, capture_graph=True)
-    plain = engine.session(decoders.grouped_and_fixed(), provider="cpu")
-    check_a_fixed_cache(session.stateful(), plain)
+    proto, reference, tolerance = decoders.grouped_and_fixed(), "cpu", 1e-3
+    if provider == "cuda":
+        proto, reference, tolerance = decoders.in_float16(proto), "cuda", 0.05
+    session = engine.session(proto, provider=provider, capture_graph=True)
+    check_a_fixed_cache(session.stateful(), engine.session(proto, provider=reference), tolerance)
     assert replayed_runs(session) >= 8

@@ -85,6 +85,7 @@ def test_json_as_people_save_it(read, name, text):
         ("in.jsonl", '{"x": [1, 2, 3]}\n{"z": [1, 2, 3]}', "line 2: it lacks 'x'"),
         ("in.jsonl", '{"x": [1, 2, 3]}\n{"x": [1, 2]}', "line 2: .*does not fit"),
         ("in.jsonl", '{"xx": [1, 2, 3]}', "no input 'xx'"),
+        ("in.jsonl", '{"a": 1, "b": "$2", "c": 3, "label": 0}', "line 1: key 'b': .* is text"),
         ("missing.csv", None, "missing.csv: No such file"),
     ],
 )
@@ -120,6 +121,8 @@ def test_a_likely_total_is_pointed_out(read):
         ("PassengerId,a,b\n7,1,2\n", "PassengerId"),
         ("x1,x2,y\n1,2,0\n", "y"),
         (",a,b\n0,1,2\n", "a"),
+        ("No.,a,b\n7,1,2\n", "No."),
+        ("smoker,age,bmi,charges\nyes,19,27.9,16884\n", "smoker"),
         ("share,a,b,churn\n12%,1,2,0\n", "share"),
         ("a,b,weight,quality\n1,2,3 kg,5\n", "weight"),
         ("age,sex,fare,survived\n22,male,7.25,0\n", "sex"),

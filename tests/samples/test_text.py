@@ -130,6 +130,8 @@ def test_both_halves_of_a_pair_are_encoded(read, tokenizer, name, text, columns)
         ("in.jsonl", '{"query": "w1", "positive": "w2 w3", "negative": "w3 w2"}'),
         ("in.jsonl", '{"text": "w1"}\n{"text": "w1", "other": "w2 w3"}'),
         ("in.jsonl", '{"text": "w1"}\n' * 30 + '{"text": "w1", "text_pair": "w2"}'),
+        ("in.jsonl", '{"query": "w1", "passages": ["w2", "w3"]}'),
+        ("in.jsonl", '{"query": "w1", "doc": {"text": "w2"}}'),
         ("in.csv", "text,target\nw1,w1 w2 w3 w4 w5\n"),
         ("in.csv", "w1 w2.,w3 w4.\nw2 w1.,w3 w5.\n"),
         ("in.txt", "w1 w2.\tw3.\n"),

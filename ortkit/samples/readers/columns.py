@@ -70,7 +70,9 @@ class Columns:
             if self._target.ports[name].category == "text":
                 return text(row[index])
             try:
-                return math.nan if (value := number(row[index])) is None else value
+                if isinstance(value := number(row[index]), str):
+                    raise ValueError(f"{value!r:.40} is text, and {name!r} takes numbers")
+                return math.nan if value is None else value
             except ValueError as error:
                 raise ValueError(f"{self._list([index])}: {error}") from error
 
@@ -140,17 +142,30 @@ class Columns:
             return []
         if not (strings or any(self._holds(i, str) or self._is_text_named(i) for i in rest)):
             return []
-        rest = [index for index in rest if not self._holds(index, list | dict)]
-        found = rest if self._is_chosen else self._likely_texts(rest, taker)
+        flat = [index for index in rest if not self._holds(index, list | dict)]
+        found = flat if self._is_chosen else self._likely_texts(flat, taker)
+        if len(found) == 1 and not (strings or self._is_chosen):
+            self._refuse_nested_text(found[0], [index for index in rest if index not in flat])
         is_pair = not strings and (self._is_chosen or self._pairs(found))
         if len(found) > (2 if is_pair else 1):
             shown = [self._typed(index) for index in found]
             pair = f", or a pair with --columns {_quoted(shown[:2])}" * (not strings)
+            starts = (str(self._head[0][index])[:40] for index in found)
+            seen = "" if any(self._names) else f", which start with {format_names(starts)},"
             raise ValueError(
-                f"{self._list(found)} could each be the text. Choose one with "
+                f"{self._list(found)}{seen} could each be the text. Choose one with "
                 f"--columns {_quoted(shown[:1])}{pair}"
             )
         return found
+
+    def _refuse_nested_text(self, text: int, nested: list[int]) -> None:
+        """A query's list of passages is the other half of its pairs."""
+        for index in nested:
+            if _has_text(self._cells(index)) and not usual.is_about_text(self._names[index]):
+                raise ValueError(
+                    f"{self._list([index])} holds more text. Give each pair a record of its own, "
+                    f"or use only one text with --columns {_quoted([self._typed(text)])}"
+                )
 
     def _likely_texts(self, rest: list[int], taker: Input) -> list[int]:
         texts = [i for i in rest if self._holds(i, str) or self._is_text_named(i)]
@@ -225,7 +240,9 @@ class Columns:
         def is_doubtful(index: int) -> bool:
             cells = self._cells(index)
             is_text = bool(cells) and all(isinstance(c, str) and not is_amount(c) for c in cells)
-            return (is_text and is_numeric) or usual.may_be_id_or_label(names[index])
+            return (is_text and is_numeric) or (
+                has_header and usual.may_be_id_or_label(names[index])
+            )
 
         is_numeric = all(each.port.category != "text" for each in inputs)
         kept = [index for index in rest if not is_never_one(index)]
@@ -295,6 +312,12 @@ class Columns:
         if len(shown) > _MOST_LISTED:
             return f"the {len(shown):,} {self._noun}s from {shown[0]} to {shown[-1]}"
         return f"{self._noun}{'s' * (len(shown) > 1)} {', '.join(shown)}"
+
+
+def _has_text(value: Any) -> bool:
+    if isinstance(value, list | dict):
+        return any(map(_has_text, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, str)
 
 
 def _quoted(columns: Sequence[str]) -> str:

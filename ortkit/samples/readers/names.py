@@ -4,9 +4,9 @@ import re
 
 from ortkit.analysis.ports import mentions, words
 
-_ID = "id|ids|idx|index|uid|uuid|guid|qid|pid|docid|unnamed|row|rownum|sno"
+_ID = "id|ids|idx|index|uid|uuid|guid|qid|pid|docid|unnamed|row|rownum|sno|no|nr"
 _LABEL = "label|labels|target|class|outcome|truth|prediction|y true|y pred"
-_ABOUT_TEXT = "sentiment|category|lang|language|split|source|url|date|time|timestamp"
+_ABOUT_TEXT = "sentiment|category|lang|language|split|source|url|date|time|tokens|tags|meta(data)?"
 _TEXT = "text|sentence|prompt|review|content|input|query|question|comment|message|tweet"
 _MORE_TEXT = "premise|hypothesis|context|passage|document|doc|answer|response|title|body|pair"
 

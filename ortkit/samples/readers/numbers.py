@@ -22,6 +22,7 @@ _PATTERNS = {
     )
     for mark, other in (".,", ",.")
 }
+_SIMPLE = re.compile(r"-?[0-9]+(\.[0-9]+(?:e[-+]?[0-9]+)?)?")
 _CURRENCY = re.compile(r"^([-+]?)[$€£¥₹]\s?|\s?[$€£¥₹]$")
 _AMOUNT = re.compile(r"(?:\W*|[A-Z]{3} |[A-Z]{1,2}\$)(\d(?:[\d.,'\s]*\d)?)\D{0,12}")
 _LONGEST_NUMBER, _LONGEST_STAND_IN = 400, 200
@@ -63,9 +64,9 @@ def is_value(cell: Any) -> bool:
 
 
 def is_amount(text: str) -> bool:
-    """Whether it is a number that cannot be read as it stands, such as "12%" or "3 kg"."""
+    """Whether it is a number that cannot be read as it stands, such as "12%", "3 kg" or "yes"."""
     found = _AMOUNT.fullmatch(text[:_LONGEST_NUMBER])
-    return is_value(found[1] if found else text)
+    return is_value(found[1] if found else text) or text.lower() in ("yes", "no", "y", "n")
 
 
 def decimal_marks(cells: Iterable[Any], expected: str) -> str:
@@ -83,6 +84,8 @@ def decimal_marks(cells: Iterable[Any], expected: str) -> str:
 def _number(cell: str, mark: str) -> int | float | None:
     if len(cell) > _LONGEST_NUMBER:
         return None
+    if mark == "." and (simple := _SIMPLE.fullmatch(cell)):  # most cells, several times as fast
+        return float(cell) if simple[1] else int(cell)
     cell = _CURRENCY.sub(r"\1", cell.replace("\N{MINUS SIGN}", "-"), count=1)
     if not _PATTERNS[mark].fullmatch(cell):
         return None

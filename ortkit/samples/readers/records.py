@@ -118,10 +118,15 @@ def _head(records: _Records, target: SampleConsumer) -> Iterator[dict[str, Any]]
             record = _as_record(parse(), target)
         except ValueError as error:
             raise ValueError(f"{label}: {error}") from error
-        yield {
-            key: v[:200] if isinstance(v, str) else [] if isinstance(v, list) else v
-            for key, v in record.items()
-        }
+        yield {key: _start(value) for key, value in record.items()}
+
+
+def _start(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_start(item) for item in value[:1]]
+    if isinstance(value, dict):
+        return {key: _start(item) for key, item in value.items()}
+    return value[:200] if isinstance(value, str) else value
 
 
 def _as_record(value: Any, target: SampleConsumer) -> dict[str, Any]:

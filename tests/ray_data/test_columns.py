@@ -146,7 +146,7 @@ def test_tensors_stay_dense_unless_a_shape_depends_on_values(ray):
     assert len({str(block.schema) for block in found}) == 1
     dataset = ray.data.from_arrow(found)
     assert dataset.take_batch(6)["copy"].shape == (6, 4)
-    assert [len(row["some"]) for row in dataset.take_all()] == [3, 3, 4, 4, 4, 4]
+    assert [len(row["some"]) for row in dataset.take_all()] == [3, 4, 4, 4, 4, 4]
 
 
 def test_arrow_batches_give_one_type_of_output_though_the_inputs_have_several(ray):

@@ -36,6 +36,7 @@ class ModelAnalysis:
     """
 
     def __init__(self, source: ModelSource, specs: Mapping[str, TensorSpec] | None = None) -> None:
+        self.source = source
         self.graph = read_graph(source, guards=False)
         """None for an .ort file, which is judged by `specs` alone."""
         self.specs = input_specs(self.graph) if specs is None and self.graph else specs or {}

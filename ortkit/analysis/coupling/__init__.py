@@ -5,8 +5,8 @@ the padding holds. A node may work along a padded axis only where those values c
 in a sum, or scores far below the rest in a softmax or a maximum. It may never work along the rows,
 or compute with a size that merging changes. A node with no rule proves nothing.
 
-Two things are assumed of what layers give: that it is finite, and that it does not make up for a
-mask of -10,000 unless their operands are known to be large.
+Computed values are taken not to overflow, so no score outweighs a mask near float32's lowest value.
+For any weaker mask, the scores must be bounded from the weights and the request's own values.
 """
 
 from __future__ import annotations
@@ -18,13 +18,22 @@ from typing import Any
 import numpy as np
 
 from ortkit.analysis.coupling.conditions import Conditions
-from ortkit.analysis.coupling.facts import MOST_PADDED_AXES, Fact, Part, Region, regions
+from ortkit.analysis.coupling.facts import (
+    MOST_PADDED_AXES,
+    Fact,
+    Part,
+    Region,
+    WeakMaskError,
+    regions,
+)
+from ortkit.analysis.coupling.magnitudes import Magnitudes
 from ortkit.analysis.coupling.sizes import Sizes
 from ortkit.analysis.coupling.spans import COMPUTED, Measurement, Span, either, span_of
 from ortkit.analysis.coupling.walk import Findings, Walk
 from ortkit.analysis.model import ModelAnalysis
 from ortkit.analysis.ports import Port
 from ortkit.model import flow
+from ortkit.model.weights import StoredWeights
 from ortkit.shapes.formula import as_atom, symbol
 
 __all__ = ["Padding", "Proof", "prove"]
@@ -43,6 +52,20 @@ class Proof:
 
 def prove(analysis: ModelAnalysis, batch_axes: Mapping[str, int], padding: Padding) -> Proof:
     """Judge stacking requests along `batch_axes`, and padding them. `analysis` needs a graph."""
+    assert analysis.graph is not None
+    try:
+        return _prove(analysis, batch_axes, padding, None)
+    except WeakMaskError:
+        magnitudes = Magnitudes(analysis.graph, analysis.values, StoredWeights(analysis.source))
+        return _prove(analysis, batch_axes, padding, magnitudes)
+
+
+def _prove(
+    analysis: ModelAnalysis,
+    batch_axes: Mapping[str, int],
+    padding: Padding,
+    magnitudes: Magnitudes | None,
+) -> Proof:
     graph, conditions = analysis.graph, Conditions()
     assert graph is not None
     rows: dict[str, None] = {}
@@ -59,7 +82,8 @@ def prove(analysis: ModelAnalysis, batch_axes: Mapping[str, int], padding: Paddi
     found: Findings = {name: Fact() for name in graph.inputs}
     for port in analysis.ports:
         found[port.name] = _of_input(analysis, port, batch_axes, padding, dims)
-    walk = Walk(analysis.values, flow.opset_versions(graph.model).get("", 1), dims, conditions)
+    opset = flow.opset_versions(graph.model).get("", 1)
+    walk = Walk(analysis.values, opset, dims, conditions, magnitudes)
     results = zip(graph.outputs, walk.run(graph.model.graph, found), strict=True)
     faults = {name: fault for name, each in results if (fault := _fault(name, each, dims))}
     return Proof(faults, conditions)

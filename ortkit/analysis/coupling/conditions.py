@@ -26,10 +26,10 @@ class Conditions:
 
     def require(self, span: Span, low: float, high: float, reason: str) -> bool:
         """Make it a condition unless it always holds. False if no request could meet it."""
-        if low <= span.low and span.high <= high:
+        if span.lies_within(low, high):
             return True
         if span.recipe is None or span.high < low or span.low > high:
-            return span.recipe is None and span.lies_within(low, high)
+            return False
         self._needs.append((span, (low, high), reason))
         self._readings.update(dict.fromkeys(span.readings()))
         return True

@@ -9,15 +9,32 @@ from enum import Enum, auto
 from itertools import combinations
 from typing import NamedTuple, TypeAlias
 
+from onnx import NodeProto
+
 from ortkit.analysis.coupling.conditions import Conditions, UnprovenError
+from ortkit.analysis.coupling.magnitudes import Magnitudes
 from ortkit.analysis.coupling.sizes import MIXES_ROWS, NOT_FOLLOWED, Axis, Sizes
-from ortkit.analysis.coupling.spans import COMPUTED, Span, apply, through_layer
+from ortkit.analysis.coupling.spans import (
+    COMPUTED,
+    LARGEST,
+    Span,
+    apply,
+    either,
+    point,
+    settled,
+    through_layer,
+)
 from ortkit.shapes.formula import Dim
 from ortkit.shapes.rules.call import Call
 from ortkit.shapes.value import Value
 
 _LEAST_GAP = 100  # between scores; e to the minus this is lost beside 1 in any float
+_STRONG_MASK = 10 * LARGEST
 MOST_PADDED_AXES = 4  # the regions double with each
+
+
+class WeakMaskError(Exception):
+    """A score could outweigh a mask, so the proof needs the bounds that the weights give."""
 
 
 class Part(Enum):
@@ -95,6 +112,9 @@ class Step(Call):
     results: Sequence[Value]
     dims: Sizes
     conditions: Conditions
+    node: NodeProto
+    magnitudes: Magnitudes | None
+    """None as long as every mask is too strong for the layers' sizes to matter."""
 
     def result(self, index: int = 0) -> list[Dim]:
         """The shape of an output."""
@@ -133,9 +153,26 @@ class Step(Call):
         # Only padding can be masked, so a proof about rows needs no spans.
         return Fact(axes, {r: span_at(r) for r in regions(axes)} if self.dims.padded else {})
 
-    def layer(self, axes: Axes, slots: Collection[int] = (0,)) -> Fact:
-        """Values of which only the size is known, from that of these inputs."""
-        return Fact(axes, {OWN: through_layer(*(self.facts[slot].at(OWN) for slot in slots))})
+    def product(self, *factors: Span) -> Span:
+        """What a layer gives, if that is no larger than the product of the sizes of these."""
+        return through_layer(*(factors if self.magnitudes else (*map(settled, factors), COMPUTED)))
+
+    def gain(self) -> Span:
+        """The most by which the weight in input 1 can multiply the size of input 0."""
+        gain = self.magnitudes.gain(self.node) if self.magnitudes else math.inf
+        return point(gain) if math.isfinite(gain) else COMPUTED
+
+    def layer(self, axes: Axes, gain: Span = COMPUTED, bias: int | None = None) -> Fact:
+        """Values no larger than `gain` times those of input 0, plus those of the input `bias`."""
+        data = self.facts[0]
+
+        def span_at(where: Region) -> Span:
+            read = regions(data.axes) if has_padding(where) else [OWN]
+            total = self.product(either(*map(data.at, read)), gain)
+            has_bias = bias is not None and self.has(bias)
+            return apply("Add", total, self.facts[bias or 0].at(OWN)) if has_bias else total
+
+        return self.fact(axes, span_at)
 
     def moved(self, placement: Placement, added: Axes | None = None) -> Fact:
         """Input 0's values, with its axes placed so and repeated along the `added` ones."""
@@ -162,6 +199,8 @@ class Step(Call):
         if len(padded) == 2 and axes[padded[0]] == axes[padded[1]]:
             best = apply("Max", best, score_at(region(Part.DIAGONAL, padded)))
         padding = score_at(region(Part.PADDING, [index]))
+        if self.magnitudes is None and padding.high > -_STRONG_MASK:
+            raise WeakMaskError
         self.require(padding, -math.inf, -_LEAST_GAP, axes[index])
         self.require(apply("Sub", best, padding), _LEAST_GAP, math.inf, axes[index])
 

@@ -16,10 +16,10 @@ import numpy as np
 from ortkit.memory.dtypes import Array, DType
 from ortkit.shapes.formula import Bounds
 
-_ORDINARY = 8000  # below the weakest mask in common use, which is -10,000
-_LARGEST_PLAIN_FACTOR = 100  # a larger one may turn a computed value into a mask
+LARGEST = 1e36
+"""What no computed value is taken to exceed, as it would be about to overflow float32."""
 _LONGEST_RECIPE = 200
-_LONGEST_RECIPE_INTO_A_LAYER = 6  # or each request would pay for going through the whole network
+_LONGEST_RECIPE_INTO_A_LAYER = 40  # or each request would pay for going through the whole network
 _ANY = (-math.inf, math.inf)
 
 
@@ -51,8 +51,8 @@ class Span:
 
     low: float = -math.inf
     high: float = math.inf
-    near: Bounds | None = None
-    """If set, each value is one within these bounds plus a layer's result of ordinary size."""
+    is_assumed: bool = False
+    """Whether it is so wide that it rests on LARGEST, and what is computed from it does too."""
     recipe: Measurement | tuple[Callable[..., Span], tuple[Span, ...]] | None = None
     steps: int = 0
     """How long the recipe is."""
@@ -64,8 +64,9 @@ class Span:
         return self.low, self.high
 
     @property
-    def centre(self) -> Bounds:
-        return self.near or self.bounds
+    def size(self) -> float:
+        """The largest absolute value."""
+        return max(-self.low, self.high)
 
     @property
     def is_zero(self) -> bool:
@@ -76,11 +77,7 @@ class Span:
         return math.isnan(self.low)
 
     def lies_within(self, low: float, high: float) -> bool:
-        """Whether it does, given that layers give results of ordinary size."""
-        least, most = self.centre
-        return (self.low >= low or least - _ORDINARY >= low) and (
-            self.high <= high or most + _ORDINARY <= high
-        )
+        return low <= self.low and self.high <= high
 
     def readings(self) -> set[Measurement]:
         if self.recipe is None or isinstance(self.recipe, Measurement):
@@ -101,8 +98,8 @@ class Span:
 
 Known: TypeAlias = dict[Measurement | Span, Span]
 
-COMPUTED = Span(near=(0, 0))
-"""What a layer gives."""
+COMPUTED = Span(-LARGEST, LARGEST, is_assumed=True)
+"""What a layer gives, where nothing more is known."""
 ZERO, NAN = Span(0, 0), Span(math.nan, math.nan)
 
 
@@ -123,7 +120,7 @@ def derive(function: Callable[..., Span], *operands: Span) -> Span:
     is_open = result.low < result.high and steps <= _LONGEST_RECIPE
     if is_open and any(each.recipe for each in operands):
         return replace(result, recipe=(function, operands), steps=steps, is_position=False)
-    return Span(result.low, result.high, result.near)
+    return Span(result.low, result.high, result.is_assumed)
 
 
 def either(*spans: Span) -> Span:
@@ -140,30 +137,40 @@ def apply(op_type: str, *operands: Span, dtype: DType | None = None) -> Span:
     return derive(partial(_result, op_type, dtype), *operands)
 
 
-def through_layer(*operands: Span) -> Span:
-    """What a layer gives: values of ordinary size, unless these operands are known to be large."""
+def through_layer(*factors: Span) -> Span:
+    """Values of either sign, no larger than the product of the sizes of these."""
     followed = (
-        each if each.steps <= _LONGEST_RECIPE_INTO_A_LAYER else Span(*each.bounds, each.near)
-        for each in operands
+        each if each.steps <= _LONGEST_RECIPE_INTO_A_LAYER else settled(each) for each in factors
     )
-    return derive(_of_unknown_function, *followed)
+    return derive(_within_product, *followed)
 
 
-def _of_unknown_function(*operands: Span) -> Span:
-    if any(each.has_nan for each in operands):
+def capped(span: Span, size: float) -> Span:
+    """`span`, or else the values up to `size` if that says more."""
+    return Span(-size, size) if size < span.size else span
+
+
+def settled(span: Span) -> Span:
+    """The same bounds, for every request."""
+    return Span(span.low, span.high, span.is_assumed)
+
+
+def _within_product(*factors: Span) -> Span:
+    if any(each.has_nan for each in factors):
         return NAN
-    ends = ([abs(end) for end in each.centre if math.isfinite(end)] for each in operands)
-    size = math.prod(max([1, *each]) for each in ends) / _LARGEST_PLAIN_FACTOR
-    return COMPUTED if size <= 1 else Span(near=(-size * _ORDINARY, size * _ORDINARY))
+    size = math.prod(each.size for each in factors)
+    if size <= LARGEST and not any(each.is_assumed for each in factors):
+        return Span(-size, size)
+    # A mask that goes through a layer is no computed value, and may well stay as large as it was.
+    ends = (abs(end) for each in factors for end in each.bounds if math.isfinite(end))
+    return Span() if max(ends, default=0) > LARGEST else COMPUTED
 
 
 def _hull(*spans: Span) -> Span:
     if any(each.has_nan for each in spans):
         return NAN
-    near = None
-    if any(each.near for each in spans):
-        near = min(each.centre[0] for each in spans), max(each.centre[1] for each in spans)
-    return Span(min(each.low for each in spans), max(each.high for each in spans), near)
+    low, high = min(each.low for each in spans), max(each.high for each in spans)
+    return Span(low, high, any(each.is_assumed for each in spans))
 
 
 def _result(op_type: str, dtype: DType | None, *operands: Span) -> Span:
@@ -176,28 +183,18 @@ def _result(op_type: str, dtype: DType | None, *operands: Span) -> Span:
     if op_type in KEEP_ZERO and operands[0].is_zero and len(operands) == 1:
         return ZERO
     if (function := _FUNCTIONS.get(op_type)) is None:
-        return Span(0, 1) if is_flag else _of_unknown_function(_hull(*operands))
+        return Span(0, 1) if is_flag else _within_product(_hull(*operands), COMPUTED)
     with np.errstate(all="ignore"):
         low, high = _as_type(function(*(each.bounds for each in operands)), dtype)
         if math.isnan(low) or math.isnan(high):
             is_exact = all(each.low == each.high for each in operands)
-            return NAN if is_exact else Span()
-        is_assumed = any(each.near for each in operands) and high - low > _ORDINARY
-        return Span(low, high, _near(op_type, operands) if is_assumed else None)
-
-
-def _near(op_type: str, operands: tuple[Span, ...]) -> Bounds | None:
-    centres = [each.centre for each in operands]
-    is_plain = [max(map(abs, each)) <= _LARGEST_PLAIN_FACTOR for each in centres]
-    if op_type == "Mul":
-        is_linear = all(is_plain[1 - index] for index in (0, 1) if operands[index].near)
-    elif op_type == "Div" and not operands[1].near:
-        if not min(map(abs, centres[1])) * _LARGEST_PLAIN_FACTOR >= 1:
-            return None
-        is_linear = True
-    else:
-        is_linear = op_type in ("Add", "Sum", "Sub", "Neg", "Max", "Min", "Cast")
-    return _FUNCTIONS[op_type](*centres) if is_linear else (0, 0) if all(is_plain) else None
+            if is_exact:
+                return NAN
+            low, high = _ANY
+    if any(each.is_assumed for each in operands) and max(each.size for each in operands) <= LARGEST:
+        low, high = (min(max(end, -LARGEST), LARGEST) for end in (low, high))
+        return Span(low, high, is_assumed=high - low > math.sqrt(LARGEST))
+    return Span(low, high)
 
 
 def _as_type(bounds: Bounds, dtype: DType | None) -> Bounds:
@@ -268,6 +265,11 @@ def _wave(function: Callable[..., Any], a: Bounds) -> Bounds:
     return (float(function(a[0])),) * 2 if a[0] == a[1] else (-1, 1)
 
 
+def _no_larger(*operands: Bounds) -> Bounds:
+    size = sum(max(-low, high) for low, high in operands)
+    return -size, size
+
+
 def _rising(function: Callable[..., Any]) -> Callable[..., Bounds]:
     def of_ends(*operands: Bounds) -> Bounds:
         low, high = (float(function(*ends)) for ends in zip(*operands, strict=True))
@@ -277,6 +279,7 @@ def _rising(function: Callable[..., Any]) -> Callable[..., Bounds]:
 
 
 _least, _most = _rising(lambda *ends: min(ends)), _rising(lambda *ends: max(ends))
+_NO_LARGER = "Asinh Atan BiasGelu Elu FastGelu Gelu HardSwish LeakyRelu Mean Mish QuickGelu Swish"
 _FUNCTIONS: dict[str, Callable[..., Bounds]] = {
     "Abs": lambda a: (max(a[0], -a[1], 0), max(-a[0], a[1])),
     "Add": _add,
@@ -311,6 +314,7 @@ _FUNCTIONS: dict[str, Callable[..., Bounds]] = {
     "Sub": lambda a, b: _add(a, _negate(b)),
     "Sum": lambda *operands: reduce(_add, operands),
     "Tanh": _rising(math.tanh),
+    **dict.fromkeys(_NO_LARGER.split(), _no_larger),
 }
 _OF_A_DIFFERENCE = {"Sub", "Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"}
 _KEEP_ZERO = """Asin Asinh Atan Atanh Celu Elu FastGelu Gelu HardSwish LeakyRelu Mish QuickGelu

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import ChainMap
 from collections.abc import Mapping, MutableMapping, Sequence
 from contextlib import suppress
@@ -12,9 +13,10 @@ from ortkit._util.text import printable
 from ortkit.analysis.coupling.conditions import Conditions, UnprovenError
 from ortkit.analysis.coupling.counters import Counters, read_own_rows
 from ortkit.analysis.coupling.facts import OWN, Fact, Outcome, Step, paddings, regions
+from ortkit.analysis.coupling.magnitudes import Magnitudes
 from ortkit.analysis.coupling.rules import REFUSED, find_rule
 from ortkit.analysis.coupling.sizes import MIXES_ROWS, NOT_FOLLOWED, Sizes
-from ortkit.analysis.coupling.spans import NAN, either, span_of
+from ortkit.analysis.coupling.spans import NAN, capped, either, span_of
 from ortkit.errors import ShapeError
 from ortkit.model import flow
 from ortkit.model.graph import attribute, operand
@@ -32,10 +34,15 @@ _MALFORMED = (ShapeError, ArithmeticError, LookupError, TypeError, ValueError)
 
 class Walk:
     def __init__(
-        self, values: Mapping[str, Value], opset: int, dims: Sizes, conditions: Conditions
+        self,
+        values: Mapping[str, Value],
+        opset: int,
+        dims: Sizes,
+        conditions: Conditions,
+        magnitudes: Magnitudes | None,
     ) -> None:
         self._values, self._opset = values, opset
-        self._dims, self._conditions = dims, conditions
+        self._dims, self._conditions, self._magnitudes = dims, conditions, magnitudes
         self._counters = Counters(self._simplified)
 
     def run(self, graph: GraphProto, found: Findings) -> list[Fact | str]:
@@ -44,6 +51,8 @@ class Walk:
             found[name] = self._unchanged(name)
         for node in flow.in_order(graph.node):
             found.update(zip(node.output, self._visit(node, found), strict=False))
+            if self._magnitudes:
+                self._bound(node, found, self._magnitudes)
         return [found.get(value.name, "an output has no source") for value in graph.output]
 
     def _visit(self, node: NodeProto, found: Findings) -> Sequence[Fact | str]:
@@ -66,6 +75,16 @@ class Walk:
         except _MALFORMED:
             outcomes = [UnprovenError(NOT_FOLLOWED)] * len(node.output)
         return [each if isinstance(each, Fact) else f"its {label} {each}" for each in outcomes]
+
+    def _bound(self, node: NodeProto, found: Findings, magnitudes: Magnitudes) -> None:
+        """Narrow the spans of a node's first output to what the weights allow."""
+        for name in node.input:
+            if isinstance(fact := found.get(name), Fact) and not fact.axes:
+                magnitudes.sizes[name] = fact.at(OWN).size
+        if node.output and isinstance(fact := found.get(node.output[0]), Fact) and fact.axes:
+            limit = magnitudes.largest(node)
+            spans = {where: capped(fact.at(where), limit) for where in regions(fact.axes)}
+            found[node.output[0]] = Fact(fact.axes, spans) if limit < math.inf else fact
 
     def _by_counters(self, node: NodeProto, label: str, found: Findings) -> Outcome | None:
         """Indices that merging changes can still pick each row's own values."""
@@ -184,6 +203,8 @@ class Walk:
             results=[self._value(name) for name in node.output],
             dims=self._dims,
             conditions=self._conditions,
+            node=node,
+            magnitudes=self._magnitudes,
         )
 
     def _is_random(self, node: NodeProto) -> bool:
@@ -193,7 +214,8 @@ class Walk:
         return node.op_type in flow.RANDOM_OPERATORS
 
     def _unchanged(self, name: str) -> Fact:
-        return Fact(spans={OWN: span_of(self._value(name).constant)} if self._dims.padded else {})
+        array = self._magnitudes.weight(name) if self._magnitudes else self._value(name).constant
+        return Fact(spans={OWN: span_of(array)} if self._dims.padded else {})
 
     def _value(self, name: str) -> Value:
         return self._values.get(name) or Value()

@@ -20,7 +20,7 @@ from ortkit.analysis.coupling.facts import (
     Step,
     region,
 )
-from ortkit.analysis.coupling.spans import ZERO, Span, apply, point
+from ortkit.analysis.coupling.spans import COMPUTED, ZERO, Span, apply, capped, point
 
 _QUERY, _KEY = 2, 3
 _DEFAULT_MASK_VALUE = -10000
@@ -73,29 +73,62 @@ def _require_keys_hidden(
     step: Step, slots: _Slots, placed: Mapping[int, Placement], axes: Axes
 ) -> None:
     mask, bias, length = slots.mask, slots.bias, axes[_KEY]
-    product = step.layer({}, [0, next(filter(step.has, slots.keys), 0)]).at(OWN)
+    counts = mask is not None and len(placed.get(mask, ())) == 1
+    limit = step.magnitudes.score(step.node) if step.magnitudes else math.inf
 
     def score_at(where: Region) -> Span:
-        score = product
+        score = _score(step, slots, placed, where, limit)
         if bias in placed:
             added = step.facts[bias].at(where, placed[bias])
             if step.input(bias).edge().dtype == bool:
                 added = apply("Where", added, ZERO, point(-math.inf))
             score = apply("Add", score, added)
         if mask is not None and mask in placed:
-            is_kept = apply("Greater", step.facts[mask].at(where, placed[mask]), ZERO)
+            flags = step.facts[mask].at(where, placed[mask])
+            is_kept = _is_counted(where) if counts else apply("Greater", flags, ZERO)
             hidden = point(step.get("mask_filter_value", _DEFAULT_MASK_VALUE))
             score = apply("Add", score, apply("Where", is_kept, ZERO, hidden))
         return score
 
     if step.get("softcap"):
         raise step.refusal(length)
-    if mask is not None and len(placed.get(mask, ())) == 1 and bias not in placed:
+    if mask is not None and counts:
         count = step.facts[mask].at(OWN)
         step.require(count, 1, math.inf, length)
         step.require(apply("Sub", step.dims.span(length.size), count), 0, math.inf, length)
-    elif bias in placed or mask in placed or not _is_causal(step):
+    if bias in placed or mask in placed or not _is_causal(step):
         step.require_masked(axes, _KEY, score_at)
+
+
+def _is_counted(where: Region) -> Span:
+    """Whether a key is kept by a count that is at least 1, and at most the request's length."""
+    part = dict(where).get(_KEY)
+    return ZERO if part is Part.PADDING else point(1) if part is Part.FIRST else Span(0, 1)
+
+
+def _score(
+    step: Step, slots: _Slots, placed: Mapping[int, Placement], where: Region, limit: float
+) -> Span:
+    """The scaled products of queries and keys. Those are within `limit` before they are scaled."""
+    if slots.keys and step.has(slots.keys[0]):
+        query, key = (step.facts[slot].at(where, placed[slot]) for slot in (0, 1))
+        width, bias = step.shape()[-1], 3 if step.op_type == "MultiHeadAttention" else None
+        heads = step.get("num_heads") or step.get("q_num_heads") or 1
+    elif step.op_type == "Attention":
+        sides = (step.facts[0].at(where, {0: 0, 1: side}) for side in (_QUERY, _KEY))
+        query, key = (step.product(each, step.gain()) for each in sides)
+        width = step.get("qkv_hidden_sizes", [step.shape(1)[-1] // 3])[0]
+        bias, heads = 2, step.get("num_heads", 1)
+    else:
+        return COMPUTED
+    if bias is not None and step.has(bias):
+        query, key = (apply("Add", each, step.facts[bias].at(OWN)) for each in (query, key))
+    depth = step.dims.span(width // heads if len(step.shape()) == 3 else width)
+    scale = (
+        point(step.get("scale")) if step.get("scale") else apply("Reciprocal", apply("Sqrt", depth))
+    )
+    score = step.product(query, key, depth, scale)
+    return capped(score, limit * scale.size)
 
 
 def _is_causal(step: Step) -> bool:

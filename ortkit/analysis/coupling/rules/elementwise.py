@@ -10,8 +10,8 @@ from ortkit.analysis.coupling.facts import OWN, Fact, Rule, Step
 from ortkit.analysis.coupling.spans import COMPUTED, KNOWN_OPERATORS, ZERO, Span, apply, point
 from ortkit.shapes.protos import dtype_of
 
-_OTHERS = """Acos Acosh BiasAdd BiasGelu Binarizer BitShift BitwiseAnd BitwiseNot BitwiseOr
-    BitwiseXor CategoryMapper Cosh HardSigmoid IsInf LabelEncoder Mean Mod PRelu
+_OTHERS = """Acos Acosh BiasAdd Binarizer BitShift BitwiseAnd BitwiseNot BitwiseOr
+    BitwiseXor CategoryMapper Cosh HardSigmoid IsInf LabelEncoder Mod PRelu
     QLinearAdd QLinearLeakyRelu QLinearMul QLinearSigmoid QLinearWhere RegexFullMatch Shrink
     Softplus StringConcat ThresholdedRelu Xor"""
 
@@ -29,6 +29,11 @@ def _broadcast(step: Step, op_type: str = "", slots: Sequence[int] = ()) -> Fact
         step.align(placed),
         lambda where: compute(*(step.facts[slot].at(where, to) for slot, to in placed.items())),
     )
+
+
+def _leaky(step: Step) -> Fact:
+    fact, slope = _broadcast(step), Span(1, max(1, abs(step.get("alpha", 1))))
+    return step.fact(fact.axes, lambda where: apply("Mul", fact.at(where), slope))
 
 
 def _given(step: Step) -> list[int]:
@@ -61,6 +66,7 @@ def _quantize(step: Step) -> Fact:
 RULES = {
     **dict.fromkeys((*KNOWN_OPERATORS, *_OTHERS.split()), Rule(_broadcast, data=None)),
     **dict.fromkeys(("QuantizeLinear", "DequantizeLinear"), Rule(_quantize, data=None)),
+    **dict.fromkeys(("Elu", "LeakyRelu"), Rule(_leaky)),
     "CastLike": Rule(partial(_broadcast, op_type="Cast", slots=[0]), data=None, sizes=[1]),
     "Clip": Rule(_clip),
     "Dropout": Rule(lambda step: [step.facts[0], Fact(step.facts[0].axes)]),

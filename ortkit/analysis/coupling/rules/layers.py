@@ -8,8 +8,18 @@ from collections.abc import Callable, Iterable, Sequence
 import numpy as np
 
 from ortkit.analysis.coupling.conditions import UnprovenError
-from ortkit.analysis.coupling.facts import OWN, Fact, Outcome, Part, Rule, Step, paddings, region
-from ortkit.analysis.coupling.spans import ZERO, apply
+from ortkit.analysis.coupling.facts import (
+    OWN,
+    Axes,
+    Fact,
+    Outcome,
+    Part,
+    Rule,
+    Step,
+    paddings,
+    region,
+)
+from ortkit.analysis.coupling.spans import COMPUTED, ZERO, apply, point
 
 _WEIGHTS = {"Conv": 1, "FusedConv": 1, "ConvInteger": 1, "QLinearConv": 3}
 
@@ -50,7 +60,7 @@ def _windows(step: Step) -> Sequence[Outcome]:
     """A window that reaches past a request's end must find there what the operator would add."""
     data, rank = step.facts[0], len(step.shape())
     if step.get("channels_last") or not any(index > 1 for index in data.axes):
-        return [step.layer(step.align({0: {0: 0}}))]
+        return [_windowed(step, step.align({0: {0: 0}}))]
     kernel = step.get("kernel_shape") or step.shape(_WEIGHTS[step.op_type])[2:]
     ones, auto_pad = [1] * (rank - 2), step.get("auto_pad", "NOTSET")
     pads, strides = step.get("pads", [0] * 2 * (rank - 2)), step.get("strides", ones)
@@ -74,7 +84,13 @@ def _windows(step: Step) -> Sequence[Outcome]:
         axes[index] = step.dims.axis(step.result()[index])
     zeros = [i for i in axes if i > 1 and is_inside and _gives_zero_padding(step, i)]
     spans = {region(Part.PADDING, [index]): ZERO for index in zeros}
-    return [Fact(axes, {**step.layer(axes).spans, **spans})]
+    return [Fact(axes, {**_windowed(step, axes).spans, **spans})]
+
+
+def _windowed(step: Step, axes: Axes) -> Fact:
+    if step.op_type == "Conv":
+        return step.layer(axes, step.gain(), bias=2)
+    return step.layer(axes, point(1) if step.op_type in ("AveragePool", "MaxPool") else COMPUTED)
 
 
 def _gives_zero_padding(step: Step, index: int) -> bool:

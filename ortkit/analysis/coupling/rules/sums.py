@@ -16,10 +16,11 @@ from ortkit.analysis.coupling.facts import (
     Region,
     Rule,
     Step,
+    has_padding,
     paddings,
     region,
 )
-from ortkit.analysis.coupling.spans import NAN, ZERO, Span, apply, through_layer
+from ortkit.analysis.coupling.spans import COMPUTED, NAN, ZERO, Span, apply, either, point
 
 _SOFTMAX_OF_ONE_AXIS_SINCE = 13
 _SUMS = ("ReduceSum", "ReduceL1", "ReduceL2", "ReduceSumSquare")
@@ -44,13 +45,37 @@ def _sum_of_products(step: Step, placed: Mapping[int, Placement], rank: int) -> 
         term = reduce(partial(apply, "Mul"), factors(where))
         step.require(term, 0, 0, summed[min(dict(where))])
 
+    gain = step.gain() if step.op_type in ("MatMul", "Gemm") else COMPUTED
+    is_mean = step.magnitudes is not None and step.magnitudes.is_weighted_mean(step.node)
+
     def span_at(where: Region) -> Span:
-        parts = (where | more for more in (OWN, *paddings(summed)))
-        is_zero = all(any(f.is_zero for f in factors(part)) for part in parts)
-        total = through_layer(*factors(where))
-        return ZERO if is_zero and not total.has_nan else total
+        terms = [factors(where | more) for more in (OWN, *paddings(summed))]
+        is_zero = [any(factor.is_zero for factor in term) for term in terms]
+        if is_mean:
+            sizes = [either(*side) for side in zip(*terms, strict=True)]
+        elif gain is not COMPUTED:
+            sizes = [terms[0][0], gain]
+        elif has_padding(where) and not all(is_zero[1:]):
+            sizes = [*terms[0], COMPUTED]  # the number of terms is not the request's own
+        else:
+            sizes = terms[0] * (1 + (step.op_type == "ReduceSumSquare")) + _counts(
+                step, placed, rank
+            )
+        total = step.product(*sizes, point(step.get("alpha", 1)))
+        return ZERO if all(is_zero) and not total.has_nan else total
 
     return step.fact({index: axis for index, axis in axes.items() if index < rank}, span_at)
+
+
+def _counts(step: Step, placed: Mapping[int, Placement], rank: int) -> list[Span]:
+    """The sizes of the axes that are summed over."""
+    sizes = {
+        to: step.shape(slot)[index]
+        for slot, placement in placed.items()
+        for index, to in placement.items()
+        if to >= rank and step.shape(slot)[index] != 1
+    }
+    return [step.dims.span(size) for size in sizes.values()]
 
 
 def _without_rows(step: Step, axes: Axes) -> Axes:
@@ -82,10 +107,17 @@ def _matmul(step: Step) -> Fact:
 
 def _gemm(step: Step) -> Fact:
     fact = _matmul(step)
-    if not step.has(2):
-        return fact if step.op_type == "Gemm" else step.layer(fact.axes, [0, 1])
-    axes = step.align({**_matrices(step, 1), 2: step.from_the_right(2, 2)})
-    return step.layer({index: axis for index, axis in axes.items() if index < 2}, [0, 1])
+    placed = {**_matrices(step, 1), **({2: step.from_the_right(2, 2)} if step.has(2) else {})}
+
+    def span_at(where: Region) -> Span:
+        total = fact.at(where, {0: 0, 1: 1})
+        if step.has(2):
+            bias = apply("Mul", step.facts[2].at(where, placed[2]), point(step.get("beta", 1)))
+            total = apply("Add", total, bias)
+        return total if step.op_type == "Gemm" else step.product(total, COMPUTED)
+
+    axes = {index: axis for index, axis in step.align(placed).items() if index < 2}
+    return step.fact(axes, span_at)
 
 
 def _quantized_matmul(step: Step, right: int, zero_point: int) -> Fact:
@@ -202,7 +234,13 @@ def _running_sum(step: Step) -> Fact:
             raise step.refusal(axis)
         if step.get("reverse"):
             step.require(data.at(region(Part.PADDING, [index])), 0, 0, axis)
-    return step.layer(data.axes)
+    fact = step.layer(data.axes, step.dims.span(step.shape()[index]))
+    if axis is None or all(data.at(where).is_zero for where in paddings(data.axes)):
+        return fact
+    # A sum that ends in the padding has more terms than the request has positions.
+    return Fact(
+        fact.axes, {where: span for where, span in fact.spans.items() if not has_padding(where)}
+    )
 
 
 _OTHER_REDUCTIONS = """ArgMax ArgMin GlobalAveragePool GlobalLpPool GlobalMaxPool ReduceLogSum

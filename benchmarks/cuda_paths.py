@@ -3,16 +3,21 @@
 The two sides of each case take turns, and the figure is the median of their ratios in each round.
 """
 
+import argparse
+import itertools
 import statistics
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
-import onnxruntime
+from harness import in_turn, median_ratio
 from onnx import TensorProto, helper
 
 import ortkit
+from ortkit import runtime
+
+onnxruntime = runtime.load()
 
 ROUNDS = 31
 ROUND_SECONDS = 0.02
@@ -23,7 +28,6 @@ SIZES = {"4 KiB": 2**10, "1 MiB": 2**18, "64 MiB": 2**24}
 class Case(NamedTuple):
     """Each side returns something that `host_array` can read."""
 
-    name: str
     ours: Callable[[], Any]
     bare: Callable[[], Any]
 
@@ -69,7 +73,7 @@ def chain(engine: ortkit.Engine, x: Any) -> Case:
             value = binding.get_outputs()[0]
         return value
 
-    return Case(f"chain of {STAGES} on the device", ours, theirs)
+    return Case(ours, theirs)
 
 
 def bound(engine: ortkit.Engine, x: Any, capture_graph: bool) -> Case:
@@ -90,72 +94,69 @@ def bound(engine: ortkit.Engine, x: Any, capture_graph: bool) -> Case:
         bare.run_with_iobinding(bare_binding)
         return bare_y
 
-    return Case("binding, captured" if capture_graph else "binding", ours, theirs)
+    return Case(ours, theirs)
 
 
-def transfers(engine: ortkit.Engine, x: Any) -> Iterator[Case]:
+def from_the_host(engine: ortkit.Engine, x: Any, way: str, *, pinned: bool) -> Case:
     """Host to host, against the runtime's `run` on pageable arrays."""
     model, feeds = negations(1), {"x": x}
-    bare = bare_session(model)
+    session, bare = engine.session(model, provider="cuda", pinned=pinned), bare_session(model)
+    run = session.scratchpad().run if way == "scratchpad" else session.run
+    return Case(lambda: run(feeds)["y"], lambda: bare.run(None, feeds)[0])
 
-    def theirs() -> Any:
-        return bare.run(None, feeds)[0]
 
-    plain = engine.session(model, provider="cuda")
-    yield Case("run", lambda: plain.run(feeds)["y"], theirs)
-    staged = engine.session(model, provider="cuda", pinned=True)
-    yield Case("run, pinned=True", lambda: staged.run(feeds)["y"], theirs)
-    pad = staged.scratchpad()
-    yield Case("scratchpad, pinned=True", lambda: pad.run(feeds)["y"], theirs)
-    pinned_x, pinned_y = (plain.device.empty(x.shape, x.dtype, pinned=True) for _ in range(2))
+def pinned_tensors(engine: ortkit.Engine, x: Any) -> Case:
+    """The same through a binding, which saves the copy into pinned memory."""
+    session, bare = engine.session(negations(1), provider="cuda"), bare_session(negations(1))
+    pinned_x, pinned_y = (session.device.empty(x.shape, x.dtype, pinned=True) for _ in range(2))
     pinned_x.copy_from(x)
-    binding = plain.bind({"x": pinned_x}, {"y": pinned_y})
+    binding = session.bind({"x": pinned_x}, {"y": pinned_y})
 
     def ours() -> Any:
         binding.run()
         return pinned_y
 
-    yield Case("binding on pinned tensors", ours, theirs)
+    return Case(ours, lambda: bare.run(None, {"x": x})[0])
+
+
+CASES: dict[str, Callable[[ortkit.Engine, Any], Case]] = {
+    "chain": chain,
+    "binding": partial(bound, capture_graph=False),
+    "captured_binding": partial(bound, capture_graph=True),
+    "run": partial(from_the_host, way="run", pinned=False),
+    "pinned_run": partial(from_the_host, way="run", pinned=True),
+    "pinned_scratchpad": partial(from_the_host, way="scratchpad", pinned=True),
+    "pinned_tensors": pinned_tensors,
+}
 
 
 def host_array(result: Any) -> Any:
     return result.numpy() if isinstance(result, onnxruntime.OrtValue) else np.asarray(result)
 
 
-def seconds_per_call(function: Callable[[], Any], calls: int) -> float:
-    started = time.perf_counter()
-    for _ in range(calls):
-        function()
-    return (time.perf_counter() - started) / calls
-
-
-def measure(case: Case) -> tuple[float, float, float]:
-    """The median seconds of each side, and the median ratio."""
+def measure(case: Case) -> str:
     np.testing.assert_array_equal(host_array(case.ours()), host_array(case.bare()))
-    warm = max(seconds_per_call(side, 5) for side in (case.ours, case.bare))
-    calls = max(1, round(ROUND_SECONDS / warm))
-    ours, bare = [], []
-    turns = [(case.ours, ours), (case.bare, bare)]
-    for _ in range(ROUNDS):
-        for side, samples in turns:
-            samples.append(seconds_per_call(side, calls))
-        turns.reverse()
-    ratios = [mine / theirs for mine, theirs in zip(ours, bare, strict=True)]
-    return statistics.median(ours), statistics.median(bare), statistics.median(ratios)
+    warm = max(map(statistics.median, in_turn(case._asdict(), rounds=5).values()))
+    seconds = in_turn(case._asdict(), rounds=ROUNDS, calls=max(1, round(ROUND_SECONDS / warm)))
+    ours, bare = (statistics.median(seconds[side]) * 1e3 for side in Case._fields)
+    ratio = median_ratio(seconds["ours"], seconds["bare"])
+    return f"ortkit {ours:8.3f} ms, bare {bare:8.3f} ms, ratio {ratio:.2f} {ratio.range}"
 
 
 def main() -> None:
-    print(f"{ortkit.Engine().device('cuda').info.name}, onnxruntime {onnxruntime.__version__}\n")
-    print("| Case | Tensor | ortkit, ms | Bare, ms | Ratio |\n|---|---|---|---|---|")
-    for size, elements in SIZES.items():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="*", default=list(CASES))
+    parser.add_argument("--list", action="store_true", help="print the names of the cases")
+    parser.add_argument("--small", action="store_true", help="only the smallest tensor")
+    arguments = parser.parse_args()
+    if arguments.list:
+        print(*CASES)
+        return
+    sizes = list(SIZES.items())[: 1 if arguments.small else None]
+    for name, (size, elements) in itertools.product(arguments.cases, sizes):
         x = np.random.default_rng(0).random(elements, np.float32)
         with ortkit.Engine() as engine:
-            on_device = [chain(engine, x), bound(engine, x, False), bound(engine, x, True)]
-            for case in (*on_device, *transfers(engine, x)):
-                ours, bare, ratio = measure(case)
-                print(
-                    f"| {case.name} | {size} | {ours * 1e3:.3f} | {bare * 1e3:.3f} | {ratio:.2f} |"
-                )
+            print(f"{name:<18}{size:>7}  {measure(CASES[name](engine, x))}", flush=True)
 
 
 if __name__ == "__main__":

@@ -6,11 +6,12 @@ Host arrays go in and come out on every side. $MINILM and $RESNET can name local
 
 import argparse
 import os
+import shutil
 import statistics
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
@@ -35,10 +36,12 @@ class Bench:
         self.rng = np.random.default_rng(0)
         self.rounds = 2 if small else 11
         self.engine.device(provider)  # loads the provider's libraries, for the bare runtime too
-        if small:
-            self.encoder = graphs.save(small_encoder(), self.folder / "encoder.onnx")
-        else:
-            self.encoder = locate(os.environ.get("MINILM", MINILM)).path
+
+    @cached_property
+    def encoder(self):
+        if self.small:
+            return graphs.save(small_encoder(), self.folder / "encoder.onnx")
+        return locate(os.environ.get("MINILM", MINILM)).path
 
     def bare(self, model):
         import onnxruntime
@@ -96,8 +99,13 @@ class Bench:
 
     def pytorch(self, kind):
         """The same architecture with random weights, which take as long as trained ones."""
-        if self.small:
+        try:
+            return {} if self.small else {"PyTorch": self._pytorch_model(kind)}
+        except Exception as error:  # it is only for comparison, so ortkit's figure goes on
+            print(f"PyTorch is left out: {error!r}")
             return {}
+
+    def _pytorch_model(self, kind):
         import torch
         import transformers
 
@@ -115,7 +123,7 @@ class Bench:
                 model(**{n: torch.from_numpy(a).cuda() for n, a in feeds.items()})[0].cpu().numpy()
             )
 
-        return {"PyTorch": run}
+        return run
 
 
 def small_encoder():
@@ -147,14 +155,17 @@ def export_resnet(path):
     return path
 
 
-def one_caller(bench):
+def one_caller(bench, side="replayed", target=2):
     requests = [bench.sentence(16) for _ in range(8 if bench.small else 100)]
-    replayed = bench.ours(bench.encoder, capture_graph="all")
-    fast = bench.ours(bench.optimized(bench.encoder, requests), capture_graph="all")
-    sides = {"bare": bench.bare(bench.encoder), "replayed": replayed.run, "optimized": fast.run}
+    model = bench.optimized(bench.encoder, requests) if side == "optimized" else bench.encoder
+    session = bench.ours(model, capture_graph="all")
+    sides = {"bare": bench.bare(bench.encoder), side: session.run}
     seconds = bench.race(sides | bench.pytorch("bert"), requests)
-    for side, session, target in (("replayed", replayed, 2), ("optimized", fast, 4)):
-        bench.report(f"MiniLM, 16 tokens, {side}", seconds, side, target, bench.replays(session))
+    bench.report(f"MiniLM, 16 tokens, {side}", seconds, side, target, bench.replays(session))
+
+
+def one_caller_optimized(bench):
+    one_caller(bench, "optimized", 4)
 
 
 def many_callers(bench):
@@ -227,10 +238,22 @@ def main():
     parser.add_argument("rows", nargs="*", help="names of this file's functions; by default all")
     parser.add_argument("--provider", default="cuda", choices=["cuda", "webgpu"])
     parser.add_argument("--small", action="store_true")
+    parser.add_argument("--list", action="store_true", help="print the names of the rows")
+    parser.add_argument(
+        "--save-models", type=Path, metavar="FOLDER", help="for a later run offline"
+    )
     arguments = parser.parse_args()
-    rows = [one_caller, many_callers, images]
+    if folder := arguments.save_models:
+        folder.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(locate(MINILM).path, folder / "minilm.onnx")
+        export_resnet(folder / "resnet50.onnx")
+        return
+    rows = [one_caller, one_caller_optimized, many_callers, images]
     if arguments.provider == "cuda":
         rows += [transfers, beside_a_kernel]
+    if arguments.list:
+        print(*(row.__name__ for row in rows))
+        return
     with tempfile.TemporaryDirectory() as folder:
         bench = Bench(arguments.provider, arguments.small, folder)
         for row in rows:

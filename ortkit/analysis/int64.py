@@ -4,8 +4,11 @@ from collections.abc import Iterator
 
 from onnx import NodeProto, TensorProto
 
+from ortkit.errors import ModelError, ShapeError
 from ortkit.model import flow
 from ortkit.model.graph import Graph, attribute
+from ortkit.shapes import Operators
+from ortkit.shapes.graph import infer
 from ortkit.shapes.rules.dependence import sizing_inputs
 
 # The low bits of their results depend only on the low bits of their inputs.
@@ -16,12 +19,16 @@ _KEEP_LOW_BITS |= {"Squeeze", "Tile", "Transpose", "Unsqueeze"}
 _INDEX_SLOTS = {"Gather": 1, "GatherElements": 1, "GatherND": 1, "GatherBlockQuantized": 1}
 _INDEX_SLOTS |= {"ScatterElements": 1, "ScatterND": 1, "RotaryEmbedding": 1}
 _SHORT_INTEGERS = {getattr(TensorProto, f"{u}INT{bits}") for u in ("", "U") for bits in (8, 16, 32)}
-_LARGEST_SAFE_FACTOR = 2**15  # of a size or an index, before the product may need a 33rd bit
+_GROW = ("Mul", "MatMul", "Pow", "ReduceProd", "ReduceSum", "CumSum")
+_LARGEST_SMALL = 2**15  # so that its product with a size still fits
 
 
 def why_needs_64_bits(graph: Graph) -> str | None:
     """A reason that names a value and what reads all of its bits, or None if nothing does."""
-    pending = [(name, name) for name in _may_be_large(graph)]
+    try:
+        pending = [(name, name) for name in _may_be_large(graph)]
+    except (ModelError, ShapeError) as error:
+        return f"the types of its values are not known ({error})"
     seen = set()
     while pending:
         value, source = pending.pop()
@@ -40,27 +47,20 @@ def why_needs_64_bits(graph: Graph) -> str | None:
 
 
 def _may_be_large(graph: Graph) -> Iterator[str]:
-    """The int64 inputs, casts and large constants. Sizes and indices that nodes make are small."""
-    top = graph.model.graph
-    yield from (v.name for v in top.input if v.type.tensor_type.elem_type == TensorProto.INT64)
-    constants = [each.name for each in top.initializer if each.data_type == TensorProto.INT64]
-    for node in graph.nodes:
-        like = graph.constant(node.input[1]) if node.op_type == "CastLike" else None
-        if _cast_type(node) == TensorProto.INT64 or (like is not None and like.dtype == "int64"):
-            yield node.output[0]
-        elif node.op_type == "Constant" and _holds_int64(node):
-            constants.append(node.output[0])
-    for name in constants:
-        numbers = graph.integers(name)
-        if numbers is None or any(abs(number) > _LARGEST_SAFE_FACTOR for number in numbers):
+    """The int64 inputs, casts, products and large constants. Sizes and indices are small."""
+    shapes = infer(graph.model, Operators(), strict=False)
+    fed = graph.downstream(graph.inputs)
+    for name, edge in shapes.items():
+        node = graph.producer(name)
+        if edge.dtype != "int64":
+            is_large = node is not None and _cast_type(node) == TensorProto.INT64
+        elif node is None or node.op_type == "Constant":
+            numbers = graph.integers(name)
+            is_large = numbers is None or any(abs(each) > _LARGEST_SMALL for each in numbers)
+        else:
+            is_large = node.op_type.startswith("Cast") or (node.op_type in _GROW and name in fed)
+        if is_large:
             yield name
-
-
-def _holds_int64(constant: NodeProto) -> bool:
-    return any(
-        each.name.startswith("value_int") or each.t.data_type == TensorProto.INT64
-        for each in constant.attribute
-    )
 
 
 def _ignores_high_bits(node: NodeProto, slot: int) -> bool:

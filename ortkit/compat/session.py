@@ -23,6 +23,7 @@ from ortkit.model.source import ModelSource, locate
 from ortkit.options import Options
 from ortkit.runtime import CPU_RUNTIME_NAME
 from ortkit.session import loading, variants
+from ortkit.session.fallback import describe_layers_on_cpu, layers_among
 from ortkit.session.piece import PieceLoad
 from ortkit.session.plan import LoadPlan, plan_load
 from ortkit.session.settings import put_entries
@@ -79,7 +80,9 @@ class InferenceSession(_Base):  # type: ignore[misc]
                 return list(self.get_providers())
 
             self._settings = settings
+            self._record_placement(settings)
             start(listed, _open, required)
+            self._warn_of_layers_on_cpu()
 
         def _load_with(chosen: Options | None) -> tuple[Options, Mapping[str, str]]:
             if not chosen:
@@ -190,6 +193,20 @@ class InferenceSession(_Base):  # type: ignore[misc]
         if self._maps_weights:
             return nullcontext()
         return own_weights(source, self._settings, may_lend=False)
+
+    def _record_placement(self, settings: Any) -> None:
+        if settings is not self._given.original:  # from which it could not be taken off again
+            runtime.record_placement(settings)
+
+    def _warn_of_layers_on_cpu(self) -> None:
+        """Only if a device took other nodes: a list of all providers has some that take none."""
+        if self._settings is self._given.original or len(self.get_providers()) == 1:
+            return
+        parts = self.get_provider_graph_assignment_info()
+        devices = [part.ep_name for part in parts if part.ep_name != CPU_RUNTIME_NAME]
+        if devices and (layers := layers_among(runtime.nodes_on_cpu(self))):
+            problem = describe_layers_on_cpu(devices[0], "this model", layers)
+            warn_caller(f"{problem}. The CPU alone may be faster.")
 
     def _show_provider(self) -> None:
         name = self.get_providers()[0].removesuffix("ExecutionProvider")

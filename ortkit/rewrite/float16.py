@@ -61,8 +61,11 @@ class Float16:
             self._add_layer(node, 1, reason)
         for node in _lookups(model):
             self._add_layer(node, 0, None)
-        for node in _grouped_attention(model):
-            self.layers[layer_name(node)], self._weight_slots[layer_name(node)] = 1, 0
+        for name, is_float32 in _grouped_attention(model):
+            if is_float32:
+                self.layers[name], self._weight_slots[name] = 1, 0
+            else:
+                self.skipped[name] = "its query and its cache are not both float32"
 
     def apply(self, layers: Collection[str]) -> WorkingModel:
         half, left = set[str](), set[str]()
@@ -133,14 +136,13 @@ def _lookups(model: WorkingModel) -> Iterator[NodeProto]:
             yield node
 
 
-def _grouped_attention(model: WorkingModel) -> Iterator[NodeProto]:
-    """Those in float32 throughout. Others have a quantised cache, or are short already."""
+def _grouped_attention(model: WorkingModel) -> Iterator[tuple[str, bool]]:
+    """Each, with whether it is in float32 throughout. A cache may be quantised."""
     nodes = [n for n in model.proto.graph.node if flow.operator_name(n) == _GROUPED_ATTENTION]
     shapes = infer(model.source, Operators(), strict=False) if nodes else {}
     for node in nodes:
         values = filter(None, [node.input[0], operand(node, _ITS_PAST)])
-        if all(value in shapes and shapes[value].dtype == np.float32 for value in values):
-            yield node
+        yield layer_name(node), all(v in shapes and shapes[v].dtype == np.float32 for v in values)
 
 
 def _rounded(weight: NDArray[np.float32]) -> NDArray[Any]:

@@ -11,7 +11,14 @@ from typing import Any, NoReturn, TypeAlias
 from ortkit._util.heap import release_free_memory
 from ortkit.errors import ClosedError
 from ortkit.runtime import bindings, lifecycle, values
-from ortkit.runtime.loader import CPU_RUNTIME_NAME, load, message_of, model_argument, session_class
+from ortkit.runtime.loader import (
+    CPU_RUNTIME_NAME,
+    config_entry,
+    load,
+    message_of,
+    model_argument,
+    session_class,
+)
 from ortkit.runtime.locks import NO_LOCK, DeviceLock
 from ortkit.runtime.values import NativeValue, Place
 
@@ -249,7 +256,9 @@ class NativeBinding:
 
 
 def record_placement(settings: Any) -> None:
-    settings.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+    key = "session.record_ep_graph_assignment_info"
+    if config_entry(settings, key) is None:  # setting it twice would print a warning
+        settings.add_session_config_entry(key, "1")
 
 
 def nodes_on_cpu(session: Any) -> list[tuple[str, str]]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
+from collections.abc import Iterable
 
 from ortkit._util.text import format_names, printable, warn_caller
 from ortkit.device.selection import SlowerError
@@ -27,11 +28,9 @@ def check_fallback(plan: LoadPlan, model: LoadedModel, *, cpu_is_allowed: bool) 
     """
     if plan.provider.info.runtime_name == CPU_RUNTIME_NAME:
         return
-    provider, label = f"Provider {plan.provider.name!r}", printable(plan.source.label)
-    on_cpu = (op_type for piece in model.pieces for op_type, _ in piece.cpu_nodes)
-    layers = Counter(filter(_is_layer, on_cpu))
-    problem = f"{provider} leaves {layers.total()} of the layers of {label} to the CPU"
-    problem += f" ({format_names(layers)})"
+    name, label = plan.provider.name, printable(plan.source.label)
+    layers = layers_among(node for piece in model.pieces for node in piece.cpu_nodes)
+    problem = describe_layers_on_cpu(name, label, layers)
     has_copies = not plan.device.memory_info.host_readable
     if layers and has_copies and _are_most_of_the_work(layers, plan):
         problem += (
@@ -42,13 +41,23 @@ def check_fallback(plan: LoadPlan, model: LoadedModel, *, cpu_is_allowed: bool) 
             model.close()
             raise SlowerError(problem)
         warn_caller(problem)
-    elif {name for piece in model.pieces for name in piece.placement} == {CPU_RUNTIME_NAME}:
+    elif {each for piece in model.pieces for each in piece.placement} == {CPU_RUNTIME_NAME}:
         warn_caller(
-            f"{provider} supports none of the nodes of {label}, so all of them run on the CPU."
-            f"{on_free_dims(plan)}"
+            f"Provider {name!r} supports none of the nodes of {label}, so all of them run on the "
+            f"CPU.{on_free_dims(plan)}"
         )
     elif layers:
         warn_caller(f"{problem}, which is slow.{on_free_dims(plan)}")
+
+
+def layers_among(nodes: Iterable[tuple[str, str]]) -> Counter[str]:
+    """How many layers there are of each operator, given each node's operator and name."""
+    return Counter(op_type for op_type, _ in nodes if _is_layer(op_type))
+
+
+def describe_layers_on_cpu(provider: str, label: str, layers: Counter[str]) -> str:
+    left = f"{layers.total()} of the layers of {label}"
+    return f"Provider {provider!r} leaves {left} to the CPU ({format_names(layers)})"
 
 
 def _is_layer(op_type: str) -> bool:

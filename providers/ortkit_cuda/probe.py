@@ -7,6 +7,7 @@ import os
 import sys
 from contextlib import suppress
 from fnmatch import fnmatch
+from importlib.metadata import distributions
 from pathlib import Path
 
 from ortkit.plugin import DeviceInfo, Unavailable
@@ -22,13 +23,13 @@ _BUS = Path("/sys/bus/pci/devices")
 
 def wrong_wheel(package: str) -> Unavailable:
     """This starts no driver, which would be slow and would spoil CUDA for a forked child."""
-    return Unavailable(
-        "The installed ONNX Runtime was built without CUDA",
-        f"Run: pip uninstall {package} onnxruntime-gpu, "
-        'then: pip install "onnxruntime-gpu[cuda,cudnn]" cuda-bindings',
-        # Whoever installed a wheel for another accelerator has chosen that one.
-        broken=package == "onnxruntime" and not _gpus_are_hidden() and libraries.load(_DRIVER),
-    )
+    is_overwritten = any(distributions(name="onnxruntime-gpu"))
+    # Whoever installed a wheel for another accelerator has chosen that one.
+    has_gpu = is_overwritten or (package == "onnxruntime" and libraries.load(_DRIVER))
+    installed = f"{package} onnxruntime-gpu" if is_overwritten else package
+    wanted = '"onnxruntime-gpu[cuda,cudnn]" cuda-bindings'
+    fix = f"Run: pip uninstall {installed}, then: pip install {wanted}"
+    return _fault("The installed ONNX Runtime was built without CUDA", fix, has_gpu=has_gpu)
 
 
 def probe(cuda_version: str, runtime_version: str) -> list[DeviceInfo] | Unavailable:

@@ -4,6 +4,7 @@ import functools
 import importlib.util
 import sys
 from collections.abc import Mapping
+from importlib.metadata import distributions
 from typing import Any
 
 from ortkit.errors import ProviderError
@@ -15,6 +16,7 @@ DRIVER_FIX = (
     if sys.platform == "linux"
     else "Install or update your GPU's driver."
 )
+_REINSTALL = "Run: pip install --upgrade --force-reinstall onnxruntime-ep-webgpu"
 
 # Older runtimes do not say which nodes the library took. Before 1.30 they cannot run on raw
 # handles, and 1.26 cannot load its kernels at all.
@@ -60,6 +62,8 @@ def _usable_device() -> Any:
 def find_device() -> Any:
     """The library's OrtEpDevice, or an Unavailable. This starts no adapter."""
     if importlib.util.find_spec("onnxruntime_ep_webgpu") is None:
+        if any(distributions(name="onnxruntime-ep-webgpu")):
+            return Unavailable("Its package's files are missing", _REINSTALL, broken=True)
         return Unavailable("The package onnxruntime-ep-webgpu is not installed")
     import onnxruntime
 
@@ -73,8 +77,7 @@ def find_device() -> Any:
     try:
         devices = library_devices("onnxruntime_ep_webgpu")
     except ProviderError as error:
-        fix = "Run: pip install --upgrade --force-reinstall onnxruntime-ep-webgpu"
-        return Unavailable(str(error), fix, broken=True)
+        return Unavailable(str(error), _REINSTALL, broken=True)
     if devices:
         return devices[0]
     return Unavailable(

@@ -2,6 +2,7 @@
 
 import functools
 import os
+from typing import Literal
 
 import numpy as np
 
@@ -27,7 +28,17 @@ def allocate(spec: TensorSpec) -> Buffer:
 
 def borrow(handle: int, spec: TensorSpec, owner: object) -> Buffer:
     _adapter.start()
-    return Buffer.from_address(handle, spec, owner, _library.memory())
+    # WebGPU writes whole words, which would change up to 3 bytes of what follows the shape.
+    is_writable = spec.nbytes % _WORD.nbytes == 0 or getattr(owner, "nbytes", None) == spec.nbytes
+    access: Literal["write", "read"] = "write" if is_writable else "read"
+    buffer = Buffer.from_address(handle, spec, owner, _library.memory(), access)
+    # The core has checked the shape against a Tensor that owns the buffer.
+    if buffer.nbytes and not isinstance(owner, Buffer) and not _can_be_read(buffer):
+        raise TensorError(
+            f"WebGPU cannot read {buffer.nbytes} bytes from this buffer, as {spec} needs. "
+            "Pass a buffer that is large enough, and has the usage CopySrc."
+        )
+    return buffer
 
 
 def copy(source: Buffer, target: Buffer) -> None:
@@ -51,14 +62,36 @@ def _fence() -> tuple[Buffer, Buffer]:
     return allocate(_WORD), Buffer.allocate(_WORD)
 
 
-def _holds_data(buffer: Buffer) -> bool:
-    """A failed allocation gives no error, but a buffer that loses whatever is written to it."""
-    first_word = borrow(buffer.address, _WORD, buffer)
-    written = np.frombuffer(os.urandom(4), np.uint8)
-    read = ~written
+def _can_be_read(buffer: Buffer) -> bool:
+    """A copy from beyond a buffer's end gives no error, but leaves its target as it was."""
+    target = allocate(buffer.spec)
+    marker = _write_marker(target)
     try:
-        copy(Buffer.from_array(written), first_word)
-        copy(first_word, Buffer.from_array(read))
+        copy(buffer, target)
     except TensorError:
         return False
-    return bool((read == written).all())
+    return not _starts_with(target, marker)
+
+
+def _holds_data(buffer: Buffer) -> bool:
+    """A failed allocation gives no error, but a buffer that loses whatever is written to it."""
+    try:
+        return _starts_with(buffer, _write_marker(buffer))
+    except TensorError:
+        return False
+
+
+def _write_marker(buffer: Buffer) -> bytes:
+    marker = os.urandom(_WORD.nbytes)
+    copy(Buffer.from_array(np.frombuffer(marker, np.uint8)), _first_word(buffer))
+    return marker
+
+
+def _starts_with(buffer: Buffer, marker: bytes) -> bool:
+    read = ~np.frombuffer(marker, np.uint8)
+    copy(_first_word(buffer), Buffer.from_array(read))
+    return read.tobytes() == marker
+
+
+def _first_word(buffer: Buffer) -> Buffer:
+    return Buffer.from_address(buffer.address, _WORD, buffer, buffer.memory)

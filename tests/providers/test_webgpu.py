@@ -38,6 +38,22 @@ def test_a_raw_handle_is_taken(device):
     np.testing.assert_array_equal(flat.to_numpy(), X.ravel())
 
 
+def test_a_shape_beyond_a_raw_handle_is_refused(device):
+    tensor = device.from_host(X)
+    np.testing.assert_array_equal(device.from_pointer(tensor.data_ptr, X.shape, X.dtype), X)
+    with pytest.raises(ortkit.TensorError, match="cannot read 4096 bytes"):
+        device.from_pointer(tensor.data_ptr, (1024,), np.float32)
+    np.testing.assert_array_equal(tensor.to_numpy(), X)
+
+
+def test_a_write_never_changes_the_bytes_after_a_shape(device):
+    tensor = device.from_host(np.ones(7, np.uint8))
+    with pytest.raises(ortkit.TensorError, match="read-only"):
+        device.from_pointer(tensor.data_ptr, (5,), np.uint8, tensor).copy_from(np.zeros(5, "B"))
+    device.from_pointer(tensor.data_ptr, (4,), np.uint8, tensor).copy_from(np.zeros(4, "B"))
+    assert tensor.to_numpy().tolist() == [0, 0, 0, 0, 1, 1, 1]
+
+
 @pytest.mark.parametrize("size", [1, 2, 3, 5, 15, 17, 4097])
 def test_sizes_that_webgpu_pads(device, size):
     array = np.arange(1, size + 1).astype(np.uint8)

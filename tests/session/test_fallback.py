@@ -1,5 +1,7 @@
 """The CPU is never used unasked: not for a whole model, nor for its layers."""
 
+from importlib.metadata import distributions
+
 import numpy as np
 import pytest
 
@@ -7,6 +9,8 @@ import decoders
 import graphs
 import ortkit
 from graphs import node, tensor
+from isolation import run_isolated
+from ortkit.compat import InferenceSession
 from ortkit.model.source import locate
 from ortkit.plugin import DeviceInfo, Unavailable
 from ortkit.rewrite.float16 import Float16
@@ -105,4 +109,33 @@ def test_cpu_fallback_counts_python_kernels(gpu):
     with pytest.raises(ortkit.ProviderError, match="cpu_fallback is off: 'Python kernel Copy mine"):
         engine.session(proto, provider=gpu, cpu_fallback=False)
     assert engine.session(proto, provider=[gpu, "cpu"], cpu_fallback=False).provider == "cpu"
-    assert engine.session(proto, provider=gpu).placement() == {gpu: 1, "python": 1}
+    session = engine.session(proto, provider=[gpu], capture_graph="all")
+    assert session.placement() == {gpu: 1, "python": 1}
+    assert "capture_graph" in session.unapplied
+
+
+@pytest.mark.cuda
+def test_the_drop_in_class_names_layers_on_the_cpu():
+    data = layers(256, 8).SerializeToString()
+    with pytest.warns(RuntimeWarning, match="'CUDAExecutionProvider' leaves 1 of the layers"):
+        InferenceSession(data, providers=["CUDAExecutionProvider", "CPUExecutionProvider"])
+    InferenceSession(data, providers=["CPUExecutionProvider"])
+
+
+@pytest.mark.parametrize(
+    ("wheel", "provider"), [("onnxruntime_gpu", "cuda"), ("onnxruntime_ep_webgpu", "webgpu")]
+)
+def test_auto_warns_of_a_wheel_whose_files_were_overwritten_or_removed(tmp_path, wheel, provider):
+    if any(distributions(name=wheel)):
+        pytest.skip("needs a runtime without that wheel")
+    (record := tmp_path / f"{wheel}-1.32.0.dist-info").mkdir()
+    (record / "METADATA").write_text(f"Name: {wheel}\nVersion: 1.32.0\n")
+    said = run_isolated(f"""
+        import warnings
+        sys.path.append({str(tmp_path)!r})
+        os.environ.pop("CUDA_VISIBLE_DEVICES", None)
+        warnings.showwarning = lambda message, *others: print(message)
+        engine.device()
+    """)
+    assert f"is used in place of {provider!r}" in said
+    assert "Run: pip" in said

@@ -139,11 +139,14 @@ def test_a_graph_that_another_shape_spoils_is_dropped(session, monkeypatch):
     check(session.run, 2, 10)
 
 
-def test_a_model_that_the_runtime_cannot_capture_runs_plainly(engine, provider):
+@pytest.mark.parametrize("capture_graph", [True, "all"])
+def test_a_model_that_the_runtime_cannot_capture_runs_plainly(engine, provider, capture_graph):
     x, y = (graphs.tensor(name, (2, 2)) for name in "xy")
     steps = [("Neg", ["x"], ["a"]), ("Hardmax", ["a"], ["b"]), ("Neg", ["b"], ["y"])]
     model = graphs.model([graphs.node(*step) for step in steps], [x], [y])
-    session = engine.session(model, provider=provider, capture_graph="all")
+    wanted = provider if capture_graph == "all" else [provider, "cpu"]
+    session = engine.session(model, provider=wanted, capture_graph=capture_graph)
+    assert session.provider == provider
     assert "the runtime cannot capture it" in session.unapplied["capture_graph"]
     equal(session.run({"x": np.eye(2, dtype="f")})["y"], [[0, -1], [-1, 0]])
 
@@ -259,6 +262,11 @@ LARGE = np.int64([1_700_000_000_000, 5])
             "(int32[n] x) => (float[n] y) <int64[2] t = {1700000000000, 5}>",
             "a = Gather(t, x)  y = Cast<to = 1>(a)",
             np.int32([0, 1]),
+        ),
+        (
+            "(float[n] x) => (float[1] y) <int64 k = {3000}>",
+            "a = ArgMax(x)  b = Mul(a, k)  c = Mul(b, k)  d = Mul(c, k)  y = Cast<to = 1>(d)",
+            np.float32([0, 1]),
         ),
     ],
 )

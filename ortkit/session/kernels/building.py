@@ -28,7 +28,7 @@ from ortkit.model.names import plain_domain
 from ortkit.model.outline import outline_if_any
 from ortkit.model.reading import read_structure, read_whole
 from ortkit.model.source import ModelSource
-from ortkit.options import MOST_THREADS, Options
+from ortkit.options import MOST_THREADS
 from ortkit.plugin.records import SessionConfig
 from ortkit.runtime import bridge
 from ortkit.session import loading
@@ -64,7 +64,7 @@ def load(plan: LoadPlan, operators: Operators) -> LoadedModel | None:
         return None
     external = _external_weights(source)
     cut = Cut(_read(source, options.dims, external), has_kernel)
-    _check_options(options, config, pieces=sum(isinstance(step, Piece) for step in cut.steps))
+    _check_threads(config, pieces=sum(isinstance(step, Piece) for step in cut.steps))
     if loading.forbids_cpu(plan):
         nodes = (step for step in cut.steps if not isinstance(step, Piece))
         raise loading.left_to_cpu(plan, [(f"Python kernel {n.op_type}", n.name) for n in nodes])
@@ -83,9 +83,7 @@ def load(plan: LoadPlan, operators: Operators) -> LoadedModel | None:
     return model
 
 
-def _check_options(options: Options, config: SessionConfig, pieces: int) -> None:
-    if options.capture_graph:
-        raise OptionsError("Python kernels cannot be captured. Leave capture_graph off.")
+def _check_threads(config: SessionConfig, pieces: int) -> None:
     threads = pieces * (config.intra_threads + config.inter_threads - 2)
     if threads > 2 * MOST_THREADS:
         raise OptionsError(

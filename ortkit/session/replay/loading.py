@@ -25,7 +25,7 @@ def load_capturing(plan: LoadPlan, load: Callable[[LoadPlan], LoadedModel]) -> L
             model = load(plan)
         except ProviderError as error:  # if capturing was not the cause, the next load says so
             # With no cause, it is the plugin's refusal and not the runtime's.
-            if plan.options.capture_graph != "all" or error.__cause__ is None:
+            if error.__cause__ is None or (plan.strict and plan.options.capture_graph != "all"):
                 raise
             reason = f"the runtime cannot capture it: {runtime.explain(error.__cause__)}"
         else:
@@ -62,10 +62,10 @@ def _why_frozen(model: LoadedModel, graph: Graph | None) -> str | None:
 
 
 def _why_unbound(model: LoadedModel) -> str | None:
-    if model.options.capture_graph != "all":
-        return None
     if not model.binds:
         return "Python kernels run on the host"
+    if model.options.capture_graph != "all":
+        return None
     for name, spec in (*model.signature.inputs.items(), *model.signature.outputs.items()):
         if not is_numeric_tensor(spec):
             return f"{name!r} is {spec}, which has no fixed buffer"

@@ -9,7 +9,7 @@ from itertools import chain, islice
 
 from ortkit._util.text import format_names
 from ortkit.accuracy.tolerance import ROUNDING
-from ortkit.errors import InputError, OptionsError
+from ortkit.errors import LimitError, OptionsError
 from ortkit.measure.answers import Answers, Stream, naming
 from ortkit.measure.judge import Answer, Judge, Standard, describe_outputs, random_outputs
 from ortkit.measure.limits import Limits
@@ -31,6 +31,8 @@ class Judgement:
     failure: str | None
     """A sentence on the first limit that it breaks, or that new samples may."""
     metric: MetricResult | None = None
+    refuses: bool = False
+    """Whether a sample was beyond the range that it was calibrated for."""
 
 
 class Gate:
@@ -51,6 +53,7 @@ class Gate:
     ) -> None:
         self._requests, self._metric = requests, metric
         self._answers = Answers(self._player(original), requests.spool)
+        self._refused = list[Stream]()
         self._worst: dict[Stream, None] = {}
         # At random, since files are often sorted.
         self.calibration = random.Random(0).sample(requests.streams, len(requests.streams))
@@ -81,8 +84,8 @@ class Gate:
             for stream, label in self._add(summary, session, self.judged):
                 streams[label] = stream
                 progress(summary.samples / self.judge.samples)
-        except InputError as refusal:  # a guard of the version's own, since the original ran
-            return Judgement(self.judge.summary(), str(refusal))
+        except LimitError as refusal:  # a guard of the version's own, since the original ran
+            return Judgement(self.judge.summary(), str(refusal), refuses=True)
         for output in summary.outputs.values():
             labels = [output.position.at, *(each.label for each in output.worst)]
             self._worst |= dict.fromkeys(streams[label] for label in labels if label)
@@ -94,17 +97,28 @@ class Gate:
         """A measure for ranking layers, on a few samples and on those that have done worst."""
         streams = dict.fromkeys([*list(self._worst)[:_WORST_PROBES], *self.judged[:_PROBES]])
         summary = self.judge.summary()
-        for _ in self._add(summary, session, list(streams)):
-            if summary.samples >= _PROBES + _WORST_PROBES:
-                break
+        try:
+            list(islice(self._add(summary, session, list(streams)), _PROBES + _WORST_PROBES))
+        except LimitError:
+            return 1
         judged = (each for name, each in summary.outputs.items() if name not in self.judge.state)
         return sum(each.loss for each in judged)
 
     def calibrate(self, session: Session) -> Iterator[Values]:
         """The outputs of each run on the calibration samples."""
         player = self._player(session)
-        for index in chain.from_iterable(self.calibration):
+        for index in chain(*self.calibration, *self._refused):
             yield from (outputs for _, outputs in player.steps(self._requests.spool[index]))
+
+    def calibrate_on_refused(self, session: Session) -> None:
+        """Adds to calibration the judged samples that are beyond this version's range."""
+        player, spool = self._player(session), self._requests.spool
+        for stream in self.judged:
+            try:
+                for index in stream:
+                    player.answer(spool[index])
+            except LimitError:
+                self._refused.append(stream)
 
     def close(self) -> None:
         self._answers.close()

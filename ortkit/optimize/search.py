@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from time import monotonic
@@ -10,7 +11,7 @@ from typing import Any, Protocol
 
 from ortkit._util.heap import release_free_memory
 from ortkit.engine import Engine
-from ortkit.errors import ModelError, ProviderError, RunError
+from ortkit.errors import LimitError, ModelError, ProviderError, RunError
 from ortkit.optimize import keep_float, layers, speed
 from ortkit.optimize.gate import Gate, Judgement
 from ortkit.options import Options
@@ -121,7 +122,7 @@ class PassSearch:
             return Attempt(name="fusion", status="inaccurate", reason=version.failure)
         return self._keep_if_faster(version)
 
-    def _lower(self, name: str) -> Attempt:
+    def _lower(self, name: str, *, may_widen: bool = True) -> Attempt:
         setup, base = self._setup, self._float32
         setup.progress(f"converting to {name}")
         kept = keep_float.to_leave(setup.keep_float, self._original.model.graph, base.model.graph)
@@ -132,6 +133,11 @@ class PassSearch:
         if not form.layers:
             return Attempt(name=name, status="inapplicable", reason=_why_none(form.skipped))
         whole = self._try(form.leaving([]), only_if_faster=True)
+        if whole.judged and whole.judged.refuses and may_widen:
+            with setup.open(whole.model) as session:
+                setup.gate.calibrate_on_refused(session)
+            self.tried.pop()
+            return self._lower(name, may_widen=False)
         if not whole.failure:  # fewer layers would gain less
             return self._keep_if_faster(whole)
         first = len(self.tried)
@@ -166,10 +172,11 @@ class PassSearch:
         """The version, timed and judged."""
         setup = self._setup
         with setup.open(version.model) as session:
-            speedup = self._time(version.name, setup.original, session)
-            version = replace(version, speedup=speedup)
-            if only_if_faster and not speed.is_faster(speedup):
-                return version
+            with suppress(LimitError):  # which the gate will meet too, and name
+                speedup = self._time(version.name, setup.original, session)
+                version = replace(version, speedup=speedup)
+                if only_if_faster and not speed.is_faster(speedup):
+                    return version
             progress = partial(setup.progress, f"checking the accuracy of {version.name}")
             progress()
             self.tried.append(replace(version, judged=setup.gate.check(session, progress)))

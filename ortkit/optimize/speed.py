@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from statistics import fmean, median
 from time import monotonic, perf_counter
@@ -17,26 +18,30 @@ from ortkit.timing.rounds import settle
 
 _Requests = Sequence[Mapping[str, Any]]
 
-_QUESTION = Question(fewest_rounds=6, most_rounds=30, widest=1.15, drops_losers=True)
+_QUESTION = Question(fewest_rounds=6, most_rounds=30, widest=1.15)
 _PASS_SECONDS, _ROUND_SECONDS, _LEAST_SECONDS = 0.1, 0.05, 5
 _FEWEST_PASSES, _MOST_PASSES = 2, 100
 _DISTURBED, _IF_DISTURBED = 1.25, 4  # a round so many times the best gets so many times the passes
-_MOST_RACES, _LEAST_GAIN, _SHORTEST_SECONDS = 3, 1.05, 1e-9
+_MOST_RACES, _LEAST_GAIN, _FAR_SLOWER, _SHORTEST_SECONDS = 3, 1.05, 3, 1e-9
 
 
 def measure(before: Session, after: Session, requests: _Requests, seconds: float) -> Speedup:
     """Takes about `seconds`. If the answer is not steady by then, it repeats with longer rounds."""
-    pace = _Side(before, requests[:1]).time(2 * _FEWEST_PASSES)
+    pace, new_pace = (
+        _Side(each, requests[:1]).time(2 * _FEWEST_PASSES) for each in (before, after)
+    )
+    question = replace(_QUESTION, drops_losers=new_pace > _FAR_SLOWER * pace)
     requests = requests[: math.ceil(_PASS_SECONDS / pace)]
     passes = min(max(_FEWEST_PASSES, int(_ROUND_SECONDS / pace / len(requests))), _MOST_PASSES)
     sides = [_Side(session, requests) for session in (before, after)]
     for longer in (2**number for number in range(_MOST_RACES)):
         race = Race([partial(side.time, passes * longer) for side in sides], lambda time: [time])
-        race.run(_QUESTION, monotonic() + max(seconds, _LEAST_SECONDS) * longer)
+        race.run(question, monotonic() + max(seconds, _LEAST_SECONDS) * longer)
         [ratio], (old, new) = race.ratios(), race.by_side()
         at_best = sides[1].best / sides[0].best
         agrees = 1 / _QUESTION.widest < ratio.value / at_best < _QUESTION.widest
-        if (agrees and _QUESTION.is_steady(ratio)) or 1 / min(ratio.value, at_best) < _LEAST_GAIN:
+        may_gain = 1 / min(ratio.low or ratio.value, at_best) > _LEAST_GAIN
+        if not may_gain or (agrees and _QUESTION.is_steady(ratio)):
             break
     low, high = 1 / (ratio.high or ratio.value), 1 / (ratio.low or ratio.value)
     return Speedup(1 / ratio.value, low, high, median(old) * 1e3, median(new) * 1e3)

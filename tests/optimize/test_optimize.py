@@ -149,6 +149,17 @@ def test_the_budget_does_not_weaken_the_evidence(run):
     assert (report.judged_samples, report.outputs[0].samples) == (644, 644)
 
 
+def test_a_judged_sample_beyond_the_calibrated_range_widens_it(run, costs, engine):
+    costs |= {"Conv": 10, "QLinearConv": 1}
+    given = samples(150, (1, 3, 8, 8))
+    given[75]["x"] *= 3  # which is drawn for judging
+    report = run(networks.convnet(), given, precision="int8", min_cosine=0.9)
+    session = engine.session(report.output, provider="cpu")
+    assert session.run(given[75])["features"].any()
+    with pytest.raises(ortkit.LimitError, match="'x'"):
+        session.run({"x": 10 * given[75]["x"]})
+
+
 def recurrent():
     random, names = np.random.default_rng(0), {"u": 100, "w": 9, "v": 8}
     weights = {name: np.float32(random.normal(size=(64, 64)) / by) for name, by in names.items()}

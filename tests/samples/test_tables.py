@@ -205,8 +205,11 @@ def test_a_workbook_is_read_as_a_table(read, workbook):
 
 
 def test_one_of_several_sheets_is_chosen(read, workbook):
-    workbook(Notes=[["Read me"]], May=[["a", "b", "c"], [1, 2.5, 3]])
-    with pytest.raises(InputError, match=r"'Notes', 'May'.*--columns"):
+    may = [["a", "b", "c"], [1, 2.5, 3]]
+    workbook(Notes=[["Read me"]], May=may)
+    assert values(read("in.xlsx", None, X)) == ROWS[:1]
+    workbook(April=[[7, 8, 9]], May=may)
+    with pytest.raises(InputError, match=r"'April', 'May'.*--columns"):
         read("in.xlsx", None, X)
     for columns in (["May!"], ["May!a", "b", "c"]):
         assert values(read("in.xlsx", None, X, flags=InputFlags(columns=columns))) == ROWS[:1]

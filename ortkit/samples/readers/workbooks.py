@@ -11,6 +11,7 @@ from typing import Any
 from ortkit._util.text import format_bytes, format_names, suggest
 from ortkit.samples.memory import require_memory
 from ortkit.samples.readers.base import Reading, SampleConsumer, library
+from ortkit.samples.readers.numbers import is_value
 from ortkit.samples.readers.table import Row, read_rows
 
 MOST_UNPACKED_BYTES = 512 << 20
@@ -21,8 +22,9 @@ def read_workbook(path: Path, target: SampleConsumer) -> Reading:
     first, *more = target.flags.columns or [""]
     name, _, first = first.rpartition("!")
     columns = [first, *more] if first else more
+    takes_text = target.takes_text or any(p.category == "text" for p in target.ports.values())
     try:
-        name, rows = _read_sheet(path, name.strip("'"))
+        name, rows = _read_sheet(path, name.strip("'"), takes_text)
     except (zipfile.BadZipFile, KeyError, SyntaxError, TypeError) as error:
         raise ValueError(f"it cannot be read as a workbook ({error}). Save it as .xlsx") from error
     target = replace(target, flags=replace(target.flags, columns=columns))
@@ -30,7 +32,7 @@ def read_workbook(path: Path, target: SampleConsumer) -> Reading:
     return replace(reading, how=f"sheet {name!r}, {reading.how}")
 
 
-def _read_sheet(path: Path, name: str) -> tuple[str, list[Row]]:
+def _read_sheet(path: Path, name: str, takes_text: bool) -> tuple[str, list[Row]]:
     with zipfile.ZipFile(path) as archive:
         size = sum(each.file_size for each in archive.infolist() if each.filename.endswith(".xml"))
     if size > MOST_UNPACKED_BYTES:
@@ -46,7 +48,7 @@ def _read_sheet(path: Path, name: str) -> tuple[str, list[Row]]:
         closing(load(path, read_only=True, data_only=True)) as results,
         closing(load(path, read_only=True)) as formulas,
     ):
-        name = name or _only_sheet(results)
+        name = name or _only_sheet(results, takes_text)
         if name not in results.sheetnames:
             raise ValueError(f"it has no sheet {name!r}. {suggest(name, results.sheetnames)}")
         rows = []
@@ -63,13 +65,15 @@ def _read_sheet(path: Path, name: str) -> tuple[str, list[Row]]:
     return name, [Row(number, cells + [""] * (width - len(cells))) for number, cells in rows]
 
 
-def _only_sheet(book: Any) -> str:
-    names: list[str] = [
-        sheet.title
-        for sheet in book.worksheets
-        if sheet.sheet_state == "visible"
-        and any(cell.value is not None for row in _cells(sheet) for cell in row)
-    ]
+def _only_sheet(book: Any, takes_text: bool) -> str:
+    """A sheet of notes, with no number in it, cannot hold samples for a model of numbers."""
+
+    def holds_data(sheet: Any) -> bool:
+        values = (cell.value for row in _cells(sheet) for cell in row if cell.value is not None)
+        return any(takes_text or is_value(str(value)) for value in values)
+
+    shown = (sheet for sheet in book.worksheets if sheet.sheet_state == "visible")
+    names: list[str] = [sheet.title for sheet in shown if holds_data(sheet)]
     if len(names) > 1:
         raise ValueError(
             f"the sheets {format_names(names)} all hold data. Choose one, as in "

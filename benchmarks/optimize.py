@@ -3,7 +3,10 @@
     pip install ".[cpu,data,hub]" ctranslate2 openvino gensim scikit-image optimum-onnx
     optimum-cli export onnx -m distilbert/distilbert-base-uncased-finetuned-sst-2-english DIR/sst2
     optimum-cli export onnx -m microsoft/resnet-50 DIR/resnet
-    python benchmarks/optimize.py --exports DIR [command] [one_caller] [callers] [sst2] [resnet]
+    optimum-cli export onnx -m distilbert/distilgpt2 --task text-generation-with-past DIR/distilgpt2
+    python benchmarks/optimize.py --exports DIR [ROW ...]
+
+The rows are command, one_caller, callers, cosine_limit, sst2, resnet and distilgpt2.
 
 The sentences are news (Lee et al., 2005) and film reviews (Pang and Lee, 2005), which come with
 gensim. The photographs come with scikit-image, or from --photos.
@@ -37,7 +40,7 @@ from ortkit.accuracy.metrics import cosine
 from ortkit.model.source import locate
 from ortkit.samples.sets import read_samples
 
-CALLERS, SENTENCES, CROPS, SHORT_TOKENS = 32, 300, 300, 20
+CALLERS, SENTENCES, CROPS, SHORT_TOKENS, NEW_TOKENS = 32, 300, 300, 20, 64
 BATCHING = ortkit.Batching(max_batch=8, pad={"sequence_length": 0})
 SPIN_DOWN = 0.25  # seconds for one side's threads to stop spinning before the other's start
 HUB_INT8 = MINILM.replace("model.onnx", "model_quantized.onnx")
@@ -100,10 +103,13 @@ def optimized(model, inputs, *flags):
     return report, time.perf_counter() - started, peak
 
 
+def bare_session(model):
+    path = str(locate(model).path)
+    return runtime.load().InferenceSession(path, providers=[runtime.CPU_RUNTIME_NAME])
+
+
 def bare(model):
-    session = runtime.load().InferenceSession(
-        str(locate(model).path), providers=[runtime.CPU_RUNTIME_NAME]
-    )
+    session = bare_session(model)
     return lambda feeds: session.run(None, feeds)[0]
 
 
@@ -147,16 +153,19 @@ def race(sides, requests, each=map, rounds=9):
     return {name: median_ratio(seconds["bare"], seconds[name]) for name in sides}
 
 
+def unseen_sentences(model):
+    news, reviews = sentences()
+    return read_feeds(model, save_lines([*news[-200:], *reviews], "unseen.txt"))
+
+
 @cache
 def minilm():
     """The command's figures, and requests that it has not seen. It is given only news."""
-    news, reviews = sentences()
-    unseen = save_lines([*news[-200:], *reviews], "unseen.txt")
-    requests = read_feeds(MINILM, unseen)
+    requests = unseen_sentences(MINILM)
     random.Random(0).shuffle(requests)
     tokens = statistics.mean(feeds["input_ids"].size for feeds in requests)
     print(f"{len(requests)} unseen sentences, of {tokens:.0f} tokens on average")
-    return optimized(MINILM, save_lines(news[:SENTENCES], "minilm.txt")), requests
+    return optimized(MINILM, save_lines(sentences()[0][:SENTENCES], "minilm.txt")), requests
 
 
 def race_minilm(targets, work, reach, sides, count, each=map):
@@ -221,14 +230,72 @@ def callers(targets, _):
     )
 
 
-def classifier(targets, work, model, given, unseen, *, reach, agreement, timed):
-    report = optimized(model, given, "--min-agreement", str(agreement))[0]
+def cosine_limit(targets, _):
+    """A limit that was met must hold on new data."""
+    given = save_lines(sentences()[0][:SENTENCES], "cosine.txt")
+    report = optimized(MINILM, given, "--min-cosine", "0.99")[0]
+    old, new = bare(MINILM), bare(report["output"])
+    worst = min(cosine(old(feeds), new(feeds)) for feeds in unseen_sentences(MINILM))
+    targets.at_least("MiniLM at --min-cosine 0.99: worst cosine", worst, 0.99, f"{worst:.4f}")
+
+
+def log_softmax(logits):
+    shifted = logits.astype(np.float64) - logits.max(-1, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
+
+
+def at(rows, picks):
+    return rows[np.arange(len(rows)), picks]
+
+
+def picked(old, new):
+    """The original's probability of the new picks, and of its own, each added up."""
+    shares = np.exp(log_softmax(old))
+    return np.array([at(shares, new.argmax(-1)).sum(), shares.max(-1).sum()])
+
+
+def classifier(targets, work, model, given, unseen, *, reach, timed):
+    report = optimized(model, given)[0]
     sides = {"bare": bare(model), "ortkit": bare(report["output"] or model)}
     requests = read_feeds(model, unseen)
     targets.at_least(f"{work}: speed", race(sides, requests[:timed])["ortkit"], reach)
-    old, new = ([run(feeds).argmax() for feeds in requests] for run in sides.values())
-    same = 100 * float(np.mean(np.equal(old, new)))
-    targets.at_least(f"{work}: % of labels", same, 100 * agreement, f"{len(requests)} unseen")
+    old, new = (np.concatenate(list(map(run, requests))) for run in sides.values())
+    same, (part, whole) = np.mean(old.argmax(1) == new.argmax(1)), picked(old, new)
+    note = f"{same:.1%} of labels, on {len(requests)} unseen"
+    targets.at_least(f"{work}: % kept", 100 * part / whole, 99, note)
+
+
+def distilgpt2(targets, given):
+    model = given.exports / "distilgpt2"
+    lines = (Path(__file__).parents[1] / "examples" / "sentences.txt").read_text("utf-8")
+    report, seconds, _ = optimized(model, save_lines(lines.splitlines(), "distilgpt2.txt"))
+    print(f"  The command took {seconds:.0f} s.")
+    sessions = {"bare": bare_session(model), "ortkit": bare_session(report["output"] or model)}
+    texts = read_feeds(model, save_lines(sentences()[0][-100:], "distilgpt2_unseen.txt"))
+    sums, losses, tokens = np.zeros(2), np.zeros(2), 0
+    for feeds in texts:
+        old, new = (each.run(["logits"], feeds)[0][0] for each in sessions.values())
+        following = feeds["input_ids"][0, 1:]
+        sums, tokens = sums + picked(old, new), tokens + len(following)
+        losses -= [at(log_softmax(each[:-1]), following).sum() for each in (old, new)]
+    decoders = {name: partial(decode, session) for name, session in sessions.items()}
+    speed = race(decoders, texts[:1])["ortkit"]
+    targets.at_least(f"distilgpt2, a prompt and {NEW_TOKENS} tokens: speed", speed, 2.3)
+    note = "perplexity {1:.1f} against {0:.1f}".format(*np.exp(losses / tokens))
+    targets.at_least("distilgpt2: % kept", 100 * sums[0] / sums[1], 99, note)
+
+
+def decode(session, feeds):
+    """Greedily, in a plain loop on the bare runtime."""
+    pasts = [each.name.replace("present", "past_key_values") for each in session.get_outputs()[1:]]
+    for _ in range(NEW_TOKENS):
+        logits, *cache = session.run(None, feeds)
+        length = feeds["attention_mask"].shape[1]
+        feeds = dict(zip(pasts, cache, strict=True)) | {
+            "input_ids": logits[:, -1:].argmax(-1),
+            "position_ids": np.int64([[length]]),
+            "attention_mask": np.ones((1, length + 1), np.int64),
+        }
 
 
 def sst2(targets, given):
@@ -236,9 +303,7 @@ def sst2(targets, given):
     seen = save_lines([*reviews[:100], *news[:200]], "sst2.txt")
     unseen = save_lines([*reviews[100:], *news[-400:]], "sst2_unseen.txt")
     model = given.exports / "sst2"
-    classifier(
-        targets, "DistilBERT SST-2", model, seen, unseen, reach=1.6, agreement=0.98, timed=30
-    )
+    classifier(targets, "DistilBERT SST-2", model, seen, unseen, reach=1.6, timed=30)
 
 
 def resnet(targets, given):
@@ -251,14 +316,15 @@ def resnet(targets, given):
         halves = [[folder / name for name in PHOTOS.split()]] * 2
     seen, unseen = map(save_crops, halves, ("seen", "unseen"))
     model = given.exports / "resnet"
-    classifier(targets, "ResNet-50", model, seen, unseen, reach=1.5, agreement=0.95, timed=12)
+    classifier(targets, "ResNet-50", model, seen, unseen, reach=1.5, timed=12)
 
 
 def main():
-    rows = {each.__name__: each for each in (command, one_caller, callers, sst2, resnet)}
+    each_row = command, one_caller, callers, cosine_limit, sst2, resnet, distilgpt2
+    rows = {each.__name__: each for each in each_row}
     parser = argparse.ArgumentParser(usage=__doc__)
     parser.add_argument("rows", nargs="*", help=", ".join(rows))
-    parser.add_argument("--exports", type=Path, default=Path(), help="holds sst2 and resnet")
+    parser.add_argument("--exports", type=Path, default=Path(), help="holds the exports")
     parser.add_argument("--photos", type=Path, help="a folder of your own photographs")
     given, targets = parser.parse_args(), Targets()
     for name in given.rows or rows:

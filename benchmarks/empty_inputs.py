@@ -1,4 +1,4 @@
-"""Empty inputs into every operator, through the bare runtime and through ortkit.
+"""Empty inputs and bad integers into every operator, through the bare runtime and through ortkit.
 
     python benchmarks/empty_inputs.py [both|bare|ortkit] [PATTERN]
 
@@ -24,14 +24,14 @@ import onnxruntime
 from empty_cases import all_cases
 
 import ortkit
-import ortkit.analysis.emptiness  # here, so that no child spends its time on importing
-import ortkit.analysis.limits
+import ortkit.rewrite.guards.insertion  # here, so that no child spends its time on importing
 
 engine = ortkit.Engine()
 
 MOST_COMBINED = 5
 CPU_SECONDS_TO_HANG = 1
-MOST_BYTES = 8 << 30
+MOST_BYTES = 4 << 30
+BAD_INTEGERS = (0, -1, -100_000, 1_000_000)
 
 
 def emptied(feeds):
@@ -55,6 +55,30 @@ def emptied(feeds):
     ]
 
 
+def spoiled(case):
+    """Values to fill one integer input with, or two with the pair that overflows a division."""
+    ranges = {n: np.iinfo(a.dtype) for n, a in case.feeds.items() if a.dtype.kind in "iu"}
+    if case.operator == "Loop":  # which rightly takes long over a large count
+        return []
+    if case.operator not in ("Div", "Mod"):  # elsewhere the short types are data, not sizes
+        ranges = {name: each for name, each in ranges.items() if each.bits >= 32}
+    fills = [
+        {name: value}
+        for name, each in ranges.items()
+        for value in dict.fromkeys((*BAD_INTEGERS, each.min, each.max))
+        if each.min <= value <= each.max
+    ]
+    pairs = itertools.pairwise(name for name, each in ranges.items() if each.min)
+    return fills + [{first: ranges[first].min, second: -1} for first, second in pairs]
+
+
+def changed(array, change):
+    """An array cut to a shape, or filled with a number."""
+    if isinstance(change, tuple):
+        return array[(*map(slice, change), ...)]
+    return array if change is None else np.full_like(array, change)
+
+
 def open_bare(model):
     settings = onnxruntime.SessionOptions()
     settings.intra_op_num_threads, settings.log_severity_level = 2, 4
@@ -67,8 +91,9 @@ def open_ortkit(model):
     return engine.session(model, provider="cpu", intra_threads=2, spin=False).run
 
 
-def kind_of(case, shapes):
-    return case.operator, *(tuple(map(bool, shape)) for shape in shapes.values())
+def kind_of(case, changes):
+    listed = map(changes.get, case.feeds)
+    return case.operator, *(tuple(map(bool, c)) if isinstance(c, tuple) else c for c in listed)
 
 
 def attempt(open_session, calls, start, progress, answered, fatal):
@@ -78,8 +103,8 @@ def attempt(open_session, calls, start, progress, answered, fatal):
     resource.setrlimit(resource.RLIMIT_AS, (MOST_BYTES, MOST_BYTES))
     opened = run = None
     for index in range(start, len(calls)):
-        case, shapes = calls[index]
-        if kind_of(case, shapes) in fatal:
+        case, changes = calls[index]
+        if kind_of(case, changes) in fatal:
             continue
         progress[0] = index
         signal.setitimer(signal.ITIMER_VIRTUAL, CPU_SECONDS_TO_HANG)
@@ -90,7 +115,7 @@ def attempt(open_session, calls, start, progress, answered, fatal):
         if run:
             progress[1] += 1
             with contextlib.suppress(Exception):
-                run({name: a[(*map(slice, shapes[name]), ...)] for name, a in case.feeds.items()})
+                run({name: changed(a, changes.get(name)) for name, a in case.feeds.items()})
                 answered[index] = True
 
 
@@ -107,9 +132,9 @@ def sweep(open_session, calls):
             os._exit(0)
         if not (code := os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])):
             break
-        case, shapes = calls[progress[0]]
-        print(case.operator, signal.Signals(-code).name, case.name, *shapes.values(), sep=" | ")
-        fatal.add(kind_of(case, shapes))
+        case, changes = calls[progress[0]]
+        print(case.operator, signal.Signals(-code).name, case.name, changes, sep=" | ")
+        fatal.add(kind_of(case, changes))
         start = progress[0] + 1
     print(f"{progress[1]} calls were made", flush=True)
     return len(fatal), answered
@@ -120,7 +145,9 @@ if __name__ == "__main__":
     chosen = [side for side in sides if sys.argv[1:2] in ([], ["both"], [side])]
     pattern = "".join(sys.argv[2:3])
     cases = [case for case in all_cases() if re.search(pattern, case.name)]
-    calls = [(case, shapes) for case in cases for shapes in emptied(case.feeds)]
+    calls = [
+        (case, changes) for case in cases for changes in (*emptied(case.feeds), *spoiled(case))
+    ]
     print(f"onnxruntime {onnxruntime.__version__}, {len(cases)} models", flush=True)
     deaths, answered = {}, {}
     for side in chosen:

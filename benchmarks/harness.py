@@ -14,7 +14,12 @@ MINILM = "hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx"
 
 
 def in_turn(
-    sides: Mapping[str, Callable[[], object]], *, rounds: int, calls: int = 1, pause: float = 0
+    sides: Mapping[str, Callable[[], object]],
+    *,
+    rounds: int,
+    calls: int = 1,
+    pause: float = 0,
+    clock: Callable[[], float] = time.perf_counter,
 ) -> dict[str, list[float]]:
     """Seconds per call for each side in each round, after one round of warm-up.
 
@@ -26,10 +31,10 @@ def in_turn(
     for _ in range(rounds + 1):
         for name, call in order:
             time.sleep(pause)
-            started = time.perf_counter()
+            started = clock()
             for _ in range(calls):
                 call()
-            seconds[name].append((time.perf_counter() - started) / calls)
+            seconds[name].append((clock() - started) / calls)
         order.reverse()
     return {name: values[1:] for name, values in seconds.items()}
 

@@ -52,7 +52,7 @@ class RunError(OrtkitError):
 
 
 class LimitError(InputError, RunError):
-    """An input is beyond a limit of the model: a length or an id that its tables have no row for.
+    """An input is beyond a limit of the model, such as its tables, or would crash the runtime.
 
     The fault is the caller's, so it is an InputError. It stopped a run, so it is a RunError too.
     """

@@ -6,6 +6,7 @@ input while capturing, such as a Slice's bounds or a random seed, stays as it wa
 
 from ortkit.model.flow import RANDOM_OPERATORS, describe_node
 from ortkit.model.graph import Graph
+from ortkit.model.guards import refusal_in
 from ortkit.shapes.rules.dependence import sizing_inputs
 
 # The inputs, by position, that a GPU's kernel takes in host memory although they size nothing.
@@ -37,6 +38,8 @@ def why_not_replayable(graph: Graph) -> str | None:
         listed = _HOST_INPUTS.get(node.op_type, ())
         read = [name for slot, name in enumerate(node.input) if slot in listed]
         for value in fed.intersection([*node.input[sizing_inputs(node.op_type)], *read]):
+            if refusal := refusal_in(node.name):
+                return f"a replay would skip the check that says: {refusal.rstrip('.')}"
             source = next(name for name in graph.inputs if value in graph.downstream([name]))
             return (
                 f"{describe_node(node)} reads values from input {source!r} on the host, "

@@ -24,6 +24,7 @@ from ortkit.model import flow
 from ortkit.model.graph import Graph, attribute, operand
 from ortkit.shapes import Edge, Formula, Operators
 from ortkit.shapes.graph import infer
+from ortkit.shapes.protos import dtype_of
 
 _RESHAPING = {"Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose"}
 _GATHERS = {"Gather", "GatherElements", "GatherBlockQuantized"}
@@ -55,21 +56,36 @@ class Limits:
             n for node in flow.nodes_behind(graph.outputs, top) for n in node.output
         }
         self._dims: dict[str, tuple[str, int]] = {}
-        self._fatal_slices: set[str] = set()
+        self._fatal_slices: dict[str, bool] = {}
 
     @cached_property
     def id_ranges(self) -> dict[str, range]:
         """The inputs of which every item indexes a table in every run, with the valid values."""
         ranges: dict[str, range] = {}
+        for _, name, valid in self._id_lookups():
+            known = ranges.get(name, valid)
+            ranges[name] = range(max(valid.start, known.start), min(valid.stop, known.stop))
+        return ranges
+
+    def checked_lookups(self) -> set[str]:
+        """The outputs of the lookups that `id_ranges` and `surely_too_long` keep in range."""
+        nodes = [node for node, _, _ in self._id_lookups()]
+        nodes += [t.node for t, _ in self._tables if t.is_fatal or self._counted_input(t)]
+        return {node.output[0] for node in nodes} & self._always_run
+
+    def _id_lookups(self) -> Iterator[tuple[NodeProto, str, range]]:
         for node in self._graph.nodes:
             if node.op_type in _GATHERS | _EMBEDDINGS and node.output[0] in self._always_run:
                 for slot, indices in enumerate(node.input):
                     name, added = self._source(indices)
-                    if name in self._graph.inputs and (rows := table_rows(self._graph, node, slot)):
+                    if self._holds_ids(name) and (rows := table_rows(self._graph, node, slot)):
                         low, high = (-rows if node.op_type in _GATHERS else 0) - added, rows - added
-                        known = ranges.get(name, range(low, high))
-                        ranges[name] = range(max(low, known.start), min(high, known.stop))
-        return ranges
+                        yield node, name, range(low, high)
+
+    def _holds_ids(self, name: str) -> bool:
+        declared = self._graph.inputs.get(name)
+        dtype = dtype_of(declared.tensor_type.elem_type) if declared else None
+        return dtype is not None and dtype.kind in "iu"
 
     def refused_id(self, name: str, failure: str) -> tuple[int, range] | None:
         """The index that the runtime refused, if `name` may be what indexes that table."""
@@ -94,10 +110,12 @@ class Limits:
     def surely_too_long(
         self, shapes: Mapping[str, Shape], arrays: Mapping[str, Array | None]
     ) -> str | None:
-        """As `too_long`, before the run: only where a Gather is sure to read past its table."""
+        """As `too_long`, before the run: only where the graph shows that the run would fail."""
         for table, formula, sizes in self._exceeded(shapes):
             if table.node.output[0] in self._always_run and (
-                table.is_fatal or self._most_counted(table, arrays) > table.rows
+                table.is_fatal
+                or self._most_counted(table, arrays) > table.rows
+                or self._is_fatal_slice(table, formula, sizes, shapes)
             ):
                 return self._describe(table, formula, sizes)
         return None
@@ -118,22 +136,62 @@ class Limits:
 
     def _most_counted(self, table: _Table, arrays: Mapping[str, Array | None]) -> int:
         """The most tokens in a row, where positions count a mask or the ids other than padding."""
+        if not (counted := self._counted_input(table)):
+            return 0
+        name, padding = counted
+        if (array := arrays.get(name)) is None or not array.size:
+            return 0
+        return int((array if padding is None else array != padding).sum(-1).max())
+
+    def _counted_input(self, table: _Table) -> tuple[str, int | None] | None:
+        """The input that is summed along its last axis, and the id for padding if it is no mask."""
         graph, padding = self._graph, None
         if not (counter := graph.producer(table.bound, "CumSum")):
-            return 0
+            return None
         value = counter.input[0]
         while step := graph.producer(value, "Cast"):
             value = step.input[0]
         if (step := graph.producer(value, "Not")) and (
             test := graph.producer(step.input[0], "Equal")
         ):
-            value, padding = test.input[0], graph.integers(test.input[1])
-            if padding is None or len(padding) != 1:
-                return 0
-        array, axis = arrays.get(value), graph.integers(counter.input[1])
-        if array is None or not array.size or axis not in ((-1,), (array.ndim - 1,)):
-            return 0
-        return int((array if padding is None else array != padding[0]).sum(-1).max())
+            value, ids = test.input[0], graph.integers(test.input[1]) or ()
+            if len(ids) != 1:
+                return None
+            padding = ids[0]
+        if value not in graph.inputs:
+            return None
+        last = len(graph.inputs[value].tensor_type.shape.dim) - 1
+        return (value, padding) if graph.integers(counter.input[1]) in ((-1,), (last,)) else None
+
+    def _is_fatal_slice(
+        self, table: _Table, needed: Formula, sizes: Mapping[str, int], shapes: Mapping[str, Shape]
+    ) -> bool:
+        """A Slice gives what there is. Whether a later node then finds two lengths unequal."""
+        result = table.node.output[0]
+        if table.node.op_type == "Slice" and result not in self._fatal_slices:
+            dim, fitting, _ = self._longest_fitting(table, needed, sizes)
+            shorter = {
+                name: tuple(fitting if size == sizes[dim] else size for size in shape)
+                for name, shape in shapes.items()
+            }
+            # Shapes that are refused even when cut to fit have another fault, and prove nothing.
+            if fitting and not self._rejecting(result, shorter):
+                rejecting = self._rejecting(result, shapes)
+                self._fatal_slices[result] = not rejecting.isdisjoint(self._always_run)
+        return self._fatal_slices.get(result, False)
+
+    def _rejecting(self, value: str, shapes: Mapping[str, Shape]) -> set[str]:
+        """The outputs of the nodes after `value` that cannot run on inputs of these shapes."""
+        graph = self._graph
+        try:
+            inferred = infer(graph.model, self._operators, shapes, strict=False, fixed_weights=True)
+        except OrtkitError:
+            return set()
+        refusing = {stop.node for stop in inferred.stops if "onnx rejects" in stop.reason}
+        later = graph.downstream([value], resized=[value])
+        return {
+            n for n in later if (node := graph.producer(n)) and flow.node_name(node) in refusing
+        }
 
     def _source(self, value: str) -> tuple[str, int]:
         """The earliest value of which `value` holds every item, and the constant added since."""
@@ -213,7 +271,7 @@ class Limits:
         self, table: _Table, needed: int, shapes: Mapping[str, Shape], failure: str
     ) -> bool:
         result = table.node.output[0]
-        if (table.is_fatal and result in self._always_run) or result in self._fatal_slices:
+        if (table.is_fatal and result in self._always_run) or self._fatal_slices.get(result):
             return True
         # A Slice gives what there is, and a later node finds the two lengths unequal. The runtime
         # also turns a Gather of a range into a Slice.
@@ -224,19 +282,13 @@ class Limits:
         if table.node.op_type in _GATHERS:
             found = _BAD_INDEX.search(failure)
             return found is not None and int(found[2]) + 1 == table_rows(self._graph, table.node, 1)
-        with suppress(OrtkitError):
-            inferred = infer(
-                self._graph.model, self._operators, shapes, strict=False, fixed_weights=True
-            )
-            refusing = {stop.node for stop in inferred.stops if "onnx rejects" in stop.reason}
-            later = map(self._graph.producer, self._graph.downstream([result], resized=[result]))
-            if any(node and flow.node_name(node) in refusing for node in later):
-                if result in self._always_run:
-                    self._fatal_slices.add(result)
-                return True
-        return False
+        return bool(self._rejecting(result, shapes))
 
-    def _describe(self, table: _Table, needed: Formula, sizes: Mapping[str, int]) -> str:
+    def _longest_fitting(
+        self, table: _Table, needed: Formula, sizes: Mapping[str, int]
+    ) -> tuple[str, int, list[str]]:
+        """The dim to cut, the most that it may be, and the dims that share the table with it."""
+
         def changes(dim: str, step: int) -> bool:
             return needed.evaluate({**sizes, dim: sizes[dim] + step}) != needed.evaluate(sizes)
 
@@ -249,6 +301,10 @@ class Limits:
             table.rows,
             key=lambda size: needed.evaluate({**sizes, **dict.fromkeys(tied, int(size))}),
         )
+        return dim, fitting, others
+
+    def _describe(self, table: _Table, needed: Formula, sizes: Mapping[str, int]) -> str:
+        dim, fitting, others = self._longest_fitting(table, needed, sizes)
         name, axis = self._dims[dim]
         limit = f"the model takes at most {fitting}"
         if others:

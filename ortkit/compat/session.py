@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import ExitStack
+from functools import wraps
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any
@@ -17,11 +18,15 @@ from ortkit.compat.settings import GivenSettings, attach_once, clear_entries, fo
 from ortkit.device import Device
 from ortkit.device.selection import AUTO
 from ortkit.engine import Engine, parts_of
-from ortkit.errors import ModelError, OptionsError, ProviderError
+from ortkit.errors import LimitError, ModelError, OptionsError, ProviderError
 from ortkit.model.external import WEIGHTS_FOLDER
+from ortkit.model.guards import refusal_in
 from ortkit.model.source import ModelSource, locate
+from ortkit.model.survey import Survey, survey
 from ortkit.options import Options
+from ortkit.rewrite.guarded import Guarded, find_guarded
 from ortkit.runtime import CPU_RUNTIME_NAME
+from ortkit.runtime.fatal import Checks
 from ortkit.session import loading, variants
 from ortkit.session.fallback import describe_layers_on_cpu, layers_among
 from ortkit.session.piece import PieceLoad
@@ -35,10 +40,26 @@ _Base: Any = runtime.session_class()
 _default_options: Options | None = None
 
 
+def _raising_refusals(run: Callable[..., Any]) -> Callable[..., Any]:
+    """The runtime's method, with a guard's failure as a LimitError. Other errors are unchanged."""
+
+    @wraps(run)
+    def method(*arguments: Any, **keywords: Any) -> Any:
+        try:
+            return run(*arguments, **keywords)
+        except Exception as error:
+            if refusal := refusal_in(runtime.message_of(error)):
+                raise LimitError(refusal) from error
+            raise
+
+    return method
+
+
 class InferenceSession(_Base):  # type: ignore[misc]
     """The runtime's session, which never falls back to a provider that was not listed.
 
-    Its arguments are the runtime's. Threads default to the cores that the process may use.
+    Its arguments are the runtime's. Threads default to the cores that the process may use. A run
+    that would crash the runtime raises LimitError.
 
     Args:
         options: An Options or the path of its file. By default, what `install` was given, or else
@@ -70,13 +91,14 @@ class InferenceSession(_Base):  # type: ignore[misc]
         # What `set_providers` loads, and the config entries that it must change to do so.
         self._unprepared: Any = original
         self._entries: Mapping[str, str] = {}
+        self._is_fused = False
 
         def _start(model: Any, settings: Any, listed: Listed, required: Sequence[str] = ()) -> None:
             def _open(arguments: list[Any] | None) -> list[str]:
-                with self._owning_weights(model):
-                    _Base.__init__(
-                        self, model, settings, arguments, **keywords | {"enable_fallback": 0}
-                    )
+                own = keywords | {"enable_fallback": 0}
+                self._open(
+                    model, lambda form: _Base.__init__(self, form, settings, arguments, **own)
+                )
                 return list(self.get_providers())
 
             self._settings = settings
@@ -120,16 +142,16 @@ class InferenceSession(_Base):  # type: ignore[misc]
     def set_providers(self, providers: Any = None, provider_options: Any = None) -> None:
         """As the runtime's, but a ProviderError if none of `providers` starts."""
 
+        def _reload(model: Any, arguments: list[Any] | None) -> None:
+            self._point_to(model)
+            _Base.set_providers(self, arguments)
+
         def _open(arguments: list[Any] | None) -> list[str]:
-            with self._owning_weights(self._unprepared):
-                _Base.set_providers(self, arguments)
+            # What one provider has compiled is of no use to another.
+            self._open(self._unprepared, lambda form: _reload(form, arguments))
             return list(self.get_providers())
 
-        # What one provider has compiled is of no use to another.
-        shown, model = self._model_path, self._unprepared
-        is_path = isinstance(model, str | os.PathLike)
-        self._model_path = os.fspath(model) if is_path else None
-        self._model_bytes = None if is_path else model
+        shown = self._model_path
         try:
             put_entries(self._settings, self._entries)
             start(read_arguments(providers, provider_options), _open)
@@ -152,6 +174,7 @@ class InferenceSession(_Base):  # type: ignore[misc]
         plan = _plan(source, device, options, given.original or runtime.load().SessionOptions())
         if options.fuse:
             plan, source = _fuse(plan, listed if is_auto else {})
+        self._is_fused = plan.options.fuse
         self._unprepared = runtime.model_argument(loading.model_to_open(source))
         weights = {key: value for key, value in plan.entries.items() if key == WEIGHTS_FOLDER}
 
@@ -183,16 +206,37 @@ class InferenceSession(_Base):  # type: ignore[misc]
             raise loading.left_to_cpu(loaded, nodes)
         return loaded
 
-    def _owning_weights(self, model: Any) -> AbstractContextManager[None]:
+    def _open(self, model: Any, load: Callable[[Any], object]) -> None:
+        """Call `load` with a path or a model's bytes, or with the guarded form of that model."""
         if isinstance(model, bytes):
             source = ModelSource("<bytes>", data=model)
-        elif isinstance(model, str | os.PathLike) and os.path.isfile(model):  # noqa: PTH113
+        elif isinstance(model, str | os.PathLike) and _is_readable(model):
             source = ModelSource(os.fsdecode(model), Path(os.fsdecode(model)))
         else:
-            return nullcontext()  # the runtime has its own errors for the rest
-        if self._maps_weights:
-            return nullcontext()
-        return own_weights(source, self._settings, may_lend=False)
+            load(model)  # the runtime has its own errors for the rest
+            return
+        settings = self._settings
+
+        def attempt(form: Guarded | None) -> None:
+            opened = ModelSource(source.label, data=form.model) if form else source
+            entries = form.entries if form else {}
+            before = {key: runtime.config_entry(settings, key) or "" for key in entries}
+            with ExitStack() as stack:
+                put_entries(settings, entries)
+                stack.callback(put_entries, settings, before)
+                if not self._maps_weights:
+                    stack.enter_context(own_weights(opened, settings, may_lend=False))
+                load(form.model if form else model)
+
+        # A fused graph has its guards already. Indices are left to the provider, as in the runtime.
+        found = Survey() if self._is_fused else survey(source, Checks())
+        loading.open_guarded(attempt, find_guarded(source, found, Checks(), {}), source.label)
+        self._point_to(model)
+
+    def _point_to(self, model: Any) -> None:
+        is_path = isinstance(model, str | os.PathLike)
+        self._model_path = os.fspath(model) if is_path else None
+        self._model_bytes = None if is_path else model
 
     def _record_placement(self, settings: Any) -> None:
         if settings is not self._given.original:  # from which it could not be taken off again
@@ -213,9 +257,17 @@ class InferenceSession(_Base):  # type: ignore[misc]
         self.options = self.options.replace(provider=name)
 
 
+for _name in ("run", "run_with_ort_values", "run_with_iobinding"):
+    setattr(InferenceSession, _name, _raising_refusals(getattr(_Base, _name)))
+
+
 def set_default_options(options: Options | str | os.PathLike[str] | None) -> None:
     global _default_options
     _default_options = _read(options)
+
+
+def _is_readable(path: str | os.PathLike[str]) -> bool:
+    return os.path.isfile(path) and os.access(path, os.R_OK)  # noqa: PTH113 - Path's may raise
 
 
 def _read(given: Options | str | os.PathLike[str] | None) -> Options | None:

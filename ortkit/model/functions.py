@@ -81,6 +81,21 @@ def inline(model: ModelProto, keep: Callable[[NodeProto], bool] = lambda _: Fals
     return flat
 
 
+def inline_branch(node: NodeProto, branch: GraphProto) -> list[NodeProto]:
+    """The nodes that stand for an If which is known to take `branch`."""
+    weights = [helper.make_node("Constant", [], [w.name], value=w) for w in branch.initializer]
+    weights += [
+        helper.make_node("Constant", [], [w.values.name], sparse_value=w)
+        for w in branch.sparse_initializer
+    ]
+    captured = flow.reads(helper.make_node("If", [], [], then_branch=branch))
+    results = [value.name for value in branch.output]
+    function = FunctionProto(
+        name="If", input=captured, output=results, node=[*weights, *branch.node]
+    )
+    return list(_renamed(function, helper.make_node("If", captured, node.output)).node)
+
+
 def _renamed(function: FunctionProto, call: NodeProto) -> FunctionProto:
     """A copy that uses the call's input and output names, and prefixes all its other names."""
     prefix = f"{next(filter(None, call.output), '')}/{function.name}/"

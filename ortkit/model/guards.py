@@ -8,23 +8,31 @@ from __future__ import annotations
 import re
 from typing import TYPE_CHECKING
 
+from ortkit.runtime.fatal import GUARD_MARK
+
 if TYPE_CHECKING:
     from onnx import GraphProto, NodeProto
 
-MARK = "ortkit guard"
-"""What the name of each of a guard's nodes holds."""
-_PASSES = f"[{MARK} passes "
-_REFUSAL = re.compile(rf"Refused: (.*?) \[{MARK} of ", re.DOTALL)
+GOT_EMPTY = " got an empty value, "
+_PASSES = f"[{GUARD_MARK} passes "
+_REFUSAL = re.compile(rf"Refused: (.*?) \[{GUARD_MARK} of ", re.DOTALL)
 
 
 def failing_name(message: str, result: str) -> str:
     """The name of the node that fails. `result` keeps it unique."""
-    return f"Refused: {message} [{MARK} of {result}]"
+    return f"Refused: {message} [{GUARD_MARK} of {result}]"
 
 
 def passing_name(result: str) -> str:
     """The name of the node whose output is its first input, in every run that does not fail."""
     return f"{_PASSES}{result}]"
+
+
+def empty_message(node: str, value: str) -> str:
+    return (
+        f"The model's {node}{GOT_EMPTY}{value!r}, and ONNX Runtime would crash on it. Skip the "
+        "call when there is nothing to process."
+    )
 
 
 def passes_through(node: NodeProto) -> bool:

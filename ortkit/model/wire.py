@@ -115,6 +115,18 @@ def integer(data: Data, span: Span, number: int) -> int | None:
     return None
 
 
+def integers(data: Data, span: Span, number: int) -> tuple[int, ...]:
+    """The signed items of a repeated field, packed or not."""
+    items = []
+    for found, wire_type, payload in fields(data, span):
+        if found == number and wire_type in (VARINT, NESTED):
+            encoded, position = data.read(*payload), 0
+            while position < len(encoded):
+                item, position = _read_varint(encoded, position, len(encoded))
+                items.append(item - 2**64 if item >= 2**63 else item)
+    return tuple(items)
+
+
 def _read_varint(block: bytes, position: int, end: int) -> tuple[int, int]:
     """The number at `position`, and the position after it."""
     if position < end and block[position] < 0x80:

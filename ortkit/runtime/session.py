@@ -11,6 +11,7 @@ from typing import Any, NoReturn, TypeAlias
 from ortkit._util.heap import release_free_memory
 from ortkit.errors import ClosedError
 from ortkit.runtime import bindings, lifecycle, values
+from ortkit.runtime.fatal import GUARD_MARK
 from ortkit.runtime.loader import (
     CPU_RUNTIME_NAME,
     config_entry,
@@ -72,8 +73,9 @@ class NativeSession:
         """Those of every node, in bodies and functions too. The runtime gives none for .ort."""
         self.cpu_nodes = [] if self.only_on_cpu else nodes_on_cpu(session)
         for subgraph in session.get_provider_graph_assignment_info():
-            nodes = subgraph.get_nodes()
-            self.placement[subgraph.ep_name] += len(nodes)
+            nodes = list(filter(_is_the_models, subgraph.get_nodes()))
+            if nodes:
+                self.placement[subgraph.ep_name] += len(nodes)
             self.op_types.update([node.op_type for node in nodes])
         # The C class takes the same calls as the public one, in half the time.
         core = getattr(session, _PRIVATE_CORE, session)
@@ -265,7 +267,12 @@ def nodes_on_cpu(session: Any) -> list[tuple[str, str]]:
     """The type and name of each, in an InferenceSession whose settings had `record_placement`."""
     parts = session.get_provider_graph_assignment_info()
     nodes = (n for part in parts if part.ep_name == CPU_RUNTIME_NAME for n in part.get_nodes())
-    return [(node.op_type, _name_of(node)) for node in nodes]
+    return [(node.op_type, _name_of(node)) for node in nodes if _is_the_models(node)]
+
+
+def _is_the_models(node: Any) -> bool:
+    """A guard does none of the model's work, and must fail on the host."""
+    return GUARD_MARK not in _name_of(node)
 
 
 def _name_of(node: Any) -> str:

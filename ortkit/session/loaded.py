@@ -16,6 +16,7 @@ from ortkit.errors import ClosedError, OrtkitError, RunError
 from ortkit.memory.buffer import Buffer
 from ortkit.memory.spec import HOST_MEMORY
 from ortkit.model.source import ModelSource
+from ortkit.model.survey import Survey
 from ortkit.runtime import NO_LOCK, DeviceLock, NativeSession, NativeValue, Place, RunControl
 from ortkit.session.buffer_cache import BufferCache
 from ortkit.session.feeds import Checked, FeedReader, Feeds
@@ -39,9 +40,14 @@ class LoadedModel:
     inferred: InferredShapes | None = None
 
     def __init__(
-        self, native: NativeSession, signature: Signature, plan: LoadPlan, source: ModelSource
+        self,
+        native: NativeSession,
+        signature: Signature,
+        plan: LoadPlan,
+        source: ModelSource,
+        found: Survey,
     ) -> None:
-        """`source` is what was loaded: the plan's model, or a piece of it."""
+        """`source` is what was loaded: the plan's model, or a piece of it. `found` is of that."""
         # The plan itself is not kept, as it may hold the model's bytes.
         self.native = native
         self.signature = signature
@@ -52,7 +58,7 @@ class LoadedModel:
         self.provider_names = plan.provider_names
         self.plain_runs = PlainRuns()
         self.reader = FeedReader(signature, plan.device, self.provider, self.stream)
-        self.guard = FeedGuard(source, native, signature)
+        self.guard = FeedGuard(source, native, signature, found.fewest_positions)
         self._is_guarded = self.guard.is_needed
 
         if plan.config.free_later:

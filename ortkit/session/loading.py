@@ -10,12 +10,14 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from ortkit import runtime
-from ortkit._util.text import format_names, printable
+from ortkit._util.text import format_names, printable, warn_caller
 from ortkit.errors import ModelError, OrtkitError, ProviderError
 from ortkit.model.external import WEIGHTS_FOLDER
 from ortkit.model.outline import Outline, outline_if_any
 from ortkit.model.source import ModelSource
+from ortkit.model.survey import survey
 from ortkit.plugin.records import ProviderInfo
+from ortkit.rewrite.guarded import Guarded, find_guarded
 from ortkit.runtime import CPU_RUNTIME_NAME, NativeSession
 from ortkit.session import chain
 from ortkit.session.loaded import LoadedModel
@@ -36,12 +38,46 @@ def load(plan: LoadPlan) -> LoadedModel:
 
 def load_piece(plan: LoadPlan, source: ModelSource) -> tuple[LoadPlan, LoadedModel]:
     """Load all or part of the plan's model, with the plan for that. Errors describe the whole."""
-    outline = outline_if_any(source)
-    plan, native = open_native(plan, source, one_shape=_has_one_shape(outline, plan.options.dims))
+    outline, dims = outline_if_any(source), plan.options.dims
+    checks = plan.checks._replace(feeds_are_checked=source is plan.source)
+    found = survey(source, checks)
+    guarded = None if plan.is_guarded else find_guarded(source, found, checks, dims)
+
+    def open_form(form: Guarded | None) -> tuple[LoadPlan, NativeSession]:
+        own = plan.with_entries(form.entries) if form else plan
+        opened = ModelSource(source.label, data=form.model) if form else source
+        return open_native(own, opened, one_shape=_has_one_shape(outline, dims))
+
+    plan, native = open_guarded(open_form, guarded, source.label)
     if forbids_cpu(plan) and native.cpu_nodes:
         native.close()
         raise left_to_cpu(plan, native.cpu_nodes)
-    return plan, LoadedModel(native, Signature(native, outline), plan, source)
+    return plan, LoadedModel(native, Signature(native, outline), plan, source, found)
+
+
+def guarded_source(plan: LoadPlan) -> ModelSource:
+    """The plan's model, with the guards that a load gives it."""
+    source, checks = plan.source, plan.checks
+    guarded = find_guarded(source, survey(source, checks), checks, plan.options.dims)
+    return ModelSource(source.label, data=guarded.model) if guarded else source
+
+
+def open_guarded(
+    attempt: Callable[[Guarded | None], _Opened], guarded: Guarded | None, label: str
+) -> _Opened:
+    """Open the guarded form, or else the model as it is, whose own errors are the ones to give."""
+    if guarded is None:
+        return attempt(None)
+    try:
+        return attempt(guarded)
+    except Exception as error:
+        reason = runtime.explain(error.__cause__ or error)
+    opened = attempt(None)
+    warn_caller(
+        f"{printable(label)} runs without the guards against values that crash the runtime or "
+        f"read beyond a table, as it does not load with them: {reason}."
+    )
+    return opened
 
 
 def open_native(

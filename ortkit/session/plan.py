@@ -16,7 +16,8 @@ from ortkit.options import Options
 from ortkit.plugin.model_info import ModelArguments
 from ortkit.plugin.provider import Provider
 from ortkit.plugin.records import SessionConfig
-from ortkit.runtime import NativeSession, RunControl
+from ortkit.runtime import CPU_RUNTIME_NAME, NativeSession, RunControl
+from ortkit.runtime.fatal import Checks
 from ortkit.session import chain
 from ortkit.session.piece import PieceLoad
 
@@ -59,6 +60,14 @@ class LoadPlan:
     """Session config entries that this form of the model needs. The provider's own win."""
     links: Sequence[chain.ChainMember] = ()
     """The providers that share the nodes. Known only to a plan from `for_piece`."""
+    is_guarded: bool = False
+    """Whether this form of the model already has the guards that it needs."""
+
+    @property
+    def checks(self) -> Checks:
+        # The nodes of a captured graph are all on the device.
+        is_on_cpu = self.provider.info.runtime_name == CPU_RUNTIME_NAME
+        return Checks(indices=not is_on_cpu, integers=is_on_cpu or not self.options.capture_graph)
 
     @property
     def provider(self) -> Provider:

@@ -64,10 +64,10 @@ def _load(plan: LoadPlan, catalog: OperatorCatalog) -> LoadedModel:
 
 
 def fused_graph(plan: LoadPlan) -> Fused:
-    """The graph to run in place of the plan's. Raises NotFusedError."""
+    """The graph to run in place of the plan's, with its guards. Raises NotFusedError."""
     from ortkit.rewrite import fusion
 
-    return fusion.find(plan.source, rewrite_target(plan))
+    return fusion.find(plan.source, rewrite_target(plan), plan.checks)
 
 
 def rewrite_target(plan: LoadPlan) -> Target:
@@ -96,7 +96,9 @@ def _fused_if_possible(plan: LoadPlan) -> LoadedModel:
         source = ModelSource(plan.source.label, data=fused.model)
         try:
             return loading.load(
-                dataclasses.replace(plan, source=source).with_entries(fused.entries)
+                dataclasses.replace(plan, source=source, is_guarded=True).with_entries(
+                    fused.entries
+                )
             )
         except (ModelError, ProviderError) as error:
             # If the fault is the original's, loading that will explain it.

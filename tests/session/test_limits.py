@@ -81,6 +81,26 @@ def test_a_length_beyond_the_positions_names_the_longest_that_runs(engine, nodes
         session.run({"ids": np.int64([[1, 50]])})
 
 
+@pytest.mark.parametrize("name", [name for name in ENCODERS if name != "in a branch"])
+def test_a_length_is_refused_before_the_run_on_the_cpu_too(engine, name):
+    nodes, limit = ENCODERS[name]
+    session = engine.session(build(nodes), provider="cpu")
+    for route in routes.ALL:
+        with pytest.raises(ortkit.LimitError, match=rf"at most {limit}\.") as caught:
+            route(session, ids(limit + 1))
+        assert caught.value.__cause__ is None  # so no run failed
+
+
+def test_inputs_that_disagree_do_not_make_a_harmless_slice_a_limit(engine):
+    nodes = f"""{LENGTH} p = Slice(places, v0, ends) s = ReduceSum<keepdims=0>(p)
+        a = Add(x, s) y = Add(a, z)"""
+    session = engine.session(build(nodes, "int64[b, t] ids, float[n] x, float[m] z"))
+    feeds = ids(20) | {"x": np.ones(2, np.float32)}
+    with pytest.raises(ortkit.RunError):
+        session.run(feeds | {"z": np.ones(3, np.float32)})
+    assert session.run(feeds | {"z": np.ones(2, np.float32)})["y"].tolist() == [50, 50]
+
+
 def test_a_cache_counts_towards_the_length(engine):
     nodes = f"""{LENGTH} sizes = Shape(past) start = Gather(sizes, c0) stop = Add(start, n)
         at = Range(start, stop, c1) {ADDED}"""

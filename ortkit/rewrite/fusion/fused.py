@@ -8,12 +8,15 @@ from typing import NamedTuple
 from ortkit.model.external import UnreachableError, external_weights
 from ortkit.model.outline import outline_if_any
 from ortkit.model.source import ModelSource
+from ortkit.model.survey import survey
 from ortkit.rewrite import cache
 from ortkit.rewrite.fusion.outcome import NotFusedError, NothingToFuseError
+from ortkit.rewrite.guarded import find_guarded
 from ortkit.rewrite.target import Target
+from ortkit.runtime.fatal import Checks
 
-RECIPE_VERSION = 4
-"""Raise it with any change to what is fused, or how, so that older entries are not used."""
+RECIPE_VERSION = 5
+"""Raise it with any change to how graphs are fused or guarded, so that old entries are unused."""
 
 # The runtime fuses embeddings once it sees an Attention node, and then refuses negative ids.
 _KEEP_EMBEDDINGS = {"optimization.disable_specified_optimizers": "EmbedLayerNormFusion"}
@@ -25,17 +28,17 @@ class Fused(NamedTuple):
     """The session config entries with which it must be loaded."""
 
 
-def find(source: ModelSource, target: Target) -> Fused:
-    """The graph to run on `target` in place of `source`. Raises NotFusedError."""
+def find(source: ModelSource, target: Target, checks: Checks) -> Fused:
+    """The graph to run on `target` in place of `source`, with its guards. Raises NotFusedError."""
     if outline_if_any(source) is None:
         raise NotFusedError("only an .onnx file's graph can be rewritten")
     try:
-        key = _key(source, target)
+        key = _key(source, target, checks)
         entry = cache.read(key)
         cache.note_lookup("fused graph", key, hit=entry is not None)
         if entry is None:
-            entry = _make(source, target)
-            if key == _key(source, target):  # or the files were replaced meanwhile
+            entry = _make(source, target, checks)
+            if key == _key(source, target, checks):  # or the files were replaced meanwhile
                 cache.write(key, entry)
         if isinstance(entry, str):
             raise NotFusedError(entry)
@@ -44,15 +47,18 @@ def find(source: ModelSource, target: Target) -> Fused:
         raise NotFusedError(str(error)) from error
 
 
-def _make(source: ModelSource, target: Target) -> cache.Entry:
+def _make(source: ModelSource, target: Target, checks: Checks) -> cache.Entry:
     from ortkit.rewrite.fusion.rewriting import rewrite  # imports onnx
 
     try:
-        return rewrite(source, target)
+        model = rewrite(source, target)
     except NothingToFuseError as refusal:
         return str(refusal)
+    fused = ModelSource(source.label, data=model)
+    guarded = find_guarded(fused, survey(fused, checks), checks, {})
+    return guarded.model if guarded else model
 
 
-def _key(source: ModelSource, target: Target) -> str:
+def _key(source: ModelSource, target: Target, checks: Checks) -> str:
     model = [source.sha256(), external_weights(source).digests()]
-    return cache.key(RECIPE_VERSION, model, target.runtime_name, target.identity)
+    return cache.key(RECIPE_VERSION, model, target.runtime_name, target.identity, checks)

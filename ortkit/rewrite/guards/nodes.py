@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 from onnx import NodeProto, TensorProto, helper, numpy_helper
 
-from ortkit.model.guards import MARK, failing_name, passing_name
+from ortkit.model.guards import failing_name, passing_name
+from ortkit.runtime.fatal import GUARD_MARK
 
-_EXPAND_SINCE = 8
+_EXPAND_SINCE, _INTEGERS_COMPARE_SINCE, _SLICE_HAS_INPUTS_SINCE = 8, 9, 10
 
 
 class Nodes(list[NodeProto]):
@@ -21,12 +22,46 @@ class Nodes(list[NodeProto]):
 
     def add(self, op_type: str, *inputs: str, name: str = "", **attributes: Any) -> str:
         """Adds a node, and returns its output."""
-        output = f"{self.result}/{MARK} {len(self)}"
+        output = f"{self.result}/{GUARD_MARK} {len(self)}"
         self.append(helper.make_node(op_type, inputs, [output], name or output, **attributes))
         return output
 
     def constant(self, value: Any, dtype: Any = np.int64) -> str:
         return self.add("Constant", value=numpy_helper.from_array(np.asarray(value, dtype)))
+
+    def slice(self, vector: str, start: int, stop: int | None) -> str:
+        stop = 2**31 - 1 if stop is None else stop
+        if self.opset < _SLICE_HAS_INPUTS_SINCE:
+            return self.add("Slice", vector, starts=[start], ends=[stop])
+        return self.add("Slice", vector, self.constant([start]), self.constant([stop]))
+
+    def is_nonzero(self, value: str) -> str:
+        return self.add("Cast", value, to=TensorProto.BOOL)
+
+    def compare(self, op_type: str, integers: str, int64: str) -> str:
+        if op_type == "Equal" or self.opset >= _INTEGERS_COMPARE_SINCE:
+            return self.add(op_type, self.add("Cast", integers, to=TensorProto.INT64), int64)
+        pair = [self.add("Cast", each, to=TensorProto.FLOAT) for each in (integers, int64)]
+        return self.add(op_type, *pair)
+
+    def any(self, flags: str) -> str:
+        """Whether any item is true. Unlike a maximum, a sum of no items is defined."""
+        ones = self.add("Cast", flags, to=TensorProto.FLOAT)
+        return self.is_nonzero(self.add("ReduceSum", ones, keepdims=0))
+
+    def any_outside(self, integers: str, low: str, high: str) -> str:
+        tests = self.compare("Less", integers, low), self.compare("Greater", integers, high)
+        return self.any(self.add("Or", *tests))
+
+    def for_rank(self, value: str, pattern: list[int], message: str) -> str:
+        """`pattern`, which has no item above 0, by a node that fails if `value` has other axes."""
+        name = failing_name(message, f"{self.result} {len(self)}")
+        return self.add("Min", self.add("Shape", value), self.constant(pattern), name=name)
+
+    def reshape_or_fail(self, value: str, shape: str, message: str) -> None:
+        """Makes `result` by a Reshape that either changes nothing or fails."""
+        name = failing_name(message, self.result) + passing_name(self.result)
+        self.append(helper.make_node("Reshape", [value, shape], [self.result], name))
 
     def fail_if(self, condition: str, message: str) -> str:
         """Adds a node that fails if `condition` is true. Otherwise its output is the int64 1."""

@@ -28,6 +28,7 @@ from ortkit.model.names import plain_domain
 from ortkit.model.outline import outline_if_any
 from ortkit.model.reading import read_structure, read_whole
 from ortkit.model.source import ModelSource
+from ortkit.model.survey import survey
 from ortkit.options import MOST_THREADS
 from ortkit.plugin.records import SessionConfig
 from ortkit.runtime import bridge
@@ -78,7 +79,7 @@ def load(plan: LoadPlan, operators: Operators) -> LoadedModel | None:
     shell = builder.shell().SerializeToString()
     native = StagedSession(shell, cut.inputs, cut.overridable, program, plan.config.run_entries)
     signature = Signature(native, outline_if_any(ModelSource(source.label, data=shell)))
-    model = StagedModel(native, signature, plan, source)
+    model = StagedModel(native, signature, plan, source, survey(source, plan.checks))
     model.guard.operators = lambda: operators
     return model
 

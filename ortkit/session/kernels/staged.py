@@ -9,12 +9,11 @@ from typing import Any, NamedTuple
 
 from ortkit import runtime
 from ortkit.device import Tensor
-from ortkit.errors import InputError, RunError
+from ortkit.errors import RunError
 from ortkit.memory.buffer import Buffer
 from ortkit.runtime import CPU_RUNTIME_NAME, NativeSession, Place, RunControl
 from ortkit.session.buffer_cache import BufferCache
 from ortkit.session.feeds import Checked, Feeds
-from ortkit.session.guard import EmptyValueError, describe_empty, is_empty
 from ortkit.session.kernels.kernel import Kernel
 from ortkit.session.loaded import LoadedModel
 from ortkit.session.plan import NO_INSTRUMENTS, Instruments
@@ -119,17 +118,13 @@ class StagedModel(LoadedModel):
     ) -> dict[str, Any]:
         program, names = self.native.program(), self.signature.select(outputs)
         checked = self.reader.read(feeds)
+        self.guard.check(checked)
         values = {name: self._unwrapped(feed) for name, feed in checked.items()}
         try:
             return dict(zip(names, program.run(values, names, control), strict=True))
-        except EmptyValueError as error:
-            for name, feed in checked.items():
-                if is_empty(feed):
-                    raise InputError(f"{describe_empty(name, feed)} {error}") from None
-            raise
         except RunError as error:
-            if not isinstance(error, InputError):  # no piece sees the way from input to table
-                self.guard.explain(checked, error)
+            # No piece sees the way from an input to the table or the node that it fails in.
+            self.guard.explain(checked, error.__cause__ or error)
             raise
 
     def run_tensors(

@@ -12,14 +12,15 @@ from ortkit.errors import ProviderError
 from ortkit.model.graph import Graph, read_graph
 from ortkit.plugin.records import SessionConfig
 from ortkit.session.loaded import LoadedModel
+from ortkit.session.loading import guarded_source
 from ortkit.session.plan import LoadPlan, plan_load
 from ortkit.session.signature import is_numeric_tensor
 
 
 def load_capturing(plan: LoadPlan, load: Callable[[LoadPlan], LoadedModel]) -> LoadedModel:
     """A model that is not captured has `capture_graph` among its unapplied options."""
-    graph = read_graph(plan.source)
-    reason = _why_cut(plan.config, graph) or (graph and why_not_replayable(graph))
+    graph = read_graph(guarded_source(plan))
+    reason = (graph and why_not_replayable(graph)) or _why_cut(plan.config, graph)
     if not reason:
         try:
             model = load(plan)

@@ -14,7 +14,6 @@ from ortkit.memory.buffer import Buffer
 from ortkit.memory.dtypes import element_of
 from ortkit.memory.spec import Shape
 from ortkit.session.feeds import Feeds
-from ortkit.session.guard import is_empty
 from ortkit.session.loaded import LoadedModel
 from ortkit.session.replay import ReplayRunner
 from ortkit.session.runner import Runner
@@ -115,8 +114,11 @@ class Stepper:
             state = {**state, **reader.empty(self._missing(state), _shapes(fed, state))}
         if self._is_lent:
             model.wait_for(list(state.values()))
-        if model.guard.is_needed and not self._passes_the_guard(fed):
-            model.guard.check({**fed, **state})
+        if model.guard.is_needed:
+            # A cache in place has the shape of its storage, which says nothing of its length.
+            is_in_place = self._cache and before.steps and not self._alternating
+            skips_state = is_in_place and not model.guard.reads_values
+            model.guard.check(fed if skips_state else {**fed, **state})
 
         reads_state = reader.reads_state(fed)
         linked = self._changing if reads_state else tuple(self._links)
@@ -138,12 +140,6 @@ class Stepper:
             length = self._checked(max(grown, length) if self._cache else grown)
         self._contents = _Contents(after, before.kept, length, before.steps + 1)
         return given
-
-    def _passes_the_guard(self, fed: Mapping[str, Any]) -> bool:
-        """Spares it a look at every layer of a cache in place, none of which can be empty."""
-        if not (self._cache and self._contents.steps) or self._alternating:
-            return False
-        return not (self._model.guard.reads_values or any(map(is_empty, fed.values())))
 
     def _in_cache(
         self, step: execution.StateStep, cache: InPlaceCache, length: int

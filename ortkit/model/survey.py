@@ -1,0 +1,95 @@
+"""What every load asks of a graph, without importing onnx: whether it needs a closer look."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import NamedTuple
+
+from ortkit.model import wire
+from ortkit.model.skeleton import Node, read_nodes
+from ortkit.model.source import ModelSource
+from ortkit.runtime.fatal import Call, Checks, Empty, Hazard, Items, Outside
+
+_EMBEDDINGS = {"EmbedLayerNormalization", "QEmbedLayerNormalization"}
+_READS_POSITIONS = {"Slice", "Gather", "GatherElements", "GatherBlockQuantized", *_EMBEDDINGS}
+_KEEPS_POSITIONS = frozenset(
+    {"Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Cast", "Expand"}
+    | {"Tile", "Add", "Sub", "Mul"}
+)
+
+
+class Survey(NamedTuple):
+    at_risk: bool = False
+    """Whether a node has a hazard that its constants do not rule out."""
+    fewest_positions: float = math.inf
+    """The length of the shortest table that the model reads more of for a longer input."""
+
+
+def survey(source: ModelSource, checks: Checks) -> Survey:
+    """An .ort file shows nothing. Nor does a damaged one, which loading it will explain."""
+    if source.is_ort_format:
+        return Survey()
+    op_types = checks.op_types()
+    with suppress(ValueError, LookupError, TypeError), wire.opened(source) as data:
+        nodes = read_nodes(data)
+        readers = [node for node in nodes if node.op_type in _READS_POSITIONS]
+        return Survey(
+            any(node.op_type in op_types and _may_be_at_risk(node, checks) for node in nodes),
+            min((rows for node in readers for rows in _positions(node)), default=math.inf),
+        )
+    return Survey()
+
+
+def _positions(node: Node) -> Iterator[int]:
+    """As `analysis.limits` finds its tables."""
+    scope = node.scope
+    if node.op_type == "Slice":
+        ends, axes = node.operand(2), scope.constant(node.operand(3))
+        if ends and not scope.constant(ends) and (shape := scope.constant_shape(node.inputs[0])):
+            yield from (shape[axis] for axis in (axes and axes.integers) or (0,))
+    elif node.op_type in _EMBEDDINGS:
+        yield from (scope.constant_shape(node.operand(3)) or ())[:1]
+    elif shape := scope.constant_shape(node.inputs[0]):
+        axis = node.attributes.get("axis", 0)
+        rows = shape[axis] if isinstance(axis, int) else 0
+        for step in filter(
+            None, map(scope.producer, scope.lineage(node.inputs[1], _KEEPS_POSITIONS))
+        ):
+            if step.op_type == "Add" and (added := scope.constant(step.inputs[1])):
+                rows -= max(added.integers or (0,))
+            elif step.op_type in ("Range", "CumSum"):
+                yield rows - (step.op_type == "CumSum")
+
+
+def _may_be_at_risk(node: Node, checks: Checks) -> bool:
+    divisor = node.scope.producer(node.operand(1)) if node.op_type == "Div" else None
+    if divisor and divisor.op_type == "Sqrt":  # so a float, as in most norms, and quick to tell
+        return False
+    # The operands of a division have one dtype, and the divisor's is the quicker to find.
+    typed = node.inputs[::-1] if node.op_type in ("Div", "Mod") else node.inputs[:1]
+    call = Call(node.domain, node.attributes, next(filter(None, map(node.scope.dtype, typed)), ""))
+    return not all(_is_ruled_out(node, each) for each in checks.hazards(node.op_type, call))
+
+
+def _is_ruled_out(node: Node, hazard: Hazard) -> bool:
+    """By constants alone."""
+
+    def items(slot: int) -> tuple[int, ...] | None:
+        constant = node.scope.constant(node.operand(slot))
+        return constant.integers if constant else None if node.operand(slot) else ()
+
+    if isinstance(hazard, Items):
+        return any(value not in _or(items(slot), value) for slot, value in hazard.values.items())
+    if not (value := node.operand(hazard.slot)):
+        return True
+    if isinstance(hazard, Empty):
+        return 0 not in _or(node.scope.constant_shape(value), 0)
+    if isinstance(hazard, Outside):
+        return all(item in hazard.valid for item in _or(items(hazard.slot), hazard.valid.stop))
+    return node.scope.constant(value) is not None
+
+
+def _or(known: tuple[int, ...] | None, worst: int) -> tuple[int, ...]:
+    return (worst,) if known is None else known

@@ -1,0 +1,176 @@
+"""Putting a guard ahead of each node whose hazards the graph does not rule out."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping
+from contextlib import suppress
+
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper
+
+from ortkit.analysis.bounds import IntegerBounds
+from ortkit.analysis.limits import Limits
+from ortkit.errors import ModelError, OrtkitError
+from ortkit.model import flow
+from ortkit.model.functions import inline, inline_branch
+from ortkit.model.graph import Graph, attribute, operand
+from ortkit.model.names import plain_domain
+from ortkit.model.reading import LARGEST_FILE, read_structure, read_whole
+from ortkit.model.source import ModelSource
+from ortkit.rewrite.guards.conditions import Site
+from ortkit.rewrite.guards.nodes import Nodes
+from ortkit.runtime.fatal import Call, Checks, Hazard, Index, Items
+from ortkit.shapes import Operators
+from ortkit.shapes.graph import infer_values
+from ortkit.shapes.protos import Attributes, declared_dims, dtype_of
+from ortkit.shapes.value import Value
+
+_Proved = frozenset[Hashable]
+_ANY_OPSET = 13  # for a model that has only operators of other domains
+
+
+def with_guards(
+    source: ModelSource, checks: Checks, dims: Mapping[str, int], locations: Mapping[str, str]
+) -> bytes | None:
+    """None if the model needs none, or is damaged. `locations` renames its weights' files."""
+    try:
+        structure = inline(read_structure(source))
+        inserter = _Inserter(structure, checks, dims)
+        if not inserter.insert(structure):  # a trial, so that most weights are never read
+            return None
+        model = inline(read_whole(source, locations))
+    except ModelError:  # loading it will explain
+        return None
+    inserter.insert(model)
+    return bytes(model.SerializeToString()) if model.ByteSize() <= LARGEST_FILE else None
+
+
+class _Inserter:
+    def __init__(self, structure: ModelProto, checks: Checks, dims: Mapping[str, int]) -> None:
+        self._checks, self._op_types = checks, checks.op_types()
+        self._opset = flow.opset_versions(structure).get("", 0)
+        self._values = _infer(structure, dims)
+        self._count = 0
+        self._inputs = {value.name for value in structure.graph.input}
+        self._top_names = _own_names(structure.graph)
+        self._constants: set[str] = set()
+        self._checked_tables: set[str] = set()
+        if checks.indices:
+            graph = Graph(structure)
+            if checks.feeds_are_checked:
+                self._checked_tables = Limits(graph, Operators()).checked_lookups()
+            self._constants = {
+                name
+                for node in graph.nodes
+                for name in node.input
+                if graph.constant_shape(name) is not None
+            }
+
+    def insert(self, model: ModelProto) -> int:
+        """Returns how many guards it has put in."""
+        self._count = 0
+        self._visit(model.graph, self._values, IntegerBounds(self._values, {}), frozenset())
+        if self._count and not self._opset:
+            model.opset_import.append(helper.make_opsetid("", _ANY_OPSET))
+        return self._count
+
+    def _visit(
+        self, graph: GraphProto, values: Mapping[str, Value], bounds: IntegerBounds, given: _Proved
+    ) -> None:
+        """`given` holds before the graph starts. A node runs only after the guards behind it."""
+        behind: dict[str, _Proved] = {}
+        nodes, before = [], self._count
+        at_hand = self._inputs | {name for node in graph.node for name in node.output}
+        for node in flow.in_order(graph.node):
+            proved = given.union(*(behind.get(name, ()) for name in flow.reads(node)))
+            bounds.follow(node)
+            site = Site(node, values, bounds, proved)
+            if node.op_type in self._op_types:
+                nodes += self._guard(site, at_hand)
+            replacement = [node] if plain_domain(node.domain) else self._visit_bodies(site)
+            behind.update(dict.fromkeys(node.output, site.proved))
+            nodes += replacement
+        if self._count > before:
+            flow.replace_nodes(graph, nodes)
+
+    def _visit_bodies(self, site: Site) -> list[NodeProto]:
+        """Returns what stands for the site's node."""
+        node, before = site.node, self._count
+        bodies, condition = list(flow.bodies(node)), site.value(0).constant
+        is_decided = node.op_type == "If" and condition is not None and condition.size == 1
+        if is_decided and condition is not None:
+            bodies = [attribute(node, "then_branch" if condition.item() else "else_branch")]
+        for body in bodies:
+            own = _own_names(body)
+            # Inference gives the main graph's value for a name that a body uses too.
+            hidden = dict.fromkeys(own & self._top_names, Value())
+            values = {**site.values, **hidden} if hidden else site.values
+            self._visit(body, values, site.bounds.inside(values, own), site.proved)
+        # The runtime would inline the branch itself, and drop the names that hold the messages.
+        return inline_branch(node, bodies[0]) if is_decided and self._count > before else [node]
+
+    def _guard(self, site: Site, at_hand: set[str]) -> list[NodeProto]:
+        """The nodes to run first. The site's node is made to read what they pass on."""
+        node, inputs = site.node, list(site.node.input)
+        added: list[NodeProto] = []
+        for hazard in self._hazards(site, at_hand):
+            with suppress(LookupError):  # a malformed node, which the runtime will report
+                if guard := site.guard(hazard):
+                    self._count += 1
+                    result = f"{node.input[guard.slot]}/guarded {self._count}"
+                    nodes = Nodes(result, self._opset or _ANY_OPSET)
+                    guard.write(nodes, inputs[guard.slot])
+                    inputs[guard.slot], site.proved = result, site.proved | guard.proves
+                    added += nodes
+        node.input[:] = inputs
+        return added
+
+    def _hazards(self, site: Site, at_hand: set[str]) -> list[Hazard]:
+        node, element = site.node, site.value(0).element
+        if node.op_type in ("Div", "Mod"):
+            result = site.values.get(node.output[0]) or Value()
+            element = element or site.value(1).element or result.element
+        dtype = dtype_of(element)
+        call = Call(plain_domain(node.domain), Attributes(node), dtype.name if dtype else "")
+        return [
+            hazard
+            for hazard in self._checks.hazards(node.op_type, call)
+            # Taken for integers, floats would be refused for nothing.
+            if (call.dtype or not isinstance(hazard, Items))
+            and not (isinstance(hazard, Index) and self._leaves_out(site, hazard, at_hand))
+        ]
+
+    def _leaves_out(self, site: Site, hazard: Index, at_hand: set[str]) -> bool:
+        """`at_hand` are the model's inputs, and the values that the node's own graph computes."""
+        node, values = site.node, site.values
+        indices, table = operand(node, hazard.slot), operand(node, hazard.table)
+        if node.op_type == "RotaryEmbedding":  # whose hazard is a crash on the CPU
+            return False
+        if node.output[0] in self._checked_tables or indices in self._constants:
+            return True
+        # WebGPU gives stale data to a node on the CPU that reads an int64 from outside its body.
+        if indices not in at_hand and site.value(hazard.slot).element != TensorProto.INT32:
+            return True
+        # Indices that follow from shapes alone are made to fit a table that the model computes.
+        return indices in values and not values[indices].is_fed and table not in self._constants
+
+
+def _infer(model: ModelProto, dims: Mapping[str, int]) -> Mapping[str, Value]:
+    """Each free axis gets a name of its own, as the runtime lets equally named dims differ."""
+    inputs = {}
+    for port in model.graph.input:
+        if (shape := declared_dims(port.type.tensor_type)) is not None:
+            sizes = (dims.get(dim, dim) if isinstance(dim, str) else dim for dim in shape)
+            inputs[port.name] = [
+                size if isinstance(size, int) else f"{port.name}[{axis}]"
+                for axis, size in enumerate(sizes)
+            ]
+    if model.ir_version < 4:  # where an initializer is listed as an input, and cannot be fed
+        inputs = {n: s for n, s in inputs.items() if n not in flow.weight_names(model.graph)}
+    with suppress(OrtkitError):
+        return infer_values(model, Operators(), inputs, strict=False)[1]
+    return {}
+
+
+def _own_names(graph: GraphProto) -> set[str]:
+    made = {name for node in graph.node for name in node.output}
+    return made | flow.weight_names(graph) | {value.name for value in graph.input}

@@ -36,9 +36,6 @@ class Batching:
         for name, check in _BATCHING_CHECKS.items():
             object.__setattr__(self, name, check(name, getattr(self, name)))
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(vars(Batching(**state)))  # an older pickle lacks the newer fields
-
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
@@ -79,9 +76,6 @@ class Options:
                     f"dims fixes {name!r} at {self.dims[name]}, and dim_ranges allows {least} to "
                     f"{most}. Leave it out of one."
                 )
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(vars(Options(**state)))  # an older pickle lacks the newer fields
 
     def replace(self, /, **changes: Any) -> Options:
         """A copy with some fields changed. OptionsError if a name or a value is not valid."""

@@ -13,6 +13,8 @@ from typing import Any
 from ortkit import runtime
 from ortkit._util.machine import usable_cores
 from ortkit._util.text import printable, warn_caller
+from ortkit.compat.locked import LockedSession
+from ortkit.compat.overrides import replaces_fused_weights
 from ortkit.compat.providers import Listed, load_on_first, read_arguments, start
 from ortkit.compat.settings import GivenSettings, attach_once, clear_entries, for_this_model
 from ortkit.device import Device
@@ -36,7 +38,7 @@ from ortkit.session.weights import own_weights
 
 _OPTIONS_VARIABLE = "ORTKIT_OPTIONS"
 _FOR_POOLS = ("pool_size", "devices", "queue_size", "overload", "batching")
-_Base: Any = runtime.session_class()
+_Base: Any = LockedSession
 _default_options: Options | None = None
 
 
@@ -173,7 +175,7 @@ class InferenceSession(_Base):  # type: ignore[misc]
         is_auto = options.provider == AUTO
         plan = _plan(source, device, options, given.original or runtime.load().SessionOptions())
         if options.fuse:
-            plan, source = _fuse(plan, listed if is_auto else {})
+            plan, source = _fuse(plan, listed if is_auto else {}, given.original)
         self._is_fused = plan.options.fuse
         self._unprepared = runtime.model_argument(loading.model_to_open(source))
         weights = {key: value for key, value in plan.entries.items() if key == WEIGHTS_FOLDER}
@@ -306,7 +308,7 @@ def _plan(source: ModelSource, device: Device, options: Options, settings: Any) 
     return plan.without("pinned", "the drop-in class's transfers are the runtime's own")
 
 
-def _fuse(plan: LoadPlan, listed: Listed) -> tuple[LoadPlan, ModelSource]:
+def _fuse(plan: LoadPlan, listed: Listed, given: Any) -> tuple[LoadPlan, ModelSource]:
     """The graph fused for the first of `listed` that this runtime has, or else for the plan's."""
     from ortkit.rewrite.fusion import NotFusedError
 
@@ -315,11 +317,14 @@ def _fuse(plan: LoadPlan, listed: Listed) -> tuple[LoadPlan, ModelSource]:
         if first := next((name for name in listed if name in available), None):
             target = plan_load(plan.source, Engine().device(first), plan.options, strict=False)
         fused = variants.fused_graph(target)
+        source = ModelSource(plan.source.label, data=fused.model)
+        if given is not None and replaces_fused_weights(given, plan.source, source):
+            raise NotFusedError("the sess_options may replace weights that fusion would copy")
     except (NotFusedError, ProviderError) as refusal:
         reason = str(refusal).rstrip(".")
         warn_caller(f"{printable(plan.source.label)} is not fused: {reason}.")
         return plan.without("fuse", reason), plan.source
-    return plan.with_entries(fused.entries), ModelSource(plan.source.label, data=fused.model)
+    return plan.with_entries(fused.entries), source
 
 
 def _check_names(session: Any) -> None:

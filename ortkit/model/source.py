@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
+from ortkit._util.files import version_of
 from ortkit._util.text import format_names, printable, suggest
 from ortkit.errors import ModelError
 
@@ -54,7 +55,7 @@ class ModelSource:
 
     def _check_unchanged(self, file: io.BufferedIOBase, before: tuple[int, int]) -> None:
         if _version(file) != before:
-            raise changed_while_read(self.label)
+            raise _changed_while_read(self.label)
 
     def head(self) -> bytes:
         """The first bytes, enough to tell what kind of file this is."""
@@ -73,7 +74,18 @@ class ModelSource:
             return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def changed_while_read(label: str) -> ModelError:
+@contextmanager
+def unchanged(label: str, files: Iterable[Path | None]) -> Iterator[None]:
+    """Raises ModelError if a file changes within the block, which may then have read two models."""
+    versions = {file: version_of(file) for file in files}
+    try:
+        yield
+    finally:  # a change explains whatever else went wrong
+        if any(version_of(file) != version for file, version in versions.items()):
+            raise _changed_while_read(label)
+
+
+def _changed_while_read(label: str) -> ModelError:
     return ModelError(
         f"{printable(label)} changed while it was being read. Load it again once its files are "
         "whole."

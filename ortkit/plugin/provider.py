@@ -74,6 +74,11 @@ class Provider:
         return self.hooks.takes("ortkit_attach", "model", "cache_dir")
 
     @property
+    def process_lock(self) -> DeviceLock:
+        """What every use of it in this process must hold."""
+        return self._lock
+
+    @property
     def has_cache(self) -> bool:
         return any(self.hooks.takes(hook, "cache_dir") for hook in _MODEL_HOOKS)
 

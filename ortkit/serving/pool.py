@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from ortkit._util.closing import Closeable
 from ortkit.errors import ClosedError, InputError
-from ortkit.model.source import ModelLike, ModelSource
+from ortkit.model.source import ModelLike, ModelSource, unchanged
 from ortkit.options import Options
 from ortkit.serving.reentry import takes_pool_locks
 from ortkit.serving.stats import PoolStats
@@ -51,7 +51,8 @@ class Pool(Closeable):
         self._meter = Meter()
         self._changing = threading.RLock()  # one warm-up or reload at a time
         with ExitStack() as undo:
-            model = ServedModel(open_sessions(source, undo), source, self._meter)
+            with unchanged(source.label, [source.path]):  # or the proof could be of another graph
+                model = ServedModel(open_sessions(source, undo), source, self._meter)
             self._workers = Workers(model, self._meter)
             undo.pop_all()
         weakref.finalize(self, self._workers.stop).atexit = False

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from ortkit._util.text import printable
 from ortkit.errors import ModelError, ProviderError
-from ortkit.model.source import ModelLike, locate
+from ortkit.model.source import ModelLike, locate, unchanged
 from ortkit.serving.compatibility import declared_change, shape_change
 from ortkit.serving.meter import Meter
 from ortkit.serving.served import ServedModel
@@ -36,9 +36,10 @@ def reload(
     old, started, undo = workers.model, perf_counter(), ExitStack()
     try:
         source = locate(model)
-        sessions = open_sessions(source, undo)
-        _check_can_replace(old, sessions, printable(source.label))
-        new = ServedModel(sessions, source, meter)
+        with unchanged(source.label, [source.path]):
+            sessions = open_sessions(source, undo)
+            _check_can_replace(old, sessions, printable(source.label))
+            new = ServedModel(sessions, source, meter)
         names = new.signature.select(outputs)
         sample = warm_up(new, samples, names, lambda: workers.stopping)
         _refuse(shape_change(old, new, sample, names), new.label)

@@ -16,12 +16,11 @@ from typing import Any
 
 from ortkit import runtime
 from ortkit._util import mappings
-from ortkit._util.files import version_of
 from ortkit._util.text import printable
 from ortkit.errors import ModelError
 from ortkit.model.external import WEIGHTS_FOLDER, UnreachableError, reachable
 from ortkit.model.outline import external_names
-from ortkit.model.source import ModelSource, changed_while_read
+from ortkit.model.source import ModelSource, unchanged
 
 _locks: dict[Path, threading.RLock] = {}
 
@@ -41,17 +40,13 @@ def own_weights(source: ModelSource, settings: Any, *, may_lend: bool = True) ->
     folders = [*([Path(named)] if named else []), source.path.parent if source.path else Path()]
     paths = {folder / name for folder in folders for name in names}
     files = sorted({path.resolve() for path in paths if os.path.isfile(path)})  # noqa: PTH113
-    versions = {file: version_of(file) for file in (*paths, source.path) if file}
     with ExitStack() as stack:
         if mappings.can_list():
             stack.enter_context(_detaching(files, source.label))
         elif may_lend:
             _lend(settings, _files_to_lend(names, folders[0], source), stack)
-        try:
+        with unchanged(source.label, [source.path, *paths]):
             yield
-        finally:  # a change explains whatever else went wrong
-            if any(version_of(file) != version for file, version in versions.items()):
-                raise changed_while_read(source.label)
 
 
 @contextmanager

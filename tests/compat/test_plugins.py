@@ -1,14 +1,18 @@
 """The drop-in class on plugins that compile, or that attach themselves."""
 
+from concurrent.futures import ThreadPoolExecutor, wait
+
 import numpy as np
 import pytest
 
 import graphs
 import ortkit
 from ortkit import compat, runtime
+from ortkit.engine import parts_of
 from ortkit.plugin import SessionConfig
 from plugins import plugin
 
+AZURE = "AzureExecutionProvider"
 X = np.ones((1, 4), np.float32)
 MODEL, NEGATE = (model.SerializeToString() for model in (graphs.double(), graphs.unary("Neg")))
 
@@ -111,10 +115,32 @@ def test_a_list_of_providers_leaves_out_what_the_chosen_one_lacks():
 
 
 @pytest.mark.skipif(
-    "AzureExecutionProvider" not in runtime.load().get_available_providers(),
+    AZURE not in runtime.load().get_available_providers(),
     reason="needs the Azure provider, which takes no node",
 )
 def test_cpu_fallback_off_names_the_nodes():
     options = ortkit.Options(provider="azure", cpu_fallback=False)
     with pytest.raises(ortkit.ProviderError, match="cpu_fallback is off: 'Neg"):
         compat.InferenceSession(NEGATE, options=options)
+
+
+@pytest.mark.skipif(
+    AZURE not in runtime.load().get_available_providers(), reason="needs the Azure provider"
+)
+@pytest.mark.parametrize("step", ["load", "run", "set_providers"])
+def test_it_takes_turns_on_a_provider_that_is_not_thread_safe(monkeypatch, step):
+    engine = ortkit.Engine({"mine": plugin(runtime_name=AZURE, concurrency="process")})
+    monkeypatch.setattr(compat.locked, "Engine", lambda: engine)
+    session, on_cpu = (compat.InferenceSession(MODEL, providers=each) for each in ([AZURE], None))
+    on_cpu.set_providers(["CPUExecutionProvider"])
+    steps = {
+        "load": lambda: compat.InferenceSession(MODEL, providers=[AZURE]),
+        "run": lambda: session.run(None, {"x": X}),
+        "set_providers": lambda: on_cpu.set_providers([AZURE]),
+    }
+    with ThreadPoolExecutor(1) as other:
+        with parts_of(engine).registry.get("mine").process_lock:
+            other.submit(on_cpu.run, None, {"x": X}).result(60)
+            waiting = other.submit(steps[step])
+            assert not wait([waiting], 0.2).done
+        waiting.result(60)

@@ -13,6 +13,7 @@ from ortkit.model import wire
 from ortkit.model.outline import external_files, read_outline
 from ortkit.model.skim import skim_model
 from ortkit.model.source import ModelSource, locate
+from ortkit.session import variants
 
 READERS = [read_outline, external_files, skim_model]
 
@@ -52,6 +53,21 @@ def test_a_file_that_is_renamed_over_is_read_whole(path, monkeypatch):
     other = graphs.save(chain(3), path.with_name("other.onnx"))
     during_a_read(monkeypatch, lambda: other.replace(path))
     assert list(read_outline(locate(path)).outputs) == ["h1500"]
+
+
+@pytest.mark.parametrize("step", ["pool", "reload"])
+def test_a_pool_never_analyses_another_model_than_it_loaded(path, monkeypatch, step):
+    engine, load = ortkit.Engine(), variants.load
+    make = engine.pool if step == "pool" else engine.pool(path).reload
+
+    def replaced_after(*arguments):
+        loaded = load(*arguments)
+        graphs.save(chain(3), path.with_name("other.onnx")).replace(path)
+        return loaded
+
+    monkeypatch.setattr(variants, "load", replaced_after)
+    with pytest.raises(ortkit.ModelError, match="changed while it was being read"):
+        make(path)
 
 
 @pytest.mark.parametrize("read", [*READERS, ModelSource.sha256, ortkit.Engine().session])

@@ -152,6 +152,19 @@ def test_the_drop_in_session_is_fused(engine, tmp_path):
         compat.InferenceSession(graphs.double().SerializeToString(), options=options)
 
 
+def test_the_drop_in_session_keeps_the_weights_that_its_settings_replace():
+    proto, onnxruntime = encoder(), runtime.load()
+    name = next(node.input[1] for node in proto.graph.node if node.op_type == "MatMul")
+    settings, weight = onnxruntime.SessionOptions(), np.eye(32, dtype=np.float32)
+    settings.add_initializer(name, value := onnxruntime.OrtValue.ortvalue_from_numpy(weight))
+    data, options = proto.SerializeToString(), ortkit.Options(fuse=True)
+    with pytest.warns(RuntimeWarning, match="not fused: the sess_options may replace"):
+        session = compat.InferenceSession(data, settings, options=options)
+    plain = runtime.session_class()(data, settings)
+    np.testing.assert_array_equal(session.run(None, tokens())[0], plain.run(None, tokens())[0])
+    del value
+
+
 def test_a_weight_that_can_be_fed_stays_so(engine):
     model = encoder()
     name = next(node for node in model.graph.node if node.op_type == "MatMul").input[1]

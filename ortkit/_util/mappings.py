@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 _MAPS = Path("/proc/self/maps")
 _MOVE_TO_ADDRESS = 3  # MREMAP_MAYMOVE | MREMAP_FIXED
+_HUGE_PAGES = 14  # MADV_HUGEPAGE
 _MAP_FAILED = ctypes.c_void_p(-1).value
 _PART_BYTES = 16 * 2**20  # the most that is ever held twice
 
@@ -47,12 +48,14 @@ def detach(mapping: Mapping) -> None:
     libc = ctypes.CDLL(None, use_errno=True)
     libc.mmap.argtypes = pointer, size, number, number, number, ctypes.c_long
     libc.mremap.argtypes = pointer, size, size, number, pointer
+    libc.madvise.argtypes = pointer, size, number
     libc.mmap.restype = libc.mremap.restype = pointer
     access, kind = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
     end = min(mapping.end, mapping.start + mapping.file.stat().st_size - mapping.offset)
     for start in range(mapping.start, end, _PART_BYTES):
         length = min(_PART_BYTES, end - start)
         copy = _checked(libc.mmap(None, length, access, kind, -1, 0))
+        libc.madvise(copy, length, _HUGE_PAGES)  # only a hint, which makes the copy much quicker
         ctypes.memmove(copy, start, length)
         _checked(libc.mremap(copy, length, length, _MOVE_TO_ADDRESS, start))
 

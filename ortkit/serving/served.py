@@ -26,7 +26,7 @@ class ServedModel:
         self.label = printable(source.label)
         self.reader = model_of(sessions[0]).reader
         self.signature = model_of(sessions[0]).signature
-        self.structure = KeptStructure(source, must_last=True)
+        self.structure = KeptStructure(source)
         """The graph, from which a warm-up makes its inputs."""
         self.batcher: Batcher | FixedBatcher | None = None
         if options.batching:

@@ -61,8 +61,7 @@ class FeedGuard:
         self.internal: Collection[str] = ()
         """The inputs of a piece that are not inputs of the whole model."""
         self.operators: Callable[[], Operators] = _no_operators
-        must_last = self.is_needed or self._may_have_tables
-        self._structure: KeptStructure | None = KeptStructure(source, must_last=must_last)
+        self._structure: KeptStructure | None = KeptStructure(source)
         self._fitting: set[object] = set()
 
     def check(self, feeds: Mapping[str, Any]) -> None:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from contextlib import suppress
-from pathlib import Path
 
+from ortkit._util.files import version_of
 from ortkit.errors import ModelError
 from ortkit.model import wire
+from ortkit.model.outline import weight_files
 from ortkit.model.source import ModelSource
 
 _LARGEST_MODEL_KEPT = 2**20
@@ -25,26 +26,18 @@ _IS_EXTERNAL = wire.encode(14, wire.VARINT, b"\x01")
 
 
 class KeptStructure:
-    """A file is read again when it is needed. Bytes, or a file that `must_last`, are copied now."""
+    """A model's graph, which lasts whatever becomes of its files."""
 
-    def __init__(self, source: ModelSource, *, must_last: bool) -> None:
+    def __init__(self, source: ModelSource) -> None:
         self._file = source if source.path else None
-        self._version = _version(source.path)
-        self._copy = _small_copy(source) if must_last or not source.path else None
+        self._versions = {file: version_of(file) for file in (source.path, *weight_files(source))}
+        self._copy = _small_copy(source)
 
     def source(self) -> ModelSource | None:
-        """None if the file has been replaced or removed, and there is no copy."""
+        """None for a model in ORT format whose file has changed."""
         # The file is better than the copy, as small external tensors are found beside it.
-        is_there = self._file is not None and self._version == _version(self._file.path)
-        return self._file if is_there else self._copy
-
-
-def _version(path: Path | None) -> tuple[int, int, int] | None:
-    with suppress(OSError):
-        if path is not None:
-            status = path.stat()
-            return status.st_ino, status.st_size, status.st_mtime_ns
-    return None
+        is_as_loaded = all(version_of(file) == was for file, was in self._versions.items())
+        return self._file if self._file and is_as_loaded else self._copy
 
 
 def _small_copy(source: ModelSource) -> ModelSource | None:

@@ -13,7 +13,9 @@ from onnx.numpy_helper import from_array
 import ortkit
 from isolation import run_isolated
 from ortkit._util import mappings
+from ortkit.model.source import locate
 from ortkit.runtime import NativeSession
+from ortkit.session.structure import KeptStructure
 
 LOOKUP = "y = Gather(table, ids)"
 IDS = {"ids": np.int64([0, 3999])}
@@ -136,3 +138,29 @@ def test_weights_that_change_during_the_load_are_an_error(tmp_path, monkeypatch)
     monkeypatch.setattr(NativeSession, "_adopt", interrupted)
     with pytest.raises(ortkit.ModelError, match="changed while it was being read"):
         engine.session(model, provider="cpu")
+
+
+def test_state_is_found_as_before_once_the_file_has_gone(tmp_path):
+    proto = onnx.parser.parse_model(
+        """<ir_version: 9, opset_import: ["" : 17]>
+        g (float[1, 1, 1] x, float[1, 1, 1] a, float[1, 1, 1] b)
+          => (float[1, 1, 1, 1] y, float[1, 1, 1] p, float[1, 1, 1] q)
+        <float[1, 4, 1] w = {1, 2, 3, 4}> { y, q, p = LSTM<hidden_size = 1>(x, w, w, , , a, b) }"""
+    )
+    onnx.save(proto, path := tmp_path / "model.onnx")
+    sessions = [ortkit.Engine().session(path, provider="cpu") for _ in range(2)]
+    states = [sessions[0].stateful()]
+    path.unlink()
+    states.append(sessions[1].stateful())
+    feeds = {"x": np.ones((1, 1, 1), np.float32)}
+    first, second = ([state.run(feeds)["y"].item() for _ in range(3)] for state in states)
+    assert first == second
+    assert len(set(first)) == 3
+
+
+def test_a_session_reads_no_small_tensor_from_weights_that_have_changed(tmp_path):
+    source = locate(save(tmp_path / "live", 1))
+    kept = KeptStructure(source)
+    assert kept.source() is source
+    os.utime(source.path.with_name("weights.data"), (1, 1))
+    assert kept.source().path is None

@@ -24,6 +24,11 @@ HUB_SCHEME = "hf://"
 SUFFIXES = (".onnx", ".ort")
 USUAL_PLACES = ("model.onnx", "onnx/model.onnx")
 _HEAD_BYTES = 512
+_CHANGED = "{} changed while it was being read. Load it again once its files are whole."
+
+
+class ChangedError(ModelError):
+    """A file was written to or replaced while it was being read."""
 
 
 @dataclass(frozen=True)
@@ -55,7 +60,7 @@ class ModelSource:
 
     def _check_unchanged(self, file: io.BufferedIOBase, before: tuple[int, int]) -> None:
         if _version(file) != before:
-            raise _changed_while_read(self.label)
+            raise ChangedError(_CHANGED.format(printable(self.label)))
 
     def head(self) -> bytes:
         """The first bytes, enough to tell what kind of file this is."""
@@ -82,14 +87,7 @@ def unchanged(label: str, files: Iterable[Path | None]) -> Iterator[None]:
         yield
     finally:  # a change explains whatever else went wrong
         if any(version_of(file) != version for file, version in versions.items()):
-            raise _changed_while_read(label)
-
-
-def _changed_while_read(label: str) -> ModelError:
-    return ModelError(
-        f"{printable(label)} changed while it was being read. Load it again once its files are "
-        "whole."
-    )
+            raise ChangedError(_CHANGED.format(printable(label)))
 
 
 def file_digests(names: Iterable[str | os.PathLike[str]]) -> list[str]:

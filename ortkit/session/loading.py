@@ -14,7 +14,7 @@ from ortkit._util.text import format_names, printable, warn_caller
 from ortkit.errors import ModelError, OrtkitError, ProviderError
 from ortkit.model.external import WEIGHTS_FOLDER
 from ortkit.model.outline import Outline, outline_if_any
-from ortkit.model.source import ModelSource
+from ortkit.model.source import ChangedError, ModelSource
 from ortkit.model.survey import survey
 from ortkit.plugin.records import ProviderInfo
 from ortkit.rewrite.guarded import Guarded, find_guarded
@@ -70,6 +70,8 @@ def open_guarded(
         return attempt(None)
     try:
         return attempt(guarded)
+    except ChangedError:  # which is no fault of the guards
+        raise
     except Exception as error:
         reason = runtime.explain(error.__cause__ or error)
     opened = attempt(None)

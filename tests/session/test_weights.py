@@ -13,8 +13,10 @@ from onnx.numpy_helper import from_array
 import ortkit
 from isolation import run_isolated
 from ortkit._util import mappings
-from ortkit.model.source import locate
+from ortkit.model.source import ChangedError, locate
+from ortkit.rewrite.guarded import Guarded
 from ortkit.runtime import NativeSession
+from ortkit.session import loading
 from ortkit.session.structure import KeptStructure
 
 LOOKUP = "y = Gather(table, ids)"
@@ -138,6 +140,15 @@ def test_weights_that_change_during_the_load_are_an_error(tmp_path, monkeypatch)
     monkeypatch.setattr(NativeSession, "_adopt", interrupted)
     with pytest.raises(ortkit.ModelError, match="changed while it was being read"):
         engine.session(model, provider="cpu")
+
+
+def test_a_change_during_the_load_does_not_cost_a_model_its_guards():
+    def attempt(form):
+        assert form is not None
+        raise ChangedError("changed")
+
+    with pytest.raises(ChangedError):
+        loading.open_guarded(attempt, Guarded(b"", {}), "model")
 
 
 def test_state_is_found_as_before_once_the_file_has_gone(tmp_path):

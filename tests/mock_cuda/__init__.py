@@ -32,7 +32,7 @@ _MOST_ALLOCATIONS = 2**16
 
 
 class _Settings(ctypes.Structure):
-    _fields_ = [("driver_version", c_int), ("capacity", c_size_t)]
+    _fields_ = [("driver_version", c_int), ("capacity", c_size_t), ("capture_ms", c_int)]
 
 
 class Allocation(ctypes.Structure):
@@ -139,8 +139,7 @@ class Gpus:
     def close(self):
         for function in self._failing:
             self._library.mock_fail(function.encode(), 0)
-        self.settings.driver_version = self._defaults.driver_version
-        self.settings.capacity = self._defaults.capacity
+        ctypes.pointer(self.settings)[0] = self._defaults
         for device_id in (0, 1):
             with self.context(device_id):
                 self._call("cuCtxSynchronize")

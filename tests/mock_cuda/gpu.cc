@@ -8,7 +8,7 @@
 #include <mutex>
 #include <thread>
 
-Settings mock_settings = {13000, size_t(80) << 30};
+Settings mock_settings = {13000, size_t(80) << 30, 0};
 thread_local int current_device = NO_CONTEXT;
 
 namespace {
@@ -201,6 +201,7 @@ Status begin_capture(Stream* stream, bool binds_other_threads) {
 }
 
 Graph* end_capture(Stream* stream) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(mock_settings.capture_ms));
     LOCKED;
     state.captures.erase(std::this_thread::get_id());
     Graph* graph = stream->capture;

@@ -25,7 +25,8 @@ enum Status {
 // What tests may change.
 struct Settings {
     int driver_version;
-    size_t capacity;  // of all memory together
+    size_t capacity;   // of all memory together
+    int capture_ms;    // how long a capture lasts at least, so that other threads meet it
 };
 extern "C" Settings mock_settings;
 

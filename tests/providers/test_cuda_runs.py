@@ -1,7 +1,6 @@
 """What runs wait for, on the mock."""
 
 import gc
-import itertools
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -31,12 +30,6 @@ each_route = pytest.mark.parametrize(
     ],
     ids=["run", "run_tensors", "scratchpad"],
 )
-
-
-def negations(count):
-    names = ["x", *map(str, range(count - 1)), "y"]
-    nodes = [graphs.node("Neg", [a], [b]) for a, b in itertools.pairwise(names)]
-    return graphs.model(nodes, *([graphs.tensor(name, ["n", 4])] for name in "xy"))
 
 
 @pytest.fixture
@@ -158,7 +151,8 @@ def test_closing_a_session_frees_it(gpus, open_session):
 @needs_capture
 def test_a_capture_keeps_other_threads_off_the_device(gpus, open_session):
     """Their calls would be violations."""
-    capturing, other = open_session(negations(200), capture_graph=True), open_session()
+    capturing, other = open_session(capture_graph=True), open_session()
+    gpus.settings.capture_ms = 50
     done = threading.Event()
 
     def keep_running():
@@ -168,7 +162,7 @@ def test_a_capture_keeps_other_threads_off_the_device(gpus, open_session):
     with ThreadPoolExecutor(1) as thread:
         running = thread.submit(keep_running)
         try:
-            for _ in range(20):
+            for _ in range(5):
                 capturing.bind({"x": VALUES}).run()
         finally:
             done.set()

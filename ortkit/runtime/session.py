@@ -36,6 +36,9 @@ lifecycle.calls_the_runtime(__name__)
 class NativeSession:
     """One loaded model. Failures of its runs arrive as the runtime's own exceptions."""
 
+    new_uploader: Callable[[], Callable[[str, NativeValue], NativeValue]] | None = None
+    """Makes a function for one binding, which is given each input and returns what to bind."""
+
     def __init__(
         self,
         model: str | bytes,
@@ -192,11 +195,14 @@ class NativeBinding:
         self._outputs: dict[str, NativeValue | Place] = {}
         self._holder = holder
         self._session = session
+        self._upload = session.new_uploader and session.new_uploader()
         self._lock, self._guard = session.lock, session.guard
         self._lock.guard_release(self)
 
     def bind_input(self, name: str, value: NativeValue) -> None:
         """Bind a value. One that is not where its consumer runs is copied there now, once."""
+        if self._upload:
+            value = self._upload(name, value)
         with self._lock, self._guard:
             self._binding.bind_input(name, value)
         self._inputs[name] = value
@@ -216,6 +222,8 @@ class NativeBinding:
     ) -> None:
         """Bind values to be read and values to be written, taking the lock once."""
         binding = self._binding
+        if self._upload:
+            inputs = {name: self._upload(name, value) for name, value in inputs.items()}
         with self._lock, self._guard:
             for name, value in inputs.items():
                 binding.bind_input(name, value)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
+from functools import partial
 from time import perf_counter
 from typing import Any, NoReturn
 
@@ -25,6 +26,7 @@ from ortkit.session.inferred import InferredShapes
 from ortkit.session.plain_runs import PlainRuns
 from ortkit.session.plan import LoadPlan
 from ortkit.session.signature import Signature, is_beyond_numpy, is_numeric_tensor
+from ortkit.session.uploads import Uploader
 
 # An output that the runtime allocated keeps its whole arena alive, so it is copied out whenever
 # that is cheap: when it is small, or all of them together are small beside the run's time.
@@ -61,6 +63,10 @@ class LoadedModel:
         self.guard = FeedGuard(source, native, signature, found.fewest_positions)
         self._is_guarded = self.guard.is_needed
 
+        if native.lock is NO_LOCK and self.binds and not plan.device.memory_info.host_readable:
+            numeric = {name for name, spec in signature.feedable.items() if is_numeric_tensor(spec)}
+            on_device = numeric.difference(native.ports_on_host(), signature.passed_through)
+            native.new_uploader = partial(Uploader, self.provider, self.device_id, on_device)
         if plan.config.free_later:
             native.free_through(plan.config.free_later)
         self._arena_is_lent = False

@@ -138,7 +138,7 @@ def test_no_finaliser_calls_the_driver_or_frees_a_session(gpus, open_session):
     assert core() is not None
     device.synchronize()
     assert core() is None
-    assert gpus.allocations == {}
+    assert all(kept.size < 1024 for kept in gpus.allocations.values())  # the feed's, for reuse
 
 
 def test_closing_a_session_frees_it(gpus, open_session):
@@ -167,6 +167,25 @@ def test_a_capture_keeps_other_threads_off_the_device(gpus, open_session):
         finally:
             done.set()
         running.result()
+
+
+@pytest.mark.parametrize("pinned", [False, True])
+@pytest.mark.parametrize("way", ["scratchpad", "run_tensors", "state"])
+def test_a_host_input_has_arrived_before_its_run_starts(gpus, open_session, way, pinned):
+    """The runtime would only queue its copy, on a stream that another thread's run may take."""
+    if way == "state":
+        run = open_session(decoders.cell(), pinned=pinned).stateful().run
+    else:
+        session = open_session(pinned=pinned)
+        run = session.scratchpad().run if way == "scratchpad" else session.run_tensors
+    feeds = {"u" if way == "state" else "x": VALUES}
+    run(feeds)
+    take_log("calls")
+    run(feeds)
+    calls = take_log("calls")
+    before = calls[: calls.index("cudaLaunchKernel")]
+    assert "cudaMemcpyAsync" not in before
+    assert "cuStreamSynchronize" in before[before.index("cuMemcpyHtoDAsync") :]
 
 
 def test_pinned_staging_is_allocated_once(gpus, open_session):

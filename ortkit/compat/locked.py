@@ -26,7 +26,8 @@ class LockedSession(_Bare):  # type: ignore[misc]
         self._locks = _locks_of(self.get_providers())
 
     def set_providers(self, providers: Any) -> None:
-        locks = _locks_of([*self.get_providers(), *dict(providers or ())])
+        # After an attempt that failed, the runtime gives None for the providers.
+        locks = _locks_of([*(self.get_providers() or ()), *dict(providers or ())])
         _holding(locks, partial(super().set_providers, providers))
         self._locks = _locks_of(self.get_providers())
 

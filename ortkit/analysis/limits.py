@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import re
 from bisect import bisect
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from functools import cached_property
 from typing import NamedTuple
@@ -108,13 +108,16 @@ class Limits:
         return not any(self._exceeded(shapes))
 
     def surely_too_long(
-        self, shapes: Mapping[str, Shape], arrays: Mapping[str, Array | None]
+        self, shapes: Mapping[str, Shape], read: Callable[[str], Array | None]
     ) -> str | None:
-        """As `too_long`, before the run: only where the graph shows that the run would fail."""
+        """As `too_long`, before the run: only where the graph shows that the run would fail.
+
+        `read` gives an input's items, if it has any.
+        """
         for table, formula, sizes in self._exceeded(shapes):
             if table.node.output[0] in self._always_run and (
                 table.is_fatal
-                or self._most_counted(table, arrays) > table.rows
+                or self._most_counted(table, read) > table.rows
                 or self._is_fatal_slice(table, formula, sizes, shapes)
             ):
                 return self._describe(table, formula, sizes)
@@ -134,12 +137,12 @@ class Limits:
                 if formula.evaluate(sizes) > table.rows:
                     yield table, formula, sizes
 
-    def _most_counted(self, table: _Table, arrays: Mapping[str, Array | None]) -> int:
+    def _most_counted(self, table: _Table, read: Callable[[str], Array | None]) -> int:
         """The most tokens in a row, where positions count a mask or the ids other than padding."""
         if not (counted := self._counted_input(table)):
             return 0
         name, padding = counted
-        if (array := arrays.get(name)) is None or not array.size:
+        if (array := read(name)) is None:
             return 0
         return int((array if padding is None else array != padding).sum(-1).max())
 

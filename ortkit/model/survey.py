@@ -54,10 +54,11 @@ def _positions(node: Node) -> Iterator[int]:
     elif shape := scope.constant_shape(node.inputs[0]):
         axis = node.attributes.get("axis", 0)
         rows = shape[axis] if isinstance(axis, int) else 0
-        for step in filter(
-            None, map(scope.producer, scope.lineage(node.inputs[1], _KEEPS_POSITIONS))
-        ):
-            if step.op_type == "Add" and (added := scope.constant(step.inputs[1])):
+        for value in scope.lineage(node.inputs[1], _KEEPS_POSITIONS):
+            if (step := scope.producer(value)) is None:
+                if value in scope.fed and "pos" in value.lower():  # as position_ids are
+                    yield rows
+            elif step.op_type == "Add" and (added := scope.constant(step.inputs[1])):
                 rows -= max(added.integers or (0,))
             elif step.op_type in ("Range", "CumSum"):
                 yield rows - (step.op_type == "CumSum")

@@ -9,6 +9,7 @@ from contextlib import suppress
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 from numpy import ndarray
 
 from ortkit._util.text import format_shape
@@ -39,10 +40,18 @@ class FeedGuard:
     """
 
     def __init__(
-        self, source: ModelSource, native: NativeSession, signature: Signature, positions: float
+        self,
+        source: ModelSource,
+        native: NativeSession,
+        signature: Signature,
+        positions: float,
+        copy: Callable[[Buffer, Buffer], None],
     ) -> None:
-        """`positions` is the length up to which no input is worth reading the graph for."""
-        self._signature = signature
+        """`positions` is the length up to which no input is worth reading the graph for.
+
+        `copy` copies from the device, after the work that is queued there.
+        """
+        self._signature, self._copy = signature, copy
         self._recurrent = _recurrent_in_ort_file(source)
         self._may_have_tables = not native.op_types or bool(
             _READS_A_TABLE.search(" ".join(native.op_types))
@@ -52,7 +61,7 @@ class FeedGuard:
             and self._may_have_tables
             and any(spec.dtype.kind in "iu" for spec in signature.inputs.values())
         )
-        """Whether `check` looks at ids. The CPU refuses one beyond its table, and others do not."""
+        """Whether `check` always reads ids. Only the CPU itself refuses one beyond its table."""
         self._longest_unchecked = (
             0 if positions < math.inf and not native.only_on_cpu else positions
         )
@@ -73,11 +82,9 @@ class FeedGuard:
                 f"{empty}ONNX Runtime may crash on that in the model's {self._recurrent[0]}. "
                 "Skip this call."
             )
-        if self.reads_values:
-            excess = self._id_beyond_table(feeds) or self._length_beyond_table(feeds)
-        else:
-            excess = self._length_beyond_table(feeds) if self._has_long_axis(feeds) else None
-        if excess:
+        if (self.reads_values or self._has_long_axis(feeds)) and (
+            excess := self._id_beyond_table(feeds) or self._length_beyond_table(feeds)
+        ):
             raise LimitError(excess)
 
     def explain(self, feeds: Mapping[str, Any], error: BaseException) -> None:
@@ -141,8 +148,23 @@ class FeedGuard:
         return self._limits if feeds.keys() <= self._signature.inputs.keys() else None
 
     def _ids(self, name: str, feeds: Mapping[str, Any]) -> Array | None:
-        ids = None if name in self.internal else _on_host(feeds.get(name))
-        return ids if ids is not None and ids.size and ids.dtype.kind in "iu" else None
+        feed = feeds.get(name)
+        is_integer = isinstance(feed, (ndarray, Buffer)) and feed.dtype.kind in "iu"
+        return self._items(name, feeds) if is_integer else None
+
+    def _items(self, name: str, feeds: Mapping[str, Any]) -> Array | None:
+        """Those of an input that has any, wherever they are."""
+        feed = None if name in self.internal else feeds.get(name)
+        if not isinstance(feed, (ndarray, Buffer)) or 0 in feed.shape:
+            return None
+        if isinstance(feed, ndarray):
+            return feed
+        if feed.element.packed:
+            return None
+        if (items := feed.storage) is None:
+            items = np.empty(feed.shape, feed.dtype)
+            self._copy(feed, Buffer.from_array(items))
+        return items
 
     def _id_beyond_table(self, feeds: Mapping[str, Any]) -> str | None:
         limits = self._limits_for(feeds)
@@ -159,7 +181,7 @@ class FeedGuard:
         if key in self._fitting or (limits := self._limits_for(feeds)) is None:
             return None
         if not limits.fits(shapes):
-            return limits.surely_too_long(shapes, {name: _on_host(feeds[name]) for name in shapes})
+            return limits.surely_too_long(shapes, lambda name: self._items(name, feeds))
         if len(self._fitting) >= _MOST_REMEMBERED:
             self._fitting.clear()
         self._fitting.add(key)
@@ -195,12 +217,6 @@ def _shapes(feeds: Mapping[str, Any], but: Collection[str] = ()) -> dict[str, Sh
         for name, value in feeds.items()
         if isinstance(value, (ndarray, Buffer)) and name not in but
     }
-
-
-def _on_host(feed: Any) -> Array | None:
-    if isinstance(feed, Buffer):
-        return None if feed.element.packed else feed.storage
-    return feed if isinstance(feed, ndarray) else None
 
 
 def _recurrent_in_ort_file(source: ModelSource) -> list[str]:

@@ -60,7 +60,8 @@ class LoadedModel:
         self.provider_names = plan.provider_names
         self.plain_runs = PlainRuns()
         self.reader = FeedReader(signature, plan.device, self.provider, self.stream)
-        self.guard = FeedGuard(source, native, signature, found.fewest_positions)
+        copy = partial(self.provider.copy, stream=self.stream)
+        self.guard = FeedGuard(source, native, signature, found.fewest_positions, copy)
         self._is_guarded = self.guard.is_needed
 
         if native.lock is NO_LOCK and self.binds and not plan.device.memory_info.host_readable:

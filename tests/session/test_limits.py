@@ -195,6 +195,30 @@ def test_other_providers_never_see_an_id_beyond_its_table(load_off_the_cpu):
             assert caught.value.__cause__ is None  # so no run failed
 
 
+@pytest.mark.webgpu
+@pytest.mark.parametrize("capture", [False, True, "all"])
+def test_ids_that_are_on_the_device_are_checked_too(engine, capture):
+    session = engine.session(graphs.lookup(), provider="webgpu", capture_graph=capture)
+    x = session.device.from_host(np.int64([0, 2]))
+    binding = session.bind({"x": x})
+    calls = [binding.run, *(lambda route=route: route(session, {"x": x}) for route in routes.ALL)]
+    for call in calls * 2:
+        call()
+    x.copy_from(np.int64([0, 3]))
+    for call in calls:
+        with pytest.raises(ortkit.LimitError, match="'x' holds 3"):
+            call()
+
+
+def test_positions_that_are_fed_are_refused_before_the_run(engine):
+    model = build(f"at = Identity(position_ids) {ADDED}", "int64[b, t] ids, int64[t] position_ids")
+    session = engine.session(model, provider="cpu")
+    session.run(ids(20) | {"position_ids": np.arange(20, dtype=np.int64) % 12})
+    with pytest.raises(ortkit.LimitError, match="'position_ids' holds 19") as caught:
+        session.run(ids(20) | {"position_ids": np.arange(20, dtype=np.int64)})
+    assert caught.value.__cause__ is None  # so no run failed
+
+
 @pytest.mark.download
 @pytest.mark.parametrize("fuse", [False, True])
 def test_minilm(engine, hub_model, fuse):

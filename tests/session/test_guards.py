@@ -135,6 +135,18 @@ def test_a_value_that_becomes_empty_inside_the_model_at_any_opset():
     )
 
 
+def test_sizes_that_a_model_wrongly_declares_neither_break_nor_remove_a_guard():
+    run_isolated(
+        """
+        model = graph('''shape = Constant<value_ints=[3, -1, 2]>()
+            a = Reshape(x, shape) y = LSTM<SIZE>(a, W, R)''')
+        model.graph.value_info.append(graphs.tensor("a", [3, 1, 2]))
+        check(model, ways=[routes.run])
+        """,
+        MODELS,
+    )
+
+
 def test_the_least_integer_is_not_divided_by_minus_one():
     run_isolated(
         """

@@ -79,6 +79,7 @@ class _Inserter:
         """`given` holds before the graph starts. A node runs only after the guards behind it."""
         behind: dict[str, _Proved] = {}
         nodes, before = [], self._count
+        _forget_unproved_sizes(graph, values)
         at_hand = self._inputs | {name for node in graph.node for name in node.output}
         for node in flow.in_order(graph.node):
             proved = given.union(*(behind.get(name, ()) for name in flow.reads(node)))
@@ -169,6 +170,21 @@ def _infer(model: ModelProto, dims: Mapping[str, int]) -> Mapping[str, Value]:
     with suppress(OrtkitError):
         return infer_values(model, Operators(), inputs, strict=False)[1]
     return {}
+
+
+def _forget_unproved_sizes(graph: GraphProto, values: Mapping[str, Value]) -> None:
+    """A model whose inputs were made dynamic after its export still declares the old sizes inside.
+
+    The runtime would trust them, and fold a guard away or fix its shape.
+    """
+    for declared in graph.value_info:
+        dims, inferred = (
+            declared.type.tensor_type.shape.dim,
+            values.get(declared.name, Value()).shape,
+        )
+        for dim, size in zip(dims, inferred or (), strict=False):
+            if dim.HasField("dim_value") and not isinstance(size, int):
+                dim.ClearField("dim_value")
 
 
 def _own_names(graph: GraphProto) -> set[str]:

@@ -17,11 +17,15 @@ _NOT_SCORES = re.compile(r"emb|hidden|pool|feat|vector|state|present|attention|b
 # Embeddings are nearly always a multiple of this wide, and sets of classes seldom are.
 _EMBEDDING_STEP = 32
 _WIDEST_LOGITS = 60  # from a row's lowest to its highest
+_MOST_SHARED = 2  # how far a row of logits moves as a whole, over how much its values differ
+_MOST_GRADES = 100  # a rounded number with a wider range is a quantity, and not a label
 _SUM_TOLERANCE = 5e-3
 _PRODUCTS = {"MatMul", "Gemm", "FusedMatMul", "MatMulIntegerToFloat", "MatMulNBits"}
 _CONVOLUTIONS = {"Conv", "ConvTranspose", "QLinearConv", "FusedConv"}
 _KEEP_THE_AXES = {"Identity", "Cast", "Add", "Sub", "Mul", "Div", "Concat", "Resize", "Upsample"}
 _KEEP_THE_AXES |= {"Relu", "Tanh", "Clip", "BatchNormalization", "DequantizeLinear", "Slice"}
+_KEEP_THE_AXES |= {"Round", "Floor", "Ceil"}
+_KEEP_THE_VALUES = ("Identity", "Cast", "Squeeze", "Unsqueeze", "Reshape", "Transpose")
 
 
 @dataclass(frozen=True)
@@ -38,6 +42,8 @@ class Origin:
     """Whether it is known to be numbers, or labels that do not exclude each other."""
     class_counts: frozenset[int] = frozenset()
     """The numbers of labels and of tokens in the config."""
+    is_labels: bool = False
+    """Whether it is the top class of some scores, in whatever dtype."""
 
 
 class Scores(NamedTuple):
@@ -56,6 +62,11 @@ def find_origin(graph: Graph | None, name: str, config: Mapping[str, Any]) -> Or
     for node, _ in graph.readers(name):
         if node.op_type == "ArgMax":
             return Origin(attribute(node, "axis", 0), is_ranked=True)
+    source = name
+    while step := graph.producer(source, *_KEEP_THE_VALUES):
+        source = step.input[0]
+    if graph.producer(source, "ArgMax", "ArgMin"):
+        return Origin(is_labels=True)
     axis, passed = _last_layer(graph, name)
     is_dense = not _PRODUCTS.isdisjoint(passed)
     return Origin(axis, is_dense, False, is_not_classes or "Sigmoid" in passed, known)
@@ -133,8 +144,20 @@ def _may_be_logits(name: str, values: Sequence[Array], origin: Origin, axis: int
     if _SCORES.search(name) or width in origin.class_counts:
         return True
     is_vector = values[0].ndim > 1 and values[0].size == len(values[0]) * width
-    is_narrow = all(np.median(np.ptp(each, axis)) < _WIDEST_LOGITS for each in values)
-    return (origin.is_dense or is_vector) and is_narrow and width % _EMBEDDING_STEP > 0
+    is_head = (origin.is_dense or is_vector) and width % _EMBEDDING_STEP > 0
+    return is_head and _vary_as_logits(values, axis)
+
+
+def _vary_as_logits(values: Sequence[Array], axis: int) -> bool:
+    """Logits stay near 0 and compete. The numbers of a forecast rise and fall together."""
+    levels, variances, ranges = (
+        np.concatenate([measure(each, axis).ravel() for each in values])
+        for measure in (np.mean, np.var, np.ptp)
+    )
+    is_small = max(np.median(ranges), np.median(np.abs(levels))) < _WIDEST_LOGITS
+    width = values[0].shape[axis]
+    within = variances.mean() * width / (width - 1)
+    return bool(is_small and levels.var() <= _MOST_SHARED**2 * within)
 
 
 def _sums_to_one(values: Array, axis: int) -> bool:
@@ -149,6 +172,15 @@ def as_array(value: Any) -> Array | None:
         rows = [[row[key] for key in sorted(row)] for row in value]
         return np.array(rows) if len(set(map(len, rows))) == 1 else None
     return None
+
+
+def are_labels(answers: Sequence[Array], origin: Origin) -> bool:
+    """Integers that were rounded from a layer's numbers, such as boxes in pixels, are not."""
+    if origin.axis is not None and not origin.is_ranked and answers[0].dtype.kind in "iu":
+        span = max(int(e.max()) for e in answers) - min(int(e.min()) for e in answers)
+        if span > _MOST_GRADES:
+            return False
+    return origin.is_labels or is_labels(answers[0])
 
 
 def is_labels(array: Array) -> bool:

@@ -47,9 +47,8 @@ def describe_outputs(
     config: _Values | None = None,
 ) -> dict[str, Output]:
     """A model's outputs, before any answer has been studied. `config` is its config.json."""
-    free = {dim for spec in inputs.values() for dim in spec.shape or () if isinstance(dim, str)}
     return {
-        name: Output(name, spec, find_origin(graph, name, config or {}), free)
+        name: Output(name, spec, find_origin(graph, name, config or {}), list(inputs.values()))
         for name, spec in outputs.items()
     }
 
@@ -101,7 +100,8 @@ class Judge:
         given, classified, limits = self.standard.given, self.classified, {}
         for name, output in self.outputs.items():
             own = given if name in classified else replace(given, min_agreement=None)
-            own = own if output.has_classes else replace(own, min_kept=None)
+            if not output.has_classes or name in self.state:
+                own = replace(own, min_kept=None)
             if self.standard.has_defaults and own.min_cosine is None and own.min_agreement is None:
                 own = own.with_defaults(output, is_state=name in self.state)
             limits[name] = own

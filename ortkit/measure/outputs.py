@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
@@ -19,6 +20,8 @@ from ortkit.samples.padding import Padding, real_values
 _MOST_LABELS_COUNTED = 100_000
 _BACKGROUND_SHARE = 0.8
 _LINES = {"logit": 0, "prob": 0.5, "sigmoid": 0.5}
+_HIGHEST_FILLER = -9999
+_STEPS = re.compile(r"seq|time|frame|token|step|len|^[tl]$", re.IGNORECASE)
 
 
 class Decisions(NamedTuple):
@@ -38,9 +41,10 @@ class Output:
     """One output of the original. It learns from each answer that it studies."""
 
     def __init__(
-        self, name: str, spec: TensorSpec, origin: Origin, free_dims: Collection[str]
+        self, name: str, spec: TensorSpec, origin: Origin, inputs: Collection[TensorSpec]
     ) -> None:
-        self.name, self.spec, self._origin, self._free_dims = name, spec, origin, free_dims
+        self.name, self.spec, self._origin, self._inputs = name, spec, origin, inputs
+        self._free_dims = {d for each in inputs for d in each.shape or () if isinstance(d, str)}
         self.is_labels = False
         self.scores: Scores | None = None
         self.spread: Spread | None = None
@@ -49,6 +53,7 @@ class Output:
         self.rows = self.positions = 0
         """How many rows of batches were studied, and how many tokens, pixels or rows in all."""
         self._picks = Counter[Any]()
+        self._filler: tuple[float, float] | None = None
 
     @property
     def axis(self) -> int | None:
@@ -77,36 +82,48 @@ class Output:
         return self.scores is not None and len(self._picks) > 1
 
     def unstudied(self) -> Output:
-        return Output(self.name, self.spec, self._origin, self._free_dims)
+        return Output(self.name, self.spec, self._origin, self._inputs)
 
     def classify(self, answers: Sequence[Any]) -> None:
         """Decides what kind of output it is, from the first few answers that have values."""
         if self.spread or self.is_labels:
             return
-        if not (arrays := [each for each in map(as_numbers_or_labels, answers) if each.size]):
+        if not (arrays := [each for each in map(self.as_array, answers) if each.size]):
             return
         first = arrays[0]
-        self.is_labels = classes.is_labels(first)
+        self.is_labels = classes.are_labels(arrays, self._origin)
         if not self.is_labels:
             pooled = self._free_axes(first.ndim)
-            self.spread = Spread(first, pooled)
+            self.spread, self._filler = Spread(first, pooled), _find_filler(arrays)
             self.is_one_number = all(e.size == (len(e) if 0 in pooled else 1) for e in arrays)
             alike = [each for each in arrays if each.ndim == first.ndim]
             self.scores = classes.find_scores(self.name, alike, self._origin, self.axis)
 
     def study(self, value: Any, padding: Sequence[Padding]) -> None:
-        array = as_numbers_or_labels(value)
+        array = self.as_array(value)
         if not array.size:
             return
         real = self.real(array, padding)
         if self.spread:
-            self.spread.add(array, counted(array, real))
-        self.rows += len(array) if 0 in self._free_axes(array.ndim) else 1
+            self.spread.add(self.without_filler(array), counted(array, real))
+        self.rows += self._count_rows(array)
         self.positions += (array.size if real is None else int(real.sum())) // self._width(array)
         picks = self._pick(array, real)
         if picks is not None and len(self._picks) < _MOST_LABELS_COUNTED:
             found, counts = np.unique(picks, return_counts=True)
             self._picks.update(dict(zip(found.tolist(), counts.tolist(), strict=True)))
+
+    def as_array(self, value: Any) -> Array:
+        """One of its values, with floats in place of integers that are not labels."""
+        array = _as_numbers_or_labels(value)
+        return array.astype(np.float64) if self.spread and array.dtype.kind in "iub" else array
+
+    def without_filler(self, array: Array) -> Array:
+        """With a usual value where a mask left one like -1e9, which would dwarf any error."""
+        if self._filler is None:
+            return array
+        filler, usual = self._filler
+        return np.where(array == filler, usual, array)
 
     def real(self, value: Any, padding: Sequence[Padding]) -> Array | None:
         """True where the output is not padding, or None if none of it is."""
@@ -174,15 +191,41 @@ class Output:
 
     def _free_axes(self, rank: int) -> set[int]:
         """The axes that hold the rows of a batch, or the positions of an input."""
-        declared = self.spec.shape if len(self.spec.shape or ()) == rank else None
-        return {
-            axis
-            for axis, dim in enumerate(declared or [None] * rank)
-            if dim in self._free_dims or (axis == 0 and not isinstance(dim, int))
-        }
+        declared = self._declared(rank)
+        free = {axis for axis, dim in enumerate(declared) if dim in self._free_dims}
+        has_rows = rank > 0 and (not isinstance(declared[0], int) or self._is_fixed_batch(declared))
+        return free | {0} if has_rows else free
+
+    def _is_fixed_batch(self, declared: Sequence[object]) -> bool:
+        """Whether it has one number for each row of the inputs, which fix how many there are."""
+        shapes = [each.shape for each in self._inputs if each.shape and len(each.shape) > 1]
+        is_column = all(dim == 1 for dim in declared[1:])
+        return is_column and {shape[0] for shape in shapes} == {declared[0]}
+
+    def _count_rows(self, array: Array) -> int:
+        """The steps of one sequence are one row, even where they come first."""
+        names = [dim if isinstance(dim, str) else "" for dim in self._declared(array.ndim)]
+        for axis, name in enumerate(names):
+            if "batch" in name.lower():
+                return int(array.shape[axis])
+        is_batch = 0 in self._free_axes(array.ndim) and not _STEPS.search(names[0])
+        return len(array) if is_batch else 1
+
+    def _declared(self, rank: int) -> Sequence[object]:
+        shape = self.spec.shape or ()
+        return shape if len(shape) == rank else [None] * rank
 
 
-def as_numbers_or_labels(value: Any) -> Array:
+def _find_filler(arrays: Sequence[Array]) -> tuple[float, float] | None:
+    """A very low value that comes up again and again, and the median of the others."""
+    lowest = min(float(each.min(where=np.isfinite(each), initial=0)) for each in arrays)
+    if lowest > _HIGHEST_FILLER or sum(int((each == lowest).sum()) for each in arrays) < 2:
+        return None
+    others = np.concatenate([each[np.isfinite(each) & (each > lowest)] for each in arrays])
+    return lowest, float(np.median(others)) if others.size else 0
+
+
+def _as_numbers_or_labels(value: Any) -> Array:
     """Any output as one array. Numbers become floats that numpy computes quickly with."""
     array = classes.as_array(value)
     array = metrics.flatten_pair(value, value)[0] if array is None else array

@@ -114,7 +114,8 @@ class Spread:
         weights = np.nan_to_num(np.reciprocal(scale)).astype(errors.dtype)
         with np.errstate(over="ignore", invalid="ignore"):
             wrong = _mean_square(errors * weights, axis)
-            usual = _mean_square((values - self.mean.astype(errors.dtype)) * weights, axis)
+            away = (values - self.mean.astype(errors.dtype)) * weights
+            usual = _mean_square(np.where(np.isfinite(away), away, 0), axis)
             return _finite(math.sqrt(np.fmax.reduce(wrong / np.fmax(usual, 1), None, initial=0)))
 
     def _along(self, axis: int | None, array: Array, by: np.ufunc = np.add) -> Array:

@@ -13,7 +13,7 @@ from ortkit.accuracy import metrics
 from ortkit.accuracy.tolerance import Tolerance
 from ortkit.measure.distance import Distance, distance
 from ortkit.measure.estimates import Largest, Share
-from ortkit.measure.outputs import Decisions, Output, as_numbers_or_labels, counted
+from ortkit.measure.outputs import Decisions, Output, counted
 from ortkit.measure.spread import ChannelErrors
 from ortkit.memory.dtypes import Array
 from ortkit.samples.padding import Padding
@@ -104,7 +104,7 @@ class OutputSummary:
         found, decisions = distance(*pair, tolerance), None
         cosine, is_measured = found.cosine, found.max_error is not None
         if is_measured or (is_alike and metrics.is_text(expected) and metrics.is_text(actual)):
-            a, b = as_numbers_or_labels(expected), as_numbers_or_labels(actual)
+            a, b = self.output.as_array(expected), self.output.as_array(actual)
             is_measured, decisions = True, self.output.decisions(a, b, real) if a.size else None
             cosine = self._add_values(label, a, b, real, found)
         changed = decisions is not None and self._add_decisions(decisions, scored)
@@ -141,7 +141,9 @@ class OutputSummary:
             squares, count = squares + spread.pool(self._squares), count + spread.pool(self._count)
         self._squares, self._count = squares, count
         near_ties = output.scores is not None or a.ndim > 2
-        self.position.add(spread.worst_position(a, errors, output.axis, near_ties=near_ties), label)
+        values = output.without_filler(a)
+        worst = spread.worst_position(values, errors, output.axis, near_ties=near_ties)
+        self.position.add(worst, label)
         if output.is_one_number:
             self._numbers.add(*((a, b) if real is None else (a[real], b[real])))
         return None if a.size == 1 else found.cosine

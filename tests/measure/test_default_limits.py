@@ -6,6 +6,9 @@ import pytest
 import graphs
 from graphs import node, tensor
 from judging import Trial, trial
+from ortkit.measure.judge import Answer, Judge, Standard, describe_outputs
+from ortkit.measure.limits import Limits
+from ortkit.memory.spec import TensorSpec
 from ortkit.model.graph import Graph
 
 each_seed = pytest.mark.parametrize("seed", range(3))
@@ -189,3 +192,80 @@ TRANSPOSED = node("Transpose", ["z"], ["turned"], perm=[0, 2, 1])
 def test_the_evidence_for_class_scores_and_their_axis(name, value, evidence, axis):
     scores = trial([value], [value], name, **evidence).output.output.scores
     assert (scores and scores.axis) == axis
+
+
+@pytest.mark.parametrize(("level", "swing", "noise"), [(500, 3, 0.1), (15, 8, 0.25)])
+def test_a_forecast_is_not_held_to_its_highest_hour(level, swing, noise):
+    normal = np.random.default_rng(0).normal
+    a = normal(level, swing, (200, 1)) + normal(size=(200, 24))
+    found = trial(a, a + normal(0, noise, a.shape))
+    assert not found.output.output.has_classes
+    assert found.failures(defaults=True, for_new_data=True) == ""
+
+
+@pytest.mark.parametrize("filler", [-1e4, -1e9, np.finfo("f").min, -np.inf])
+def test_the_filler_of_a_mask_hides_no_error(filler):
+    normal = np.random.default_rng(0).normal
+    a, is_masked = normal(size=(200, 64)), normal(size=(200, 64)) > 0
+
+    def failures(b):
+        pair = (np.float32(np.where(is_masked, filler, each)) for each in (a, b))
+        return trial(*pair, "values").failures(defaults=True)
+
+    assert failures(a + 0.02) == ""
+    assert "median channel" in failures(a + 0.3)
+    assert "worst position at row 7" in failures(a + (np.arange(200) == 7)[:, None])
+
+
+def test_a_top_class_is_a_label_in_any_dtype():
+    nodes = [node("ArgMax", ["x"], ["top"]), node("Cast", ["top"], ["y"], to=2)]
+    graph = Graph(graphs.model(nodes, [tensor("x", None)], [tensor("y", None)]))
+    a = np.random.default_rng(0).integers(0, 20, (50, 16, 16), np.uint8)
+    b = a.copy()
+    b[3, 0, 0] += 20
+    assert trial(a, b, graph=graph).failures(defaults=True) == ""
+    b[:, 0] += 1
+    assert "of its accuracy" in trial(a, b, graph=graph).failures(defaults=True)
+
+
+def studied(given, declared, shape, state=()):
+    """A judge that has studied one answer, which it takes for the outputs "logits" and "h"."""
+    spec = TensorSpec(shape=declared, dtype=np.dtype("f"))
+    inputs = {"x": TensorSpec(shape=given, dtype=np.dtype("f"))}
+    outputs = describe_outputs(inputs, {"logits": spec, "h": spec})
+    judge = Judge(outputs, Standard(Limits(min_kept=0.99), has_defaults=True), state)
+    judge.study([Answer(dict.fromkeys(outputs, NORMAL(size=shape)))])
+    return judge
+
+
+@pytest.mark.parametrize(
+    ("declared", "shape", "rows"),
+    [
+        (("n", 5), (200, 5), 200),
+        (("sequence", 5), (200, 5), 1),
+        (("T", 1, 5), (200, 1, 5), 1),
+        (("n", "batch", 5), (200, 2, 5), 2),
+    ],
+)
+def test_the_steps_of_one_sequence_are_not_many_samples(declared, shape, rows):
+    judge = studied(declared, declared, shape)
+    assert (judge.outputs["logits"].rows, judge.samples_needed > 1) == (rows, rows < 32)
+
+
+def test_the_rows_of_a_fixed_batch_are_not_classes():
+    output = studied((8, 128), (8, 1), (8, 1)).outputs["logits"]
+    assert (output.has_classes, output.is_one_number, output.rows) == (False, True, 8)
+    assert studied((8,), (8,), (8,)).outputs["logits"].has_classes
+
+
+def test_state_is_never_held_to_its_top_class():
+    limits = studied(("n", 5), ("n", 5), (9, 5), state=["h"]).limits
+    assert (limits["logits"].min_kept, limits["h"].min_kept) == (0.99, None)
+
+
+def test_integers_that_were_rounded_from_numbers_are_not_labels():
+    graph = ending_in("MatMul", (3, 4), node("Cast", ["z"], ["whole"], to=7))
+    a = np.random.default_rng(0).integers(0, 640, (200, 4))
+    assert trial(a, a + 1, graph=graph).failures(defaults=True) == ""
+    assert "of its spread" in trial(a, a + 60, graph=graph).failures(defaults=True)
+    assert "of its accuracy" in trial(a % 5, a % 5 + 1, graph=graph).failures(defaults=True)

@@ -74,6 +74,11 @@ class Stepping:
         self.decodes = bool(feeds and feeds.takes_prompts and has_ids)
         """Whether each sample is a text, and not a chunk of a stream."""
 
+    @property
+    def has_streams(self) -> bool:
+        """Whether a sample continues the one before it, so that their order matters."""
+        return bool(self.links) and not self.decodes
+
     def describe(self) -> list[str]:
         """A sentence for the report, if there is state."""
         if self.decodes:

@@ -7,7 +7,7 @@ import pickle
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
-from itertools import chain, pairwise
+from itertools import chain, islice, pairwise
 from typing import Any
 
 import numpy as np
@@ -53,7 +53,7 @@ def read_requests(
     links: Mapping[str, str] | None,
     into: Spool[Sample],
 ) -> Requests:
-    """From the feeds `given`, or else from the flags. Repeats are left out."""
+    """From the feeds `given`, or else from the flags. Repeats are left out, except in a stream."""
     with closing(Spool[dict[str, Any]]()) as kept:
         if given is None:
             samples = open_samples(model, session, flags)
@@ -65,13 +65,17 @@ def read_requests(
         plans, repeats = iter(_plans(model, session, samples)), list[str]()
         first = next(plans)
         stepping = Stepping(session, first[1], links)
-        distinct = _distinct(chain([first], plans), repeats)
-        streams = _store(stepping.samples(distinct, len(samples) // _FEWEST_STREAMS), into)
+        if stepping.has_streams:  # in which a gap or a dropped repeat would change the state
+            used = _plans(model, session, samples, from_the_start=True)
+        else:
+            used = _distinct(chain([first], plans), repeats)
+        streams = _store(stepping.samples(used, len(samples) // _FEWEST_STREAMS), into)
     remarks = [samples.how_read, *stepping.describe()]
     if repeats:
         remarks.append(f"Repeats left out: {len(repeats):,}.")
     if len(into) + len(repeats) < len(samples) and samples.whole is None:
-        remarks.append(f"{len(into):,} of them were kept, spread evenly.")
+        which = "from the start" if stepping.has_streams else "spread evenly"
+        remarks.append(f"{len(into):,} of them were kept, {which}.")
     if with_nan := list(_holding_nan(into)):
         remarks.append(f"Samples that hold a NaN: {len(with_nan):,}, first {with_nan[0]}.")
     generated = stepping.generated(first[1])
@@ -129,23 +133,25 @@ def _keep(given: Any, kept: Spool[dict[str, Any]]) -> None:
             break
 
 
-def _plans(model: ModelSource, session: Session, samples: SampleSet) -> Iterable[tuple[str, Plan]]:
+def _plans(
+    model: ModelSource, session: Session, samples: SampleSet, *, from_the_start: bool = False
+) -> Iterable[tuple[str, Plan]]:
+    """Of more samples than fit, some are taken evenly, or else `from_the_start`."""
+
+    def one_by_one() -> Iterator[tuple[str, Plan]]:
+        with samples.naming(samples.first.label):
+            first = find_workload(model, session, samples.flags_for(samples.first.feeds))
+        fitting = _MOST_BYTES // len(pickle.dumps(first.plan.feeds()))
+        most, completed = max(2, min(_MOST_SAMPLES, fitting)), samples.completed_as(first.plan)
+        return islice(completed.plans(len(samples) if from_the_start else most), most)
+
     if samples.whole is None:
-        return _one_by_one(model, session, samples)
+        return one_by_one()
     with suppress(*REJECTIONS):  # the flags, or the model, may need the file's rows together
-        return _one_by_one(model, session, samples)
+        return one_by_one()
     return [
         ("the whole file", find_workload(model, session, samples.flags_for(samples.whole)).plan)
     ]
-
-
-def _one_by_one(
-    model: ModelSource, session: Session, samples: SampleSet
-) -> Iterator[tuple[str, Plan]]:
-    with samples.naming(samples.first.label):
-        first = find_workload(model, session, samples.flags_for(samples.first.feeds))
-    fitting = _MOST_BYTES // len(pickle.dumps(first.plan.feeds()))
-    return samples.completed_as(first.plan).plans(max(2, min(_MOST_SAMPLES, fitting)))
 
 
 def _distinct(plans: Iterable[tuple[str, Plan]], repeats: list[str]) -> Iterator[tuple[str, Plan]]:

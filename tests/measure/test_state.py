@@ -68,3 +68,14 @@ def test_state_that_the_samples_give_is_used_as_it_is(read):
     _, requests, samples = read(model, given)
     assert (requests.links, requests.generated, len(requests.streams)) == ([], [], 3)
     assert samples[1].steps[0].keys() == given[1].keys()
+
+
+def test_a_stream_keeps_its_repeats_and_has_no_gaps(engine, tmp_path, monkeypatch):
+    monkeypatch.setattr("ortkit.optimize.requests._MOST_SAMPLES", 6)
+    model, levels = decoders.cell(), [1, 0, 0, 0, 2, 3, 4, 5, 6, 7, 8, 9]
+    links = {model.graph.output[-1].name: model.graph.input[-1].name}
+    np.savez(tmp_path / "chunks.npz", u=np.float32(levels)[:, None].repeat(4, 1))
+    session, flags = engine.session(model, provider="cpu"), InputFlags(path=tmp_path / "chunks.npz")
+    with closing(Spool()) as spool:
+        read_requests(locate(model), session, flags, None, links, spool)
+        assert [sample.steps[0]["u"].flat[0] for sample in spool] == levels[:6]

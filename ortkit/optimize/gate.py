@@ -90,7 +90,10 @@ class Gate:
             labels = [output.position.at, *(each.label for each in output.worst)]
             self._worst |= dict.fromkeys(streams[label] for label in labels if label)
         failures = self.judge.failures(summary, for_new_data=not self.why_only_exact)
-        metric = self._metric.compare(self._original_score, session) if self._metric else None
+        try:
+            metric = self._metric.compare(self._original_score, session) if self._metric else None
+        except (LimitError, OptionsError) as error:  # it scored the original, so the fault is here
+            return Judgement(summary, str(error))
         return Judgement(summary, next(iter(failures), metric.failure if metric else None), metric)
 
     def error(self, session: Session) -> float:

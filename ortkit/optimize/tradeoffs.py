@@ -14,6 +14,7 @@ from ortkit.optimize.search import Version
 from ortkit.report.formats.optimize import TriedVersion
 
 _FLAGS = ("min_kept", "min_agreement", "min_cosine", "tolerance")
+_PRECISIONS = {"fusion": ("--precision float32",), "float16": ("--precision float16",)}
 _FINEST_GAP = 1e-6
 
 
@@ -42,12 +43,15 @@ def describe(version: Version, judge: Judge, *, is_written: bool) -> TriedVersio
 def _flags(version: Version, judge: Judge) -> str:
     """The strictest limits that it passes, so that no less accurate version does."""
     assert version.judged is not None
-    if version.passes[-1] == "fusion":
-        return "--precision float32"
     summary, metric = version.judged.summary, version.judged.metric
-    precision = ["--precision float16"] * (version.passes[-1] == "float16")
+    precision = _PRECISIONS.get(version.passes[-1], ())
+    if version.passes[-1] == "fusion" and not version.failure:
+        return " ".join(precision)
     given = tuple(name for name in _FLAGS if getattr(judge.standard.given, name) is not None)
-    choices = [given] if metric else [given, *((name,) for name in _FLAGS[:3])]
+    # Without classes, --min-agreement would lift every limit and protect nothing.
+    has_classes = any(judge.outputs[name].has_classes for name in judge.classified)
+    others = [("min_kept",), ("min_agreement",)] * has_classes + [("min_cosine",)]
+    choices = [given] if metric else [given, *others]
     for names in choices if summary.samples else ():
         if (limits := _strictest(names, summary, judge)) is not None and (names or metric):
             if metric:

@@ -210,6 +210,22 @@ def test_a_metric_replaces_the_default_limits(run):
     assert not run(model, samples(30), metric=score, min_kept=loose, precision="int8").left_alone
 
 
+def test_a_version_that_makes_the_metric_raise_fails_and_the_search_goes_on(run):
+    def strict(session):
+        if (found := score(session)) < -1.01:
+            raise ValueError("garbled")
+        return found
+
+    report = run(mlp((64,) * 5, fragile=1), samples(30), metric=strict, precision="int8")
+    assert list(report.left_alone) == ["product1"]
+    assert "raised ValueError: garbled" in report.versions[0].failure
+
+
+def test_the_table_offers_no_limit_on_classes_for_an_embedding(run):
+    report = run(mlp((64,) * 5, fragile=1), samples(150), precision="int8")
+    assert report.versions[0].flags.startswith("--min-cosine ")
+
+
 def test_a_metric_can_judge_float16_without_samples(run, costs):
     costs["float16"] = 0.5
     assert run(mlp(), None, metric=lambda session: 1).passes == ("float16",)

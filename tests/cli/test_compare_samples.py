@@ -230,3 +230,13 @@ def test_a_caches_outputs_share_one_line(compare, tmp_path):
     ran = compare(decoders.growing(), decoders.growing(), "--inputs=in.jsonl")
     assert ran.out.count("present.") == 1
     assert "present.{0,1}.{key,value}" in ran.out
+
+
+def test_a_sorted_file_is_judged_against_the_spread_of_all_of_it(compare, monkeypatch):
+    monkeypatch.setattr(answers, "_FIRST_TURN", 16)
+    np.savetxt("sorted.csv", np.linspace(0, 1, 200), header="a", comments="")
+    flags = "--inputs", "sorted.csv", "--min-kept=0.99", "--json"
+    ran = compare(classifier(classes=1), classifier(0.02, classes=1), *flags)
+    [output] = ran.json["outputs"]
+    assert (ran.status, output["samples"]) == (0, 200)
+    assert output["worst_position"] < 0.15  # against the first 16 rows, it is 0.8

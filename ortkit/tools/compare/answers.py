@@ -1,5 +1,6 @@
 """Running every sample on both sides, as each would serve it, in constant memory."""
 
+import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, islice
@@ -44,7 +45,9 @@ class OutputCheck:
         """`report` with the accuracy so far, after each of B's turns."""
         self._runs, self._effects = 0, list[BatchEffect]()
         links, adapt = self.stepping.links, self.adapter.adapt
-        pending, assessment = self.stepping.samples(self.cases.plans()), None
+        in_order = self.stepping.has_streams
+        plans = self.cases.plans() if in_order else self.cases.plans_after_a_survey(_FIRST_TURN)
+        pending, assessment = self.stepping.samples(plans), None
         # Each side's state outlives its turns.
         of_a, of_b = (Player(lambda feeds: {}, links) for _ in "AB")
         while self._runs < 2 * self.cases.count:
@@ -68,7 +71,8 @@ class OutputCheck:
                         [k.output for k in links],
                     )
                     assessment = Assessment(seen_in_a, seen_in_b, outputs, self.standard, state)
-            assessment.judge.study(answer for _, answer in held)
+            # The first few decide what kind each output is, and files are often sorted.
+            assessment.judge.study(answer for _, answer in random.Random(0).sample(held, len(held)))
             for (each, expected), actual in zip(held, answers, strict=True):
                 assessment.add(self.cases.case_of(each.label), each.label, expected, actual)
             del held, samples, answers

@@ -1,5 +1,6 @@
 """What both sides are timed on, and the samples on which their outputs are compared."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -47,6 +48,18 @@ class Cases:
             return self.samples.plans(self.count)
         pairs = zip(self.timed, self.mix.workloads.values(), strict=True)
         return ((case.name, workload.plan) for case, workload in pairs)
+
+    def plans_after_a_survey(self, count: int) -> Iterator[tuple[str, Plan]]:
+        """As `plans`, but the first `count` are spread through the samples, which may be sorted."""
+        surveyed = Counter[str]()
+        for label, plan in self.samples.plans(count) if self.samples and self.count > count else ():
+            surveyed[label] += 1
+            yield label, plan
+        for label, plan in self.plans():
+            if surveyed[label]:
+                surveyed[label] -= 1
+            else:
+                yield label, plan
 
     def case_of(self, label: str) -> str:
         return _name(self.samples) if self.samples else label

@@ -2,6 +2,7 @@ import json
 import signal
 import subprocess
 import sys
+from dataclasses import replace
 
 import psutil
 import pytest
@@ -19,7 +20,8 @@ PATIENCE = 60  # a guard against hanging, not a measure of speed
 @pytest.fixture
 def short_rounds(monkeypatch):
     monkeypatch.setattr(candidate, "_LONGEST_ROUND_SECONDS", 0.01)
-    monkeypatch.setattr(pairing, "_MOST_ROUNDS", 3)
+    for name in ("_SCREENING", "_CONFIRMING"):
+        monkeypatch.setattr(pairing, name, replace(getattr(pairing, name), most_rounds=3))
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 """The search, in real processes. Its moods differ in speed many times over, whatever the noise."""
 
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -31,7 +32,8 @@ def tune(tmp_path, monkeypatch):
     )
     monkeypatch.setattr(Space, "_changes", Space._provider_choices)
     monkeypatch.setattr(candidate, "_LONGEST_ROUND_SECONDS", 0.03)
-    monkeypatch.setattr(pairing, "_MOST_ROUNDS", 6)
+    for name in ("_SCREENING", "_CONFIRMING"):
+        monkeypatch.setattr(pairing, name, replace(getattr(pairing, name), most_rounds=6))
     (scratch := tmp_path / "scratch").mkdir()
     monkeypatch.setattr(tempfile, "tempdir", str(scratch))
     before = set(psutil.Process().children())

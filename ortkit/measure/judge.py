@@ -98,11 +98,15 @@ class Judge:
     @property
     def limits(self) -> dict[str, Limits]:
         given, classified, limits = self.standard.given, self.classified, {}
+        has_varied = any(self.outputs[name].acts_as_classes for name in classified)
         for name, output in self.outputs.items():
             own = given if name in classified else replace(given, min_agreement=None)
             if not output.has_classes or name in self.state:
                 own = replace(own, min_kept=None)
-            if self.standard.has_defaults and own.min_cosine is None and own.min_agreement is None:
+            # Beside real classes, scores with one winner may be numbers, whose "class" never moves.
+            is_doubtful = has_varied and output.scores is not None and not output.acts_as_classes
+            is_replaced = own.min_agreement is not None and not is_doubtful
+            if self.standard.has_defaults and own.min_cosine is None and not is_replaced:
                 own = own.with_defaults(output, is_state=name in self.state)
             limits[name] = own
         return limits

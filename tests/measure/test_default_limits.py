@@ -269,3 +269,10 @@ def test_integers_that_were_rounded_from_numbers_are_not_labels():
     assert trial(a, a + 1, graph=graph).failures(defaults=True) == ""
     assert "of its spread" in trial(a, a + 60, graph=graph).failures(defaults=True)
     assert "of its accuracy" in trial(a % 5, a % 5 + 1, graph=graph).failures(defaults=True)
+
+
+def test_agreement_does_not_lift_the_limits_of_numbers_beside_the_classes():
+    normal = np.random.default_rng(0).normal
+    a = {"logits": normal(0, 3, (200, 5)), "size": normal([20, 5, 0], 1, (200, 3))}
+    found = Trial(a, a | {"size": a["size"] + 1})
+    assert "'size' is off by" in found.failures(defaults=True, min_agreement=0.99)

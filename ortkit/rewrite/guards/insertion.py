@@ -80,7 +80,7 @@ class _Inserter:
         behind: dict[str, _Proved] = {}
         nodes, before = [], self._count
         _forget_unproved_sizes(graph, values)
-        at_hand = self._inputs | {name for node in graph.node for name in node.output}
+        at_hand = set(self._inputs)
         for node in flow.in_order(graph.node):
             proved = given.union(*(behind.get(name, ()) for name in flow.reads(node)))
             bounds.follow(node)
@@ -88,6 +88,8 @@ class _Inserter:
             if node.op_type in self._op_types:
                 nodes += self._guard(site, at_hand)
             replacement = [node] if plain_domain(node.domain) else self._visit_bodies(site)
+            if all(_is_at_hand(site, slot, at_hand) for slot in range(len(node.input))):
+                at_hand.update(node.output)
             behind.update(dict.fromkeys(node.output, site.proved))
             nodes += replacement
         if self._count > before:
@@ -141,15 +143,13 @@ class _Inserter:
         ]
 
     def _leaves_out(self, site: Site, hazard: Index, at_hand: set[str]) -> bool:
-        """`at_hand` are the model's inputs, and the values that the node's own graph computes."""
         node, values = site.node, site.values
         indices, table = operand(node, hazard.slot), operand(node, hazard.table)
         if node.op_type == "RotaryEmbedding":  # whose hazard is a crash on the CPU
             return False
         if node.output[0] in self._checked_tables or indices in self._constants:
             return True
-        # WebGPU gives stale data to a node on the CPU that reads an int64 from outside its body.
-        if indices not in at_hand and site.value(hazard.slot).element != TensorProto.INT32:
+        if not _is_at_hand(site, hazard.slot, at_hand):
             return True
         # Indices that follow from shapes alone are made to fit a table that the model computes.
         return indices in values and not values[indices].is_fed and table not in self._constants
@@ -170,6 +170,15 @@ def _infer(model: ModelProto, dims: Mapping[str, int]) -> Mapping[str, Value]:
     with suppress(OrtkitError):
         return infer_values(model, Operators(), inputs, strict=False)[1]
     return {}
+
+
+def _is_at_hand(site: Site, slot: int, at_hand: set[str]) -> bool:
+    """False for an int64 that is computed outside a body, or inside it from such a one.
+
+    A guard would read it on the CPU, where WebGPU gives a branch stale data.
+    """
+    name, value = operand(site.node, slot), site.value(slot)
+    return name in at_hand or not (value.element == TensorProto.INT64 and value.is_fed)
 
 
 def _forget_unproved_sizes(graph: GraphProto, values: Mapping[str, Value]) -> None:

@@ -47,6 +47,9 @@ def _flags(version: Version, judge: Judge) -> str:
     precision = _PRECISIONS.get(version.passes[-1], ())
     if version.passes[-1] == "fusion" and not version.failure:
         return " ".join(precision)
+    is_scored = metric is not None and metric.score is not None and metric.kept >= 0
+    if not (judge.standard.has_defaults or is_scored):  # no flag lifts the metric, or exactness
+        return ""
     given = tuple(name for name in _FLAGS if getattr(judge.standard.given, name) is not None)
     # Without classes, --min-agreement would lift every limit and protect nothing.
     has_classes = any(judge.outputs[name].has_classes for name in judge.classified)
@@ -55,7 +58,7 @@ def _flags(version: Version, judge: Judge) -> str:
     for names in choices if summary.samples else ():
         if (limits := _strictest(names, summary, judge)) is not None and (names or metric):
             if metric:
-                limits = replace(limits, min_kept=_just_below(max(0, metric.kept)))
+                limits = replace(limits, min_kept=_just_below(metric.kept))
             flags = (
                 f"--{n.replace('_', '-')} {v:g}" for n, v in vars(limits).items() if v is not None
             )

@@ -219,6 +219,13 @@ def test_a_version_that_makes_the_metric_raise_fails_and_the_search_goes_on(run)
     report = run(mlp((64,) * 5, fragile=1), samples(30), metric=strict, precision="int8")
     assert list(report.left_alone) == ["product1"]
     assert "raised ValueError: garbled" in report.versions[0].failure
+    assert report.versions[0].flags == ""
+
+
+def test_no_flag_selects_a_version_without_a_score(run):
+    scores = itertools.chain([1], itertools.repeat(np.nan))
+    report = run(mlp(), samples(30), metric=lambda session: next(scores), precision="int8")
+    assert (report.output, {each.flags for each in report.versions}) == (None, {""})
 
 
 def test_the_table_offers_no_limit_on_classes_for_an_embedding(run):

@@ -50,6 +50,8 @@ class Scores(NamedTuple):
     axis: int
     are_probabilities: bool
     """Otherwise they are logits."""
+    is_a_guess: bool = False
+    """Whether only its shape and the way that it varies suggest classes."""
 
 
 def find_origin(graph: Graph | None, name: str, config: Mapping[str, Any]) -> Origin:
@@ -130,7 +132,8 @@ def find_scores(
                 return Scores(each, are_probabilities=False)
         if axis is None or not (origin.is_ranked or _may_be_logits(name, values, origin, axis)):
             return None
-    return Scores(axis, are_probabilities=False)
+    is_known = origin.is_ranked or _SCORES.search(name) or shape[axis] in origin.class_counts
+    return Scores(axis, are_probabilities=False, is_a_guess=not is_known)
 
 
 def _may_be_logits(name: str, values: Sequence[Array], origin: Origin, axis: int) -> bool:

@@ -58,7 +58,7 @@ class Limits:
             return replace(self, max_median_channel=0.5)
         if output.acts_as_classes:
             # Among many classes, some never come near the top, and they barely vary.
-            median, position = 0.2, 1
+            median, position = 0.2, 0.75
             worst = min(1, max(worst, worst * (output.channels / 10) ** (1 / 3)))
         kept = DEFAULT_MIN_KEPT if self.min_kept is None else self.min_kept
         own = replace(self, min_kept=kept if output.has_classes else None)

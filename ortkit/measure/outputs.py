@@ -18,6 +18,7 @@ from ortkit.memory.spec import TensorSpec
 from ortkit.samples.padding import Padding, real_values
 
 _MOST_LABELS_COUNTED = 100_000
+_ONLY_CLASSES_FROM = 1000  # channels
 _BACKGROUND_SHARE = 0.8
 _LINES = {"logit": 0, "prob": 0.5, "sigmoid": 0.5}
 _HIGHEST_FILLER = -9999
@@ -78,8 +79,13 @@ class Output:
 
     @property
     def acts_as_classes(self) -> bool:
-        """Whether it is scores whose top class changes. Numbers with offsets have one winner."""
-        return self.scores is not None and len(self._picks) > 1
+        """Whether it is surely scores whose top class changes. Only those get wider limits.
+
+        Numbers with offsets have one winner. A guess is enough only for very many channels.
+        """
+        if self.scores is None or (self.scores.is_a_guess and self.channels < _ONLY_CLASSES_FROM):
+            return False
+        return len(self._picks) > 1
 
     def unstudied(self) -> Output:
         return Output(self.name, self.spec, self._origin, self._inputs)

@@ -30,13 +30,14 @@ from ortkit.report.formats.bench import ModelFacts
 from ortkit.report.formats.compare import Accuracy
 from ortkit.report.formats.optimize import Optimization, Speedup
 from ortkit.report.wording import SOFTWARE_WARNING
+from ortkit.rewrite.passes import Pass
 from ortkit.rewrite.saving import save
 from ortkit.rewrite.working import WorkingModel
 from ortkit.samples import InputFlags
 from ortkit.session import Session
 
 _ONLY_EXACT = "Only passes that keep the precision were tried."
-_NO_CALIBRATION = "int8 needs a sample to calibrate on and a different one to judge on. Give more."
+_NO_CALIBRATION = "needs a sample to calibrate on and a different one to judge on. Give more."
 _UNSTEADY = "The machine was too busy for steady timings, so the speed-up is rough."
 
 
@@ -59,7 +60,7 @@ class Optimizer:
     ) -> None:
         """The samples are `feeds`, or else what `flags` say. `folder` must last until `write`."""
         goal, started = self._goal, monotonic()
-        precisions = goal.lower_precisions(has_samples=feeds is not None or bool(flags.path))
+        passes = goal.passes(has_samples=feeds is not None or bool(flags.path))
         self._weights = weight_files(model)
         self._check_output([model.path, *self._weights, flags.path, flags.tokenizer])
         self._progress("loading the model")
@@ -70,10 +71,10 @@ class Optimizer:
             self._progress("reading the samples")
             spool = stack.enter_context(closing(Spool[Sample]()))
             requests = read_requests(model, original, flags, feeds, goal.links, spool)
-            if precisions:
+            if not all(each.is_exact for each in passes):
                 _refuse_generated(requests)
             self._progress("running the original on the samples")
-            calibrates = "int8" in precisions
+            calibrates = any(each.calibrates for each in passes)
             gate = Gate(
                 original, working.graph, requests, goal.limits, goal.metric, calibrates=calibrates
             )
@@ -82,10 +83,10 @@ class Optimizer:
             setup = Setup(
                 engine, options, original, gate, kept, goal.budget_s, deadline, self._progress
             )
-            precisions, warnings = _possible(precisions, gate)
+            passes, warnings = _possible(passes, gate)
             self._report = report = self._begin_report(model, setup, requests, warnings)
             self._search = search = PassSearch(setup, working)
-            speedup = stack.enter_context(closing(search)).run(precisions)
+            speedup = stack.enter_context(closing(search)).run(passes)
         report = self._concluded(report, search.best, speedup, gate)
         versions = (
             tradeoffs.describe(e, gate.judge, is_written=e is self._winner) for e in search.tried
@@ -147,7 +148,8 @@ class Optimizer:
     def _concluded(
         self, report: Optimization, best: Version, speedup: Speedup | None, gate: Gate
     ) -> Optimization:
-        passes = " and ".join(best.passes)
+        names = tuple(each.name for each in best.passes)
+        passes = " and ".join(names)
         if speedup is None:
             summary = "No pass both kept to the limits and was faster, so nothing was written."
             why = gate.why_only_exact if self._goal.precision != "float32" else None
@@ -163,7 +165,7 @@ class Optimizer:
         return replace(
             report,
             summary=f"Wrote {printable(str(self._output))} with {passes}: {speedup} as fast.",
-            passes=best.passes,
+            passes=names,
             speedup=speedup,
             outputs=tuple(
                 Accuracy.of(each, case, gate.judge.limits[each.name]) for each in outputs
@@ -207,10 +209,9 @@ def _refuse_generated(requests: Requests) -> None:
         )
 
 
-def _possible(precisions: Sequence[str], gate: Gate) -> tuple[Sequence[str], list[str]]:
-    """The precisions that these samples can judge, and a warning about any others."""
-    if precisions and gate.why_only_exact:
-        return (), [f"{_ONLY_EXACT} {gate.why_only_exact}"]
-    if "int8" in precisions and not gate.calibration:
-        return [name for name in precisions if name != "int8"], [_NO_CALIBRATION]
-    return precisions, []
+def _possible(passes: Sequence[Pass], gate: Gate) -> tuple[list[Pass], list[str]]:
+    """The passes that these samples can judge, and a warning about any others."""
+    if gate.why_only_exact and not all(each.is_exact for each in passes):
+        return [each for each in passes if each.is_exact], [f"{_ONLY_EXACT} {gate.why_only_exact}"]
+    starved = [each for each in passes if each.calibrates and not gate.calibration]
+    return [e for e in passes if e not in starved], [f"{e.name} {_NO_CALIBRATION}" for e in starved]

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+import warnings
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -16,11 +17,7 @@ from ortkit.optimize import keep_float, layers, speed
 from ortkit.optimize.gate import Gate, Judgement
 from ortkit.options import Options
 from ortkit.report.formats.optimize import Attempt, Speedup
-from ortkit.rewrite.float16 import Float16
-from ortkit.rewrite.fusion import NotFusedError
-from ortkit.rewrite.fusion.rewriting import fuse
-from ortkit.rewrite.int8 import Int8
-from ortkit.rewrite.precision import PrecisionPass
+from ortkit.rewrite.passes import InapplicableError, Job, Pass, Rewrite
 from ortkit.rewrite.target import Target
 from ortkit.rewrite.working import WorkingModel
 from ortkit.session import Session
@@ -54,7 +51,9 @@ class Setup:
 
     def open(self, model: WorkingModel) -> Session:
         release_free_memory()  # that of the versions before it
-        return self.engine.session(model.source, self.options)
+        with warnings.catch_warnings():  # the timings will show what a provider leaves to the CPU
+            warnings.simplefilter("ignore", RuntimeWarning)
+            return self.engine.session(model.source, self.options)
 
     def target(self, model: WorkingModel) -> Target:
         plan = plan_load(model.source, self.original.device, self.options, strict=False)
@@ -64,7 +63,7 @@ class Setup:
 @dataclass(frozen=True)
 class Version:
     model: WorkingModel
-    passes: tuple[str, ...] = ()
+    passes: tuple[Pass, ...] = ()
     name: str = "original"
     left_alone: Mapping[str, str] = field(default_factory=dict)
     judged: Judgement | None = None
@@ -79,18 +78,18 @@ class Version:
 class PassSearch:
     def __init__(self, setup: Setup, model: WorkingModel) -> None:
         self._setup = setup
-        self.best = self._original = self._float32 = Version(model)
+        self.best = self._original = self._exact = Version(model)
         self.attempts: list[Attempt] = []
         self.tried: list[Version] = []
         """Those that were timed and judged."""
         self._best_session = setup.original
 
-    def run(self, precisions: Sequence[str]) -> Speedup | None:
+    def run(self, passes: Sequence[Pass]) -> Speedup | None:
         """Returns the best version's speed over the original's, or None if that is the best."""
-        self._attempt("fusion", self._fuse)
-        self._float32 = self.best
-        for name in precisions:
-            self._attempt(name, partial(self._lower, name))
+        for each in passes:
+            self._attempt(each)
+            if each.is_exact:  # the others start from its result, and compete with each other
+                self._exact = self.best
         if not self.best.passes:
             return None
         # The timings that chose it would flatter it.
@@ -100,52 +99,44 @@ class PassSearch:
         if self._best_session is not self._setup.original:
             self._best_session.close()
 
-    def _attempt(self, name: str, work: Callable[[], Attempt]) -> None:
+    def _attempt(self, pass_: Pass) -> None:
         try:
-            attempt = work()
-        except NotFusedError as refusal:
-            attempt = Attempt(name=name, status="inapplicable", reason=_sentence(refusal))
+            attempt = self._search(pass_)
+        except InapplicableError as refusal:
+            attempt = Attempt(name=pass_.name, status="inapplicable", reason=str(refusal))
         except (ModelError, ProviderError, RunError) as error:  # as when a kernel is missing
-            attempt = Attempt(name=name, status="failed", reason=str(error))
+            attempt = Attempt(name=pass_.name, status="failed", reason=str(error))
+        in_use = {each.name for each in self.best.passes}
         self.attempts = [
             replace(each, status="replaced")
-            if each.status == "kept" and each.name not in self.best.passes
+            if each.status == "kept" and each.name not in in_use
             else each
             for each in (*self.attempts, attempt)
         ]
 
-    def _fuse(self) -> Attempt:
-        self._setup.progress("fusing attention")
-        model = fuse(self.best.model, self._setup.target(self.best.model))
-        version = self._try(Version(model, ("fusion",), "fusion"))
-        if version.failure:
-            return Attempt(name="fusion", status="inaccurate", reason=version.failure)
-        return self._keep_if_faster(version)
-
-    def _lower(self, name: str, *, may_widen: bool = True) -> Attempt:
-        setup, base = self._setup, self._float32
-        setup.progress(f"converting to {name}")
+    def _search(self, pass_: Pass, *, may_widen: bool = True) -> Attempt:
+        setup, base, name = self._setup, self._exact, pass_.name
+        setup.progress(f"preparing {name}")
         kept = keep_float.to_leave(setup.keep_float, self._original.model.graph, base.model.graph)
-        lowering = (
-            Int8(base.model, self._calibrate) if name == "int8" else Float16(base.model, kept)
-        )
-        form = _Form(lowering, name, (*base.passes, name), kept)
-        if not form.layers:
-            return Attempt(name=name, status="inapplicable", reason=_why_none(form.skipped))
-        whole = self._try(form.leaving([]), only_if_faster=True)
+        job = Job(base.model, partial(setup.target, base.model), self._calibrate, kept)
+        forms = (_Form(*each, (*base.passes, pass_), kept) for each in pass_.prepare(job))
+        if not (form := next(forms)).layers:
+            raise InapplicableError(_why_none(form.skipped))
+        whole = self._try(form.leaving([]), only_if_faster=not pass_.is_exact)
         if whole.judged and whole.judged.refuses and may_widen:
             with setup.open(whole.model) as session:
                 setup.gate.calibrate_on_refused(session)
             self.tried.pop()
-            return self._lower(name, may_widen=False)
+            return self._search(pass_, may_widen=False)
         if not whole.failure:  # fewer layers would gain less
             return self._keep_if_faster(whole)
+        if pass_.is_exact:
+            return Attempt(name=name, status="inaccurate", reason=whole.failure)
         first = len(self.tried)
-        finer = lowering.by_row() if isinstance(lowering, Int8) else None
-        if finer and monotonic() < setup.deadline:
-            by_row = _Form(finer, f"{name} by row", form.passes, kept)
-            # If that passes, leaving a few layers of the coarser form may still be faster.
-            form = by_row if self._try(by_row.leaving([])).failure else form
+        for finer in forms if monotonic() < setup.deadline else ():
+            if not self._try(finer.leaving([])).failure:
+                break  # leaving a few layers of the coarser form may still be faster
+            form = finer
         self._try_fewer(form)
         return self._keep_fastest(
             self.tried[first:], f"With every layer in {name}: {whole.failure}", name
@@ -198,7 +189,7 @@ class PassSearch:
         return Attempt(name=name, status="inaccurate", reason=f"{why} No choice of layers passed.")
 
     def _keep_if_faster(self, version: Version) -> Attempt:
-        name, speedup = version.passes[-1], version.speedup
+        name, speedup = version.passes[-1].name, version.speedup
         assert speedup is not None
         if speed.is_faster(speedup) and self.best.passes:
             with self._setup.open(version.model) as session:
@@ -228,7 +219,7 @@ class _Form:
     """One way to lower a model's layers, less those that the user keeps in float32."""
 
     def __init__(
-        self, lowering: PrecisionPass, name: str, passes: tuple[str, ...], kept: Collection[str]
+        self, name: str, lowering: Rewrite, passes: tuple[Pass, ...], kept: Collection[str]
     ) -> None:
         self.lowering, self.name, self.passes = lowering, name, passes
         self.layers = {layer: work for layer, work in lowering.layers.items() if layer not in kept}
@@ -249,8 +240,3 @@ def _why_none(skipped: Mapping[str, str]) -> str:
     examples = {why: layer for layer, why in reversed(list(skipped.items()))}
     reasons = (f"{layer!r} cannot, as {why}." for why, layer in examples.items())
     return " ".join(["No layer can change.", *sorted(reasons)])
-
-
-def _sentence(clause: object) -> str:
-    text = str(clause).rstrip(".")
-    return f"{text[:1].upper()}{text[1:]}."

@@ -12,9 +12,9 @@ from ortkit.measure.summary import Summary
 from ortkit.optimize import speed
 from ortkit.optimize.search import Version
 from ortkit.report.formats.optimize import TriedVersion
+from ortkit.rewrite.passes import all_passes
 
 _FLAGS = ("min_kept", "min_agreement", "min_cosine", "tolerance")
-_PRECISIONS = {"fusion": ("--precision float32",), "float16": ("--precision float16",)}
 _FINEST_GAP = 1e-6
 
 
@@ -44,8 +44,10 @@ def _flags(version: Version, judge: Judge) -> str:
     """The strictest limits that it passes, so that no less accurate version does."""
     assert version.judged is not None
     summary, metric = version.judged.summary, version.judged.metric
-    precision = _PRECISIONS.get(version.passes[-1], ())
-    if version.passes[-1] == "fusion" and not version.failure:
+    last = version.passes[-1]
+    name = "float32" if last.is_exact else last.name
+    precision = [f"--precision {name}"] * (last != all_passes()[-1])  # or a later pass may win
+    if last.is_exact and not version.failure:
         return " ".join(precision)
     is_scored = metric is not None and metric.score is not None and metric.kept >= 0
     if not (judge.standard.has_defaults or is_scored):  # no flag lifts the metric, or exactness

@@ -1,7 +1,6 @@
-"""What the passes that lower precision have in common: each layer can be lowered, or left."""
+"""The layers that a pass may lower: the nodes that multiply by a weight."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import Protocol
+from collections.abc import Iterator
 
 from onnx import NodeProto
 
@@ -10,23 +9,6 @@ from ortkit.rewrite.working import WorkingModel
 
 _WEIGHTED = {"MatMul", "Gemm", "Conv", "ConvTranspose", "com.microsoft.Attention"}
 _WEIGHTED |= {"LSTM", "GRU", "RNN", "com.microsoft.FusedMatMul", "com.microsoft.FusedConv"}
-
-
-class PrecisionPass(Protocol):
-    @property
-    def layers(self) -> Mapping[str, float]:
-        """The layers that it can lower, by `layer_name`, each with an estimate of its work."""
-
-    @property
-    def skipped(self) -> Mapping[str, str]:
-        """The other layers, each with why it cannot."""
-
-    @property
-    def blocks(self) -> Sequence[Sequence[str]]:
-        """Layers that are best lowered, or left, together."""
-
-    def apply(self, layers: Collection[str]) -> WorkingModel:
-        """The model with these layers lowered."""
 
 
 def layer_name(node: NodeProto) -> str:

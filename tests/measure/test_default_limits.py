@@ -276,3 +276,16 @@ def test_agreement_does_not_lift_the_limits_of_numbers_beside_the_classes():
     a = {"logits": normal(0, 3, (200, 5)), "size": normal([20, 5, 0], 1, (200, 3))}
     found = Trial(a, a | {"size": a["size"] + 1})
     assert "'size' is off by" in found.failures(defaults=True, min_agreement=0.99)
+
+
+@pytest.mark.parametrize("width", [3, 300])
+def test_a_guess_at_classes_widens_no_limit(width):
+    a = np.random.default_rng(0).normal(size=(120, width))
+    found = trial(a, a + 0.01)
+    assert found.output.output.scores.is_a_guess
+    limits = found.judge.holding_to(Standard(has_defaults=True)).limits["y"]
+    assert (limits.min_kept, limits.max_median_channel, limits.max_worst_channel) == (
+        0.99,
+        0.1,
+        0.2,
+    )

@@ -34,5 +34,5 @@ def costs(monkeypatch):
 
     monkeypatch.setattr(Setup, "open", open_and_note)
     monkeypatch.setattr(speed, "measure", measure)
-    monkeypatch.setattr("ortkit.optimize.search.fuse", note_original)
+    monkeypatch.setattr("ortkit.rewrite.passes.fusion.fuse", note_original)
     return costs

@@ -3,9 +3,9 @@ import functools
 import pytest
 
 from ortkit.model.source import locate
-from ortkit.rewrite.float16 import Float16
 from ortkit.rewrite.fusion import rewriting
 from ortkit.rewrite.int8 import Int8
+from ortkit.rewrite.passes.float16 import Float16
 from ortkit.rewrite.target import Target
 from ortkit.rewrite.working import WorkingModel
 from ortkit.runtime import optimiser

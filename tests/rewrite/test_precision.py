@@ -11,8 +11,8 @@ import ortkit
 from graphs import model, node, tensor
 from ortkit.accuracy import metrics
 from ortkit.model.source import locate
-from ortkit.rewrite.float16 import Float16
 from ortkit.rewrite.int8 import scales
+from ortkit.rewrite.passes.float16 import Float16
 from ortkit.rewrite.working import WorkingModel
 
 IMAGES = networks.samples(40, (1, 3, 8, 8))

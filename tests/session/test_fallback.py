@@ -13,7 +13,7 @@ from isolation import run_isolated
 from ortkit.compat import InferenceSession
 from ortkit.model.source import locate
 from ortkit.plugin import DeviceInfo, Unavailable
-from ortkit.rewrite.float16 import Float16
+from ortkit.rewrite.passes.float16 import Float16
 from ortkit.rewrite.working import WorkingModel
 from plugins import plugin
 

@@ -22,7 +22,7 @@ _NOT_CALIBRATED = "the samples gave it a NaN, an infinity or nothing but zeros"
 
 
 class Int8:
-    """A PrecisionPass. Making one runs the calibration samples, through `run`.
+    """A Rewrite. Making one runs the calibration samples, through `run`.
 
     With `by_row`, no matrix product has a fixed scale, which is slower and more accurate.
     """

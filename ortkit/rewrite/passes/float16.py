@@ -18,6 +18,7 @@ from ortkit.model import flow
 from ortkit.model.graph import attribute, operand
 from ortkit.model.skim import MOST_VALUES_KEPT
 from ortkit.rewrite.editing import Editor
+from ortkit.rewrite.passes import Pass
 from ortkit.rewrite.precision import layer_name, weighted_layers
 from ortkit.rewrite.working import WorkingModel
 from ortkit.shapes import Operators
@@ -47,7 +48,7 @@ class _Slots(NamedTuple):
 
 
 class Float16:
-    """A PrecisionPass. The nodes in `kept`, by `layer_name`, do not follow a layer into float16."""
+    """A Rewrite. The nodes in `kept`, by `layer_name`, do not follow a layer into float16."""
 
     blocks = ()
 
@@ -179,3 +180,6 @@ def _find_slots(model: WorkingModel, node: NodeProto, given: Collection[int]) ->
     ):
         return None
     return _Slots(*([i for i, v in side.items() if v.type_str in types] for side in (takes, gives)))
+
+
+PASS = Pass("float16", 16, lambda job: [("float16", Float16(job.model, job.kept))])

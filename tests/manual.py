@@ -113,6 +113,8 @@ def _own_needs(sample):
 def _builds_on(sample, earlier):
     if sample.kind == earlier.kind == "python":
         return True
+    if earlier.file_name and f" {earlier.file_name}:" in sample.text:  # as --metric names one
+        return True
     written = re.findall(r"(?:--output|--save-inputs|>) (\S+)", earlier.text)
     read_here = re.sub(r"(?:--output|--save-inputs|>) \S+", "", sample.text)
     return earlier.kind == "command" and any(name in read_here for name in written)

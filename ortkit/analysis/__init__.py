@@ -1,4 +1,4 @@
-"""What a graph demands: its batch axis, the roles of its inputs and dims, and their limits.
+"""What a graph usage: its batch axis, the roles of its inputs and dims, and their limits.
 
 Start from `ModelAnalysis`. Importing this package imports onnx.
 """

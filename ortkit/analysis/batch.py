@@ -100,4 +100,4 @@ def _has_other_use(each: Input, axis: int) -> bool:
     """Whether the graph shows that an axis is not the batch."""
     dim = each.axes[axis]
     is_other = isinstance(dim, Dim) and dim.kind is not Kind.BATCH and dim.basis is Basis.GRAPH
-    return is_other or axis in each.port.demands.layout.time_axes
+    return is_other or axis in each.port.usage.layout.time_axes

@@ -48,8 +48,8 @@ def _read_port(name: str, spec: TensorSpec, graph: Graph | None, shared: set[str
     default = graph.constant_shape(name) if graph else None
     if default is None or (port.shape is not None and len(default) != port.rank):
         return port
-    layout = replace(port.demands.layout, rank=len(default))
-    port = replace(port, demands=replace(port.demands, layout=layout))
+    layout = replace(port.usage.layout, rank=len(default))
+    port = replace(port, usage=replace(port.usage, layout=layout))
     if find_role(port) in (Role.NUMBERS, Role.PIXELS, Role.WEIGHTS):
         dims = port.shape or (None,) * len(default)
         layout.is_weights |= shared.isdisjoint(dims)

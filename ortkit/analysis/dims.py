@@ -3,9 +3,9 @@
 from dataclasses import dataclass, replace
 from enum import Enum, IntEnum
 
-from ortkit.analysis.demands import AxisUse
 from ortkit.analysis.ports import Port, mentions
 from ortkit.analysis.roles import COMPANIONS, PAYLOADS, Role
+from ortkit.analysis.usage import AxisUse
 from ortkit.model.names import meaningful_name
 
 
@@ -81,7 +81,7 @@ def describe_axes(port: Port, role: Role) -> tuple[int | Dim, ...]:
 
 
 def _describe_dim(port: Port, role: Role, axis: int) -> Dim:
-    layout, name = port.demands.layout, meaningful_name((port.shape or ())[axis])
+    layout, name = port.usage.layout, meaningful_name((port.shape or ())[axis])
     named, use = _kind_by_name(port, role, axis, name), layout.uses.get(axis)
     if use in (None, AxisUse.BATCH) and ("batch" in name.lower() or mentions(name, "bsz?")):
         kind, basis = Kind.BATCH, Basis.STATED
@@ -148,7 +148,7 @@ def _kind_by_position(port: Port, role: Role, axis: int) -> Kind:
         return _vector_kind(port, role)
     if role is Role.PIXELS and port.rank == 3 and {shape[0], shape[2]} & set(_CHANNEL_COUNTS):
         return Kind.SIDE  # one image, with no batch dim
-    is_transposed = port.rank == 2 and port.demands.layout.uses.get(0) is AxisUse.FEATURES
+    is_transposed = port.rank == 2 and port.usage.layout.uses.get(0) is AxisUse.FEATURES
     if axis == 0 or is_transposed:
         return Kind.BATCH
     if role is Role.PIXELS:
@@ -194,7 +194,7 @@ def _side_kind(port: Port, axis: int) -> Kind:
         return Kind.SIDE
     channel_axis = _channel_axis(port)
     declared = (port.shape or ())[channel_axis]
-    channels = port.demands.layout.sizes.get(channel_axis, (declared,))[0]
+    channels = port.usage.layout.sizes.get(channel_axis, (declared,))[0]
     if port.rank > 4 and channels != 3 and _count(port, AxisUse.SPACE) > 2:
         return Kind.GRID
     if port.rank > 4 and axis < port.rank - (3 if channel_axis == port.rank - 1 else 2):
@@ -204,13 +204,13 @@ def _side_kind(port: Port, axis: int) -> Kind:
 
 
 def _count(port: Port, use: AxisUse, *, free: bool = False) -> int:
-    axes = (axis for axis, each in port.demands.layout.uses.items() if each is use)
+    axes = (axis for axis, each in port.usage.layout.uses.items() if each is use)
     return sum(not (free and isinstance((port.shape or ())[axis], int)) for axis in axes)
 
 
 def _channel_axis(port: Port) -> int:
     shape = port.shape or ()
-    for axis, use in port.demands.layout.uses.items():
+    for axis, use in port.usage.layout.uses.items():
         if use is AxisUse.FEATURES:
             return axis
     for axis in (port.rank - 3, 1, port.rank - 1):

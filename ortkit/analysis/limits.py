@@ -1,6 +1,6 @@
 """The limits that a graph's tables set on its inputs: the range of ids, and the longest length.
 
-`demands` gathers evidence. A limit here is either proved by the graph, or confirmed by the way in
+`usage` gathers evidence. A limit here is either proved by the graph, or confirmed by the way in
 which a run failed, so that an input is never blamed for another fault.
 """
 
@@ -16,7 +16,7 @@ from typing import NamedTuple
 import onnx
 from onnx import NodeProto, TensorProto, helper
 
-from ortkit.analysis.demands.values import shift, table_rows, trace_contents
+from ortkit.analysis.usage.values import shift, table_rows, trace_contents
 from ortkit.errors import OrtkitError, ShapeError
 from ortkit.memory.dtypes import Array
 from ortkit.memory.spec import Shape

@@ -9,10 +9,10 @@ from functools import cached_property
 
 from onnx import TensorProto
 
-from ortkit.analysis.demands import AxisUse, find_max_length
-from ortkit.analysis.demands.axes import RECURRENT, time_axis
 from ortkit.analysis.ports import Port, input_specs, read_port
 from ortkit.analysis.signature import InputSignature
+from ortkit.analysis.usage import AxisUse, find_max_length
+from ortkit.analysis.usage.axes import RECURRENT, time_axis
 from ortkit.errors import OrtkitError, ShapeError
 from ortkit.memory.spec import TensorSpec
 from ortkit.model.graph import operand, read_graph
@@ -126,7 +126,7 @@ class ModelAnalysis:
         """Find the input axes that become a recurrent layer's time and batch, at any depth."""
         for node in self.graph.nodes if self.graph else ():
             for port in self.ports if node.op_type in RECURRENT else ():
-                data, time, layout = operand(node, 0), time_axis(node), port.demands.layout
+                data, time, layout = operand(node, 0), time_axis(node), port.usage.layout
                 if steps := self._sources(port, data, time, exact=False):
                     layout.time_axes |= steps
                     for axis in self._sources(port, data, 1 - time, exact=True):

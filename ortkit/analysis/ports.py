@@ -11,7 +11,7 @@ import numpy as np
 from onnx import TypeProto
 from onnx.shape_inference import infer_shapes
 
-from ortkit.analysis.demands import Demands, find_demands
+from ortkit.analysis.usage import Usage, find_usage
 from ortkit.errors import ModelError
 from ortkit.memory.spec import TensorSpec
 from ortkit.model import flow
@@ -34,7 +34,7 @@ class Port:
     dtype: np.dtype[Any]
     shape: DeclaredShape | None
     kind: str = "tensor"
-    demands: Demands = field(default_factory=Demands)
+    usage: Usage = field(default_factory=Usage)
     has_text_keys: bool = True
 
     @property
@@ -84,11 +84,11 @@ def read_port(name: str, spec: TensorSpec, graph: Graph | None) -> Port:
     if shape is not None:
         shape = tuple(_dim(dim) for dim in shape)
     rank = None if shape is None else len(shape)
-    demands = find_demands(graph, name, rank) if graph else Demands()
-    if shape and demands.layout.is_broadcast:  # its dims may differ from others of the same name
+    usage = find_usage(graph, name, rank) if graph else Usage()
+    if shape and usage.layout.is_broadcast:  # its dims may differ from others of the same name
         shape = tuple(dim if isinstance(dim, int) else None for dim in shape)
     has_text_keys = spec.key_dtype is None or spec.key_dtype.kind == "O"
-    return Port(name, spec.dtype, shape, spec.kind, demands, has_text_keys)
+    return Port(name, spec.dtype, shape, spec.kind, usage, has_text_keys)
 
 
 def input_specs(graph: Graph) -> dict[str, TensorSpec]:

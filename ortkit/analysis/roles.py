@@ -2,8 +2,8 @@
 
 from enum import Enum, auto
 
-from ortkit.analysis.demands import AxisUse, ValueUse
 from ortkit.analysis.ports import Port, mentions
+from ortkit.analysis.usage import AxisUse, ValueUse
 
 
 class Role(Enum):
@@ -83,18 +83,18 @@ _BY_USE = {
 
 
 def find_role(port: Port) -> Role:
-    if port.demands.contents.keys:
+    if port.usage.contents.keys:
         return Role.CATEGORY
     if port.category == "text":
         return Role.TEXT
-    if port.demands.layout.is_weights:
+    if port.usage.layout.is_weights:
         return Role.WEIGHTS
-    if port.demands.layout.is_state:
+    if port.usage.layout.is_state:
         return Role.STATE
     named = _role_by_name(port)
-    if port.demands.layout.is_broadcast:
+    if port.usage.layout.is_broadcast:
         return named or Role.STATE
-    is_fraction = port.category == "float" and ValueUse.FRACTION in port.demands.contents.uses
+    is_fraction = port.category == "float" and ValueUse.FRACTION in port.usage.contents.uses
     if named is Role.LENGTH and is_fraction:
         return Role.SCALE
     # The graph shows that these index a table or bound a range, but only the name says why.
@@ -111,7 +111,7 @@ def _role_by_name(port: Port) -> Role | None:
 
 
 def _role_by_graph(port: Port, named: Role | None) -> Role | None:
-    uses, indices = port.demands.contents.uses, port.demands.contents.indices
+    uses, indices = port.usage.contents.uses, port.usage.contents.indices
     if named and (named in COMPANIONS or named not in PAYLOADS):
         return None
     if indices and port.category != "bool":
@@ -127,11 +127,11 @@ def _role_by_graph(port: Port, named: Role | None) -> Role | None:
 
 
 def _may_be_ids(port: Port) -> bool:
-    return ValueUse.INDEX in port.demands.contents.uses or mentions(port.name, "ids?|tokens?")
+    return ValueUse.INDEX in port.usage.contents.uses or mentions(port.name, "ids?|tokens?")
 
 
 def _role_by_type(port: Port) -> Role:
-    axis_uses = list(port.demands.layout.uses.values())
+    axis_uses = list(port.usage.layout.uses.values())
     is_single = all(size == 1 for size in port.shape or ())
     if port.category == "bool":
         return Role.FLAG if is_single else Role.MASK

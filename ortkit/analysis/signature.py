@@ -3,11 +3,11 @@
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from ortkit.analysis.demands import AxisUse
 from ortkit.analysis.dims import EXTENTS, Basis, Dim, Kind, describe_axes
+from ortkit.analysis.equal_dims import EqualDims, solve
 from ortkit.analysis.ports import Port, mentions, words
 from ortkit.analysis.roles import COMPANIONS, PAYLOADS, Role, find_role
-from ortkit.analysis.ties import Ties, solve
+from ortkit.analysis.usage import AxisUse
 from ortkit.model.graph import Graph
 from ortkit.shapes.formula import Formula, symbol
 
@@ -38,7 +38,7 @@ class Input:
     @property
     def fixed_batch(self) -> int:
         """How many items the input holds, if its batch dim is not free."""
-        uses = self.port.demands.layout.uses
+        uses = self.port.usage.layout.uses
         batches = [axis for axis, use in uses.items() if use is AxisUse.BATCH]
         has_none = 0 in uses or (self.role is Role.PIXELS and len(self.axes) == 3)
         size = self.axes[batches[0]] if batches else 1 if has_none else self.axes[0]
@@ -78,10 +78,12 @@ class InputSignature:
         """The most that each length can be, with any past, if a table of positions bounds it."""
         lengths = [dim.name for dim in self.of_kind(Kind.TOKENS, Kind.FRAMES)]
         if graph:
-            ties = Ties(graph, self.shapes())
-            self.equations = ties.equations
-            self.limits = ties.length_limits(lengths, [d.name for d in self.of_kind(Kind.PAST)])
-            self._correct_batch_guesses(ties.summed())
+            equal_dims = EqualDims(graph, self.shapes())
+            self.equations = equal_dims.equations
+            self.limits = equal_dims.length_limits(
+                lengths, [d.name for d in self.of_kind(Kind.PAST)]
+            )
+            self._correct_batch_guesses(equal_dims.summed())
         if max_length and not self.limits:
             self.limits = dict.fromkeys(self._likeliest_positioned(lengths), max_length)
         tied = {name for equation in self.equations for name in equation.names}

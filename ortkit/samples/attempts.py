@@ -10,7 +10,7 @@ from ortkit.analysis.ports import Port
 from ortkit.analysis.roles import Role
 from ortkit.analysis.signature import InputSignature
 from ortkit.errors import InputError
-from ortkit.samples.followers import find_followers
+from ortkit.samples.derived_dims import find_derived_dims
 from ortkit.samples.formulas import evaluate
 from ortkit.samples.overrides import Overrides, bind
 from ortkit.samples.plan import Plan
@@ -61,7 +61,7 @@ def _named_apart(ports: Sequence[Port], overrides: Overrides) -> list[Port]:
 def _with_ranks(ports: Sequence[Port], overrides: Overrides) -> Iterator[list[Port]]:
     def known_rank(port: Port) -> int | None:
         given = overrides.shape(port)
-        return port.demands.layout.rank if given is None else len(given)
+        return port.usage.layout.rank if given is None else len(given)
 
     is_open = any(port.shape is None and known_rank(port) is None for port in ports)
     for guess in _LIKELY_RANKS if is_open else _LIKELY_RANKS[:1]:
@@ -82,12 +82,12 @@ def _streams(
         for dim in signature.dims.values()
         if dim.name not in pinned and not _is_derived(dim, signature)
     }
-    followers = find_followers(signature, pinned, free)
-    for tied in (followers, {}) if followers else (followers,):
+    derived = find_derived_dims(signature, pinned, free)
+    for tied in (derived, {}) if derived else (derived,):
         chosen = [dim for name, dim in free.items() if name not in tied]
         reasons = {name: _why_tied(formula) for name, formula in tied.items()}
         sizes = pinned | {dim.name: 1 for dim in chosen}
-        yield _variants(Plan(signature, overrides, sizes, reasons, followers=tied), chosen, pinned)
+        yield _variants(Plan(signature, overrides, sizes, reasons, derived=tied), chosen, pinned)
 
 
 def _why_tied(formula: int | Formula) -> str:

@@ -94,7 +94,7 @@ def broken_demands(plan: Plan) -> Iterator[str]:
         elif dim.demanded and size not in dim.demanded:
             yield f"Its weights fit {_dim_flag(dim, dim.demanded[0])}."
     for each in plan.signature.inputs:
-        indices = each.port.demands.contents.indices
+        indices = each.port.usage.contents.indices
         values = plan.overrides.given.get(each.name, plan.overrides.fills.get(each.name))
         if not indices or not isinstance(values, np.ndarray) or each.port.category == "text":
             continue

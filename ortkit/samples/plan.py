@@ -30,11 +30,11 @@ class Plan:
     sizes: Mapping[str, int]
     reasons: Mapping[str, str] = field(default_factory=dict)  # for the sizes that were guessed
     variants: Mapping[Role, int] = field(default_factory=dict)  # which of a role's values to use
-    followers: Mapping[str, int | Formula] = field(default_factory=dict)  # tied by the graph
+    derived: Mapping[str, int | Formula] = field(default_factory=dict)  # tied by the graph
 
     def __post_init__(self) -> None:
         sizes = dict(self.sizes)
-        for name, formula in self.followers.items():
+        for name, formula in self.derived.items():
             with suppress(ShapeError):  # it cannot be worked out, so the size stays as it is
                 sizes[name] = formula if isinstance(formula, int) else formula.evaluate(sizes)
             sizes[name] = max(sizes.get(name, 1), 0)
@@ -42,7 +42,7 @@ class Plan:
 
     def is_guessed(self, dim: Dim) -> bool:
         """Whether neither the user nor the graph has settled a dim."""
-        return dim.name in self.reasons and dim.name not in self.followers and not dim.demanded
+        return dim.name in self.reasons and dim.name not in self.derived and not dim.demanded
 
     def size(self, axis: int | Dim) -> int:
         if isinstance(axis, int):
@@ -100,7 +100,7 @@ class Plan:
         return generate(each.role, spec)[0]
 
     def _map(self, each: Input, spec: ValueSpec) -> dict[Any, Any]:
-        keys = each.port.demands.contents.keys or [
+        keys = each.port.usage.contents.keys or [
             str(key) if each.port.has_text_keys else key for key in range(_MAP_KEYS)
         ]
         return {key: self._values(each, spec).item() for key in keys}

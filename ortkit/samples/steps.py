@@ -98,5 +98,5 @@ class StepFeeds:
         plan = self._plan
         sizes = {name: n for name, n in plan.sizes.items() if name not in self._totals}
         sizes |= dict.fromkeys(self._new, tokens) | dict.fromkeys(self._past, past)
-        followers = {n: f for n, f in plan.followers.items() if n not in self._new | self._past}
-        return replace(plan, sizes=sizes, overrides=overrides, followers=followers)
+        derived = {n: f for n, f in plan.derived.items() if n not in self._new | self._past}
+        return replace(plan, sizes=sizes, overrides=overrides, derived=derived)

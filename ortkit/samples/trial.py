@@ -7,7 +7,7 @@ import time
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from ortkit.analysis.demands import largest_step_bytes
+from ortkit.analysis.usage import largest_step_bytes
 from ortkit.errors import InputError, RunError
 from ortkit.model.graph import Graph
 from ortkit.samples.explain import describe_shapes

@@ -8,9 +8,9 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from ortkit.analysis.demands import ValueUse
 from ortkit.analysis.ports import Port, mentions
 from ortkit.analysis.roles import Role
+from ortkit.analysis.usage import ValueUse
 
 _T = TypeVar("_T")
 _Made = tuple[Any, str]  # values that broadcast to the shape, and their description
@@ -72,8 +72,8 @@ def generate(role: Role, spec: ValueSpec) -> tuple[NDArray[Any], str]:
 
 
 def _ids(spec: ValueSpec) -> _Made:
-    indices = spec.port.demands.contents.indices
-    first = int(ValueUse.POSITIVE in spec.port.demands.contents.uses)  # never divide by zero
+    indices = spec.port.usage.contents.indices
+    first = int(ValueUse.POSITIVE in spec.port.usage.contents.uses)  # never divide by zero
     fallback = range(first, first + spec.pick(*_FALLBACK_ID_STOPS))
     if indices and spec.variant == 0:
         why = "the size of the table that they index"
@@ -93,7 +93,7 @@ def _largest_whole(port: Port) -> int:
 
 def _positions(spec: ValueSpec) -> _Made:
     positions = spec.past + np.arange(math.prod(spec.shape[-1:])).reshape(spec.shape[-1:])
-    if indices := spec.port.demands.contents.indices:
+    if indices := spec.port.usage.contents.indices:
         positions = np.clip(positions, indices.start, indices.stop - 1)
     return positions, f"positions counting up from {spec.past}"
 
@@ -136,7 +136,7 @@ def _flag(spec: ValueSpec) -> _Made:
 
 
 def _sample_rate(spec: ValueSpec) -> _Made:
-    tested = [rate for rate in spec.port.demands.contents.compared_with if rate >= 1000]
+    tested = [rate for rate in spec.port.usage.contents.compared_with if rate >= 1000]
     rate = spec.pick(*sorted(tested, key=lambda rate: rate != _SAMPLE_RATES[0]), *_SAMPLE_RATES)
     return rate, f"a sample rate of {rate} Hz"
 
@@ -152,7 +152,7 @@ def _scale(spec: ValueSpec) -> _Made:
 
 
 def _category(spec: ValueSpec) -> _Made:
-    keys = spec.port.demands.contents.keys
+    keys = spec.port.usage.contents.keys
     if spec.port.kind == "map":
         return _text(spec) if spec.port.category == "text" else _numbers(spec)
     picks = spec.rng.integers(len(keys), size=spec.shape)

@@ -137,7 +137,7 @@ class Workload:
         """
         if self._shorter is None:
             lengths = {dim.name for dim in self._plan.signature.of_kind(*EXTENTS)}
-            if next(_shorter_sizes(self._plan), None) or lengths & self._plan.followers.keys():
+            if next(_shorter_sizes(self._plan), None) or lengths & self._plan.derived.keys():
                 raise NotApplicable("the model rejects shortened inputs")
             raise NotApplicable("the model has no free dim, besides the batch, to shorten")
         cuts = (
@@ -223,7 +223,7 @@ def _shorter_sizes(plan: Plan) -> Iterator[dict[str, int]]:
     for kind in EXTENTS:
         names = [dim.name for dim in plan.signature.of_kind(kind) if dim.name in plan.sizes]
         sizes = {name: plan.sizes[name] for name in names if plan.sizes[name] >= 4}
-        sizes = {name: size for name, size in sizes.items() if name not in plan.followers}
+        sizes = {name: size for name, size in sizes.items() if name not in plan.derived}
         half = {name: halved(size) for name, size in sizes.items()}
         quarter = {name: max(2, size // 4) for name, size in sizes.items()}
         if sizes:

@@ -26,9 +26,9 @@ from ortkit.analysis.coupling.facts import (
     WeakMaskError,
     regions,
 )
+from ortkit.analysis.coupling.intervals import COMPUTED, Interval, Measurement, either, interval_of
 from ortkit.analysis.coupling.magnitudes import Magnitudes
 from ortkit.analysis.coupling.sizes import Sizes
-from ortkit.analysis.coupling.spans import COMPUTED, Measurement, Span, either, span_of
 from ortkit.analysis.coupling.walk import Findings, Walk
 from ortkit.analysis.model import ModelAnalysis
 from ortkit.analysis.ports import Port
@@ -111,17 +111,17 @@ def _of_input(
     is_readable = port.dtype.kind in "biuf" and _is_always_fed(analysis, port)
     low, high = (0, 1) if port.dtype.kind == "b" else (-np.inf, np.inf)
 
-    def span_at(where: Region) -> Span:
+    def interval_at(where: Region) -> Interval:
         axes_in = {part: [axis for axis, each in where if each is part] for part in Part}
         if padded := axes_in[Part.PADDING]:
-            return either(*(span_of(np.asarray(fills[axis])) for axis in padded))
+            return either(*(interval_of(np.asarray(fills[axis])) for axis in padded))
         first = axes_in[Part.FIRST]
         reading = (
             Measurement(port.name, "first", first[0]) if first else Measurement(port.name, "values")
         )
-        return Span(low, high, recipe=reading) if is_readable else COMPUTED
+        return Interval(low, high, recipe=reading) if is_readable else COMPUTED
 
-    return Fact(axes, {where: span_at(where) for where in regions(axes)})
+    return Fact(axes, {where: interval_at(where) for where in regions(axes)})
 
 
 def _fault(name: str, finding: Fact | str, dims: Sizes) -> str | None:

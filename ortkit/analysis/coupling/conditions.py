@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from itertools import starmap
 
-from ortkit.analysis.coupling.spans import Known, Measurement, Span, point
+from ortkit.analysis.coupling.intervals import Interval, Known, Measurement, point
 from ortkit.memory.dtypes import Array
 from ortkit.shapes.formula import Bounds
 
@@ -17,21 +17,21 @@ class UnprovenError(Exception):
 
 
 class Conditions:
-    """Spans that must lie within bounds. Once they are all added, any thread may test feeds."""
+    """Intervals that must lie within bounds. Once they are all added, any thread may test feeds."""
 
     def __init__(self) -> None:
-        self._needs: list[tuple[Span, Bounds, str]] = []
+        self._needs: list[tuple[Interval, Bounds, str]] = []
         self._readings: dict[Measurement, None] = {}
         self._verdicts: dict[tuple[Bounds, ...], str] = {}
 
-    def require(self, span: Span, low: float, high: float, reason: str) -> bool:
+    def require(self, interval: Interval, low: float, high: float, reason: str) -> bool:
         """Make it a condition unless it always holds. False if no request could meet it."""
-        if span.lies_within(low, high):
+        if interval.lies_within(low, high):
             return True
-        if span.recipe is None or span.high < low or span.low > high:
+        if interval.recipe is None or interval.high < low or interval.low > high:
             return False
-        self._needs.append((span, (low, high), reason))
-        self._readings.update(dict.fromkeys(span.readings()))
+        self._needs.append((interval, (low, high), reason))
+        self._readings.update(dict.fromkeys(interval.readings()))
         return True
 
     def admits(self, shapes: Mapping[str, Sequence[int]]) -> bool:
@@ -39,9 +39,9 @@ class Conditions:
         sizes = {r: shapes[r.input][r.axis] for r in self._readings if r.of == "size"}
         known: Known = {reading: point(size) for reading, size in sizes.items()}
         return all(
-            span.narrowed(known).lies_within(*bounds)
-            for span, bounds, _ in self._needs
-            if sizes.keys() >= set(span.readings())
+            interval.narrowed(known).lies_within(*bounds)
+            for interval, bounds, _ in self._needs
+            if sizes.keys() >= set(interval.readings())
         )
 
     def unmet(self, feeds: Mapping[str, Array]) -> str:
@@ -50,11 +50,11 @@ class Conditions:
             return ""
         taken = tuple([reading.take(feeds) for reading in self._readings])
         if (verdict := self._verdicts.get(taken)) is None:
-            known: Known = dict(zip(self._readings, starmap(Span, taken), strict=True))
+            known: Known = dict(zip(self._readings, starmap(Interval, taken), strict=True))
             unmet = (
                 reason
-                for span, bounds, reason in self._needs
-                if not span.narrowed(known).lies_within(*bounds)
+                for interval, bounds, reason in self._needs
+                if not interval.narrowed(known).lies_within(*bounds)
             )
             if len(self._verdicts) >= _MOST_VERDICTS_KEPT:
                 self._verdicts.clear()

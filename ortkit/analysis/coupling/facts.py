@@ -12,18 +12,18 @@ from typing import NamedTuple, TypeAlias
 from onnx import NodeProto
 
 from ortkit.analysis.coupling.conditions import Conditions, UnprovenError
-from ortkit.analysis.coupling.magnitudes import Magnitudes
-from ortkit.analysis.coupling.sizes import MIXES_ROWS, NOT_FOLLOWED, Axis, Sizes
-from ortkit.analysis.coupling.spans import (
+from ortkit.analysis.coupling.intervals import (
     COMPUTED,
     LARGEST,
-    Span,
+    Interval,
     apply,
     either,
     point,
     settled,
     through_layer,
 )
+from ortkit.analysis.coupling.magnitudes import Magnitudes
+from ortkit.analysis.coupling.sizes import MIXES_ROWS, NOT_FOLLOWED, Axis, Sizes
 from ortkit.shapes.formula import Dim
 from ortkit.shapes.rules.call import Call
 from ortkit.shapes.value import Value
@@ -84,12 +84,12 @@ class Fact:
     """
 
     axes: Axes = field(default_factory=dict)
-    spans: Mapping[Region, Span] = field(default_factory=dict)
+    intervals: Mapping[Region, Interval] = field(default_factory=dict)
     is_size: bool = False
     """Instead, it holds sizes that merging changes, and inference knows their formulas."""
 
-    def at(self, where: Region, placement: Placement | None = None) -> Span:
-        """The span of a region. With `placement`, the region is one of a node's result."""
+    def at(self, where: Region, placement: Placement | None = None) -> Interval:
+        """The interval of a region. With `placement`, the region is one of a node's result."""
         if placement is not None:
             parts = dict(where)
             where = frozenset(
@@ -97,9 +97,9 @@ class Fact:
                 for index, axis in self.axes.items()
                 if axis.padded and placement.get(index) in parts
             )
-        if where in self.spans:
-            return self.spans[where]
-        return COMPUTED if has_padding(where) else self.spans.get(OWN, COMPUTED)
+        if where in self.intervals:
+            return self.intervals[where]
+        return COMPUTED if has_padding(where) else self.intervals.get(OWN, COMPUTED)
 
 
 @dataclass(frozen=True)
@@ -149,30 +149,30 @@ class Step(Call):
                         raise self.refusal(axes[target])
         return axes
 
-    def fact(self, axes: Axes, span_at: Callable[[Region], Span]) -> Fact:
-        # Only padding can be masked, so a proof about rows needs no spans.
-        return Fact(axes, {r: span_at(r) for r in regions(axes)} if self.dims.padded else {})
+    def fact(self, axes: Axes, interval_at: Callable[[Region], Interval]) -> Fact:
+        # Only padding can be masked, so a proof about rows needs no intervals.
+        return Fact(axes, {r: interval_at(r) for r in regions(axes)} if self.dims.padded else {})
 
-    def product(self, *factors: Span) -> Span:
+    def product(self, *factors: Interval) -> Interval:
         """What a layer gives, if that is no larger than the product of the sizes of these."""
         return through_layer(*(factors if self.magnitudes else (*map(settled, factors), COMPUTED)))
 
-    def gain(self) -> Span:
+    def gain(self) -> Interval:
         """The most by which the weight in input 1 can multiply the size of input 0."""
         gain = self.magnitudes.gain(self.node) if self.magnitudes else math.inf
         return point(gain) if math.isfinite(gain) else COMPUTED
 
-    def layer(self, axes: Axes, gain: Span = COMPUTED, bias: int | None = None) -> Fact:
+    def layer(self, axes: Axes, gain: Interval = COMPUTED, bias: int | None = None) -> Fact:
         """Values no larger than `gain` times those of input 0, plus those of the input `bias`."""
         data = self.facts[0]
 
-        def span_at(where: Region) -> Span:
+        def interval_at(where: Region) -> Interval:
             read = regions(data.axes) if has_padding(where) else [OWN]
             total = self.product(either(*map(data.at, read)), gain)
             has_bias = bias is not None and self.has(bias)
             return apply("Add", total, self.facts[bias or 0].at(OWN)) if has_bias else total
 
-        return self.fact(axes, span_at)
+        return self.fact(axes, interval_at)
 
     def moved(self, placement: Placement, added: Axes | None = None) -> Fact:
         """Input 0's values, with its axes placed so and repeated along the `added` ones."""
@@ -185,14 +185,16 @@ class Step(Call):
         dims = self.dims.describe(*axis.factors)
         return UnprovenError(f"works along {dims}, and no mask is proved to hide the padding")
 
-    def require(self, span: Span, low: float, high: float, axis: Axis) -> None:
-        """The padding of `axis` is harmless if `span` lies within these bounds."""
+    def require(self, interval: Interval, low: float, high: float, axis: Axis) -> None:
+        """The padding of `axis` is harmless if `interval` lies within these bounds."""
         dims = self.dims.describe(*axis.factors)
         reason = f"its {self.label} could reach the padding of {dims}, given their masks or values"
-        if axis.rows or not self.conditions.require(span, low, high, reason):
+        if axis.rows or not self.conditions.require(interval, low, high, reason):
             raise self.refusal(axis)
 
-    def require_masked(self, axes: Axes, index: int, score_at: Callable[[Region], Span]) -> None:
+    def require_masked(
+        self, axes: Axes, index: int, score_at: Callable[[Region], Interval]
+    ) -> None:
         """Along this axis, the padding must score far below one of the request's own positions."""
         best = score_at(region(Part.FIRST, [index]))
         padded = [each for each, axis in axes.items() if axis.padded]

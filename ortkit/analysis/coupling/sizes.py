@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ortkit.analysis.coupling.conditions import Conditions, UnprovenError
-from ortkit.analysis.coupling.spans import Measurement, Span, derive, point
+from ortkit.analysis.coupling.intervals import Interval, Measurement, derive, point
 from ortkit.errors import ShapeError
 from ortkit.shapes.algebra import at_most
 from ortkit.shapes.formula import Atom, Dim, Formula, as_atom, product, substitute, terms
@@ -103,8 +103,8 @@ class Sizes:
         if not (self._grows(gap) or (is_one_dim and not self.has_rows(gap))):
             raise UnprovenError(NOT_FOLLOWED)
         reason = f"the graph keeps requests apart only where {small} <= {large}"
-        span = self.span(substitute(gap, {self._rows: 1}))
-        if not self._conditions.require(span, 0, math.inf, reason):
+        interval = self.interval(substitute(gap, {self._rows: 1}))
+        if not self._conditions.require(interval, 0, math.inf, reason):
             raise UnprovenError(NOT_FOLLOWED)
         self._not_negative.append(gap)
         self._simplified.clear()
@@ -115,28 +115,28 @@ class Sizes:
             return False
         name = self._sources[atom.text].input
         reason = f"input {name!r} is broadcast to other requests only where {atom.text!r} is 1"
-        self._conditions.require(self.span(dim), 1, 1, reason)
+        self._conditions.require(self.interval(dim), 1, 1, reason)
         self._ones.add(dim)
         self._simplified.clear()
         return True
 
-    def span(self, dim: Dim) -> Span:
+    def interval(self, dim: Dim) -> Interval:
         """The value of `dim` in a request's solo run."""
         if isinstance(dim, int):
             return point(dim)
         if not dim.names <= self._sources.keys():
-            return Span()
+            return Interval()
         names = sorted(dim.names)
 
-        def evaluate(*sizes: Span) -> Span:
+        def evaluate(*sizes: Interval) -> Interval:
             try:
                 return point(
                     dim.evaluate({n: int(s.high) for n, s in zip(names, sizes, strict=True)})
                 )
             except (OverflowError, ShapeError):  # no request is at hand, or it divides by zero
-                return Span()
+                return Interval()
 
-        return derive(evaluate, *(Span(0, recipe=self._sources[name]) for name in names))
+        return derive(evaluate, *(Interval(0, recipe=self._sources[name]) for name in names))
 
     def simplified_value(self, value: Value) -> Value:
         shape = value.shape and tuple(map(self.simplified, value.shape))

@@ -13,10 +13,10 @@ from ortkit._util.text import printable
 from ortkit.analysis.coupling.conditions import Conditions, UnprovenError
 from ortkit.analysis.coupling.counters import Counters, read_own_rows
 from ortkit.analysis.coupling.facts import OWN, Fact, Outcome, Step, paddings, regions
+from ortkit.analysis.coupling.intervals import NAN, capped, either, interval_of
 from ortkit.analysis.coupling.magnitudes import Magnitudes
 from ortkit.analysis.coupling.rules import REFUSED, find_rule
 from ortkit.analysis.coupling.sizes import MIXES_ROWS, NOT_FOLLOWED, Sizes
-from ortkit.analysis.coupling.spans import NAN, capped, either, span_of
 from ortkit.errors import ShapeError
 from ortkit.model import flow
 from ortkit.model.graph import attribute, operand
@@ -77,14 +77,14 @@ class Walk:
         return [each if isinstance(each, Fact) else f"its {label} {each}" for each in outcomes]
 
     def _bound(self, node: NodeProto, found: Findings, magnitudes: Magnitudes) -> None:
-        """Narrow the spans of a node's first output to what the weights allow."""
+        """Narrow the intervals of a node's first output to what the weights allow."""
         for name in node.input:
             if isinstance(fact := found.get(name), Fact) and not fact.axes:
                 magnitudes.sizes[name] = fact.at(OWN).size
         if node.output and isinstance(fact := found.get(node.output[0]), Fact) and fact.axes:
             limit = magnitudes.largest(node)
-            spans = {where: capped(fact.at(where), limit) for where in regions(fact.axes)}
-            found[node.output[0]] = Fact(fact.axes, spans) if limit < math.inf else fact
+            intervals = {where: capped(fact.at(where), limit) for where in regions(fact.axes)}
+            found[node.output[0]] = Fact(fact.axes, intervals) if limit < math.inf else fact
 
     def _by_counters(self, node: NodeProto, label: str, found: Findings) -> Outcome | None:
         """Indices that merging changes can still pick each row's own values."""
@@ -125,17 +125,17 @@ class Walk:
         proved = rule.prove(step)
         outcomes = [proved] * len(node.output) if isinstance(proved, Fact) else list(proved)
         outcomes += [UnprovenError(NOT_FOLLOWED)] * (len(node.output) - len(outcomes))
-        if any(span.has_nan for fact in step.facts for span in fact.spans.values()):
+        if any(interval.has_nan for fact in step.facts for interval in fact.intervals.values()):
             outcomes = list(map(_with_nan_padding, outcomes))
         return [self._checked(*each) for each in zip(node.output, outcomes, strict=False)]
 
     def _without_merged_inputs(self, node: NodeProto, label: str, found: Findings) -> list[Fact]:
-        """Such a node gives the same in every run, and its rule can add only the span."""
+        """Such a node gives the same in every run, and its rule can add only the interval."""
         rule, is_constant = find_rule(node), self._value(node.output[0]).constant is not None
         if rule and self._dims.padded and not is_constant and len(node.output) == 1:
             with suppress(UnprovenError, *_MALFORMED):
                 if isinstance(fact := rule.prove(self._step(node, label, found)), Fact):
-                    return [Fact(spans={OWN: fact.at(OWN)})]
+                    return [Fact(intervals={OWN: fact.at(OWN)})]
         return [self._unchanged(name) for name in node.output]
 
     def _sizes(self, node: NodeProto) -> list[Fact] | None:
@@ -215,7 +215,7 @@ class Walk:
 
     def _unchanged(self, name: str) -> Fact:
         array = self._magnitudes.weight(name) if self._magnitudes else self._value(name).constant
-        return Fact(spans={OWN: span_of(array)} if self._dims.padded else {})
+        return Fact(intervals={OWN: interval_of(array)} if self._dims.padded else {})
 
     def _value(self, name: str) -> Value:
         return self._values.get(name) or Value()
@@ -228,4 +228,4 @@ def _with_nan_padding(outcome: Outcome) -> Outcome:
     """A NaN passes through the layers whose rules say nothing of the padding, and no 0 hides it."""
     if not isinstance(outcome, Fact):
         return outcome
-    return Fact(outcome.axes, {**dict.fromkeys(paddings(outcome.axes), NAN), **outcome.spans})
+    return Fact(outcome.axes, {**dict.fromkeys(paddings(outcome.axes), NAN), **outcome.intervals})

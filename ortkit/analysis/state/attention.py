@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from onnx import NodeProto
 
+from ortkit.analysis.equal_dims import EqualDims, head_size
 from ortkit.analysis.state import tracing
-from ortkit.analysis.ties import Ties, head_size
 from ortkit.memory.spec import TensorSpec
 from ortkit.model.graph import Graph, attribute, operand
 from ortkit.shapes.formula import Dim
@@ -40,11 +40,11 @@ def attention_behind(graph: Graph, output: str, name: str) -> tracing.Origin | N
     return None
 
 
-def added_by_a_step(origin: tracing.Origin, ties: Ties) -> list[Dim | None]:
+def added_by_a_step(origin: tracing.Origin, equal_dims: EqualDims) -> list[Dim | None]:
     """The last four dims of what a step appends: batch, heads, tokens and head size."""
     node = origin.node
     assert node is not None
-    query, own = ties.shape(node.input[0]), ties.shape(operand(node, origin.slot))
+    query, own = equal_dims.shape(node.input[0]), equal_dims.shape(operand(node, origin.slot))
     heads = attribute(node, "kv_num_heads") or attribute(node, "num_heads")
     is_grouped = origin.operator == tracing.GROUP_QUERY_ATTENTION
     is_projected = len(tracing.ATTENTION_SLOTS[origin.operator]) == 1  # its operands are weights

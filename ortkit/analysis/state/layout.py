@@ -7,10 +7,10 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
-from ortkit.analysis.demands.scopes import with_distinct_names
+from ortkit.analysis.equal_dims import EqualDims, solve
 from ortkit.analysis.ports import mentions
 from ortkit.analysis.state import attention, branch, names, tracing
-from ortkit.analysis.ties import Ties, solve
+from ortkit.analysis.usage.scopes import with_distinct_names
 from ortkit.errors import ShapeError
 from ortkit.memory.spec import Shape, TensorSpec
 from ortkit.model.graph import Graph, attribute
@@ -105,7 +105,7 @@ class _Reader:
             if isinstance(dim, str)
         }
         self._of_state = {dim for dim, (name, _) in self.dims.items() if name not in fed}
-        self._ties = graph and Ties(graph, self.shapes)
+        self._ties = graph and EqualDims(graph, self.shapes)
 
     def link(self, output: str, name: str) -> Link:
         graph, shape = self._graph, self.shapes.get(name)

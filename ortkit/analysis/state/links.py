@@ -9,9 +9,9 @@ from functools import cache, cached_property, partial
 from typing import Literal, TypeAlias
 
 from ortkit._util.text import format_names
-from ortkit.analysis.demands.scopes import with_distinct_names
+from ortkit.analysis.equal_dims import EqualDims
 from ortkit.analysis.state import names, tracing
-from ortkit.analysis.ties import Ties
+from ortkit.analysis.usage.scopes import with_distinct_names
 from ortkit.memory.spec import TensorSpec
 from ortkit.model.graph import Graph
 from ortkit.shapes.formula import Dim, Formula, bounds, symbol
@@ -197,9 +197,9 @@ class _Search:
         }
 
     @cached_property
-    def _ties(self) -> Ties:
+    def _ties(self) -> EqualDims:
         assert self._graph
-        return Ties(self._graph, _named_shapes(self._all_inputs))
+        return EqualDims(self._graph, _named_shapes(self._all_inputs))
 
     def _outgrows(self, output: str, name: str) -> bool:
         """Whether an output is as long as an input and something more, along some axis."""

@@ -99,7 +99,7 @@ class TextEncoder:
             shape = (1,) * (len(self.input.axes) == 1 and self.input.batch_axis is None)
             return {self.input.name: as_request(np.full(shape, texts[0], object), self.input)}
         encoding = self._tokenizer.encode([self._start(text) for text in texts], self.limit)
-        ids, table = encoding.ids, self.input.port.demands.contents.indices
+        ids, table = encoding.ids, self.input.port.usage.contents.indices
         if not ids:
             raise ValueError("the tokenizer makes no tokens of it. Remove it")
         if table and max(ids) >= table.stop:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from ortkit.analysis.coupling.spans import extremes
+from ortkit.analysis.coupling.intervals import extremes
 from ortkit.memory.dtypes import Array
 from ortkit.serving.batching.batch import Batch
 from ortkit.serving.batching.keys import contents

@@ -9,8 +9,8 @@ from ortkit._util.text import printable
 from ortkit.accuracy.tolerance import Tolerance
 from ortkit.analysis import ModelAnalysis
 from ortkit.analysis.coupling.conditions import Conditions
-from ortkit.analysis.demands import AxisUse
 from ortkit.analysis.roles import PAYLOADS
+from ortkit.analysis.usage import AxisUse
 from ortkit.errors import ModelError, OptionsError, RunError
 from ortkit.model.source import ModelSource
 from ortkit.options import Batching
@@ -85,7 +85,7 @@ def _find_rows(analysis: ModelAnalysis, signature: Signature) -> tuple[int, list
     """The size of the batch, and the inputs that lead with it."""
     leading = {}
     for each in sorted(analysis.signature.inputs, key=lambda each: each.role not in PAYLOADS):
-        layout = each.port.demands.layout
+        layout = each.port.usage.layout
         is_batch = 0 not in layout.time_axes and layout.uses.get(0, AxisUse.BATCH) is AxisUse.BATCH
         if each.axes and is_batch and each.axes[0] == each.fixed_batch:
             leading[each.name] = each.fixed_batch

@@ -106,7 +106,7 @@ def _plans(
 ) -> Plans:
     axes, dims = {name: each.axis for name, each in stacked.items()}, tuple(batching.pad)
     for port in analysis.ports:
-        if (axis := axes.get(port.name, -1)) in port.demands.layout.time_axes:
+        if (axis := axes.get(port.name, -1)) in port.usage.layout.time_axes:
             reason = (
                 f"it has no batch dim, as {port.dim_name(axis)!r} of input {port.name!r} is the "
                 "time axis of a recurrent layer"

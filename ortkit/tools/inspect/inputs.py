@@ -8,15 +8,15 @@ from dataclasses import replace
 from ortkit._util.text import format_names, printable
 from ortkit.analysis import ModelAnalysis
 from ortkit.analysis.defaults import fed_defaults
-from ortkit.analysis.demands import ValueUse
 from ortkit.analysis.dims import Basis, Dim, Kind
 from ortkit.analysis.ports import Port, read_port
 from ortkit.analysis.roles import Role
 from ortkit.analysis.signature import InputSignature
+from ortkit.analysis.usage import ValueUse
 from ortkit.errors import InputError
 from ortkit.memory.spec import TensorSpec
+from ortkit.samples.derived_dims import find_derived_dims
 from ortkit.samples.flags import parse_size, split_assignments
-from ortkit.samples.followers import find_followers
 from ortkit.samples.formulas import evaluate
 from ortkit.tools.inspect.contract import DimFacts, InputFacts
 
@@ -66,7 +66,7 @@ class Inputs:
             has_default = port.name in self._defaults
             shape = shapes.get(port.name, port.shape if has_default else None)
             spec = replace(self._specs[port.name], shape=shape)
-            indices = port.demands.contents.indices
+            indices = port.usage.contents.indices
             yield InputFacts(
                 name=port.name,
                 type=str(spec),
@@ -84,8 +84,8 @@ class Inputs:
         of_weights = {
             d.name for e in self._ranked.values() if e.role is Role.WEIGHTS for d in e.dims
         }
-        followers = find_followers(self._signature, (), dims).items()
-        fits = {name: (n,) for name, n in followers if isinstance(n, int) and name in of_weights}
+        derived = find_derived_dims(self._signature, (), dims).items()
+        fits = {name: (n,) for name, n in derived if isinstance(n, int) and name in of_weights}
         return [
             DimFacts(
                 name=dim.name,
@@ -106,7 +106,7 @@ class Inputs:
         return size
 
     def _demand(self, port: Port) -> str | None:
-        contents, each = port.demands.contents, self._ranked.get(port.name)
+        contents, each = port.usage.contents, self._ranked.get(port.name)
         if contents.indices:
             return f"values from {contents.indices[0]} to {contents.indices[-1]}"
         if contents.keys:

@@ -20,7 +20,7 @@ from ortkit.analysis.coupling.facts import (
     Step,
     region,
 )
-from ortkit.analysis.coupling.spans import COMPUTED, ZERO, Span, apply, capped, point
+from ortkit.analysis.coupling.intervals import COMPUTED, ZERO, Interval, apply, capped, point
 
 _QUERY, _KEY = 2, 3
 _DEFAULT_MASK_VALUE = -10000
@@ -76,7 +76,7 @@ def _require_keys_hidden(
     counts = mask is not None and len(placed.get(mask, ())) == 1
     limit = step.magnitudes.score(step.node) if step.magnitudes else math.inf
 
-    def score_at(where: Region) -> Span:
+    def score_at(where: Region) -> Interval:
         score = _score(step, slots, placed, where, limit)
         if bias in placed:
             added = step.facts[bias].at(where, placed[bias])
@@ -95,20 +95,20 @@ def _require_keys_hidden(
     if mask is not None and counts:
         count = step.facts[mask].at(OWN)
         step.require(count, 1, math.inf, length)
-        step.require(apply("Sub", step.dims.span(length.size), count), 0, math.inf, length)
+        step.require(apply("Sub", step.dims.interval(length.size), count), 0, math.inf, length)
     if bias in placed or mask in placed or not _is_causal(step):
         step.require_masked(axes, _KEY, score_at)
 
 
-def _is_counted(where: Region) -> Span:
+def _is_counted(where: Region) -> Interval:
     """Whether a key is kept by a count that is at least 1, and at most the request's length."""
     part = dict(where).get(_KEY)
-    return ZERO if part is Part.PADDING else point(1) if part is Part.FIRST else Span(0, 1)
+    return ZERO if part is Part.PADDING else point(1) if part is Part.FIRST else Interval(0, 1)
 
 
 def _score(
     step: Step, slots: _Slots, placed: Mapping[int, Placement], where: Region, limit: float
-) -> Span:
+) -> Interval:
     """The scaled products of queries and keys. Those are within `limit` before they are scaled."""
     if slots.keys and step.has(slots.keys[0]):
         query, key = (step.facts[slot].at(where, placed[slot]) for slot in (0, 1))
@@ -123,7 +123,7 @@ def _score(
         return COMPUTED
     if bias is not None and step.has(bias):
         query, key = (apply("Add", each, step.facts[bias].at(OWN)) for each in (query, key))
-    depth = step.dims.span(width // heads if len(step.shape()) == 3 else width)
+    depth = step.dims.interval(width // heads if len(step.shape()) == 3 else width)
     scale = (
         point(step.get("scale")) if step.get("scale") else apply("Reciprocal", apply("Sqrt", depth))
     )
@@ -145,7 +145,9 @@ def _embed(step: Step) -> Sequence[Outcome]:
         if step.has(7):
             mask = step.facts[7]
             step.require(mask.at(region(Part.PADDING, [1])), 0, 0, length)
-            kept = apply("Mul", apply("Equal", mask.at(OWN), point(1)), step.dims.span(length.size))
+            kept = apply(
+                "Mul", apply("Equal", mask.at(OWN), point(1)), step.dims.interval(length.size)
+            )
             count = Fact(count.axes, {OWN: kept})
     return [Fact(axes), count, Fact(axes)]
 

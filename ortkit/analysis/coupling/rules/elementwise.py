@@ -7,7 +7,14 @@ from collections.abc import Sequence
 from functools import cache, partial
 
 from ortkit.analysis.coupling.facts import OWN, Fact, Rule, Step
-from ortkit.analysis.coupling.spans import COMPUTED, KNOWN_OPERATORS, ZERO, Span, apply, point
+from ortkit.analysis.coupling.intervals import (
+    COMPUTED,
+    KNOWN_OPERATORS,
+    ZERO,
+    Interval,
+    apply,
+    point,
+)
 from ortkit.shapes.protos import dtype_of
 
 _OTHERS = """Acos Acosh BiasAdd Binarizer BitShift BitwiseAnd BitwiseNot BitwiseOr
@@ -32,7 +39,7 @@ def _broadcast(step: Step, op_type: str = "", slots: Sequence[int] = ()) -> Fact
 
 
 def _leaky(step: Step) -> Fact:
-    fact, slope = _broadcast(step), Span(1, max(1, abs(step.get("alpha", 1))))
+    fact, slope = _broadcast(step), Interval(1, max(1, abs(step.get("alpha", 1))))
     return step.fact(fact.axes, lambda where: apply("Mul", fact.at(where), slope))
 
 
@@ -41,7 +48,7 @@ def _given(step: Step) -> list[int]:
 
 
 def _clip(step: Step) -> Fact:
-    def limit(slot: int, name: str, default: float) -> Span:
+    def limit(slot: int, name: str, default: float) -> Interval:
         return step.facts[slot].at(OWN) if step.has(slot) else point(step.get(name, default))
 
     data, low, high = step.facts[0], limit(1, "min", -math.inf), limit(2, "max", math.inf)

@@ -7,8 +7,8 @@ from functools import partial
 
 from ortkit.analysis.coupling.conditions import UnprovenError
 from ortkit.analysis.coupling.facts import OWN, Fact, Part, Region, Rule, Step, has_padding
+from ortkit.analysis.coupling.intervals import COMPUTED, ZERO, Interval, apply, derive, interval_of
 from ortkit.analysis.coupling.sizes import NOT_FOLLOWED
-from ortkit.analysis.coupling.spans import COMPUTED, ZERO, Span, apply, derive, span_of
 from ortkit.memory.dtypes import Array
 from ortkit.shapes.algebra import at_most
 from ortkit.shapes.formula import Dim
@@ -27,19 +27,19 @@ def _range(step: Step) -> Fact:
             raise UnprovenError(NOT_FOLLOWED)
         return Fact()
     indices = {
-        None: derive(lambda own: Span(0, own.high - 1), step.dims.span(count)),
+        None: derive(lambda own: Interval(0, own.high - 1), step.dims.interval(count)),
         Part.FIRST: ZERO,
-        Part.DIAGONAL: Span(0, is_position=True),
-        Part.PADDING: derive(lambda own: Span(max(own.low, 0)), step.dims.span(count)),
+        Part.DIAGONAL: Interval(0, is_position=True),
+        Part.PADDING: derive(lambda own: Interval(max(own.low, 0)), step.dims.interval(count)),
     }
 
-    def span_at(where: Region) -> Span:
+    def interval_at(where: Region) -> Interval:
         index = indices[dict(where).get(0)]
         if start.is_zero and stride.bounds == (1, 1):
             return index
         return apply("Add", start, apply("Mul", index, stride))
 
-    return step.fact({0: step.dims.axis(count)}, span_at)
+    return step.fact({0: step.dims.axis(count)}, interval_at)
 
 
 def _slice(step: Step) -> Fact:
@@ -64,7 +64,7 @@ def _slice(step: Step) -> Fact:
         if dims.changes(length := step.result()[index]):
             axes[index] = dims.axis(length)
 
-    def span_at(where: Region) -> Span:
+    def interval_at(where: Region) -> Interval:
         # Where a request's own positions were cut off, they now count as padding.
         if any((index, Part.PADDING) in where for index in shortened & data.axes.keys()):
             return COMPUTED
@@ -74,7 +74,7 @@ def _slice(step: Step) -> Fact:
     moves = any(
         cut.axis % len(shape) in shifted and (cut.start, cut.step) != (0, 1) for cut in cuts(step)
     )
-    return step.fact(axes, span_at)
+    return step.fact(axes, interval_at)
 
 
 def _assume_within(step: Step, cut: AxisSlice, size: Dim, to_the_end: bool) -> None:
@@ -118,9 +118,9 @@ def _gather(step: Step) -> Fact:
     return step.fact(axes, lambda where: data.at(where, others))
 
 
-def _rows_of(table: Array, index: Span) -> Span:
+def _rows_of(table: Array, index: Interval) -> Interval:
     is_inside = index.low >= 0 and math.isfinite(index.high)
-    return span_of(table[int(index.low) : int(index.high) + 1] if is_inside else table)
+    return interval_of(table[int(index.low) : int(index.high) + 1] if is_inside else table)
 
 
 def _gather_elements(step: Step) -> Fact:

@@ -19,7 +19,7 @@ from ortkit.analysis.coupling.facts import (
     paddings,
     region,
 )
-from ortkit.analysis.coupling.spans import COMPUTED, ZERO, apply, point
+from ortkit.analysis.coupling.intervals import COMPUTED, ZERO, apply, point
 
 _WEIGHTS = {"Conv": 1, "FusedConv": 1, "ConvInteger": 1, "QLinearConv": 3}
 
@@ -83,8 +83,8 @@ def _windows(step: Step) -> Sequence[Outcome]:
             step.dims.assume(reach - before - after, axis.size)
         axes[index] = step.dims.axis(step.result()[index])
     zeros = [i for i in axes if i > 1 and is_inside and _gives_zero_padding(step, i)]
-    spans = {region(Part.PADDING, [index]): ZERO for index in zeros}
-    return [Fact(axes, {**_windowed(step, axes).spans, **spans})]
+    intervals = {region(Part.PADDING, [index]): ZERO for index in zeros}
+    return [Fact(axes, {**_windowed(step, axes).intervals, **intervals})]
 
 
 def _windowed(step: Step, axes: Axes) -> Fact:
@@ -111,7 +111,7 @@ def _recurrent(step: Step) -> Sequence[Outcome]:
         if steps.rows or len(steps.factors) > 1:
             raise step.refusal(steps)
         if step.has(4):
-            spare = apply("Sub", step.dims.span(steps.size), step.facts[4].at(OWN))
+            spare = apply("Sub", step.dims.interval(steps.size), step.facts[4].at(OWN))
             step.require(spare, 0, math.inf, steps)
         elif step.get("direction", "forward") != "forward":
             raise UnprovenError(f"starts from the padded end of {step.dims.describe(steps.size)}")

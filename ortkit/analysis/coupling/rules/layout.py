@@ -14,8 +14,8 @@ from ortkit.analysis.coupling.facts import (
     paddings,
     region,
 )
+from ortkit.analysis.coupling.intervals import ZERO, Interval, either, interval_of, point
 from ortkit.analysis.coupling.sizes import MIXES_ROWS, NOT_FOLLOWED, Axis
-from ortkit.analysis.coupling.spans import ZERO, Span, either, point, span_of
 from ortkit.shapes.formula import Dim, product, substitute
 
 _LARGE_SIZE = 1009
@@ -102,7 +102,7 @@ def _tile(step: Step) -> Fact:
 
 
 def _constant_of_shape(step: Step) -> Fact:
-    value = span_of(step.get("value")) if "value" in step.attributes else ZERO
+    value = interval_of(step.get("value")) if "value" in step.attributes else ZERO
     return step.fact(_new_axes(step, {}), lambda _: value)
 
 
@@ -117,14 +117,14 @@ def _concat(step: Step) -> Fact:
     if tail:
         axes[joined] = step.dims.axis(step.result()[joined])
 
-    def span_at(where: Region) -> Span:
+    def interval_at(where: Region) -> Interval:
         if (joined, Part.PADDING) in where:
             return last.at(where)
         if (joined, Part.DIAGONAL) in where:
             where = OWN
         return either(*(fact.at(where, others) for fact in step.facts))
 
-    return step.fact(axes, span_at)
+    return step.fact(axes, interval_at)
 
 
 def _quantized_concat(step: Step) -> Fact:
@@ -152,15 +152,15 @@ def _pad(step: Step) -> Fact:
         ):
             raise step.refusal(axis)
         if after:  # a solo run has the operator's fill where a merged one has the pool's
-            for span in (fill, *(data.at(where) for where in paddings(data.axes))):
-                step.require(span, 0, 0, axis)
+            for interval in (fill, *(data.at(where) for where in paddings(data.axes))):
+                step.require(interval, 0, 0, axis)
         axes[index % rank], is_shifted = step.dims.axis(axis.size + before + after), True
 
-    def span_at(where: Region) -> Span:
+    def interval_at(where: Region) -> Interval:
         kept = frozenset(each for each in where if each[1] is Part.PADDING or not is_shifted)
         return either(fill, data.at(kept))
 
-    return step.fact(axes, span_at)
+    return step.fact(axes, interval_at)
 
 
 def _triangle(step: Step) -> Fact:
@@ -171,7 +171,7 @@ def _triangle(step: Step) -> Fact:
             raise step.refusal(axis)
     (offset,) = step.argument(1) or [0]
 
-    def span_at(where: Region) -> Span:
+    def interval_at(where: Region) -> Interval:
         if isinstance(offset, int) and where >= region(Part.DIAGONAL, last_two):
             is_kept = offset <= 0 if step.get("upper", 1) else offset >= 0
             return data.at(where) if is_kept else ZERO
@@ -183,7 +183,7 @@ def _triangle(step: Step) -> Fact:
                 return ZERO
         return either(data.at(where), ZERO)
 
-    return step.fact(data.axes, span_at)
+    return step.fact(data.axes, interval_at)
 
 
 RULES = {

@@ -20,7 +20,7 @@ from ortkit.analysis.coupling.facts import (
     paddings,
     region,
 )
-from ortkit.analysis.coupling.spans import COMPUTED, NAN, ZERO, Span, apply, either, point
+from ortkit.analysis.coupling.intervals import COMPUTED, NAN, ZERO, Interval, apply, either, point
 
 _SOFTMAX_OF_ONE_AXIS_SINCE = 13
 _SUMS = ("ReduceSum", "ReduceL1", "ReduceL2", "ReduceSumSquare")
@@ -38,7 +38,7 @@ def _sum_of_products(step: Step, placed: Mapping[int, Placement], rank: int) -> 
     axes = step.align(placed)
     summed = _without_rows(step, {index: axis for index, axis in axes.items() if index >= rank})
 
-    def factors(where: Region) -> list[Span]:
+    def factors(where: Region) -> list[Interval]:
         return [step.facts[slot].at(where, placement) for slot, placement in placed.items()]
 
     for where in paddings(summed):
@@ -48,7 +48,7 @@ def _sum_of_products(step: Step, placed: Mapping[int, Placement], rank: int) -> 
     gain = step.gain() if step.op_type in ("MatMul", "Gemm") else COMPUTED
     is_mean = step.magnitudes is not None and step.magnitudes.is_weighted_mean(step.node)
 
-    def span_at(where: Region) -> Span:
+    def interval_at(where: Region) -> Interval:
         terms = [factors(where | more) for more in (OWN, *paddings(summed))]
         is_zero = [any(factor.is_zero for factor in term) for term in terms]
         if is_mean:
@@ -64,10 +64,10 @@ def _sum_of_products(step: Step, placed: Mapping[int, Placement], rank: int) -> 
         total = step.product(*sizes, point(step.get("alpha", 1)))
         return ZERO if all(is_zero) and not total.has_nan else total
 
-    return step.fact({index: axis for index, axis in axes.items() if index < rank}, span_at)
+    return step.fact({index: axis for index, axis in axes.items() if index < rank}, interval_at)
 
 
-def _counts(step: Step, placed: Mapping[int, Placement], rank: int) -> list[Span]:
+def _counts(step: Step, placed: Mapping[int, Placement], rank: int) -> list[Interval]:
     """The sizes of the axes that are summed over."""
     sizes = {
         to: step.shape(slot)[index]
@@ -75,7 +75,7 @@ def _counts(step: Step, placed: Mapping[int, Placement], rank: int) -> list[Span
         for index, to in placement.items()
         if to >= rank and step.shape(slot)[index] != 1
     }
-    return [step.dims.span(size) for size in sizes.values()]
+    return [step.dims.interval(size) for size in sizes.values()]
 
 
 def _without_rows(step: Step, axes: Axes) -> Axes:
@@ -109,7 +109,7 @@ def _gemm(step: Step) -> Fact:
     fact = _matmul(step)
     placed = {**_matrices(step, 1), **({2: step.from_the_right(2, 2)} if step.has(2) else {})}
 
-    def span_at(where: Region) -> Span:
+    def interval_at(where: Region) -> Interval:
         total = fact.at(where, {0: 0, 1: 1})
         if step.has(2):
             bias = apply("Mul", step.facts[2].at(where, placed[2]), point(step.get("beta", 1)))
@@ -117,7 +117,7 @@ def _gemm(step: Step) -> Fact:
         return total if step.op_type == "Gemm" else step.product(total, COMPUTED)
 
     axes = {index: axis for index, axis in step.align(placed).items() if index < 2}
-    return step.fact(axes, span_at)
+    return step.fact(axes, interval_at)
 
 
 def _quantized_matmul(step: Step, right: int, zero_point: int) -> Fact:
@@ -175,8 +175,8 @@ def _reduce(step: Step) -> Fact:
     if op in _SUMS:
         fact = _sum_of_products(step, {0: {i: kept.get(i, rank + i) for i in range(rank)}}, rank)
         if op == "ReduceSum" and len(along) == 1 and along[0] in data.axes:  # it may be a length
-            total = apply("Mul", data.at(OWN), step.dims.span(data.axes[along[0]].size))
-            return Fact(fact.axes, {**fact.spans, OWN: total})
+            total = apply("Mul", data.at(OWN), step.dims.interval(data.axes[along[0]].size))
+            return Fact(fact.axes, {**fact.intervals, OWN: total})
         return fact
     reduced = _without_rows(step, {i: axis for i, axis in data.axes.items() if i in along})
     if op in ("ReduceProd", "ReduceLogSum"):
@@ -196,7 +196,7 @@ def _reduce(step: Step) -> Fact:
 def _require_never_picked(step: Step, along: Axes) -> None:
     data = step.facts[0]
 
-    def score_at(where: Region) -> Span:
+    def score_at(where: Region) -> Interval:
         return apply("Neg", data.at(where)) if "Min" in step.op_type else data.at(where)
 
     is_lowest = all(score_at(where).high <= score_at(OWN).low for where in paddings(along))
@@ -218,13 +218,13 @@ def _softmax(step: Step) -> Fact:
         return Fact(data.axes)
     hidden = region(Part.PADDING, along)
 
-    def span_at(where: Region) -> Span:
+    def interval_at(where: Region) -> Interval:
         if along and where == hidden:
             return ZERO
         line = data.at(frozenset(each for each in where if each[0] not in along))
-        return NAN if line.has_nan or line.high == -math.inf else Span(0, 1)
+        return NAN if line.has_nan or line.high == -math.inf else Interval(0, 1)
 
-    return step.fact(data.axes, span_at)
+    return step.fact(data.axes, interval_at)
 
 
 def _running_sum(step: Step) -> Fact:
@@ -234,12 +234,13 @@ def _running_sum(step: Step) -> Fact:
             raise step.refusal(axis)
         if step.get("reverse"):
             step.require(data.at(region(Part.PADDING, [index])), 0, 0, axis)
-    fact = step.layer(data.axes, step.dims.span(step.shape()[index]))
+    fact = step.layer(data.axes, step.dims.interval(step.shape()[index]))
     if axis is None or all(data.at(where).is_zero for where in paddings(data.axes)):
         return fact
     # A sum that ends in the padding has more terms than the request has positions.
     return Fact(
-        fact.axes, {where: span for where, span in fact.spans.items() if not has_padding(where)}
+        fact.axes,
+        {where: interval for where, interval in fact.intervals.items() if not has_padding(where)},
     )
 
 

@@ -1,6 +1,6 @@
 """Interval arithmetic on the values that part of a tensor can hold.
 
-A span that depends on a request's feeds keeps its recipe, so that each request can narrow it.
+An interval that depends on a request's feeds keeps its recipe, so that each request can narrow it.
 """
 
 from __future__ import annotations
@@ -46,14 +46,14 @@ def extremes(array: Array) -> Bounds:
 
 
 @dataclass(frozen=True, eq=False)
-class Span:
+class Interval:
     """Values from `low` to `high`. Both are NaN if a value is known to be."""
 
     low: float = -math.inf
     high: float = math.inf
     is_assumed: bool = False
     """Whether it is so wide that it rests on LARGEST, and what is computed from it does too."""
-    recipe: Measurement | tuple[Callable[..., Span], tuple[Span, ...]] | None = None
+    recipe: Measurement | tuple[Callable[..., Interval], tuple[Interval, ...]] | None = None
     steps: int = 0
     """How long the recipe is."""
     is_position: bool = False
@@ -84,8 +84,8 @@ class Span:
             return {self.recipe} if self.recipe else set()
         return set().union(*(each.readings() for each in self.recipe[1]))
 
-    def narrowed(self, known: Known) -> Span:
-        """Given a request's readings. Spans are added to `known`, as layers share most of them."""
+    def narrowed(self, known: Known) -> Interval:
+        """Given the measurements of a request. `known` keeps the results, which layers share."""
         if self.recipe is None:
             return self
         if isinstance(self.recipe, Measurement):
@@ -96,40 +96,40 @@ class Span:
         return known[self]
 
 
-Known: TypeAlias = dict[Measurement | Span, Span]
+Known: TypeAlias = dict[Measurement | Interval, Interval]
 
-COMPUTED = Span(-LARGEST, LARGEST, is_assumed=True)
+COMPUTED = Interval(-LARGEST, LARGEST, is_assumed=True)
 """What a layer gives, where nothing more is known."""
-ZERO, NAN = Span(0, 0), Span(math.nan, math.nan)
+ZERO, NAN = Interval(0, 0), Interval(math.nan, math.nan)
 
 
-def point(value: float) -> Span:
-    return Span(value, value)
+def point(value: float) -> Interval:
+    return Interval(value, value)
 
 
-def span_of(array: Array | None) -> Span:
+def interval_of(array: Array | None) -> Interval:
     if array is None or not array.size or array.dtype.kind not in "biuf":
         return COMPUTED
-    return Span(*extremes(array))
+    return Interval(*extremes(array))
 
 
-def derive(function: Callable[..., Span], *operands: Span) -> Span:
-    """`function` of these spans, which is worked out again for a request if they depend on it."""
+def derive(function: Callable[..., Interval], *operands: Interval) -> Interval:
+    """`function` of these intervals. If they depend on a request, it is redone for each one."""
     result = function(*operands)
     steps = 1 + sum(each.steps for each in operands)
     is_open = result.low < result.high and steps <= _LONGEST_RECIPE
     if is_open and any(each.recipe for each in operands):
         return replace(result, recipe=(function, operands), steps=steps, is_position=False)
-    return Span(result.low, result.high, result.is_assumed)
+    return Interval(result.low, result.high, result.is_assumed)
 
 
-def either(*spans: Span) -> Span:
-    distinct = list(dict.fromkeys(spans))
+def either(*intervals: Interval) -> Interval:
+    distinct = list(dict.fromkeys(intervals))
     return distinct[0] if len(distinct) == 1 else derive(_hull, *distinct)
 
 
-def apply(op_type: str, *operands: Span, dtype: DType | None = None) -> Span:
-    """The span of an elementwise operator's result, which has the type `dtype`."""
+def apply(op_type: str, *operands: Interval, dtype: DType | None = None) -> Interval:
+    """The interval of an elementwise operator's result, which has the type `dtype`."""
     if op_type == "Cast" and operands[0].is_position and dtype in (np.int32, np.int64):
         return operands[0]
     if op_type in _OF_A_DIFFERENCE and all(each.is_position for each in operands):
@@ -137,7 +137,7 @@ def apply(op_type: str, *operands: Span, dtype: DType | None = None) -> Span:
     return derive(partial(_result, op_type, dtype), *operands)
 
 
-def through_layer(*factors: Span) -> Span:
+def through_layer(*factors: Interval) -> Interval:
     """Values of either sign, no larger than the product of the sizes of these."""
     followed = (
         each if each.steps <= _LONGEST_RECIPE_INTO_A_LAYER else settled(each) for each in factors
@@ -145,45 +145,45 @@ def through_layer(*factors: Span) -> Span:
     return derive(_within_product, *followed)
 
 
-def capped(span: Span, size: float) -> Span:
-    """`span`, or else the values up to `size` if that says more."""
-    return Span(-size, size) if size < span.size else span
+def capped(interval: Interval, size: float) -> Interval:
+    """`interval`, or else the values up to `size` if that says more."""
+    return Interval(-size, size) if size < interval.size else interval
 
 
-def settled(span: Span) -> Span:
+def settled(interval: Interval) -> Interval:
     """The same bounds, for every request."""
-    return Span(span.low, span.high, span.is_assumed)
+    return Interval(interval.low, interval.high, interval.is_assumed)
 
 
-def _within_product(*factors: Span) -> Span:
+def _within_product(*factors: Interval) -> Interval:
     if any(each.has_nan for each in factors):
         return NAN
     size = math.prod(each.size for each in factors)
     if size <= LARGEST and not any(each.is_assumed for each in factors):
-        return Span(-size, size)
+        return Interval(-size, size)
     # A mask that goes through a layer is no computed value, and may well stay as large as it was.
     ends = (abs(end) for each in factors for end in each.bounds if math.isfinite(end))
-    return Span() if max(ends, default=0) > LARGEST else COMPUTED
+    return Interval() if max(ends, default=0) > LARGEST else COMPUTED
 
 
-def _hull(*spans: Span) -> Span:
-    if any(each.has_nan for each in spans):
+def _hull(*intervals: Interval) -> Interval:
+    if any(each.has_nan for each in intervals):
         return NAN
-    low, high = min(each.low for each in spans), max(each.high for each in spans)
-    return Span(low, high, any(each.is_assumed for each in spans))
+    low, high = min(each.low for each in intervals), max(each.high for each in intervals)
+    return Interval(low, high, any(each.is_assumed for each in intervals))
 
 
-def _result(op_type: str, dtype: DType | None, *operands: Span) -> Span:
+def _result(op_type: str, dtype: DType | None, *operands: Interval) -> Interval:
     if op_type == "Where":
         condition, yes, no = operands
         return yes if condition.low > 0 else no if condition.high == 0 else _hull(yes, no)
     is_flag = dtype is not None and dtype.kind == "b"
     if any(each.has_nan for each in operands):
-        return Span(0, 1) if is_flag else NAN
+        return Interval(0, 1) if is_flag else NAN
     if op_type in KEEP_ZERO and operands[0].is_zero and len(operands) == 1:
         return ZERO
     if (function := _FUNCTIONS.get(op_type)) is None:
-        return Span(0, 1) if is_flag else _within_product(_hull(*operands), COMPUTED)
+        return Interval(0, 1) if is_flag else _within_product(_hull(*operands), COMPUTED)
     with np.errstate(all="ignore"):
         low, high = _as_type(function(*(each.bounds for each in operands)), dtype)
         if math.isnan(low) or math.isnan(high):
@@ -193,8 +193,8 @@ def _result(op_type: str, dtype: DType | None, *operands: Span) -> Span:
             low, high = _ANY
     if any(each.is_assumed for each in operands) and max(each.size for each in operands) <= LARGEST:
         low, high = (min(max(end, -LARGEST), LARGEST) for end in (low, high))
-        return Span(low, high, is_assumed=high - low > math.sqrt(LARGEST))
-    return Span(low, high)
+        return Interval(low, high, is_assumed=high - low > math.sqrt(LARGEST))
+    return Interval(low, high)
 
 
 def _as_type(bounds: Bounds, dtype: DType | None) -> Bounds:

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from onnx import NodeProto
 
-from ortkit.analysis.demands.scopes import with_distinct_names
-from ortkit.analysis.demands.values import REARRANGING, shift, table_rows
+from ortkit.analysis.usage.scopes import with_distinct_names
+from ortkit.analysis.usage.values import REARRANGING, shift, table_rows
 from ortkit.model.graph import Graph, operand
 
 _FEWEST_POSITIONS = 8  # anything shorter is a shape or a list of pads, not a table of positions

@@ -4,11 +4,11 @@ import pytest
 from onnx import TensorProto, helper, numpy_helper
 
 from graphs import model, node, save, tensor
-from ortkit.analysis.demands import (
+from ortkit.analysis.usage import (
     AxisUse,
     ValueUse,
-    find_demands,
     find_max_length,
+    find_usage,
     largest_step_bytes,
 )
 from ortkit.model.graph import read_graph
@@ -31,11 +31,11 @@ def graph_of(nodes, weights, shape=("b", "n"), dtype=np.int64):
 
 
 def contents(nodes, **weights):
-    return find_demands(graph_of(nodes, weights), "x", 2).contents
+    return find_usage(graph_of(nodes, weights), "x", 2).contents
 
 
 def layout(nodes, rank, **weights):
-    return find_demands(graph_of(nodes, weights, None, np.float32), "x", rank).layout
+    return find_usage(graph_of(nodes, weights, None, np.float32), "x", rank).layout
 
 
 def body(nodes, inputs=()):
@@ -85,7 +85,7 @@ def test_a_table_inside_a_function_is_found():
     x, y = tensor("x", ["n"], np.int64), tensor("y", None)
     proto = model([call], [x], [y], {"table": zeros(900, 8)}, domains=["local"])
     proto.functions.append(helper.make_function("local", "Embed", ["t", "i"], ["o"], inner, opsets))
-    assert find_demands(read_graph(locate(proto)), "x", 1).contents.indices == range(900)
+    assert find_usage(read_graph(locate(proto)), "x", 1).contents.indices == range(900)
 
 
 @pytest.mark.parametrize(

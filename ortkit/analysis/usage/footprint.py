@@ -6,7 +6,7 @@ from typing import cast
 
 import onnx
 
-from ortkit.analysis.demands.grid import ELEMENTWISE
+from ortkit.analysis.usage.grid import ELEMENTWISE
 from ortkit.errors import OrtkitError
 from ortkit.model import flow
 from ortkit.model.graph import Graph, operand

@@ -6,8 +6,8 @@ from enum import Enum, auto
 
 from onnx import NodeProto
 
-from ortkit.analysis.demands.grid import CONVOLUTIONS, ELEMENTWISE, POOLS, fitting_sides
-from ortkit.analysis.demands.summaries import Summaries
+from ortkit.analysis.usage.grid import CONVOLUTIONS, ELEMENTWISE, POOLS, fitting_sides
+from ortkit.analysis.usage.summaries import Summaries
 from ortkit.model.graph import Graph, attribute, operand
 
 # For each axis of a value, the axis of the input that it still is, or None.
@@ -29,7 +29,7 @@ class AxisUse(Enum):
 
 
 @dataclass
-class AxisDemands:
+class AxisUsage:
     """The demands on one input's axes."""
 
     rank: int | None = None
@@ -54,11 +54,11 @@ _Place = tuple[str, Axes]
 _Distances = dict[_Finding, int]  # in nodes, the nearest first
 
 
-def trace_layout(graph: Graph, name: str, rank: int | None) -> AxisDemands:
-    layout = AxisDemands(_demanded_rank(graph, name) if rank is None else rank)
+def trace_layout(graph: Graph, name: str, rank: int | None) -> AxisUsage:
+    layout = AxisUsage(_demanded_rank(graph, name) if rank is None else rank)
     start: Axes = tuple(range(layout.rank or 0))
     if len(start) > 3 and {(n.op_type, slot) for n, slot in graph.readers(name)} == {("Expand", 0)}:
-        return AxisDemands(
+        return AxisUsage(
             layout.rank, sizes=dict.fromkeys(range(len(start)), (1,)), is_broadcast=True
         )
     for finding in _NEAREST.of(graph, (name, start)):
@@ -99,7 +99,7 @@ def time_axis(recurrent: NodeProto) -> int:
     return 1 if attribute(recurrent, "layout") else 0
 
 
-def _record(layout: AxisDemands, finding: _Finding) -> None:
+def _record(layout: AxisUsage, finding: _Finding) -> None:
     layout.is_state |= finding.is_state
     if finding.axis is not None and finding.use:
         layout.uses.setdefault(finding.axis, finding.use)

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from onnx import NodeProto
 
-from ortkit.analysis.demands.axes import PRODUCTS, RECURRENT, AxisDemands, AxisUse
-from ortkit.analysis.demands.grid import CONVOLUTIONS
+from ortkit.analysis.usage.axes import PRODUCTS, RECURRENT, AxisUsage, AxisUse
+from ortkit.analysis.usage.grid import CONVOLUTIONS
 from ortkit.model.graph import Graph, attribute
 
 # Operator -> the slot of its filters.
@@ -15,7 +15,7 @@ LAYER_NORMS = frozenset({"LayerNormalization", "RMSNormalization"})
 _PREPARING = {"Identity", "Cast", "Transpose", "DequantizeLinear", "QuantizeLinear"}
 
 
-def mark_weights(graph: Graph, name: str, layout: AxisDemands) -> None:
+def mark_weights(graph: Graph, name: str, layout: AxisUsage) -> None:
     """Note in `layout` if every node that uses the input takes it as weights."""
     uses, rank = list(_uses(graph, name)), layout.rank or 0
     layout.is_weights = bool(uses) and all(_takes_weights(graph, *use, rank) for use in uses)

@@ -7,8 +7,8 @@ from typing import Any
 
 from onnx import NodeProto, TensorProto
 
-from ortkit.analysis.demands.axes import RECURRENT
-from ortkit.analysis.demands.summaries import Summaries
+from ortkit.analysis.usage.axes import RECURRENT
+from ortkit.analysis.usage.summaries import Summaries
 from ortkit.model.graph import Graph, attribute, operand
 
 # Operators whose first input's values reach the output unchanged, though perhaps rearranged.

@@ -1,16 +1,16 @@
-"""Which dims are chosen, and which follow from those because the graph ties them."""
+"""Which dims are chosen freely, and which are derived from those by the graph's equations."""
 
 from collections import defaultdict, deque
 from collections.abc import Collection
 
 from ortkit.analysis.dims import EXTENTS, Dim, Kind
+from ortkit.analysis.equal_dims import solve
 from ortkit.analysis.roles import COMPANIONS, Role
 from ortkit.analysis.signature import InputSignature
-from ortkit.analysis.ties import solve
 from ortkit.shapes import Formula
 
 
-def find_followers(
+def find_derived_dims(
     signature: InputSignature, pinned: Collection[str], free: Collection[str]
 ) -> dict[str, int | Formula]:
     """Those of the `free` dims that follow others, each as a formula of those before it."""
@@ -21,7 +21,7 @@ def find_followers(
             with_name[name].append(equation)
     # The benchmark sets the batch, so it follows nothing.
     settled = {*pinned, *(dim.name for dim in signature.of_kind(Kind.BATCH))}
-    followers: dict[str, int | Formula] = {}
+    derived: dict[str, int | Formula] = {}
 
     def propagate(pending: deque[Formula]) -> None:
         while pending:
@@ -29,7 +29,7 @@ def find_followers(
             if len(names := equation.names - settled) == 1:
                 [name] = names
                 if solution := solve(equation, name):
-                    followers[name] = solution[0] // solution[1]
+                    derived[name] = solution[0] // solution[1]
                     settled.add(name)
                     pending.extend(with_name[name])
 
@@ -46,4 +46,4 @@ def find_followers(
     for dim in sorted((signature.dims[name] for name in free), key=rank):
         settled.add(dim.name)
         propagate(deque(with_name[dim.name]))
-    return followers
+    return derived

@@ -9,10 +9,10 @@ from typing import TypeAlias
 
 from onnx import ModelProto, NodeProto
 
-from ortkit.analysis.demands.axes import PRODUCTS, time_axis
-from ortkit.analysis.demands.lengths import position_tables
-from ortkit.analysis.demands.scopes import with_distinct_names
-from ortkit.analysis.demands.weights import CHANNEL_NORMS, FILTERS, LAYER_NORMS
+from ortkit.analysis.usage.axes import PRODUCTS, time_axis
+from ortkit.analysis.usage.lengths import position_tables
+from ortkit.analysis.usage.scopes import with_distinct_names
+from ortkit.analysis.usage.weights import CHANNEL_NORMS, FILTERS, LAYER_NORMS
 from ortkit.errors import OrtkitError, ShapeError
 from ortkit.model.graph import Graph, attribute, operand
 from ortkit.shapes import Edge, Formula, Operators
@@ -32,7 +32,7 @@ _GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
 _PROBE_LENGTH = 3  # shorter than any table of positions
 
 
-class Ties:
+class EqualDims:
     """What a graph requires of its inputs' dims.
 
     Args:
@@ -155,7 +155,7 @@ def _product(node: NodeProto, shape: Callable[[int], _Shape]) -> _Pairs:
     for dims, flag in ((left, "transA"), (right, "transB")):
         if attribute(node, flag):
             dims[-2:] = dims[-2:][::-1]
-    yield left[-1], right[-2 if len(right) > 1 else 0]  # first, for `Ties.summed`
+    yield left[-1], right[-2 if len(right) > 1 else 0]  # first, for `EqualDims.summed`
     yield from _broadcast([left[:-2], right[:-2]])
     if node.op_type == "Gemm":
         yield from _broadcast([(left[0], right[1]), shape(2)])

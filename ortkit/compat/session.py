@@ -226,8 +226,9 @@ class InferenceSession(_Base):  # type: ignore[misc]
             with ExitStack() as stack:
                 put_entries(settings, entries)
                 stack.callback(put_entries, settings, before)
-                if not self._maps_weights:
-                    stack.enter_context(own_weights(opened, settings, may_lend=False))
+                stack.enter_context(
+                    own_weights(opened, settings, leave_mapped=self._maps_weights, may_lend=False)
+                )
                 load(form.model if form else model)
 
         # A fused graph has its guards already. Indices are left to the provider, as in the runtime.

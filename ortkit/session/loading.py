@@ -141,9 +141,9 @@ def _open(plan: LoadPlan, piece: PieceLoad, one_shape: bool) -> tuple[LoadPlan, 
     model, by_name = model_to_open(piece.source, prepared), attach(plan, piece, settings)
     try:
         with ExitStack() as loading:
-            if not plan.options.map_weights:
-                opened = ModelSource(plan.source.label, prepared) if prepared else piece.source
-                loading.enter_context(own_weights(opened, settings))
+            opened = ModelSource(plan.source.label, prepared) if prepared else piece.source
+            mapped = plan.options.map_weights
+            loading.enter_context(own_weights(opened, settings, leave_mapped=mapped))
             for link in chain.in_lock_order(plan.links):
                 loading.enter_context(link.provider.loading(link.device.info.device_id))
             lock, guard = chain.locks(plan.links, plan.config)

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import mmap
 import os
-import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -21,12 +20,13 @@ from ortkit.errors import ModelError
 from ortkit.model.external import WEIGHTS_FOLDER, UnreachableError, reachable
 from ortkit.model.outline import external_names
 from ortkit.model.source import ModelSource, unchanged
-
-_locks: dict[Path, threading.RLock] = {}
+from ortkit.runtime.weight_files import sole_loader_of
 
 
 @contextmanager
-def own_weights(source: ModelSource, settings: Any, *, may_lend: bool = True) -> Iterator[None]:
+def own_weights(
+    source: ModelSource, settings: Any, *, leave_mapped: bool, may_lend: bool = True
+) -> Iterator[None]:
     """Enter it around opening `source` with these onnxruntime.SessionOptions.
 
     Unless they are used for this one load, `may_lend` must be False. Raises ModelError if a file
@@ -41,9 +41,10 @@ def own_weights(source: ModelSource, settings: Any, *, may_lend: bool = True) ->
     paths = {folder / name for folder in folders for name in names}
     files = sorted({path.resolve() for path in paths if os.path.isfile(path)})  # noqa: PTH113
     with ExitStack() as stack:
-        if mappings.can_list():
+        stack.enter_context(sole_loader_of(files))
+        if mappings.can_list() and not leave_mapped:
             stack.enter_context(_detaching(files, source.label))
-        elif may_lend:
+        elif may_lend and not leave_mapped:
             _lend(settings, _files_to_lend(names, folders[0], source), stack)
         with unchanged(source.label, [source.path, *paths]):
             yield
@@ -52,21 +53,16 @@ def own_weights(source: ModelSource, settings: Any, *, may_lend: bool = True) ->
 @contextmanager
 def _detaching(files: Sequence[Path], label: str) -> Iterator[None]:
     """Copy only what stays mapped: most weights have been repacked, or sent to a device."""
-    with ExitStack() as stack:
-        for file in files:  # or another thread's load could be taken for this one
-            stack.enter_context(
-                _locks.setdefault(file, runtime.unlocked_after_fork(threading.RLock()))
-            )
-        before = mappings.private_mappings(files)
-        yield
-        try:
-            for mapping in mappings.private_mappings(files) - before:
-                mappings.detach(mapping)
-        except OSError as error:
-            raise ModelError(
-                f"Cannot read the weights of {printable(label)} into memory: {error.strerror}. "
-                "With map_weights=True, they stay in their files."
-            ) from error
+    before = mappings.private_mappings(files)
+    yield
+    try:
+        for mapping in mappings.private_mappings(files) - before:
+            mappings.detach(mapping)
+    except OSError as error:
+        raise ModelError(
+            f"Cannot read the weights of {printable(label)} into memory: {error.strerror}. "
+            "With map_weights=True, they stay in their files."
+        ) from error
 
 
 def _files_to_lend(names: Sequence[str], folder: Path, source: ModelSource) -> dict[str, Path]:

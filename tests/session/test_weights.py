@@ -3,6 +3,7 @@
 import os
 import shutil
 import threading
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -13,9 +14,10 @@ from onnx.numpy_helper import from_array
 import ortkit
 from isolation import run_isolated
 from ortkit._util import mappings
+from ortkit.compat import InferenceSession
 from ortkit.model.source import ChangedError, locate
 from ortkit.rewrite.guarded import Guarded
-from ortkit.runtime import NativeSession
+from ortkit.runtime import NativeSession, weight_files
 from ortkit.session import loading
 from ortkit.session.structure import KeptStructure
 
@@ -125,6 +127,30 @@ def test_threads_may_load_one_model_at_once(tmp_path, monkeypatch):
     [thread.join() for thread in threads]
     assert str(model.parent) not in Path("/proc/self/maps").read_text()
     assert [session.run(IDS)["y"].sum() for session in sessions] == [128] * 20
+
+
+@pytest.mark.parametrize("drop_in", [False, True])
+def test_a_load_that_leaves_weights_mapped_keeps_other_loads_out(tmp_path, monkeypatch, drop_in):
+    """One that ran beside it would copy its mappings while the runtime unmaps them."""
+    model, is_free = save(tmp_path / "live", 1), []
+
+    def try_the_lock():
+        lock = weight_files._locks[model.with_name("weights.data").resolve()]
+        is_free.append(lock.acquire(blocking=False))
+
+    @contextmanager
+    def during_the_load(*_):
+        thread = threading.Thread(target=try_the_lock)
+        thread.start()
+        thread.join()
+        yield
+
+    monkeypatch.setattr("ortkit.session.weights.unchanged", during_the_load)
+    if drop_in:
+        InferenceSession(model, options=ortkit.Options(map_weights=True))
+    else:
+        ortkit.Engine().session(model, provider="cpu", map_weights=True)
+    assert is_free == [False]
 
 
 @pytest.mark.usefixtures("system")

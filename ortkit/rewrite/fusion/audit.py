@@ -23,6 +23,7 @@ from ortkit.rewrite.fusion.matching import Fusion
 from ortkit.rewrite.fusion.source_graph import SourceGraph
 from ortkit.rewrite.target import Target
 from ortkit.runtime import CPU_RUNTIME_NAME, NativeSession
+from ortkit.runtime.weight_files import sole_loader_of
 
 _Floats: TypeAlias = NDArray[np.float32]
 _Values: TypeAlias = Mapping[str, _Floats]
@@ -123,7 +124,10 @@ def _run_on_cpu(graph: SourceGraph, model: bytes, trials: Iterable[_Values]) -> 
     settings.graph_optimization_level = runtime.load().GraphOptimizationLevel.ORT_DISABLE_ALL
     for key, value in graph.external.entries.items():
         settings.add_session_config_entry(key, value)
-    with closing(NativeSession(model, settings, [(CPU_RUNTIME_NAME, {})])) as session:
+    with (
+        sole_loader_of(graph.external.folder / name for name in graph.external.locations.values()),
+        closing(NativeSession(model, settings, [(CPU_RUNTIME_NAME, {})])) as session,
+    ):
         names = [name for name, _, _ in session.outputs]
         return [session.run(names, trial)[0] for trial in trials]
 

@@ -5,28 +5,25 @@ from __future__ import annotations
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from numbers import Real
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any
 
 from ortkit._util.closing import Closeable
 from ortkit.errors import ClosedError, InputError
 from ortkit.model.source import ModelLike, ModelSource, unchanged
 from ortkit.options import Options
 from ortkit.serving.reentry import takes_pool_locks
-from ortkit.serving.stats import PoolStats
+from ortkit.serving.stats import Histogram, Meter, PoolStats
 from ortkit.serving.waiting import wait_unless_deadlocked
 from ortkit.session import Session, model_of
 from ortkit.session.feeds import Feeds
 
 if TYPE_CHECKING:
     from ortkit.serving.future import PoolFuture
-    from ortkit.serving.histogram import Histogram
+    from ortkit.serving.pool_model import SessionOpener
     from ortkit.serving.request import Request
-
-SessionOpener: TypeAlias = Callable[[ModelSource, ExitStack], Sequence[Session]]
-"""Loads a session for each worker, and enters each in the stack."""
 
 takes_pool_locks(__name__)
 
@@ -43,8 +40,7 @@ class Pool(Closeable):
 
     def __init__(self, source: ModelSource, open_sessions: SessionOpener) -> None:
         # These are slow to import, and a session needs none of them.
-        from ortkit.serving.meter import Meter
-        from ortkit.serving.served import ServedModel
+        from ortkit.serving.pool_model import PoolModel
         from ortkit.serving.workers import Workers
 
         self._open_sessions = open_sessions
@@ -52,7 +48,7 @@ class Pool(Closeable):
         self._changing = threading.RLock()  # one warm-up or reload at a time
         with ExitStack() as undo:
             with unchanged(source.label, [source.path]):  # or the proof could be of another graph
-                model = ServedModel(open_sessions(source, undo), source, self._meter)
+                model = PoolModel(open_sessions(source, undo), source, self._meter)
             self._workers = Workers(model, self._meter)
             undo.pop_all()
         weakref.finalize(self, self._workers.stop).atexit = False

@@ -3,26 +3,30 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from time import perf_counter
-from typing import TYPE_CHECKING
 
-from ortkit._util.text import printable
-from ortkit.errors import ModelError, ProviderError
+import numpy as np
+
+from ortkit._util.text import format_names, format_shape, printable
+from ortkit.errors import InputError, ModelError, ProviderError, RunError
+from ortkit.memory.spec import Shape, TensorSpec
+from ortkit.model.names import meaningful_name
 from ortkit.model.source import ModelLike, locate, unchanged
-from ortkit.serving.compatibility import declared_change, shape_change
-from ortkit.serving.meter import Meter
-from ortkit.serving.served import ServedModel
+from ortkit.serving.pool_model import PoolModel, SessionOpener
+from ortkit.serving.request import once_runner
+from ortkit.serving.stats import Meter
 from ortkit.serving.warmup import warm_up
 from ortkit.serving.workers import Workers
 from ortkit.session import Session, model_of
 from ortkit.session.feeds import Feeds
-
-if TYPE_CHECKING:
-    from ortkit.serving.pool import SessionOpener
+from ortkit.session.inferred import InferredShapes, ShapesKey
+from ortkit.session.signature import Signature
 
 _log = logging.getLogger(__name__)
+
+_PROBE_STEP = 96  # free dims are tried at multiples of this, which suit most strides
 
 
 def reload(
@@ -39,10 +43,10 @@ def reload(
         with unchanged(source.label, [source.path]):
             sessions = open_sessions(source, undo)
             _check_can_replace(old, sessions, printable(source.label))
-            new = ServedModel(sessions, source, meter)
+            new = PoolModel(sessions, source, meter)
         names = new.signature.select(outputs)
         sample = warm_up(new, samples, names, lambda: workers.stopping)
-        _refuse(shape_change(old, new, sample, names), new.label)
+        _refuse(_shape_change(old, new, sample, names), new.label)
         workers.replace_model(new)
     except BaseException as error:
         if workers.model is old:  # Ctrl-C may come just after the swap
@@ -53,8 +57,8 @@ def reload(
     _log.info("Reloaded: %s replaced %s in %.2f s", new.label, old.label, perf_counter() - started)
 
 
-def _check_can_replace(old: ServedModel, sessions: Sequence[Session], label: str) -> None:
-    _refuse(declared_change(old.signature, model_of(sessions[0]).signature), label)
+def _check_can_replace(old: PoolModel, sessions: Sequence[Session], label: str) -> None:
+    _refuse(_declared_change(old.signature, model_of(sessions[0]).signature), label)
     # A device with no room for both models must not move the service to the CPU unnoticed.
     for before, after in zip(old.sessions, sessions, strict=True):
         if after.device.name != before.device.name:
@@ -71,3 +75,108 @@ def _refuse(change: str | None, label: str) -> None:
             f"{label} cannot replace the model that this Pool serves: {change}. "
             "Make a new Pool for it."
         )
+
+
+def _declared_change(old: Signature, new: Signature) -> str | None:
+    """A clause that names the first difference which would break a caller."""
+    if added := new.required - old.required:
+        return f"it also needs {format_names(sorted(added))}"
+    for name, spec in old.inputs.items():
+        if name not in new.feedable:
+            return f"it has no input {name!r}"
+        if not _accepts_all(new.feedable[name], spec):
+            return f"its input {name!r} is {new.feedable[name]}, not {spec}"
+    if lost := old.outputs.keys() - new.outputs.keys():
+        return f"it does not give {format_names(sorted(lost))}"
+    for name, spec in old.outputs.items():
+        other = new.outputs[name]
+        is_new_optional = other.optional and not spec.optional
+        if _type(other) != _type(spec) or is_new_optional or _conflict(spec, other):
+            return f"its output {name!r} is {other}, not {spec}"
+    return None
+
+
+def _shape_change(
+    old: PoolModel, new: PoolModel, sample: Feeds, outputs: Sequence[str]
+) -> str | None:
+    """The same for the shapes that outputs really have, which declarations often leave open."""
+    before, after = _predictor(old), _predictor(new)
+    probe = _probe_shapes(old.signature)
+    given = after.predict(probe)
+    for name, shape in before.predict(probe).items():
+        if given.get(name, shape) != shape:
+            return _differs(name, given[name], shape, probe)
+    # Inference cannot follow every graph, so both models also run.
+    feeds = {name: value for name, value in sample.items() if name in old.signature.feedable}
+    names = [name for name in outputs if name in old.signature.outputs]
+    try:
+        expected = _shapes(once_runner(old.sessions[0])(feeds, names))
+    except (InputError, RunError):
+        return None  # the new model may be the cure for that
+    fed = tuple(_shapes(feeds).items())
+    for name, shape in _shapes(once_runner(new.sessions[0])(sample, names)).items():
+        if (was := expected.get(name, shape)) == shape:
+            continue
+        # A size that depends on values, such as a count of boxes, may change with the weights.
+        spec = old.signature.outputs[name]
+        is_fixed = name in before.predict(fed) or (spec.admits(was) and not spec.admits(shape))
+        if is_fixed or len(was) != len(shape):
+            return _differs(name, shape, was, fed)
+    return None
+
+
+def _type(spec: TensorSpec) -> tuple[object, ...]:
+    return spec.kind, spec.dtype, spec.key_dtype
+
+
+def _accepts_all(new: TensorSpec, old: TensorSpec) -> bool:
+    if _type(new) != _type(old):
+        return False
+    if new.shape is None or old.shape is None:
+        return True
+    return len(new.shape) == len(old.shape) and all(
+        not isinstance(dim, int) or dim == before
+        for dim, before in zip(new.shape, old.shape, strict=True)
+    )
+
+
+def _conflict(one: TensorSpec, other: TensorSpec) -> bool:
+    if one.shape is None or other.shape is None:
+        return False
+    return len(one.shape) != len(other.shape) or any(
+        isinstance(a, int) and isinstance(b, int) and a != b
+        for a, b in zip(one.shape, other.shape, strict=True)
+    )
+
+
+def _predictor(model: PoolModel) -> InferredShapes:
+    operators = model_of(model.sessions[0]).guard.operators
+    return InferredShapes(model.structure.source(), model.signature, operators)
+
+
+def _probe_shapes(signature: Signature) -> ShapesKey:
+    """Input shapes in which each free dim has a size of its own."""
+    sizes: dict[object, int] = {}
+
+    def size(axis: int, dim: int | str | None) -> int:
+        if isinstance(dim, int):
+            return dim
+        return sizes.setdefault(meaningful_name(dim) or axis, _PROBE_STEP * (len(sizes) + 1))
+
+    return tuple(
+        (name, tuple(size(axis, dim) for axis, dim in enumerate(spec.shape)))
+        for name, spec in signature.inputs.items()
+        if spec.kind == "tensor" and spec.shape is not None
+    )
+
+
+def _shapes(values: Mapping[str, object]) -> dict[str, Shape]:
+    return {name: each.shape for name, each in values.items() if isinstance(each, np.ndarray)}
+
+
+def _differs(name: str, shape: Shape, was: Shape, inputs: ShapesKey) -> str:
+    fed = " and ".join(f"{each!r} is {format_shape(dims)}" for each, dims in inputs)
+    return (
+        f"its output {name!r} has shape {format_shape(shape)}, not {format_shape(was)}"
+        f"{f', when {fed}' if fed else ''}"
+    )

@@ -3,24 +3,41 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from time import perf_counter
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
 from ortkit.runtime import RunControl
 from ortkit.serving.future import PoolFuture, claim, settle
-from ortkit.serving.meter import Meter, Outcome
+from ortkit.serving.stats import Meter, Outcome
 from ortkit.serving.waiting import Latch, WorkerThread, wait_for_answer
 from ortkit.session import Session, model_of, runner_of
 from ortkit.session.feeds import Feeds
 
 if TYPE_CHECKING:
     from ortkit.serving.batching.keys import BatchKey
-    from ortkit.serving.batching.pieces import Pieces
-    from ortkit.serving.served import ServedModel
 
 Outputs: TypeAlias = dict[str, Any]
 Answer: TypeAlias = Outputs | BaseException
+
+
+class Scheduler(Protocol):
+    """Decides which of the waiting requests share the next run."""
+
+    def patience(self, waiting: Collection[Request]) -> float:
+        """How many more seconds to wait for other requests."""
+
+    def choose(self, waiting: Collection[Request]) -> Sequence[Request]:
+        """The requests of the next run, starting with the oldest."""
+
+
+class Responder(Protocol):
+    """What the queue and the workers need of the model that answers a request."""
+
+    @property
+    def grouping(self) -> Scheduler | None: ...
+
+    def serve(self, requests: Sequence[Request], worker: int) -> None: ...
 
 
 class Request:
@@ -31,6 +48,7 @@ class Request:
         "_answer",
         "_ended",
         "_started",
+        "add_chunk",
         "arrived",
         "done",
         "feeds",
@@ -39,12 +57,11 @@ class Request:
         "meter",
         "model",
         "outputs",
-        "pieces",
         "run",
         "timeout",
     )
 
-    model: ServedModel
+    model: Responder
     """The one that answers it: the pool's model at the time that it was queued."""
 
     def __init__(self, feeds: Feeds, outputs: Any, timeout: float | None, meter: Meter) -> None:
@@ -54,8 +71,8 @@ class Request:
         self.timeout = timeout
         self.key: BatchKey | None = None
         """Set if the request can be merged with others."""
-        self.pieces: Pieces | None = None
-        """Set once it is being run in pieces. `feeds` and `key` are then those of the next."""
+        self.add_chunk: Callable[[Request, Outputs], Answer | None] | None = None
+        """Set if it runs in chunks. It takes a chunk's outputs, and gives the answer at the end."""
         self.future: PoolFuture | None = None
         self.run: tuple[RunControl, Sequence[Request]] | None = None
         """The run's cancel handle, and the requests that share the run."""
@@ -83,8 +100,8 @@ class Request:
         return True
 
     def answer(self, answer: Answer) -> None:
-        """End it with a run's outputs or error, unless it has more pieces to run."""
-        whole = self.pieces.add(self, answer) if self.pieces and type(answer) is dict else answer
+        """End it with a run's outputs or error, unless it has more chunks to run."""
+        whole = self.add_chunk(self, answer) if self.add_chunk and type(answer) is dict else answer
         if whole is not None:
             self.end(whole, "completed" if type(whole) is dict else "failed")
 

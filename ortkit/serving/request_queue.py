@@ -10,8 +10,8 @@ from queue import Empty, SimpleQueue
 from typing import Literal, TypeAlias
 
 from ortkit.errors import ClosedError, OverloadedError
+from ortkit.serving.pool_model import PoolModel
 from ortkit.serving.request import Request
-from ortkit.serving.served import ServedModel
 from ortkit.serving.waiting import Latch
 
 WhenFull: TypeAlias = Literal["wait", "error"]
@@ -28,11 +28,11 @@ class RequestQueue:
     which the workers can go on.
     """
 
-    def __init__(self, size: int, model: ServedModel) -> None:
+    def __init__(self, size: int, model: PoolModel) -> None:
         self.closed = False
         self.model = model
         """The one for which requests are accepted."""
-        self.old_models: list[ServedModel] = []
+        self.old_models: list[PoolModel] = []
         self._size = size
         self._lock = threading.Lock()
         self._entries: OrderedDict[Request, None] = OrderedDict()
@@ -67,7 +67,7 @@ class RequestQueue:
     def take(self, worker: int) -> Sequence[Request]:
         """Wait for a worker's next requests. There are none once closed and empty.
 
-        Those of its last requests that have more pieces to run go to the back of the queue.
+        Those of its last requests that have more chunks to run go to the back of the queue.
         """
         timed_out = False
         while True:
@@ -108,13 +108,13 @@ class RequestQueue:
         with self._lock:
             return list(self._requests())[::-1]
 
-    def replace_model(self, model: ServedModel) -> None:
+    def replace_model(self, model: PoolModel) -> None:
         with self._lock:
             if self.closed:
                 raise _closed()
             self.old_models, self.model = [*self.old_models, self.model], model
 
-    def take_unused_models(self) -> list[ServedModel]:
+    def take_unused_models(self) -> list[PoolModel]:
         """Remove from `old_models`, and return, those whose requests have all ended."""
         with self._lock:
             unused = [

@@ -17,10 +17,10 @@ from ortkit.errors import ClosedError, InputError, RunError
 from ortkit.samples import InputFlags, find_workload
 from ortkit.serving.batching import Batcher, FixedBatcher
 from ortkit.serving.batching.warmup import RunShape, WarmupBatches
-from ortkit.serving.meter import Meter
+from ortkit.serving.pool_model import PoolModel
 from ortkit.serving.request import Request, detached, once_runner
-from ortkit.serving.served import ServedModel
 from ortkit.serving.snapshot import snapshot
+from ortkit.serving.stats import Meter
 from ortkit.serving.waiting import Latch
 from ortkit.session import Session
 from ortkit.session.feeds import Feeds
@@ -36,7 +36,7 @@ _RUNS_TO_REPLAY = 3  # a plain run, the capture, and the check with other values
 
 
 def warm_up(
-    model: ServedModel, samples: Iterable[Feeds] | None, outputs: Any, stopped: Callable[[], bool]
+    model: PoolModel, samples: Iterable[Feeds] | None, outputs: Any, stopped: Callable[[], bool]
 ) -> Feeds:
     """Returns one sample. Raises the error of one that fails, and ClosedError once `stopped`."""
     started, names = perf_counter(), model.signature.select(outputs)
@@ -48,7 +48,7 @@ def warm_up(
         if not feeds:
             raise InputError("samples is empty. Give some feeds, or None to have them made.")
         if model.batcher:
-            feeds = [_first_piece(model.batcher, each, names) for each in feeds]
+            feeds = [_first_chunk(model.batcher, each, names) for each in feeds]
     alike = _by_shape(feeds)
     run_once = once_runner(model.sessions[0])
     _in_threads([(run_once(each[0], names) for each in alike)], stopped)
@@ -63,7 +63,7 @@ def warm_up(
     return feeds[0]
 
 
-def _generate(model: ServedModel, count: int, shapes: Sequence[str] = ()) -> list[Feeds]:
+def _generate(model: PoolModel, count: int, shapes: Sequence[str] = ()) -> list[Feeds]:
     advice = "Pass samples, a list of feeds such as callers will send"
     if (source := model.structure.source()) is None:
         raise InputError(f"{model.label} has changed, so no inputs can be made from it. {advice}.")
@@ -74,11 +74,11 @@ def _generate(model: ServedModel, count: int, shapes: Sequence[str] = ()) -> lis
     return [workload.request(number) for number in range(count)]
 
 
-def _first_piece(batcher: Batcher | FixedBatcher, feeds: Feeds, names: Sequence[str]) -> Feeds:
-    """Checked feeds, cut to the size of a piece if the pool would split them."""
+def _first_chunk(batcher: Batcher | FixedBatcher, feeds: Feeds, names: Sequence[str]) -> Feeds:
+    """Checked feeds, cut to the size of a chunk if the pool would split them."""
     request = Request(feeds, names, None, Meter())
     batcher.prepare(request)
-    return pieces.next_feeds() if (pieces := batcher.pieces_of(request)) else request.feeds
+    return chunks.next_feeds() if (chunks := batcher.chunks_of(request)) else request.feeds
 
 
 def _by_shape(samples: Sequence[Feeds]) -> list[list[Feeds]]:
@@ -91,7 +91,7 @@ def _by_shape(samples: Sequence[Feeds]) -> list[list[Feeds]]:
 
 
 def _batches(
-    batcher: Batcher, model: ServedModel, samples: Sequence[Feeds], names: Sequence[str]
+    batcher: Batcher, model: PoolModel, samples: Sequence[Feeds], names: Sequence[str]
 ) -> WarmupBatches | None:
     """None if no sample can merge. Too few samples are joined by generated ones of their shape."""
     batches = WarmupBatches(batcher, model.sessions[0], samples, names)

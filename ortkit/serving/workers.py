@@ -13,13 +13,12 @@ from collections.abc import Iterable, Sequence
 from ortkit.errors import ClosedError, InputError, OverloadedError, RunError
 from ortkit.serving.deadlines import Deadlines
 from ortkit.serving.future import PoolFuture
-from ortkit.serving.meter import Meter
+from ortkit.serving.pool_model import PoolModel
 from ortkit.serving.reentry import is_reentrant, takes_pool_locks
 from ortkit.serving.request import Request, detached
 from ortkit.serving.request_queue import ReplacedError, RequestQueue, WhenFull
-from ortkit.serving.served import ServedModel
 from ortkit.serving.snapshot import snapshot
-from ortkit.serving.stats import PoolStats
+from ortkit.serving.stats import Meter, PoolStats
 from ortkit.serving.waiting import Latch, WorkerThread, wait_unless_deadlocked
 from ortkit.session.feeds import Feeds
 
@@ -31,7 +30,7 @@ takes_pool_locks(__name__)
 class Workers:
     """One thread per session entry, all taking from one queue."""
 
-    def __init__(self, model: ServedModel, meter: Meter) -> None:
+    def __init__(self, model: PoolModel, meter: Meter) -> None:
         self._pid = os.getpid()
         self._closes_sessions = False
         self._meter = meter
@@ -58,11 +57,11 @@ class Workers:
         return self._queue.closed
 
     @property
-    def model(self) -> ServedModel:
+    def model(self) -> PoolModel:
         """The one that answers new requests."""
         return self._queue.model
 
-    def replace_model(self, model: ServedModel) -> None:
+    def replace_model(self, model: PoolModel) -> None:
         """Give new requests to `model`. The old one is closed when it has answered its own."""
         self._queue.replace_model(model)
         self._close_old_models()

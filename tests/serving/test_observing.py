@@ -12,7 +12,7 @@ from isolation import run_isolated
 from ortkit import Batching
 from ortkit.analysis.coupling import Proof
 from ortkit.metrics import PoolCollector
-from ortkit.serving.histogram import Histogram
+from ortkit.serving.stats import Histogram
 from pools import together
 
 rng = np.random.default_rng(0)

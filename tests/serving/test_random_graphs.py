@@ -146,6 +146,6 @@ def check(engine, seed):
 def test_answers_are_those_of_solo_runs(engine, monkeypatch, seeds):
     monkeypatch.setattr(Evidence, "needed", lambda *_, **__: Check())
     monkeypatch.setattr("ortkit.serving.batching.verifier.difference", lambda *_: None)
-    monkeypatch.setattr("ortkit.serving.batching.pieces.difference", lambda *_: None)
+    monkeypatch.setattr("ortkit.serving.batching.chunks.difference", lambda *_: None)
     padded = [check(engine, seed) for seed in seeds]
     assert 0.3 < np.mean(padded) < 0.9

@@ -1,4 +1,4 @@
-"""Large requests run in pieces where rows are independent, with other callers in between."""
+"""Large requests run in chunks where rows are independent, with other callers in between."""
 
 import numpy as np
 import pytest
@@ -29,7 +29,7 @@ def one_node(op_type, shape=("n", 4), **attributes):
 @pytest.mark.parametrize("max_batch", [1, 4])
 @pytest.mark.parametrize("verify", [True, False])
 @pytest.mark.parametrize("proto", [graphs.double(), one_node("Transpose")], ids=["rows", "columns"])
-def test_pieces_make_up_the_whole(engine, provider, proto, max_batch, verify):
+def test_chunks_make_up_the_whole(engine, provider, proto, max_batch, verify):
     batching = Batching(max_batch=max_batch, split=True, verify=verify)
     pool = engine.pool(proto, provider=provider, batching=batching)
     assert_as_if_alone(pool, [rows(count) for count in (1, 5, 0, 4, 2, 23, 1)])
@@ -51,7 +51,7 @@ def test_strings_and_a_classifiers_maps_are_joined(engine):
     assert set(pool.stats().batch_sizes) == {2, 4}
 
 
-def test_pieces_are_padded_to_buckets(engine):
+def test_chunks_are_padded_to_buckets(engine):
     buckets = {"tokens": (8,), "batch": (4,)}
     batching = Batching(pad={"tokens": 0}, buckets=buckets, split=True)
     pool = engine.pool(encoders.encoder(), batching=batching)
@@ -61,7 +61,7 @@ def test_pieces_are_padded_to_buckets(engine):
     assert stats.cells == 32 * sum(stats.batch_sizes.values())
 
 
-def test_other_callers_go_between_the_pieces_and_closing_waits_for_all(engine):
+def test_other_callers_go_between_the_chunks_and_closing_waits_for_all(engine):
     pool, order = engine.pool(graphs.double(), batching=SPLIT, queue_size=2), []
     with held(pool, rows(1)):
         for count in (400, 4):
@@ -71,7 +71,7 @@ def test_other_callers_go_between_the_pieces_and_closing_waits_for_all(engine):
     assert order == [4, 400]
 
 
-def test_a_timeout_stops_the_remaining_pieces(engine):
+def test_a_timeout_stops_the_remaining_chunks(engine):
     pool = engine.pool(graphs.double(), batching=Batching(max_batch=1, split=True))
     with pytest.raises(ortkit.DeadlineError):
         pool.run(rows(2_000_000), timeout=0.05)

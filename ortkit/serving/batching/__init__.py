@@ -9,7 +9,7 @@ from ortkit.options import Batching
 from ortkit.serving.batching.batcher import Batcher
 from ortkit.serving.batching.fixed import FixedBatcher
 from ortkit.serving.batching.layout import find_layout
-from ortkit.serving.meter import Meter
+from ortkit.serving.stats import Meter
 from ortkit.session import Session, model_of
 
 __all__ = ["Batcher", "FixedBatcher", "new_batcher"]

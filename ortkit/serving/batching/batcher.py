@@ -14,15 +14,15 @@ from ortkit._util.text import format_names, warn_caller
 from ortkit.options import Batching
 from ortkit.serving.batching.batch import Batch
 from ortkit.serving.batching.buckets import round_up
+from ortkit.serving.batching.chunks import Chunks
 from ortkit.serving.batching.grouping import Grouping
 from ortkit.serving.batching.holds import Holds
 from ortkit.serving.batching.keys import KeyReader
 from ortkit.serving.batching.layout import Layout
-from ortkit.serving.batching.pieces import Pieces
 from ortkit.serving.batching.splitting import Splitter, part
 from ortkit.serving.batching.verifier import MismatchError, Verifier
-from ortkit.serving.meter import Meter
 from ortkit.serving.request import Answer, Outputs, Request, run_for, serve_alone
+from ortkit.serving.stats import Meter
 from ortkit.session import Session, model_of
 
 _log = logging.getLogger(__name__)
@@ -68,8 +68,8 @@ class Batcher:
 
     def serve(self, requests: Sequence[Request], session: Session) -> None:
         self._holds.count(len(requests))
-        if self._batching.split and (pieces := self.pieces_of(requests[0])):
-            pieces.start(requests[0], session)
+        if self._batching.split and (chunks := self.chunks_of(requests[0])):
+            chunks.start(requests[0], session)
         if (len(requests) > 1 or self._has_buckets) and (batch := self._batch(requests)):
             requests = self._serve_merged(batch, session)
         for request in requests:
@@ -77,14 +77,14 @@ class Batcher:
                 request.answer(answer)
         self._holds.log_change()
 
-    def pieces_of(self, request: Request) -> Pieces | None:
+    def chunks_of(self, request: Request) -> Chunks | None:
         """For a prepared request that is to be split, and has not been yet."""
         key, size = request.key, self.layout.buckets.most_rows
-        may_split = self._batching.split and self._holds.merges and not request.pieces
+        may_split = self._batching.split and self._holds.merges and not request.add_chunk
         if not (may_split and key and key.plan and key.rows > size):
             return None
         tolerance = self.verifier.tolerance if self._batching.verify else None
-        return Pieces(request, self.layout.axes, size, tolerance, self._join_failed)
+        return Chunks(request, self.layout.axes, size, tolerance, self._join_failed)
 
     def _join_failed(self, fault: str) -> None:
         self._holds.fail(fault, of_padding=False)

@@ -1,4 +1,4 @@
-"""`split` for a model whose batch is fixed: a request of any number of rows runs in pieces."""
+"""`split` for a model whose batch is fixed: a request of any number of rows runs in chunks."""
 
 from __future__ import annotations
 
@@ -14,8 +14,8 @@ from ortkit.analysis.usage import AxisUse
 from ortkit.errors import ModelError, OptionsError, RunError
 from ortkit.model.source import ModelSource
 from ortkit.options import Batching
+from ortkit.serving.batching.chunks import Chunks
 from ortkit.serving.batching.keys import BatchKey
-from ortkit.serving.batching.pieces import Pieces
 from ortkit.serving.batching.rows import prove_rows
 from ortkit.serving.request import Request, serve_alone
 from ortkit.serving.snapshot import lies_on_a_device
@@ -68,17 +68,17 @@ class FixedBatcher:
 
     def serve(self, requests: Sequence[Request], session: Session) -> None:
         (request,) = requests
-        if pieces := self.pieces_of(request):
-            pieces.start(request, session)
+        if chunks := self.chunks_of(request):
+            chunks.start(request, session)
         if (answer := serve_alone(request, session)) is not None:
             request.answer(answer)
 
-    def pieces_of(self, request: Request) -> Pieces | None:
+    def chunks_of(self, request: Request) -> Chunks | None:
         """For a prepared request that is to be split, and has not been yet."""
-        if not (key := request.key) or request.pieces:
+        if not (key := request.key) or request.add_chunk:
             return None
         axes = {name: 0 for name in self._inputs if len(request.feeds[name]) == key.rows}
-        return Pieces(request, axes, self._size, self._tolerance, _unjoinable, fills=True)
+        return Chunks(request, axes, self._size, self._tolerance, _unjoinable, fills=True)
 
 
 def _find_rows(analysis: ModelAnalysis, signature: Signature) -> tuple[int, list[str]]:

@@ -12,8 +12,8 @@ from ortkit.options import Batching
 from ortkit.serving.batching.buckets import Buckets, round_up
 from ortkit.serving.batching.holds import Holds
 from ortkit.serving.batching.keys import BatchKey
-from ortkit.serving.meter import Meter
 from ortkit.serving.request import Request
+from ortkit.serving.stats import Meter
 
 _BATCHES_SEARCHED = 8  # how far down the queue to look for requests to merge
 _BATCHES_SORTED = 4  # how many `map` keeps queued, so that some are alike in length

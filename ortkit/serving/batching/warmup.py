@@ -15,8 +15,8 @@ from ortkit.serving.batching.batcher import Batcher
 from ortkit.serving.batching.buckets import round_up
 from ortkit.serving.batching.keys import BatchKey, KeyReader
 from ortkit.serving.batching.layout import Layout
-from ortkit.serving.meter import Meter
 from ortkit.serving.request import Request, once_runner
+from ortkit.serving.stats import Meter
 from ortkit.session import Session
 from ortkit.session.feeds import Feeds
 

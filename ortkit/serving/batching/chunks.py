@@ -17,16 +17,16 @@ from ortkit.session.feeds import Feeds
 
 
 class _JoinError(Exception):
-    """The pieces' outputs do not make up the request's. The message says why."""
+    """The chunks' outputs do not make up the request's. The message says why."""
 
 
-class Pieces:
-    """The progress of one request. Between runs, the request itself stands for its next piece.
+class Chunks:
+    """The progress of one request. Between runs, the request itself stands for its next chunk.
 
     Args:
         request: It must have a key.
         axes: The feeds to cut, each with its batch axis.
-        size: The rows in a piece.
+        size: The rows in a chunk.
         tolerance: How far the first row may be from its check. None skips the comparison.
         on_fault: Told why the outputs cannot be joined. If it returns an error, the request ends
             with that. Otherwise it runs whole.
@@ -55,7 +55,7 @@ class Pieces:
         self._row_axes: dict[str, int] = {}
 
     def start(self, request: Request, session: Session) -> None:
-        """Make `request` its first piece.
+        """Make `request` its first chunk.
 
         A run of the first row in other company shows where the outputs have their rows, and
         whether that row's answer depends on the others. If it fails, the request runs whole.
@@ -72,11 +72,11 @@ class Pieces:
                 return
         if self._tolerance:
             self._tolerance = self._tolerance.at(model_of(session).config.precision)
-        request.pieces = self
+        request.add_chunk = self._add
         self._advance(request)
 
-    def add(self, request: Request, outputs: Outputs) -> Answer | None:
-        """Take a piece's outputs. Returns the request's answer, or None if it must run again."""
+    def _add(self, request: Request, outputs: Outputs) -> Answer | None:
+        """Take a chunk's outputs. Returns the request's answer, or None if it must run again."""
         if self._is_whole:
             return outputs
         rows = self._next_rows
@@ -110,7 +110,7 @@ class Pieces:
         request.feeds, request.key = self.next_feeds(), replace(self._key, rows=self._next_rows)
 
     def _begin(self, name: str, result: Any) -> None:
-        """Find an output's rows in the first piece, check the first of them, and make room."""
+        """Find an output's rows in the first chunk, check the first of them, and make room."""
         count, other = (self._check[0], self._check[1][name]) if self._check else (0, result)
         sizes = zip(shape_of(other), shape_of(result), strict=False)
         axis = 0 if self._fills else next((i for i, (a, b) in enumerate(sizes) if a != b), 0)
@@ -130,7 +130,7 @@ class Pieces:
     def _store(self, name: str, result: Any, rows: int) -> None:
         axis, joined = self._row_axes[name], self._joined[name]
         if not _has_shape(result, joined, axis, self._size if self._fills else rows):
-            raise _JoinError(f"output {name!r} has another shape in each piece")
+            raise _JoinError(f"output {name!r} has another shape in each chunk")
         if isinstance(joined, list):
             joined += result[:rows]
         else:

@@ -2,23 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, TypeAlias
 
 from ortkit._util.text import printable
 from ortkit.model.source import ModelSource
-from ortkit.serving.meter import Meter
 from ortkit.serving.request import Request, serve_alone
+from ortkit.serving.stats import Meter
 from ortkit.session import Session, model_of
 from ortkit.session.structure import KeptStructure
 
 if TYPE_CHECKING:
     from ortkit.serving.batching import Batcher, FixedBatcher
 
+SessionOpener: TypeAlias = Callable[[ModelSource, ExitStack], Sequence[Session]]
+"""Loads a session for each worker, and enters each in the stack."""
+
 _AHEAD_PER_WORKER = 2  # enough that no worker idles while `map`'s consumer takes a result
 
 
-class ServedModel:
+class PoolModel:
     def __init__(self, sessions: Sequence[Session], source: ModelSource, meter: Meter) -> None:
         """`sessions` has an entry for each worker."""
         self.sessions = tuple(sessions)

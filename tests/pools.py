@@ -6,6 +6,7 @@ from contextlib import contextmanager
 
 import numpy as np
 
+from ortkit.analysis.coupling import Proof
 from ortkit.session.loaded import LoadedModel
 
 
@@ -74,6 +75,20 @@ def record_runs(monkeypatch):
 
     monkeypatch.setattr(LoadedModel, "run", recording)
     return shapes
+
+
+def clear_every_graph(monkeypatch):
+    """Replaces the proof with one that finds no fault, so that only the spot checks are left."""
+
+    def prove(analysis, _, padding):
+        dims = {dim for axes in padding.values() for dim, _ in axes.values()}
+        axes = {
+            name: {0: None} | {i: dim for dim in dims for i in analysis.axes_along(name, [dim])}
+            for name in analysis.graph.outputs
+        }
+        return Proof(axes=axes)
+
+    monkeypatch.setattr("ortkit.serving.batching.plans.prove", prove)
 
 
 def largest_batch(pool):

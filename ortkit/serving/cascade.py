@@ -20,7 +20,7 @@ Stage: TypeAlias = Callable[[Mapping[str, Any]], ArrayLike]
 
 @dataclass(frozen=True, eq=False)
 class Ranking:
-    """The rows that the fine stage scored, highest first. EqualDims keep their order."""
+    """The rows that the fine stage scored, highest first. Ties keep their order."""
 
     indices: Array
     """Each one's row among the candidates."""

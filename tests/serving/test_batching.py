@@ -11,6 +11,7 @@ import graphs
 import ortkit
 from graphs import model, node, tensor
 from ortkit import Batching
+from ortkit.serving.batching.spot_checks import Check, SpotChecks
 from pools import assert_as_if_alone, held, largest_batch, together
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -96,30 +97,41 @@ def test_dims_that_pad_does_not_name_are_never_padded(make):
     assert (pool.stats().batch_sizes[8], pool.stats().padding_waste) == (2, 0)
 
 
+@pytest.mark.parametrize("verify", [True, False])
 @pytest.mark.parametrize("declared", [["batch", "length", "length"], ["a", "b", "c"], None])
-def test_outputs_are_trimmed_whatever_their_dims_are_called(make, declared):
+def test_outputs_are_trimmed_whatever_their_dims_are_called(make, declared, verify):
     nodes = [node("Transpose", ["x"], ["t"], perm=[0, 2, 1]), node("MatMul", ["x", "t"], ["y"])]
-    pool = make(
-        model(nodes, [tensor("x", ["batch", "length", 4])], [tensor("y", declared)]), PADDED
-    )
+    proto = model(nodes, [tensor("x", ["batch", "length", 4])], [tensor("y", declared)])
+    pool = make(proto, Batching(pad={"length": 0}, verify=verify))
     for _ in range(30):
         assert_as_if_alone(pool, sequences(rng.integers(9, 14, 5)))
     assert pool.stats().padding_waste
 
 
-def test_axes_that_happen_to_be_equally_long_are_told_apart(make):
-    pool = make(graphs.double(["batch", "length", 4]), Batching(max_batch=4, pad={"length": 0}))
+@pytest.mark.parametrize("verify", [True, False])
+def test_axes_that_happen_to_be_equally_long_are_told_apart(make, verify):
+    batching = Batching(max_batch=4, pad={"length": 0}, verify=verify)
+    pool = make(graphs.double(["batch", "length", 4]), batching)
     assert_as_if_alone(pool, sequences([4] * 100))
     assert_as_if_alone(pool, [{"x": noise(2, 4, 4)}, {"x": noise(2, 2, 4)}])
     assert_as_if_alone(pool, sequences([3, 4, 5, 2] * 20))
 
 
-def test_two_padded_dims_and_a_batch_dim_that_is_not_first(make):
+@pytest.mark.parametrize("verify", [True, False])
+def test_two_padded_dims_and_a_batch_dim_that_is_not_first(make, verify):
     proto = graphs.double(["height", "n", "width"])
-    pool = make(proto, Batching(pad={"height": 1.5, "width": -1}))
+    pool = make(proto, Batching(pad={"height": 1.5, "width": -1}, verify=verify))
     shapes = rng.integers((4, 1, 4), (7, 3, 7), (100, 3))
     assert_as_if_alone(pool, [{"x": noise(*shape)} for shape in shapes])
     assert pool.stats().padding_waste
+
+
+def test_the_proofs_axes_need_no_solo_run(make, monkeypatch):
+    monkeypatch.setattr(SpotChecks, "choose", lambda *_: Check())
+    turn = node("Transpose", ["x"], ["y"], perm=[2, 1, 0])
+    pool = make(model([turn], [tensor("x", ["batch", "length", 4])], [tensor("y", None)]), PADDED)
+    assert_as_if_alone(pool, sequences([7, 8] * 4))
+    assert (largest_batch(pool), pool.stats().verified) == (8, 0)
 
 
 def test_a_masked_mean_is_padded(make):

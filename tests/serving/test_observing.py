@@ -10,10 +10,9 @@ import graphs
 import ortkit
 from isolation import run_isolated
 from ortkit import Batching
-from ortkit.analysis.coupling import Proof
 from ortkit.metrics import PoolCollector
 from ortkit.serving.stats import Histogram
-from pools import together
+from pools import clear_every_graph, together
 
 rng = np.random.default_rng(0)
 
@@ -77,14 +76,13 @@ def test_decisions_are_logged_and_requests_are_not(engine, caplog, monkeypatch):
     assert [record.getMessage() for record in caplog.records] == [
         "<ModelProto>: requests merge up to 8 rows, padded along no dim"
     ]
-    monkeypatch.setattr("ortkit.serving.batching.plans.prove", lambda *_: Proof())
+    clear_every_graph(monkeypatch)
     mixes = graphs.unary("Softmax", opset=17)
     mixes.graph.node[0].attribute.extend(graphs.node("Softmax", [], [], axis=0).attribute)
     with engine.pool(mixes, batching=Batching()) as pool:
         together(pool, rows(100))
-    assert "every merged request is checked for now" in caplog.text
     assert "requests run one at a time for now" in caplog.text
-    assert len(caplog.records) == 4
+    assert len(caplog.records) == 3
 
 
 def test_the_log_is_silent_by_default():

@@ -9,7 +9,7 @@ import pytest
 from onnx import numpy_helper
 
 from ortkit import Batching, RunError
-from ortkit.serving.batching.evidence import Check, Evidence
+from ortkit.serving.batching.spot_checks import Check, SpotChecks
 from pools import together
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -144,8 +144,7 @@ def check(engine, seed):
     "seeds", [range(60), pytest.param(range(60, 1000), marks=pytest.mark.slow)], ids=["few", "many"]
 )
 def test_answers_are_those_of_solo_runs(engine, monkeypatch, seeds):
-    monkeypatch.setattr(Evidence, "needed", lambda *_, **__: Check())
-    monkeypatch.setattr("ortkit.serving.batching.verifier.difference", lambda *_: None)
+    monkeypatch.setattr(SpotChecks, "choose", lambda *_: Check())
     monkeypatch.setattr("ortkit.serving.batching.chunks.difference", lambda *_: None)
     padded = [check(engine, seed) for seed in seeds]
     assert 0.3 < np.mean(padded) < 0.9

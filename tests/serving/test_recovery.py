@@ -7,9 +7,8 @@ import encoders
 import graphs
 from graphs import model, node, tensor
 from ortkit import Batching, RunError
-from ortkit.analysis.coupling import Proof
 from ortkit.serving.batching import batcher
-from pools import assert_as_if_alone, together
+from pools import assert_as_if_alone, clear_every_graph, together
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 rng = np.random.default_rng(0)
@@ -63,25 +62,30 @@ def test_padding_that_fails_is_paused_and_equal_lengths_still_merge(engine):
     proto = model(nodes, inputs, outputs, {"table": np.float32([5, 6, 7])})
     pool = engine.pool(proto, batching=Batching(pad={"length": 9}))  # which the table lacks
     requests = [{"x": rng.integers(0, 3, (1, length))} for length in [30, 31] * 4]
-    assert [runs_for(pool, requests) for _ in range(4)] == [[], [], [], [4, 4]]
+    assert [runs_for(pool, requests) for _ in range(2)] == [[], [4, 4]]
     assert "only equal lengths merge for now" in pool.stats().solo_reason
 
 
 def test_merging_recovers_from_mismatches_once_solo_runs_agree_again(engine, monkeypatch):
-    monkeypatch.setattr("ortkit.serving.batching.plans.prove", lambda *_: Proof())
+    clear_every_graph(monkeypatch)
     nodes = [node("ReduceMin", ["x"], ["least"]), node("Min", ["least", "zero"], ["spill"])]
     nodes.append(node("Add", ["x", "spill"], ["y"]))
     inputs, outputs = [tensor("x", ["n", 4])], [tensor("y", ["n", 4])]
     pool = engine.pool(model(nodes, inputs, outputs, {"zero": np.float32(0)}), batching=Batching())
     spoiled = [*values([4] * 7), *values([4], low=-9)]
     assert runs_for(pool, spoiled) == []
-    assert "every merged request is checked" in pool.stats().solo_reason
-    assert runs_for(pool, values([4] * 8)) == [8]
-    for _ in range(3):
-        assert runs_for(pool, spoiled) == []
     assert "one at a time for now" in pool.stats().solo_reason
-    together(pool, values([4] * 1000))
+    assert runs_for(pool, values([4] * 240)) == []
+    together(pool, values([4] * 100))
+    verified = pool.stats().verified
     assert (runs_for(pool, values([4] * 8)), pool.stats().solo_reason) == ([8], None)
+    assert pool.stats().verified == verified + 8  # though such batches are familiar by now
+    assert runs_for(pool, spoiled) == []
+    assert runs_for(pool, values([4] * 500)) == []  # the second pause is twice as long
+    together(pool, values([4] * 400))
+    verified = pool.stats().verified
+    assert (runs_for(pool, values([4] * 8)), pool.stats().solo_reason) == ([8], None)
+    assert pool.stats().verified <= verified + 1
 
 
 def test_a_nan_that_padding_makes_is_not_delivered(engine):

@@ -9,8 +9,7 @@ import graphs
 import ortkit
 from graphs import model, node, tensor
 from ortkit import Batching
-from ortkit.analysis.coupling import Proof
-from pools import assert_as_if_alone, held, record_runs, together
+from pools import assert_as_if_alone, clear_every_graph, held, record_runs, together
 
 pytestmark = pytest.mark.filterwarnings("error")
 SPLIT = Batching(max_batch=4, split=True)
@@ -97,7 +96,7 @@ def test_rows_that_depend_on_each_other_run_whole(engine):
 
 
 def test_a_check_catches_what_the_proof_missed(engine, monkeypatch):
-    monkeypatch.setattr("ortkit.serving.batching.plans.prove", lambda *_: Proof())
+    clear_every_graph(monkeypatch)
     pool = engine.pool(one_node("Softmax", axis=0), batching=SPLIT)
     with pytest.warns(RuntimeWarning, match="changes by .* with the other rows"):
         assert_as_if_alone(pool, [rows(10)])

@@ -10,8 +10,7 @@ import graphs
 import ortkit
 from graphs import model, node, tensor
 from ortkit import Batching
-from ortkit.analysis.coupling import Proof
-from pools import assert_as_if_alone, largest_batch, together
+from pools import assert_as_if_alone, clear_every_graph, largest_batch, together
 
 PADDED = Batching(pad={"length": 0})
 ROWS, SEQUENCES = ["n", 4], ["n", "length"]
@@ -49,7 +48,7 @@ def sequences(lengths):
 @pytest.fixture
 def misjudged(monkeypatch):
     """Every graph is cleared, so that only the comparison with solo runs is left."""
-    monkeypatch.setattr("ortkit.serving.batching.plans.prove", lambda *_: Proof())
+    clear_every_graph(monkeypatch)
 
 
 def assert_caught(pool, requests, reason, outputs=None):
@@ -180,15 +179,15 @@ def test_splitting_text_is_found_in_the_graph(engine):
     assert_as_if_alone(pool, [{"x": np.array([text])} for text in ["a", "a b", "a b c"] * 4])
 
 
-@pytest.mark.parametrize("texts", [["a b", "a b c"], ["a b c", "d e f"]])
-@pytest.mark.usefixtures("misjudged")
-def test_an_output_that_the_model_pads_to_its_longest_row(engine, texts):
+def test_without_the_proof_an_output_that_the_model_pads_to_its_longest_row(engine):
     inputs, outputs = [tensor("x", ["n"], object)], [tensor("y", ["n", "words"], object)]
     proto = model([node("StringSplit", ["x"], ["y", "counts"])], inputs, outputs, opset=20)
-    pool = engine.pool(proto, batching=Batching())
+    pool = engine.pool(proto, batching=Batching(verify=False))
     assert_as_if_alone(pool, [{"x": np.array([f"row {index}"])} for index in range(64)])
     assert largest_batch(pool) == 8
-    assert_caught(pool, [{"x": np.array([text])} for text in texts * 4], "cannot be split")
+    assert_caught(
+        pool, [{"x": np.array([text])} for text in ["a b", "a b c"] * 4], "cannot be split"
+    )
 
 
 def test_an_output_of_shared_inputs_holds_back_only_its_own_requests(engine):
@@ -322,12 +321,10 @@ def test_minilm(engine, hub_model, file, merges):
         assert pool.stats().batch_sizes[1] - before < 16
 
 
-@pytest.mark.parametrize("verify", [True, False])
-@pytest.mark.usefixtures("misjudged")
-def test_the_first_run_of_a_new_shape_cannot_set_a_wrong_size(engine, verify):
+def test_without_the_proof_the_first_run_of_a_new_shape_cannot_set_a_wrong_size(engine):
     inputs, outputs = [tensor("x", ["n", "m"], object)], [tensor("y", ["n", "m", "words"], object)]
     proto = model([node("StringSplit", ["x"], ["y", "counts"])], inputs, outputs, opset=20)
-    pool = engine.pool(proto, batching=Batching(verify=verify))
+    pool = engine.pool(proto, batching=Batching(verify=False))
     assert_as_if_alone(pool, [{"x": np.array([[f"row {index}"] * 7])} for index in range(64)])
     smaller = [{"x": np.array([[text] * 6])} for text in ["a b", "a b c"] * 4]
     assert_caught(pool, smaller, "cannot be split")

@@ -11,9 +11,8 @@ import graphs
 import ortkit
 from graphs import model, node, tensor
 from ortkit import Batching
-from ortkit.analysis.coupling import Proof
 from ortkit.session import replayed_runs
-from pools import assert_as_if_alone, record_runs, together, wait_until
+from pools import assert_as_if_alone, clear_every_graph, record_runs, together, wait_until
 
 pytestmark = pytest.mark.filterwarnings("error")
 PADDED = Batching(pad={"tokens": 0})
@@ -27,7 +26,7 @@ def sentences(count, longest=32):
 
 @pytest.fixture(autouse=True)
 def _no_random_checks(monkeypatch):
-    monkeypatch.setattr("ortkit.serving.batching.evidence._RUNS_PER_SAMPLE", 1e12)
+    monkeypatch.setattr("ortkit.serving.batching.spot_checks._RUNS_PER_SAMPLE", 1e12)
 
 
 @pytest.mark.parametrize("samples", [None, [encoders.tokens(1, 32)], [encoders.tokens(40, 32)]])
@@ -77,7 +76,7 @@ def test_every_worker_runs_and_an_endless_iterable_is_cut_short(engine, monkeypa
 
 
 def test_it_finds_a_change_that_the_proof_missed(engine, monkeypatch):
-    monkeypatch.setattr("ortkit.serving.batching.plans.prove", lambda *_: Proof())
+    clear_every_graph(monkeypatch)
     proto = model(
         [node("Softmax", ["x"], ["y"], axis=0)], [tensor("x", ["n", 4])], [tensor("y", None)]
     )

@@ -36,10 +36,13 @@ from ortkit.model import flow
 from ortkit.model.weights import StoredWeights
 from ortkit.shapes.formula import as_atom, symbol
 
-__all__ = ["Padding", "Proof", "prove"]
+__all__ = ["OutputAxes", "Padding", "Proof", "prove"]
 
 Padding = Mapping[str, Mapping[int, tuple[str, Any]]]
 """For each input, its padded axes, each with the name of its dim and the value that fills it."""
+
+OutputAxes = Mapping[int, str | None]
+"""The axes of an output that merging lengthens, each with its padded dim, or None for the rows."""
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,8 @@ class Proof:
     """The outputs that merging may change, each with why."""
     conditions: Conditions = field(default_factory=Conditions)
     """The others are unchanged for the requests that meet these."""
+    axes: Mapping[str, OutputAxes] = field(default_factory=dict)
+    """Where those other outputs hold each request's answer."""
 
 
 def prove(analysis: ModelAnalysis, batch_axes: Mapping[str, int], padding: Padding) -> Proof:
@@ -84,9 +89,13 @@ def _prove(
         found[port.name] = _of_input(analysis, port, batch_axes, padding, dims)
     opset = flow.opset_versions(graph.model).get("", 1)
     walk = Walk(analysis.values, opset, dims, conditions, magnitudes)
-    results = zip(graph.outputs, walk.run(graph.model.graph, found), strict=True)
-    faults = {name: fault for name, each in results if (fault := _fault(name, each, dims))}
-    return Proof(faults, conditions)
+    faults, axes = {}, {}
+    for name, finding in zip(graph.outputs, walk.run(graph.model.graph, found), strict=True):
+        if isinstance(result := _output_axes(name, finding, dims), str):
+            faults[name] = result
+        else:
+            axes[name] = result
+    return Proof(faults, conditions, axes)
 
 
 def _is_always_fed(analysis: ModelAnalysis, port: Port) -> bool:
@@ -124,13 +133,15 @@ def _of_input(
     return Fact(axes, {where: interval_at(where) for where in regions(axes)})
 
 
-def _fault(name: str, finding: Fact | str, dims: Sizes) -> str | None:
-    """Why an output cannot be cut into the answers of solo runs."""
+def _output_axes(name: str, finding: Fact | str, dims: Sizes) -> OutputAxes | str:
+    """Where to cut an output into the answers of solo runs, or why that cannot be done."""
     if isinstance(finding, str):
         return finding
     if not any(axis.rows for axis in finding.axes.values()):
         return f"its output {name!r} has no batch dim"
-    for axis in finding.axes.values():
+    axes = {}
+    for index, axis in finding.axes.items():
         if (atom := as_atom(axis.size)) is None or atom.text not in dims.merged:
             return f"its output {name!r} has an axis of size {axis.size}, which cannot be split"
-    return None
+        axes[index] = None if axis.rows else atom.text
+    return axes

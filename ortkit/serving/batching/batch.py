@@ -1,18 +1,23 @@
-"""A batch: requests stacked into one set of feeds."""
+"""A batch: requests stacked into one set of feeds, and where each one's outputs lie."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Hashable, Mapping, Sequence
 from itertools import accumulate, pairwise
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
+from ortkit.analysis.coupling import OutputAxes
 from ortkit.memory.dtypes import Array
+from ortkit.memory.spec import Shape
 from ortkit.serving.batching.keys import contents
 from ortkit.serving.batching.layout import Layout, Stacked
-from ortkit.serving.request import Request
+from ortkit.serving.request import Outputs, Request
+
+Cuts: TypeAlias = dict[str, list[tuple[slice, ...]]]
+"""For each output, where each request's part lies."""
 
 
 class Batch:
@@ -23,6 +28,8 @@ class Batch:
         self.requests = requests
         self.layout = layout
         self.keys = keys = [request.key for request in requests if request.key]
+        assert keys[0].plan is not None
+        self.plan = keys[0].plan
         ends = list(accumulate([key.rows for key in keys], initial=0))
         self.places = [slice(start, end) for start, end in pairwise(ends)]
         """Where each request's rows lie."""
@@ -49,6 +56,22 @@ class Batch:
     def wanted(self) -> list[str]:
         """The outputs that any request asks for."""
         return list(dict.fromkeys(name for key in self.keys for name in key.outputs))
+
+    def cuts(self, result: Any, axes: OutputAxes) -> list[tuple[slice, ...]] | None:
+        """Where each request's part of an output lies. None if it does not have these axes."""
+        if len(self.keys) > 1 and None not in axes.values():
+            return None
+        shape = shape_of(result)
+        slices = [[slice(None)] * len(self.keys)] * len(shape)
+        for axis, dim in axes.items():
+            size, parts = self.rows, self.places
+            if dim is not None:
+                index = self.layout.dims.index(dim)
+                size, parts = self.sizes[index], [slice(key.sizes[index]) for key in self.keys]
+            if shape[axis : axis + 1] != (size,):
+                return None
+            slices[axis] = parts
+        return list(zip(*slices, strict=True)) or None
 
     def row_contents(self, index: int) -> tuple[Hashable, ...]:
         """For each row of a request, a value that only rows with the same data share."""
@@ -81,6 +104,19 @@ class Batch:
                 merged[tuple(where)] = fill
                 where[axis] = slice(None)  # the next axis's padding takes in the corner
         return merged
+
+
+def part(merged: Outputs, cuts: Cuts, index: int, names: Sequence[str]) -> Outputs:
+    """One request's outputs, copied: a view would expose, and keep alive, the others'."""
+    own = {}
+    for name in names:
+        result, where = merged[name], cuts[name][index]
+        own[name] = result[where[0]] if type(result) is list else result[where].copy()
+    return own
+
+
+def shape_of(result: Any) -> Shape:
+    return (len(result),) if isinstance(result, list) else np.shape(result)
 
 
 def take_rows(feeds: Mapping[str, Any], axes: Mapping[str, int], rows: Array) -> dict[str, Any]:

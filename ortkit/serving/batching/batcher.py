@@ -12,14 +12,13 @@ import numpy as np
 
 from ortkit._util.text import format_names, warn_caller
 from ortkit.options import Batching
-from ortkit.serving.batching.batch import Batch
+from ortkit.serving.batching.backoff import Backoff
+from ortkit.serving.batching.batch import Batch, part
 from ortkit.serving.batching.buckets import round_up
 from ortkit.serving.batching.chunks import Chunks
 from ortkit.serving.batching.grouping import Grouping
-from ortkit.serving.batching.holds import Holds
 from ortkit.serving.batching.keys import KeyReader
 from ortkit.serving.batching.layout import Layout
-from ortkit.serving.batching.splitting import Splitter, part
 from ortkit.serving.batching.verifier import MismatchError, Verifier
 from ortkit.serving.request import Answer, Outputs, Request, run_for, serve_alone
 from ortkit.serving.stats import Meter
@@ -40,11 +39,10 @@ class Batcher:
         self.layout, plans = layout, layout.plans
         self._batching = batching
         name, obstacle = next(iter(plans.obstacles.items()), ("", None))
-        self._holds = Holds(label, obstacle or plans.unpadded)
-        self._keys = KeyReader(layout, sessions[0], self._holds, verify=batching.verify)
-        splitter = Splitter(model_of(sessions[0]).signature, layout)
-        self.verifier = Verifier(batching, splitter, layout.precision)
-        self.grouping = Grouping(batching, layout.buckets, len(sessions), meter, self._holds)
+        self._backoff = Backoff(label, obstacle or plans.unpadded)
+        self._keys = KeyReader(layout, sessions[0], self._backoff, verify=batching.verify)
+        self.verifier = Verifier(batching, layout.precision)
+        self.grouping = Grouping(batching, layout.buckets, len(sessions), meter, self._backoff)
         self._has_buckets = bool(layout.buckets)
         # A thread's own time leaves out its waits for a core, but Windows counts it too coarsely.
         on_host = os.name != "nt" and all(model_of(each).native.only_on_cpu for each in sessions)
@@ -60,14 +58,14 @@ class Batcher:
 
     @property
     def solo_reason(self) -> str | None:
-        return self._holds.solo_reason
+        return self._backoff.solo_reason
 
     def prepare(self, request: Request) -> None:
         """Check a request and give it its key, on its caller's thread."""
         request.feeds, request.key = self._keys.read(request.feeds, request.outputs)
 
     def serve(self, requests: Sequence[Request], session: Session) -> None:
-        self._holds.count(len(requests))
+        self._backoff.count(len(requests))
         if self._batching.split and (chunks := self.chunks_of(requests[0])):
             chunks.start(requests[0], session)
         if (len(requests) > 1 or self._has_buckets) and (batch := self._batch(requests)):
@@ -75,30 +73,30 @@ class Batcher:
         for request in requests:
             if (answer := self._alone(request, session)) is not None:
                 request.answer(answer)
-        self._holds.log_change()
 
     def chunks_of(self, request: Request) -> Chunks | None:
         """For a prepared request that is to be split, and has not been yet."""
         key, size = request.key, self.layout.buckets.most_rows
-        may_split = self._batching.split and self._holds.merges and not request.add_chunk
+        may_split = self._batching.split and self._backoff.merges and not request.add_chunk
         if not (may_split and key and key.plan and key.rows > size):
             return None
         tolerance = self.verifier.tolerance if self._batching.verify else None
-        return Chunks(request, self.layout.axes, size, tolerance, self._join_failed)
+        return Chunks(request, self.layout.axes, size, tolerance, self._pause)
 
-    def _join_failed(self, fault: str) -> None:
-        self._holds.fail(fault, of_padding=False)
+    def _pause(self, fault: str, *, only_padding: bool = False) -> None:
+        self.verifier.spot_checks.distrust(only_padding=only_padding)
+        (self._backoff.pause_padding if only_padding else self._backoff.pause_merging)(fault)
 
     def _batch(self, requests: Sequence[Request]) -> Batch | None:
         """None for a lone request that is to run as it is."""
-        keys, holds = [r.key for r in requests if r.key and r.key.plan], self._holds
-        if len(requests) == 1 and not (keys and holds.merges):
+        keys, backoff = [r.key for r in requests if r.key and r.key.plan], self._backoff
+        if len(requests) == 1 and not (keys and backoff.merges):
             return None
-        each = [key.bucketed for key in keys] if holds.pads else [key.sizes for key in keys]
+        each = [key.bucketed for key in keys] if backoff.pads else [key.sizes for key in keys]
         sizes = tuple(map(max, each[0], *each))
         rows = sum([key.rows for key in keys])
         bucket = round_up(rows, self.layout.buckets.rows)
-        if bucket * math.prod(sizes) * keys[0].items <= holds.most_items:
+        if bucket * math.prod(sizes) * keys[0].items <= backoff.most_items:
             rows = bucket
         if len(requests) == 1 and (rows, sizes) == (keys[0].rows, keys[0].sizes):
             return None
@@ -106,10 +104,9 @@ class Batcher:
 
     def _serve_merged(self, batch: Batch, session: Session) -> Sequence[Request]:
         """Returns the requests that have yet to be run alone."""
-        is_padded, plan = bool(batch.padded), batch.keys[0].plan
-        check = self.verifier.plan(batch, session, in_doubt=self._holds.doubts(is_padded))
+        check = self.verifier.plan(batch, session)
         # A check looks at every output: a label can hide a change that its scores would show.
-        names = plan.outputs if plan and check.indices else batch.wanted()
+        names = batch.plan.outputs if check.indices else batch.wanted()
         started = self._clock()
         merged = run_for(batch.requests, session, batch.feeds, names)
         if not isinstance(merged, dict):
@@ -120,20 +117,17 @@ class Batcher:
         try:
             cuts = self.verifier.approve(batch, merged, check, session)
         except MismatchError as mismatch:
-            self._holds.fail(str(mismatch), of_padding=mismatch.is_of_padding)
+            self._pause(str(mismatch), only_padding=mismatch.is_of_padding)
             return batch.requests
-        is_checked = len(check.indices) == len(batch.requests)
-        # Another worker may have found a mismatch meanwhile.
-        if cuts is None or (not is_checked and self._holds.doubts(is_padded)):
+        if cuts is None:
             return batch.requests
-        self._holds.succeed(is_padded, len(check.indices))
         batch.requests[0].meter.count_run(batch.own_rows, batch.cells, batch.padding)
         # A mask multiplies by 0, which does not hide a NaN or an infinity in the padding.
-        suspects = batch.padded if self._batching.verify and is_padded and _has_nan(merged) else ()
+        is_suspect = self._batching.verify and batch.padded and _has_nan(merged)
         spoiled = []
         for index, request in enumerate(batch.requests):
             own = part(merged, cuts, index, batch.keys[index].outputs)
-            if index in suspects and _has_nan(own):
+            if is_suspect and index in batch.padded and _has_nan(own):
                 spoiled.append(request)
             else:
                 request.answer(own)
@@ -145,10 +139,10 @@ class Batcher:
         if all(isinstance(answer, dict) for answer in answers):
             if self._fails_with_padding(batch, session):
                 fault = f"a request that succeeds alone fails when padded ({error})"
-                self._holds.fail(fault, of_padding=True)
+                self._pause(fault, only_padding=True)
             else:
                 fault = f"requests that succeed alone fail when merged ({error})"
-                self._holds.limit(batch.cells * max(1, batch.keys[0].items), fault)
+                self._backoff.halve_runs(batch.cells * max(1, batch.keys[0].items), fault)
         for request, answer in zip(batch.requests, answers, strict=True):
             if answer is not None:
                 request.answer(answer)

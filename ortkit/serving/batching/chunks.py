@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 
 from ortkit.accuracy.tolerance import Tolerance, difference
-from ortkit.serving.batching.batch import take_rows
-from ortkit.serving.batching.splitting import shape_of
+from ortkit.serving.batching.batch import shape_of, take_rows
 from ortkit.serving.request import Answer, Outputs, Request, run_for
 from ortkit.session import Session, model_of
 from ortkit.session.feeds import Feeds
@@ -57,8 +56,9 @@ class Chunks:
     def start(self, request: Request, session: Session) -> None:
         """Make `request` its first chunk.
 
-        A run of the first row in other company shows where the outputs have their rows, and
-        whether that row's answer depends on the others. If it fails, the request runs whole.
+        A run of the first row in other company shows whether that row's answer depends on the
+        others and, without a proof, where the outputs have their rows. If it fails, the request
+        runs whole.
         """
         check_rows = [0] if self._size > 1 else [0, 1]
         if self._fills:
@@ -110,10 +110,9 @@ class Chunks:
         request.feeds, request.key = self.next_feeds(), replace(self._key, rows=self._next_rows)
 
     def _begin(self, name: str, result: Any) -> None:
-        """Find an output's rows in the first chunk, check the first of them, and make room."""
+        """Check the first row of an output in the first chunk, and make room for all its rows."""
         count, other = (self._check[0], self._check[1][name]) if self._check else (0, result)
-        sizes = zip(shape_of(other), shape_of(result), strict=False)
-        axis = 0 if self._fills else next((i for i, (a, b) in enumerate(sizes) if a != b), 0)
+        axis = self._row_axis(name, result, other)
         if not (
             _has_shape(result, result, axis, self._size)
             and _has_shape(other, result, axis, count or self._size)
@@ -126,6 +125,14 @@ class Chunks:
         shape[axis] = self._key.rows
         self._row_axes[name] = axis
         self._joined[name] = [] if isinstance(result, list) else np.empty(shape, result.dtype)
+
+    def _row_axis(self, name: str, result: Any, other: Any) -> int:
+        if not (plan := self._key.plan):  # the batch is fixed
+            return 0
+        if plan.axes:
+            return next(axis for axis, dim in plan.axes[name].items() if dim is None)
+        sizes = zip(shape_of(other), shape_of(result), strict=False)
+        return next((axis for axis, (a, b) in enumerate(sizes) if a != b), 0)
 
     def _store(self, name: str, result: Any, rows: int) -> None:
         axis, joined = self._row_axes[name], self._joined[name]

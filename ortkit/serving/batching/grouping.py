@@ -9,8 +9,8 @@ from time import perf_counter
 from typing import TypeAlias
 
 from ortkit.options import Batching
+from ortkit.serving.batching.backoff import Backoff
 from ortkit.serving.batching.buckets import Buckets, round_up
-from ortkit.serving.batching.holds import Holds
 from ortkit.serving.batching.keys import BatchKey
 from ortkit.serving.request import Request
 from ortkit.serving.stats import Meter
@@ -49,7 +49,7 @@ class Grouping:
     """Every run starts from the oldest request, so none starves, whatever its length."""
 
     def __init__(
-        self, batching: Batching, buckets: Buckets, workers: int, meter: Meter, holds: Holds
+        self, batching: Batching, buckets: Buckets, workers: int, meter: Meter, backoff: Backoff
     ) -> None:
         self.costs = RunCosts()
         self.reach = buckets.most_rows * (_BATCHES_SORTED if batching.pad else 1)
@@ -57,7 +57,7 @@ class Grouping:
         self._most_rows, self._row_buckets = buckets.most_rows, buckets.rows
         self._delay = batching.max_delay_ms / 1000
         self._workers = workers
-        self._meter, self._holds = meter, holds
+        self._meter, self._backoff = meter, backoff
 
     def patience(self, waiting: Collection[Request]) -> float:
         if len(waiting) >= self._most_rows:
@@ -88,13 +88,13 @@ class Grouping:
         return chosen
 
     def _most_cells(self, key: BatchKey) -> float:
-        return self._holds.most_items / max(1, key.items)
+        return self._backoff.most_items / max(1, key.items)
 
     def _alike(self, waiting: Collection[Request]) -> _Keyed:
         """The oldest request, if it can be merged, and those that it can be merged with."""
         oldest = next(iter(waiting)).key
-        if self._holds.merges and oldest is not None and (group := oldest.group) is not None:
-            pads = self._holds.pads
+        if self._backoff.merges and oldest is not None and (group := oldest.group) is not None:
+            pads = self._backoff.pads
             for request in islice(waiting, min(len(waiting), self._most_rows * _BATCHES_SEARCHED)):
                 key = request.key
                 if key is not None and key.group == group and (pads or key.sizes == oldest.sizes):

@@ -11,8 +11,8 @@ import numpy as np
 
 from ortkit.memory.buffer import Buffer
 from ortkit.memory.dtypes import Array
+from ortkit.serving.batching.backoff import Backoff
 from ortkit.serving.batching.buckets import round_up
-from ortkit.serving.batching.holds import Holds
 from ortkit.serving.batching.layout import Layout
 from ortkit.serving.batching.plans import MergePlan
 from ortkit.serving.snapshot import lies_on_a_device
@@ -43,10 +43,10 @@ class BatchKey:
 
 class KeyReader:
     def __init__(
-        self, layout: Layout, session: Session, holds: Holds | None, *, verify: bool
+        self, layout: Layout, session: Session, backoff: Backoff | None, *, verify: bool
     ) -> None:
-        """`holds` is told why a request cannot merge."""
-        self._holds, self._verify = holds, verify
+        """`backoff` is told why a request cannot merge."""
+        self._backoff, self._verify = backoff, verify
         self._layout = layout
         self._reader = model_of(session).reader
         self._signature = model_of(session).signature
@@ -80,9 +80,9 @@ class KeyReader:
             if key.plan is None or not (unmet := key.plan.conditions.unmet(arrays)):
                 break
             reason = unmet
-        if reason and self._holds:
+        if reason and self._backoff:
             held = "merge with less padding, or none" if key.plan else "run one at a time"
-            self._holds.note(f"some requests {held}: {reason}")
+            self._backoff.note(f"some requests {held}: {reason}")
         return key
 
     def _recall(self, feeds: Feeds, outputs: Any) -> Sequence[BatchKey] | None:
@@ -168,17 +168,17 @@ class KeyReader:
         return rounded if plan.conditions.admits(shapes) else sizes
 
     def _check_renamed(self, arrays: Mapping[str, Array], rows: set[int]) -> None:
-        if not self._holds:
+        if not self._backoff:
             return
         for name, dim in self._layout.renamed.items():
             if name in self._layout.stacked:
                 if len(rows) > 1:
-                    self._holds.explain(
+                    self._backoff.explain(
                         f"input {name!r} is taken to have its rows along {dim!r}, but a request's "
                         "inputs differ in their number of rows, so it runs alone"
                     )
             elif name in arrays and len(arrays[name]) in rows:
-                self._holds.explain(
+                self._backoff.explain(
                     f"input {name!r} leads with {dim!r}, which is not the batch dim, so requests "
                     "merge only if it is equal. If it holds rows, give both dims one name"
                 )

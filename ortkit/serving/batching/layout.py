@@ -39,8 +39,6 @@ class Layout:
     """The other inputs are shared: requests merge only if they agree on them."""
     dims: tuple[str, ...]
     """The dims that may be padded."""
-    outputs: Mapping[str, TensorSpec]
-    """The types of the outputs, corrected by shape inference."""
     plans: Plans
     renamed: Mapping[str, str]
     """The inputs that may have the batch dim under another name, each with that name."""
@@ -89,7 +87,7 @@ def find_layout(analysis: ModelAnalysis, signature: Signature, batching: Batchin
     buckets = find_buckets(analysis, batch.axes, batching)
     plans = _plans(analysis, stacked, [name for name in outputs if name not in rowless], batching)
     plans = replace(plans, obstacles={**plans.obstacles, **rowless})
-    return Layout(stacked, dims, outputs, plans, batch.renamed, analysis.precision, buckets)
+    return Layout(stacked, dims, plans, batch.renamed, analysis.precision, buckets)
 
 
 def _check_pad(dims: Collection[str], analysis: ModelAnalysis) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from ortkit.analysis import ModelAnalysis
-from ortkit.analysis.coupling import Padding, Proof, prove
+from ortkit.analysis.coupling import OutputAxes, Padding, Proof, prove
 from ortkit.analysis.coupling.conditions import Conditions
 
 
@@ -17,6 +17,8 @@ class MergePlan:
     dims: Collection[str]
     outputs: Sequence[str]
     conditions: Conditions = field(default_factory=Conditions)
+    axes: Mapping[str, OutputAxes] | None = None
+    """Those of each output. None if the proof was skipped."""
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,7 @@ def find_plans(
         proof = _prove_for(analysis, batch_axes, padding, chosen)
         cleared = [name for name in mergeable if name not in proof.faults]
         if cleared:
-            allowed.append(MergePlan(chosen, cleared, proof.conditions))
+            allowed.append(MergePlan(chosen, cleared, proof.conditions, proof.axes))
         if chosen is dims and cleared == mergeable:
             break
         if cleared != mergeable:
@@ -56,7 +58,8 @@ def find_plans(
                 f"there is no padding along {' and '.join(map(repr, chosen))}{which}, so only "
                 f"equal lengths merge: {proof.faults[name]}"
             )
-    return Plans([*allowed, MergePlan((), mergeable, rows.conditions)], obstacles, unpadded)
+    allowed.append(MergePlan((), mergeable, rows.conditions, rows.axes))
+    return Plans(allowed, obstacles, unpadded)
 
 
 def _prove_for(

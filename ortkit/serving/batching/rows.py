@@ -39,7 +39,8 @@ def prove_rows(
     plans = find_plans(analysis, dict.fromkeys(inputs, 0), {}, outputs)
     if reason := next(iter(plans.obstacles.values()), None):
         return reason
+    (plan,) = plans.allowed
     for name in outputs:
-        if signature.outputs[name].kind == "tensor" and analysis.axes_along(name, [_ROWS]) != {0}:
+        if plan.axes and 0 not in plan.axes[name]:
             return f"its output {name!r} does not lead with the rows"
-    return plans.allowed[0].conditions
+    return plan.conditions

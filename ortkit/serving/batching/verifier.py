@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
 
+from ortkit._util.text import format_shape
 from ortkit.accuracy.tolerance import Tolerance, difference, scale_of
+from ortkit.analysis.coupling import OutputAxes
 from ortkit.options import Batching
-from ortkit.serving.batching.batch import Batch
-from ortkit.serving.batching.evidence import Check, Evidence
-from ortkit.serving.batching.splitting import Cuts, Splitter, part
+from ortkit.serving.batching.batch import Batch, Cuts, part, shape_of
+from ortkit.serving.batching.observed_axes import ObservedAxes, observe_axes
+from ortkit.serving.batching.spot_checks import Check, SpotChecks
 from ortkit.serving.request import Outputs, run_for
 from ortkit.session import Session, model_of
 
@@ -25,54 +27,56 @@ class MismatchError(Exception):
 
 
 class Verifier:
-    def __init__(self, batching: Batching, splitter: Splitter, precision: str) -> None:
-        self._compares = batching.verify
-        self._splitter = splitter
-        self.evidence = Evidence()
+    def __init__(self, batching: Batching, precision: str) -> None:
+        self.spot_checks = SpotChecks()
         self.tolerance = Tolerance(batching.tolerance).at(precision)
+        self._compares = batching.verify
+        self._observed = ObservedAxes()
         self._scales: dict[str, float] = {}
 
-    def plan(self, batch: Batch, session: Session, *, in_doubt: bool) -> Check:
-        if not self._compares:
-            return Check(range(len(batch.requests) if in_doubt else 0))
-        exact = not self._splitter.is_as_declared
-        return self.evidence.needed(
-            batch, session.device.name, exact_lengths=exact, in_doubt=in_doubt
-        )
+    def plan(self, batch: Batch, session: Session) -> Check:
+        if self._compares:
+            return self.spot_checks.choose(batch, session.device.name)
+        return Check(range(len(batch.requests) if self.spot_checks.distrusts(batch) else 0))
 
     def approve(self, batch: Batch, merged: Outputs, check: Check, session: Session) -> Cuts | None:
         """How to split `merged`, or None if that is in doubt. Raises MismatchError."""
-        cuts = self._splitter.cuts(batch, merged)
-        if cuts is not None and not check.indices:
-            return cuts
-        indices = range(len(batch.requests)) if cuts is None else check.indices
+        axes = known = batch.plan.axes or self._observed.recall(batch, merged)
+        indices = check.indices if known else range(len(batch.requests))
         # The unpadded go first, so that padding is blamed only if they agree.
-        indices = sorted(indices, key=batch.padded.__contains__)
-        rows = {index: batch.row_contents(index) for index in indices}
+        rows = {i: batch.row_contents(i) for i in sorted(indices, key=batch.padded.__contains__)}
         solos = self._run_alone(batch, rows, list(merged), session)
-        for index, solo in solos.items():
-            if fault := self._splitter.learn(batch, merged, index, solo):
-                raise MismatchError(fault, batch, index)
-        if cuts is None and solos:
-            self._splitter.expect(batch, merged)
-        cuts = self._splitter.cuts(batch, merged)
-        if cuts is None or not self._compares:
-            return cuts
-        batch.requests[0].meter.count_verified(len(solos))
+        if not axes and len(solos) == len(rows):
+            axes = observe_axes(batch, merged, [solos[index] for index in indices])
+        if not axes:
+            return None
+        cuts = {name: _cuts(batch, name, result, axes[name]) for name, result in merged.items()}
+        if solos and self._compares:
+            batch.requests[0].meter.count_verified(len(solos))
         for index, solo in solos.items():
             if fault := self._difference(part(merged, cuts, index, list(solo)), solo, session):
                 raise MismatchError(fault, batch, index)
-        if len(solos) == len(indices):
-            self.evidence.add(batch, check, rows)
-        return cuts
+        if not known:
+            self._observed.remember(batch, merged, axes)
+        if solos and len(solos) == len(rows):
+            self.spot_checks.passed(batch, check, rows)
+        # Another worker may have found a mismatch during this run.
+        is_checked = len(rows) == len(batch.requests)
+        return cuts if is_checked or not self.spot_checks.distrusts(batch) else None
 
     def _difference(self, merged: Outputs, solo: Outputs, session: Session) -> str | None:
-        """How the first output that is out of tolerance differs."""
+        """How the first output that has another shape, or is out of tolerance, differs."""
         tolerance = self.tolerance.at(model_of(session).config.precision)
         for name, alone in solo.items():
-            self._scales[name] = scale = max(self._scales.get(name, 0), scale_of(alone))
-            if change := difference(alone, merged[name], tolerance, scale):
-                return f"output {name!r} {change} when its request is merged with others"
+            if (shape := shape_of(merged[name])) != shape_of(alone):
+                return (
+                    f"output {name!r} cannot be split: a request's part is {format_shape(shape)}, "
+                    f"and {format_shape(shape_of(alone))} alone"
+                )
+            if self._compares:
+                self._scales[name] = scale = max(self._scales.get(name, 0), scale_of(alone))
+                if change := difference(alone, merged[name], tolerance, scale):
+                    return f"output {name!r} {change} when its request is merged with others"
         return None
 
     def _run_alone(
@@ -98,3 +102,11 @@ class Verifier:
                 raise MismatchError(fault, batch, index)
             solos[index] = by_contents[held] = solo
         return solos
+
+
+def _cuts(batch: Batch, name: str, result: object, axes: OutputAxes) -> list[tuple[slice, ...]]:
+    if cuts := batch.cuts(result, axes):
+        return cuts
+    shape = format_shape(shape_of(result))
+    fault = f"output {name!r} cannot be split: it is {shape} for {batch.rows} merged rows"
+    raise MismatchError(fault, batch, batch.padded[0] if batch.padded else 0)

@@ -72,7 +72,7 @@ class WarmupBatches:
         for length in _powers(max(longest, default=1)) if self._layout.buckets else ():
             yield self._requests([length + 1])
         for turn in range(_MOST_EXTRA_RUNS if self._most_rows > 1 else 0):
-            if not self._batcher.verifier.evidence.is_enough(padded=any(self._padded_dims())):
+            if not self._batcher.verifier.spot_checks.is_enough(padded=any(self._padded_dims())):
                 yield self._requests([short, max(1, short - 1 - turn % 4)])
 
     def shapes(self, *, every: bool) -> list[RunShape]:

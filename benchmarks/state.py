@@ -2,17 +2,20 @@
 
 Export the models as docs/state.md shows, into the folders smollm2 and distilgpt2 of one folder:
 
-    python benchmarks/state.py FOLDER [smollm2] [genai] [distilgpt2] [memory]
+    python benchmarks/state.py FOLDER [smollm2] [genai] [distilgpt2] [beams] [python] [memory]
 
-The row `genai` needs onnxruntime-genai. Every side decodes greedily, and must give the same tokens.
+The row `genai` needs onnxruntime-genai. Every side must give the same tokens.
 """
 
 import argparse
 import json
 import statistics
 from collections.abc import Iterator
+from functools import partial
 from itertools import islice
 from pathlib import Path
+from time import perf_counter
+from unittest import mock
 
 import harness
 import numpy as np
@@ -21,11 +24,13 @@ import psutil
 
 import decoders
 import ortkit
+from ortkit.runtime import NativeBinding
 
 ROUNDS, TOKENS_A_ROUND = 21, 8
 MOST_NEW_TOKENS = (ROUNDS + 1) * TOKENS_A_ROUND + 1
 HEAD_SIZE = 64  # of both models; the bare runtime cannot tell SmolLM2's
 STEPS = 10_000
+BEAMS = 4
 
 
 def make_prompt(length: int) -> np.ndarray:
@@ -33,36 +38,58 @@ def make_prompt(length: int) -> np.ndarray:
     return np.resize(np.random.default_rng(0).integers(1000, 20_000, 37), length)
 
 
-def decode(step, names, prompt: np.ndarray) -> Iterator[int]:
-    ids, total = prompt[None], 0
+class WithAState:
+    def __init__(self, model: Path, prompt: np.ndarray) -> None:
+        session = ortkit.Engine().session(model, provider="cpu")
+        self.state = session.stateful(max_length=len(prompt) + MOST_NEW_TOKENS)
+        self.reorder = self.state.reorder
+
+    def step(self, ids: np.ndarray) -> np.ndarray:
+        return self.state.run({"input_ids": ids})["logits"]
+
+
+class PlainLoop:
+    def __init__(self, model: Path, prompt: np.ndarray) -> None:
+        path, providers = model / "model.onnx", ["CPUExecutionProvider"]
+        self.session = onnxruntime.InferenceSession(path, providers=providers)
+        self.shapes = shapes = {each.name: each.shape for each in self.session.get_inputs()}
+        pasts = [name for name in shapes if name.startswith("past")]
+        self.cache = {name: np.zeros((1, shapes[name][1], 0, HEAD_SIZE), "f") for name in pasts}
+        self.outputs = ["logits", *(name.replace("past_key_values", "present") for name in pasts)]
+        self.total = 0
+
+    def step(self, ids: np.ndarray) -> np.ndarray:
+        past, self.total = self.total, self.total + ids.shape[1]
+        feeds = {"input_ids": ids, "attention_mask": np.ones((len(ids), self.total), np.int64)}
+        if "position_ids" in self.shapes:
+            feeds["position_ids"] = np.arange(past, self.total)[None]
+        logits, *presents = self.session.run(self.outputs, feeds | self.cache)
+        self.cache = dict(zip(self.cache, presents, strict=True))
+        return logits
+
+    def reorder(self, rows: np.ndarray) -> None:
+        self.cache = {name: array[rows] for name, array in self.cache.items()}
+
+
+def greedy(kind, model: Path, prompt: np.ndarray) -> Iterator[int]:
+    ids, decoder = prompt[None], kind(model, prompt)
     while True:
-        past, total = total, total + ids.shape[1]
-        feeds = {"input_ids": ids, "attention_mask": np.ones((1, total), np.int64)}
-        if "position_ids" in names:
-            feeds["position_ids"] = np.arange(past, total)[None]
-        ids = step(feeds)[:, -1].argmax(-1, keepdims=True)
+        ids = decoder.step(ids)[:, -1].argmax(-1, keepdims=True)
         yield ids.item()
 
 
-def with_a_state(model: Path, prompt: np.ndarray) -> Iterator[int]:
-    session = ortkit.Engine().session(model, provider="cpu")
-    state = session.stateful(max_length=len(prompt) + MOST_NEW_TOKENS)
-    return decode(lambda feeds: state.run(feeds)["logits"], session.inputs, prompt)
-
-
-def in_a_plain_loop(model: Path, prompt: np.ndarray) -> Iterator[int]:
-    session = onnxruntime.InferenceSession(model / "model.onnx", providers=["CPUExecutionProvider"])
-    shapes = {each.name: each.shape for each in session.get_inputs()}
-    pasts = [name for name in shapes if name.startswith("past")]
-    cache = {name: np.zeros((1, shapes[name][1], 0, HEAD_SIZE), "f") for name in pasts}
-    outputs = ["logits", *(name.replace("past_key_values", "present") for name in pasts)]
-
-    def step(feeds):
-        logits, *presents = session.run(outputs, feeds | cache)
-        cache.update(zip(pasts, presents, strict=True))
-        return logits
-
-    return decode(step, shapes, prompt)
+def with_beams(kind, model: Path, prompt: np.ndarray) -> Iterator[list[int]]:
+    ids, scores, decoder = prompt[None], np.zeros(1, "f"), kind(model, prompt)
+    while True:
+        logits = decoder.step(ids)[:, -1]
+        logits = logits - logits.max(axis=1, keepdims=True)
+        totals = logits + (scores - np.log(np.exp(logits).sum(axis=1)))[:, None]
+        best = np.argpartition(totals, -BEAMS, axis=None)[-BEAMS:]
+        best = best[np.argsort(-totals.flat[best])]
+        rows, tokens = np.unravel_index(best, totals.shape)
+        decoder.reorder(rows)
+        ids, scores = tokens[:, None].copy(), totals.flat[best]
+        yield tokens.tolist()
 
 
 def with_genai(model: Path, prompt: np.ndarray) -> Iterator[int]:
@@ -82,8 +109,8 @@ def with_genai(model: Path, prompt: np.ndarray) -> Iterator[int]:
         yield int(generator.get_next_tokens()[0])
 
 
-def compare(targets, work: str, model: Path, length: int, other, reach: float) -> None:
-    streams = {"state": with_a_state, "other": other}
+def compare(targets, work: str, model: Path, length: int, search, other, reach: float) -> None:
+    streams = {"state": partial(search, WithAState), "other": other or partial(search, PlainLoop)}
     streams = {name: start(model, make_prompt(length)) for name, start in streams.items()}
     tokens = {name: [next(stream)] for name, stream in streams.items()}  # the prompt is not timed
     sides = {
@@ -107,15 +134,36 @@ def check_memory(targets) -> None:
     targets.at_most(f"MiB gained in {STEPS:,} steps of an LSTM", resident[1] - resident[0], 0.5)
 
 
+def check_python_time(targets, model: Path) -> None:
+    """A step's time outside the runtime's own run, which has just emptied the CPU's caches."""
+    prompt, inside, outside, run = make_prompt(256), [], [], NativeBinding.run
+    state = WithAState(model, prompt).state
+    state.run({"input_ids": prompt[None]})
+
+    def timed(binding, control=None):
+        started = perf_counter()
+        run(binding, control)
+        inside.append(perf_counter() - started)
+
+    with mock.patch.object(NativeBinding, "run", timed):
+        for token in prompt[:100]:
+            feeds, started = {"input_ids": np.int64([[token]])}, perf_counter()
+            state.run(feeds)
+            outside.append(1000 * (perf_counter() - started - inside.pop()))
+    targets.at_most("ms in Python for a step of SmolLM2", harness.Median(outside), 0.1)
+
+
+# The work, the model, the prompt's length, the search, any rival but the plain loop, a target.
 COMPARISONS = {
-    "smollm2": ("SmolLM2 after 1,024, x a plain loop", "smollm2", 1024, in_a_plain_loop, 1.55),
-    "genai": ("SmolLM2 after 1,024, x onnxruntime-genai", "smollm2", 1024, with_genai, 0.97),
-    "distilgpt2": ("distilgpt2 after 256, x a plain loop", "distilgpt2", 256, in_a_plain_loop, 1),
+    "smollm2": ("SmolLM2 after 1,024, x a plain loop", "smollm2", 1024, greedy, None, 1.55),
+    "genai": ("SmolLM2 after 1,024, x onnxruntime-genai", "smollm2", 1024, greedy, with_genai, 1),
+    "distilgpt2": ("distilgpt2 after 256, x a plain loop", "distilgpt2", 256, greedy, None, 1),
+    "beams": ("SmolLM2, 4 beams after 256, x a plain loop", "smollm2", 256, with_beams, None, 1.3),
 }
 
 
 def main() -> None:
-    parser, rows = argparse.ArgumentParser(description=__doc__), ["memory", *COMPARISONS]
+    parser, rows = argparse.ArgumentParser(description=__doc__), ["memory", "python", *COMPARISONS]
     parser.add_argument("folder", type=Path)
     parser.add_argument("rows", nargs="*", help=f"any of {', '.join(rows)}; by default, all")
     arguments, targets = parser.parse_args(), harness.Targets()
@@ -124,6 +172,8 @@ def main() -> None:
     for row in arguments.rows or rows:
         if row == "memory":
             check_memory(targets)
+        elif row == "python":
+            check_python_time(targets, arguments.folder / "smollm2")
         else:
             work, model, *rest = COMPARISONS[row]
             compare(targets, work, arguments.folder / model, *rest)

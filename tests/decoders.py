@@ -1,7 +1,7 @@
 """Small models that carry state, and the plain loop that a State must equal."""
 
 import numpy as np
-from onnx import TensorProto, helper, numpy_helper
+from onnx import TensorProto, helper, numpy_helper, parser
 
 from graphs import model, node, tensor
 
@@ -9,6 +9,7 @@ I64 = np.int64
 VOCABULARY, HEADS, HEAD_SIZE, POSITIONS = 50, 2, 16, 4096
 WIDTH = HEADS * HEAD_SIZE
 KINDS = ("key", "value")
+CELL_LINKS = {"b": "a"}
 
 
 def weights(seed=0, **shapes):
@@ -110,6 +111,72 @@ def grouped_and_fixed(length=24):
             if dim.dim_param in ("past", "total"):
                 dim.dim_value = length
     return proto
+
+
+def rotary():
+    """A grouped decoder whose results depend on each token's position."""
+    proto = grouped()
+    angles = np.outer(np.arange(256), 0.5 ** np.arange(HEAD_SIZE // 2)).astype("f")
+    tables = {"cos": np.cos(angles), "sin": np.sin(angles)}
+    proto.graph.initializer.extend(numpy_helper.from_array(v, n) for n, v in tables.items())
+    for each in proto.graph.node:
+        if each.op_type == "GroupQueryAttention":
+            each.input.extend(tables)
+            each.attribute.append(helper.make_attribute("do_rotary", 1))
+    return proto
+
+
+def masked(window=None, takes_positions=True):
+    """A causal decoder with a mask and learned positions. Its cache may keep only a window."""
+    positions = ", int64[batch, new] position_ids" if takes_positions else ""
+    proto = parser.parse_model(f"""<ir_version: 9, opset_import: ["" : 17]>
+    g (int64[batch, new] input_ids, int64[batch, total] attention_mask{positions},
+       float[batch, past, {WIDTH}] past_key)
+        => (float[batch, new, {VOCABULARY}] logits, float[batch, kept, {WIDTH}] present_key) {{
+        before = Shape<start=1, end=2>(past_key)  start = Squeeze(before)
+        added = Shape<start=1, end=2>(input_ids)  count = Squeeze(added)  end = Add(start, count)
+        own = Range(start, end, unit)  all = Range(nought, end, unit)
+        word = Gather(words, input_ids)
+        place = Gather(places, {"position_ids" if takes_positions else "own"})
+        hidden = Add(word, place)  key = MatMul(hidden, projection)
+        keys = Concat<axis=1>(past_key, key)
+        present_key = {"Slice(keys, first, last, one)" if window else "Identity(keys)"}
+        column = Unsqueeze(own, one)  age = Sub(column, all)
+        causal = GreaterOrEqual(age, nought)  recent = LessOrEqual(age, oldest)
+        near = And(causal, recent)
+        flags = Cast<to=9>(attention_mask)  real = Unsqueeze(flags, one)  seen = And(near, real)
+        turned = Transpose<perm=[0, 2, 1]>(keys)  scores = MatMul(hidden, turned)
+        allowed = Where(seen, scores, lowest)  shares = Softmax(allowed)
+        mixed = MatMul(shares, keys)  logits = MatMul(mixed, head)
+    }}""")
+    constants = weights(
+        words=(VOCABULARY, WIDTH),
+        places=(256, WIDTH),
+        projection=(WIDTH, WIDTH),
+        head=(WIDTH, VOCABULARY),
+    )
+    integers = {"nought": 0, "unit": 1, "one": [1], "oldest": window or 256}
+    integers |= {"first": [-window], "last": [2**62]} if window else {}
+    constants |= {name: np.array(each, I64) for name, each in integers.items()}
+    constants["lowest"] = np.array(-1e30, "f")
+    proto.graph.initializer.extend(numpy_helper.from_array(v, n) for n, v in constants.items())
+    return proto
+
+
+def recurrent():
+    """A language model of one GRU."""
+    nodes = [
+        EMBED,
+        node("Transpose", ["0.out"], ["steps"], perm=[1, 0, 2]),
+        node("GRU", ["steps", "w", "r", "", "", "state"], ["all", "new_state"], hidden_size=WIDTH),
+        node("Squeeze", ["all", "one"], ["each"]),
+        node("Transpose", ["each"], ["hidden"], perm=[1, 0, 2]),
+        node("MatMul", ["hidden", "head"], ["logits"]),
+    ]
+    gates, shape = (1, 3 * WIDTH, WIDTH), [1, "batch", WIDTH]
+    found = weights(words=(VOCABULARY, WIDTH), head=(WIDTH, VOCABULARY), w=gates, r=gates)
+    inputs, outputs = [IDS, tensor("state", shape)], [LOGITS, tensor("new_state", shape)]
+    return model(nodes, inputs, outputs, found | {"one": [1]})
 
 
 def in_float16(proto):
@@ -247,6 +314,11 @@ def check(state, session, steps, initial, tolerance=1e-4):
         for name, value in wanted.items():
             assert actual[name].shape == value.shape
             np.testing.assert_allclose(actual[name], value, rtol=tolerance, atol=tolerance / 10)
+
+
+def live(state, name):
+    """The buffer that a state's steps use, of which `tensors` gives only a copy."""
+    return state._stepper._contents.buffers[name]
 
 
 def frames(count, shape, name="x"):

@@ -111,10 +111,7 @@ class NativeSession:
     ) -> list[NativeValue]:
         """Outputs as the runtime's values, allocated at `place`."""
         binding = NativeBinding(self)
-        for name, value in feeds.items():
-            binding.bind_input(name, value)
-        for name in names:
-            binding.bind_output(name, place)
+        binding.bind_all(feeds, dict.fromkeys(names, place))
         binding.run(control)
         # An output keeps the runtime's binding alive. That must not hold a feed, which it could
         # free after the session whose allocator made it.
@@ -199,38 +196,28 @@ class NativeBinding:
         self._lock, self._guard = session.lock, session.guard
         self._lock.guard_release(self)
 
-    def bind_input(self, name: str, value: NativeValue) -> None:
-        """Bind a value. One that is not where its consumer runs is copied there now, once."""
-        if self._upload:
-            value = self._upload(name, value)
-        with self._lock, self._guard:
-            self._binding.bind_input(name, value)
-        self._inputs[name] = value
-
-    def bind_output(self, name: str, target: NativeValue | Place) -> None:
-        """Bind a value to be written, or a place where the next run is to allocate one."""
-        if isinstance(target, Place):
-            with self._lock, self._guard:
-                self._binding.bind_place(name, target)
-        elif self._outputs.get(name) is not target:
-            with self._lock, self._guard:
-                self._binding.bind_output(name, target)
-        self._outputs[name] = target
-
     def bind_all(
-        self, inputs: Mapping[str, NativeValue], targets: Mapping[str, NativeValue]
+        self, inputs: Mapping[str, NativeValue], targets: Mapping[str, NativeValue | Place]
     ) -> None:
-        """Bind values to be read and values to be written, taking the lock once."""
-        binding = self._binding
+        """Bind values to be read, and values to be written or places to allocate them in.
+
+        An input that is not where its consumer runs is copied there now, so off the CPU each
+        input is bound again even if it is bound already.
+        """
+        binding, may_skip = self._binding, self._session.only_on_cpu
         if self._upload:
             inputs = {name: self._upload(name, value) for name, value in inputs.items()}
         with self._lock, self._guard:
             for name, value in inputs.items():
-                binding.bind_input(name, value)
-                self._inputs[name] = value
-            for name, value in targets.items():
-                binding.bind_output(name, value)
-                self._outputs[name] = value
+                if not may_skip or self._inputs.get(name) is not value:
+                    binding.bind_input(name, value)
+                    self._inputs[name] = value
+            for name, target in targets.items():
+                if isinstance(target, Place):
+                    binding.bind_place(name, target)
+                elif self._outputs.get(name) is not target:
+                    binding.bind_output(name, target)
+                self._outputs[name] = target
 
     def clear_inputs(self) -> None:
         with self._lock, self._guard:
@@ -241,17 +228,18 @@ class NativeBinding:
         session = self._session
         session._calls.run_with_iobinding(self._binding.raw, control or session._control)
 
-    def run_on_arrays(self, feeds: Mapping[str, Any], control: RunControl = None) -> None:
-        """Bind arrays of numpy's own dtypes for one run. Only for a session that needs no lock."""
+    def run_on_arrays(
+        self, feeds: Mapping[str, Any], control: RunControl = None, *, keep_others: bool = False
+    ) -> None:
+        """Bind arrays of numpy's own dtypes for one run. Only for a session that needs no lock.
+
+        With `keep_others`, the other inputs stay bound, and the next run must replace these.
+        """
         for name, array in feeds.items():
             self._binding.bind_array(name, array)
         self.run(control)
-        self._binding.raw.clear_binding_inputs()
-
-    def host_array(self, index: int) -> Any:
-        """A view of a host output of one of numpy's own dtypes, by the order of first binding."""
-        with self._lock, self._guard:
-            return self._binding.raw.get_outputs()[index].numpy()
+        if not keep_others:
+            self._binding.raw.clear_binding_inputs()
 
     def outputs(self) -> dict[str, NativeValue]:
         """What the last run, which must have succeeded, allocated. An empty optional is None."""

@@ -19,8 +19,9 @@ from ortkit.memory.dtypes import Array
 from ortkit.memory.lender import watch
 from ortkit.memory.spec import Shape, TensorSpec
 from ortkit.runtime import NativeBinding, unlocked_after_fork, values
-from ortkit.session.bound_run import bound_run, shapes_of
+from ortkit.session.bound_run import BoundRun, shapes_of
 from ortkit.session.feeds import Feeds, check_dtype, check_tensor
+from ortkit.session.hints import ShapeHints
 from ortkit.session.loaded import LoadedModel
 from ortkit.session.signature import is_numeric_tensor
 
@@ -120,8 +121,9 @@ class _State:
         """The runtime's binding, once a run needs nothing else."""
 
         names = model.signature.output_names
-        self._bound = bound_run(model, names, model.device.memory_info, fixed=True)
-        hints, shapes = self._bound.hints, shapes_of(self._inputs)
+        hints, shapes = ShapeHints(model.signature, names, model.inferred), shapes_of(self._inputs)
+        places = dict.fromkeys(names, model.device.memory_info)
+        self._bound = BoundRun(model, places, hints, fixed=True)
         self._check_given_shapes(hints.declared(shapes))
         for name, shape in hints.predict(shapes, sized=self._outputs).items():
             with suppress(TensorError):  # a hint that is too large to allocate is likely wrong

@@ -12,8 +12,9 @@ from ortkit.errors import TensorError
 from ortkit.memory.buffer import Buffer
 from ortkit.memory.spec import HOST_MEMORY, Shape, TensorSpec
 from ortkit.runtime import RunControl, unlocked_after_fork
-from ortkit.session.bound_run import bound_run, shapes_of
+from ortkit.session.bound_run import BoundRun, shapes_of
 from ortkit.session.feeds import Feeds
+from ortkit.session.hints import ShapeHints
 from ortkit.session.inferred import ShapesKey
 from ortkit.session.loaded import LoadedModel
 from ortkit.session.runner import Runner
@@ -69,7 +70,8 @@ class PadRunner:
         self._replays = replays
         self._model = model
         self._names = names
-        self._bound = bound_run(model, names, HOST_MEMORY)
+        self._hints = ShapeHints(signature, names, model.inferred)
+        self._bound = BoundRun(model, dict.fromkeys(names, HOST_MEMORY), self._hints)
         self._bindable = all(map(is_numeric_tensor, signature.feedable.values())) and all(
             is_numeric_tensor(signature.outputs[name]) for name in names
         )
@@ -125,7 +127,7 @@ class PadRunner:
         if shapes != self._sized_for:
             self._sized_for = None
             self._targets = {}
-            for name, shape in self._bound.hints.predict(shapes).items():
+            for name, shape in self._hints.predict(shapes).items():
                 with suppress(TensorError):  # a hint that is too large to allocate is likely wrong
                     self._targets[name] = self._carve(name, shape)
             self._sized_for = shapes

@@ -110,15 +110,15 @@ class Session(Closeable):
 
         Args:
             links: The input that each such output becomes. By default, found from the graph.
-            max_length: The most tokens that the cache may hold or, for a state that does not
-                grow, the most steps. A cache that is updated in place is allocated at this size.
+            max_length: The most tokens that the state may see or, for a model that takes no
+                tokens, the most steps. A cache that is updated in place has this size.
 
         Raises:
             InputError: The links do not fit the model, or cannot be found for certain.
 
         Example:
             state = session.stateful()
-            logits = state.run({"input_ids": ids, "attention_mask": mask})["logits"]
+            logits = state.run({"input_ids": ids})["logits"]
         """
         from ortkit.session.stateful import State
         from ortkit.session.stateful.stepper import Stepper
@@ -126,8 +126,8 @@ class Session(Closeable):
         self._check_open()
         states = states_of(self)
         layout = states.layout(links)
-        stepper = Stepper(self._model, self._runner, layout, max_length, states.replays)
-        return self._adopt(State(self, stepper))
+        stepper = Stepper(self._model, self._runner, states, layout, max_length)
+        return self._adopt(State(self._adopt, stepper))
 
     @property
     def metadata(self) -> Mapping[str, str]:

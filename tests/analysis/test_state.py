@@ -62,7 +62,10 @@ FREE_STATE = GATED.replace("float[n,4] v", "float[a,b] v").replace("[n,4] p", "[
 )
 def test_recurrent_state_under_any_name(engine, text, links, shape):
     session = engine.session(parse(text))
-    state = session.stateful()
+    found = states_of(session).found
+    assert found.inputs == links
+    assert bool(found.guessed) == ("gate =" in text)
+    state = session.stateful(links if found.guessed else None)
     [(name, spec)] = (each for each in session.inputs.items() if each[0] not in links.values())
     assert state.links == links
     sizes = [{"n": 3, "t": 5}.get(dim, dim) for dim in spec.shape]

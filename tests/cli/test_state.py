@@ -76,7 +76,12 @@ def test_links_can_be_given(generate):
         (decoders.cell(4, 4), [], "state is in doubt"),
         (decoders.cell(), ["--link", "b"], "--link takes OUTPUT=INPUT"),
         (decoders.cell(), ["--link", "b=aa"], "Did you mean 'a'"),
-        (decoders.cell(), ["--prompt-length", "4"], "leave out --prompt-length"),
+        (decoders.cell(), ["--link", "b=a", "--prompt-length", "4"], "leave out --prompt-length"),
+        (
+            decoders.cell(),
+            [],
+            "only shapes suggest that the model has state. If so, give --link b=a",
+        ),
         (decoders.cell(), ["--steps", "0"], "--steps must be from 1"),
         (decoders.cell(), ["--steps", "4", "--scenario", "single"], "need --scenario generate"),
     ],
@@ -100,6 +105,7 @@ def test_a_default_bench_points_to_generate_and_folds_the_cache(run):
 def test_bench_says_how_many_runs_were_replayed(run, tmp_path, scenario):
     (options := tmp_path / "options.toml").write_text('capture_graph = "all"\n')
     flags = ("--scenario", scenario, "--iterations", "8", "--provider", "webgpu")
+    flags += ("--link", "b=a") if scenario == "generate" else ()
     assert run("bench", decoders.cell(), *flags, "--json").json["replayed_runs"] is None
     flags += ("--options", options)
     assert run("bench", decoders.cell(), *flags, "--json").json["replayed_runs"] >= 8
@@ -107,11 +113,16 @@ def test_bench_says_how_many_runs_were_replayed(run, tmp_path, scenario):
 
 
 @pytest.mark.parametrize(
-    "build", [decoders.growing, decoders.grouped, decoders.merged, decoders.lstm, decoders.cell]
+    "build", [decoders.growing, decoders.grouped, decoders.merged, decoders.lstm]
 )
 def test_inspect_shows_the_links_that_a_state_has(run, engine, build):
     links = run("inspect", build(), "--json").json["state"]["links"]
     assert {e["output"]: e["input"] for e in links} == engine.session(build()).stateful().links
+
+
+def test_inspect_marks_a_link_that_only_shapes_suggest(run):
+    [link] = run("inspect", decoders.cell(), "--json").json["state"]["links"]
+    assert (link["output"], link["input"], link["evidence"]) == ("b", "a", "shapes")
 
 
 def test_inspect_prints_a_cache_once(run):

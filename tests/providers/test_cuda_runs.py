@@ -174,7 +174,7 @@ def test_a_capture_keeps_other_threads_off_the_device(gpus, open_session):
 def test_a_host_input_has_arrived_before_its_run_starts(gpus, open_session, way, pinned):
     """The runtime would only queue its copy, on a stream that another thread's run may take."""
     if way == "state":
-        run = open_session(decoders.cell(), pinned=pinned).stateful().run
+        run = open_session(decoders.cell(), pinned=pinned).stateful(decoders.CELL_LINKS).run
     else:
         session = open_session(pinned=pinned)
         run = session.scratchpad().run if way == "scratchpad" else session.run_tensors
@@ -259,7 +259,7 @@ def test_a_replayed_step_neither_allocates_nor_copies_its_state(gpus, open_sessi
         steps = [{"u": VALUES / n} for n in range(1, 17)]
     else:
         steps = list(decoders.text_steps(session, (5, *[1] * 15)))
-    state = session.stateful(max_length=20)
+    state = session.stateful(decoders.CELL_LINKS if recurrent else None, max_length=20)
     take_log("calls")
     for feeds in steps[:9]:
         state.run(feeds)

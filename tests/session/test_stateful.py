@@ -12,7 +12,7 @@ import decoders
 import graphs
 import operators
 import ortkit
-from decoders import check, empty_cache, frames, plain_loop, text_steps
+from decoders import CELL_LINKS, check, empty_cache, frames, live, plain_loop, text_steps
 from ortkit.errors import InputError, LimitError, RunError
 from ortkit.runtime import NativeBinding
 from ortkit.session.stateful import storage
@@ -60,7 +60,7 @@ def test_group_query_attention_has_one_buffer(engine, provider):
     state, seen = session.stateful(max_length=12), set()
     for feeds in text_steps(session):
         state.run(feeds)
-        seen.add((state.tensors[KEY].data_ptr, state.tensors[KEY].shape))
+        seen.add((live(state, KEY).address, live(state, KEY).shape))
     assert [shape for _, shape in seen] == [(1, 2, 12, 16)]
 
 
@@ -69,19 +69,7 @@ def test_a_cache_in_place_outgrows_its_buffer(engine, provider, monkeypatch):
     session = engine.session(decoders.grouped(), provider=provider)
     state = session.stateful()
     check(state, session, text_steps(session, (3, 1, 1, 2, 5, 1)), empty_cache(session))
-    assert state.tensors[KEY].shape[2] == 16
-
-
-def test_padded_rows_in_place(engine):
-    session = engine.session(decoders.grouped())
-    steps = list(text_steps(session, (4, 1, 1), batch=2))
-    for feeds in steps:
-        feeds["attention_mask"][1, -2:] = 0
-    state = session.stateful()
-    expected = plain_loop(session, steps, empty_cache(session, 2), state.links)
-    for feeds, wanted in zip(steps, expected, strict=True):
-        # Some runtimes leave the padded positions' results unset.
-        np.testing.assert_array_equal(state.run(feeds)["logits"][:, :2], wanted["logits"][:, :2])
+    assert live(state, KEY).shape[2] == 16
 
 
 def test_a_growing_cache_reuses_its_memory(engine, provider):
@@ -89,7 +77,7 @@ def test_a_growing_cache_reuses_its_memory(engine, provider):
     state, addresses = session.stateful(), set()
     for feeds in text_steps(session, (40, *[1] * 20)):
         state.run(feeds)
-        addresses.add(state.tensors[KEY].data_ptr)
+        addresses.add(live(state, KEY).address)
     assert len(addresses) <= 4
     assert state.tensors[KEY].shape == (1, 2, 60, 16)
 
@@ -112,7 +100,7 @@ def test_the_branch_flag_may_be_fed(engine):
 )
 def test_recurrent_state(engine, provider, build, steps, zeros):
     session = engine.session(build(), provider=provider)
-    state = session.stateful()
+    state = session.stateful(CELL_LINKS if build is decoders.cell else None)
     check(state, session, steps, {name: np.zeros(shape, "f") for name, shape in zeros.items()})
     initial = {name: np.full(shape, 0.5, "f") for name, shape in zeros.items()}
     state.reset(initial)
@@ -168,21 +156,18 @@ def test_failed_steps_leave_the_state_as_it_was(engine, provider, build):
     assert state.length == 10
 
 
-def test_a_failure_while_rewinding_needs_a_reset(engine):
+def test_a_failure_after_rewinding_leaves_the_state_as_it_was(engine):
     session = engine.session(decoders.grouped())
     state, steps = session.stateful(), list(text_steps(session))
-    for feeds in steps:
-        state.run(feeds)
+    logits = [state.run({"input_ids": feeds["input_ids"]})["logits"] for feeds in steps]
+    state.rewind(4)
     with pytest.raises(RunError):
-        state.run(steps[2] | {"input_ids": np.array([[1000]], np.int64)})
-    with pytest.raises(RunError, match="Call reset"):
-        state.run(steps[2])
-    state.reset()
-    check(state, session, steps, empty_cache(session))
+        state.run({"input_ids": np.int64([[1000]])})
+    np.testing.assert_array_equal(state.run(steps[2])["logits"], logits[2])
 
 
 def test_max_length_counts_the_steps_of_a_fixed_state(engine):
-    state = engine.session(decoders.cell()).stateful(max_length=2)
+    state = engine.session(decoders.cell()).stateful(CELL_LINKS, max_length=2)
     with pytest.raises(LimitError, match="3 steps, and max_length is 2"):
         list(map(state.run, frames(3, (1, 4), "u")))
 
@@ -231,7 +216,7 @@ def test_a_model_that_no_binding_can_serve(engine, provider):
     proto.graph.node.append(graphs.node("Cast", ["y"], ["text"], to=8))
     proto.graph.output.append(graphs.tensor("text", [None, 3], object))
     session = engine.session(proto, provider=provider)
-    state, steps = session.stateful(), frames(4, (2, 4), "u")
+    state, steps = session.stateful(CELL_LINKS), frames(4, (2, 4), "u")
     expected = plain_loop(session, steps, {"a": np.zeros((2, 8), "f")}, state.links)
     for feeds, wanted in zip(steps, expected, strict=True):
         assert state.run(feeds)["text"].tolist() == wanted["text"].tolist()
@@ -271,12 +256,14 @@ def test_a_scattered_cache_has_one_buffer(engine):
     steps = [feeds | {"position": np.array([number], np.int64)} for number, feeds in ids]
     state = session.stateful()
     state.run(steps[0])
-    address = state.tensors["past"].data_ptr
+    address = live(state, "past").address
     first = {"past": state.tensors["past"].to_numpy()}
     check(state, session, steps[1:], first)
-    assert state.tensors["past"].data_ptr == address
-    with pytest.raises(RunError):
+    assert live(state, "past").address == address
+    with pytest.raises(InputError, match=r"'position' is \[99\].* must be \[5\]"):
         state.run(steps[0] | {"position": np.array([99], np.int64)})
+    with pytest.raises(RunError):
+        state.run({"input_ids": np.int64([[1000]])})
     with pytest.raises(RunError, match="Call reset"):
         state.run(steps[0])
 
@@ -288,14 +275,15 @@ def test_a_scattered_cache_has_one_buffer(engine):
         (lambda s: s.stateful({"b": "aa"}), "Did you mean 'a'"),
         (lambda s: s.stateful({"b": "u"}), "cannot be fed as 'u'"),
         (lambda s: s.stateful({"b": "a", "y": "a"}), "Keep one"),
+        (lambda s: s.stateful(), r"Only shapes.*links=\{'b': 'a'\}"),
         (lambda s: s.stateful({}), "links is a dict"),
-        (lambda s: s.stateful(max_length=0), "max_length must be"),
-        (lambda s: s.stateful(max_length=2.5), "max_length must be"),
-        (lambda s: s.stateful().run([1]), "Feeds are a dict"),
-        (lambda s: s.stateful().run({"a": np.zeros((1, 8), "f")}), "'a' is state"),
-        (lambda s: s.stateful().run({}, ["b"]), r"tensors\['a'\]"),
-        (lambda s: s.stateful().reset({"b": 0}), "Give 'b' as 'a'"),
-        (lambda s: s.stateful().reset({"a": np.zeros((1, 7), "f")}), "must have shape"),
+        (lambda s: s.stateful(CELL_LINKS, max_length=0), "max_length must be"),
+        (lambda s: s.stateful(CELL_LINKS, max_length=2.5), "max_length must be"),
+        (lambda s: s.stateful(CELL_LINKS).run([1]), "Feeds are a dict"),
+        (lambda s: s.stateful(CELL_LINKS).run({"a": np.zeros((1, 8), "f")}), "'a' is state"),
+        (lambda s: s.stateful(CELL_LINKS).run({}, ["b"]), r"tensors\['a'\]"),
+        (lambda s: s.stateful(CELL_LINKS).reset({"b": 0}), "Give 'b' as 'a'"),
+        (lambda s: s.stateful(CELL_LINKS).reset({"a": np.zeros((1, 7), "f")}), "must have shape"),
     ],
 )
 def test_mistakes(engine, call, message):
@@ -317,7 +305,7 @@ def test_a_part_of_a_cache_cannot_start_a_decoder(engine, build, given, lacking)
 
 def test_closing(engine):
     session = engine.session(decoders.cell())
-    state, dropped = session.stateful(), weakref.ref(session.stateful())
+    state, dropped = session.stateful(CELL_LINKS), weakref.ref(session.stateful(CELL_LINKS))
     state.run(*frames(1, (1, 4), "u"))
     kept, values = state.tensors["a"], state.tensors["a"].to_numpy()
     gc.collect()

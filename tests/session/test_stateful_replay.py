@@ -23,7 +23,8 @@ KEY = "past_key_values.0.key"
 @pytest.mark.parametrize("capture_graph", [True, "all"])
 def test_steps_of_one_shape_are_replayed(engine, provider, capture_graph):
     session = engine.session(decoders.cell(), provider=provider, capture_graph=capture_graph)
-    state, plain = session.stateful(), engine.session(decoders.cell(), provider=provider)
+    plain = engine.session(decoders.cell(), provider=provider)
+    state = session.stateful(decoders.CELL_LINKS)
     for rows in (2, 2, 3):
         before = replayed_runs(session)
         check(state, plain, frames(16, (rows, 4), "u"), {"a": np.zeros((rows, 8), "f")})
@@ -37,7 +38,12 @@ def test_a_replay_that_differs_leaves_the_state_right(engine, provider, monkeypa
     session = engine.session(decoders.cell(), provider=provider, capture_graph=True)
     plain = engine.session(decoders.cell(), provider=provider)
     with pytest.warns(RuntimeWarning, match="not replayed"):
-        check(session.stateful(), plain, frames(9, (2, 4), "u"), {"a": np.zeros((2, 8), "f")})
+        check(
+            session.stateful(decoders.CELL_LINKS),
+            plain,
+            frames(9, (2, 4), "u"),
+            {"a": np.zeros((2, 8), "f")},
+        )
     assert replayed_runs(session) == 0
 
 
@@ -63,7 +69,7 @@ def check_a_fixed_cache(state, plain, tolerance=1e-3):
     for feeds, wanted in zip(steps, plain_loop(plain, steps, zeros, state.links), strict=True):
         logits = state.run(feeds)["logits"]
         np.testing.assert_allclose(logits, wanted["logits"], tolerance, tolerance / 10)
-        addresses.add(state.tensors[KEY].data_ptr)
+        addresses.add(decoders.live(state, KEY).address)
     assert len(addresses) == 1
 
 

@@ -23,7 +23,6 @@ class InPlace(NamedTuple):
 
     total_from: str
     """The input that says how many tokens there are after a step: a mask, or else that number."""
-    is_mask: bool
     positions: int | None
     """How many the operator has a rotary table for."""
     ignores_padding: bool = False
@@ -79,9 +78,17 @@ def in_place(
         return None
     [source] = sources
     if len(fed[source].shape or ()) == 2:
-        return InPlace(source, True, _positions(graph, node), _ignores_padding(graph, source))
+        return InPlace(source, _positions(graph, node), _ignores_padding(graph, source))
     is_the_number = [o.value for o in tracing.origins(graph, node.input[_TOTAL_LENGTH])] == [source]
-    return InPlace(source, False, _positions(graph, node)) if is_the_number else None
+    return InPlace(source, _positions(graph, node)) if is_the_number else None
+
+
+def window_of(origin: tracing.Origin) -> int | None:
+    """The size of the cache, if the operator keeps only a sliding window in it."""
+    node = origin.node
+    if node is None or not attribute(node, "sliding_window_cache"):
+        return None
+    return int(attribute(node, "local_window_size", 0))
 
 
 def is_scattered_into(graph: Graph, output: str, name: str) -> bool:

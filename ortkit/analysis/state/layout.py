@@ -1,4 +1,4 @@
-"""How each piece of a model's state starts, and how a step changes its shape."""
+"""How each tensor of a model's state starts, and how a step changes its shape."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from typing import TypeAlias
 from ortkit.analysis.equal_dims import EqualDims, solve
 from ortkit.analysis.ports import mentions
 from ortkit.analysis.state import attention, branch, names, tracing
+from ortkit.analysis.state.tokens import TokenInputs, find_token_inputs
 from ortkit.analysis.usage.scopes import with_distinct_names
 from ortkit.errors import ShapeError
 from ortkit.memory.spec import Shape, TensorSpec
@@ -40,6 +41,11 @@ class Link:
     in_place: attention.InPlace | None = None
     is_overwritten: bool = False
     """Whether it is a cache of fixed size, a part of which its operator can replace in place."""
+    token_axis: int | None = None
+    """The axis that has a place for each token: the one that grows, or that of a fixed cache."""
+    is_window: bool = False
+    """Whether it is known to drop old tokens."""
+    batch_axis: int | None = None
 
 
 @dataclass(frozen=True)
@@ -50,6 +56,7 @@ class StateLayout:
     """For each name in the links' formulas, an input and the axis of it that has this size."""
     tied: Mapping[str, Dim] = field(default_factory=dict)
     """The empty state's dims that follow from the feeds' dims, and from those listed earlier."""
+    tokens: TokenInputs = field(default_factory=TokenInputs)
 
     def sources_of(self, dim: Dim | None) -> list[tuple[str, int]]:
         """The inputs, each with an axis, whose sizes a formula is made of."""
@@ -85,9 +92,14 @@ def describe_state(
     # The first step of a merged decoder reads no state, so any size will do.
     unsized = 0 if flag else None
     found = [_with_tied(link, tied, reader.shapes, unsized) for link in found]
-    if len({link.in_place.total_from for link in found if link.in_place}) > 1:
+    # Keys and values must have one size, so either all growing caches have spare room or none has.
+    rules = [link.in_place for link in found if link.growing_axis is not None]
+    if len({rule and rule.total_from for rule in rules}) > 1:
         found = [replace(link, in_place=None) for link in found]
-    return StateLayout(tuple(found), flag, reader.dims, tied)
+    found = [replace(link, batch_axis=reader.batch_axis(link)) for link in found]
+    has_encoder = any(link.is_constant for link in found)
+    tokens = find_token_inputs(graph, fed, links, reader.new_tokens(found), has_encoder)
+    return StateLayout(tuple(found), flag, reader.dims, tied, tokens)
 
 
 class _Reader:
@@ -106,6 +118,7 @@ class _Reader:
         }
         self._of_state = {dim for dim, (name, _) in self.dims.items() if name not in fed}
         self._ties = graph and EqualDims(graph, self.shapes)
+        self._added: set[Dim | None] = set()
 
     def link(self, output: str, name: str) -> Link:
         graph, shape = self._graph, self.shapes.get(name)
@@ -113,25 +126,56 @@ class _Reader:
         if shape is None:
             return Link(output, name, None, is_constant=is_constant)
         after = self._shape_after(output, len(shape))
-        axis, in_place = None, None
+        axis, in_place, token_axis, window = None, None, None, None
         is_overwritten = graph is not None and attention.is_scattered_into(graph, output, name)
         origin = graph and attention.attention_behind(graph, output, name)
         if graph and origin and self._ties and len(shape) >= 4:
             after[-4:] = map(self._plain, attention.added_by_a_step(origin, self._ties))
-            if isinstance(past := shape[-2], str):
+            token_axis, window = len(shape) - 2, attention.window_of(origin)
+            self._added.add(after[-2])
+            if window is not None:
+                after[-2] = window
+            elif isinstance(past := shape[-2], str):
                 axis, added = len(shape) - 2, after[-2]
                 after[axis] = None if added is None else symbol(past) + added
                 in_place = attention.in_place(graph, origin, name, self._fed)
             else:
                 is_overwritten = attention.may_share_a_buffer(graph, origin, name)
         elif not is_constant:
-            axis = self._growing_axis(output, name, after)
+            token_axis = axis = self._growing_axis(output, name, after)
+            if graph and (node := graph.producer(output, "TensorScatter")):
+                token_axis = attribute(node, "axis", -2) % len(shape)
         empty = (
             0 if index == axis else self._size(output, name, index, None if is_constant else dim)
             for index, dim in enumerate(after)
         )
         length = None if axis is None else after[axis]
-        return Link(output, name, tuple(empty), axis, length, is_constant, in_place, is_overwritten)
+        link = Link(output, name, tuple(empty), axis, length, is_constant, in_place, is_overwritten)
+        is_window = window is not None or (isinstance(length, Formula) and bool(_limit(length)))
+        return replace(link, token_axis=token_axis, is_window=is_window)
+
+    def batch_axis(self, link: Link) -> int | None:
+        """A free axis that is named for the batch, or else an early one that the feeds size."""
+        shape = self.shapes.get(link.input, ())
+        free = [i for i, dim in enumerate(shape) if isinstance(dim, str) and i != link.token_axis]
+        named = [axis for axis in free if mentions(self._dim(link.input, axis), "batch|b|beams?")]
+        early = [axis for axis in free if axis < 2 and (axis == 0 or not link.is_constant)]
+        dims = link.empty_shape or ()
+        sized = [axis for axis in early if isinstance(dims[axis], Formula)]
+        return next(iter(named or sized or [axis for axis in early if dims[axis] is None]), None)
+
+    def new_tokens(self, links: Sequence[Link]) -> tuple[str, int] | None:
+        """The input, and its axis, that has an item for each token that a step adds to a cache."""
+        no_past = dict.fromkeys(self._of_state, 0)
+        for dim in {link.next_length for link in links} | self._added:
+            if isinstance(dim, Formula) and len(fed := dim.names - self._of_state) == 1:
+                [label] = fed
+                with suppress(ShapeError):
+                    if [dim.evaluate(no_past | {label: count}) for count in (1, 2)] == [1, 2]:
+                        sized = (n for n in self._fed if label in self.shapes.get(n, ()))
+                        name = min(sized, key=names.is_annotation)
+                        return name, self.shapes[name].index(label)
+        return None
 
     def tie(self, links: Sequence[Link]) -> dict[str, Dim]:
         """The sizes of the state's dims: as some link shows, or as the graph's operators demand."""

@@ -31,6 +31,11 @@ class FoundLinks:
     doubts: list[str] = field(default_factory=list)
     """A sentence for each choice that cannot be made."""
 
+    @property
+    def guessed(self) -> list[str]:
+        """The outputs that only their shapes link, as they would a latent to its noise."""
+        return [output for output, evidence in self.evidence.items() if evidence == "shapes"]
+
 
 def find_links(
     graph: Graph | None, inputs: _Specs, outputs: _Specs, defaults: Collection[str] = ()
@@ -144,7 +149,8 @@ class _Search:
                 )
             return
         # Each may be made from the other's input alone, and then the names may be crossed.
-        apart = {o: name for o, name in pairs.items() if name not in self._upstream(o)}
+        graph = self._graph
+        apart = {o: n for o, n in pairs.items() if graph and not tracing.is_made_from(graph, o, n)}
         for output, name in apart.items():
             for other, other_name in apart.items():
                 if other_name in self._upstream(output) and name in self._upstream(other):

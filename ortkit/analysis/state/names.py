@@ -27,7 +27,7 @@ def stem(name: str) -> str:
 
 
 def mean_state(*names: str) -> bool:
-    """Whether names of one stem are those of a piece of state, after a step and before it."""
+    """Whether names of one stem are those of one tensor of state, after a step and before it."""
     return any(mentions(name, f"{_STEPS}|{_STATE}") for name in names)
 
 

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator
+from functools import reduce
+from operator import or_
 from typing import NamedTuple
+from weakref import WeakKeyDictionary, proxy
 
 from onnx import NodeProto
 
@@ -160,7 +163,7 @@ def is_attended(graph: Graph, value: str) -> bool:
         for node, _ in graph.readers(pending.pop()):
             if flow.operator_name(node) in ATTENTION_SLOTS:
                 return True
-            if node.op_type in _PRODUCTS and all(upstream(graph, n) for n in node.input[:2]):
+            if node.op_type in _PRODUCTS and all(_sources(graph).of(n) for n in node.input[:2]):
                 return True
             if node.op_type in _BEFORE_ATTENTION:
                 pending += set(node.output) - seen
@@ -170,16 +173,57 @@ def is_attended(graph: Graph, value: str) -> bool:
 
 def upstream(graph: Graph, value: str, *, by_shape: bool = False) -> set[str]:
     """The graph's inputs whose contents a value depends on and, with `by_shape`, whose sizes."""
-    seen, pending = set(), [value]
-    while pending:
-        if (value := pending.pop()) not in seen:
-            seen.add(value)
-            node = graph.producer(value)
-            if node and node.op_type == "If":
-                pending += [*node.input, *_branch_results(node, Origin(value, node).slot)]
-            elif node and (by_shape or node.op_type not in ("Shape", "Size")):
-                pending += flow.reads(node)
-    return seen & {each.name for each in graph.model.graph.input}
+    sources = _sources(graph)
+    found, names = sources.of(value, by_shape=by_shape), set()
+    while found:
+        names.add(sources.names[highest := found.bit_length() - 1])
+        found ^= 1 << highest
+    return names
+
+
+def is_made_from(graph: Graph, value: str, name: str) -> bool:
+    """Whether a value depends on the contents of the input `name`."""
+    sources = _sources(graph)
+    return bool(sources.of(value) & sources.bits.get(name, 0))
+
+
+class _Sources:
+    """The inputs behind each value, as bits. Each node is visited once, however many ask."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._graph: Graph = proxy(graph)  # or the graph would never leave _SOURCES
+        self.names = [each.name for each in graph.model.graph.input]
+        self.bits: dict[str, int] = {name: 1 << index for index, name in enumerate(self.names)}
+        self._known = {False: dict(self.bits), True: dict(self.bits)}
+
+    def of(self, value: str, *, by_shape: bool = False) -> int:
+        known, pending, entered = self._known[by_shape], [value], set()
+        while pending:
+            current = pending.pop()
+            if current in known:
+                continue
+            operands = self._operands(current, by_shape)
+            if current not in entered:
+                entered.add(current)
+                pending += [current, *(each for each in operands if each not in entered)]
+            else:
+                known[current] = reduce(or_, (known.get(each, 0) for each in operands), 0)
+        return known[value]
+
+    def _operands(self, value: str, by_shape: bool) -> list[str]:
+        node = self._graph.producer(value)
+        if node and node.op_type == "If":
+            return [*node.input, *_branch_results(node, Origin(value, node).slot)]
+        if node and (by_shape or node.op_type not in ("Shape", "Size")):
+            return list(flow.reads(node))
+        return []
+
+
+_SOURCES: WeakKeyDictionary[Graph, _Sources] = WeakKeyDictionary()
+
+
+def _sources(graph: Graph) -> _Sources:
+    return _SOURCES.get(graph) or _SOURCES.setdefault(graph, _Sources(graph))
 
 
 def _updated(origin: Origin) -> str:
@@ -200,5 +244,5 @@ def _branch_results(node: NodeProto, slot: int) -> Iterator[str]:
 
 
 def _inputs(graph: Graph, found: list[Origin]) -> list[str]:
-    declared = {each.name for each in graph.model.graph.input}
+    declared = _sources(graph).bits
     return list(dict.fromkeys(each.value for each in found if each.value in declared))

@@ -84,6 +84,9 @@ def _links(context: Context) -> Mapping[str, str]:
         why = "no output of the model seems to be fed back to it."
         why = f"the model's state is in doubt. {found.doubts[0]}" if found.doubts else why
         raise NotApplicable(f"{why} Give each link as --link OUTPUT=INPUT")
+    if found.guessed:
+        flags = " ".join(f"--link {output}={name}" for output, name in found.inputs.items())
+        raise NotApplicable(f"only shapes suggest that the model has state. If so, give {flags}")
     return found.inputs
 
 

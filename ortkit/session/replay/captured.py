@@ -10,7 +10,7 @@ from ortkit.errors import TensorError
 from ortkit.memory.buffer import Buffer
 from ortkit.memory.dtypes import Array
 from ortkit.memory.spec import TensorSpec
-from ortkit.runtime import NativeBinding
+from ortkit.session.bound_run import BoundRun
 from ortkit.session.loaded import LoadedModel
 from ortkit.session.replay.checks import Arrays, Checks
 
@@ -53,16 +53,11 @@ class CapturedGraph:
 
         entries = model.provider.binding_config(model.device_id, model.options)
         self._control = model.native.new_control(entries)
-        self._binding = NativeBinding(model.native)
         self._upload(feeds)
-        for name, slot in self._inputs.items():
-            self._binding.bind_input(name, slot.device.value)
-        for name, slot in self._outputs.items():
-            self._binding.bind_output(name, slot.device.value)
-        for name, buffer in resident.inputs.items():
-            self._binding.bind_input(name, buffer.value)
-        for name, buffer in resident.outputs.items():
-            self._binding.bind_output(name, buffer.value)
+        inputs = {name: slot.device for name, slot in self._inputs.items()} | {**resident.inputs}
+        targets = {name: slot.device for name, slot in self._outputs.items()} | {**resident.outputs}
+        bound = BoundRun(model, dict.fromkeys(targets, model.device.memory_info))
+        self._binding = bound.bind(inputs, targets)
         with model.exclusive(), model.capturing():
             self._binding.run(self._control)
 

@@ -1,17 +1,18 @@
-"""What the states of one session share: their layouts, and what replays their steps."""
+"""What the states of one session share: their layouts, and what moves and replays them."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 from functools import cached_property
 
-from ortkit._util.text import suggest
+from ortkit._util.text import format_names, suggest
 from ortkit.analysis.state import FoundLinks, StateLayout, describe_state, find_links, may_continue
 from ortkit.errors import InputError
 from ortkit.session.loaded import LoadedModel
 from ortkit.session.replay import ReplayRunner
 from ortkit.session.runner import Runner
 from ortkit.session.signature import is_numeric_tensor
+from ortkit.session.stateful.moving import Mover
 
 _HOW_TO_LINK = "Name every link: session.stateful(links={output: input, ...})."
 _MOST_DOUBTS_SHOWN = 4
@@ -23,6 +24,7 @@ class StateCatalog:
     def __init__(self, model: LoadedModel, runner: Runner) -> None:
         self._model = model
         self._layouts: dict[tuple[tuple[str, str], ...], StateLayout] = {}
+        self.mover = Mover(model)
         self.replays = runner if isinstance(runner, ReplayRunner) else None
 
     @cached_property
@@ -47,6 +49,11 @@ class StateCatalog:
             raise InputError(f"The model's state is in doubt. {' '.join(doubts)} {_HOW_TO_LINK}")
         if not self.found.inputs:
             raise InputError(f"No output of the model seems to be fed back to it. {_HOW_TO_LINK}")
+        if guessed := self.found.guessed:
+            raise InputError(
+                f"Only shapes suggest that {format_names(guessed)} is fed back, and a model with "
+                f"no state can look the same. If it is, call stateful(links={self.found.inputs})."
+            )
         return self.found.inputs
 
     def _check(self, links: object) -> None:

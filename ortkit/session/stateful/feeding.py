@@ -23,12 +23,13 @@ from ortkit.session.stateful.storage import on_device, to_host
 class StepReader:
     """The model's signature less its state."""
 
-    def __init__(self, model: LoadedModel, layout: StateLayout) -> None:
+    def __init__(self, model: LoadedModel, layout: StateLayout, made: Collection[str]) -> None:
+        """`made` are the inputs that the state can make, which a step need not be fed."""
         self._model, self._layout = model, layout
         self._state = {link.input for link in layout.links}
         self._linked = {link.output: link.input for link in layout.links}
         self._results = tuple(o for o in model.signature.outputs if o not in self._linked)
-        self._feeds = self._requiring(model.signature.required - self._state)
+        self._feeds = self._requiring(model.signature.required - self._state - set(made))
         self._initial = self._requiring(())
         self._flags: dict[bool, dict[str, Any]] = {False: {}, True: {}}
         if flag := layout.flag:
@@ -54,8 +55,10 @@ class StepReader:
         return not flag or to_host(self._model, feeds[flag.name]).any() == flag.with_state
 
     def results(self, outputs: Iterable[str] | None) -> tuple[str, ...]:
-        names = self._results if outputs is None else self._model.signature.select(outputs)
-        for name in () if outputs is None else self._linked.keys() & names:
+        if outputs is None:
+            return self._results
+        names = self._model.signature.select(outputs)
+        for name in self._linked.keys() & names:
             raise InputError(
                 f"{name!r} is state. Read it as state.tensors[{self._linked[name]!r}]."
             )
@@ -89,6 +92,8 @@ class StepReader:
         in_place = [link.input for link in self._layout.links if link.in_place]
         if 0 < len(missing := [n for n in in_place if n not in state]) < len(in_place):
             raise InputError(f"initial lacks {format_names(missing)}. Give the whole cache.")
+        if len({state[name].shape[-2] for name in in_place if name in state}) > 1:
+            raise InputError("initial gives the layers of the cache different lengths.")
         return state, {name: Tensor(model.device, buffer) for name, buffer in copies.items()}
 
     def empty(self, links: Iterable[Link], shapes: Mapping[str, Shape]) -> dict[str, Buffer]:

@@ -2,13 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
-from typing import Any
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, NamedTuple
 
+from ortkit.memory.buffer import Buffer
 from ortkit.session.replay import ReplayRunner, Resident
-from ortkit.session.stateful.execution import StateStep
 
 _MOST_WITHOUT_A_GRAPH = 4
+
+
+class StateStep(NamedTuple):
+    feeds: Mapping[str, Any]
+    """Checked: a Buffer for each tensor."""
+    state: Mapping[str, Buffer]
+    """By input."""
+    results: tuple[str, ...]
+    """The outputs to bring to the host."""
+    linked: tuple[str, ...]
+    """The outputs to leave on the device."""
+    targets: Mapping[str, Buffer]
+    """Where those of `linked` whose shapes are foreseen should go."""
+    number: int
 
 
 class StepReplayer:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from types import MappingProxyType
 from typing import Any
 
@@ -20,8 +20,8 @@ class State(Closeable):
     It serves one caller at a time; a second waits. Other states of the session run beside it.
     """
 
-    def __init__(self, session: Closeable, stepper: Stepper) -> None:
-        self._session = session  # so that its engine can still close this
+    def __init__(self, adopt: Callable[[State], State], stepper: Stepper) -> None:
+        self._adopt = adopt  # a method of the session, which so stays for its engine to close
         self._stepper: Stepper | None = stepper
         self._lock = unlocked_after_fork(threading.Lock())
         links = {link.output: link.input for link in stepper.layout.links}
@@ -32,15 +32,16 @@ class State(Closeable):
         """Take one step.
 
         Args:
-            feeds: As for `Session.run`, less the linked inputs. A merged decoder's branch flag
-                may be left out too.
+            feeds: As for `Session.run`, less the linked inputs. The attention mask, the positions
+                and a merged decoder's branch flag may be left out too.
             outputs: The names of the outputs to return. By default, all that are not linked.
 
         Returns:
             Arrays that the caller owns, by output name.
 
         Raises:
-            InputError: A feed does not fit, or the empty state's shape is not known.
+            InputError: A feed does not fit the model or the tokens seen so far, or the empty
+                state's shape is not known.
             LimitError: The step would go past `max_length`, or past the model's positions.
             RunError: The model failed. The state is as it was, or else the next step says not.
         """
@@ -60,18 +61,42 @@ class State(Closeable):
         with self._lock:
             self._open_stepper().reset({} if initial is None else initial)
 
+    def reorder(self, rows: Iterable[int]) -> None:
+        """Have row `i` continue old row `rows[i]`, as beam search needs.
+
+        The batch may grow or shrink. Padding, and the inputs kept by `reset`, follow their rows.
+
+        Raises:
+            InputError: The state has no such row. It is then unchanged.
+        """
+        with self._lock:
+            self._open_stepper().reorder(rows)
+
+    def rewind(self, count: int) -> None:
+        """Forget the last `count` tokens of every row, padding included.
+
+        Raises:
+            InputError: There are fewer, or the state cannot go back, as a recurrent state or a
+                sliding window that has moved cannot. It is then unchanged.
+        """
+        with self._lock:
+            self._open_stepper().rewind(count)
+
+    def copy(self) -> State:
+        """An independent State with the same past."""
+        with self._lock:
+            twin = self._open_stepper().copy()
+        return self._adopt(State(self._adopt, twin))
+
     @property
     def tensors(self) -> dict[str, Tensor]:
-        """The state on the device, by input name. Later steps overwrite it.
-
-        A cache that is updated in place has room to spare after its first `length` tokens.
-        """
+        """A copy of the state on the device, by input name, which later steps leave alone."""
         with self._lock:
             return self._open_stepper().tensors()
 
     @property
     def length(self) -> int:
-        """The tokens in the cache or, for a state that does not grow, the steps taken."""
+        """The tokens seen, padding included. For a model that takes no tokens, the steps."""
         return self._open_stepper().length
 
     def close(self) -> None:

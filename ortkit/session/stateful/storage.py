@@ -9,11 +9,12 @@ from itertools import accumulate
 import numpy as np
 
 from ortkit.analysis.state import Link
-from ortkit.device import Device, Tensor
+from ortkit.device import Tensor
 from ortkit.memory.buffer import Buffer
 from ortkit.memory.dtypes import Array, Element
 from ortkit.memory.spec import Shape, TensorSpec
 from ortkit.session.loaded import LoadedModel
+from ortkit.session.stateful.moving import Mover
 
 _BYTES = np.dtype(np.uint8)
 _CACHE_LINE = 64
@@ -61,65 +62,83 @@ class Blocks:
             self._wholes |= _allocate_together(self._model, specs)
 
 
-class CacheTensor(Tensor):
-    """A cache with room to spare, which tells `reset` how much of it is in use."""
-
-    __slots__ = ("tokens",)
-
-    def __init__(self, device: Device, buffer: Buffer, tokens: int) -> None:
-        super().__init__(device, buffer)
-        self.tokens = tokens
-
-
 class InPlaceCache:
-    """The caches that their operator appends to. Each is one buffer, with tokens on axis -2."""
+    """The caches that their operator appends to, each [rows, heads, capacity, head size]."""
 
-    def __init__(self, model: LoadedModel, links: Sequence[Link], max_length: int | None) -> None:
+    def __init__(
+        self, model: LoadedModel, mover: Mover, links: Sequence[Link], max_length: int | None
+    ) -> None:
         assert links[0].in_place
-        self._model, self._links, self._max_length = model, links, max_length
-        self._rule = links[0].in_place
-        self._capacity = 0
+        self._model, self._mover, self._links, self._max_length = model, mover, links, max_length
+        self.rule = links[0].in_place
+        self.capacity = 0
         self.inputs: dict[str, Buffer] = {}
         self.targets: dict[str, Buffer] = {}
         """The same buffers, by output name."""
+        self._common = np.zeros((0, 0), np.intp)
+        """For each two rows, how many of their first tokens are known to be equal."""
 
-    def length_after(self, feeds: Mapping[str, Buffer]) -> int:
-        source = feeds[self._rule.total_from]
-        if self._rule.is_mask:
-            return source.shape[-1]
-        return int(to_host(self._model, source).max(initial=0))
+    def holds(self, state: Mapping[str, Buffer]) -> bool:
+        first = self._links[0].input
+        return first in self.inputs and state.get(first) is self.inputs[first]
 
     def with_full_mask(self, feeds: Mapping[str, Buffer]) -> Mapping[str, Buffer]:
         """The feeds with the mask as long as the cache, so that all steps have one shape."""
-        mask = feeds[self._rule.total_from]
-        if not self._rule.ignores_padding or mask.storage is None:
+        mask = feeds[self.rule.total_from]
+        if not self.rule.ignores_padding or mask.storage is None:
             return feeds
-        padded = np.zeros((mask.shape[0], self._capacity), mask.dtype)
+        padded = np.zeros((mask.shape[0], self.capacity), mask.dtype)
         padded[:, : mask.shape[1]] = mask.storage
-        return {**feeds, self._rule.total_from: Buffer.from_array(padded)}
+        return {**feeds, self.rule.total_from: Buffer.from_array(padded)}
 
-    def make_room(self, state: Mapping[str, Buffer], length: int) -> None:
-        """Have `inputs` hold what `state` does, with room for `length` tokens."""
-        first = self._links[0].input
-        if state[first] is self.inputs.get(first) and length <= self._capacity:
+    def make_room(self, state: Mapping[str, Buffer], used: int, length: int) -> None:
+        """Have `inputs` hold the first `used` tokens of `state`, with room for `length`."""
+        if self.holds(state) and length <= self.capacity:
             return
-        length = max(length, *(state[link.input].shape[-2] for link in self._links))
-        capacity = max(self._capacity, self._capacity_for(length))
-        sources = {link.input: state[link.input] for link in self._links}
-        specs = {
-            name: TensorSpec((*source.shape[:-2], capacity, source.shape[-1]), source.dtype)
-            for name, source in sources.items()
-        }
+        wanted = self._max_length or max(_FIRST_CAPACITY, 1 << (length - 1).bit_length())
+        capacity = max(self.capacity, length, min(wanted, self.rule.positions or wanted))
+        self._fill(state, None, used, capacity)
+        self._common = np.zeros((state[self._links[0].input].shape[0],) * 2, np.intp)
+
+    def forget_after(self, count: int) -> None:
+        """Take note that steps will write over all but the first `count` tokens."""
+        self._common = np.minimum(self._common, count)
+
+    def reorder(self, rows: Array, counts: Array) -> None:
+        """`counts` has each old row's number of tokens."""
+        common, used = self._common.copy(), int(counts.max())
+        np.fill_diagonal(common, counts)
+        buffers = list(self.inputs.values())
+        if len(rows) != len(counts):
+            self._fill(self.inputs, rows, used, self.capacity)
+        elif buffers[0].storage is None:  # at the same addresses, which a captured graph holds
+            for buffer in buffers:
+                self._mover.take(buffer, (0, rows), (2, used), self.capacity, into=buffer)
+        else:
+            # Beams share most of their past, so only the tokens since they parted are moved.
+            moved = np.flatnonzero(rows != np.arange(len(rows)))
+            sources = rows[moved]
+            part = slice(common[moved, sources].min(), used)
+            for buffer in buffers:
+                array = buffer.read()
+                array[moved, :, part] = array[sources, :, part]
+        self._common = common[rows[:, None], rows]
+
+    def _fill(
+        self, state: Mapping[str, Buffer], rows: Array | None, used: int, capacity: int
+    ) -> None:
+        specs = {}
+        for link in self._links:
+            count, heads, _, size = (source := state[link.input]).shape
+            shape = (count if rows is None else len(rows), heads, capacity, size)
+            specs[link.input] = TensorSpec(shape, source.dtype)
         is_reused = specs == {name: buffer.spec for name, buffer in self.inputs.items()}
         inputs = dict(self.inputs) if is_reused else _allocate_together(self._model, specs)
-        for name, source in sources.items():
-            _copy_to_front(self._model, source, inputs[name])
+        for name, buffer in inputs.items():
+            chosen = None if rows is None else (0, rows)
+            self._mover.take(state[name], chosen, (2, used), capacity, into=buffer)
         self.targets = {link.output: inputs[link.input] for link in self._links}
-        self._capacity, self.inputs = capacity, inputs
-
-    def _capacity_for(self, length: int) -> int:
-        wanted = self._max_length or max(_FIRST_CAPACITY, 1 << (length - 1).bit_length())
-        return max(length, min(wanted, self._rule.positions or wanted))
+        self.capacity, self.inputs = capacity, inputs
 
 
 def _allocate_together(model: LoadedModel, specs: Mapping[str, TensorSpec]) -> dict[str, Buffer]:
@@ -145,12 +164,3 @@ def _front(whole: Buffer, shape: Shape, element: Element) -> Buffer:
     # This runs for every layer in every step, and takes a fifth of the time of the above.
     storage = np.ndarray(shape, element.dtype, whole.storage)
     return Buffer(shape, element, whole.memory, storage=storage)
-
-
-def _copy_to_front(model: LoadedModel, source: Buffer, target: Buffer) -> None:
-    if source.shape != target.shape:
-        # Providers copy only whole tensors. Zeros, as a masked NaN would still spoil a sum.
-        padded = np.zeros(target.shape, source.dtype)
-        padded[..., : source.shape[-2], :] = to_host(model, source)
-        source = Buffer.from_array(padded)
-    model.provider.copy(source, target, model.stream)

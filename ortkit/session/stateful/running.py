@@ -1,0 +1,184 @@
+"""One run of a model with state: choosing where the next state goes, and running into there."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+from ortkit.analysis.state import StateLayout
+from ortkit.device import Tensor, buffer_of
+from ortkit.errors import ShapeError
+from ortkit.memory.buffer import Buffer
+from ortkit.memory.dtypes import element_of
+from ortkit.memory.spec import HOST_MEMORY, Shape
+from ortkit.session.bound_run import BoundRun
+from ortkit.session.loaded import LoadedModel
+from ortkit.session.runner import Runner
+from ortkit.session.signature import is_numeric_tensor
+from ortkit.session.stateful.catalog import StateCatalog
+from ortkit.session.stateful.replaying import StateStep, StepReplayer
+from ortkit.session.stateful.storage import Blocks, InPlaceCache, on_device, to_host
+
+# A result that is not copied keeps the runtime's whole arena alive.
+_MOST_BYTES_COPIED = 2**20
+
+
+class StepRunner:
+    """State that is not updated in place alternates between two buffers, on even and odd runs."""
+
+    def __init__(
+        self,
+        model: LoadedModel,
+        runner: Runner,
+        catalog: StateCatalog,
+        layout: StateLayout,
+        max_length: int | None,
+    ) -> None:
+        self._model, self._plain, self._layout = model, runner, layout
+        signature, links = model.signature, layout.links
+        specs = (*signature.feedable.values(), *signature.outputs.values())
+        binds = model.binds and all(map(is_numeric_tensor, specs)) and not signature.passed_through
+        may_share = binds and not layout.flag
+        appended = [link for link in links if may_share and link.in_place]
+        self.cache = InPlaceCache(model, catalog.mover, appended, max_length) if appended else None
+        starts_empty = [link for link in links if link.input in signature.required]
+        self._overwritten = [link for link in starts_empty if may_share and link.is_overwritten]
+        self.overwrites = bool(self._overwritten)
+        self._in_place = frozenset(link.output for link in (*appended, *self._overwritten))
+        self._changing = tuple(link.output for link in links if not link.is_constant)
+        self._links = {link.output: link for link in links}
+        self._alternating = [self._links[o] for o in self._changing if o not in self._in_place]
+        self._foreseeable = list(self._alternating) if binds else []
+        elements = {k.output: element_of(signature.outputs[k.output].dtype) for k in links}
+        self._blocks = (Blocks(model, elements), Blocks(model, elements))
+        self._binds = binds
+        self._bound: dict[int, tuple[Hashable, BoundRun]] = {}
+        self._replayer = StepReplayer(catalog.replays) if binds and catalog.replays else None
+        is_simple = model.native.only_on_cpu and model.native.unguarded and not self._replayer
+        self.only_appends = is_simple and len(appended) == len(links) and bool(layout.tokens.mask)
+        """Whether every step on the CPU reads and writes the same buffers."""
+
+    def check(self, fed: Mapping[str, Any], state: Mapping[str, Buffer], number: int) -> None:
+        guard = self._model.guard
+        if guard.is_needed:
+            # A cache in place has the shape of its storage, which says nothing of its length.
+            is_in_place = self.cache and number and not self._alternating
+            guard.check(fed if is_in_place and not guard.reads_values else {**fed, **state})
+
+    def length_in(self, fed: Mapping[str, Any]) -> int:
+        """The length that the feeds give a cache in place, if no input is known to be tokens."""
+        if not self.cache:
+            return 0
+        source = fed[self.cache.rule.total_from]
+        is_mask = len(source.shape) == 2
+        return int(source.shape[1] if is_mask else to_host(self._model, source).max(initial=0))
+
+    def run(
+        self,
+        fed: Mapping[str, Any],
+        state: Mapping[str, Buffer],
+        names: tuple[str, ...],
+        reads_state: bool,
+        number: int,
+        length: int,
+        count: int,
+    ) -> tuple[dict[str, Any], Mapping[str, Buffer]]:
+        """The results and the next state, for a run that adds `count` tokens to make `length`."""
+        targets, cache = self._targets(fed, state, number) if reads_state else {}, self.cache
+        if cache:
+            cache.make_room(state, length - count if self._layout.tokens.new else length, length)
+            state, targets = {**state, **cache.inputs}, targets | cache.targets
+            if self._replayer and number and count == 1:
+                fed = cache.with_full_mask(fed)
+        linked = self._changing if reads_state else tuple(self._links)
+        step = StateStep(fed, state, names, linked, targets, number)
+        after = dict(state)
+        for link in self._alternating:
+            if link.output in targets:
+                after[link.input] = targets[link.output]
+
+        def run_plainly() -> dict[str, Any]:
+            with self._model.exclusive():
+                results, others = self._run_bound(step) if self._binds else self._run_unbound(step)
+                after.update(self._stored(step, others))
+            return results
+
+        results = self._replayer.run(step, run_plainly) if self._replayer else run_plainly()
+        return results, cache.inputs if cache and len(cache.inputs) == len(after) else after
+
+    def _run_bound(self, step: StateStep) -> tuple[dict[str, Any], dict[str, Buffer]]:
+        """Even and odd runs have a binding each, so a state of fixed shape is bound only once."""
+        turn = step.number % 2 if self._alternating else 0
+        names = (frozenset(step.feeds), len(step.state), step.results, step.linked)
+        if turn not in self._bound or self._bound[turn][0] != names:
+            places = dict.fromkeys(step.results, HOST_MEMORY)
+            places |= dict.fromkeys(step.linked, self._model.device.memory_info)
+            self._bound[turn] = names, BoundRun(self._model, places)
+        inputs = {**step.feeds, **step.state}
+        others = self._bound[turn][1].run(inputs, step.targets, in_place=self._in_place)
+        results = {}
+        for name in step.results:
+            array = others.pop(name).read()
+            results[name] = array.copy() if array.nbytes <= _MOST_BYTES_COPIED else array
+        return results, others
+
+    def _run_unbound(self, step: StateStep) -> tuple[dict[str, Any], dict[str, Buffer]]:
+        """For a model with strings, sequences or Python kernels, which no binding can serve."""
+        feeds = {
+            name: Tensor(self._model.device, value) if isinstance(value, Buffer) else value
+            for name, value in {**step.feeds, **step.state}.items()
+        }
+        given = self._plain.run_tensors(feeds, step.results + step.linked)
+        results = {name: _as_arrays(given[name]) for name in step.results}
+        return results, {name: buffer_of(given[name]) for name in step.linked}
+
+    def _targets(
+        self, fed: Mapping[str, Any], state: Mapping[str, Buffer], number: int
+    ) -> dict[str, Buffer]:
+        """Where the outputs should go, in the shapes that they are likely to have."""
+        foreseen, formula, length = {}, None, 0
+        for link in self._foreseeable:
+            if link.input not in state:
+                continue
+            shape, axis = state[link.input].shape, link.growing_axis
+            if axis is not None:
+                if link.next_length is None:
+                    continue
+                if link.next_length is not formula:  # most caches share one
+                    try:
+                        length = self._layout.evaluate(link.next_length, shapes_of(fed, state))
+                    except ShapeError:
+                        continue
+                    formula = link.next_length
+                shape = (*shape[:axis], length, *shape[axis + 1 :])
+            foreseen[link.output] = shape
+        targets = dict(self._blocks[number % 2].shaped(foreseen))
+        for link in self._overwritten:
+            targets[link.output] = state[link.input]
+        return targets
+
+    def _stored(self, step: StateStep, others: Mapping[str, Buffer]) -> dict[str, Buffer]:
+        """The outputs that the runtime allocated, by input, in memory that it will not reuse."""
+        model, after = self._model, {}
+        for output, buffer in others.items():
+            link, target = self._links[output], step.targets.get(output)
+            if link.is_constant:
+                after[link.input] = on_device(model, buffer)
+                continue
+            if target is None or target.shape != buffer.shape:
+                if target is not None and link in self._foreseeable:  # a wrong guess costs a run
+                    self._foreseeable.remove(link)
+                target = self._blocks[step.number % 2].shaped({output: buffer.shape})[output]
+            model.provider.copy(buffer, target, model.stream)
+            after[link.input] = target
+        return after
+
+
+def shapes_of(*inputs: Mapping[str, Any]) -> dict[str, Shape]:
+    return {n: v.shape for each in inputs for n, v in each.items() if isinstance(v, Buffer)}
+
+
+def _as_arrays(result: Any) -> Any:
+    if isinstance(result, list):
+        return list(map(_as_arrays, result))
+    return result.to_numpy() if isinstance(result, Tensor) else result

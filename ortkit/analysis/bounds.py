@@ -8,8 +8,10 @@ from typing import TypeAlias
 
 from onnx import NodeProto, TensorProto, numpy_helper
 
+from ortkit import ops
 from ortkit.errors import ShapeError
 from ortkit.model.graph import attribute, operand
+from ortkit.ops import Trait
 from ortkit.shapes.algebra import at_most, maximum, minimum
 from ortkit.shapes.formula import Dim
 from ortkit.shapes.value import Value, is_short
@@ -17,10 +19,6 @@ from ortkit.shapes.value import Value, is_short
 Bounds: TypeAlias = tuple[Dim, Dim]
 
 _WIDE = (TensorProto.INT32, TensorProto.INT64)
-_MOVES_ITEMS = frozenset(
-    {"Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Expand", "Tile"}
-    | {"Slice", "Split", "Compress", "Gather", "GatherElements", "GatherND"}
-)
 _LARGEST = 2**31 - 1  # within this, no sum or cast wraps around
 
 
@@ -71,7 +69,7 @@ class IntegerBounds:
 
     def _result(self, node: NodeProto, index: int) -> Bounds | None:
         op_type, operands = node.op_type, [self.of(name) for name in node.input]
-        if op_type in _MOVES_ITEMS or op_type == "Cast":
+        if ops.has(node, Trait.MOVES) or op_type == "Cast":
             return operands[0]
         if op_type in ("ArgMax", "ArgMin") or (op_type, index) == ("TopK", 1):
             axis = attribute(node, "axis", -index)

@@ -9,12 +9,13 @@ from typing import TypeAlias
 
 from onnx import ModelProto, NodeProto
 
-from ortkit.analysis.usage.axes import PRODUCTS, time_axis
+from ortkit import ops
+from ortkit.analysis.usage.axes import FILTERS, time_axis
 from ortkit.analysis.usage.lengths import position_tables
 from ortkit.analysis.usage.scopes import with_distinct_names
-from ortkit.analysis.usage.weights import CHANNEL_NORMS, FILTERS, LAYER_NORMS
 from ortkit.errors import OrtkitError, ShapeError
 from ortkit.model.graph import Graph, attribute, operand
+from ortkit.ops import Trait
 from ortkit.shapes import Edge, Formula, Operators
 from ortkit.shapes.formula import Dim, symbol, terms
 from ortkit.shapes.graph import infer
@@ -23,12 +24,6 @@ from ortkit.shapes.readable import for_real_sizes
 _Shape: TypeAlias = "Sequence[Dim | None]"
 _Pairs: TypeAlias = "Iterable[tuple[Dim | None, Dim | None]]"
 
-_BROADCASTING = frozenset(
-    {"Add", "Sub", "Mul", "Div", "Pow", "Mod", "Min", "Max", "Sum", "Mean", "Where", "PRelu"}
-    | {"And", "Or", "Xor", "Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"}
-    | LAYER_NORMS
-)
-_GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
 _PROBE_LENGTH = 3  # shorter than any table of positions
 
 
@@ -60,7 +55,7 @@ class EqualDims:
 
     def summed(self) -> set[str]:
         """The dims that a matrix product sums over."""
-        products = (node for node in self._graph.nodes if node.op_type in PRODUCTS)
+        products = (node for node in self._graph.nodes if ops.has(node, Trait.PRODUCT))
         dims = (dim for node in products for dim in next(iter(self._pairs(node)), ()))
         return {name for dim in dims if isinstance(dim, Formula) for name in dim.names}
 
@@ -83,21 +78,21 @@ class EqualDims:
         def shape(slot: int) -> _Shape:
             return self.shape(operand(node, slot))
 
-        op, shapes = node.op_type, [self.shape(name) for name in node.input]
+        op, shapes = ops.of(node), [self.shape(name) for name in node.input]
         with suppress(IndexError):  # a rank is unknown, or is one that the runtime will refuse
-            if op in _BROADCASTING:
+            if op.has(Trait.BROADCASTS):
                 yield from _broadcast(shapes)
-            elif op in PRODUCTS:
+            elif op.has(Trait.PRODUCT):
                 yield from _product(node, shape)
-            elif op in FILTERS:
+            elif op.has(FILTERS):
                 yield from _convolution(node, shape)
-            elif op in _GATES:
+            elif op.gates:
                 yield from _recurrent(node, shape)
-            elif op == "GroupQueryAttention":
+            elif node.op_type == "GroupQueryAttention":
                 yield from ((shape(past)[3], head_size(node, shape(0))) for past in (3, 4))
-            elif op in CHANNEL_NORMS:
+            elif op.has(Trait.CHANNEL_NORM):
                 yield from ((shape(0)[1], each[0]) for each in shapes[1:])
-            elif op == "Concat":
+            elif node.op_type == "Concat":
                 joined = range(len(shapes[0]))[attribute(node, "axis", 0)]
                 for axis, (first, *others) in enumerate(zip(*shapes, strict=False)):
                     yield from ((first, other) for other in others if axis != joined)
@@ -151,7 +146,7 @@ def _broadcast(shapes: Sequence[_Shape]) -> _Pairs:
 
 
 def _product(node: NodeProto, shape: Callable[[int], _Shape]) -> _Pairs:
-    left, right = list(shape(0)), list(shape(1))
+    left, right = list(shape(0)), list(shape(ops.of(node).weight))
     for dims, flag in ((left, "transA"), (right, "transB")):
         if attribute(node, flag):
             dims[-2:] = dims[-2:][::-1]
@@ -162,19 +157,19 @@ def _product(node: NodeProto, shape: Callable[[int], _Shape]) -> _Pairs:
 
 
 def _convolution(node: NodeProto, shape: Callable[[int], _Shape]) -> _Pairs:
-    filters, groups = shape(FILTERS[node.op_type]), attribute(node, "group", 1)
+    filters, groups = shape(ops.of(node).weight), attribute(node, "group", 1)
     taken, given = None if filters[1] is None else filters[1] * groups, filters[0]
     if node.op_type == "ConvTranspose":
         taken, given = given, taken
     yield from zip(filters[2:], attribute(node, "kernel_shape", ()), strict=False)
     yield shape(0)[1], taken
-    if node.op_type != "ConvInteger":  # which has no bias
-        yield shape(8 if node.op_type == "QLinearConv" else 2)[0], given
+    if bias := ops.of(node).bias:
+        yield shape(bias)[0], given
 
 
 def _recurrent(node: NodeProto, shape: Callable[[int], _Shape]) -> _Pairs:
     hidden, data = attribute(node, "hidden_size", 0), shape(0)
-    ways, gates = 1 + (attribute(node, "direction") == b"bidirectional"), _GATES[node.op_type]
+    ways, gates = 1 + (attribute(node, "direction") == b"bidirectional"), ops.of(node).gates
     state = (data[0], ways, hidden) if time_axis(node) else (ways, data[1], hidden)
     wanted = {
         1: (ways, gates * hidden, data[2]),

@@ -4,28 +4,10 @@ A replay repeats the device's kernels and none of the host's work. So whatever t
 input while capturing, such as a Slice's bounds or a random seed, stays as it was then.
 """
 
+from ortkit import ops
 from ortkit.model.flow import RANDOM_OPERATORS, describe_node
 from ortkit.model.graph import Graph
 from ortkit.model.guards import refusal_in
-from ortkit.shapes.rules.dependence import sizing_inputs
-
-# The inputs, by position, that a GPU's kernel takes in host memory although they size nothing.
-_HOST_INPUTS = {
-    "Attention": (8,),
-    "CumSum": (1,),
-    "DecoderMaskedMultiHeadAttention": (7, 8),
-    "DecoderMaskedSelfAttention": (6, 7),
-    "Dropout": (1, 2),
-    "GRU": (4,),
-    "GroupQueryAttention": (6,),
-    "LSTM": (4,),
-    "MultiHeadAttention": (8,),
-    "RNN": (4,),
-    "SequenceErase": (1,),
-    "SequenceInsert": (2,),
-    "SparseAttention": (7,),
-    "Trilu": (1,),
-}
 
 
 def why_not_replayable(graph: Graph) -> str | None:
@@ -35,9 +17,13 @@ def why_not_replayable(graph: Graph) -> str | None:
             return f"{describe_node(node)} would give the same random values in every replay"
     fed = graph.downstream(graph.inputs)
     for node in graph.nodes:
-        listed = _HOST_INPUTS.get(node.op_type, ())
-        read = [name for slot, name in enumerate(node.input) if slot in listed]
-        for value in fed.intersection([*node.input[sizing_inputs(node.op_type)], *read]):
+        op = ops.of(node)
+        read = [
+            name
+            for slot, name in enumerate(node.input)
+            if slot in op.sized_by or slot in op.on_host
+        ]
+        for value in fed.intersection(read):
             if refusal := refusal_in(node.name):
                 return f"a replay would skip the check that says: {refusal.rstrip('.')}"
             source = next(name for name in graph.inputs if value in graph.downstream([name]))

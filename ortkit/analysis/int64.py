@@ -4,20 +4,17 @@ from collections.abc import Iterator
 
 from onnx import NodeProto, TensorProto
 
+from ortkit import ops
 from ortkit.errors import ModelError, ShapeError
 from ortkit.model import flow
 from ortkit.model.graph import Graph, attribute
+from ortkit.ops import Trait, ValueUse
 from ortkit.shapes import Operators
 from ortkit.shapes.graph import infer
-from ortkit.shapes.rules.dependence import sizing_inputs
 
 # The low bits of their results depend only on the low bits of their inputs.
 _KEEP_LOW_BITS = {"Add", "Sub", "Mul", "Neg", "ReduceSum", "CumSum", "Where"}
-_KEEP_LOW_BITS |= {"Concat", "Expand", "Flatten", "Gather", "Identity", "Reshape", "Slice", "Split"}
-_KEEP_LOW_BITS |= {"Squeeze", "Tile", "Transpose", "Unsqueeze"}
-# A valid index fits in 32 bits.
-_INDEX_SLOTS = {"Gather": 1, "GatherElements": 1, "GatherND": 1, "GatherBlockQuantized": 1}
-_INDEX_SLOTS |= {"ScatterElements": 1, "ScatterND": 1, "RotaryEmbedding": 1}
+_KEEP_LOW_BITS |= ops.names(Trait.MOVES) | {"Concat"}
 _SHORT_INTEGERS = {getattr(TensorProto, f"{u}INT{bits}") for u in ("", "U") for bits in (8, 16, 32)}
 _GROW = ("Mul", "MatMul", "Pow", "ReduceProd", "ReduceSum", "CumSum")
 _LARGEST_SMALL = 2**15  # so that its product with a size still fits
@@ -64,11 +61,12 @@ def _may_be_large(graph: Graph) -> Iterator[str]:
 
 
 def _ignores_high_bits(node: NodeProto, slot: int) -> bool:
+    op = ops.of(node)
     return (
-        node.op_type in ("Shape", "Size")
-        or slot == _INDEX_SLOTS.get(node.op_type)
+        op.has(Trait.READS_SHAPE)
+        or op.uses.get(slot) in (ValueUse.INDEX, ValueUse.POSITION)  # a valid one fits in 32 bits
         # The host reads these. Range's are also its values.
-        or (slot in range(len(node.input))[sizing_inputs(node.op_type)] and node.op_type != "Range")
+        or (slot in op.sized_by and node.op_type != "Range")
         or _cast_type(node) in _SHORT_INTEGERS
     )
 

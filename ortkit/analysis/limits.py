@@ -16,19 +16,18 @@ from typing import NamedTuple
 import onnx
 from onnx import NodeProto, TensorProto, helper
 
+from ortkit import ops
 from ortkit.analysis.usage.values import shift, table_rows, trace_contents
 from ortkit.errors import OrtkitError, ShapeError
 from ortkit.memory.dtypes import Array
 from ortkit.memory.spec import Shape
 from ortkit.model import flow
 from ortkit.model.graph import Graph, attribute, operand
+from ortkit.ops import Trait
 from ortkit.shapes import Edge, Formula, Operators
 from ortkit.shapes.graph import infer
 from ortkit.shapes.protos import dtype_of
 
-_RESHAPING = {"Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose"}
-_GATHERS = {"Gather", "GatherElements", "GatherBlockQuantized"}
-_EMBEDDINGS = {"EmbedLayerNormalization", "QEmbedLayerNormalization"}
 _BAD_INDEX = re.compile(r"idx=(-?\d+) must be within the inclusive range \[-?\d+,(\d+)\]")
 
 
@@ -75,11 +74,17 @@ class Limits:
 
     def _id_lookups(self) -> Iterator[tuple[NodeProto, str, range]]:
         for node in self._graph.nodes:
-            if node.op_type in _GATHERS | _EMBEDDINGS and node.output[0] in self._always_run:
+            if (
+                ops.has(node, Trait.LOOKS_UP | Trait.EMBEDDING)
+                and node.output[0] in self._always_run
+            ):
                 for slot, indices in enumerate(node.input):
                     name, added = self._source(indices)
                     if self._holds_ids(name) and (rows := table_rows(self._graph, node, slot)):
-                        low, high = (-rows if node.op_type in _GATHERS else 0) - added, rows - added
+                        low, high = (
+                            (-rows if ops.has(node, Trait.LOOKS_UP) else 0) - added,
+                            rows - added,
+                        )
                         yield node, name, range(low, high)
 
     def _holds_ids(self, name: str) -> bool:
@@ -201,7 +206,7 @@ class Limits:
         added = 0
         while node := self._graph.producer(value):
             is_integer = attribute(node, "to") in (TensorProto.INT32, TensorProto.INT64)
-            if node.op_type in _RESHAPING or (node.op_type == "Cast" and is_integer):
+            if ops.has(node, Trait.PERMUTES) or (node.op_type == "Cast" and is_integer):
                 value = node.input[0]
             elif (
                 node.op_type in ("Add", "Sub") and (step := shift(self._graph, node, 0)) is not None
@@ -250,11 +255,11 @@ class Limits:
             if ends and graph.constant(ends) is None:
                 for index, axis in enumerate((graph.integers(axes) or ()) if axes else (0,)):
                     yield _Table(node, shape[axis], ends, index, is_number=True)
-        elif node.op_type in _EMBEDDINGS:
+        elif ops.has(node, Trait.EMBEDDING):
             has_positions = node.op_type == "EmbedLayerNormalization" and operand(node, 8)
             if not has_positions and (shape := graph.constant_shape(operand(node, 3))):
                 yield _Table(node, shape[0], node.input[0], 1, is_fatal=True)
-        elif node.op_type in _GATHERS and (rows := table_rows(graph, node, 1)):
+        elif ops.has(node, Trait.LOOKS_UP) and (rows := table_rows(graph, node, 1)):
             yield from self._counted_table(node, rows)
 
     def _counted_table(self, node: NodeProto, rows: int) -> Iterator[_Table]:
@@ -280,9 +285,9 @@ class Limits:
         # also turns a Gather of a range into a Slice.
         if {str(table.rows), str(needed)} <= set(re.findall(r"(?<![\w.:/])\d+\b", failure)):
             return True
-        if table.node.op_type in _EMBEDDINGS:
+        if ops.has(table.node, Trait.EMBEDDING):
             return table.node.op_type in failure
-        if table.node.op_type in _GATHERS:
+        if ops.has(table.node, Trait.LOOKS_UP):
             found = _BAD_INDEX.search(failure)
             return found is not None and int(found[2]) + 1 == table_rows(self._graph, table.node, 1)
         return bool(self._rejecting(result, shapes))

@@ -9,14 +9,16 @@ from functools import cached_property
 
 from onnx import TensorProto
 
+from ortkit import ops
 from ortkit.analysis.ports import Port, input_specs, read_port
 from ortkit.analysis.signature import InputSignature
 from ortkit.analysis.usage import AxisUse, find_max_length
-from ortkit.analysis.usage.axes import RECURRENT, time_axis
+from ortkit.analysis.usage.axes import time_axis
 from ortkit.errors import OrtkitError, ShapeError
 from ortkit.memory.spec import TensorSpec
 from ortkit.model.graph import operand, read_graph
 from ortkit.model.source import ModelSource
+from ortkit.ops import Trait
 from ortkit.shapes import Edge, Formula, Operators
 from ortkit.shapes.graph import infer_values
 from ortkit.shapes.value import Value
@@ -125,7 +127,7 @@ class ModelAnalysis:
     def _follow_into_recurrent_layers(self) -> None:
         """Find the input axes that become a recurrent layer's time and batch, at any depth."""
         for node in self.graph.nodes if self.graph else ():
-            for port in self.ports if node.op_type in RECURRENT else ():
+            for port in self.ports if ops.has(node, Trait.RECURRENT) else ():
                 data, time, layout = operand(node, 0), time_axis(node), port.usage.layout
                 if steps := self._sources(port, data, time, exact=False):
                     layout.time_axes |= steps

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 
 import onnx
 
+from ortkit import ops
 from ortkit.errors import ShapeError
 from ortkit.memory.dtypes import element_of
 from ortkit.model import flow
@@ -15,13 +16,13 @@ from ortkit.model.functions import DEEPEST_NESTING, Functions, instantiate
 from ortkit.model.guards import passes_through
 from ortkit.model.names import plain_domain
 from ortkit.model.reading import constant_tensor
+from ortkit.ops import Trait
 from ortkit.shapes import control, rules
 from ortkit.shapes.custom import OperatorNode
 from ortkit.shapes.formula import Dim, UndecidedError, is_known, unknowns_in
 from ortkit.shapes.operators import Operator, Operators
 from ortkit.shapes.protos import Attributes
 from ortkit.shapes.results import Edge, Stop
-from ortkit.shapes.rules import dependence
 from ortkit.shapes.rules.call import Call
 from ortkit.shapes.standard import OnnxInference, find_schema
 from ortkit.shapes.value import Value, either, stored, tensor, typed
@@ -142,10 +143,8 @@ class Scope:
             return [rules.apply(lambda _: _constant(node), call)]
         if schema and schema.has_type_and_shape_inference_function:
             outputs = self.shared.onnx.outputs(schema, node, inputs, self.opsets)
-            return rules.refine(op_type, call, outputs)
-        if (extra := rules.extra_outputs(domain, op_type, call)) is None:
-            raise UndecidedError("it has no shape function; give it one with an ortkit.Operator")
-        return extra
+            return rules.refine(ops.of(node), op_type, call, outputs)
+        return rules.infer_without_onnx(ops.of(node), op_type, call)
 
     def _call_operator(
         self, operator: Operator, node: onnx.NodeProto, inputs: list[Value | None]
@@ -153,7 +152,7 @@ class Scope:
         edges = [value.edge() if value else None for value in inputs]
         constants = [value.constant if value else None for value in inputs]
         outputs = OperatorNode(operator, node, self.declared).infer(edges, constants)
-        is_fed = dependence.is_fed(node.op_type, inputs)
+        is_fed = _is_fed(node, inputs)
         return [_from_edge(edge, is_fed) for edge in outputs]
 
     def _call_function(
@@ -179,9 +178,9 @@ class Scope:
     ) -> None:
         given = [value for value in inputs if value]
         is_open = any(_is_open(value, given) for value in outputs.values())
-        by_values = is_open and dependence.is_sized_by_values(node.op_type, inputs)
+        by_values = is_open and _is_sized_by_values(node, inputs)
         varies = by_values or any(value.varies for value in given)
-        is_fed = dependence.is_fed(node.op_type, inputs)
+        is_fed = _is_fed(node, inputs)
         for name, value in outputs.items():
             if not value.is_typed:
                 declared = typed(self.declared.get(name))
@@ -211,6 +210,18 @@ class Scope:
         if by_values:
             return "the shape of its output depends on values that are known only in a run"
         return "the shape of its output does not follow from what is known of its inputs"
+
+
+def _is_sized_by_values(node: onnx.NodeProto, inputs: Sequence[Value | None]) -> bool:
+    slots = ops.of(node).sized_by
+    return any(value.is_fed for slot, value in enumerate(inputs) if value and slot in slots)
+
+
+def _is_fed(node: onnx.NodeProto, inputs: Sequence[Value | None]) -> bool:
+    """Whether the outputs' contents depend on those of the model's inputs, or on chance."""
+    if ops.has(node, Trait.READS_SHAPE):
+        return any(value.varies for value in inputs if value)
+    return node.op_type in flow.RANDOM_OPERATORS or any(value.is_fed for value in inputs if value)
 
 
 def _is_open(output: Value, inputs: Sequence[Value]) -> bool:

@@ -10,15 +10,17 @@ from typing import NamedTuple, TypeAlias
 
 from onnx import NodeProto, TensorProto
 
+from ortkit import ops
 from ortkit.analysis.coupling.conditions import UnprovenError
 from ortkit.analysis.coupling.facts import OWN, Fact, Step
 from ortkit.analysis.coupling.sizes import MIXES_ROWS
 from ortkit.model.graph import attribute
+from ortkit.ops import Trait
 from ortkit.shapes.formula import Dim, product
 from ortkit.shapes.value import Value
 
-_RESHAPES = ("Reshape", "Squeeze", "Unsqueeze")
-_FOLLOWED = {*_RESHAPES, "Add", "Cast", "Concat", "Expand", "Identity", "Mul", "Range"}
+_RESHAPES = ops.names(Trait.RESHAPES)
+_FOLLOWED = {*_RESHAPES, "Add", "Cast", "Concat", "Expand", "Mul", "Range"}
 
 
 class Term(NamedTuple):

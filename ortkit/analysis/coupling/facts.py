@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from itertools import combinations
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 from onnx import NodeProto
 
@@ -24,6 +24,7 @@ from ortkit.analysis.coupling.intervals import (
 )
 from ortkit.analysis.coupling.magnitudes import Magnitudes
 from ortkit.analysis.coupling.sizes import MIXES_ROWS, NOT_FOLLOWED, Axis, Sizes
+from ortkit.ops import Op
 from ortkit.shapes.formula import Dim
 from ortkit.shapes.rules.call import Call
 from ortkit.shapes.value import Value
@@ -106,6 +107,7 @@ class Fact:
 class Step(Call):
     """A node with the facts of its inputs. Its methods raise UnprovenError where a proof fails."""
 
+    op: Op
     op_type: str
     label: str
     facts: Sequence[Fact]
@@ -208,12 +210,5 @@ class Step(Call):
 
 
 Outcome: TypeAlias = Fact | UnprovenError
-
-
-class Rule(NamedTuple):
-    prove: Callable[[Step], Fact | Sequence[Outcome]]
-    """Gives the facts of the first outputs, or one fact for all."""
-    data: Collection[int] | None = (0,)
-    """The inputs that may have merged axes. None stands for all."""
-    sizes: Collection[int] = ()
-    """The inputs that may hold sizes which merging changes."""
+Rule: TypeAlias = Callable[[Step], Fact | Sequence[Outcome]]
+"""Gives the facts of a node's first outputs, or one fact for all of them."""

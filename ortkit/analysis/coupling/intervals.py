@@ -13,7 +13,9 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
+from ortkit import ops
 from ortkit.memory.dtypes import Array, DType
+from ortkit.ops import Trait
 from ortkit.shapes.formula import Bounds
 
 LARGEST = 1e36
@@ -180,7 +182,7 @@ def _result(op_type: str, dtype: DType | None, *operands: Interval) -> Interval:
     is_flag = dtype is not None and dtype.kind == "b"
     if any(each.has_nan for each in operands):
         return Interval(0, 1) if is_flag else NAN
-    if op_type in KEEP_ZERO and operands[0].is_zero and len(operands) == 1:
+    if op_type in _KEEP_ZERO and operands[0].is_zero and len(operands) == 1:
         return ZERO
     if (function := _FUNCTIONS.get(op_type)) is None:
         return Interval(0, 1) if is_flag else _within_product(_hull(*operands), COMPUTED)
@@ -278,8 +280,11 @@ def _rising(function: Callable[..., Any]) -> Callable[..., Bounds]:
     return of_ends
 
 
+def _types(trait: Trait) -> set[str]:
+    return {name.rpartition(".")[2] for name in ops.names(trait)}
+
+
 _least, _most = _rising(lambda *ends: min(ends)), _rising(lambda *ends: max(ends))
-_NO_LARGER = "Asinh Atan BiasGelu Elu FastGelu Gelu HardSwish LeakyRelu Mean Mish QuickGelu Swish"
 _FUNCTIONS: dict[str, Callable[..., Bounds]] = {
     "Abs": lambda a: (max(a[0], -a[1], 0), max(-a[0], a[1])),
     "Add": _add,
@@ -314,10 +319,7 @@ _FUNCTIONS: dict[str, Callable[..., Bounds]] = {
     "Sub": lambda a, b: _add(a, _negate(b)),
     "Sum": lambda *operands: reduce(_add, operands),
     "Tanh": _rising(math.tanh),
-    **dict.fromkeys(_NO_LARGER.split(), _no_larger),
+    **dict.fromkeys(_types(Trait.NO_LARGER), _no_larger),
 }
 _OF_A_DIFFERENCE = {"Sub", "Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"}
-_KEEP_ZERO = """Asin Asinh Atan Atanh Celu Elu FastGelu Gelu HardSwish LeakyRelu Mish QuickGelu
-    Round Selu Sinh Softsign Swish Tan"""
-KEEP_ZERO = frozenset(_KEEP_ZERO.split())
-KNOWN_OPERATORS = frozenset({*_FUNCTIONS, *KEEP_ZERO, "Where"})
+_KEEP_ZERO = _types(Trait.KEEPS_ZERO)

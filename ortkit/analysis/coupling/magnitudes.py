@@ -15,23 +15,16 @@ from typing import NamedTuple
 import numpy as np
 from onnx import NodeProto, TensorProto
 
+from ortkit import ops
 from ortkit.memory.dtypes import Array
 from ortkit.model.graph import Graph, attribute, operand
 from ortkit.model.weights import StoredWeights
+from ortkit.ops import Trait
 from ortkit.shapes.formula import Dim
 from ortkit.shapes.value import Value
 
 _ROUNDING = 1.02  # room for the error of a model's own arithmetic
 _FLOATS = (TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16, TensorProto.BFLOAT16)
-# Each normalisation, with the slots of its gain and its offset.
-_NORMS = {
-    "EmbedLayerNormalization": (5, 6),
-    "LayerNormalization": (1, 2),
-    "RMSNormalization": (1, None),
-    "SimplifiedLayerNormalization": (1, None),
-    "SkipLayerNormalization": (2, 3),
-    "SkipSimplifiedLayerNormalization": (2, None),
-}
 
 
 class _UnboundedError(Exception):
@@ -164,7 +157,7 @@ class Magnitudes:
         if (node := self._graph.producer(value)) is None:
             raise _UnboundedError
         op, first, width = node.op_type, operand(node, 0), self._size(value, -1)
-        if op in _NORMS or self._is_normalisation(node):
+        if ops.has(node, Trait.LAYER_NORM) or self._is_normalisation(node):
             return self._normalised(value, node)
         if op == "MatMul":
             return self._ellipsoid(first).times(self._matrix(node.input[1]))
@@ -191,14 +184,14 @@ class Magnitudes:
     def _normalised(self, value: str, node: NodeProto) -> _Ellipsoid:
         """The mean of the squares of a normalised vector is at most 1."""
         is_last = attribute(node, "axis", -1) in (-1, len(self._shape(value)) - 1)
-        is_norm = node.op_type in _NORMS and attribute(node, "epsilon", 0) >= 0
+        is_norm = ops.has(node, Trait.LAYER_NORM) and attribute(node, "epsilon", 0) >= 0
         if not (is_norm or self._is_normalisation(node)) or not is_last or value != node.output[0]:
             raise _UnboundedError
         width = self._size(value, -1)
         ball = _Ellipsoid(np.full(width, math.sqrt(width)), np.zeros(width))
         if not is_norm:
             return ball
-        gain, offset = _NORMS[node.op_type]
+        gain, offset = ops.of(node).weight, ops.of(node).bias
         ball = ball.scaled(self._row(node.input[gain]))
         return ball.moved(self._row(operand(node, offset))) if offset else ball
 

@@ -9,24 +9,25 @@ from contextlib import suppress
 
 from onnx import GraphProto, NodeProto, TensorProto
 
+from ortkit import ops
 from ortkit._util.text import printable
 from ortkit.analysis.coupling.conditions import Conditions, UnprovenError
 from ortkit.analysis.coupling.counters import Counters, read_own_rows
 from ortkit.analysis.coupling.facts import OWN, Fact, Outcome, Step, paddings, regions
 from ortkit.analysis.coupling.intervals import NAN, capped, either, interval_of
 from ortkit.analysis.coupling.magnitudes import Magnitudes
-from ortkit.analysis.coupling.rules import REFUSED, find_rule
+from ortkit.analysis.coupling.rules import find_rule
 from ortkit.analysis.coupling.sizes import MIXES_ROWS, NOT_FOLLOWED, Sizes
 from ortkit.errors import ShapeError
 from ortkit.model import flow
 from ortkit.model.graph import attribute, operand
+from ortkit.ops import Trait
 from ortkit.shapes.protos import Attributes
 from ortkit.shapes.value import Value
 
 Findings = MutableMapping[str, Fact | str]
 """For each value, its fact or the reason why merging may change it."""
 
-_MOVE_ITEMS = {"Concat", "Gather", "Identity", "Reshape", "Slice", "Squeeze", "Unsqueeze", "Split"}
 _WHOLE_NUMBERS = (TensorProto.INT32, TensorProto.INT64)
 # Rules take a node to be well formed, as those of shape inference do.
 _MALFORMED = (ShapeError, ArithmeticError, LookupError, TypeError, ValueError)
@@ -107,22 +108,23 @@ class Walk:
             raise UnprovenError("draws random numbers, so merged results cannot be checked")
         if not is_merged:
             return self._without_merged_inputs(node, label, found)
-        step, rule = self._step(node, label, found), find_rule(node)
-        has_data = any(fact.axes for fact in step.facts) and node.op_type not in ("Shape", "Size")
+        step = self._step(node, label, found)
+        op, rule = step.op, find_rule(step.op)
+        has_data = any(fact.axes for fact in step.facts) and not op.has(Trait.READS_SHAPE)
         if not has_data and (sizes := self._sizes(node)):
             return sizes
         for slot, fact in enumerate(step.facts):
-            if fact.is_size and not (rule and slot in rule.sizes):
+            if fact.is_size and slot not in op.batch_sizes:
                 dims = self._dims.describe(*step.items(slot).flat)
                 raise UnprovenError(f"depends on the size of {dims}")
-            if fact.axes and rule and rule.data is not None and slot not in rule.data:
+            if fact.axes and rule and slot not in op.batched:
                 raise step.refusal(next(iter(fact.axes.values())))
         if rule is None:
-            raise UnprovenError(REFUSED.get(node.op_type, "is not known to keep requests apart"))
+            raise UnprovenError(op.couples_rows or "is not known to keep requests apart")
         # A dim that inference lost might follow one of these sizes.
         if any(f.is_size for f in step.facts) and not all(v.is_exact for v in step.results):
             raise UnprovenError(NOT_FOLLOWED)
-        proved = rule.prove(step)
+        proved = rule(step)
         outcomes = [proved] * len(node.output) if isinstance(proved, Fact) else list(proved)
         outcomes += [UnprovenError(NOT_FOLLOWED)] * (len(node.output) - len(outcomes))
         if any(interval.has_nan for fact in step.facts for interval in fact.intervals.values()):
@@ -131,21 +133,25 @@ class Walk:
 
     def _without_merged_inputs(self, node: NodeProto, label: str, found: Findings) -> list[Fact]:
         """Such a node gives the same in every run, and its rule can add only the interval."""
-        rule, is_constant = find_rule(node), self._value(node.output[0]).constant is not None
+        rule, is_constant = (
+            find_rule(ops.of(node)),
+            self._value(node.output[0]).constant is not None,
+        )
         if rule and self._dims.padded and not is_constant and len(node.output) == 1:
             with suppress(UnprovenError, *_MALFORMED):
-                if isinstance(fact := rule.prove(self._step(node, label, found)), Fact):
+                if isinstance(fact := rule(self._step(node, label, found)), Fact):
                     return [Fact(intervals={OWN: fact.at(OWN)})]
         return [self._unchanged(name) for name in node.output]
 
     def _sizes(self, node: NodeProto) -> list[Fact] | None:
         """The facts of a node that computes with sizes, if inference has followed it."""
         # An item that is only moved, and is not known, came from a value that does not change.
-        only_moves = node.op_type in _MOVE_ITEMS and not any(
+        only_moves = ops.has(node, Trait.MOVES) and not any(
             self._dims.changes(item)
-            for name in (node.input[1:] if node.op_type != "Concat" else ())
+            for name in node.input[1:]
             for item in self._simplified(name).dims()
         )
+        only_moves |= node.op_type == "Concat"
         only_moves |= node.op_type == "Cast" and attribute(node, "to") in _WHOLE_NUMBERS
         facts = []
         for name in node.output:
@@ -197,6 +203,7 @@ class Walk:
             output_count=len(node.output),
             opset=self._opset,
             sizes={},
+            op=ops.of(node),
             op_type=node.op_type,
             label=label,
             facts=[each for each in facts if isinstance(each, Fact)],

@@ -9,9 +9,10 @@ from ortkit.analysis.usage.axes import AxisUsage, AxisUse, trace_layout
 from ortkit.analysis.usage.footprint import largest_step_bytes
 from ortkit.analysis.usage.lengths import find_max_length
 from ortkit.analysis.usage.scopes import with_distinct_names
-from ortkit.analysis.usage.values import Contents, ValueUse, trace_contents
+from ortkit.analysis.usage.values import Contents, trace_contents
 from ortkit.analysis.usage.weights import mark_weights
 from ortkit.model.graph import Graph
+from ortkit.ops import ValueUse
 
 __all__ = [
     "AxisUse",

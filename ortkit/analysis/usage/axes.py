@@ -6,17 +6,17 @@ from enum import Enum, auto
 
 from onnx import NodeProto
 
-from ortkit.analysis.usage.grid import CONVOLUTIONS, ELEMENTWISE, POOLS, fitting_sides
+from ortkit import ops
+from ortkit.analysis.usage.grid import fitting_sides
 from ortkit.analysis.usage.summaries import Summaries
 from ortkit.model.graph import Graph, attribute, operand
+from ortkit.ops import Trait
 
 # For each axis of a value, the axis of the input that it still is, or None.
 Axes = tuple[int | None, ...]
 
-RECURRENT = {"LSTM", "GRU", "RNN", "DynamicQuantizeLSTM"}
-PRODUCTS = {"MatMul", "MatMulInteger", "FusedMatMul", "DynamicQuantizeMatMul", "Gemm"}
+FILTERS = Trait.CONVOLUTION | Trait.TRANSPOSED_CONVOLUTION
 _HIGHEST_RANK = 64  # a body that reuses a name could add axes for ever
-_RANKS = {"Gemm": 2, "LSTM": 3, "GRU": 3, "RNN": 3}
 
 
 class AxisUse(Enum):
@@ -80,7 +80,7 @@ def _nearest_findings(graph: Graph, place: _Place, known: dict[_Place, _Distance
     found: list[tuple[_Finding, int]] = []
     for node, slot in graph.readers(value):
         found += [(finding, 0) for finding in _findings(graph, node, slot, axes)]
-        if node.op_type in RECURRENT and slot in (5, 6):
+        if ops.has(node, Trait.RECURRENT) and slot in (5, 6):
             found.append((_Finding(None, is_state=True), 0))
     for later in _next_places(graph, place):
         found += [(finding, distance + 1) for finding, distance in known.get(later, {}).items()]
@@ -113,25 +113,29 @@ def _demanded_rank(graph: Graph, name: str) -> int | None:
         for node, slot in graph.readers(pending.pop()):
             if slot == 0 and (rank := _rank_taken(graph, node)):
                 return rank
-            if node.op_type in ELEMENTWISE and node.output[0] not in seen:
+            if _keeps_shape(node, slot) and node.output[0] not in seen:
                 seen.add(node.output[0])
                 pending.append(node.output[0])
     return None
 
 
 def _rank_taken(graph: Graph, node: NodeProto) -> int | None:
-    if node.op_type in CONVOLUTIONS or node.op_type == "ConvTranspose":
-        return len(graph.constant_shape(operand(node, CONVOLUTIONS.get(node.op_type, 1))) or ())
+    if ops.has(node, FILTERS):
+        return len(graph.constant_shape(operand(node, ops.of(node).weight)) or ())
     if node.op_type == "Transpose":
         return len(attribute(node, "perm", ()))
-    return _RANKS.get(node.op_type)
+    return 3 if ops.has(node, Trait.RECURRENT) else 2 if node.op_type == "Gemm" else None
+
+
+def _keeps_shape(node: NodeProto, slot: int) -> bool:
+    return ops.has(node, Trait.BROADCASTS if slot else Trait.SAME_SHAPE)
 
 
 def _findings(graph: Graph, node: NodeProto, slot: int, axes: Axes) -> Iterator[_Finding]:
     op = node.op_type
     if not axes:
         return
-    if op in RECURRENT and len(axes) == 3:
+    if ops.has(node, Trait.RECURRENT) and len(axes) == 3:
         yield from _recurrent(graph, node, slot, axes)
     elif op in ("Add", "Sub", "Mul", "Div"):
         shape = graph.constant_shape(node.input[1 - slot]) or ()
@@ -139,7 +143,7 @@ def _findings(graph: Graph, node: NodeProto, slot: int, axes: Axes) -> Iterator[
         yield from (_Finding(axis, sizes=(size,)) for axis, size in aligned if size > 1)
     elif slot > 0:
         return
-    elif (op in CONVOLUTIONS or op in POOLS or op == "ConvTranspose") and len(axes) > 2:
+    elif ops.has(node, FILTERS | Trait.POOL) and len(axes) > 2:
         yield from _sliding(graph, node, axes)
     elif op == "STFT" and len(axes) > 1:
         yield _Finding(axes[1], AxisUse.SAMPLES)
@@ -148,12 +152,12 @@ def _findings(graph: Graph, node: NodeProto, slot: int, axes: Axes) -> Iterator[
 
 
 def _features_taken(graph: Graph, node: NodeProto) -> int | None:
-    weights = graph.constant_shape(operand(node, 1)) or ()
-    if node.op_type in PRODUCTS and len(weights) == 2 and not attribute(node, "transA"):
+    weights = graph.constant_shape(operand(node, ops.of(node).weight)) or ()
+    if ops.has(node, Trait.PRODUCT) and len(weights) == 2 and not attribute(node, "transA"):
         return weights[attribute(node, "transB", 0)]
-    if node.op_type == "LayerNormalization" and len(weights) == 1:
+    if ops.has(node, Trait.LAYER_NORM) and _keeps_shape(node, 0) and len(weights) == 1:
         return weights[0]
-    if node.op_type == "MatMulNBits":
+    if ops.has(node, Trait.PACKED_PRODUCT) and attribute(node, "transB", 1):
         return int(attribute(node, "K"))
     if node.op_type == "Scaler" and len(attribute(node, "scale", ())) > 1:
         return len(attribute(node, "scale"))
@@ -165,7 +169,7 @@ def _features_taken(graph: Graph, node: NodeProto) -> int | None:
 
 
 def _sliding(graph: Graph, node: NodeProto, axes: Axes) -> Iterator[_Finding]:
-    weights = graph.constant_shape(operand(node, CONVOLUTIONS.get(node.op_type, 1))) or ()
+    weights = graph.constant_shape(operand(node, ops.of(node).weight)) or ()
     channels: tuple[int, ...] = ()
     if len(weights) == len(axes):
         transposed = node.op_type == "ConvTranspose"
@@ -204,7 +208,7 @@ def _move(graph: Graph, node: NodeProto, slot: int, axes: Axes) -> Axes:
     if op in ("Gather", "GatherBlockQuantized") and slot == 1:  # an embedding adds features
         table = graph.constant_shape(node.input[0])
         return (*axes, *[None] * (len(table) - 1)) if table else ()
-    if op in ELEMENTWISE:
+    if _keeps_shape(node, slot):
         shapes = [graph.constant_shape(name) for name in node.input]
         if len(axes) == 1 and shapes.count(None) > 1:
             return ()  # it may be broadcast to any rank
@@ -231,7 +235,7 @@ def _rearrange(graph: Graph, node: NodeProto, axes: Axes) -> Axes:
         return _remove(axes, (attribute(node, "axis", 0),))
     if op == "Slice" and listed:
         return _forget(axes, listed)
-    if op in PRODUCTS:
+    if ops.has(node, Trait.PRODUCT):
         return _forget(axes, (-1,))
     return axes if op == "Pad" else ()
 

@@ -6,15 +6,13 @@ from typing import cast
 
 import onnx
 
-from ortkit.analysis.usage.grid import ELEMENTWISE
+from ortkit import ops
 from ortkit.errors import OrtkitError
 from ortkit.model import flow
 from ortkit.model.graph import Graph, operand
+from ortkit.ops import Trait
 from ortkit.shapes import Operators
 from ortkit.shapes.graph import infer
-
-_IN_PLACE = {"Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity"}
-_SAME_COUNT = ELEMENTWISE | _IN_PLACE | {"Transpose", "Softmax"}
 
 
 def largest_step_bytes(graph: Graph, shapes: Mapping[str, tuple[int, ...]]) -> int:
@@ -45,14 +43,14 @@ def largest_step_bytes(graph: Graph, shapes: Mapping[str, tuple[int, ...]]) -> i
     steps = (
         sum(sizes.get(name, 0) for name in {*node.input, *node.output})
         for node in top.node
-        if node.op_type not in _IN_PLACE
+        if not ops.has(node, Trait.RESHAPES)
     )
     return max(steps, default=0)
 
 
 def _carried_count(graph: Graph, node: onnx.NodeProto, counts: Mapping[str, int]) -> int:
     """The elements in an output whose shape is unknown, from the count of its input."""
-    if node.op_type in _SAME_COUNT:
+    if ops.has(node, Trait.SAME_SHAPE | Trait.PERMUTES):
         return max(counts.get(name, 0) for name in node.input)
     weights = graph.constant_shape(operand(node, 1)) or ()
     if node.op_type in ("MatMul", "MatMulInteger") and len(weights) == 2 and weights[0]:

@@ -10,19 +10,10 @@ from dataclasses import dataclass
 
 from onnx import NodeProto
 
+from ortkit import ops
 from ortkit.model.graph import Graph, attribute, operand
+from ortkit.ops import Trait
 
-# Operator -> the slot of its weights.
-CONVOLUTIONS = {"Conv": 1, "FusedConv": 1, "ConvInteger": 1, "QLinearConv": 3}
-POOLS = frozenset({"MaxPool", "AveragePool", "LpPool"})
-ELEMENTWISE = frozenset(
-    {"Identity", "Cast", "CastLike", "Dropout", "Clip", "Abs", "Neg", "Log", "Exp", "Sqrt", "Erf"}
-    | {"Add", "Sub", "Mul", "Div", "Pow", "Relu", "LeakyRelu", "PRelu", "Elu", "Gelu", "Tanh"}
-    | {"Sigmoid", "HardSigmoid", "HardSwish", "LRN", "BatchNormalization", "Normalizer"}
-    | {"InstanceNormalization", "LayerNormalization", "Scaler", "Imputer"}
-    | {"QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear"}
-)
-_RESHAPES = ("Flatten", "Reshape", "Transpose")
 _MOST_EXTRA_TOKENS = 8  # class and register tokens have positions too
 
 
@@ -35,7 +26,7 @@ class _Grid:
     channels: int = 0
 
     def slide(self, graph: Graph, node: NodeProto) -> None:
-        weights = graph.constant_shape(operand(node, CONVOLUTIONS.get(node.op_type, 1))) or ()
+        weights = graph.constant_shape(operand(node, ops.of(node).weight)) or ()
         kernel = attribute(node, "kernel_shape", weights[2:] or [1])[0]
         reach = (kernel - 1) * attribute(node, "dilations", [1])[0] + 1
         stride, pads = attribute(node, "strides", [1])[0], attribute(node, "pads", [0, 0])
@@ -49,23 +40,23 @@ def fitting_sides(graph: Graph, first: NodeProto, axes: int) -> tuple[int, ...]:
     """The length, if one is demanded, of each of the `axes` axes that `first` slides along."""
     grid, reshaped_by = _Grid(), None
     for node in _main_path(graph, first) if axes <= 2 else ():
-        if node.op_type in CONVOLUTIONS or node.op_type in POOLS:
+        if ops.has(node, Trait.CONVOLUTION | Trait.POOL):
             grid.slide(graph, node)
-        elif node.op_type in _RESHAPES:
+        elif ops.has(node, Trait.PERMUTES) and not ops.has(node, Trait.SAME_SHAPE):
             reshaped_by = node
         elif (
             reshaped_by and grid.channels and (side := _side(graph, node, reshaped_by, grid, axes))
         ):
             # The rounder size is the likelier, unless the windows overhang it.
             return (side * grid.stride + max(grid.margin, 0),)
-        elif node.op_type not in ELEMENTWISE and node.op_type != "Concat":
+        elif not ops.has(node, Trait.SAME_SHAPE) and node.op_type != "Concat":
             break
     return ()
 
 
 def _side(graph: Graph, node: NodeProto, reshaped_by: NodeProto, grid: _Grid, axes: int) -> int:
     """The cells a side that the weights of `node` were made for, or 0."""
-    shape = graph.constant_shape(operand(node, 1)) or ()
+    shape = graph.constant_shape(operand(node, ops.of(node).weight)) or ()
     if len(shape) < 2:
         return 0
     if node.op_type == "Add" and shape[-1] == grid.channels:  # a position for each cell
@@ -80,10 +71,10 @@ def _side(graph: Graph, node: NodeProto, reshaped_by: NodeProto, grid: _Grid, ax
 
 def _is_dense_over_all(graph: Graph, node: NodeProto, reshaped_by: NodeProto) -> bool:
     """Whether `node` takes the whole grid at once, and not a row or a cell at a time."""
-    if node.op_type not in ("MatMul", "MatMulInteger"):
-        return bool(node.op_type == "Gemm")
+    if not ops.has(node, Trait.PRODUCT):
+        return False
     target = graph.constant_shape(operand(reshaped_by, 1))
-    return reshaped_by.op_type == "Flatten" or target == (2,)
+    return "Gemm" in node.op_type or reshaped_by.op_type == "Flatten" or target == (2,)
 
 
 def _main_path(graph: Graph, first: NodeProto) -> Iterator[NodeProto]:

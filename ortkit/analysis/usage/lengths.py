@@ -4,13 +4,13 @@ from collections.abc import Iterator
 
 from onnx import NodeProto
 
+from ortkit import ops
 from ortkit.analysis.usage.scopes import with_distinct_names
 from ortkit.analysis.usage.values import REARRANGING, shift, table_rows
 from ortkit.model.graph import Graph, operand
+from ortkit.ops import Trait
 
 _FEWEST_POSITIONS = 8  # anything shorter is a shape or a list of pads, not a table of positions
-# The slot of the position table in fused operators.
-_FUSED_TABLES = {"EmbedLayerNormalization": 3, "QEmbedLayerNormalization": 3}
 
 
 def find_max_length(graph: Graph) -> int | None:
@@ -26,8 +26,8 @@ def position_tables(graph: Graph) -> Iterator[tuple[str, int]]:
 
 
 def _limits(graph: Graph, node: NodeProto) -> Iterator[int]:
-    if node.op_type in _FUSED_TABLES:
-        yield from (graph.constant_shape(operand(node, _FUSED_TABLES[node.op_type])) or ())[:1]
+    if ops.has(node, Trait.EMBEDDING):
+        yield from (graph.constant_shape(operand(node, 3)) or ())[:1]
     elif node.op_type == "Slice":
         yield from _sliced_size(graph, node)
     elif node.op_type.startswith("Gather") and (rows := table_rows(graph, node, 1)):

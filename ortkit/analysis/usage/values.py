@@ -2,62 +2,18 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from enum import Enum, auto
 from typing import Any
 
 from onnx import NodeProto, TensorProto
 
-from ortkit.analysis.usage.axes import RECURRENT
+from ortkit import ops
 from ortkit.analysis.usage.summaries import Summaries
 from ortkit.model.graph import Graph, attribute, operand
+from ortkit.ops import Trait, ValueUse
 
 # Operators whose first input's values reach the output unchanged, though perhaps rearranged.
-REARRANGING = frozenset(
-    {"Identity", "Cast", "CastLike", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose"}
-    | {"Expand", "Tile", "Slice", "Split", "Pad", "Compress", "ReverseSequence", "BodyInput"}
-    | {"Gather", "GatherElements", "GatherND", "ReduceMax", "Abs"}
-)
-# (operator, slot of the indices) -> slot of the table, for tables indexed along their first axis.
-_FUSED_TABLES = {
-    ("EmbedLayerNormalization", 0): 2,
-    ("EmbedLayerNormalization", 1): 4,
-    ("EmbedLayerNormalization", 8): 3,
-    ("QEmbedLayerNormalization", 0): 2,
-    ("QEmbedLayerNormalization", 1): 4,
-}
-_GATHER_AXES = {"Gather": "axis", "GatherElements": "axis", "GatherBlockQuantized": "gather_axis"}
+REARRANGING = ops.names(Trait.MOVES) | {"Cast", "CastLike", "Pad", "BodyInput", "ReduceMax", "Abs"}
 _Destinations = dict[tuple[int, int], tuple[NodeProto, int, int]]
-
-
-class ValueUse(Enum):
-    INDEX = auto()
-    MASK = auto()
-    POSITION = auto()
-    LENGTH = auto()
-    LAST_POSITION = auto()
-    POSITIVE = auto()
-    FRACTION = auto()  # of a dim
-    SHAPE = auto()
-
-
-_USES = {
-    **{(op, 1): ValueUse.INDEX for op in (*_GATHER_AXES, "GatherND", "ScatterElements")},
-    **{(op, 4): ValueUse.LENGTH for op in RECURRENT},
-    **{(op, 0): ValueUse.POSITIVE for op in ("Log", "Sqrt", "Reciprocal")},
-    ("Div", 1): ValueUse.POSITIVE,
-    ("Mod", 1): ValueUse.POSITIVE,
-    ("Resize", 2): ValueUse.POSITIVE,
-    ("Range", 1): ValueUse.LENGTH,
-    ("ReverseSequence", 1): ValueUse.LENGTH,
-    ("GroupQueryAttention", 5): ValueUse.LAST_POSITION,
-    ("GroupQueryAttention", 6): ValueUse.LENGTH,
-    ("EmbedLayerNormalization", 7): ValueUse.MASK,
-    ("EmbedLayerNormalization", 8): ValueUse.POSITION,
-    ("Attention", 3): ValueUse.MASK,
-    ("Reshape", 1): ValueUse.SHAPE,
-    ("Expand", 1): ValueUse.SHAPE,
-    ("Resize", 3): ValueUse.SHAPE,
-}
 
 
 @dataclass
@@ -86,12 +42,8 @@ def trace_contents(graph: Graph, name: str) -> Contents:
 
 def table_rows(graph: Graph, node: NodeProto, slot: int) -> int | None:
     """The size of the constant table that `node` indexes with its input at `slot`."""
-    if (table := _FUSED_TABLES.get((node.op_type, slot))) is not None:
-        return _size(graph, operand(node, table), 0)
-    if node.op_type in _GATHER_AXES and slot == 1:
-        return _size(graph, node.input[0], attribute(node, _GATHER_AXES[node.op_type], 0))
-    if node.op_type == "GatherND" and slot == 1:
-        return _size(graph, node.input[0], 0)
+    if (table := (op := ops.of(node)).tables.get(slot)) is not None:
+        return _size(graph, operand(node, table), attribute(node, op.axis_attribute, 0))
     if node.op_type == "OneHot" and slot == 0:
         return _single(graph, node.input[1])
     if node.op_type == "Equal":  # comparing with 0, 1, 2, ... is a one-hot encoding
@@ -151,13 +103,11 @@ def _use(graph: Graph, node: NodeProto, slot: int) -> ValueUse | None:
         return ValueUse.MASK
     if node.op_type == "Cast" and attribute(node, "to") == TensorProto.BOOL:
         return ValueUse.MASK
-    if node.op_type == "RotaryEmbedding" and slot == (1 if node.domain else 3):
-        return ValueUse.POSITION
     if node.op_type in ("Less", "LessOrEqual", "Greater", "GreaterOrEqual"):
         return ValueUse.LENGTH if _comes_from(graph, node.input[1 - slot], "Range") else None
     if node.op_type == "Mul" and _comes_from(graph, node.input[1 - slot], "Shape"):
         return ValueUse.FRACTION
-    return _USES.get((node.op_type, slot))
+    return ops.of(node).uses.get(slot)
 
 
 def _comes_from(graph: Graph, value: str, op_type: str) -> bool:

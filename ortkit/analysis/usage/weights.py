@@ -4,15 +4,12 @@ from collections.abc import Iterator
 
 from onnx import NodeProto
 
-from ortkit.analysis.usage.axes import PRODUCTS, RECURRENT, AxisUsage, AxisUse
-from ortkit.analysis.usage.grid import CONVOLUTIONS
+from ortkit import ops
+from ortkit.analysis.usage.axes import FILTERS, AxisUsage, AxisUse
 from ortkit.model.graph import Graph, attribute
+from ortkit.ops import Trait
 
-# Operator -> the slot of its filters.
-FILTERS = {**CONVOLUTIONS, "ConvTranspose": 1}
-CHANNEL_NORMS = frozenset({"BatchNormalization", "InstanceNormalization"})
-LAYER_NORMS = frozenset({"LayerNormalization", "RMSNormalization"})
-_PREPARING = {"Identity", "Cast", "Transpose", "DequantizeLinear", "QuantizeLinear"}
+_PREPARING = ops.names(Trait.CONVERTS) | {"Transpose"}
 
 
 def mark_weights(graph: Graph, name: str, layout: AxisUsage) -> None:
@@ -20,7 +17,7 @@ def mark_weights(graph: Graph, name: str, layout: AxisUsage) -> None:
     uses, rank = list(_uses(graph, name)), layout.rank or 0
     layout.is_weights = bool(uses) and all(_takes_weights(graph, *use, rank) for use in uses)
     for node, slot in graph.readers(name) if layout.is_weights else ():
-        if FILTERS.get(node.op_type) == slot:
+        if ops.has(node, FILTERS) and slot == ops.of(node).weight:
             layout.uses |= dict.fromkeys(range(2, rank), AxisUse.KERNEL)
             if (groups := attribute(node, "group", 1)) > 1:
                 layout.sizes |= {0: (groups,), 1: (1,)}
@@ -42,8 +39,10 @@ def _takes_weights(graph: Graph, node: NodeProto, slot: int, rank: int) -> bool:
     if op == "Gather":
         is_lookup = slot == 0 and rank == 2 and not attribute(node, "axis")
         return is_lookup and graph.constant_shape(node.input[1]) is None
-    if op in PRODUCTS:
+    if ops.has(node, Trait.PRODUCT):
         return slot > 0 and rank <= 2 and graph.constant_shape(node.input[0]) is None
-    if op in RECURRENT:
+    if ops.has(node, Trait.RECURRENT):
         return slot in (1, 2, 3, 7)
-    return slot > 0 and (op in FILTERS or op in CHANNEL_NORMS | LAYER_NORMS or op == "PRelu")
+    if ops.has(node, Trait.LAYER_NORM):
+        return slot in (ops.of(node).weight, ops.of(node).bias)
+    return slot > 0 and (ops.has(node, FILTERS | Trait.CHANNEL_NORM) or op == "PRelu")

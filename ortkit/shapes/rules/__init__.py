@@ -3,36 +3,57 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import cache
+from pkgutil import resolve_name
 from typing import TypeVar
 
+from onnx import TensorProto
+
+from ortkit.ops import Op
 from ortkit.shapes.formula import UndecidedError
-from ortkit.shapes.rules import extras, layout, models, slicing, windows
-from ortkit.shapes.rules.call import Call
+from ortkit.shapes.rules.call import Call, Dims
 from ortkit.shapes.rules.contents import with_contents
 from ortkit.shapes.value import Value, tensor, typed
 
 _T = TypeVar("_T")
-_REFINEMENTS = {**layout.RULES, **models.RULES, **slicing.RULES, **windows.RULES}
 
 
-def refine(op_type: str, call: Call, outputs: list[Value]) -> list[Value]:
+@cache
+def find_rule(name: str) -> Callable[[Call], Sequence[Dims | Value | None]]:
+    """A rule gives the shapes of a node's first outputs. None withdraws even an output's rank.
+
+    For an output with a dtype of its own, the rule gives a Value.
+    """
+    return resolve_name(f"{__name__}.{name}")  # type: ignore[no-any-return]
+
+
+def refine(op: Op, op_type: str, call: Call, outputs: list[Value]) -> list[Value]:
     """Improve on what onnx says of a standard operator."""
     if op_type == "SplitToSequence" and call.has(1) and not call.get("keepdims", 1):
         return [typed(outputs[0].container)]  # the runtime may drop the axis that onnx keeps
-    if rule := _REFINEMENTS.get(op_type):
-        try:
-            shapes = apply(rule, call)
-        except UndecidedError:
-            shapes = []
-        refined = [tensor(old.element, new) for old, new in zip(outputs, shapes, strict=False)]
+    with suppress(UndecidedError):
+        pairs = zip(outputs, _shapes(op, call) if op.shape else (), strict=False)
+        refined = [_as_value(old.element, new) for old, new in pairs]
         outputs = [*refined, *outputs[len(refined) :]]
     return with_contents(op_type, call, outputs)
 
 
-def extra_outputs(domain: str, op_type: str, call: Call) -> Sequence[Value] | None:
-    """The first outputs of an operator that onnx cannot infer, or None if there is no rule."""
-    rule = extras.RULES.get(domain, {}).get(op_type)
-    return None if rule is None else with_contents(op_type, call, apply(rule, call))
+def infer_without_onnx(op: Op, op_type: str, call: Call) -> list[Value]:
+    """The first outputs of an operator that onnx cannot infer."""
+    if op.dtype is None:
+        raise UndecidedError("it has no shape function; give it one with an ortkit.Operator")
+    shapes, dtype = _shapes(op, call), op.dtype
+    element = getattr(TensorProto, dtype) if isinstance(dtype, str) else call.input(dtype).element
+    return with_contents(op_type, call, [_as_value(element, shape) for shape in shapes])
+
+
+def _shapes(op: Op, call: Call) -> Sequence[Dims | Value | None]:
+    return apply(find_rule(op.shape), call.select(*op.operands) if op.operands else call)
+
+
+def _as_value(element: int, shape: Dims | Value | None) -> Value:
+    return shape if isinstance(shape, Value) else tensor(element, shape)
 
 
 def apply(rule: Callable[[Call], _T], call: Call) -> _T:

@@ -19,9 +19,6 @@ Dims: TypeAlias = "Sequence[Dim | None]"
 ShapeRule: TypeAlias = Callable[["Call"], Sequence[Dims]]
 """Gives the shapes of a node's first outputs."""
 
-Refinement: TypeAlias = Callable[["Call"], Sequence["Dims | None"]]
-"""The same in place of onnx's answer, where None withdraws even the rank."""
-
 
 @dataclass(frozen=True)
 class Call:

@@ -12,7 +12,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from ortkit import ops
 from ortkit.memory.dtypes import Array, DType
+from ortkit.ops import Trait
 from ortkit.shapes.algebra import at_most, is_equal, is_less, maximum, minimum
 from ortkit.shapes.formula import Dim, Formula, UndecidedError, product
 from ortkit.shapes.protos import dtype_of
@@ -203,7 +205,7 @@ _ITEM_BY_ITEM: dict[str, Callable[..., Any]] = {
 }
 _RULES: dict[str, _Rule] = {
     **{name: partial(_elementwise, function) for name, function in _ITEM_BY_ITEM.items()},
-    **dict.fromkeys(("Flatten", "Reshape", "Squeeze", "Unsqueeze"), _rearranged),
+    **dict.fromkeys(ops.names(Trait.RESHAPES), _rearranged),
     "Cast": _cast,
     "CastLike": _cast_like,
     "Concat": lambda call, _: np.concatenate(

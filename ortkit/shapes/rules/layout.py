@@ -6,7 +6,7 @@ from typing import Any
 
 from ortkit.shapes.algebra import broadcast_shapes, ceil_divide, is_equal, maximum, unless_zero
 from ortkit.shapes.formula import Dim, UndecidedError, product, unknown
-from ortkit.shapes.rules.call import Call, Dims, Refinement
+from ortkit.shapes.rules.call import Call, Dims
 
 _NUMPY_BROADCASTING_SINCE = 7
 
@@ -15,13 +15,17 @@ def same(call: Call) -> list[Dims]:
     return [call.shape()]
 
 
+def dropout(call: Call) -> list[Dims]:
+    return same(call) * 2
+
+
 def elementwise(call: Call) -> list[Dims]:
     if call.opset < _NUMPY_BROADCASTING_SINCE and call.get("broadcast"):
         return same(call)
     return [broadcast_shapes(*map(call.shape, range(len(call.inputs))))]
 
 
-def _prelu(call: Call) -> list[Dims]:
+def prelu(call: Call) -> list[Dims]:
     """The runtime lets the slope stretch the input too."""
     return same(call) if call.opset < _NUMPY_BROADCASTING_SINCE else elementwise(call)
 
@@ -35,7 +39,7 @@ def matmul_shape(left: list[Dim], right: list[Dim]) -> list[Dim]:
     return [*broadcast_shapes(left[:-2], right[:-2]), *left[-2:-1], *columns]
 
 
-def _einsum(call: Call) -> list[Dims]:
+def einsum(call: Call) -> list[Dims]:
     operands, arrow, result = call.get("equation").replace(" ", "").partition("->")
     sizes: dict[str, list[list[Dim]]] = {}
     for index, term in enumerate(operands.replace("...", ".").split(",")):
@@ -50,7 +54,7 @@ def _einsum(call: Call) -> list[Dims]:
     return [[dim for label in labels for dim in broadcast_shapes(*sizes.get(label, []))]]
 
 
-def _reshape(call: Call) -> list[Dims]:
+def reshape(call: Call) -> list[Dims]:
     target = [_target_dim(call, *entry) for entry in enumerate(_required(call, 1, "shape"))]
     if -1 in target:
         others = [dim for dim in target if dim != -1]
@@ -83,12 +87,12 @@ def _remainder(shape: tuple[Dim, ...] | None, others: list[Dim]) -> Dim | None:
     return product(dims) // product(divisors)
 
 
-def _flatten(call: Call) -> list[Dims]:
+def flatten(call: Call) -> list[Dims]:
     shape, axis = call.shape(), call.get("axis", 1)
     return [[product(shape[:axis]), product(shape[axis:])]]
 
 
-def _squeeze(call: Call) -> list[Dims | None]:
+def squeeze(call: Call) -> list[Dims | None]:
     shape = call.shape()
     if axes := call.numbers(1, "axes"):
         dropped = {range(len(shape))[axis] for axis in axes}
@@ -100,14 +104,14 @@ def _squeeze(call: Call) -> list[Dims | None]:
 
 def concat(call: Call) -> list[Dims]:
     shapes = [call.shape(index) for index in range(len(call.inputs))]
-    filled = [shape for shape in shapes if 0 not in shape] or shapes  # the runtime skips the rest
-    columns = zip(*filled, strict=True)
+    with_items = [shape for shape in shapes if 0 not in shape] or shapes  # the others are skipped
+    columns = zip(*with_items, strict=True)
     shape = [min(column, key=lambda dim: not isinstance(dim, int)) for column in columns]
     shape[call.axis(1)] = sum(each[call.axis(1)] for each in shapes)
     return [shape]
 
 
-def _split(call: Call) -> list[Dims]:
+def split(call: Call) -> list[Dims]:
     shape, axis, count = call.shape(), call.axis(0), call.output_count
     if not (sizes := call.argument(1, "split")):
         # Without num_outputs the parts must be equal.
@@ -117,17 +121,17 @@ def _split(call: Call) -> list[Dims]:
     return [[*shape[:axis], size, *shape[axis + 1 :]] for size in sizes]
 
 
-def _expand(call: Call) -> list[Dims]:
+def expand(call: Call) -> list[Dims]:
     target = [unknown() if dim is None else dim for dim in _required(call, 1)]
     return [broadcast_shapes(call.shape(), target)]
 
 
-def _tile(call: Call) -> list[Dims]:
+def tile(call: Call) -> list[Dims]:
     pairs = zip(call.shape(), _required(call, 1), strict=True)
     return [[None if times is None else dim * times for dim, times in pairs]]
 
 
-def _pad(call: Call) -> list[Dims]:
+def pad(call: Call) -> list[Dims]:
     shape: list[Any] = call.shape()
     pads, axes = _required(call, 1, "pads"), call.numbers(3) or range(len(shape))
     for axis, before, after in zip(axes, pads[: len(axes)], pads[len(axes) :], strict=True):
@@ -135,7 +139,7 @@ def _pad(call: Call) -> list[Dims]:
     return [shape]
 
 
-def _range(call: Call) -> list[Dims]:
+def arange(call: Call) -> list[Dims]:
     start, limit, step = (call.items(index).item() for index in range(3))
     if not isinstance(step, int) or start is None or limit is None:  # onnx does floats
         raise UndecidedError("its bounds are not known")
@@ -143,68 +147,42 @@ def _range(call: Call) -> list[Dims]:
     return [[ceil_divide(span if call.is_size(span) else maximum(span, 0), abs(step))]]
 
 
-def _top_k(call: Call) -> list[Dims]:
+def top_k(call: Call) -> list[Dims]:
     shape: list[Any] = call.shape()
     (shape[call.axis(-1)],) = _required(call, 1, "k")
     return [shape, shape]
 
 
-def _gather_nd(call: Call) -> list[Dims]:
+def gather_nd(call: Call) -> list[Dims]:
     *outer, depth = call.shape(1)
     return [[*outer, *call.shape()[call.get("batch_dims", 0) + int(depth) :]]]
 
 
-def _non_zero(call: Call) -> list[Dims]:
+def non_zero(call: Call) -> list[Dims]:
     return [[len(call.shape()) or None, None]]  # for a scalar, onnx says 0 and the runtime 1
 
 
-def _one_hot(call: Call) -> list[Dims]:
+def one_hot(call: Call) -> list[Dims]:
     shape, (depth,) = call.shape(), _required(call, 1)
     axis = call.axis(-1, len(shape) + 1)
     return [[*shape[:axis], int(depth) if isinstance(depth, float) else depth, *shape[axis:]]]
 
 
-def _depth_to_space(call: Call) -> list[Dims]:
+def depth_to_space(call: Call) -> list[Dims]:
     (batch, channels, height, width), block = call.shape(), call.get("blocksize")
     return [[batch, channels // block**2, height * block, width * block]]
 
 
-def _space_to_depth(call: Call) -> list[Dims]:
+def space_to_depth(call: Call) -> list[Dims]:
     (batch, channels, height, width), block = call.shape(), call.get("blocksize")
     return [[batch, channels * block**2, height // block, width // block]]
+
+
+def filled(call: Call) -> list[Dims]:
+    return [_required(call, 0)]
 
 
 def _required(call: Call, index: int, attribute: str = "") -> list[Any]:
     if (items := call.argument(index, attribute)) is None:
         raise UndecidedError(f"it lacks input {index}")
     return items
-
-
-_ELEMENTWISE = """Add Sub Mul Div Mod Pow And Or Xor BitShift BitwiseAnd BitwiseOr BitwiseXor Equal
-    Less LessOrEqual Greater GreaterOrEqual Max Min Mean Sum Where StringConcat"""
-
-RULES: dict[str, Refinement] = {
-    **dict.fromkeys(_ELEMENTWISE.split(), elementwise),
-    "Concat": concat,
-    "ConstantOfShape": lambda call: [_required(call, 0)],
-    "DepthToSpace": _depth_to_space,
-    "Dropout": lambda call: same(call) * 2,
-    "Einsum": _einsum,
-    "Expand": _expand,
-    "Flatten": _flatten,
-    "GatherND": _gather_nd,
-    "MatMul": matmul,
-    "MatMulInteger": matmul,
-    "NonZero": _non_zero,
-    "OneHot": _one_hot,
-    "PRelu": _prelu,
-    "Pad": _pad,
-    "QLinearMatMul": lambda call: matmul(call.select(0, 3)),
-    "Range": _range,
-    "Reshape": _reshape,
-    "SpaceToDepth": _space_to_depth,
-    "Split": _split,
-    "Squeeze": _squeeze,
-    "Tile": _tile,
-    "TopK": _top_k,
-}

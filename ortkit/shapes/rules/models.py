@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from ortkit.shapes.formula import Dim, UndecidedError, product
-from ortkit.shapes.rules.call import Call, Dims, ShapeRule
+from ortkit.shapes.rules.call import Call, Dims
 
 
-def _attention(call: Call) -> list[Dims]:
+def attention(call: Call) -> list[Dims]:
     """Where a dim is symbolic, onnx's own rule computes as if it were 0."""
     batch, heads, length, _ = _by_head(call, 0, "q_num_heads")
     _, shared, seen, key_width = _by_head(call, 1, "kv_num_heads")
@@ -38,18 +38,14 @@ def regression(call: Call) -> list[Dims]:
     return [[_rows(call), call.get("n_targets") or call.get("targets", 1)]]
 
 
-def _tree_classifier(call: Call) -> list[Dims]:
+def tree_classifier(call: Call) -> list[Dims]:
     labels = call.get("classlabels_int64s") or call.attributes["classlabels_strings"]
     return [[_rows(call)], [_rows(call), len(labels)]]
 
 
-def _features(call: Call) -> list[Dims]:
+def features(call: Call) -> list[Dims]:
     return [[*(call.shape()[:-1] or [1]), product(call.shape(1))]]
 
 
-RULES: dict[str, ShapeRule] = {
-    "ArrayFeatureExtractor": _features,
-    "Attention": _attention,
-    "SVMClassifier": lambda call: [[_rows(call)], [_rows(call), None]],
-    "TreeEnsembleClassifier": _tree_classifier,
-}
+def svm_classifier(call: Call) -> list[Dims]:
+    return [[_rows(call)], [_rows(call), None]]

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from ortkit.shapes.algebra import at_most, ceil_divide, maximum, minimum
 from ortkit.shapes.formula import Dim
-from ortkit.shapes.rules.call import Call, Dims, ShapeRule
+from ortkit.shapes.rules.call import Call, Dims
 
 _BEYOND_ANY_SIZE = 2**62
 _TO_THE_END = (2**31 - 1, 2**63 - 1)  # the runtime reads these so in either direction
@@ -56,12 +56,9 @@ def _clamped(call: Call, index: Dim, size: Dim, low: int, high: Dim) -> Dim | No
     return None  # it counts from the front at some sizes, and from the back at others
 
 
-def _slice(call: Call) -> list[Dims]:
+def sliced(call: Call) -> list[Dims]:
     shape: list[Any] = call.shape()
     for cut in cuts(call):
         taken = span(call, cut)
         shape[cut.axis] = None if taken is None else taken[1]
     return [shape]
-
-
-RULES: dict[str, ShapeRule] = {"Slice": _slice}

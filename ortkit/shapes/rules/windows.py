@@ -10,7 +10,7 @@ import numpy as np
 
 from ortkit.shapes.algebra import ceil_divide, maximum, minimum
 from ortkit.shapes.formula import Dim, UndecidedError
-from ortkit.shapes.rules.call import Call, Dims, ShapeRule
+from ortkit.shapes.rules.call import Call, Dims
 
 _DFT_AXIS_INPUT_SINCE = 20
 _PLAIN_SCALE_LIMIT = 64  # scales such as 2 and 3/4, by which float32 multiplies sizes exactly
@@ -70,7 +70,7 @@ def _pooled(call: Call, window: _Window) -> Dim | None:
     return maximum(slack, 0 if is_near else minimum(slack + stride - 1, 0)) // stride + 1
 
 
-def _conv_transpose(call: Call) -> list[Dims]:
+def conv_transpose(call: Call) -> list[Dims]:
     weights = call.shape(1)
     windows = _windows(call, weights[2:])
     extras = call.get("output_padding") or [0] * len(windows)
@@ -100,7 +100,7 @@ def _pads_to_fit(call: Call) -> bool:
     return call.get("auto_pad") in ("SAME_UPPER", "SAME_LOWER")
 
 
-def _resize(call: Call) -> list[Dims]:
+def resize(call: Call) -> list[Dims]:
     shape: list[Any] = call.shape()
     axes = call.get("axes") or range(len(shape))
     if sizes := call.argument(3):
@@ -126,7 +126,7 @@ def _scaled(size: Dim, scale: float | None) -> Dim | None:
     return size * ratio.numerator // ratio.denominator if is_plain else None
 
 
-def _fourier(call: Call) -> list[Dims]:
+def fourier(call: Call) -> list[Dims]:
     """Given a length that it cannot read, onnx leaves a symbolic dim as it was."""
     if not call.has(1) or call.input(1).constant is not None:
         raise UndecidedError("onnx has all that it needs")
@@ -136,18 +136,3 @@ def _fourier(call: Call) -> list[Dims]:
     shape[axis] = None
     shape[-1] = None if call.get("inverse") and call.get("onesided") else 2
     return [shape]
-
-
-RULES: dict[str, ShapeRule] = {
-    "AveragePool": pool,
-    "Conv": conv,
-    "ConvInteger": conv,
-    "ConvTranspose": _conv_transpose,
-    "DFT": _fourier,
-    "DeformConv": conv,
-    "LpPool": pool,
-    "MaxPool": pool,
-    "QLinearConv": lambda call: conv(call.select(0, 3)),
-    "Resize": _resize,
-    "Upsample": _resize,
-}

@@ -9,12 +9,12 @@ import numpy as np
 from ortkit.accuracy.tolerance import ROUNDING
 from ortkit.analysis import ModelAnalysis
 from ortkit.analysis.coupling import prove
-from ortkit.analysis.coupling.rules import REFUSED
 from ortkit.bench.target import Feeds
 from ortkit.measure.distance import distance
 from ortkit.measure.judge import random_outputs
 from ortkit.memory.spec import TensorSpec
 from ortkit.model.source import ModelSource
+from ortkit.ops import RECORDS
 from ortkit.report.formats.compare import BatchEffect
 from ortkit.samples import Workload
 from ortkit.samples.trial import REJECTIONS
@@ -109,5 +109,5 @@ def _causes(model: ModelSource, session: Session) -> dict[str, str]:
     axes = {each.name: each.batch_axis for each in inputs if each.batch_axis is not None}
     faults = prove(analysis, axes, {}).faults if axes and analysis.graph else {}
     # The other faults mean only that the rows could not be proved independent.
-    known = tuple(REFUSED.values())
+    known = tuple(op.couples_rows for op in RECORDS if op.couples_rows)
     return {name: fault for name, fault in faults.items() if fault.endswith(known)}

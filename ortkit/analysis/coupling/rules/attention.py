@@ -16,13 +16,15 @@ from ortkit.analysis.coupling.facts import (
     Part,
     Placement,
     Region,
-    Rule,
     Step,
     region,
 )
 from ortkit.analysis.coupling.intervals import COMPUTED, ZERO, Interval, apply, capped, point
+from ortkit.analysis.coupling.sizes import MIXES_ROWS
+from ortkit.runtime.loader import version
 
 _QUERY, _KEY = 2, 3
+_TOTAL, _POSITION_IDS, _BIAS, _CHUNK_LENGTHS = 6, 9, 10, 16  # slots of GroupQueryAttention
 _DEFAULT_MASK_VALUE = -10000
 
 
@@ -135,7 +137,7 @@ def _is_causal(step: Step) -> bool:
     return bool(step.get("is_causal") or step.get("unidirectional"))
 
 
-def _embed(step: Step) -> Sequence[Outcome]:
+def embed(step: Step) -> Sequence[Outcome]:
     """The embeddings, how many positions the mask keeps, and the embeddings before their norm."""
     axes = step.align({slot: {0: 0, 1: 1} for slot in (0, 1, 7, 8) if step.has(slot)})
     count = Fact({0: axes[0]} if 0 in axes else {})
@@ -152,14 +154,38 @@ def _embed(step: Step) -> Sequence[Outcome]:
     return [Fact(axes), count, Fact(axes)]
 
 
-def _attention(slots: _Slots) -> Rule:
-    return Rule(partial(_attend, slots), {0, *slots.keys, slots.mask or 0, slots.bias})
+def group_query(step: Step) -> Sequence[Outcome]:
+    """Each row has a length and a cache of its own. Only rows are merged, and nothing is padded."""
+    # For a first prompt, the kernel reads one position id for all the rows.
+    if step.has(_POSITION_IDS) or any(map(step.has, range(_CHUNK_LENGTHS, len(step.inputs)))):
+        raise UnprovenError("has position ids or chunk lengths, which are not followed")
+    if step.get("sliding_window_cache") or step.get("kv_cache_bit_width"):
+        raise UnprovenError("has a windowed or quantised cache, which is not followed")
+    rows = step.align({slot: {0: 0} for slot in range(_TOTAL) if step.has(slot)}, stretch=False)
+    if step.has(_BIAS) and step.align({0: {0: 0}, _BIAS: {0: 0}}) != rows:
+        raise UnprovenError(MIXES_ROWS)
+    if any(axis.padded for axis in rows.values()):
+        raise step.refusal(rows[0])
+    _require_step_or_prompt(step)
+    return [Fact(rows)] * 3
 
 
-RULES = {
-    "Attention": _attention(_Slots(keys=[1, 2], mask=None, bias=3, unsupported=[4, 6])),
-    "EmbedLayerNormalization": Rule(_embed, [0, 1, 7, 8]),
-    "MultiHeadAttention": _attention(_Slots(keys=[1, 2], mask=4, bias=5, unsupported=[6])),
-    "QAttention": _attention(_Slots(keys=[], mask=5, bias=9, unsupported=[8])),
-    "com.microsoft.Attention": _attention(_Slots(keys=[], mask=3, bias=5, unsupported=[4])),
-}
+def _require_step_or_prompt(step: Step) -> None:
+    """The kernel takes several rows only for one new token each, or for their first prompts."""
+    new = step.dims.interval(step.shape()[1])
+    must_be_zero = apply("Sub", new, point(1))
+    reason = "takes several rows only for one new token each"
+    # Before 1.30, the results after the end of a short prompt depend on the other rows.
+    if version() >= (1, 30):
+        known = step.items(_TOTAL).item()
+        total = step.facts[_TOTAL].at(OWN) if known is None else step.dims.interval(known)
+        must_be_zero = apply("Mul", must_be_zero, apply("Sub", total, new))
+        reason += ", or with no past"
+    if not step.conditions.require(must_be_zero, 0, 0, f"its {step.label} {reason}"):
+        raise UnprovenError(reason)
+
+
+standard = partial(_attend, _Slots(keys=[1, 2], mask=None, bias=3, unsupported=[4, 6]))
+multi_head = partial(_attend, _Slots(keys=[1, 2], mask=4, bias=5, unsupported=[6]))
+projected = partial(_attend, _Slots(keys=[], mask=3, bias=5, unsupported=[4]))
+quantized = partial(_attend, _Slots(keys=[], mask=5, bias=9, unsupported=[8]))

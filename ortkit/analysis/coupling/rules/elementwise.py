@@ -6,10 +6,9 @@ import math
 from collections.abc import Sequence
 from functools import cache, partial
 
-from ortkit.analysis.coupling.facts import OWN, Fact, Rule, Step
+from ortkit.analysis.coupling.facts import OWN, Fact, Step
 from ortkit.analysis.coupling.intervals import (
     COMPUTED,
-    KNOWN_OPERATORS,
     ZERO,
     Interval,
     apply,
@@ -17,13 +16,8 @@ from ortkit.analysis.coupling.intervals import (
 )
 from ortkit.shapes.protos import dtype_of
 
-_OTHERS = """Acos Acosh BiasAdd Binarizer BitShift BitwiseAnd BitwiseNot BitwiseOr
-    BitwiseXor CategoryMapper Cosh HardSigmoid IsInf LabelEncoder Mod PRelu
-    QLinearAdd QLinearLeakyRelu QLinearMul QLinearSigmoid QLinearWhere RegexFullMatch Shrink
-    Softplus StringConcat ThresholdedRelu Xor"""
 
-
-def _broadcast(step: Step, op_type: str = "", slots: Sequence[int] = ()) -> Fact:
+def broadcast(step: Step, op_type: str = "", slots: Sequence[int] = ()) -> Fact:
     if step.get("broadcast"):
         raise ValueError("it broadcasts as only the oldest opsets do")
     rank = len(step.result())
@@ -38,8 +32,8 @@ def _broadcast(step: Step, op_type: str = "", slots: Sequence[int] = ()) -> Fact
     )
 
 
-def _leaky(step: Step) -> Fact:
-    fact, slope = _broadcast(step), Interval(1, max(1, abs(step.get("alpha", 1))))
+def leaky(step: Step) -> Fact:
+    fact, slope = broadcast(step), Interval(1, max(1, abs(step.get("alpha", 1))))
     return step.fact(fact.axes, lambda where: apply("Mul", fact.at(where), slope))
 
 
@@ -47,7 +41,7 @@ def _given(step: Step) -> list[int]:
     return [slot for slot in range(len(step.inputs)) if step.has(slot)]
 
 
-def _clip(step: Step) -> Fact:
+def clip(step: Step) -> Fact:
     def limit(slot: int, name: str, default: float) -> Interval:
         return step.facts[slot].at(OWN) if step.has(slot) else point(step.get(name, default))
 
@@ -55,7 +49,7 @@ def _clip(step: Step) -> Fact:
     return step.fact(data.axes, lambda at: apply("Min", apply("Max", data.at(at), low), high))
 
 
-def _quantize(step: Step) -> Fact:
+def quantize(step: Step) -> Fact:
     """Scales lie along one axis, or in blocks that span every axis."""
     data, scales = step.facts[0], step.shape(1)
     if any(dim != 1 for dim in scales):
@@ -70,12 +64,13 @@ def _quantize(step: Step) -> Fact:
     return step.fact(data.axes, lambda at: zero if data.at(at).is_zero else COMPUTED)
 
 
-RULES = {
-    **dict.fromkeys((*KNOWN_OPERATORS, *_OTHERS.split()), Rule(_broadcast, data=None)),
-    **dict.fromkeys(("QuantizeLinear", "DequantizeLinear"), Rule(_quantize, data=None)),
-    **dict.fromkeys(("Elu", "LeakyRelu"), Rule(_leaky)),
-    "CastLike": Rule(partial(_broadcast, op_type="Cast", slots=[0]), data=None, sizes=[1]),
-    "Clip": Rule(_clip),
-    "Dropout": Rule(lambda step: [step.facts[0], Fact(step.facts[0].axes)]),
-    "Identity": Rule(lambda step: step.facts[0]),
-}
+def cast_like(step: Step) -> Fact:
+    return broadcast(step, "Cast", slots=[0])
+
+
+def dropout(step: Step) -> list[Fact]:
+    return [step.facts[0], Fact(step.facts[0].axes)]
+
+
+def identity(step: Step) -> Fact:
+    return step.facts[0]

@@ -6,7 +6,7 @@ import math
 from functools import partial
 
 from ortkit.analysis.coupling.conditions import UnprovenError
-from ortkit.analysis.coupling.facts import OWN, Fact, Part, Region, Rule, Step, has_padding
+from ortkit.analysis.coupling.facts import OWN, Fact, Part, Region, Step, has_padding
 from ortkit.analysis.coupling.intervals import COMPUTED, ZERO, Interval, apply, derive, interval_of
 from ortkit.analysis.coupling.sizes import NOT_FOLLOWED
 from ortkit.memory.dtypes import Array
@@ -17,7 +17,7 @@ from ortkit.shapes.rules.slicing import AxisSlice, cuts
 _TO_THE_END = 2**31 - 1
 
 
-def _range(step: Step) -> Fact:
+def arange(step: Step) -> Fact:
     (count,) = step.result()
     if step.dims.has_rows(count):
         raise UnprovenError("numbers the rows of a batch")
@@ -42,7 +42,7 @@ def _range(step: Step) -> Fact:
     return step.fact({0: step.dims.axis(count)}, interval_at)
 
 
-def _slice(step: Step) -> Fact:
+def sliced(step: Step) -> Fact:
     data, dims, shape = step.facts[0], step.dims, step.shape()
     axes = dict(data.axes)
     shifted, shortened = set(), set()
@@ -96,9 +96,9 @@ def _assume_within(step: Step, cut: AxisSlice, size: Dim, to_the_end: bool) -> N
     dims.assume(end, size)
 
 
-def _gather(step: Step) -> Fact:
+def gather(step: Step) -> Fact:
     data, indices = step.facts[:2]
-    along = step.axis(0) if step.op_type == "Gather" else step.get("gather_axis", 0)
+    along = step.get(step.op.axis_attribute, 0)
     along, added = along % len(step.shape()), len(step.shape(1))
     others = {i: i + (added - 1) * (i > along) for i in step.in_place(but=[along])}
     placement = {i: along + i for i in range(added)}
@@ -123,19 +123,19 @@ def _rows_of(table: Array, index: Interval) -> Interval:
     return interval_of(table[int(index.low) : int(index.high) + 1] if is_inside else table)
 
 
-def _gather_elements(step: Step) -> Fact:
+def gather_elements(step: Step) -> Fact:
     along = step.axis(0)
     axes = step.align({0: step.in_place(but=[along]), 1: step.in_place(1)}, stretch=False)
     data, others = step.facts[0], step.in_place(but=[along])
     return step.fact(axes, lambda where: data.at(where, others))
 
 
-def _scatter_elements(step: Step) -> Fact:
+def scatter(step: Step) -> Fact:
     others = step.in_place(but=[step.axis(0)])
     return Fact(step.align(dict.fromkeys(range(3), others), stretch=False))
 
 
-def _gather_nd(step: Step) -> Fact:
+def gather_nd(step: Step) -> Fact:
     shared, (*outer, depth) = step.get("batch_dims", 0), step.shape(1)
     placement = {i: i for i in range(shared)}
     first_kept = shared + int(depth)
@@ -145,26 +145,13 @@ def _gather_nd(step: Step) -> Fact:
     return step.fact(axes, lambda where: data.at(where if has_padding(where) else OWN, placement))
 
 
-def _one_hot(step: Step) -> Fact:
+def one_hot(step: Step) -> Fact:
     added = step.axis(-1, len(step.shape()) + 1)
     return Fact(step.align({0: {i: i + (i >= added) for i in step.in_place()}}))
 
 
-def _extract_features(step: Step) -> Fact:
+def extract_features(step: Step) -> Fact:
     """Columns of the data, or the label of each row from a list of them."""
     if step.facts[1].axes and step.shape(1)[1:] in ([], [1]) and len(step.shape()) == 1:
         return Fact(step.align({0: {}, 1: {0: 1}}))
     return Fact(step.align({0: step.in_place(but=[len(step.shape()) - 1]), 1: {}}))
-
-
-RULES = {
-    **dict.fromkeys(("Gather", "GatherBlockQuantized"), Rule(_gather, data=[0, 1])),
-    "ArrayFeatureExtractor": Rule(_extract_features, data=[0, 1]),
-    "GatherElements": Rule(_gather_elements, data=[0, 1]),
-    "GatherND": Rule(_gather_nd, data=[0, 1]),
-    "OneHot": Rule(_one_hot),
-    "OneHotEncoder": Rule(_one_hot),
-    "Range": Rule(_range, data=(), sizes=[1]),
-    "ScatterElements": Rule(_scatter_elements, data=None),
-    "Slice": Rule(_slice, sizes=[1, 2]),
-}

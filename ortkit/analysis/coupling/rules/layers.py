@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
+from functools import partial
 
 import numpy as np
 
@@ -14,32 +15,25 @@ from ortkit.analysis.coupling.facts import (
     Fact,
     Outcome,
     Part,
-    Rule,
     Step,
     paddings,
     region,
 )
 from ortkit.analysis.coupling.intervals import COMPUTED, ZERO, apply, point
 
-_WEIGHTS = {"Conv": 1, "FusedConv": 1, "ConvInteger": 1, "QLinearConv": 3}
+
+def _along(step: Step, mixed: Iterable[int]) -> Fact:
+    """An operator that works along the `mixed` axes, and keeps the rest."""
+    rank = len(step.shape())
+    along = {index % rank for index in mixed}
+    placed = {
+        slot: {i: to for i, to in step.from_the_right(slot, rank).items() if to not in along}
+        for slot in step.op.batched
+    }
+    return Fact(step.align(placed))
 
 
-def _along(mixed: Callable[[Step, int], Iterable[int]], slots: Sequence[int] = (0,)) -> Rule:
-    """An operator that works along the axes that `mixed` gives for its rank, and keeps the rest."""
-
-    def prove(step: Step) -> Fact:
-        rank = len(step.shape())
-        along = {index % rank for index in mixed(step, rank)}
-        placed = {
-            slot: {i: to for i, to in step.from_the_right(slot, rank).items() if to not in along}
-            for slot in slots
-        }
-        return Fact(step.align(placed))
-
-    return Rule(prove, slots)
-
-
-def _row_by_row(step: Step) -> Fact:
+def row_by_row(step: Step) -> Fact:
     """An operator whose inputs and outputs lead with the batch."""
     slots = [slot for slot, fact in enumerate(step.facts) if fact.axes]
     is_one_row = len(step.shape()) < 2
@@ -47,7 +41,7 @@ def _row_by_row(step: Step) -> Fact:
     return Fact(axes)
 
 
-def _resize(step: Step) -> Fact:
+def resize(step: Step) -> Fact:
     """An axis is left as it is only if its size is, and no region is cropped from it."""
     before, after = step.shape(), step.result()
     mode = step.get("coordinate_transformation_mode", "")
@@ -56,12 +50,12 @@ def _resize(step: Step) -> Fact:
     return Fact(step.align({0: kept}))
 
 
-def _windows(step: Step) -> Sequence[Outcome]:
+def windows(step: Step) -> Sequence[Outcome]:
     """A window that reaches past a request's end must find there what the operator would add."""
     data, rank = step.facts[0], len(step.shape())
     if step.get("channels_last") or not any(index > 1 for index in data.axes):
         return [_windowed(step, step.align({0: {0: 0}}))]
-    kernel = step.get("kernel_shape") or step.shape(_WEIGHTS[step.op_type])[2:]
+    kernel = step.get("kernel_shape") or step.shape(step.op.weight)[2:]
     ones, auto_pad = [1] * (rank - 2), step.get("auto_pad", "NOTSET")
     pads, strides = step.get("pads", [0] * 2 * (rank - 2)), step.get("strides", ones)
     axes, is_inside = step.align({0: step.in_place(but=[1])}), True
@@ -100,7 +94,7 @@ def _gives_zero_padding(step: Step, index: int) -> bool:
     return is_zero and weights is not None and not np.delete(weights, -1, index).any()
 
 
-def _recurrent(step: Step) -> Sequence[Outcome]:
+def recurrent(step: Step) -> Sequence[Outcome]:
     """Steps run forwards into the padding, unless each row has a length that stops them."""
     time, batch = (1, 0) if step.get("layout") else (0, 1)
     placed = {0: {time: time, batch: batch}, 4: {0: batch}, 5: {batch: batch}, 6: {batch: batch}}
@@ -121,46 +115,23 @@ def _recurrent(step: Step) -> Sequence[Outcome]:
     return [Fact({places[index]: axis for index, axis in axes.items()}), state, state]
 
 
-def _from_axis(step: Step, rank: int) -> range:
-    return range(step.axis(-1), rank)
+def from_axis(step: Step) -> Fact:
+    return _along(step, range(step.axis(-1), len(step.shape())))
 
 
-def _last(_: Step, rank: int) -> list[int]:
-    return [rank - 1]
+def one_axis(step: Step) -> Fact:
+    return _along(step, [step.axis(-1)])
 
 
-def _one(step: Step, _: int) -> list[int]:
-    return [step.axis(-1)]
+def listed_axes(step: Step) -> Fact:
+    return _along(step, step.get("axes", (0, 2, 3)))
 
 
-def _batch_norm(step: Step, rank: int) -> Iterable[int]:
+def batch_norm(step: Step) -> Fact:
     is_training = step.get("training_mode") or step.output_count > 1
-    return range(rank) if is_training else [1]
+    return _along(step, range(len(step.shape())) if is_training else [1])
 
 
-_NORMS = ("LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization")
-_SKIP_NORMS = ("SkipLayerNormalization", "SkipSimplifiedLayerNormalization")
-_ALONG_THE_LAST = "GemmFastGelu Imputer MatMulBnb4 MatMulNBits Normalizer Scaler"
-_ROW_BY_ROW = """Col2Im ConvTranspose DepthToSpace GroupNorm GroupNormalization
-    InstanceNormalization LinearClassifier LinearRegressor NhwcMaxPool QLinearAveragePool
-    QLinearGlobalAveragePool STFT SVMClassifier SVMRegressor SpaceToDepth TfIdfVectorizer
-    TreeEnsemble TreeEnsembleClassifier TreeEnsembleRegressor ZipMap"""
-
-RULES = {
-    **dict.fromkeys(_NORMS, _along(_from_axis)),
-    **dict.fromkeys(_SKIP_NORMS, _along(_last, [0, 1])),
-    **dict.fromkeys(_ALONG_THE_LAST.split(), _along(_last)),
-    **dict.fromkeys(("LpNormalization", "TopK"), _along(_one)),
-    **dict.fromkeys(_ROW_BY_ROW.split(), Rule(_row_by_row)),
-    **dict.fromkeys((*_WEIGHTS, "AveragePool", "LpPool", "MaxPool"), Rule(_windows)),
-    **dict.fromkeys(("GRU", "LSTM", "RNN"), Rule(_recurrent, data=[0, 4, 5, 6])),
-    **dict.fromkeys(("Resize", "Upsample"), Rule(_resize, sizes=[3])),
-    "BatchNormalization": _along(_batch_norm),
-    "Det": _along(lambda *_: [-2, -1]),
-    "FeatureVectorizer": Rule(_row_by_row, data=None),
-    "GridSample": Rule(_row_by_row, data=[0, 1]),
-    "LRN": _along(lambda *_: [1]),
-    "MeanVarianceNormalization": _along(lambda step, _: step.get("axes", (0, 2, 3))),
-    "QLinearSoftmax": _along(_from_axis),
-    "com.microsoft.RotaryEmbedding": Rule(_row_by_row, data=[0, 1]),
-}
+channels = partial(_along, mixed=[1])
+last_axis = partial(_along, mixed=[-1])
+last_two_axes = partial(_along, mixed=[-2, -1])

@@ -9,7 +9,6 @@ from ortkit.analysis.coupling.facts import (
     Fact,
     Part,
     Region,
-    Rule,
     Step,
     paddings,
     region,
@@ -21,7 +20,7 @@ from ortkit.shapes.formula import Dim, product, substitute
 _LARGE_SIZE = 1009
 
 
-def _reshape(step: Step) -> Fact:
+def reshape(step: Step) -> Fact:
     """Every merged dim must end up whole in one axis, with the same items before and after it."""
     data, dims = step.facts[0], step.dims
     if not data.axes:
@@ -63,7 +62,7 @@ def _scrambled(step: Step) -> UnprovenError:
     return UnprovenError(f"does not keep {step.dims.describe(*step.shape())} whole")
 
 
-def _transpose(step: Step) -> Fact:
+def transpose(step: Step) -> Fact:
     order = step.get("perm") or range(len(step.shape()))[::-1]
     return step.moved({old: new for new, old in enumerate(order)})
 
@@ -77,7 +76,7 @@ def _new_axes(step: Step, kept: Axes) -> dict[int, Axis]:
     }
 
 
-def _expand(step: Step) -> Fact:
+def expand(step: Step) -> Fact:
     placement = step.from_the_right(0, len(step.result()))
     added = _new_axes(step, step.align({0: placement}))
     if any(placement[index] in added and dim != 1 for index, dim in enumerate(step.shape())):
@@ -89,7 +88,7 @@ def _expand(step: Step) -> Fact:
     return step.moved(placement, added)
 
 
-def _tile(step: Step) -> Fact:
+def tile(step: Step) -> Fact:
     data, added = step.facts[0], {}
     for index, (dim, times) in enumerate(zip(step.shape(), step.items(1).flat, strict=True)):
         if index in data.axes and times != 1:
@@ -101,12 +100,12 @@ def _tile(step: Step) -> Fact:
     return step.moved(step.in_place(), added)
 
 
-def _constant_of_shape(step: Step) -> Fact:
+def filled(step: Step) -> Fact:
     value = interval_of(step.get("value")) if "value" in step.attributes else ZERO
     return step.fact(_new_axes(step, {}), lambda _: value)
 
 
-def _concat(step: Step) -> Fact:
+def concat(step: Step) -> Fact:
     joined, slots = step.axis(0), range(len(step.inputs))
     others, last = step.in_place(but=[joined]), step.facts[-1]
     placed = dict.fromkeys(slots, others)
@@ -127,16 +126,16 @@ def _concat(step: Step) -> Fact:
     return step.fact(axes, interval_at)
 
 
-def _quantized_concat(step: Step) -> Fact:
+def quantized_concat(step: Step) -> Fact:
     others = step.in_place(2, but=[step.axis(0, len(step.shape(2)))])
     return Fact(step.align(dict.fromkeys(range(2, len(step.inputs), 3), others), stretch=False))
 
 
-def _split(step: Step) -> Fact:
+def split(step: Step) -> Fact:
     return step.moved(step.in_place(but=[step.axis(0)]))
 
 
-def _pad(step: Step) -> Fact:
+def pad(step: Step) -> Fact:
     data, rank = step.facts[0], len(step.shape())
     pads, listed = step.argument(1, "pads") or [], step.numbers(3) or range(rank)
     fill = step.facts[2].at(OWN) if step.has(2) else point(step.get("value", 0))
@@ -163,7 +162,7 @@ def _pad(step: Step) -> Fact:
     return step.fact(axes, interval_at)
 
 
-def _triangle(step: Step) -> Fact:
+def triangle(step: Step) -> Fact:
     data, rank = step.facts[0], len(step.shape())
     last_two = {rank - 2, rank - 1}
     for axis in (data.axes[index] for index in last_two & data.axes.keys()):
@@ -184,18 +183,3 @@ def _triangle(step: Step) -> Fact:
         return either(data.at(where), ZERO)
 
     return step.fact(data.axes, interval_at)
-
-
-RULES = {
-    **dict.fromkeys(("Flatten", "Squeeze", "Unsqueeze"), Rule(_reshape)),
-    "Concat": Rule(_concat, data=None),
-    "ConstantOfShape": Rule(_constant_of_shape, data=(), sizes=[0]),
-    "Expand": Rule(_expand, sizes=[1]),
-    "Pad": Rule(_pad),
-    "QLinearConcat": Rule(_quantized_concat, data=range(2, 2**31, 3)),
-    "Reshape": Rule(_reshape, sizes=[1]),
-    "Split": Rule(_split),
-    "Tile": Rule(_tile, sizes=[1]),
-    "Transpose": Rule(_transpose),
-    "Trilu": Rule(_triangle),
-}

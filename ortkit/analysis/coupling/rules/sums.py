@@ -14,7 +14,6 @@ from ortkit.analysis.coupling.facts import (
     Part,
     Placement,
     Region,
-    Rule,
     Step,
     has_padding,
     paddings,
@@ -23,14 +22,6 @@ from ortkit.analysis.coupling.facts import (
 from ortkit.analysis.coupling.intervals import COMPUTED, NAN, ZERO, Interval, apply, either, point
 
 _SOFTMAX_OF_ONE_AXIS_SINCE = 13
-_SUMS = ("ReduceSum", "ReduceL1", "ReduceL2", "ReduceSumSquare")
-# Operator -> the slots of its right side, and of its left side's zero point.
-_QUANTIZED = {
-    "MatMulInteger": (1, 2),
-    "MatMulIntegerToFloat": (1, 4),
-    "QGemm": (3, 2),
-    "QLinearMatMul": (3, 2),
-}
 
 
 def _sum_of_products(step: Step, placed: Mapping[int, Placement], rank: int) -> Fact:
@@ -85,8 +76,8 @@ def _without_rows(step: Step, axes: Axes) -> Axes:
     return axes
 
 
-def _matrices(step: Step, right: int) -> dict[int, Placement]:
-    rank = len(step.result())
+def _matrices(step: Step) -> dict[int, Placement]:
+    rank, right = len(step.result()), step.op.weight
     ranks = len(step.shape(0)), len(step.shape(right))
     stacked = rank - sum(own > 1 for own in ranks)
     placed: dict[int, Placement] = {}
@@ -99,15 +90,15 @@ def _matrices(step: Step, right: int) -> dict[int, Placement]:
     return placed
 
 
-def _matmul(step: Step) -> Fact:
+def matmul(step: Step) -> Fact:
     if step.get("transBatchA") or step.get("transBatchB"):
         raise ValueError("it moves the stacked axes")
-    return _sum_of_products(step, _matrices(step, 1), len(step.result()))
+    return _sum_of_products(step, _matrices(step), len(step.result()))
 
 
-def _gemm(step: Step) -> Fact:
-    fact = _matmul(step)
-    placed = {**_matrices(step, 1), **({2: step.from_the_right(2, 2)} if step.has(2) else {})}
+def gemm(step: Step) -> Fact:
+    fact = matmul(step)
+    placed = {**_matrices(step), **({2: step.from_the_right(2, 2)} if step.has(2) else {})}
 
     def interval_at(where: Region) -> Interval:
         total = fact.at(where, {0: 0, 1: 1})
@@ -120,18 +111,18 @@ def _gemm(step: Step) -> Fact:
     return step.fact(axes, interval_at)
 
 
-def _quantized_matmul(step: Step, right: int, zero_point: int) -> Fact:
+def quantized_matmul(step: Step) -> Fact:
     """Along a summed axis, the padding of the left side must be its zero point."""
-    placed, rank = _matrices(step, right), len(step.result())
+    placed, rank = _matrices(step), len(step.result())
     axes = step.align(placed)
     if summed := axes.pop(rank, None):
-        zero = step.facts[zero_point].at(OWN) if step.has(zero_point) else ZERO
+        zero = step.facts[step.op.zero_point].at(OWN) if step.has(step.op.zero_point) else ZERO
         padding = step.facts[0].at(region(Part.PADDING, [rank]), placed[0])
         step.require(apply("Sub", padding, zero), 0, 0, summed)
     return Fact(axes)
 
 
-def _einsum(step: Step) -> Fact:
+def einsum(step: Step) -> Fact:
     operands, arrow, result = step.get("equation").replace(" ", "").partition("->")
     terms = [_labels(term, len(step.shape(slot))) for slot, term in enumerate(operands.split(","))]
     if not arrow:
@@ -166,18 +157,25 @@ def _reduced_axes(step: Step) -> Sequence[int]:
     return [index % rank for index in listed]
 
 
-def _reduce(step: Step) -> Fact:
-    data, op, rank = step.facts[0], step.op_type, len(step.shape())
-    along = _reduced_axes(step)
+def _kept_axes(step: Step, along: Sequence[int]) -> Placement:
     kept = step.in_place(but=along)
-    if not step.get("keepdims", 1):
-        kept = {old: new for new, old in enumerate(kept)}
-    if op in _SUMS:
-        fact = _sum_of_products(step, {0: {i: kept.get(i, rank + i) for i in range(rank)}}, rank)
-        if op == "ReduceSum" and len(along) == 1 and along[0] in data.axes:  # it may be a length
-            total = apply("Mul", data.at(OWN), step.dims.interval(data.axes[along[0]].size))
-            return Fact(fact.axes, {**fact.intervals, OWN: total})
-        return fact
+    return kept if step.get("keepdims", 1) else {old: new for new, old in enumerate(kept)}
+
+
+def summation(step: Step) -> Fact:
+    data, rank, along = step.facts[0], len(step.shape()), _reduced_axes(step)
+    kept = _kept_axes(step, along)
+    fact = _sum_of_products(step, {0: {i: kept.get(i, rank + i) for i in range(rank)}}, rank)
+    if step.op_type == "ReduceSum" and len(along) == 1 and along[0] in data.axes:
+        # The sum of a mask is a length, which a later node may need to know.
+        own = apply("Mul", data.at(OWN), step.dims.interval(data.axes[along[0]].size))
+        return Fact(fact.axes, {**fact.intervals, OWN: own})
+    return fact
+
+
+def reduction(step: Step) -> Fact:
+    data, op, along = step.facts[0], step.op_type, _reduced_axes(step)
+    kept = _kept_axes(step, along)
     reduced = _without_rows(step, {i: axis for i, axis in data.axes.items() if i in along})
     if op in ("ReduceProd", "ReduceLogSum"):
         neutral = float(op == "ReduceProd")
@@ -208,7 +206,7 @@ def _require_never_picked(step: Step, along: Axes) -> None:
     step.require_masked(data.axes, index, score_at)
 
 
-def _softmax(step: Step) -> Fact:
+def softmax(step: Step) -> Fact:
     data, is_old = step.facts[0], step.opset < _SOFTMAX_OF_ONE_AXIS_SINCE
     first = step.axis(1 if is_old else -1)
     along = {i: axis for i, axis in data.axes.items() if i == first or (is_old and i > first)}
@@ -227,7 +225,7 @@ def _softmax(step: Step) -> Fact:
     return step.fact(data.axes, interval_at)
 
 
-def _running_sum(step: Step) -> Fact:
+def running_sum(step: Step) -> Fact:
     data, index = step.facts[0], (step.numbers(1) or [])[0] % len(step.shape())
     if axis := data.axes.get(index):
         if axis.rows or len(axis.factors) > 1:
@@ -242,20 +240,3 @@ def _running_sum(step: Step) -> Fact:
         fact.axes,
         {where: interval for where, interval in fact.intervals.items() if not has_padding(where)},
     )
-
-
-_OTHER_REDUCTIONS = """ArgMax ArgMin GlobalAveragePool GlobalLpPool GlobalMaxPool ReduceLogSum
-    ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd"""
-
-RULES = {
-    **dict.fromkeys((*_SUMS, *_OTHER_REDUCTIONS.split()), Rule(_reduce)),
-    **dict.fromkeys(("Softmax", "LogSoftmax", "Hardmax"), Rule(_softmax)),
-    **dict.fromkeys(("MatMul", "FusedMatMul", "TransposeMatMul"), Rule(_matmul, data=[0, 1])),
-    **dict.fromkeys(("Gemm", "FusedGemm"), Rule(_gemm, data=None)),
-    **{
-        name: Rule(partial(_quantized_matmul, right=right, zero_point=zero), data=[0, right])
-        for name, (right, zero) in _QUANTIZED.items()
-    },
-    "CumSum": Rule(_running_sum),
-    "Einsum": Rule(_einsum, data=None),
-}

@@ -39,6 +39,7 @@ from ortkit._util.machine import usable_cores
 from ortkit.accuracy.metrics import cosine
 from ortkit.model.source import locate
 from ortkit.samples.sets import read_samples
+from ortkit.session import analysis_of
 
 CALLERS, SENTENCES, CROPS, SHORT_TOKENS, NEW_TOKENS = 32, 300, 300, 20, 64
 BATCHING = ortkit.Batching(max_batch=8, pad={"sequence_length": 0})
@@ -80,8 +81,8 @@ def save_crops(photos, name):
 
 def read_feeds(model, path):
     with ortkit.Engine() as engine:
-        inputs = engine.session(model, provider="cpu").inputs
-    return [sample.feeds for sample in read_samples(path, locate(model), inputs)]
+        analysis = analysis_of(engine.session(model, provider="cpu"))
+    return [sample.feeds for sample in read_samples(path, locate(model), analysis)]
 
 
 def optimized(model, inputs, *flags):

@@ -14,8 +14,9 @@ from ortkit._util.machine import usable_cores
 from ortkit.device import Device, provider_of
 from ortkit.device.selection import AUTO, DeviceSelector, is_named
 from ortkit.errors import OptionsError
+from ortkit.lazy_model import Model
 from ortkit.model.source import ModelLike, ModelSource, locate
-from ortkit.options import MOST_THREADS, Options
+from ortkit.options import DEFAULTS, MOST_THREADS, Options
 from ortkit.plugin.discovery import Registry
 from ortkit.plugin.extensions import Extensions
 from ortkit.plugin.operators import OperatorCatalog
@@ -142,8 +143,14 @@ class Engine(Closeable):
             else:
                 child.close(cancel=cancel)
 
+    def _model(self, source: ModelSource, options: Options) -> Model:
+        """Plugins are imported only for a model that may use their operators."""
+        known = self._operators
+        return Model(source, known.with_plugins if options.op_libraries else known.without_plugins)
+
     def _open(
         self,
+        model: Model,
         source: ModelSource,
         options: Options,
         wanted: str | Sequence[str],
@@ -155,11 +162,13 @@ class Engine(Closeable):
         def open_on(device: Device, passed_over: Mapping[str, str]) -> Session:
             fitted = _with_threads(options, workers, _shares_sessions(device, options))
             strict = is_named(wanted)
-            plan = plan_load(source, device, fitted, strict=strict, instruments=instruments)
-            model = variants.load(plan, self._operators)
-            if not model.native.only_on_cpu:
-                check_fallback(plan, model, cpu_is_allowed=self._selector.allows_cpu(wanted))
-            return Session(model, passed_over)
+            plan = plan_load(
+                source, device, fitted, strict=strict, instruments=instruments, model=model
+            )
+            loaded = variants.load(plan, self._operators)
+            if not loaded.native.only_on_cpu:
+                check_fallback(plan, loaded, cpu_is_allowed=self._selector.allows_cpu(wanted))
+            return Session(loaded, passed_over)
 
         return self._selector.first_that_works(wanted, open_on)
 
@@ -167,18 +176,23 @@ class Engine(Closeable):
         self, options: Options, source: ModelSource, undo: ExitStack
     ) -> list[Session]:
         places: Sequence[str | Sequence[str]] = options.devices or [options.provider]
-        sessions = []
+        model, sessions = self._model(source, options), []
         for index, wanted in enumerate(places):
             workers = len(range(index, options.pool_size, len(places)))
-            for session in self._open_for_each(source, options, wanted, workers):
+            for session in self._open_for_each(model, source, options, wanted, workers):
                 sessions.append(undo.enter_context(session))
         return sessions
 
     def _open_for_each(
-        self, source: ModelSource, options: Options, wanted: str | Sequence[str], workers: int
+        self,
+        model: Model,
+        source: ModelSource,
+        options: Options,
+        wanted: str | Sequence[str],
+        workers: int,
     ) -> Iterator[Session]:
         """A session for each worker on one device: the same one, where the provider allows."""
-        first = self._open(source, options, wanted, workers)
+        first = self._open(model, source, options, wanted, workers)
         if _shares_sessions(first.device, first.options):
             yield from [first] * workers
         else:
@@ -186,7 +200,7 @@ class Engine(Closeable):
             # Asked for as the first was, so that they find what it compiled.
             same = wanted if is_named(wanted) else [first.device.name]
             for _ in range(workers - 1):
-                yield self._open(source, options, same, workers)
+                yield self._open(model, source, options, same, workers)
 
     def _adopt(self, child: _Child) -> _Child:
         with self._lock:
@@ -215,7 +229,9 @@ def open_session(
     """`Engine.session`, for a caller that may watch the model through `instruments`."""
     wanted = options.devices[0] if options.devices else options.provider
     options = options.replace(pool_size=1, devices=None, batching=None)
-    return engine._adopt(engine._open(locate(model), options, wanted, 1, instruments))
+    source = locate(model)
+    session = engine._open(engine._model(source, options), source, options, wanted, 1, instruments)
+    return engine._adopt(session)
 
 
 def resolve(options: Options | None, overrides: Mapping[str, Any]) -> Options:
@@ -225,7 +241,7 @@ def resolve(options: Options | None, overrides: Mapping[str, Any]) -> Options:
             f"options must be an ortkit.Options, not {type(options).__name__}. "
             "Pass fields by name, or read a file with Options.load(path)."
         )
-    options = (options or Options()).replace(**overrides)
+    options = (options or DEFAULTS).replace(**overrides)
     _check_devices_fit_provider(options)
     return options
 

@@ -23,7 +23,7 @@ from ortkit.engine import Engine, resolve
 from ortkit.errors import InputError, ModelError, OrtkitError, RunError
 from ortkit.memory.dtypes import Array
 from ortkit.memory.spec import TensorSpec
-from ortkit.model.outline import external_files
+from ortkit.model.external import external_files
 from ortkit.model.source import ModelLike, ModelSource, locate
 from ortkit.model.wire import MalformedError
 from ortkit.options import Options

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
+from typing import Protocol
 
 from onnx import TensorProto
 
@@ -16,7 +17,7 @@ from ortkit.analysis.usage import AxisUse, find_max_length
 from ortkit.analysis.usage.axes import time_axis
 from ortkit.errors import OrtkitError, ShapeError
 from ortkit.memory.spec import TensorSpec
-from ortkit.model.graph import operand, read_graph
+from ortkit.model.graph import Graph, operand
 from ortkit.model.source import ModelSource
 from ortkit.ops import Trait
 from ortkit.shapes import Edge, Formula, Operators
@@ -29,17 +30,22 @@ _PROBE_SIZES, _OTHER_SIZE = (96, 160), 64
 _SHORT_FLOATS = {TensorProto.BFLOAT16: "bfloat16", TensorProto.FLOAT16: "float16"}
 
 
+class Readable(Protocol):
+    """What an analysis needs of `ortkit.lazy_model.Model`, which makes it."""
+
+    @property
+    def source(self) -> ModelSource: ...
+    @property
+    def graph(self) -> Graph | None: ...
+    @property
+    def operators(self) -> Callable[[], Operators]: ...
+
+
 class ModelAnalysis:
-    """What pools, sample inputs and `inspect` know about a model.
+    """What pools, sample inputs and `inspect` know about a model. Get one from `Model.analysis`."""
 
-    Args:
-        source: The model.
-        specs: The inputs of a session of it. By default, those that the graph declares.
-    """
-
-    def __init__(self, source: ModelSource, specs: Mapping[str, TensorSpec] | None = None) -> None:
-        self.source = source
-        self.graph = read_graph(source, guards=False)
+    def __init__(self, model: Readable, specs: Mapping[str, TensorSpec] | None = None) -> None:
+        self.model, self.graph = model, model.graph
         """None for an .ort file, which is judged by `specs` alone."""
         self.specs = input_specs(self.graph) if specs is None and self.graph else specs or {}
         self.ports = [read_port(name, spec, self.graph) for name, spec in self.specs.items()]
@@ -82,7 +88,11 @@ class ModelAnalysis:
         if self.graph:
             with suppress(OrtkitError):
                 return infer_values(
-                    self.graph.model, Operators(), inputs, strict=False, fixed_weights=True
+                    self.graph.model,
+                    self.model.operators(),
+                    inputs,
+                    strict=False,
+                    fixed_weights=True,
                 )
         return {}, {}
 

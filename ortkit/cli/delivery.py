@@ -119,7 +119,7 @@ def files_read(
     models: Iterable[ModelSource], options: Iterable[Options], inputs: Path | None
 ) -> Iterator[FileInUse]:
     """The files that running these models reads."""
-    from ortkit.model.outline import weight_files
+    from ortkit.model.external import weight_files
 
     for model in models:
         yield model.path, f"the model {model.label}"

@@ -31,7 +31,7 @@ from ortkit.runtime import CPU_RUNTIME_NAME
 from ortkit.runtime.fatal import Checks
 from ortkit.session import loading, variants
 from ortkit.session.fallback import describe_layers_on_cpu, layers_among
-from ortkit.session.piece import PieceLoad
+from ortkit.session.hook_context import HookContext
 from ortkit.session.plan import LoadPlan, plan_load
 from ortkit.session.settings import put_entries
 from ortkit.session.weights import own_weights
@@ -180,10 +180,10 @@ class InferenceSession(_Base):  # type: ignore[misc]
         self._unprepared = runtime.model_argument(loading.model_to_open(source))
         weights = {key: value for key, value in plan.entries.items() if key == WEIGHTS_FOLDER}
 
-        def attempt(piece: PieceLoad) -> LoadPlan:
+        def attempt(context: HookContext) -> LoadPlan:
             settings = given.new()
             mode = settings.execution_mode
-            settled, prepared = loading.prepare(plan, piece, settings)
+            settled, prepared = loading.prepare(plan, context, settings)
             if not options.inter_threads:
                 settings.execution_mode = mode
             if loading.forbids_cpu(settled):
@@ -195,7 +195,7 @@ class InferenceSession(_Base):  # type: ignore[misc]
                 if is_auto:
                     start_with(model, settings, listed)
                 else:
-                    own = attach_once(settled, piece, settings)
+                    own = attach_once(settled, context, settings)
                     start_with(model, settings, own, [settled.provider.info.runtime_name])
             finally:
                 if settings is given.original:
@@ -203,7 +203,7 @@ class InferenceSession(_Base):  # type: ignore[misc]
             return settled
 
         # No key can cover the caller's settings, as their dims and weights cannot be read back.
-        loaded = loading.open_piece(plan, source, attempt, cached=given.original is None)
+        loaded = loading.open_in_context(plan, source, attempt, cached=given.original is None)
         if loading.forbids_cpu(loaded) and (nodes := runtime.nodes_on_cpu(self)):
             raise loading.left_to_cpu(loaded, nodes)
         return loaded
@@ -316,7 +316,8 @@ def _fuse(plan: LoadPlan, listed: Listed, given: Any) -> tuple[LoadPlan, ModelSo
     available, target = runtime.load().get_available_providers(), plan
     try:
         if first := next((name for name in listed if name in available), None):
-            target = plan_load(plan.source, Engine().device(first), plan.options, strict=False)
+            device = Engine().device(first)
+            target = plan_load(plan.source, device, plan.options, strict=False, model=plan.model)
         fused = variants.fused_graph(target)
         source = ModelSource(plan.source.label, data=fused.model)
         if given is not None and replaces_fused_weights(given, plan.source, source):
@@ -334,6 +335,6 @@ def _check_names(session: Any) -> None:
         for each in (*session.get_inputs(), *session.get_outputs()):
             _ = each.name, each.shape
     except UnicodeDecodeError as error:
-        from ortkit.model.diagnosis import name_is_not_text
+        from ortkit.model.names import name_is_not_text
 
         raise ModelError(f"The model {name_is_not_text(error.object)}") from None

@@ -17,7 +17,7 @@ from ortkit.model.external import WEIGHTS_FOLDER
 from ortkit.options import Options
 from ortkit.rewrite import cache
 from ortkit.session import loading
-from ortkit.session.piece import PieceLoad
+from ortkit.session.hook_context import HookContext
 from ortkit.session.plan import LoadPlan
 from ortkit.session.settings import put_entries
 
@@ -77,16 +77,16 @@ def clear_entries(settings: Any, keys: Iterable[str]) -> None:
     put_entries(settings, dict.fromkeys(keys, ""))
 
 
-def attach_once(plan: LoadPlan, piece: PieceLoad, settings: Any) -> Listed:
+def attach_once(plan: LoadPlan, context: HookContext, settings: Any) -> Listed:
     """The providers to ask for by name. The runtime refuses one that is attached a second time."""
     if not any(link.provider.attaches_itself for link in plan.links):
-        return dict(loading.attach(plan, piece, settings) or ())
+        return dict(loading.attach(plan, context, settings) or ())
     wanted = cache.key(
         [(link.device.name, dict(link.config.provider_options)) for link in plan.links]
     )
     attached = runtime.config_entry(settings, _ATTACHED)
     if attached is None:
-        loading.attach(plan, piece, settings)
+        loading.attach(plan, context, settings)
         is_reusable = not any(link.provider.attaches_each_model for link in plan.links)
         put_entries(settings, {_ATTACHED: wanted if is_reusable else "for one model"})
     elif attached != wanted:

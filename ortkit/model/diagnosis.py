@@ -5,7 +5,9 @@ import re
 from ortkit import runtime
 from ortkit._util.text import format_names, printable
 from ortkit.errors import ModelError
-from ortkit.model.outline import external_files, outline_if_any, read_outline
+from ortkit.model.external import external_files
+from ortkit.model.names import name_is_not_text
+from ortkit.model.outline import outline_if_any, read_outline
 from ortkit.model.source import ModelSource
 from ortkit.model.wire import MalformedError, TruncatedError
 
@@ -41,13 +43,6 @@ def diagnose(source: ModelSource, error: Exception) -> ModelError | None:
 def lacks_operator(error: BaseException | None) -> bool:
     """Whether the runtime refused a model because it cannot run one of its nodes."""
     return re.search(_NO_OPERATOR, runtime.message_of(error) if error else "") is not None
-
-
-def name_is_not_text(name: bytes) -> str:
-    return (
-        f"has the name {repr(name)[1:]}, which is not UTF-8 as ONNX requires. "
-        "Rename it, or export the model again."
-    )
 
 
 def _file_fault(source: ModelSource) -> str | None:

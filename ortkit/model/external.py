@@ -1,11 +1,12 @@
-"""Where a rewritten graph, which is loaded as bytes, finds the original's external weights."""
+"""The files of a model's external weights, and how a graph loaded as bytes finds them."""
 
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from ortkit.model.hub_cache import cache_holding
-from ortkit.model.outline import external_files, external_names
+from ortkit.model.skim import external_locations
 from ortkit.model.source import ModelSource, file_digests
 
 WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
@@ -25,6 +26,23 @@ class ExternalWeights(NamedTuple):
     def digests(self) -> dict[str, str]:
         files = {name: self.folder / name for name in self.locations.values()}
         return {name: ModelSource(str(file), file).sha256() for name, file in files.items()}
+
+
+def external_files(source: ModelSource) -> list[str]:
+    """Their names, relative to the model's folder. Raises wire.MalformedError."""
+    with source.encoded() as data:
+        return external_locations(data)
+
+
+def external_names(source: ModelSource) -> list[str]:
+    """As `external_files`, but none for an .ort file or a damaged one, which loading explains."""
+    with suppress(ValueError):
+        return [] if source.is_ort_format else external_files(source)
+    return []
+
+
+def weight_files(source: ModelSource) -> list[Path]:
+    return [source.path.parent / name for name in external_names(source)] if source.path else []
 
 
 def external_weights(source: ModelSource) -> ExternalWeights:

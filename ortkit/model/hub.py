@@ -10,9 +10,8 @@ from urllib.parse import unquote
 
 from ortkit._util.text import format_names, printable, suggest, warn_caller
 from ortkit.errors import ModelError
-from ortkit.model.outline import external_files
-from ortkit.model.source import SUFFIXES, USUAL_PLACES, ModelSource
-from ortkit.model.wire import MalformedError
+from ortkit.model.hub_cache import weights_named_by
+from ortkit.model.names import SUFFIXES, USUAL_PLACES
 
 _FORM = "The form is hf://org/repo[@revision]/path/model.onnx."
 # The client's grammar, for versions of it that have no parse_hf_uri.
@@ -41,14 +40,10 @@ def download(address: str) -> Path:
     if not path.lower().endswith(SUFFIXES):
         path = repository.model_in(path)
     file = repository.fetch(path, parsed.revision)
-    try:
-        weights = external_files(ModelSource(address, file))
-    except MalformedError:
-        return file  # an .ort file has none, and loading explains any other
     # The weights must be of the model's own commit, even if the branch has moved on since.
     snapshot = file.parents[path.count("/")].name
     revision = snapshot if re.fullmatch("[0-9a-f]{40}", snapshot) else parsed.revision
-    for location in weights:
+    for location in weights_named_by(file):
         beside = posixpath.normpath(posixpath.join(posixpath.dirname(path), location))
         repository.fetch(beside, revision)
     return file

@@ -16,9 +16,8 @@ from ortkit import runtime
 from ortkit._util.files import CACHE_VARIABLE, cache_folder, make_private
 from ortkit._util.text import printable, warn_caller
 from ortkit.errors import OrtkitError
-from ortkit.model.outline import external_files
-from ortkit.model.source import ModelSource
-from ortkit.model.wire import MalformedError
+from ortkit.model import wire
+from ortkit.model.skim import external_locations
 
 _FIRST_TO_FOLLOW_LINKS = (1, 32)
 _ORIGIN = ".origin"  # a file in each gathered folder, with the path of the model that it is for
@@ -36,14 +35,21 @@ def cache_holding(model: Path, targets: Iterable[Path]) -> Path | None:
     return repository.parent if are_blobs else None
 
 
-def gathered(source: ModelSource) -> ModelSource:
+def weights_named_by(model: Path) -> list[str]:
+    """The files of a model's external weights."""
+    # An .ort file has none, and loading explains any other that cannot be read.
+    with suppress(wire.MalformedError, OSError), model.open("rb") as file:
+        return external_locations(wire.Data(file))
+    return []
+
+
+def gathered(path: Path, label: str) -> Path:
     """The model, in one folder with its weights if this runtime needs that."""
-    path = source.path
-    if path is None or not (repository := _repository_of(path)):
-        return source
+    if not (repository := _repository_of(path)):
+        return path
     may_be_refused = (repository.parent / "blobs").is_dir() and _runtime_is_old()
-    if not may_be_refused or not (blobs := _scattered_blobs(source, path)):
-        return source
+    if not may_be_refused or not (blobs := _scattered_blobs(path)):
+        return path
     try:
         # This is on the blobs' own file system, and goes when the repository is deleted.
         folder = _gather(path, blobs, repository / ".ortkit", os.link)
@@ -55,12 +61,12 @@ def gathered(source: ModelSource) -> ModelSource:
             folder = _gather(path, blobs, own, _link_or_copy)
         except OSError as error:
             warn_caller(
-                f"ONNX Runtime before 1.32 needs {printable(source.label)} in one folder with its "
+                f"ONNX Runtime before 1.32 needs {printable(label)} in one folder with its "
                 f"weights, and none can be made in {printable(str(own))}: {error.strerror}. Set "
                 f"{CACHE_VARIABLE} to a folder that you can write to, or upgrade the runtime."
             )
-            return source
-    return ModelSource(source.label, folder / path.name)
+            return path
+    return folder / path.name
 
 
 def _repository_of(model: Path) -> Path | None:
@@ -78,15 +84,12 @@ def _runtime_is_old() -> bool:
     return tuple(map(int, version.split(".")[:2])) < _FIRST_TO_FOLLOW_LINKS
 
 
-def _scattered_blobs(source: ModelSource, path: Path) -> dict[str, Path]:
+def _scattered_blobs(path: Path) -> dict[str, Path]:
     """The blob of each of the model's files, if they are in several folders of one cache."""
-    try:
-        names = [path.name, *external_files(source)]
-    except MalformedError:
-        return {}  # an .ort file has no weights, and loading explains any other
+    names = [path.name, *weights_named_by(path)]
     for name in names:
         if Path(name).anchor or os.pardir in Path(name).parts or not (path.parent / name).is_file():
-            return {}  # loading explains these too
+            return {}  # loading explains these
     blobs = {os.path.normpath(name): (path.parent / name).resolve() for name in names}
     is_scattered = len({blob.parent for blob in blobs.values()}) > 1
     return blobs if is_scattered and cache_holding(path, blobs.values()) else {}

@@ -5,8 +5,6 @@ They are read from the encoding: the onnx package takes longer to import than th
 
 from __future__ import annotations
 
-from contextlib import suppress
-from pathlib import Path
 from typing import NamedTuple
 
 from ortkit.model import wire
@@ -16,16 +14,6 @@ from ortkit.model.source import ModelSource
 _GRAPH, _OPSET_IMPORT, _FUNCTIONS = 7, 8, 25
 _INPUT, _OUTPUT = 11, 12
 _PATH_TO_SHAPE = (2, 1, 2)  # type, tensor_type, shape
-_PATHS_TO_EXTERNAL_DATA = {
-    "model": {7: "graph", 25: "function"},
-    "graph": {1: "node", 5: "tensor", 15: "sparse"},
-    "function": {7: "node"},
-    "node": {5: "attribute"},
-    "attribute": {5: "tensor", 10: "tensor", 6: "graph", 11: "graph", 22: "sparse"},
-    "sparse": {1: "tensor", 2: "tensor"},
-    "tensor": {13: "entry"},
-}
-_LARGEST_SEARCHED = 4096
 
 _Dims = tuple[int | str | None, ...]
 
@@ -46,7 +34,7 @@ class Outline(NamedTuple):
 
 def read_outline(source: ModelSource) -> Outline | None:
     """None for a well-formed message that is not a whole model. Raises wire.MalformedError."""
-    with wire.opened(source) as data:
+    with source.encoded() as data:
         model = (0, len(data))
         opsets = {
             wire.text(data, entry, 1) or "ai.onnx": wire.integer(data, entry, 2) or 0
@@ -71,29 +59,6 @@ def outline_if_any(source: ModelSource) -> Outline | None:
         return None
 
 
-def external_files(source: ModelSource) -> list[str]:
-    """The files that hold the model's external weights, relative to its folder."""
-    locations = set()
-    with wire.opened(source) as data:
-        pending = [("model", (0, len(data)))]
-        while pending:
-            kind, span = pending.pop()
-            if kind == "entry":
-                if wire.text(data, span, 1) == "location":
-                    locations.add(wire.text(data, span, 2))
-                continue
-            paths = _PATHS_TO_EXTERNAL_DATA[kind]
-            for number, wire_type, child in wire.fields(data, span):
-                if number in paths and wire_type == wire.NESTED and _may_name_a_file(data, child):
-                    pending.append((paths[number], child))
-    return sorted(locations)
-
-
-def _may_name_a_file(data: wire.Data, span: wire.Span) -> bool:
-    """Searching a small message is much quicker than walking it."""
-    return span[1] - span[0] > _LARGEST_SEARCHED or b"location" in data.read(*span)
-
-
 def _declared_shape(data: wire.Data, value: wire.Span) -> _Dims | None:
     shape = next(wire.children(data, value, *_PATH_TO_SHAPE), None)
     if shape is None:
@@ -106,14 +71,3 @@ def _dim(data: wire.Data, dim: wire.Span) -> int | str | None:
     if size is not None and size < 2**63:  # a negative size is a free dim
         return size
     return wire.text(data, dim, 2) or None
-
-
-def external_names(source: ModelSource) -> list[str]:
-    """As `external_files`, but none for an .ort file or a damaged one, which loading explains."""
-    with suppress(ValueError):
-        return [] if source.is_ort_format else external_files(source)
-    return []
-
-
-def weight_files(source: ModelSource) -> list[Path]:
-    return [source.path.parent / name for name in external_names(source)] if source.path else []

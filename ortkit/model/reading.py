@@ -17,9 +17,9 @@ from ortkit._util.text import printable
 from ortkit.errors import ModelError
 from ortkit.memory.dtypes import BY_CODE, STRING
 from ortkit.model import flow
-from ortkit.model.diagnosis import name_is_not_text
 from ortkit.model.functions import inline
-from ortkit.model.skim import MOST_VALUES_KEPT, skim_model
+from ortkit.model.names import name_is_not_text
+from ortkit.model.skim import MOST_VALUES_KEPT, without_weights
 from ortkit.model.source import ModelSource
 from ortkit.model.wire import MalformedError
 
@@ -29,6 +29,12 @@ _CONSTANT_DTYPES = {"int": np.int64, "float": np.float32, "string": object}
 
 class NameEncodingError(ModelError):
     """A model is whole, but has a name that is not text."""
+
+
+def skim_model(source: ModelSource) -> ModelProto:
+    """The model without its large tensors' values. Raises MalformedError or DecodeError."""
+    with source.encoded() as data:
+        return onnx.load_model_from_string(without_weights(data))
 
 
 def read_structure(source: ModelSource) -> ModelProto:

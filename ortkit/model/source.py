@@ -13,6 +13,8 @@ from typing import TYPE_CHECKING, TypeAlias
 from ortkit._util.files import version_of
 from ortkit._util.text import format_names, printable, suggest
 from ortkit.errors import ModelError
+from ortkit.model import wire
+from ortkit.model.names import SUFFIXES, USUAL_PLACES
 
 if TYPE_CHECKING:
     import onnx
@@ -21,8 +23,6 @@ ModelLike: TypeAlias = "str | os.PathLike[str] | bytes | onnx.ModelProto | Model
 """A file, a folder, hf://org/repo/path, a model's bytes or its proto."""
 
 HUB_SCHEME = "hf://"
-SUFFIXES = (".onnx", ".ort")
-USUAL_PLACES = ("model.onnx", "onnx/model.onnx")
 _HEAD_BYTES = 512
 _CHANGED = "{} changed while it was being read. Load it again once its files are whole."
 
@@ -57,6 +57,12 @@ class ModelSource:
         except OSError as error:
             reason = error.strerror or error
             raise ModelError(f"Cannot read {printable(self.label)}: {reason}.") from error
+
+    @contextmanager
+    def encoded(self) -> Iterator[wire.Data]:
+        """As `open`, for walking the model's fields."""
+        with self.open() as file:
+            yield wire.Data(file)
 
     def _check_unchanged(self, file: io.BufferedIOBase, before: tuple[int, int]) -> None:
         if _version(file) != before:
@@ -129,7 +135,7 @@ def _loadable(source: ModelSource) -> ModelSource:
         return source
     from ortkit.model.hub_cache import gathered
 
-    return gathered(source)
+    return ModelSource(source.label, gathered(source.path, source.label))
 
 
 def _serialize(model: onnx.ModelProto) -> bytes:

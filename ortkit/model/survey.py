@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
-from ortkit.model import wire
 from ortkit.model.skeleton import Node, read_nodes
 from ortkit.model.source import ModelSource
 from ortkit.runtime.fatal import Call, Checks, Empty, Hazard, Items, Outside
@@ -32,7 +31,7 @@ def survey(source: ModelSource, checks: Checks) -> Survey:
     if source.is_ort_format:
         return Survey()
     op_types = checks.op_types()
-    with suppress(ValueError, LookupError, TypeError), wire.opened(source) as data:
+    with suppress(ValueError, LookupError, TypeError), source.encoded() as data:
         nodes = read_nodes(data)
         readers = [node for node in nodes if node.op_type in _READS_POSITIONS]
         return Survey(

@@ -29,7 +29,7 @@ class StoredWeights:
         """None if there is no such weight, or its file is out of reach. Raises ModelError."""
         if name not in self._places:
             return None
-        with wire.opened(self._source) as data:
+        with self._source.encoded() as data:
             tensor = TensorProto.FromString(data.read(*self._places[name]))
         with suppress(UnreachableError, OSError, ValueError):
             if tensor.data_location == TensorProto.EXTERNAL:
@@ -45,7 +45,7 @@ class StoredWeights:
 
     @cached_property
     def _places(self) -> dict[str, wire.Span]:
-        with wire.opened(self._source) as data:
+        with self._source.encoded() as data:
             model = (0, len(data))
             places = {
                 wire.text(data, tensor, _TENSOR_NAME): tensor

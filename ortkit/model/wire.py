@@ -4,10 +4,7 @@ from __future__ import annotations
 
 import io
 from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import TypeAlias
-
-from ortkit.model.source import ModelSource
 
 Span: TypeAlias = tuple[int, int]
 
@@ -59,13 +56,6 @@ class Data:
         if len(found) < end - start:
             raise TruncatedError
         return found
-
-
-@contextmanager
-def opened(source: ModelSource) -> Iterator[Data]:
-    """Raises ModelError if the file is gone, or is written to meanwhile."""
-    with source.open() as file:
-        yield Data(file)
 
 
 def fields(data: Data, span: Span) -> Iterator[tuple[int, int, Span]]:

@@ -17,7 +17,7 @@ from ortkit._util.text import fold_names, format_names, printable
 from ortkit.engine import Engine
 from ortkit.errors import InputError, ModelError, OptionsError
 from ortkit.measure.samples import Sample
-from ortkit.model.outline import weight_files
+from ortkit.model.external import weight_files
 from ortkit.model.source import ModelSource
 from ortkit.optimize import keep_float, speed, tradeoffs
 from ortkit.optimize.gate import Gate

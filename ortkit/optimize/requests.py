@@ -23,7 +23,7 @@ from ortkit.samples.plan import Plan
 from ortkit.samples.sets import SampleSet, given_samples
 from ortkit.samples.traffic import default_specs, mix_shapes, open_samples
 from ortkit.samples.trial import REJECTIONS
-from ortkit.session import Session
+from ortkit.session import Session, analysis_of
 
 _MOST_SAMPLES, _MOST_BYTES = 10_000, 2 << 30
 _FEWEST_STREAMS = 3  # one to calibrate on, and two to judge on
@@ -59,14 +59,14 @@ def read_requests(
             samples = open_samples(model, session, flags)
         else:
             _keep(given, kept)
-            samples = given_samples(kept, model, session.inputs, default_specs(session))
+            samples = given_samples(kept, model, analysis_of(session), default_specs(session))
         if samples is None:
             return _generated(model, session, flags, into)
-        plans, repeats = iter(_plans(model, session, samples)), list[str]()
+        plans, repeats = iter(_plans(session, samples)), list[str]()
         first = next(plans)
         stepping = Stepping(session, first[1], links)
         if stepping.has_streams:  # in which a gap or a dropped repeat would change the state
-            used = _plans(model, session, samples, from_the_start=True)
+            used = _plans(session, samples, from_the_start=True)
         else:
             used = _distinct(chain([first], plans), repeats)
         streams = _store(stepping.samples(used, len(samples) // _FEWEST_STREAMS), into)
@@ -94,7 +94,7 @@ def read_requests(
 def _generated(
     model: ModelSource, session: Session, flags: InputFlags, into: Spool[Sample]
 ) -> Requests:
-    workloads = mix_shapes(model, session, flags, None).workloads
+    workloads = mix_shapes(session, flags, None).workloads
     samples = (
         Sample(label or "generated", [each.feeds()], each.padding())
         for label, each in workloads.items()
@@ -134,13 +134,13 @@ def _keep(given: Any, kept: Spool[dict[str, Any]]) -> None:
 
 
 def _plans(
-    model: ModelSource, session: Session, samples: SampleSet, *, from_the_start: bool = False
+    session: Session, samples: SampleSet, *, from_the_start: bool = False
 ) -> Iterable[tuple[str, Plan]]:
     """Of more samples than fit, some are taken evenly, or else `from_the_start`."""
 
     def one_by_one() -> Iterator[tuple[str, Plan]]:
         with samples.naming(samples.first.label):
-            first = find_workload(model, session, samples.flags_for(samples.first.feeds))
+            first = find_workload(session, samples.flags_for(samples.first.feeds))
         fitting = _MOST_BYTES // len(pickle.dumps(first.plan.feeds()))
         most, completed = max(2, min(_MOST_SAMPLES, fitting)), samples.completed_as(first.plan)
         return islice(completed.plans(len(samples) if from_the_start else most), most)
@@ -149,9 +149,7 @@ def _plans(
         return one_by_one()
     with suppress(*REJECTIONS):  # the flags, or the model, may need the file's rows together
         return one_by_one()
-    return [
-        ("the whole file", find_workload(model, session, samples.flags_for(samples.whole)).plan)
-    ]
+    return [("the whole file", find_workload(session, samples.flags_for(samples.whole)).plan)]
 
 
 def _distinct(plans: Iterable[tuple[str, Plan]], repeats: list[str]) -> Iterator[tuple[str, Plan]]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import math
 import operator
@@ -66,10 +67,15 @@ class Options:
     batching: Batching | None = None
 
     def __post_init__(self) -> None:
-        for option in dataclasses.fields(self):
-            value = getattr(self, option.name)
-            if not (value is None and option.default is None):
-                object.__setattr__(self, option.name, _CHECKS[option.name](option.name, value))
+        self._set({name: getattr(self, name) for name in _CHECKS})
+
+    def _set(self, values: Mapping[str, Any]) -> None:
+        """Check these fields and store them, on an object that nobody else has yet."""
+        for name, value in values.items():
+            if name not in _CHECKS:
+                raise OptionsError(f"There is no option {name!r}. {suggest(name, _CHECKS)}")
+            is_unset = value is None and name in _MAY_BE_NONE
+            object.__setattr__(self, name, None if is_unset else _CHECKS[name](name, value))
         for name, (least, _, most) in self.dim_ranges.items():
             if not least <= self.dims.get(name, least) <= most:
                 raise OptionsError(
@@ -79,10 +85,9 @@ class Options:
 
     def replace(self, /, **changes: Any) -> Options:
         """A copy with some fields changed. OptionsError if a name or a value is not valid."""
-        for name in changes:
-            if name not in _CHECKS:
-                raise OptionsError(f"There is no option {name!r}. {suggest(name, _CHECKS)}")
-        return dataclasses.replace(self, **changes)
+        changed = copy.copy(self)
+        Options._set(changed, changes)
+        return changed
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Options:
@@ -276,6 +281,7 @@ _CHECKS: dict[str, _Check] = {
     "overload": _one_of("wait", "error"),
     "batching": _batching,
 }
+_MAY_BE_NONE = {each.name for each in dataclasses.fields(Options) if each.default is None}
 _BATCHING_CHECKS: dict[str, _Check] = {
     "max_batch": _count(_LARGEST_INT),
     "max_delay_ms": _amount,
@@ -285,3 +291,4 @@ _BATCHING_CHECKS: dict[str, _Check] = {
     "buckets": _table_of(_buckets),
     "split": _switch,
 }
+DEFAULTS = Options()

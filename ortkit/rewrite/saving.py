@@ -14,7 +14,7 @@ from onnx.external_data_helper import ExternalDataInfo
 
 from ortkit._util.files import is_same_file, replacing, write_atomically
 from ortkit.errors import ModelError
-from ortkit.model.outline import external_names
+from ortkit.model.external import external_names
 from ortkit.model.reading import LARGEST_FILE, external_tensors, set_inline, stored_bytes
 from ortkit.model.source import ModelSource
 from ortkit.rewrite.working import WorkingModel, set_external

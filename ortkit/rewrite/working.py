@@ -20,6 +20,7 @@ from onnx import GraphProto, ModelProto, TensorProto, helper, numpy_helper
 from ortkit._util.text import printable
 from ortkit.analysis import ModelAnalysis
 from ortkit.errors import ModelError
+from ortkit.lazy_model import Model
 from ortkit.model import flow
 from ortkit.model.external import UnreachableError, external_weights
 from ortkit.model.functions import inline
@@ -92,7 +93,7 @@ class WorkingModel:
 
     @cached_property
     def analysis(self) -> ModelAnalysis:
-        return ModelAnalysis(self.source)
+        return Model(self.source).analysis()
 
     @cached_property
     def _weights(self) -> dict[str, TensorProto]:

@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, Any
 
 from ortkit._util.text import printable
 from ortkit.errors import InputError
-from ortkit.model.source import ModelSource
 from ortkit.samples.flags import InputFlags
 from ortkit.samples.search import find_workload
 from ortkit.samples.workload import Workload
@@ -67,10 +66,10 @@ class Mix:
         return requests
 
 
-def find_mix(model: ModelSource, session: Session, flags: InputFlags) -> Mix:
+def find_mix(session: Session, flags: InputFlags) -> Mix:
     """Every combination of the listed sizes, each seen to run. Raises InputError otherwise."""
     shapes = list(_combinations(flags))
-    workloads = {label: find_workload(model, session, one) for label, one in dict(shapes).items()}
+    workloads = {label: find_workload(session, one) for label, one in dict(shapes).items()}
     return Mix(workloads, tuple(label for label, _ in shapes))
 
 

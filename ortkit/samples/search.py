@@ -8,11 +8,9 @@ from collections import deque
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-from ortkit.analysis import ModelAnalysis
 from ortkit.analysis.dims import Kind
 from ortkit.errors import InputError
 from ortkit.memory.spec import TensorSpec
-from ortkit.model.source import ModelSource
 from ortkit.samples.attempts import plans
 from ortkit.samples.explain import (
     Rejection,
@@ -34,7 +32,7 @@ from ortkit.samples.plan import Plan
 from ortkit.samples.sizes import SMALLEST_REALISTIC, halved
 from ortkit.samples.trial import REJECTIONS, Trial
 from ortkit.samples.workload import Workload
-from ortkit.session import Session, model_of
+from ortkit.session import Session, analysis_of, model_of
 
 MOST_ATTEMPTS = 100
 MOST_SEARCH_SECONDS = 60
@@ -46,9 +44,9 @@ MOST_SECONDS_PER_ITEM = 0.4
 MOST_SECONDS_PER_CALL = 4.0
 
 
-def find_workload(model: ModelSource, session: Session, flags: InputFlags) -> Workload:
+def find_workload(session: Session, flags: InputFlags) -> Workload:
     """Inputs that `session` was seen to accept. Raises InputError if there are none."""
-    analysis = ModelAnalysis(model, session.inputs)
+    analysis = analysis_of(session)
     defaults = {n: spec for n, spec in feedable(session).items() if n not in session.inputs}
     attempts = plans(*read_overrides(flags, analysis, defaults), analysis)
     trial = Trial(session, analysis.graph)

@@ -125,19 +125,18 @@ class SampleSet:
 def read_samples(
     path: Path,
     model: ModelSource,
-    specs: Mapping[str, TensorSpec],
+    analysis: ModelAnalysis,
     *,
     tokenizer: Path | None = None,
     defaults: Mapping[str, TensorSpec] | None = None,
     flags: InputFlags | None = None,
 ) -> SampleSet:
-    """The samples in a file or folder, as feeds for a model whose session has the inputs `specs`.
+    """The samples in a file or folder, as feeds for the inputs in `analysis`.
 
     A sample may also set the inputs in `defaults`. `flags` say what to give those that it lacks.
     Raises InputError if there are no samples. One that is faulty raises it when it is reached.
     """
     where, flags = f"--inputs {printable(str(path))}", flags or InputFlags()
-    analysis = ModelAnalysis(model, specs)
     target = SampleConsumer(model, analysis, tokenizer, defaults or {}, flags)
     with reading_errors(where):
         reading = choose_reader(path.expanduser(), target)
@@ -147,10 +146,12 @@ def read_samples(
 def given_samples(
     feeds: Iterable[Values],
     model: ModelSource,
-    specs: Mapping[str, TensorSpec],
+    analysis: ModelAnalysis,
     defaults: Mapping[str, TensorSpec],
 ) -> SampleSet:
     """As `read_samples`, for feeds from Python that can be iterated many times."""
+
+    specs = analysis.specs
 
     def checked(values: Values) -> Values:
         if unknown := [name for name in values if name not in specs and name not in defaults]:
@@ -160,7 +161,7 @@ def given_samples(
     def entries() -> Iterator[Entry]:
         return (Entry(f"sample {n}", partial(checked, each)) for n, each in enumerate(feeds, 1))
 
-    target = SampleConsumer(model, ModelAnalysis(model, specs), None, defaults)
+    target = SampleConsumer(model, analysis, None, defaults)
     reading = Reading(entries, "feeds, as they are")
     return _sample_set(reading, target, InputFlags(), "samples", "Python")
 

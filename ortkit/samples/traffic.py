@@ -20,7 +20,7 @@ from ortkit.samples.plan import Plan
 from ortkit.samples.search import feedable, find_workload
 from ortkit.samples.sets import SampleSet, read_samples
 from ortkit.samples.workload import Workload
-from ortkit.session import Session
+from ortkit.session import Session, analysis_of
 
 _MOST_HELD, _MOST_HELD_BYTES = 256, 256 << 20
 _FEWEST_REQUESTS = 128  # a server is warmed up with each request once
@@ -45,8 +45,8 @@ def find_mix(model: ModelSource, session: Session, flags: InputFlags) -> Mix:
     """What the flags ask for, with each workload seen to run. Raises InputError otherwise."""
     samples = open_samples(model, session, flags)
     if samples and samples.whole is None:
-        return mix_samples(model, session, samples)
-    return mix_shapes(model, session, flags, samples)
+        return mix_samples(session, samples)
+    return mix_shapes(session, flags, samples)
 
 
 def open_samples(model: ModelSource, session: Session, flags: InputFlags) -> SampleSet | None:
@@ -54,7 +54,12 @@ def open_samples(model: ModelSource, session: Session, flags: InputFlags) -> Sam
         return None
     defaults = default_specs(session)
     return read_samples(
-        flags.path, model, session.inputs, tokenizer=flags.tokenizer, defaults=defaults, flags=flags
+        flags.path,
+        model,
+        analysis_of(session),
+        tokenizer=flags.tokenizer,
+        defaults=defaults,
+        flags=flags,
     )
 
 
@@ -63,15 +68,13 @@ def default_specs(session: Session) -> dict[str, TensorSpec]:
     return {name: spec for name, spec in feedable(session).items() if name not in session.inputs}
 
 
-def mix_shapes(
-    model: ModelSource, session: Session, flags: InputFlags, samples: SampleSet | None
-) -> Mix:
+def mix_shapes(session: Session, flags: InputFlags, samples: SampleSet | None) -> Mix:
     """Each of the shapes in --shape at each of the sizes in --dim. `samples` is one request."""
     flags = replace(flags, path=samples.whole) if samples else flags
     workloads: dict[str, Workload] = {}
     shares: list[str] = []
     for shape, shapes in paired_shapes(flags.shapes):
-        sizes = mix.find_mix(model, session, replace(flags, shapes=shapes))
+        sizes = mix.find_mix(session, replace(flags, shapes=shapes))
         workloads |= {f"{shape} {size}".strip(): each for size, each in sizes.workloads.items()}
         shares += (f"{shape} {size}".strip() for size in sizes.shares)
         if len(shares) > MOST_SHAPES:
@@ -82,10 +85,10 @@ def mix_shapes(
     return Mix(workloads, tuple(shares))
 
 
-def mix_samples(model: ModelSource, session: Session, samples: SampleSet) -> SampleMix:
+def mix_samples(session: Session, samples: SampleSet) -> SampleMix:
     """Each sample as a request of its own."""
     with samples.naming(samples.first.label):
-        first = find_workload(model, session, samples.flags_for(samples.first.feeds))
+        first = find_workload(session, samples.flags_for(samples.first.feeds))
     samples = samples.completed_as(first.plan)
     held = _held(samples, first.plan)
     remarks = [samples.description]

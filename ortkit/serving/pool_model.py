@@ -11,7 +11,6 @@ from ortkit.model.source import ModelSource
 from ortkit.serving.request import Request, serve_alone
 from ortkit.serving.stats import Meter
 from ortkit.session import Session, model_of
-from ortkit.session.structure import KeptStructure
 
 if TYPE_CHECKING:
     from ortkit.serving.batching import Batcher, FixedBatcher
@@ -30,8 +29,6 @@ class PoolModel:
         self.label = printable(source.label)
         self.reader = model_of(sessions[0]).reader
         self.signature = model_of(sessions[0]).signature
-        self.structure = KeptStructure(source)
-        """The graph, from which a warm-up makes its inputs."""
         self.batcher: Batcher | FixedBatcher | None = None
         if options.batching:
             from ortkit.serving.batching import new_batcher

@@ -21,7 +21,7 @@ from ortkit.serving.warmup import warm_up
 from ortkit.serving.workers import Workers
 from ortkit.session import Session, model_of
 from ortkit.session.feeds import Feeds
-from ortkit.session.inferred import InferredShapes, ShapesKey
+from ortkit.session.inferred import ShapesKey
 from ortkit.session.signature import Signature
 
 _log = logging.getLogger(__name__)
@@ -100,7 +100,7 @@ def _shape_change(
     old: PoolModel, new: PoolModel, sample: Feeds, outputs: Sequence[str]
 ) -> str | None:
     """The same for the shapes that outputs really have, which declarations often leave open."""
-    before, after = _predictor(old), _predictor(new)
+    before, after = model_of(old.sessions[0]).inferred, model_of(new.sessions[0]).inferred
     probe = _probe_shapes(old.signature)
     given = after.predict(probe)
     for name, shape in before.predict(probe).items():
@@ -147,11 +147,6 @@ def _conflict(one: TensorSpec, other: TensorSpec) -> bool:
         isinstance(a, int) and isinstance(b, int) and a != b
         for a, b in zip(one.shape, other.shape, strict=True)
     )
-
-
-def _predictor(model: PoolModel) -> InferredShapes:
-    operators = model_of(model.sessions[0]).guard.operators
-    return InferredShapes(model.structure.source(), model.signature, operators)
 
 
 def _probe_shapes(signature: Signature) -> ShapesKey:

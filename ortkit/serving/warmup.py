@@ -65,10 +65,8 @@ def warm_up(
 
 def _generate(model: PoolModel, count: int, shapes: Sequence[str] = ()) -> list[Feeds]:
     advice = "Pass samples, a list of feeds such as callers will send"
-    if (source := model.structure.source()) is None:
-        raise InputError(f"{model.label} has changed, so no inputs can be made from it. {advice}.")
     try:
-        workload = find_workload(source, model.sessions[0], InputFlags(shapes=shapes))
+        workload = find_workload(model.sessions[0], InputFlags(shapes=shapes))
     except InputError as error:
         raise InputError(f"{model.label} refused the inputs made for it. {advice}.") from error
     return [workload.request(number) for number in range(count)]

@@ -2,12 +2,20 @@
 
 from ortkit.session.binding import Binding
 from ortkit.session.scratchpad import Scratchpad
-from ortkit.session.session import Session, model_of, replayed_runs, runner_of, states_of
+from ortkit.session.session import (
+    Session,
+    analysis_of,
+    model_of,
+    replayed_runs,
+    runner_of,
+    states_of,
+)
 
 __all__ = [
     "Binding",
     "Scratchpad",
     "Session",
+    "analysis_of",
     "model_of",
     "replayed_runs",
     "runner_of",

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from ortkit.device import Device, provider_of
 from ortkit.device.selection import DeviceSelector
@@ -14,9 +14,7 @@ from ortkit.options import Options
 from ortkit.plugin.provider import Provider
 from ortkit.plugin.records import PRECISIONS, SessionConfig
 from ortkit.runtime import CPU_RUNTIME_NAME, NO_LOCK, DeviceLock
-
-if TYPE_CHECKING:
-    from ortkit.session.piece import PieceLoad
+from ortkit.session.hook_context import HookContext
 
 _Value = TypeVar("_Value")
 
@@ -33,7 +31,7 @@ class ChainMember(NamedTuple):
         return provider_of(self.device)
 
 
-def follow(first: ChainMember, piece: PieceLoad) -> list[ChainMember]:
+def follow(first: ChainMember, context: HookContext) -> list[ChainMember]:
     """The whole chain, in the order in which it is offered the nodes. The CPU is left out."""
     links = [first]
     for link in links:  # which grows as it is read
@@ -44,7 +42,7 @@ def follow(first: ChainMember, piece: PieceLoad) -> list[ChainMember]:
                 if problem := provider.unknown_option(given):
                     raise _cannot_hand_on(link, f"{provider.name!r} has {problem}")
                 options = first.options.replace(provider=device.name, provider_options=given)
-                arguments = piece.arguments(device, options)
+                arguments = context.arguments(device, options)
                 config = provider.session_config(device.info.device_id, options, arguments)
                 links.append(ChainMember(device, options, config))
     return links

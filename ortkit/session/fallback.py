@@ -69,9 +69,7 @@ def _are_most_of_the_work(on_cpu: Counter[str], plan: LoadPlan) -> bool:
 
     Layers are matched by operator, because the runtime's nodes need not have the graph's names.
     """
-    from ortkit.model.graph import read_graph  # imports onnx
-
-    graph = read_graph(plan.source)
+    graph = plan.model.graph
     if graph is None:
         return False
     counts, work = Counter[str](), Counter[str]()

@@ -14,6 +14,7 @@ from numpy import ndarray
 
 from ortkit._util.text import format_shape
 from ortkit.errors import InputError, LimitError, OrtkitError
+from ortkit.lazy_model import NO_MODEL, Model
 from ortkit.memory.buffer import Buffer
 from ortkit.memory.dtypes import Array
 from ortkit.memory.spec import Shape
@@ -21,12 +22,10 @@ from ortkit.model.guards import GOT_EMPTY, refusal_in
 from ortkit.model.source import ModelSource
 from ortkit.runtime import NativeSession, fatal, message_of
 from ortkit.session.signature import Signature
-from ortkit.session.structure import KeptStructure
 
 if TYPE_CHECKING:
     from ortkit.analysis.limits import Limits
     from ortkit.model.graph import Graph
-    from ortkit.shapes import Operators
 
 _MOST_REMEMBERED = 256
 _READS_A_TABLE = re.compile("Gather|Embed|Slice|EPContext")  # a compiled graph may hold any node
@@ -41,18 +40,20 @@ class FeedGuard:
 
     def __init__(
         self,
-        source: ModelSource,
+        model: Model,
         native: NativeSession,
         signature: Signature,
         positions: float,
         copy: Callable[[Buffer, Buffer], None],
+        internal: Collection[str],
     ) -> None:
         """`positions` is the length up to which no input is worth reading the graph for.
 
-        `copy` copies from the device, after the work that is queued there.
+        `copy` copies from the device, after the work that is queued there. `internal` names the
+        inputs of a piece that are not inputs of the whole model.
         """
-        self._signature, self._copy = signature, copy
-        self._recurrent = _recurrent_in_ort_file(source)
+        self._model, self._signature, self._copy, self._internal = model, signature, copy, internal
+        self._recurrent = _recurrent_in_ort_file(model.source)
         self._may_have_tables = not native.op_types or bool(
             _READS_A_TABLE.search(" ".join(native.op_types))
         )
@@ -67,10 +68,6 @@ class FeedGuard:
         )
         self.is_needed = bool(self._recurrent) or self.reads_values or positions < math.inf
         """Whether `check` can refuse anything. For most models it cannot, and is not called."""
-        self.internal: Collection[str] = ()
-        """The inputs of a piece that are not inputs of the whole model."""
-        self.operators: Callable[[], Operators] = _no_operators
-        self._structure: KeptStructure | None = KeptStructure(source)
         self._fitting: set[object] = set()
 
     def check(self, feeds: Mapping[str, Any]) -> None:
@@ -103,28 +100,20 @@ class FeedGuard:
 
     def close(self) -> None:
         """Let go of the graph. A run that is still to be checked finds the session closed."""
-        self._structure, self.is_needed = None, False
-        self._graph = self._limits = None
+        self._model, self.is_needed, self._limits = NO_MODEL, False, None
 
     @property
     def graph(self) -> Graph | None:
-        """The model without its weights. None for an .ort file, or if its file has changed."""
-        return self._graph
-
-    @cached_property
-    def _graph(self) -> Graph | None:
-        from ortkit.model.graph import read_graph  # imports onnx
-
+        """The graph that was loaded, without its weights. None if it cannot be read."""
         with suppress(OrtkitError):
-            if self._structure and (source := self._structure.source()):
-                return read_graph(source, guards=False)
+            return self._model.graph
         return None
 
     @cached_property
     def _limits(self) -> Limits | None:
         from ortkit.analysis.limits import Limits
 
-        return Limits(self._graph, self.operators()) if self._graph else None
+        return Limits(graph, self._model.operators()) if (graph := self.graph) else None
 
     def _has_long_axis(self, feeds: Mapping[str, Any]) -> bool:
         """Without one, a request that fails costs about as much as the longest valid request."""
@@ -137,7 +126,7 @@ class FeedGuard:
 
     def _describe_empty(self, feeds: Mapping[str, Any]) -> str:
         for name, feed in feeds.items():
-            if name not in self.internal and _is_empty(feed):
+            if name not in self._internal and _is_empty(feed):
                 if isinstance(feed, list):
                     return f"Input {name!r} holds an empty tensor. "
                 return f"Input {name!r} is empty, with shape {format_shape(feed.shape)}. "
@@ -154,7 +143,7 @@ class FeedGuard:
 
     def _items(self, name: str, feeds: Mapping[str, Any]) -> Array | None:
         """Those of an input that has any, wherever they are."""
-        feed = None if name in self.internal else feeds.get(name)
+        feed = None if name in self._internal else feeds.get(name)
         if not isinstance(feed, (ndarray, Buffer)) or 0 in feed.shape:
             return None
         if isinstance(feed, ndarray):
@@ -176,7 +165,7 @@ class FeedGuard:
         return None
 
     def _length_beyond_table(self, feeds: Mapping[str, Any]) -> str | None:
-        shapes = _shapes(feeds, but=self.internal)
+        shapes = _shapes(feeds, but=self._internal)
         key = tuple(shapes.items())
         if key in self._fitting or (limits := self._limits_for(feeds)) is None:
             return None
@@ -194,7 +183,7 @@ class FeedGuard:
             ids = self._ids(name, feeds)
             if ids is not None and (found := limits.refused_id(name, failure)) and found[0] in ids:
                 return _describe_id(name, *found)
-        return limits.too_long(_shapes(feeds, but=self.internal), failure)
+        return limits.too_long(_shapes(feeds, but=self._internal), failure)
 
 
 def _is_empty(feed: Any) -> bool:
@@ -227,9 +216,3 @@ def _recurrent_in_ort_file(source: ModelSource) -> list[str]:
         data = file.read()
     names = fatal.RECURRENT
     return [name for name in names if len(name).to_bytes(4, "little") + name.encode() in data]
-
-
-def _no_operators() -> Operators:
-    from ortkit.shapes import Operators
-
-    return Operators()

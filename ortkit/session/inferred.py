@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import TYPE_CHECKING, TypeAlias
 
 from ortkit.errors import ShapeError
+from ortkit.lazy_model import NO_MODEL, Model
 from ortkit.memory.spec import Shape
-from ortkit.model.source import ModelSource
 from ortkit.session.signature import Signature
 
 if TYPE_CHECKING:
-    from ortkit.shapes import Operators
     from ortkit.shapes.formula import Dim
 
 ShapesKey: TypeAlias = tuple[tuple[str, Shape], ...]
@@ -20,7 +19,6 @@ _Query: TypeAlias = tuple[tuple[str, tuple[int | str, ...]], ...]
 
 _MOST_REMEMBERED = 256
 _MOST_INFERENCES = 8
-_LARGEST_MODEL_KEPT = 16 * 2**20  # bytes that have no file would be held as long as the session
 
 
 class InferredShapes:
@@ -29,12 +27,8 @@ class InferredShapes:
     Outputs that have no formula are inferred from the concrete sizes, a limited number of times.
     """
 
-    def __init__(
-        self, source: ModelSource | None, signature: Signature, operators: Callable[[], Operators]
-    ) -> None:
-        self._source = source if source and len(source.data or b"") <= _LARGEST_MODEL_KEPT else None
-        self._signature = signature
-        self._operators = operators
+    def __init__(self, model: Model, signature: Signature) -> None:
+        self._model, self._signature = model, signature
         self._results: dict[_Query, dict[str, tuple[Dim, ...]]] = {}
         self._unknowable: set[str] = set()
         self._predictions: dict[ShapesKey, dict[str, Shape]] = {}
@@ -77,16 +71,15 @@ class InferredShapes:
             try:
                 self._results[query] = self._infer(query)
             except (Exception, SystemExit):  # these are hints, and the run goes on without them
-                self._source = None
+                self._model = NO_MODEL
         return self._results.get(query, {})
 
     def _infer(self, query: _Query) -> dict[str, tuple[Dim, ...]]:
-        source = self._source
-        if source is None or source.is_ort_format:
+        if (graph := self._model.graph) is None:
             return {}
         from ortkit.shapes.graph import infer  # imports onnx
 
-        shapes = infer(source, self._operators(), inputs=dict(query))
+        shapes = infer(graph.model, self._model.operators(), inputs=dict(query))
         self._unknowable |= shapes.value_dependent.intersection(shapes.outputs)
         found = {name: shapes[name].shape for name in shapes.outputs}
         known = {

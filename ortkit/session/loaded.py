@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 from time import perf_counter
@@ -14,9 +14,9 @@ from numpy import ndarray
 from ortkit import runtime
 from ortkit.device import Tensor
 from ortkit.errors import ClosedError, OrtkitError, RunError
+from ortkit.lazy_model import NO_MODEL, Model
 from ortkit.memory.buffer import Buffer
 from ortkit.memory.spec import HOST_MEMORY
-from ortkit.model.source import ModelSource
 from ortkit.model.survey import Survey
 from ortkit.runtime import NO_LOCK, DeviceLock, NativeSession, NativeValue, Place, RunControl
 from ortkit.session.buffer_cache import BufferCache
@@ -39,20 +39,23 @@ class LoadedModel:
 
     binds = True
     """Whether the runtime can write outputs straight into given buffers."""
-    inferred: InferredShapes | None = None
 
     def __init__(
         self,
         native: NativeSession,
         signature: Signature,
         plan: LoadPlan,
-        source: ModelSource,
+        form: Model,
         found: Survey,
+        internal: Collection[str] = (),
     ) -> None:
-        """`source` is what was loaded: the plan's model, or a piece of it. `found` is of that."""
+        """`form`, which `found` surveys, is the plan's model, its fused form or a piece of it."""
         # The plan itself is not kept, as it may hold the model's bytes.
         self.native = native
         self.signature = signature
+        self.original = plan.model
+        """The whole model, as the caller gave it."""
+        self.inferred = InferredShapes(plan.model, signature)
         self.device, self.device_id = plan.device, plan.device.info.device_id
         self.options, self.config, self.unapplied = plan.options, plan.config, plan.unapplied
         self.stream = plan.config.stream
@@ -61,7 +64,7 @@ class LoadedModel:
         self.plain_runs = PlainRuns()
         self.reader = FeedReader(signature, plan.device, self.provider, self.stream)
         copy = partial(self.provider.copy, stream=self.stream)
-        self.guard = FeedGuard(source, native, signature, found.fewest_positions, copy)
+        self.guard = FeedGuard(form, native, signature, found.fewest_positions, copy, internal)
         self._is_guarded = self.guard.is_needed
 
         if native.lock is NO_LOCK and self.binds and not plan.device.memory_info.host_readable:
@@ -140,6 +143,7 @@ class LoadedModel:
                 self.native.shrink([Place()])
         self.native.close()
         self.guard.close()
+        self.original, self.inferred = NO_MODEL, InferredShapes(NO_MODEL, self.signature)
 
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         # The collector must never wait for a lock.

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import dataclasses
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 from ortkit import runtime
 from ortkit._util.text import format_names, printable, warn_caller
 from ortkit.errors import ModelError, OrtkitError, ProviderError
+from ortkit.lazy_model import Model
 from ortkit.model.external import WEIGHTS_FOLDER
 from ortkit.model.outline import Outline, outline_if_any
 from ortkit.model.source import ChangedError, ModelSource
@@ -20,8 +22,8 @@ from ortkit.plugin.records import ProviderInfo
 from ortkit.rewrite.guarded import Guarded, find_guarded
 from ortkit.runtime import CPU_RUNTIME_NAME, NativeSession
 from ortkit.session import chain
+from ortkit.session.hook_context import HookContext
 from ortkit.session.loaded import LoadedModel
-from ortkit.session.piece import PieceLoad
 from ortkit.session.plan import LoadPlan
 from ortkit.session.settings import apply_settings
 from ortkit.session.signature import Signature
@@ -33,12 +35,18 @@ _log = logging.getLogger(__name__)
 
 
 def load(plan: LoadPlan) -> LoadedModel:
-    return load_piece(plan, plan.source)[1]
+    return load_graph(plan, plan.source)[1]
 
 
-def load_piece(plan: LoadPlan, source: ModelSource) -> tuple[LoadPlan, LoadedModel]:
-    """Load all or part of the plan's model, with the plan for that. Errors describe the whole."""
-    outline, dims = outline_if_any(source), plan.options.dims
+def load_graph(
+    plan: LoadPlan, source: ModelSource, internal: Collection[str] = ()
+) -> tuple[LoadPlan, LoadedModel]:
+    """Load all or part of the plan's model, with the plan for that. Errors describe the whole.
+
+    `internal` names the inputs of a part that are not inputs of the whole model.
+    """
+    model = plan.model if source is plan.model.source else Model(source, plan.model.operators)
+    outline, dims = model.outline, plan.options.dims
     checks = plan.checks._replace(feeds_are_checked=source is plan.source)
     found = survey(source, checks)
     guarded = None if plan.is_guarded else find_guarded(source, found, checks, dims)
@@ -52,7 +60,7 @@ def load_piece(plan: LoadPlan, source: ModelSource) -> tuple[LoadPlan, LoadedMod
     if forbids_cpu(plan) and native.cpu_nodes:
         native.close()
         raise left_to_cpu(plan, native.cpu_nodes)
-    return plan, LoadedModel(native, Signature(native, outline), plan, source, found)
+    return plan, LoadedModel(native, Signature(native, outline), plan, model, found, internal)
 
 
 def guarded_source(plan: LoadPlan) -> ModelSource:
@@ -85,45 +93,46 @@ def open_guarded(
 def open_native(
     plan: LoadPlan, source: ModelSource, *, one_shape: bool = False
 ) -> tuple[LoadPlan, NativeSession]:
-    return open_piece(plan, source, lambda piece: _open(plan, piece, one_shape))
+    return open_in_context(plan, source, lambda context: _open(plan, context, one_shape))
 
 
-def open_piece(
+def open_in_context(
     plan: LoadPlan,
     source: ModelSource,
-    attempt: Callable[[PieceLoad], _Opened],
+    attempt: Callable[[HookContext], _Opened],
     *,
     cached: bool = True,
 ) -> _Opened:
-    """Call `attempt` inside a PieceLoad, and once more if it fails on cached files."""
-    piece = PieceLoad(plan, source, cached=cached)
+    """Call `attempt` inside a HookContext, and once more if it fails on cached files."""
+    new_context = partial(HookContext, source, plan.device, plan.options, plan.entries)
+    context = new_context(cached=cached)
     try:
-        with piece:
-            return attempt(piece)
+        with context:
+            return attempt(context)
     except Exception as error:
-        if not piece.used_cached_files:
+        if not context.used_cached_files:
             raise
         # The failure emptied the entry. A new driver, which no key can know, may have spoiled it.
         _log.info("Compiling again, as the cached files did not load: %s", error)
-    with PieceLoad(plan, source) as piece:
-        return attempt(piece)
+    with new_context() as context:
+        return attempt(context)
 
 
-def prepare(plan: LoadPlan, piece: PieceLoad, settings: Any) -> tuple[LoadPlan, Path | None]:
+def prepare(plan: LoadPlan, context: HookContext, settings: Any) -> tuple[LoadPlan, Path | None]:
     """Put the plan on an onnxruntime.SessionOptions, apart from its providers.
 
-    Returns the plan for this piece, and any file that the provider wants loaded in its place.
+    Returns the plan for this graph, and any file that the provider wants loaded in its place.
     """
-    plan = plan.for_piece(piece)
-    about = piece.arguments(plan.device, plan.options)
+    plan = plan.for_graph(context)
+    about = context.arguments(plan.device, plan.options)
     prepared = plan.provider.prepare_model(plan.device.info.device_id, plan.options, about)
-    if prepared == piece.source.path:
+    if prepared == context.source.path:
         prepared = None
     if prepared:  # which has its own weights beside it
         entries = {key: value for key, value in plan.entries.items() if key != WEIGHTS_FOLDER}
         plan = dataclasses.replace(plan, entries=entries)
     apply_settings(settings, plan)
-    if forbids_cpu(plan) and piece.source.is_ort_format:  # whose nodes the runtime does not list
+    if forbids_cpu(plan) and context.source.is_ort_format:  # whose nodes the runtime does not list
         settings.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
     return plan, prepared
 
@@ -133,15 +142,15 @@ def model_to_open(source: ModelSource, prepared: Path | None = None) -> str | by
     return str(path) if path else source.data or b""
 
 
-def _open(plan: LoadPlan, piece: PieceLoad, one_shape: bool) -> tuple[LoadPlan, NativeSession]:
+def _open(plan: LoadPlan, context: HookContext, one_shape: bool) -> tuple[LoadPlan, NativeSession]:
     settings = runtime.load().SessionOptions()
     # The runtime keeps a memory plan for every input shape that it sees, for ever.
     settings.enable_mem_pattern = one_shape
-    plan, prepared = prepare(plan, piece, settings)
-    model, by_name = model_to_open(piece.source, prepared), attach(plan, piece, settings)
+    plan, prepared = prepare(plan, context, settings)
+    model, by_name = model_to_open(context.source, prepared), attach(plan, context, settings)
     try:
         with ExitStack() as loading:
-            opened = ModelSource(plan.source.label, prepared) if prepared else piece.source
+            opened = ModelSource(plan.source.label, prepared) if prepared else context.source
             mapped = plan.options.map_weights
             loading.enter_context(own_weights(opened, settings, leave_mapped=mapped))
             for link in chain.in_lock_order(plan.links):
@@ -154,7 +163,7 @@ def _open(plan: LoadPlan, piece: PieceLoad, one_shape: bool) -> tuple[LoadPlan, 
         raise _load_failure(plan, error, prepared) from error
     for link in plan.links:
         _check_attached(link.provider.info, native.providers)
-    if prepared and not _has_ports_of(piece.source, native):
+    if prepared and not _has_ports_of(context.source, native):
         native.close()
         raise _bad_prepared_file(plan, prepared, "does not have the model's inputs and outputs")
     return plan, native
@@ -175,7 +184,7 @@ def _bad_prepared_file(plan: LoadPlan, file: Path, clause: str) -> ProviderError
 
 
 def attach(
-    plan: LoadPlan, piece: PieceLoad, settings: Any
+    plan: LoadPlan, context: HookContext, settings: Any
 ) -> list[tuple[str, dict[str, str]]] | None:
     """The runtime's `providers` argument, or None once the providers are on `settings`."""
     # Given any names, the runtime would drop the providers that are on the settings.
@@ -184,7 +193,7 @@ def attach(
     for link in plan.links:
         provider, info = link.provider, link.provider.info
         if provider.attaches_itself:
-            about = piece.arguments(link.device, link.options)
+            about = context.arguments(link.device, link.options)
             provider.attach(settings, link.device.info.device_id, link.config, about)
             continue
         # Or the runtime would warn, and load the whole model on the CPU.
@@ -216,7 +225,7 @@ def left_to_cpu(plan: LoadPlan, nodes: Sequence[tuple[str, str]]) -> ProviderErr
 
 def on_free_dims(plan: LoadPlan) -> str:
     """A sentence to add, if free dims may be why the provider refused nodes."""
-    outline = outline_if_any(plan.source) if plan.provider.info.static_shapes else None
+    outline = plan.model.outline if plan.provider.info.static_shapes else None
     if outline is None or _has_one_shape(outline, plan.options.dims):
         return ""
     free = [name for name in outline.dim_names if name not in plan.options.dims]

@@ -10,21 +10,20 @@ from typing import TYPE_CHECKING, Any
 from ortkit._util.text import suggest
 from ortkit.device import Device, provider_of
 from ortkit.errors import OptionsError, ProviderError
-from ortkit.model.outline import outline_if_any
+from ortkit.lazy_model import Model
 from ortkit.model.source import ModelSource
-from ortkit.options import Options
+from ortkit.options import DEFAULTS, Options
 from ortkit.plugin.model_info import ModelArguments
 from ortkit.plugin.provider import Provider
 from ortkit.plugin.records import SessionConfig
 from ortkit.runtime import CPU_RUNTIME_NAME, NativeSession, RunControl
 from ortkit.runtime.fatal import Checks
 from ortkit.session import chain
-from ortkit.session.piece import PieceLoad
+from ortkit.session.hook_context import HookContext
 
 if TYPE_CHECKING:
     from ortkit.session.kernels.kernel import Kernel
 
-_DEFAULTS = Options()
 _HINTS = ("dim_ranges",)  # which ask for nothing, so it is no error if they have no effect
 
 
@@ -45,7 +44,10 @@ NO_INSTRUMENTS = Instruments()
 
 @dataclass(frozen=True)
 class LoadPlan:
+    model: Model
+    """The model as the caller gave it."""
     source: ModelSource
+    """The form of it that is to be loaded, which may be a fused one."""
     device: Device
     options: Options
     """What will take effect."""
@@ -59,7 +61,7 @@ class LoadPlan:
     entries: Mapping[str, str] = field(default_factory=dict)
     """Session config entries that this form of the model needs. The provider's own win."""
     links: Sequence[chain.ChainMember] = ()
-    """The providers that share the nodes. Known only to a plan from `for_piece`."""
+    """The providers that share the nodes. Known only to a plan from `for_graph`."""
     is_guarded: bool = False
     """Whether this form of the model already has the guards that it needs."""
 
@@ -79,17 +81,17 @@ class LoadPlan:
         providers = [*(link.provider for link in self.links), self.provider]
         return {provider.info.runtime_name: provider.name for provider in providers}
 
-    def for_piece(self, piece: PieceLoad) -> LoadPlan:
+    def for_graph(self, context: HookContext) -> LoadPlan:
         """This plan with the settings that depend on what is loaded, and with its whole chain."""
         plan = self
         if self.provider.configures_each_model:
-            plan = _configured(self, piece.arguments(self.device, self.options))
-        links = chain.follow(chain.ChainMember(plan.device, plan.options, plan.config), piece)
+            plan = _configured(self, context.arguments(self.device, self.options))
+        links = chain.follow(chain.ChainMember(plan.device, plan.options, plan.config), context)
         return dataclasses.replace(plan, links=links, config=chain.combined(links))
 
     def without(self, option: str, reason: str) -> LoadPlan:
         """This plan with one option at its default, and listed as unapplied if it was set."""
-        default = getattr(_DEFAULTS, option)
+        default = getattr(DEFAULTS, option)
         if getattr(self.options, option) == default:
             return self
         options = self.options.replace(**{option: default})
@@ -108,12 +110,14 @@ def plan_load(
     *,
     strict: bool,
     instruments: Instruments = NO_INSTRUMENTS,
+    model: Model | None = None,
 ) -> LoadPlan:
     """Ask the provider what it makes of `options`. Under `strict`, it must honour them all.
 
-    A provider whose answer depends on the model is asked later, by `LoadPlan.for_piece`.
+    A provider whose answer depends on the model is asked later, by `LoadPlan.for_graph`.
+    `model` is that of `source`, if the caller already has it.
     """
-    provider, unapplied = provider_of(device), {}
+    provider, unapplied, model = provider_of(device), {}, model or Model(source)
     if problem := provider.unknown_option(options.provider_options):
         unapplied["provider_options"] = f"it has {problem}"
         if strict:
@@ -122,9 +126,9 @@ def plan_load(
         kept = {key: value for key, value in options.provider_options.items() if key in known}
         options = options.replace(provider_options=kept)
     if options.dims or options.dim_ranges:
-        _check_dims(source, [*options.dims, *options.dim_ranges])
+        _check_dims(model, [*options.dims, *options.dim_ranges])
     config = SessionConfig.from_options(options)
-    plan = LoadPlan(source, device, options, config, unapplied, instruments, strict)
+    plan = LoadPlan(model, source, device, options, config, unapplied, instruments, strict)
     return plan if provider.configures_each_model else _configured(plan, None)
 
 
@@ -134,16 +138,13 @@ def _configured(plan: LoadPlan, about: ModelArguments | None) -> LoadPlan:
     if plan.strict:
         _refuse(plan.provider, config.unapplied)
     unapplied = {**plan.unapplied, **config.unapplied}
-    options = options.replace(**{name: getattr(_DEFAULTS, name) for name in config.unapplied})
-    if config.optimization and options.optimization == _DEFAULTS.optimization:
-        options = options.replace(optimization=config.optimization)
-    effective = options.replace(
-        provider=plan.device.name,
-        intra_threads=config.intra_threads,
-        inter_threads=config.inter_threads,
-        spin=config.spin,
-        mem_arena=config.mem_arena,
-    )
+    changes = {name: getattr(DEFAULTS, name) for name in config.unapplied}
+    is_default = "optimization" in changes or options.optimization == DEFAULTS.optimization
+    if config.optimization and is_default:
+        changes["optimization"] = config.optimization
+    for name in ("intra_threads", "inter_threads", "spin", "mem_arena"):
+        changes[name] = getattr(config, name)
+    effective = options.replace(**changes | {"provider": plan.device.name})
     return dataclasses.replace(plan, options=effective, config=config, unapplied=unapplied)
 
 
@@ -154,11 +155,11 @@ def _refuse(provider: Provider, unapplied: Mapping[str, str]) -> None:
             raise ProviderError(f"Provider {provider.name!r} cannot honour {name}: {ending}")
 
 
-def _check_dims(source: ModelSource, dims: Sequence[str]) -> None:
+def _check_dims(model: Model, dims: Sequence[str]) -> None:
     """The runtime ignores a name that it does not find."""
-    if source.is_ort_format:
+    if model.source.is_ort_format:
         raise OptionsError("The dims of an .ort file cannot be fixed. Use its .onnx original.")
-    if outline := outline_if_any(source):
+    if outline := model.outline:
         names = outline.dim_names
         for name in dims:
             if name not in names:

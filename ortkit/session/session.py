@@ -23,6 +23,7 @@ from ortkit.session.runner import Runner
 from ortkit.session.scratchpad import Scratchpad
 
 if TYPE_CHECKING:
+    from ortkit.analysis import ModelAnalysis
     from ortkit.session.stateful import State, StateCatalog
 
 _Child = TypeVar("_Child", bound=Closeable)
@@ -205,6 +206,12 @@ def states_of(session: Session) -> StateCatalog:
 def model_of(session: Session) -> LoadedModel:
     """For ortkit's other packages. A property would become part of the public class."""
     return session._model
+
+
+def analysis_of(session: Session) -> ModelAnalysis:
+    """The one analysis of the session's model, with the inputs that the session takes."""
+    session._check_open()
+    return session._model.original.analysis(session.inputs)
 
 
 def runner_of(session: Session) -> Runner:

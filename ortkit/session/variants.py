@@ -12,14 +12,13 @@ from ortkit import runtime
 from ortkit._util.machine import processor_name
 from ortkit._util.text import printable
 from ortkit.errors import ModelError, ProviderError
-from ortkit.model.outline import outline_if_any
+from ortkit.lazy_model import Model
 from ortkit.model.source import ModelSource
 from ortkit.options import Options
 from ortkit.plugin.operators import OperatorCatalog
 from ortkit.rewrite.target import Target
 from ortkit.runtime import NativeSession
 from ortkit.session import loading
-from ortkit.session.inferred import InferredShapes
 from ortkit.session.loaded import LoadedModel
 from ortkit.session.plan import LoadPlan
 
@@ -45,10 +44,10 @@ def load(plan: LoadPlan, catalog: OperatorCatalog) -> LoadedModel:
 
 def _load(plan: LoadPlan, catalog: OperatorCatalog) -> LoadedModel:
     """The engine's own kernels always apply; plugins' do once the runtime lacks an operator."""
-    if _may_use_kernels(plan.source, catalog.given) and (model := _with_kernels(plan, catalog)):
+    if _may_use_kernels(plan.model, catalog.given) and (model := _with_kernels(plan, catalog)):
         return model
     try:
-        model = _fused_if_possible(plan) if plan.options.fuse else loading.load(plan)
+        return _fused_if_possible(plan) if plan.options.fuse else loading.load(plan)
     except (ModelError, ProviderError) as error:
         from ortkit.model.diagnosis import lacks_operator
 
@@ -57,10 +56,6 @@ def _load(plan: LoadPlan, catalog: OperatorCatalog) -> LoadedModel:
         if model := _with_kernels(plan, catalog):
             return model
         raise type(error)("\n".join([str(error), *catalog.set_aside()])) from error.__cause__
-    operators = catalog.with_plugins if plan.options.op_libraries else catalog.without_plugins
-    model.inferred = InferredShapes(plan.source, model.signature, operators)
-    model.guard.operators = operators
-    return model
 
 
 def fused_graph(plan: LoadPlan) -> Fused:
@@ -76,7 +71,8 @@ def rewrite_target(plan: LoadPlan) -> Target:
         config = dataclasses.replace(plan.config, intra_threads=1, inter_threads=1)
         own = plan.options.provider_options
         options = Options(intra_threads=1, inter_threads=1, provider_options=own)
-        return loading.open_native(LoadPlan(source, plan.device, options, config, {}), source)[1]
+        trial = LoadPlan(plan.model, source, plan.device, options, config, {})
+        return loading.open_native(trial, source)[1]
 
     identity = [
         dict(plan.config.provider_options),
@@ -107,16 +103,17 @@ def _fused_if_possible(plan: LoadPlan) -> LoadedModel:
 
 
 def _with_kernels(plan: LoadPlan, catalog: OperatorCatalog) -> LoadedModel | None:
-    operators = catalog.with_plugins()
-    if not _may_use_kernels(plan.source, operators):
+    if not _may_use_kernels(plan.model, catalog.with_plugins()):
         return None
     from ortkit.session import kernels  # imports onnx
 
-    return kernels.load(plan.without("fuse", "Python kernels cut the model into pieces"), operators)
+    # Until now, the load knew only the engine's own operators.
+    plan = dataclasses.replace(plan, model=Model(plan.source, catalog.with_plugins))
+    return kernels.load(plan.without("fuse", "Python kernels cut the model into pieces"))
 
 
-def _may_use_kernels(source: ModelSource, operators: Iterable[Operator]) -> bool:
+def _may_use_kernels(model: Model, operators: Iterable[Operator]) -> bool:
     """Whether the model could hold a node that has a kernel. Most are ruled out without onnx."""
     domains = {operator.domain or "ai.onnx" for operator in operators if operator.kernel}
-    outline = outline_if_any(source) if domains else None
+    outline = model.outline if domains else None
     return outline is not None and (outline.has_functions or not domains.isdisjoint(outline.opsets))

@@ -17,8 +17,7 @@ from ortkit import runtime
 from ortkit._util import mappings
 from ortkit._util.text import printable
 from ortkit.errors import ModelError
-from ortkit.model.external import WEIGHTS_FOLDER, UnreachableError, reachable
-from ortkit.model.outline import external_names
+from ortkit.model.external import WEIGHTS_FOLDER, UnreachableError, external_names, reachable
 from ortkit.model.source import ModelSource, unchanged
 from ortkit.runtime.weight_files import sole_loader_of
 

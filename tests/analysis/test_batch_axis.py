@@ -7,7 +7,7 @@ import graphs
 import ortkit
 from graphs import model, node, tensor
 from ortkit import Batching
-from ortkit.analysis import ModelAnalysis
+from ortkit.lazy_model import Model
 from ortkit.model.source import locate
 from ortkit.samples import InputFlags, find_workload
 from ortkit.tools.inspect import inspect_model
@@ -35,7 +35,7 @@ def recurrent(shape, op_type="LSTM", before=(), weights=None, state=None):
 def batch_axes(engine, proto):
     """The batch axes of the sample inputs, once `inspect` is seen to name the same dims."""
     source = locate(proto)
-    axes = find_workload(source, engine.session(source), InputFlags()).batch_axes
+    axes = find_workload(engine.session(source), InputFlags()).batch_axes
     contract = inspect_model(engine, source)
     inspected = {dim.name for dim in contract.dims if "batch" in dim.meaning}
     assert inspected == {
@@ -136,7 +136,7 @@ def test_stale_sizes_on_an_output_do_not_prevent_merging(engine, name):
 def test_dims_that_share_a_placeholder_are_unrelated(engine, name):
     proto = graphs.double([name, name])
     assert engine.infer_shapes(proto)["y"].shape == (None, None)
-    assert list(ModelAnalysis(locate(proto)).signature.dims) == ["x[0]", "x[1]"]
+    assert list(Model(locate(proto)).analysis().signature.dims) == ["x[0]", "x[1]"]
     assert_merges(engine, proto, (1, 5))
 
 

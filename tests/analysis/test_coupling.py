@@ -5,8 +5,8 @@ import onnx.parser
 import pytest
 from onnx import numpy_helper
 
-from ortkit.analysis import ModelAnalysis
 from ortkit.analysis.coupling import prove
+from ortkit.lazy_model import Model
 from ortkit.model.source import locate
 
 WEIGHTS = {
@@ -47,7 +47,7 @@ def proof(body, *, pad=True, fill=0, opset=18):
     )
     proto.graph.initializer.extend(numpy_helper.from_array(v, k) for k, v in WEIGHTS.items())
     padding = {"x": {1: ("length", fill)}, "mask": {1: ("length", 0)}} if pad else {}
-    return prove(ModelAnalysis(locate(proto)), {"x": 0, "mask": 0}, padding)
+    return prove(Model(locate(proto)).analysis(), {"x": 0, "mask": 0}, padding)
 
 
 def is_padded(body, x, mask=None, fill=0):

@@ -5,14 +5,14 @@ import onnxruntime
 import pytest
 
 import decoders
-from ortkit.analysis import ModelAnalysis
 from ortkit.analysis.coupling import prove
+from ortkit.lazy_model import Model
 from ortkit.model.source import locate
 from ortkit.runtime.loader import version
 
 
 def proof(model, padding=None):
-    analysis = ModelAnalysis(locate(model))
+    analysis = Model(locate(model)).analysis()
     return prove(analysis, {port.name: 0 for port in analysis.ports}, padding or {})
 
 

@@ -6,9 +6,9 @@ import pytest
 from onnx.numpy_helper import from_array, to_array
 
 import encoders
-from ortkit.analysis import ModelAnalysis
 from ortkit.analysis.coupling import prove
 from ortkit.analysis.coupling.magnitudes import Magnitudes
+from ortkit.lazy_model import Model
 from ortkit.model.source import locate
 from ortkit.model.weights import StoredWeights
 
@@ -61,7 +61,7 @@ def model(body, *, mask=-1e4, **scales):
 
 
 def is_padded(proto, **feeds):
-    analysis = ModelAnalysis(locate(proto))
+    analysis = Model(locate(proto)).analysis()
     padding = {port.name: {1: (port.shape[1], 0)} for port in analysis.ports}
     proof = prove(analysis, dict.fromkeys(padding, 0), padding)
     feeds = {name: np.int64([feeds.get(name, [1, 1])]) for name in padding}
@@ -123,6 +123,6 @@ def test_the_bound_holds_for_the_worst_tokens_and_is_close(engine, norm):
     proto.graph.output.append(onnx.ValueInfoProto(name="s"))
     feeds = {"ids": np.int64([range(4)]), "mask": np.ones((1, 4), np.int64)}
     largest = np.abs(engine.session(proto, provider="cpu").run(feeds)["s"]).max()
-    analysis = ModelAnalysis(source := locate(proto))
+    analysis = Model(source := locate(proto)).analysis()
     magnitudes = Magnitudes(analysis.graph, analysis.values, StoredWeights(source))
     assert largest <= magnitudes.largest(analysis.graph.producer("s")) <= 3 * largest

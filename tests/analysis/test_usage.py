@@ -12,7 +12,7 @@ from ortkit.analysis.usage import (
     largest_step_bytes,
 )
 from ortkit.model.graph import read_graph
-from ortkit.model.skim import skim_model
+from ortkit.model.reading import skim_model
 from ortkit.model.source import locate
 
 

@@ -9,6 +9,7 @@ from ortkit.accuracy.metrics import cosine
 from ortkit.model.source import locate
 from ortkit.optimize import Speedup, speed
 from ortkit.samples.sets import read_samples
+from ortkit.session import analysis_of
 
 MINILM = "hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx"
 SENTENCES = Path(__file__).parents[2] / "examples" / "sentences.txt"
@@ -28,7 +29,8 @@ def test_minilm_keeps_its_accuracy_on_unseen_sentences_and_still_batches(
     assert ran.json["passes"] == ["fusion", "int8"], ran.json["attempts"]
     original = engine.session(MINILM, provider="cpu")
     requests = [
-        s.feeds for s in read_samples(tmp_path / "unseen.txt", locate(MINILM), original.inputs)
+        s.feeds
+        for s in read_samples(tmp_path / "unseen.txt", locate(MINILM), analysis_of(original))
     ]
     batching = ortkit.Batching(pad={"sequence_length": 0})
     pool = engine.pool(output, provider="cpu", batching=batching)

@@ -10,8 +10,9 @@ import graphs
 import ortkit
 from graphs import node, tensor
 from ortkit.model import wire
-from ortkit.model.outline import external_files, read_outline
-from ortkit.model.skim import skim_model
+from ortkit.model.external import external_files
+from ortkit.model.outline import read_outline
+from ortkit.model.reading import skim_model
 from ortkit.model.source import ModelSource, locate
 from ortkit.session import variants
 

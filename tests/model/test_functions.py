@@ -7,7 +7,7 @@ from onnx import AttributeProto, helper
 import graphs
 import ortkit
 from graphs import node, tensor
-from ortkit.analysis import ModelAnalysis
+from ortkit.lazy_model import Model
 from ortkit.model.functions import inline
 from ortkit.model.source import locate
 from ortkit.tools.inspect import inspect_model
@@ -67,7 +67,7 @@ def test_shape_inference_sees_a_default(engine):
     flatten = function("F", [referring(node("Flatten", ["a"], ["b"]), "axis", "at")], at=0)
     proto = build([call("F", ["x"], ["y"])], [flatten])
     assert engine.infer_shapes(proto)["y"].shape == (1, "4*n")
-    assert ModelAnalysis(locate(proto)).shapes["y"].shape == (1, "4*n")
+    assert Model(locate(proto)).analysis().shapes["y"].shape == (1, "4*n")
 
 
 def test_inspect_sees_a_default(engine):
@@ -99,5 +99,5 @@ def test_a_function_that_calls_itself_is_refused_or_left_opaque():
     proto = build([call("F", ["x"], ["y"])], [function("F", [call("F", ["a"], ["b"])])])
     with pytest.raises(ortkit.ModelError, match="call themselves"):
         inline(proto)
-    analysis = ModelAnalysis(locate(proto))
+    analysis = Model(locate(proto)).analysis()
     assert ([each.op_type for each in analysis.graph.nodes], analysis.shapes) == (["F"], {})

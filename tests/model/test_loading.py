@@ -11,7 +11,7 @@ import pytest
 import graphs
 import ortkit
 from graphs import node, tensor
-from ortkit.model.outline import external_files
+from ortkit.model.external import external_files
 from ortkit.model.source import locate
 
 X = np.ones((1, 4), np.float32)

@@ -11,8 +11,8 @@ from onnxruntime.capi._pybind_state import get_all_operator_schema
 
 import graphs
 from ortkit import ops
-from ortkit.analysis import ModelAnalysis
 from ortkit.analysis.coupling import rules as batching_rules
+from ortkit.lazy_model import Model
 from ortkit.model.names import qualified_name
 from ortkit.model.source import locate
 from ortkit.ops import Trait
@@ -92,5 +92,5 @@ def test_an_image_size_is_found_through_whatever_keeps_the_shape(between):
     )
     for name, shape in {"kernel": (4, 3, 3, 3), "dense": (4 * 37 * 37, 2)}.items():
         model.graph.initializer.append(onnx.numpy_helper.from_array(np.ones(shape, "f"), name))
-    [port] = ModelAnalysis(locate(model)).ports
+    [port] = Model(locate(model)).analysis().ports
     assert port.usage.layout.sizes == {1: (3,), 2: (39,), 3: (39,)}

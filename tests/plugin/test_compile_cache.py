@@ -20,7 +20,7 @@ from ortkit import runtime
 from ortkit.model.source import ModelSource
 from ortkit.plugin import SessionConfig, TensorSpec, hookimpl
 from ortkit.rewrite import cache
-from ortkit.session import piece
+from ortkit.session import hook_context
 from plugins import installer, plugin
 
 X = np.ones((2, 4), np.float32)
@@ -152,7 +152,7 @@ def test_another_machine_has_its_own_folder(compiler, monkeypatch, changed):
     compiler.load()
     changes = {
         "runtime": (runtime.load(), "__version__", "9.9.9"),
-        "processor": (piece, "processor_name", lambda: "another"),
+        "processor": (hook_context, "processor_name", lambda: "another"),
     }
     monkeypatch.setattr(*changes[changed])
     compiler.load()

@@ -5,6 +5,7 @@ from graphs import model, node, save, tensor
 from ortkit.model.source import locate
 from ortkit.samples import InputFlags, find_workload
 from ortkit.samples.sets import read_samples
+from ortkit.session import analysis_of
 
 
 @pytest.fixture
@@ -13,7 +14,7 @@ def workload(engine):
 
     def find(proto, **flags):
         source = locate(proto)
-        return find_workload(source, engine.session(source), InputFlags(**flags))
+        return find_workload(engine.session(source), InputFlags(**flags))
 
     return find
 
@@ -57,6 +58,6 @@ def read(engine, accepting, tmp_path):
         if content is not None:
             (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
         source = locate(save(proto or accepting(*inputs), tmp_path / "model/onnx/m.onnx"))
-        return read_samples(tmp_path / name, source, engine.session(source).inputs, **options)
+        return read_samples(tmp_path / name, source, analysis_of(engine.session(source)), **options)
 
     return read

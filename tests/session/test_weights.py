@@ -15,11 +15,11 @@ import ortkit
 from isolation import run_isolated
 from ortkit._util import mappings
 from ortkit.compat import InferenceSession
+from ortkit.lazy_model import Model
 from ortkit.model.source import ChangedError, locate
 from ortkit.rewrite.guarded import Guarded
 from ortkit.runtime import NativeSession, weight_files
 from ortkit.session import loading
-from ortkit.session.structure import KeptStructure
 
 LOOKUP = "y = Gather(table, ids)"
 IDS = {"ids": np.int64([0, 3999])}
@@ -197,7 +197,7 @@ def test_state_is_found_as_before_once_the_file_has_gone(tmp_path):
 
 def test_a_session_reads_no_small_tensor_from_weights_that_have_changed(tmp_path):
     source = locate(save(tmp_path / "live", 1))
-    kept = KeptStructure(source)
-    assert kept.source() is source
+    kept = Model(source)
+    assert kept.source is source
     os.utime(source.path.with_name("weights.data"), (1, 1))
-    assert kept.source().path is None
+    assert kept.source.path is None

@@ -61,7 +61,9 @@ def prove(analysis: ModelAnalysis, batch_axes: Mapping[str, int], padding: Paddi
     try:
         return _prove(analysis, batch_axes, padding, None)
     except WeakMaskError:
-        magnitudes = Magnitudes(analysis.graph, analysis.values, StoredWeights(analysis.source))
+        magnitudes = Magnitudes(
+            analysis.graph, analysis.values, StoredWeights(analysis.model.source)
+        )
         return _prove(analysis, batch_axes, padding, magnitudes)
 
 

@@ -3,14 +3,13 @@
 from collections.abc import Sequence
 
 from ortkit._util.text import printable
-from ortkit.analysis import ModelAnalysis
 from ortkit.model.source import ModelSource
 from ortkit.options import Batching
 from ortkit.serving.batching.batcher import Batcher
 from ortkit.serving.batching.fixed import FixedBatcher
 from ortkit.serving.batching.layout import find_layout
 from ortkit.serving.stats import Meter
-from ortkit.session import Session, model_of
+from ortkit.session import Session, analysis_of, model_of
 
 __all__ = ["Batcher", "FixedBatcher", "new_batcher"]
 
@@ -20,7 +19,7 @@ def new_batcher(
 ) -> Batcher | FixedBatcher:
     """Raises ModelError if `batching` can do nothing for this model."""
     signature, label = model_of(sessions[0]).signature, printable(source.label)
-    analysis = ModelAnalysis(source, signature.inputs)
+    analysis = analysis_of(sessions[0])
     layout = find_layout(analysis, signature, batching)
     if layout is None:
         return FixedBatcher(batching, sessions[0], source, analysis)

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-from ortkit.analysis import ModelAnalysis
 from ortkit.analysis.coupling.conditions import Conditions
+from ortkit.lazy_model import Model
 from ortkit.model.reading import read_structure
 from ortkit.model.source import ModelSource
 from ortkit.serving.batching.plans import find_plans
@@ -35,7 +35,8 @@ def prove_rows(
     for declared in model.graph.output:
         if declared.type.HasField("tensor_type"):
             declared.type.tensor_type.ClearField("shape")
-    analysis = ModelAnalysis(ModelSource(source.label, data=model.SerializeToString()), specs)
+    with_free_rows = ModelSource(source.label, data=model.SerializeToString())
+    analysis = Model(with_free_rows).analysis(specs)
     plans = find_plans(analysis, dict.fromkeys(inputs, 0), {}, outputs)
     if reason := next(iter(plans.obstacles.values()), None):
         return reason

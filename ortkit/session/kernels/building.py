@@ -45,9 +45,10 @@ from ortkit.shapes.protos import declared_edge
 _STOP_SPINNING = "session.force_spinning_stop"
 
 
-def load(plan: LoadPlan, operators: Operators) -> LoadedModel | None:
+def load(plan: LoadPlan) -> LoadedModel | None:
     """The model with its kernels, or None if no node of it has one."""
     source, options, config = plan.source, plan.options, plan.config
+    operators = plan.model.operators()
     try:
         skimmed = read_structure(source)
     except ModelError:  # a plain load will explain it
@@ -79,9 +80,7 @@ def load(plan: LoadPlan, operators: Operators) -> LoadedModel | None:
     shell = builder.shell().SerializeToString()
     native = StagedSession(shell, cut.inputs, cut.overridable, program, plan.config.run_entries)
     signature = Signature(native, outline_if_any(ModelSource(source.label, data=shell)))
-    model = StagedModel(native, signature, plan, source, survey(source, plan.checks))
-    model.guard.operators = lambda: operators
-    return model
+    return StagedModel(native, signature, plan, plan.model, survey(source, plan.checks))
 
 
 def _check_threads(config: SessionConfig, pieces: int) -> None:
@@ -115,8 +114,8 @@ class _Builder:
     def stage(self, piece: Piece) -> Stage:
         data = self.cut.model_of(piece, self._known).SerializeToString()
         source = ModelSource(self._source.label, data=data)
-        self._latest, model = loading.load_piece(self._plan, source)
-        model.guard.internal = set(piece.inputs) - self.cut.inputs.keys()
+        internal = set(piece.inputs) - self.cut.inputs.keys()
+        self._latest, model = loading.load_graph(self._plan, source, internal)
         proved = _proved_shapes(source)
         for name, type_name, _ in model.native.outputs:
             spec = _confirmed(model.signature.outputs[name], proved.get(name, Edge()))

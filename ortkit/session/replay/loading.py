@@ -37,7 +37,12 @@ def load_capturing(plan: LoadPlan, load: Callable[[LoadPlan], LoadedModel]) -> L
             model.close()
     options = plan.options.replace(capture_graph=False)
     plain = plan_load(
-        plan.source, plan.device, options, strict=plan.strict, instruments=plan.instruments
+        plan.source,
+        plan.device,
+        options,
+        strict=plan.strict,
+        instruments=plan.instruments,
+        model=plan.model,
     )
     unapplied = {**plan.unapplied, **plain.unapplied, "capture_graph": reason}
     return load(dataclasses.replace(plain, unapplied=unapplied))

@@ -12,8 +12,8 @@ from ortkit.engine import Engine
 from ortkit.errors import InputError, OrtkitError
 from ortkit.measure.judge import Answer, Standard, describe_outputs
 from ortkit.measure.samples import Player, Sample, Stepping
-from ortkit.model.graph import read_graph
 from ortkit.report.formats.compare import BatchEffect, Comparison
+from ortkit.session import model_of
 from ortkit.tools.compare.accuracy import Assessment
 from ortkit.tools.compare.behaviour import Behaviour, batch_effects, observe
 from ortkit.tools.compare.cases import Cases
@@ -57,6 +57,7 @@ class OutputCheck:
                     raise InputError("--inputs changed while it was being read. Run again.")
                 samples = [each for each, _ in held]
                 if not assessment:
+                    graph = model_of(target.session).original.graph
                     inputs, seen_in_a = (
                         target.session.inputs,
                         self._observe(a, target, samples, dict),
@@ -65,7 +66,7 @@ class OutputCheck:
                 answers = list(self._serve(target, of_b, samples, adapt))
                 if not assessment:
                     config = self.cases.samples.model_config if self.cases.samples else {}
-                    outputs = describe_outputs(inputs, seen_in_a.specs, read_graph(a.model), config)
+                    outputs = describe_outputs(inputs, seen_in_a.specs, graph, config)
                     seen_in_b, state = (
                         self._observe(b, target, samples, adapt),
                         [k.output for k in links],

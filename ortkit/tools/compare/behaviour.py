@@ -7,18 +7,16 @@ from typing import Any
 import numpy as np
 
 from ortkit.accuracy.tolerance import ROUNDING
-from ortkit.analysis import ModelAnalysis
 from ortkit.analysis.coupling import prove
 from ortkit.bench.target import Feeds
 from ortkit.measure.distance import distance
 from ortkit.measure.judge import random_outputs
 from ortkit.memory.spec import TensorSpec
-from ortkit.model.source import ModelSource
 from ortkit.ops import RECORDS
 from ortkit.report.formats.compare import BatchEffect
 from ortkit.samples import Workload
 from ortkit.samples.trial import REJECTIONS
-from ortkit.session import Session, model_of
+from ortkit.session import Session, analysis_of, model_of
 from ortkit.tools.compare.sides import SideSpec
 
 _ROWS, _ROWS_IF_SLOW, _SLOW_MS = 4, 2, 1000
@@ -82,7 +80,7 @@ def batch_effects(
             joined = _joined([each[name] for each in alone], together[name])
             if joined is not None and not (gap := distance(joined, together[name], tolerance)).same:
                 errors[name] = gap.max_error
-    causes = _causes(side.model, session) if errors or not is_measured else {}
+    causes = _causes(session) if errors or not is_measured else {}
     for name in session.outputs:
         if name in (errors if is_measured else causes) and name not in random:
             yield BatchEffect(
@@ -103,8 +101,8 @@ def _joined(alone: Sequence[Any], together: Any) -> Any:
     return None
 
 
-def _causes(model: ModelSource, session: Session) -> dict[str, str]:
-    analysis = ModelAnalysis(model, session.inputs)
+def _causes(session: Session) -> dict[str, str]:
+    analysis = analysis_of(session)
     inputs = analysis.signature.inputs
     axes = {each.name: each.batch_axis for each in inputs if each.batch_axis is not None}
     faults = prove(analysis, axes, {}).faults if axes and analysis.graph else {}

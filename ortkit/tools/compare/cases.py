@@ -71,15 +71,15 @@ def find_cases(
     """A pool can verify its merged runs only if the requests in them are `varied`."""
     samples, alone = open_samples(model, session, flags), None
     if samples and samples.whole is None:
-        return _one_by_one(mix_samples(model, session, samples))
+        return _one_by_one(mix_samples(session, samples))
     if samples and samples.whole and len(samples) > 1:
         with suppress(*REJECTIONS):  # the flags, or either model, may need the whole batch
-            rows = mix_samples(model, session, samples)
+            rows = mix_samples(session, samples)
             adapter.adapt(rows.first.feeds())
             alone = rows
         if alone and (not adapter.admits(samples.whole) or _is_too_slow_together(session, alone)):
             return _one_by_one(alone)
-    mix = mix_shapes(model, session, flags, samples)
+    mix = mix_shapes(session, flags, samples)
     timed = [_case(*each, varied=varied) for each in mix.workloads.items()]
     return Cases(timed, mix, alone.samples if alone else None)
 

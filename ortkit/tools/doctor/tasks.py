@@ -17,7 +17,7 @@ from ortkit.model.source import ModelSource, locate
 from ortkit.options import Options
 from ortkit.plugin import runtime_providers
 from ortkit.plugin.records import Unavailable
-from ortkit.session.piece import PieceLoad
+from ortkit.session.hook_context import HookContext
 from ortkit.session.plan import plan_load
 
 _MODEL = """
@@ -108,8 +108,8 @@ def _abilities(device: Device) -> dict[str, bool]:
     }
     for name, value in _OPTIONS_TO_TRY.items():
         plan = plan_load(model, device, plain.replace(**{name: value}), strict=False)
-        with PieceLoad(plan, model) as piece:
-            abilities[name] = name not in plan.for_piece(piece).unapplied
+        with HookContext(model, device, plan.options, plan.entries) as context:
+            abilities[name] = name not in plan.for_graph(context).unapplied
     return abilities
 
 

@@ -10,14 +10,15 @@ from typing import Any
 import onnx
 
 from ortkit._util.processes import shell_line
-from ortkit.analysis import ModelAnalysis
 from ortkit.analysis.defaults import default_specs
 from ortkit.engine import Engine, parts_of
 from ortkit.errors import OrtkitError, ShapeError
+from ortkit.lazy_model import Model
 from ortkit.memory.spec import TensorSpec
 from ortkit.model import flow
 from ortkit.model.source import ModelSource, locate
 from ortkit.samples.search import feedable
+from ortkit.session import analysis_of
 from ortkit.shapes import Edge, Shapes
 from ortkit.shapes.graph import infer
 from ortkit.shapes.protos import declared_dims, declared_edge
@@ -44,14 +45,15 @@ def inspect_model(
     engine: Engine, source: ModelSource, dim_flags: Sequence[str] = (), *, loads: bool = True
 ) -> Contract:
     """Describe a model. `dim_flags` are the values of --dim. `loads` sees whether it can load."""
-    analysis = ModelAnalysis(source)
+    model = Model(source, parts_of(engine).operators.with_plugins)
+    analysis = model.analysis()
     graph = analysis.graph
     if graph is None or not (graph.model.graph.output and graph.model.opset_import):
         return _from_session(engine, source, dim_flags)
     top = graph.model.graph
     inputs = Inputs(analysis, default_specs(graph), dim_flags)
     problems = list(_out_of_range(inputs.dims()))
-    operators = parts_of(engine).operators.with_plugins()
+    operators = model.operators()
     try:
         shapes = infer(source, operators, inputs.shapes())
     except ShapeError as error:
@@ -96,7 +98,7 @@ def _from_session(engine: Engine, source: ModelSource, dim_flags: Sequence[str])
     """What an .ort file declares. Any other file fails to load here, with the reason."""
     with engine.session(source) as session:
         defaults = {n: spec for n, spec in feedable(session).items() if n not in session.inputs}
-        inputs = Inputs(ModelAnalysis(source, session.inputs), defaults, dim_flags)
+        inputs = Inputs(analysis_of(session), defaults, dim_flags)
         specs, metadata = session.outputs, dict(session.metadata)
         state = state_facts(None, {**session.inputs, **defaults}, specs, defaults)
     return Contract(

@@ -13,7 +13,7 @@ from onnx import GraphProto, NodeProto
 
 from ortkit.engine import Engine, open_session
 from ortkit.model import flow
-from ortkit.model.skim import skim_model
+from ortkit.model.reading import skim_model
 from ortkit.model.source import ModelSource
 from ortkit.options import Options
 from ortkit.report.formats.profile import Copy

@@ -12,7 +12,6 @@ import numpy as np
 
 from ortkit.device import provider_of
 from ortkit.engine import Engine, open_session
-from ortkit.model.graph import read_graph
 from ortkit.model.source import ModelSource
 from ortkit.options import Options
 from ortkit.runtime import CPU_RUNTIME_NAME, RunControl
@@ -34,7 +33,8 @@ class Recording(Instruments):
         self.session = open_session(engine, model, options, self)
         self._pieces = cast("list[ProfiledSession]", model_of(self.session).pieces)
         self.clock: Clock = self._pieces[0].clock if self._pieces else perf_counter_ns
-        self._graph = read_graph(model) if KERNEL_PLACEMENT in self.session.placement() else None
+        has_kernels = KERNEL_PLACEMENT in self.session.placement()
+        self._graph = model_of(self.session).original.graph if has_kernels else None
 
     def run_kernel(
         self, kernel: Kernel, values: Mapping[str, Any], control: RunControl

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 from ortkit.bench.target import Feeds
 from ortkit.engine import Engine
 from ortkit.measure.judge import Answer, Judge, Standard, describe_outputs, random_outputs
-from ortkit.model.graph import read_graph
 from ortkit.model.source import ModelSource
 from ortkit.options import Options
 from ortkit.report.environment import describe_environment
@@ -98,7 +97,8 @@ def collect_model_info(
         seconds_per_request = (perf_counter() - start) / len(examples)
         random = random_outputs(session.run, examples)
         steady = {name: spec for name, spec in session.outputs.items() if name not in random}
-        judge = Judge(describe_outputs(session.inputs, steady, read_graph(model)), Standard())
+        graph = model_of(session).original.graph
+        judge = Judge(describe_outputs(session.inputs, steady, graph), Standard())
         judge.study(Answer(example.outputs) for example in examples)
         reference = ReferenceData(
             model=model,

@@ -1,7 +1,8 @@
-"""PieceLoad: a graph that is being loaded, as the providers' hooks see it."""
+"""HookContext: the `model` and `cache_dir` that providers' hooks get while one graph loads."""
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from pathlib import Path
@@ -16,20 +17,27 @@ from ortkit.plugin.model_info import ModelArguments, ModelInfo
 
 if TYPE_CHECKING:
     from ortkit.rewrite.compiled import Folder
-    from ortkit.session.plan import LoadPlan
 
 # Options that no load depends on. The key holds the device in place of `provider`.
 _OUTSIDE_A_SESSION = ("provider", "pool_size", "devices", "queue_size", "overload", "batching")
 
 
-class PieceLoad(ExitStack):
+class HookContext(ExitStack):
     """Enter it around a load. Its cache entry is opened when a hook first names `cache_dir`."""
 
-    def __init__(self, plan: LoadPlan, source: ModelSource, *, cached: bool = True) -> None:
+    def __init__(
+        self,
+        source: ModelSource,
+        device: Device,
+        options: Options,
+        entries: Mapping[str, str],
+        *,
+        cached: bool = True,
+    ) -> None:
         """Unless it is `cached`, hooks get a folder that lasts only for this load."""
         super().__init__()
         self.source = source
-        self._plan, self._cached = plan, cached
+        self._device, self._options, self._entries, self._cached = device, options, entries, cached
         self._model = self._describe()
         self._folder: Folder | None = None
 
@@ -42,8 +50,8 @@ class PieceLoad(ExitStack):
         return ModelArguments(self._model, partial(self._cache_dir, device, options))
 
     def _describe(self) -> ModelInfo:
-        options = self._plan.options
-        entries = {**self._plan.entries, **{k: str(v) for k, v in options.runtime_config.items()}}
+        options = self._options
+        entries = {**self._entries, **{k: str(v) for k, v in options.runtime_config.items()}}
         return ModelInfo(self.source, options.dims, entries)
 
     def _cache_dir(self, device: Device, options: Options) -> Path:
@@ -51,7 +59,7 @@ class PieceLoad(ExitStack):
 
         if self._folder is None:
             self._folder = self.enter_context(self._entry())
-        is_first = device is self._plan.device
+        is_first = device is self._device
         # Short names, as Windows limits a path's length.
         name = "first" if is_first else cache.key(_identity(device, options))[:12]
         path = self._folder.path / name
@@ -63,9 +71,9 @@ class PieceLoad(ExitStack):
 
         if not self._cached:
             return compiled.scratch()
-        plan, digest = self._plan, self._model.digest
+        digest = self._model.digest
         # The entries' values follow from the model and the options, or are only paths.
-        key = cache.key(digest, sorted(plan.entries), _identity(plan.device, plan.options))
+        key = cache.key(digest, sorted(self._entries), _identity(self._device, self._options))
         return compiled.using(key, lambda: self._describe().digest == digest)
 
 

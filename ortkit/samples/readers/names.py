@@ -6,6 +6,8 @@ from ortkit.analysis.ports import mentions, words
 
 _ID = "id|ids|idx|index|uid|uuid|guid|qid|pid|docid|unnamed|row|rownum|sno|no|nr"
 _LABEL = "label|labels|target|class|outcome|truth|prediction|y true|y pred"
+_JOINED_ID = "(user|customer|client|item|product|order|patient|passenger|record|row|sample)id"
+_QUALIFIED_LABEL = "(label|target|class) (value|var|variable|encoded|enc|code|num|name|text)"
 _ABOUT_TEXT = "sentiment|category|lang|language|split|source|url|date|time|tokens|tags|meta(data)?"
 _TEXT = "text|sentence|prompt|review|content|input|query|question|comment|message|tweet"
 _MORE_TEXT = "premise|hypothesis|context|passage|document|doc|answer|response|title|body|pair"
@@ -34,7 +36,8 @@ def is_id_or_label(name: str) -> bool:
 
 def may_be_id_or_label(name: str) -> bool:
     """As `customer_id` and `ticket class` may, though either could also be a feature."""
-    return is_id_or_label(name) or mentions(name, f"({_ID}|{_LABEL})$")
+    endings = f"{_ID}|{_JOINED_ID}|{_LABEL}|{_QUALIFIED_LABEL}"
+    return is_id_or_label(name) or mentions(name, f"({endings})$")
 
 
 def is_about_text(name: str) -> bool:

@@ -17,9 +17,9 @@ from ortkit.errors import OptionsError
 from ortkit.lazy_model import Model
 from ortkit.model.source import ModelLike, ModelSource, locate
 from ortkit.options import DEFAULTS, MOST_THREADS, Options
-from ortkit.plugin.discovery import Registry
 from ortkit.plugin.extensions import Extensions
 from ortkit.plugin.operators import OperatorCatalog
+from ortkit.plugin.provider import Registry
 from ortkit.runtime import unlocked_after_fork
 from ortkit.session import Session, variants
 from ortkit.session.fallback import check_fallback

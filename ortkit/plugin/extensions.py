@@ -6,8 +6,9 @@ import threading
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from ortkit.errors import OrtkitError, ProviderError
-from ortkit.plugin.discovery import PluginGroup, Registry
+from ortkit.plugin.discovery import PluginGroup
 from ortkit.plugin.hooks import Hooks
+from ortkit.plugin.provider import Registry
 from ortkit.runtime import unlocked_after_fork
 
 ENTRY_POINT_GROUP = "ortkit.extensions"

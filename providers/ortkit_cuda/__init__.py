@@ -143,5 +143,6 @@ def _gpu(device_id: int) -> Gpu:
     if device_id not in _gpus:
         from ortkit_cuda.gpu import Gpu
 
-        _gpus.setdefault(device_id, Gpu(device_id))
+        memory, pinned = (settings.memory_info(device_id, each) for each in (False, True))
+        _gpus.setdefault(device_id, Gpu(memory, pinned))
     return _gpus[device_id]

@@ -6,8 +6,8 @@ import weakref
 from collections.abc import Iterable
 
 from ortkit.errors import TensorError
-from ortkit.plugin import Buffer, TensorSpec
-from ortkit_cuda import driver, settings
+from ortkit.plugin import Buffer, MemoryInfo, TensorSpec
+from ortkit_cuda import driver
 from ortkit_cuda.allocator import Allocator
 from ortkit_cuda.gate import GATE
 from ortkit_cuda.releases import Releases
@@ -16,12 +16,11 @@ from ortkit_cuda.releases import Releases
 class Gpu:
     """It is entered around every load and run."""
 
-    def __init__(self, device_id: int) -> None:
-        self.context = driver.context(device_id)
+    def __init__(self, memory: MemoryInfo, pinned_memory: MemoryInfo) -> None:
+        self.context = driver.context(memory.device_id)
         self.releases = Releases(self.context)
         self.alone = GATE.alone
-        self.memory = settings.memory_info(device_id, pinned=False)
-        self._pinned_memory = settings.memory_info(device_id, pinned=True)
+        self.memory, self._pinned_memory = memory, pinned_memory
         self._allocators = {
             pinned: Allocator(self.context, self.releases, pinned) for pinned in (False, True)
         }

@@ -8,7 +8,7 @@ from ortkit.device.selection import AUTO
 from ortkit.engine import Engine, parts_of
 from ortkit.errors import ProviderError
 from ortkit.options import Options
-from ortkit.plugin.discovery import Registry
+from ortkit.plugin.provider import Registry
 from ortkit.plugin.records import TuningChoice, Unavailable
 
 

@@ -10,6 +10,8 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
+from numpy import ndarray
+
 from ortkit import runtime
 from ortkit._util.machine import usable_cores
 from ortkit._util.text import printable, warn_caller
@@ -31,6 +33,7 @@ from ortkit.runtime import CPU_RUNTIME_NAME
 from ortkit.runtime.fatal import Checks
 from ortkit.session import loading, variants
 from ortkit.session.fallback import describe_layers_on_cpu, layers_among
+from ortkit.session.guard import recurrent_in_ort_file, refuse_empty
 from ortkit.session.hook_context import HookContext
 from ortkit.session.plan import LoadPlan, plan_load
 from ortkit.session.settings import put_entries
@@ -46,9 +49,13 @@ def _raising_refusals(run: Callable[..., Any]) -> Callable[..., Any]:
     """The runtime's method, with a guard's failure as a LimitError. Other errors are unchanged."""
 
     @wraps(run)
-    def method(*arguments: Any, **keywords: Any) -> Any:
+    def method(self: InferenceSession, *arguments: Any, **keywords: Any) -> Any:
+        if self._unguarded and run.__name__ == "run":
+            feeds = arguments[1] if len(arguments) > 1 else keywords.get("input_feed", {})
+            arrays = {name: each for name, each in feeds.items() if isinstance(each, ndarray)}
+            refuse_empty(arrays, self._unguarded[0])
         try:
-            return run(*arguments, **keywords)
+            return run(self, *arguments, **keywords)
         except Exception as error:
             if refusal := refusal_in(runtime.message_of(error)):
                 raise LimitError(refusal) from error
@@ -77,6 +84,7 @@ class InferenceSession(_Base):  # type: ignore[misc]
     unapplied: Mapping[str, str]
     """The options that were set and have no effect, each with why."""
     _model_path: Any
+    _unguarded: Sequence[str] = ()  # the operators of an .ort file that die of an empty batch
 
     def __init__(
         self,
@@ -234,6 +242,7 @@ class InferenceSession(_Base):  # type: ignore[misc]
         # A fused graph has its guards already. Indices are left to the provider, as in the runtime.
         found = Survey() if self._is_fused else survey(source, Checks())
         loading.open_guarded(attempt, find_guarded(source, found, Checks(), {}), source.label)
+        self._unguarded = recurrent_in_ort_file(source)
         self._point_to(model)
 
     def _point_to(self, model: Any) -> None:

@@ -53,7 +53,7 @@ class FeedGuard:
         inputs of a piece that are not inputs of the whole model.
         """
         self._model, self._signature, self._copy, self._internal = model, signature, copy, internal
-        self._recurrent = _recurrent_in_ort_file(model.source)
+        self._recurrent = recurrent_in_ort_file(model.source)
         self._may_have_tables = not native.op_types or bool(
             _READS_A_TABLE.search(" ".join(native.op_types))
         )
@@ -74,11 +74,8 @@ class FeedGuard:
         """Before a run."""
         if not self.is_needed:
             return
-        if self._recurrent and (empty := self._describe_empty(feeds)):
-            raise InputError(
-                f"{empty}ONNX Runtime may crash on that in the model's {self._recurrent[0]}. "
-                "Skip this call."
-            )
+        if self._recurrent:
+            refuse_empty(feeds, self._recurrent[0], self._internal)
         if (self.reads_values or self._has_long_axis(feeds)) and (
             excess := self._id_beyond_table(feeds) or self._length_beyond_table(feeds)
         ):
@@ -88,7 +85,7 @@ class FeedGuard:
         """After a failed run: raise a LimitError if an input beyond a limit is why it failed."""
         excess, failure = None, message_of(error)
         if refusal := refusal_in(failure):
-            cause = self._describe_empty(feeds) if GOT_EMPTY in refusal else ""
+            cause = _describe_empty(feeds, self._internal) if GOT_EMPTY in refusal else ""
             raise LimitError(cause + refusal) from error
         if not self._may_have_tables or _STOPPED in failure:
             return
@@ -123,14 +120,6 @@ class FeedGuard:
                 if size > longest:
                     return True
         return False
-
-    def _describe_empty(self, feeds: Mapping[str, Any]) -> str:
-        for name, feed in feeds.items():
-            if name not in self._internal and _is_empty(feed):
-                if isinstance(feed, list):
-                    return f"Input {name!r} holds an empty tensor. "
-                return f"Input {name!r} is empty, with shape {format_shape(feed.shape)}. "
-        return ""
 
     def _limits_for(self, feeds: Mapping[str, Any]) -> Limits | None:
         # A feed that replaces a weight may be a table of another size.
@@ -186,6 +175,23 @@ class FeedGuard:
         return limits.too_long(_shapes(feeds, but=self._internal), failure)
 
 
+def refuse_empty(feeds: Mapping[str, Any], op_type: str, internal: Collection[str] = ()) -> None:
+    """For a model that has this operator, and can take no guard ahead of it."""
+    if empty := _describe_empty(feeds, internal):
+        raise InputError(
+            f"{empty}ONNX Runtime may crash on that in the model's {op_type}. Skip this call."
+        )
+
+
+def _describe_empty(feeds: Mapping[str, Any], internal: Collection[str]) -> str:
+    for name, feed in feeds.items():
+        if name not in internal and _is_empty(feed):
+            if isinstance(feed, list):
+                return f"Input {name!r} holds an empty tensor. "
+            return f"Input {name!r} is empty, with shape {format_shape(feed.shape)}. "
+    return ""
+
+
 def _is_empty(feed: Any) -> bool:
     """Whether a tensor has no items, or a sequence holds such a tensor."""
     if isinstance(feed, list):
@@ -208,7 +214,7 @@ def _shapes(feeds: Mapping[str, Any], but: Collection[str] = ()) -> dict[str, Sh
     }
 
 
-def _recurrent_in_ort_file(source: ModelSource) -> list[str]:
+def recurrent_in_ort_file(source: ModelSource) -> list[str]:
     """An .ort file's graph can take no guards. A name there is its length and then its text."""
     if not source.is_ort_format:
         return []

@@ -268,6 +268,11 @@ def test_the_guard_does_not_need_the_file_or_the_weights():
             settings.optimized_model_filepath = str(path.with_suffix(".ort"))
             onnxruntime.InferenceSession(path, settings, ["CPUExecutionProvider"])
             check(path.with_suffix(".ort"))
+            from ortkit.compat import InferenceSession
+            drop_in = InferenceSession(path.with_suffix(".ort"))
+            assert_refused(drop_in.run, None, EMPTY)
+            assert_refused(lambda: drop_in.run(output_names=None, input_feed=EMPTY))
+            assert drop_in.run(None, FULL)[0].size
         assert_refused(session.run, EMPTY)
         assert session.run({"x": ones(0, 2, 2)})["y"].size == 0  # which the runtime survives
         """,

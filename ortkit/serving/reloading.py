@@ -110,11 +110,15 @@ def _shape_change(
     feeds = {name: value for name, value in sample.items() if name in old.signature.feedable}
     names = [name for name in outputs if name in old.signature.outputs]
     try:
-        expected = _shapes(once_runner(old.sessions[0])(feeds, names))
+        old_answer = once_runner(old.sessions[0])(feeds, names)
     except (InputError, RunError):
         return None  # the new model may be the cure for that
-    fed = tuple(_shapes(feeds).items())
-    for name, shape in _shapes(once_runner(new.sessions[0])(sample, names)).items():
+    new_answer = once_runner(new.sessions[0])(sample, names)
+    for name, value in new_answer.items():
+        if changed := _classes(value) ^ _classes(old_answer.get(name, value)):
+            return f"its output {name!r} differs in the classes {format_names(sorted(changed))}"
+    expected, fed = _shapes(old_answer), tuple(_shapes(feeds).items())
+    for name, shape in _shapes(new_answer).items():
         if (was := expected.get(name, shape)) == shape:
             continue
         # A size that depends on values, such as a count of boxes, may change with the weights.
@@ -167,6 +171,12 @@ def _probe_shapes(signature: Signature) -> ShapesKey:
 
 def _shapes(values: Mapping[str, object]) -> dict[str, Shape]:
     return {name: each.shape for name, each in values.items() if isinstance(each, np.ndarray)}
+
+
+def _classes(value: object) -> set[str]:
+    """Those of a classifier that gives a map of probabilities for each row."""
+    row = value[0] if isinstance(value, list) and value else None
+    return set(map(str, row)) if isinstance(row, dict) else set()
 
 
 def _differs(name: str, shape: Shape, was: Shape, inputs: ShapesKey) -> str:

@@ -130,6 +130,21 @@ def test_an_output_of_another_type_or_shape_is_refused(engine, tmp_path, old, ne
     assert pool.run(ONES)["y"].tolist() == (-ONES["x"]).tolist()
 
 
+def test_a_map_of_other_classes_is_refused(engine):
+    def classifier(labels):
+        return onnx.parser.parse_model(
+            f"""<ir_version: 9, opset_import: ["" : 17, "ai.onnx.ml" : 1]>
+            g (float[n, 4] x) => (seq(map(int64, float)) y)
+            {{ y = ai.onnx.ml.ZipMap<classlabels_int64s = {labels}>(x) }}"""
+        )
+
+    pool = engine.pool(classifier([0, 1, 2, 3]))
+    pool.reload(classifier([3, 2, 1, 0]))
+    with pytest.raises(ortkit.ModelError, match="its output 'y' differs in the classes '3', '7'"):
+        pool.reload(classifier([0, 1, 2, 7]))
+    assert set(pool.run(ONES)["y"][0]) == {0, 1, 2, 3}
+
+
 @pytest.mark.parametrize(
     ("old", "new"),
     [

@@ -15,7 +15,7 @@ from ortkit.session import Session, model_of, runner_of
 from ortkit.session.feeds import Feeds
 
 if TYPE_CHECKING:
-    from ortkit.serving.batching.keys import BatchKey
+    from ortkit.serving.batch_key import BatchKey
 
 Outputs: TypeAlias = dict[str, Any]
 Answer: TypeAlias = Outputs | BaseException

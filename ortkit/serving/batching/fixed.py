@@ -14,8 +14,8 @@ from ortkit.analysis.usage import AxisUse
 from ortkit.errors import ModelError, OptionsError, RunError
 from ortkit.model.source import ModelSource
 from ortkit.options import Batching
+from ortkit.serving.batch_key import BatchKey
 from ortkit.serving.batching.chunks import Chunks
-from ortkit.serving.batching.keys import BatchKey
 from ortkit.serving.batching.rows import prove_rows
 from ortkit.serving.request import Request, serve_alone
 from ortkit.serving.snapshot import lies_on_a_device

@@ -1,44 +1,25 @@
-"""A request's batch key: its size, and which other requests it can be merged with."""
+"""Checking a request's feeds, and finding its batch key."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from ortkit.memory.buffer import Buffer
 from ortkit.memory.dtypes import Array
+from ortkit.serving.batch_key import BatchKey, MergePlan
 from ortkit.serving.batching.backoff import Backoff
 from ortkit.serving.batching.buckets import round_up
 from ortkit.serving.batching.layout import Layout
-from ortkit.serving.batching.plans import MergePlan
 from ortkit.serving.snapshot import lies_on_a_device
 from ortkit.session import Session, model_of
 from ortkit.session.feeds import Feeds
 
 _MOST_KEYS_KEPT = 1024
-
-
-@dataclass(frozen=True, slots=True)
-class BatchKey:
-    group: Hashable
-    """Equal for requests that can be merged. None for one that cannot."""
-    outputs: Sequence[str]
-    rows: int = 1
-    sizes: tuple[int, ...] = ()
-    """The size of each dim that may be padded."""
-    width: int = 1
-    """The cells in one row: the product of `sizes`."""
-    shared: tuple[str, ...] = ()
-    """The feeds that have no batch dim."""
-    plan: MergePlan | None = None
-    items: int = 1
-    """The values that its other feeds hold for each cell."""
-    bucketed: tuple[int, ...] = ()
-    """`sizes`, rounded up to their buckets where the plan allows."""
 
 
 class KeyReader:

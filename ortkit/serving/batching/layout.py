@@ -17,8 +17,9 @@ from ortkit.errors import ModelError, OptionsError
 from ortkit.memory.spec import TensorSpec
 from ortkit.model.names import meaningful_name
 from ortkit.options import Batching
+from ortkit.serving.batch_key import MergePlan
 from ortkit.serving.batching.buckets import Buckets, find_buckets
-from ortkit.serving.batching.plans import MergePlan, Plans, find_plans
+from ortkit.serving.batching.plans import Plans, find_plans
 from ortkit.session.signature import Signature
 
 

@@ -6,19 +6,8 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from ortkit.analysis import ModelAnalysis
-from ortkit.analysis.coupling import OutputAxes, Padding, Proof, prove
-from ortkit.analysis.coupling.conditions import Conditions
-
-
-@dataclass(frozen=True, eq=False)
-class MergePlan:
-    """Requests for only these outputs, which meet the conditions, may be padded along `dims`."""
-
-    dims: Collection[str]
-    outputs: Sequence[str]
-    conditions: Conditions = field(default_factory=Conditions)
-    axes: Mapping[str, OutputAxes] | None = None
-    """Those of each output. None if the proof was skipped."""
+from ortkit.analysis.coupling import Padding, Proof, prove
+from ortkit.serving.batch_key import MergePlan
 
 
 @dataclass(frozen=True)

@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ortkit.errors import OrtkitError
+from ortkit.serving.batch_key import BatchKey
 from ortkit.serving.batching.batch import Batch, take_rows
 from ortkit.serving.batching.batcher import Batcher
 from ortkit.serving.batching.buckets import round_up
-from ortkit.serving.batching.keys import BatchKey, KeyReader
+from ortkit.serving.batching.keys import KeyReader
 from ortkit.serving.batching.layout import Layout
 from ortkit.serving.request import Request, once_runner
 from ortkit.serving.stats import Meter

@@ -167,7 +167,7 @@ def start_up():
             for name, program in programs.items():
                 command = [sys.executable, "-c", template.format(program), path]
                 seconds[name].append(float(subprocess.check_output(command, cwd=folder)))
-    report("import and first session", seconds, "ortkit", 1.6)
+    report("import and first session", seconds, "ortkit", 1.5)
 
 
 def buffer_import():

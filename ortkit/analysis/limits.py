@@ -27,6 +27,7 @@ from ortkit.ops import Trait
 from ortkit.shapes import Edge, Formula, Operators
 from ortkit.shapes.graph import infer
 from ortkit.shapes.protos import dtype_of
+from ortkit.shapes.results import Rejection
 
 _BAD_INDEX = re.compile(r"idx=(-?\d+) must be within the inclusive range \[-?\d+,(\d+)\]")
 
@@ -195,7 +196,7 @@ class Limits:
             inferred = infer(graph.model, self._operators, shapes, strict=False, fixed_weights=True)
         except OrtkitError:
             return set()
-        refusing = {stop.node for stop in inferred.stops if "onnx rejects" in stop.reason}
+        refusing = {stop.node for stop in inferred.stops if isinstance(stop, Rejection)}
         later = graph.downstream([value], resized=[value])
         return {
             n for n in later if (node := graph.producer(n)) and flow.node_name(node) in refusing

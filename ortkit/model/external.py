@@ -80,8 +80,3 @@ def weight_digests(source: ModelSource, entries: Mapping[str, str]) -> list[str]
     # For bytes, the runtime looks in the working folder.
     folder = entries.get(WEIGHTS_FOLDER) or (source.path.parent if source.path else "")
     return file_digests(Path(folder, name) for name in external_names(source))
-
-
-def weights_folder_entry(source: ModelSource) -> dict[str, str]:
-    """The config entry by which bytes made from `source` find its external weights."""
-    return {} if source.path is None else {WEIGHTS_FOLDER: str(source.path.parent)}

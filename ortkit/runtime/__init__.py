@@ -21,8 +21,7 @@ from ortkit.runtime.session import (
     nodes_on_cpu,
     record_placement,
 )
-from ortkit.runtime.settings import copy_settings
-from ortkit.runtime.spinning import bound_spinning
+from ortkit.runtime.settings import bound_spinning, copy_settings
 from ortkit.runtime.values import NativeValue, Place
 
 __all__ = [

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 from time import perf_counter
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Protocol
 
 from numpy import ndarray
 
@@ -32,6 +32,21 @@ from ortkit.session.uploads import Uploader
 # that is cheap: when it is small, or all of them together are small beside the run's time.
 _ALWAYS_COPIED_BYTES = 16 * 1024
 _COPIED_BYTES_PER_SECOND = 50e6
+
+
+class Runner(Protocol):
+    """LoadedModel is the plain one, and StagedModel adds Python kernels. The others wrap those.
+
+    Any number of threads may call one. Every failure is an OrtkitError.
+    """
+
+    def run(
+        self, feeds: Feeds, outputs: Iterable[str] | None = None, control: RunControl = None
+    ) -> dict[str, Any]:
+        """Outputs on the host, which are the caller's. `control` lets another thread stop it."""
+
+    def run_tensors(self, feeds: Feeds, outputs: Iterable[str] | None) -> dict[str, Any]:
+        """Outputs as Tensors on the device."""
 
 
 class LoadedModel:

@@ -16,8 +16,7 @@ from ortkit.session.bound_run import BoundRun, shapes_of
 from ortkit.session.feeds import Feeds
 from ortkit.session.hints import ShapeHints
 from ortkit.session.inferred import ShapesKey
-from ortkit.session.loaded import LoadedModel
-from ortkit.session.runner import Runner
+from ortkit.session.loaded import LoadedModel, Runner
 from ortkit.session.signature import is_numeric_tensor
 
 

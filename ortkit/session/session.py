@@ -17,9 +17,8 @@ from ortkit.options import Options
 from ortkit.runtime import Place, short_name, unlocked_after_fork
 from ortkit.session.binding import Binding
 from ortkit.session.feeds import Feeds
-from ortkit.session.loaded import LoadedModel
+from ortkit.session.loaded import LoadedModel, Runner
 from ortkit.session.pinned import PinnedRunner
-from ortkit.session.runner import Runner
 from ortkit.session.scratchpad import Scratchpad
 
 if TYPE_CHECKING:

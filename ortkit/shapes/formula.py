@@ -31,6 +31,10 @@ class UndecidedError(ShapeError):
     """The answer depends on something that is not known. Inference takes that as "unknown"."""
 
 
+class RejectedError(UndecidedError):
+    """onnx finds the node invalid. Inference goes on, since the runtime may be less strict."""
+
+
 @dataclass(frozen=True, order=True)
 class Atom:
     """A variable of a polynomial: a symbol, or `function` applied to `operands`."""

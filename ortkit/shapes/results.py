@@ -61,6 +61,10 @@ class Stop:
         return printable(f"{self.op_type} node {self.node!r}: {self.reason}")
 
 
+class Rejection(Stop):
+    """A stop at a node whose inputs onnx finds invalid, and not merely unknown."""
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Shapes(Mapping[str, Edge]):
     """The shape and dtype of each value of a model, by name, in every valid run.

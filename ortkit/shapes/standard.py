@@ -11,7 +11,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import onnx
 
-from ortkit.shapes.formula import Dim, UndecidedError
+from ortkit.shapes.formula import Dim, RejectedError, UndecidedError
 from ortkit.shapes.protos import fixed_size
 from ortkit.shapes.value import Value, tensor
 
@@ -59,7 +59,7 @@ class OnnxInference:
         try:
             found = onnx.shape_inference.infer_node_outputs(schema, node, types, data, {}, imports)
         except _REFUSALS as error:
-            raise UndecidedError(f"onnx rejects it: {' '.join(str(error).split())}") from None
+            raise RejectedError(f"onnx rejects it: {' '.join(str(error).split())}") from None
         outputs = [self.value_of(found[name]) if name in found else Value() for name in node.output]
         return [_without_false_zeros(output, given.values()) for output in outputs]
 

@@ -19,10 +19,10 @@ from ortkit.model.reading import constant_tensor
 from ortkit.ops import Trait
 from ortkit.shapes import control, rules
 from ortkit.shapes.custom import OperatorNode
-from ortkit.shapes.formula import Dim, UndecidedError, is_known, unknowns_in
+from ortkit.shapes.formula import Dim, RejectedError, UndecidedError, is_known, unknowns_in
 from ortkit.shapes.operators import Operator, Operators
 from ortkit.shapes.protos import Attributes
-from ortkit.shapes.results import Edge, Stop
+from ortkit.shapes.results import Edge, Rejection, Stop
 from ortkit.shapes.rules.call import Call
 from ortkit.shapes.standard import OnnxInference, find_schema
 from ortkit.shapes.value import Value, either, stored, tensor, typed
@@ -112,9 +112,11 @@ class Scope:
 
     def _visit(self, node: onnx.NodeProto) -> None:
         inputs = [self.values.get(name, Value()) if name else None for name in node.input]
-        reason = None
+        reason, kind = None, Stop
         try:
             outputs = list(self._infer(node, inputs))
+        except RejectedError as error:
+            outputs, reason, kind = [], str(error), Rejection
         except UndecidedError as error:
             outputs, reason = [], str(error)
         except ShapeError as error:
@@ -123,7 +125,7 @@ class Scope:
             outputs, reason = [], str(error)
         outputs += [Value()] * (len(node.output) - len(outputs))
         named = {name: value for name, value in zip(node.output, outputs, strict=False) if name}
-        self._record(node, inputs, named, reason)
+        self._record(node, inputs, named, reason, kind)
 
     def _infer(self, node: onnx.NodeProto, inputs: list[Value | None]) -> Sequence[Value]:
         if passes_through(node):
@@ -175,6 +177,7 @@ class Scope:
         inputs: list[Value | None],
         outputs: Mapping[str, Value],
         reason: str | None,
+        kind: type[Stop],
     ) -> None:
         given = [value for value in inputs if value]
         is_open = any(_is_open(value, given) for value in outputs.values())
@@ -192,7 +195,8 @@ class Scope:
             )
             self._set(name, value)
         if is_open and (why := self._why_open(node, given, reason, by_values)):
-            stop = Stop(flow.node_name(node), flow.operator_name(node), why)
+            kind = kind if why is reason else Stop
+            stop = kind(flow.node_name(node), flow.operator_name(node), why)
             self.shared.stops.setdefault((stop.node, stop.op_type), stop)
 
     def _why_open(

@@ -29,14 +29,14 @@ from ortkit.analysis.coupling.facts import (
 from ortkit.analysis.coupling.intervals import COMPUTED, Interval, Measurement, either, interval_of
 from ortkit.analysis.coupling.magnitudes import Magnitudes
 from ortkit.analysis.coupling.sizes import Sizes
-from ortkit.analysis.coupling.walk import Findings, Walk
+from ortkit.analysis.coupling.walk import Coupling, Findings, Walk
 from ortkit.analysis.model import ModelAnalysis
 from ortkit.analysis.ports import Port
 from ortkit.model import flow
 from ortkit.model.weights import StoredWeights
 from ortkit.shapes.formula import as_atom, symbol
 
-__all__ = ["OutputAxes", "Padding", "Proof", "prove"]
+__all__ = ["Coupling", "OutputAxes", "Padding", "Proof", "prove"]
 
 Padding = Mapping[str, Mapping[int, tuple[str, Any]]]
 """For each input, its padded axes, each with the name of its dim and the value that fills it."""

@@ -11,7 +11,7 @@ from onnx import GraphProto, NodeProto, TensorProto
 
 from ortkit import ops
 from ortkit._util.text import printable
-from ortkit.analysis.coupling.conditions import Conditions, UnprovenError
+from ortkit.analysis.coupling.conditions import Conditions, CouplingError, UnprovenError
 from ortkit.analysis.coupling.counters import Counters, read_own_rows
 from ortkit.analysis.coupling.facts import OWN, Fact, Outcome, Step, paddings, regions
 from ortkit.analysis.coupling.intervals import NAN, capped, either, interval_of
@@ -31,6 +31,10 @@ Findings = MutableMapping[str, Fact | str]
 _WHOLE_NUMBERS = (TensorProto.INT32, TensorProto.INT64)
 # Rules take a node to be well formed, as those of shape inference do.
 _MALFORMED = (ShapeError, ArithmeticError, LookupError, TypeError, ValueError)
+
+
+class Coupling(str):
+    """A reason why rows do affect each other. Any other says only that the proof gave up."""
 
 
 class Walk:
@@ -71,6 +75,8 @@ class Walk:
             if node.op_type == "If" and not is_merged:
                 return self._branches(node, label, found)
             outcomes = self._prove(node, label, found, is_merged)
+        except CouplingError as error:
+            return [Coupling(f"its {label} {error}")] * len(node.output)
         except UnprovenError as error:
             outcomes = [error] * len(node.output)
         except _MALFORMED:
@@ -120,7 +126,8 @@ class Walk:
             if fact.axes and rule and slot not in op.batched:
                 raise step.refusal(next(iter(fact.axes.values())))
         if rule is None:
-            raise UnprovenError(op.couples_rows or "is not known to keep requests apart")
+            refusal = CouplingError if op.couples_rows else UnprovenError
+            raise refusal(op.couples_rows or "is not known to keep requests apart")
         # A dim that inference lost might follow one of these sizes.
         if any(f.is_size for f in step.facts) and not all(v.is_exact for v in step.results):
             raise UnprovenError(NOT_FOLLOWED)

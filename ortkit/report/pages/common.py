@@ -70,13 +70,8 @@ def describe_provider(session: SessionFacts) -> list[str]:
 
 
 def describe_passed_over(reasons: Mapping[str, str], not_installed: Sequence[str]) -> list[str]:
-    """Each cause, without its fix. That a provider was never installed is no news."""
-    causes = {
-        name: why.removeprefix(f"Provider {name!r} cannot run. ")
-        for name, why in reasons.items()
-        if name not in not_installed
-    }
-    return [f"{name}: {cause.split('. ')[0]}" for name, cause in causes.items()]
+    """That a provider was never installed is no news, so it is left out."""
+    return [f"{name}: {why}" for name, why in reasons.items() if name not in not_installed]
 
 
 def describe_options(session: SessionFacts, **more: object) -> list[str]:

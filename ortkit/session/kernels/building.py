@@ -19,10 +19,10 @@ from ortkit.model import flow
 from ortkit.model.cutting import Cut, Piece
 from ortkit.model.diagnosis import diagnose
 from ortkit.model.external import (
+    WEIGHTS_FOLDER,
     ExternalWeights,
     UnreachableError,
     external_weights,
-    weights_folder_entry,
 )
 from ortkit.model.names import plain_domain
 from ortkit.model.outline import outline_if_any
@@ -159,7 +159,7 @@ def _external_weights(source: ModelSource) -> ExternalWeights:
         return external_weights(source)
     except UnreachableError:  # the piece that needs them will fail, and be diagnosed
         folder = source.path.parent if source.path else Path()
-        return ExternalWeights(folder, {}, weights_folder_entry(source))
+        return ExternalWeights(folder, {}, {WEIGHTS_FOLDER: str(folder)} if source.path else {})
 
 
 def _read(source: ModelSource, dims: Mapping[str, int], external: ExternalWeights) -> ModelProto:

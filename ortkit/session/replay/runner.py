@@ -11,11 +11,10 @@ from ortkit._util.text import format_shape, warn_caller
 from ortkit.errors import ClosedError
 from ortkit.runtime import RunControl
 from ortkit.session.feeds import Feeds
-from ortkit.session.loaded import LoadedModel
+from ortkit.session.loaded import LoadedModel, Runner
 from ortkit.session.replay.captured import CapturedGraph, Resident
 from ortkit.session.replay.checks import Arrays, mismatch
 from ortkit.session.replay.thread import OwnThread
-from ortkit.session.runner import Runner
 
 # The runtime cannot free a graph, so one that is dropped still counts.
 MOST_GRAPHS = 64

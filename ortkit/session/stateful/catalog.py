@@ -8,9 +8,8 @@ from functools import cached_property
 from ortkit._util.text import format_names, suggest
 from ortkit.analysis.state import FoundLinks, StateLayout, describe_state, find_links, may_continue
 from ortkit.errors import InputError
-from ortkit.session.loaded import LoadedModel
+from ortkit.session.loaded import LoadedModel, Runner
 from ortkit.session.replay import ReplayRunner
-from ortkit.session.runner import Runner
 from ortkit.session.signature import is_numeric_tensor
 from ortkit.session.stateful.moving import Mover
 

@@ -12,8 +12,7 @@ from ortkit.memory.buffer import Buffer
 from ortkit.memory.dtypes import element_of
 from ortkit.memory.spec import HOST_MEMORY, Shape
 from ortkit.session.bound_run import BoundRun
-from ortkit.session.loaded import LoadedModel
-from ortkit.session.runner import Runner
+from ortkit.session.loaded import LoadedModel, Runner
 from ortkit.session.signature import is_numeric_tensor
 from ortkit.session.stateful.catalog import StateCatalog
 from ortkit.session.stateful.replaying import StateStep, StepReplayer

@@ -17,8 +17,7 @@ from ortkit.memory.buffer import Buffer
 from ortkit.memory.dtypes import Array
 from ortkit.memory.spec import TensorSpec
 from ortkit.session.feeds import Feeds
-from ortkit.session.loaded import LoadedModel
-from ortkit.session.runner import Runner
+from ortkit.session.loaded import LoadedModel, Runner
 from ortkit.session.stateful import packing
 from ortkit.session.stateful.catalog import StateCatalog
 from ortkit.session.stateful.feeding import StepReader

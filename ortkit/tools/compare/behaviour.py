@@ -7,12 +7,11 @@ from typing import Any
 import numpy as np
 
 from ortkit.accuracy.tolerance import ROUNDING
-from ortkit.analysis.coupling import prove
+from ortkit.analysis.coupling import Coupling, prove
 from ortkit.bench.target import Feeds
 from ortkit.measure.distance import distance
 from ortkit.measure.judge import random_outputs
 from ortkit.memory.spec import TensorSpec
-from ortkit.ops import RECORDS
 from ortkit.report.formats.compare import BatchEffect
 from ortkit.samples import Workload
 from ortkit.samples.trial import REJECTIONS
@@ -106,6 +105,4 @@ def _causes(session: Session) -> dict[str, str]:
     inputs = analysis.signature.inputs
     axes = {each.name: each.batch_axis for each in inputs if each.batch_axis is not None}
     faults = prove(analysis, axes, {}).faults if axes and analysis.graph else {}
-    # The other faults mean only that the rows could not be proved independent.
-    known = tuple(op.couples_rows for op in RECORDS if op.couples_rows)
-    return {name: fault for name, fault in faults.items() if fault.endswith(known)}
+    return {name: str(fault) for name, fault in faults.items() if isinstance(fault, Coupling)}

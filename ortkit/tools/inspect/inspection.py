@@ -23,7 +23,7 @@ from ortkit.shapes import Edge, Shapes
 from ortkit.shapes.graph import infer
 from ortkit.shapes.protos import declared_dims, declared_edge
 from ortkit.shapes.readable import for_real_sizes
-from ortkit.shapes.results import dtype_text
+from ortkit.shapes.results import Rejection, dtype_text
 from ortkit.tools.inspect import counting
 from ortkit.tools.inspect.contract import (
     Contract,
@@ -37,7 +37,6 @@ from ortkit.tools.inspect.contract import (
 from ortkit.tools.inspect.inputs import Inputs
 from ortkit.tools.inspect.state import declared_state, state_facts
 
-_REJECTED = "onnx rejects it"
 _LARGEST_MODEL_LOADED = 256 * 2**20  # beyond this, seeing whether it loads would take too long
 
 
@@ -60,7 +59,7 @@ def inspect_model(
         problems.append(str(error))
         shapes = infer(source, operators, inputs.shapes(), strict=False)
     if inputs.sizes:  # without any, onnx may merely be stricter than the runtime
-        problems += [str(stop) for stop in shapes.stops if stop.reason.startswith(_REJECTED)]
+        problems += [str(stop) for stop in shapes.stops if isinstance(stop, Rejection)]
     random = counting.random_values(graph, shapes.value_dependent)
     parameters = counting.count_parameters(top)
     loads = loads and parameters.bytes <= _LARGEST_MODEL_LOADED

@@ -243,11 +243,44 @@ def test_single_tokens_bind_nothing_again_and_stop_at_max_length(engine, monkeyp
     state = engine.session(decoders.rotary(), provider="cpu").stateful(max_length=6)
     state.run(ids([1, 2]))
     state.run(ids([3]))
+    state.run(ids([4]))
     monkeypatch.delattr(NativeBinding, "bind_all")
-    for token in range(3):
+    for token in range(2):
         state.run(ids([token]))
     with pytest.raises(LimitError, match="7 tokens, and max_length is 6"):
         state.run(ids([1]))
+
+
+@pytest.mark.parametrize("build", [decoders.masked, decoders.rotary, decoders.recurrent])
+@pytest.mark.parametrize("hold", [lambda a: a[0][-1], memoryview, np.from_dlpack])
+def test_a_result_that_is_held_in_any_way_is_never_written_again(engine, build, hold):
+    state, held = engine.session(build()).stateful(), []
+    for token in range(20):
+        view = hold(state.run(ids([token]))["logits"])
+        if token % 3:
+            held.append((view, np.array(view)))
+        del view
+    for view, values in held:
+        np.testing.assert_array_equal(view, values)
+
+
+@pytest.mark.parametrize(
+    ("build", "name", "shape"), [(decoders.cell, "u", (-1, 4)), (decoders.lstm, "x", (1, -1, 4))]
+)
+@pytest.mark.parametrize(("first", "second"), [(1, 3), (3, 1)])
+def test_streams_change_in_number_only_by_reorder(engine, build, name, shape, first, second):
+    session = engine.session(build())
+    links = decoders.CELL_LINKS if build is decoders.cell else None
+    state, single = session.stateful(links), session.stateful(links)
+    values = np.arange(12, dtype="f").reshape(3, 4) / 10
+    state.run({name: values[:first].reshape(shape)})
+    feeds = {name: values[[2] * second].reshape(shape)}
+    with pytest.raises(InputError, match=f"has {second} rows, and the state has {first}"):
+        state.run(feeds)
+    state.reorder([first - 1] * second)
+    for row in (first - 1, 2):
+        expected = single.run({name: values[row].reshape(shape)})["y"]
+    close(state.run(feeds)["y"].reshape(second, -1), expected.reshape(1, -1).repeat(second, 0))
 
 
 def test_a_copy_closes_with_its_session(engine):

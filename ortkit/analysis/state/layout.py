@@ -57,6 +57,8 @@ class StateLayout:
     tied: Mapping[str, Dim] = field(default_factory=dict)
     """The empty state's dims that follow from the feeds' dims, and from those listed earlier."""
     tokens: TokenInputs = field(default_factory=TokenInputs)
+    rows: tuple[str, int] | None = None
+    """An input that is fed, and its axis, that must have as many rows as the state."""
 
     def sources_of(self, dim: Dim | None) -> list[tuple[str, int]]:
         """The inputs, each with an axis, whose sizes a formula is made of."""
@@ -99,7 +101,8 @@ def describe_state(
     found = [replace(link, batch_axis=reader.batch_axis(link)) for link in found]
     has_encoder = any(link.is_constant for link in found)
     tokens = find_token_inputs(graph, fed, links, reader.new_tokens(found), has_encoder)
-    return StateLayout(tuple(found), flag, reader.dims, tied, tokens)
+    rows = (tokens.new[0], 0) if tokens.new and tokens.new[1] else reader.fed_rows(found, tied)
+    return StateLayout(tuple(found), flag, reader.dims, tied, tokens, rows)
 
 
 class _Reader:
@@ -163,6 +166,17 @@ class _Reader:
         dims = link.empty_shape or ()
         sized = [axis for axis in early if isinstance(dims[axis], Formula)]
         return next(iter(named or sized or [axis for axis in early if dims[axis] is None]), None)
+
+    def fed_rows(self, links: Sequence[Link], tied: Mapping[str, Dim]) -> tuple[str, int] | None:
+        """The feed's axis that the graph ties the state's batch to, or that has the same name."""
+        for link in links:
+            if link.batch_axis is not None and not link.is_constant:
+                dim = tied.get(str(self.shapes[link.input][link.batch_axis]))
+                labels = dim.names if isinstance(dim, Formula) else ()
+                for label in (*labels, self._dim(link.input, link.batch_axis)):
+                    if len(labels) < 2 and label in self.dims and label not in self._of_state:
+                        return self.dims[label]
+        return None
 
     def new_tokens(self, links: Sequence[Link]) -> tuple[str, int] | None:
         """The input, and its axis, that has an item for each token that a step adds to a cache."""

@@ -38,6 +38,12 @@ class History(NamedTuple):
             real = np.concatenate([self.real, np.ones((len(self.real), count), bool)], axis=1)
         return History(self.length + count, real, self.first_position)
 
+    def next_mask(self, rows: int, count: int, real: Array | None, *, packs: bool) -> Array:
+        """The mask of a step. A cache that `packs` has each row's real tokens at its front."""
+        if packs and self.real is not None:
+            return np.arange(self.length + count) < self.counts(rows)[:, None] + count
+        return self.extended(count, real).mask(rows)
+
     def part(self, rows: Array | slice, length: int) -> History:
         real = None if self.real is None else self.real[rows, :length]
         return self._replace(length=length, real=_if_padded(real))
@@ -92,10 +98,7 @@ class TokenFeeds:
         inputs, total = self._inputs, history.length + count
         made = self._positions(history, rows, count, real)
         if inputs.mask:
-            if inputs.packs and history.real is not None:
-                mask = np.arange(total) < history.counts(rows)[:, None] + count
-            else:
-                mask = history.extended(count, real).mask(rows)
+            mask = history.next_mask(rows, count, real, packs=inputs.packs)
             if self._is_window and not inputs.packs:
                 mask = mask[:, total - held - count :]
             if self.fixed_width:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable, Mapping
 from typing import Any
 
@@ -11,6 +12,7 @@ from ortkit.errors import ShapeError
 from ortkit.memory.buffer import Buffer
 from ortkit.memory.dtypes import element_of
 from ortkit.memory.spec import HOST_MEMORY, Shape
+from ortkit.runtime import NativeBinding
 from ortkit.session.bound_run import BoundRun
 from ortkit.session.loaded import LoadedModel, Runner
 from ortkit.session.signature import is_numeric_tensor
@@ -53,9 +55,42 @@ class StepRunner:
         self._binds = binds
         self._bound: dict[int, tuple[Hashable, BoundRun]] = {}
         self._replayer = StepReplayer(catalog.replays) if binds and catalog.replays else None
-        is_simple = model.native.only_on_cpu and model.native.unguarded and not self._replayer
-        self.only_appends = is_simple and len(appended) == len(links) and bool(layout.tokens.mask)
-        """Whether every step on the CPU reads and writes the same buffers."""
+        self.packs, self._max_length = layout.tokens.packs, max_length or math.inf
+        self._can_bind_once = binds and model.native.only_on_cpu and model.native.unguarded
+
+    @property
+    def most_tokens(self) -> float:
+        """The length up to which steps need neither more room nor an error."""
+        return min(self.cache.capacity, self._max_length) if self.cache else self._max_length
+
+    def can_repeat(self, state: Mapping[str, Buffer], length: int) -> bool:
+        """Whether the next state's shapes are known, for a step that adds one token or none."""
+        if not self._can_bind_once or self._replayer or self.overwrites:
+            return False
+        if self.cache:
+            return not self._alternating
+        return self._foreseeable == self._alternating and all(
+            link.growing_axis is None
+            or (not link.is_window and state[link.input].shape[link.growing_axis] == length)
+            for link in self._alternating
+        )
+
+    def bind_next(
+        self, native: NativeBinding, state: Mapping[str, Buffer], number: int
+    ) -> dict[str, Buffer]:
+        """Bind a state that `can_repeat`, and the buffers of the next, which are returned."""
+        shapes, inputs, outputs, after = {}, {}, {}, dict(state)
+        for link in self._alternating:
+            shape, axis = state[link.input].shape, link.growing_axis
+            if axis is not None:
+                shape = (*shape[:axis], shape[axis] + 1, *shape[axis + 1 :])
+            shapes[link.output] = shape
+        targets = self._blocks[number % 2].shaped(shapes)
+        for link in self._alternating:
+            after[link.input] = target = targets[link.output]
+            inputs[link.input], outputs[link.output] = state[link.input].value, target.value
+        native.bind_all(inputs, outputs)
+        return after
 
     def check(self, fed: Mapping[str, Any], state: Mapping[str, Buffer], number: int) -> None:
         guard = self._model.guard

@@ -69,10 +69,8 @@ class Stepper:
         self._contents = _Contents({}, {})
         self._copies: dict[str, Buffer] | None = None
         self._repeat: RepeatedStep | None = None
-        self._may_repeat = self._runner.only_appends and self._tokens.names <= {
-            layout.tokens.mask,
-            layout.tokens.positions,
-        }
+        made_for_repeats = {layout.tokens.mask, layout.tokens.positions}
+        self._may_repeat = self._tokens.names <= made_for_repeats and not self._tokens.fixed_width
         self._changing = [link for link in layout.links if not link.is_constant]
         self._growing = [link for link in self._changing if link.growing_axis is not None]
         self._batched = [link for link in self._changing if link.batch_axis is not None]
@@ -84,10 +82,12 @@ class Stepper:
     def run(self, feeds: Feeds, outputs: Iterable[str] | None) -> dict[str, Any]:
         before, repeat, self._copies = self._contents, self._repeat, None
         names = self._reader.results(outputs)
-        if repeat and repeat.buffers is before.buffers and repeat.names == names:
+        if repeat and repeat.state is before.buffers and repeat.names == names:
             self._repeat = None  # a binding that has failed must not run again
             try:
-                results = None if before.is_spoilt else repeat.run(feeds, before.history)
+                results = (
+                    None if before.is_spoilt else repeat.run(feeds, before.history, before.runs)
+                )
             except Exception:  # the long way finds out what went wrong
                 results = self._run(feeds, names)
                 self._may_repeat, self._repeat = False, None
@@ -95,7 +95,7 @@ class Stepper:
             self._repeat = repeat
             if results is not None:
                 self._contents = _Contents(
-                    before.buffers,
+                    repeat.state,
                     before.kept,
                     before.history.extended(1),
                     before.runs + 1,
@@ -204,6 +204,8 @@ class Stepper:
             cache.reorder(rows, history.counts(count))
             buffers = cache.inputs if len(in_cache) == len(buffers) else buffers | cache.inputs
         history = history.part(rows, history.length)
+        if contents.kept and not keeps_sources:
+            self._repeat = None  # which has the old ones bound
         self._contents = _Contents(buffers, kept, history, contents.runs, sources[rows])
 
     def _run(self, feeds: Feeds, names: tuple[str, ...]) -> dict[str, Any]:
@@ -229,14 +231,24 @@ class Stepper:
             before = before._replace(history=history)
         step = self._packed_step if inputs.packs and inputs.new else self._step
         results, after = step(before, fed, names, rows, count, real)
-        if len(fed) > len(feeds) or not self._may_repeat or given or count != 1:
-            self._contents = after
-            return results
-        self._contents, cache = after, self._runner.cache
-        is_plain = all(type(v) is np.ndarray and v.dtype.isbuiltin == 1 for v in feeds.values())
-        if cache and is_plain and all(v.dtype.isbuiltin == 1 for v in results.values()):
-            self._repeat = RepeatedStep(self._model, inputs, cache, feeds, results, rows)
+        self._contents = after
+        if self._may_repeat and count == 1 and not given and before.runs:
+            self._repeat = self._repeat_of(feeds, fed, results, rows)
         return results
+
+    def _repeat_of(
+        self, feeds: Feeds, fed: Mapping[str, Any], results: Mapping[str, Any], rows: int
+    ) -> RepeatedStep | None:
+        """What repeats the step that was just taken, if that can be done."""
+        state, inputs, runner = self._contents.buffers, self.layout.tokens, self._runner
+        arrays = (*feeds.values(), *results.values())
+        is_plain = all(type(each) is np.ndarray and each.dtype.isbuiltin == 1 for each in arrays)
+        is_counted = inputs.new or not self._growing
+        sets_flag = self.layout.flag and self.layout.flag.name in {*feeds, *self._contents.kept}
+        if not (is_plain and is_counted and runner.can_repeat(state, self.length)) or sets_flag:
+            return None
+        unchanging = {name: buffer for name, buffer in fed.items() if name not in feeds}
+        return RepeatedStep(self._model, inputs, runner, state, feeds, unchanging, results, rows)
 
     def _step(
         self,
@@ -356,16 +368,9 @@ class Stepper:
 
     def _check_rows(self, fed: Mapping[str, Any], contents: _Contents) -> None:
         """The model might broadcast one row's state to all, with no error."""
-        for link in self._batched[:1]:
-            assert link.batch_axis is not None
-            dim = link.empty_shape[link.batch_axis] if link.empty_shape else None
-            sources = [each for each in self.layout.sources_of(dim) if each[0] in fed]
-            if new := self.layout.tokens.new:
-                sources = [(new[0], 0)] if new[1] else sources
-            if len(sources) != 1 or link.input not in contents.buffers:
-                return
-            [(name, axis)] = sources
-            if (given := fed[name].shape[axis]) != (rows := self._rows(contents)):
+        if self.layout.rows and any(link.input in contents.buffers for link in self._batched):
+            name, axis = self.layout.rows
+            if name in fed and (given := fed[name].shape[axis]) != (rows := self._rows(contents)):
                 raise InputError(
                     f"Input {name!r} has {given} rows, and the state has {rows}. Change the batch "
                     "with reorder(rows), or start again with reset()."

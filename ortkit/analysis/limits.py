@@ -42,7 +42,7 @@ class _Table(NamedTuple):
     axis: int
     """The axis of `bound` whose size is the most positions that the node asks for."""
     is_number: bool = False
-    """Whether that is instead an item of `bound`."""
+    """True if the count is a value in `bound`, as for Range. False if it is an axis's size."""
     is_fatal: bool = False
     """Whether the node fails when it asks for too many."""
 

@@ -9,8 +9,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ortkit import ops
 from ortkit.memory.dtypes import Array
+from ortkit.model.flow import operator_name
 from ortkit.model.graph import Graph, attribute
+from ortkit.ops import Trait
 
 _SCORES = re.compile(r"logit|prob|score|softmax|class|label", re.IGNORECASE)
 _NOT_SCORES = re.compile(r"emb|hidden|pool|feat|vector|state|present|attention|box", re.IGNORECASE)
@@ -20,12 +23,12 @@ _WIDEST_LOGITS = 60  # from a row's lowest to its highest
 _MOST_SHARED = 2  # how far a row of logits moves as a whole, over how much its values differ
 _MOST_GRADES = 100  # a rounded number with a wider range is a quantity, and not a label
 _SUM_TOLERANCE = 5e-3
-_PRODUCTS = {"MatMul", "Gemm", "FusedMatMul", "MatMulIntegerToFloat", "MatMulNBits"}
-_CONVOLUTIONS = {"Conv", "ConvTranspose", "QLinearConv", "FusedConv"}
+_PRODUCTS = ops.names(Trait.PRODUCT | Trait.PACKED_PRODUCT)
+_CONVOLUTIONS = ops.names(Trait.CONVOLUTION | Trait.TRANSPOSED_CONVOLUTION)
 _KEEP_THE_AXES = {"Identity", "Cast", "Add", "Sub", "Mul", "Div", "Concat", "Resize", "Upsample"}
 _KEEP_THE_AXES |= {"Relu", "Tanh", "Clip", "BatchNormalization", "DequantizeLinear", "Slice"}
 _KEEP_THE_AXES |= {"Round", "Floor", "Ceil"}
-_KEEP_THE_VALUES = ("Identity", "Cast", "Squeeze", "Unsqueeze", "Reshape", "Transpose")
+_KEEP_THE_VALUES = ops.names(Trait.PERMUTES) | {"Cast"}
 
 
 @dataclass(frozen=True)
@@ -80,10 +83,10 @@ def _last_layer(graph: Graph, value: str) -> tuple[int | None, list[str]]:
     orders: list[Sequence[int]] = []
     axis = None
     while axis is None and (node := graph.producer(value)) and node.input:
-        passed.append(node.op_type)
+        passed.append(operator := operator_name(node))
         computed = [each for each in node.input if graph.constant_shape(each) is None]
-        if node.op_type in _PRODUCTS | _CONVOLUTIONS:
-            axis = -1 if node.op_type in _PRODUCTS else 1
+        if operator in _PRODUCTS | _CONVOLUTIONS:
+            axis = -1 if operator in _PRODUCTS else 1
         elif node.op_type in ("Softmax", "LogSoftmax"):
             axis = attribute(node, "axis", -1)
         elif node.op_type == "Transpose" and attribute(node, "perm"):

@@ -19,8 +19,9 @@ from ortkit.analysis.coupling.magnitudes import Magnitudes
 from ortkit.analysis.coupling.rules import find_rule
 from ortkit.analysis.coupling.sizes import MIXES_ROWS, NOT_FOLLOWED, Sizes
 from ortkit.errors import ShapeError
+from ortkit.memory.dtypes import Array
 from ortkit.model import flow
-from ortkit.model.graph import attribute, operand
+from ortkit.model.graph import attribute
 from ortkit.ops import Trait
 from ortkit.shapes.protos import Attributes
 from ortkit.shapes.value import Value
@@ -110,7 +111,7 @@ class Walk:
     def _prove(
         self, node: NodeProto, label: str, found: Findings, is_merged: bool
     ) -> Sequence[Outcome]:
-        if any(map(self._is_random, flow.all_nodes([node]))):
+        if any(ops.is_random(each, self._constant) for each in flow.all_nodes([node])):
             raise UnprovenError("draws random numbers, so merged results cannot be checked")
         if not is_merged:
             return self._without_merged_inputs(node, label, found)
@@ -142,7 +143,7 @@ class Walk:
         """Such a node gives the same in every run, and its rule can add only the interval."""
         rule, is_constant = (
             find_rule(ops.of(node)),
-            self._value(node.output[0]).constant is not None,
+            self._constant(node.output[0]) is not None,
         )
         if rule and self._dims.padded and not is_constant and len(node.output) == 1:
             with suppress(UnprovenError, *_MALFORMED):
@@ -186,7 +187,7 @@ class Walk:
     def _branches(self, node: NodeProto, label: str, found: Findings) -> list[Fact | str]:
         """An If whose condition is the same in every run."""
         bodies = [attribute(node, "then_branch"), attribute(node, "else_branch")]
-        if (condition := self._value(node.input[0]).constant) is not None:
+        if (condition := self._constant(node.input[0])) is not None:
             bodies = [bodies[not condition.item()]]
         results = [self.run(body, ChainMap({}, found)) for body in bodies]
         joined: list[Fact | str] = []
@@ -221,14 +222,11 @@ class Walk:
             magnitudes=self._magnitudes,
         )
 
-    def _is_random(self, node: NodeProto) -> bool:
-        if node.op_type == "Dropout" and (training := operand(node, 2)):
-            flag = self._value(training).constant
-            return flag is None or bool(flag.any())
-        return node.op_type in flow.RANDOM_OPERATORS
+    def _constant(self, name: str) -> Array | None:
+        return self._value(name).constant
 
     def _unchanged(self, name: str) -> Fact:
-        array = self._magnitudes.weight(name) if self._magnitudes else self._value(name).constant
+        array = self._magnitudes.weight(name) if self._magnitudes else self._constant(name)
         return Fact(intervals={OWN: interval_of(array)} if self._dims.padded else {})
 
     def _value(self, name: str) -> Value:

@@ -7,10 +7,12 @@ from typing import NamedTuple
 
 from onnx import NodeProto
 
+from ortkit import ops
 from ortkit.analysis.equal_dims import EqualDims, head_size
 from ortkit.analysis.state import tracing
 from ortkit.memory.spec import TensorSpec
 from ortkit.model.graph import Graph, attribute, operand
+from ortkit.ops import Trait
 from ortkit.shapes.formula import Dim
 
 _TOTAL_LENGTH, _ROTARY_TABLE = 6, 7  # operands of GroupQueryAttention
@@ -33,7 +35,7 @@ def attention_behind(graph: Graph, output: str, name: str) -> tracing.Origin | N
     """The attention operator that takes the input `name` as its past, and gives `output`."""
     for origin in tracing.origins(graph, output):
         pasts = (each.value for each in tracing.origins(graph, origin.continued))
-        if origin.node and origin.operator in tracing.ATTENTION_SLOTS and name in pasts:
+        if origin.node and ops.has(origin.node, Trait.ATTENTION) and name in pasts:
             is_full_length = attribute(origin.node, "past_present_share_buffer")
             return None if is_full_length else origin
     return None
@@ -46,7 +48,7 @@ def added_by_a_step(origin: tracing.Origin, equal_dims: EqualDims) -> list[Dim |
     query, own = equal_dims.shape(node.input[0]), equal_dims.shape(operand(node, origin.slot))
     heads = attribute(node, "kv_num_heads") or attribute(node, "num_heads")
     is_grouped = origin.operator == tracing.GROUP_QUERY_ATTENTION
-    is_projected = len(tracing.ATTENTION_SLOTS[origin.operator]) == 1  # its operands are weights
+    is_projected = len(ops.of(node).state) == 1  # its operands are weights
     if len(own) == 4:
         return list(own)
     if len(own) == 3 and heads and not is_projected:

@@ -10,40 +10,21 @@ from weakref import WeakKeyDictionary, proxy
 
 from onnx import NodeProto
 
+from ortkit import ops
 from ortkit.model import flow
 from ortkit.model.graph import Graph, attribute, operand
+from ortkit.ops import Trait
 
 GROUP_QUERY_ATTENTION = "com.microsoft.GroupQueryAttention"
-# For each operator, the outputs that are state, each with the input that it continues.
-ATTENTION_SLOTS = {
-    "Attention": {1: 4, 2: 5},
-    "com.microsoft.Attention": {1: 4},
-    "com.microsoft.DecoderMaskedMultiHeadAttention": {1: 5, 2: 6},
-    "com.microsoft.MultiHeadAttention": {1: 6, 2: 7},
-    "com.microsoft.QAttention": {1: 8},
-    GROUP_QUERY_ATTENTION: {1: 3, 2: 4},
-}
-RECURRENT_SLOTS = {
-    "CausalConvWithState": {1: 3},
-    "GRU": {1: 5},
-    "LinearAttention": {1: 3},
-    "LSTM": {1: 5, 2: 6},
-    "RNN": {1: 5},
-    "com.microsoft.CausalConvWithState": {1: 3},
-    "com.microsoft.DynamicQuantizeLSTM": {1: 5, 2: 6},
-    "com.microsoft.GatedDeltaNet": {1: 6},
-    "com.microsoft.LinearAttention": {1: 3},
-}
-_STATE_SLOTS = ATTENTION_SLOTS | RECURRENT_SLOTS
 
-_SAME_LAYOUT = frozenset({"Identity", "Cast", "CastLike", "QuantizeLinear", "DequantizeLinear"})
-_RESHAPING = _SAME_LAYOUT | {"Reshape", "Squeeze", "Unsqueeze", "Flatten", "Transpose", "Expand"}
-_MOVING = _RESHAPING | {"Slice", "Split", "Gather", "Concat"}
-_OVERWRITING = frozenset({"ScatterND", "ScatterElements", "TensorScatter"})
+_SAME_LAYOUT = ops.names(Trait.CONVERTS)
+_RESHAPING = _SAME_LAYOUT | ops.names(Trait.PERMUTES) | {"Expand"}
+_MOVING = _RESHAPING | ops.names(Trait.MOVES) | {"Concat"}
+_OVERWRITING = ops.names(Trait.OVERWRITES)
 _BLENDING = frozenset({"Add", "Sub", "Mul", "Sum", "Max", "Min", "Where"})
 _ALL_OPERANDS = _BLENDING | {"Concat"}
-_BEFORE_ATTENTION = _MOVING | _BLENDING | _OVERWRITING | {"Div", "Tile", "RotaryEmbedding"}
-_PRODUCTS = frozenset({"MatMul", "FusedMatMul", "Gemm", "Einsum"})
+_BEFORE_ATTENTION = _MOVING | _BLENDING | _OVERWRITING | {"Div", "RotaryEmbedding"}
+_PRODUCTS = ops.names(Trait.PRODUCT) | {"Einsum"}
 
 
 class Origin(NamedTuple):
@@ -63,7 +44,7 @@ class Origin(NamedTuple):
     @property
     def continued(self) -> str:
         """The operand that this output is the next state of, or ""."""
-        slot = _STATE_SLOTS.get(self.operator, {}).get(self.slot)
+        slot = ops.of(self.node).state.get(self.slot) if self.node else None
         return operand(self.node, slot) if self.node and slot is not None else ""
 
 
@@ -161,9 +142,12 @@ def is_attended(graph: Graph, value: str) -> bool:
     seen, pending = {value}, [value]
     while pending:
         for node, _ in graph.readers(pending.pop()):
-            if flow.operator_name(node) in ATTENTION_SLOTS:
+            if ops.has(node, Trait.ATTENTION):
                 return True
-            if node.op_type in _PRODUCTS and all(_sources(graph).of(n) for n in node.input[:2]):
+            factors = operand(node, 0), operand(node, ops.of(node).weight)
+            if flow.operator_name(node) in _PRODUCTS and all(
+                _sources(graph).of(n) for n in filter(None, factors)
+            ):
                 return True
             if node.op_type in _BEFORE_ATTENTION:
                 pending += set(node.output) - seen
@@ -214,7 +198,7 @@ class _Sources:
         node = self._graph.producer(value)
         if node and node.op_type == "If":
             return [*node.input, *_branch_results(node, Origin(value, node).slot)]
-        if node and (by_shape or node.op_type not in ("Shape", "Size")):
+        if node and (by_shape or not ops.has(node, Trait.READS_SHAPE)):
             return list(flow.reads(node))
         return []
 

@@ -1,4 +1,7 @@
-"""What each axis of an input is for, found by following it to the first layer with weights."""
+"""What each axis of an input is for, and whether the input is itself a weight.
+
+Both are found by following the input to the first layer with weights.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -16,6 +19,7 @@ from ortkit.ops import Trait
 Axes = tuple[int | None, ...]
 
 FILTERS = Trait.CONVOLUTION | Trait.TRANSPOSED_CONVOLUTION
+_PREPARING = ops.names(Trait.CONVERTS) | {"Transpose"}
 _HIGHEST_RANK = 64  # a body that reuses a name could add axes for ever
 
 
@@ -30,7 +34,7 @@ class AxisUse(Enum):
 
 @dataclass
 class AxisUsage:
-    """The demands on one input's axes."""
+    """How the graph uses the axes of one input."""
 
     rank: int | None = None
     uses: dict[int, AxisUse] = field(default_factory=dict)
@@ -268,3 +272,39 @@ def _forget(axes: Axes, indices: tuple[int, ...]) -> Axes:
         None if index in indices or index - len(axes) in indices else axis
         for index, axis in enumerate(axes)
     )
+
+
+def mark_weights(graph: Graph, name: str, layout: AxisUsage) -> None:
+    """Note in `layout` if every node that uses the input takes it as weights."""
+    uses, rank = list(_final_readers(graph, name)), layout.rank or 0
+    layout.is_weights = bool(uses) and all(_takes_weights(graph, *use, rank) for use in uses)
+    for node, slot in graph.readers(name) if layout.is_weights else ():
+        if ops.has(node, FILTERS) and slot == ops.of(node).weight:
+            layout.uses |= dict.fromkeys(range(2, rank), AxisUse.KERNEL)
+            if (groups := attribute(node, "group", 1)) > 1:
+                layout.sizes |= {0: (groups,), 1: (1,)}
+
+
+def _final_readers(graph: Graph, name: str) -> Iterator[tuple[NodeProto, int]]:
+    pending, seen = [name], {name}
+    while pending:
+        for node, slot in graph.readers(pending.pop()):
+            if node.op_type not in _PREPARING or slot:
+                yield from [(node, slot)] if node.op_type != "Shape" else []
+            elif node.output[0] not in seen:
+                seen.add(node.output[0])
+                pending.append(node.output[0])
+
+
+def _takes_weights(graph: Graph, node: NodeProto, slot: int, rank: int) -> bool:
+    op = node.op_type
+    if op == "Gather":
+        is_lookup = slot == 0 and rank == 2 and not attribute(node, "axis")
+        return is_lookup and graph.constant_shape(node.input[1]) is None
+    if ops.has(node, Trait.PRODUCT):
+        return slot > 0 and rank <= 2 and graph.constant_shape(node.input[0]) is None
+    if ops.has(node, Trait.RECURRENT):
+        return slot in (1, 2, 3, 7)
+    if ops.has(node, Trait.LAYER_NORM):
+        return slot in (ops.of(node).weight, ops.of(node).bias)
+    return slot > 0 and (ops.has(node, FILTERS | Trait.CHANNEL_NORM) or op == "PRelu")

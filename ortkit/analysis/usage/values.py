@@ -18,7 +18,7 @@ _Destinations = dict[tuple[int, int], tuple[NodeProto, int, int]]
 
 @dataclass
 class Contents:
-    """The demands on one input's values."""
+    """How the graph uses the values of one input."""
 
     uses: set[ValueUse] = field(default_factory=set)
     indices: range | None = None  # the values that fall inside every table that they index

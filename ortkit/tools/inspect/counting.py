@@ -6,11 +6,12 @@ import math
 from collections import Counter
 from collections.abc import Collection, Iterator
 
-from onnx import GraphProto, NodeProto, TensorProto
+from onnx import GraphProto, TensorProto
 
+from ortkit import ops
 from ortkit.memory.dtypes import BY_CODE, STRING
 from ortkit.model import flow
-from ortkit.model.graph import Graph, operand
+from ortkit.model.graph import Graph
 from ortkit.model.skim import MOST_VALUES_KEPT
 from ortkit.tools.inspect.contract import Parameters
 
@@ -28,15 +29,10 @@ def count_parameters(graph: GraphProto) -> Parameters:
 
 def random_values(graph: Graph, shaped_by_values: Collection[str]) -> set[str]:
     """The values that depend on random numbers."""
-    drawn = (name for node in graph.nodes if _draws(graph, node) for name in node.output)
+    drawn = (
+        name for node in graph.nodes if ops.is_random(node, graph.constant) for name in node.output
+    )
     return graph.downstream(drawn, resized=shaped_by_values)
-
-
-def _draws(graph: Graph, node: NodeProto) -> bool:
-    if node.op_type == "Dropout" and (training := operand(node, 2)):
-        setting = graph.constant(training)
-        return setting is None or bool(setting.any())
-    return node.op_type in flow.RANDOM_OPERATORS
 
 
 def _weights(graph: GraphProto) -> Iterator[TensorProto]:

@@ -1,4 +1,4 @@
-"""What a graph usage: its batch axis, the roles of its inputs and dims, and their limits.
+"""What a graph needs of its inputs: the batch axis, their roles, their dims and their limits.
 
 Start from `ModelAnalysis`. Importing this package imports onnx.
 """

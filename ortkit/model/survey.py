@@ -21,7 +21,7 @@ _KEEPS_POSITIONS = frozenset(
 
 class Survey(NamedTuple):
     at_risk: bool = False
-    """Whether a node has a hazard that its constants do not rule out."""
+    """Whether a node has a hazard that its constants do not rule out, or may need a name."""
     fewest_positions: float = math.inf
     """The length of the shortest table that the model reads more of for a longer input."""
 
@@ -35,7 +35,8 @@ def survey(source: ModelSource, checks: Checks) -> Survey:
         nodes = read_nodes(data)
         readers = [node for node in nodes if node.op_type in _READS_POSITIONS]
         return Survey(
-            any(node.op_type in op_types and _may_be_at_risk(node, checks) for node in nodes),
+            any(node.op_type in op_types and _may_be_at_risk(node, checks) for node in nodes)
+            or any(node.op_type in checks.named for node in nodes),
             min((rows for node in readers for rows in _positions(node)), default=math.inf),
         )
     return Survey()

@@ -6,13 +6,16 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from ortkit._util.text import printable
-from ortkit.errors import ProviderError
+from ortkit.errors import ModelError, ProviderError
 from ortkit.memory.spec import TensorSpec
 from ortkit.model.external import WEIGHTS_FOLDER, weight_digests
 from ortkit.model.source import ModelSource
+
+if TYPE_CHECKING:
+    from onnx import ModelProto
 
 
 class ModelInfo:
@@ -42,6 +45,16 @@ class ModelInfo:
     def digest(self) -> str:
         """A SHA-256 in hex, which changes with its graph and weights, external ones included."""
         return self._digest
+
+    @property
+    def structure(self) -> ModelProto | None:
+        """A copy with the values of its small tensors only. None for an .ort or a damaged file."""
+        from ortkit.model.reading import read_structure  # imports onnx
+
+        try:
+            return read_structure(self._source)
+        except ModelError:
+            return None
 
     @property
     def is_compiled(self) -> bool:

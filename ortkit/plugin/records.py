@@ -45,6 +45,9 @@ class ProviderInfo:
     """A plugin whose memory hooks serve this one too, so that the two share tensors."""
     static_shapes: bool = False
     """Whether it takes only fixed dims. `ortkit bench` and the conformance suite then fix them."""
+    named_operators: Collection[str] = ()
+    """Operators whose nodes its hooks refer to by name. A Session gives each such node a name,
+    and takes it out of any function, before the hooks see the model."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -181,6 +181,8 @@ class Checks(NamedTuple):
     """Whether a kernel that dies of a bad integer may run. Those are all the CPU's."""
     feeds_are_checked: bool = True
     """Whether ids and lengths that come straight from the feeds are checked before each run."""
+    named: tuple[str, ...] = ()
+    """Operators that the provider keeps away from by name, so each of their nodes needs one."""
 
     def op_types(self) -> set[str]:
         return {op_type for rules in self._rules() for op_type in rules}

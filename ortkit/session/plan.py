@@ -69,7 +69,11 @@ class LoadPlan:
     def checks(self) -> Checks:
         # The nodes of a captured graph are all on the device.
         is_on_cpu = self.provider.info.runtime_name == CPU_RUNTIME_NAME
-        return Checks(indices=not is_on_cpu, integers=is_on_cpu or not self.options.capture_graph)
+        return Checks(
+            indices=not is_on_cpu,
+            integers=is_on_cpu or not self.options.capture_graph,
+            named=tuple(sorted(self.provider.info.named_operators)),
+        )
 
     @property
     def provider(self) -> Provider:

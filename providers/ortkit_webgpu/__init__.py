@@ -10,6 +10,7 @@ from ortkit.plugin import (
     Buffer,
     DeviceInfo,
     MemoryInfo,
+    ModelInfo,
     Options,
     ProviderInfo,
     SessionConfig,
@@ -18,7 +19,7 @@ from ortkit.plugin import (
     Unavailable,
     hookimpl,
 )
-from ortkit_webgpu import _adapter, _library, _memory
+from ortkit_webgpu import _adapter, _faults, _library, _memory
 
 # Left out: keys that take a raw pointer or select a second context, whose buffers the shared
 # allocator cannot reach, and graph capture, which `capture_graph` turns on safely.
@@ -46,6 +47,7 @@ def ortkit_provider_info() -> ProviderInfo:
         concurrency="process",
         install_hint="Run: pip install onnxruntime-ep-webgpu",
         option_keys=_OPTION_KEYS,
+        named_operators=("If",),
     )
 
 
@@ -86,10 +88,10 @@ def ortkit_binding_config(options: Options) -> dict[str, str]:
 
 
 @hookimpl
-def ortkit_attach(session_options: Any, config: SessionConfig) -> None:
+def ortkit_attach(session_options: Any, config: SessionConfig, model: ModelInfo) -> None:
     options = {key: _as_text(value) for key, value in config.provider_options.items()}
     _adapter.start(options)
-    _library.attach(session_options, options)
+    _library.attach(session_options, _faults.avoid(model, options, session_options))
 
 
 @hookimpl

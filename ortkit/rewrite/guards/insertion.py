@@ -33,14 +33,24 @@ def with_guards(
 ) -> bytes | None:
     """None if the model needs none, or is damaged. `locations` renames its weights' files."""
     try:
-        structure = inline(read_structure(source))
+        original = read_structure(source)
+        # The runtime renames the nodes of a function, so those are named outside it.
+        lacks_names = any(
+            node.op_type in checks.named and (original.functions or not node.name)
+            for node in flow.model_nodes(original)
+        )
+        structure = inline(original)
         inserter = _Inserter(structure, checks, dims)
-        if not inserter.insert(structure):  # a trial, so that most weights are never read
+        # A trial, so that most weights are never read.
+        if not lacks_names and not inserter.insert(structure):
             return None
         model = inline(read_whole(source, locations))
     except ModelError:  # loading it will explain
         return None
     inserter.insert(model)
+    for count, node in enumerate(flow.model_nodes(model)):
+        if node.op_type in checks.named and not node.name:
+            node.name = f"{flow.node_name(node)}/{node.op_type} {count}"
     return bytes(model.SerializeToString()) if model.ByteSize() <= LARGEST_FILE else None
 
 

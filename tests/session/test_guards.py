@@ -389,7 +389,7 @@ def test_a_computed_index_is_refused_on_a_gpu_as_on_the_cpu(engine, nodes, captu
 
 @pytest.mark.webgpu
 @pytest.mark.parametrize("step", ["Identity", "Cast<to=7>"])
-def test_no_guard_spoils_an_index_from_outside_a_branch(engine, step):
+def test_an_index_from_outside_a_branch_is_guarded(engine, step):
     nodes = """size = Size(x) go = Cast<to=9>(size) y = If(go)<
         then_branch = a () => (float[] p) { i = STEP(whole) p = Gather(table, i) },
         else_branch = b () => (float[] q) { q = Identity(x) }>"""
@@ -397,3 +397,5 @@ def test_no_guard_spoils_an_index_from_outside_a_branch(engine, step):
     for index in range(4):
         feeds = {"x": np.float32([index]), "scores": np.ones((1, 4), np.float32)}
         assert session.run(feeds)["y"] == index + 1
+    with pytest.raises(ortkit.LimitError, match="index beyond its table"):
+        session.run(feeds | {"x": np.float32([4])})

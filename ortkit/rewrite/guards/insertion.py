@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Mapping
 from contextlib import suppress
 
-from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper
+from onnx import GraphProto, ModelProto, NodeProto, helper
 
 from ortkit.analysis.bounds import IntegerBounds
 from ortkit.analysis.limits import Limits
@@ -60,7 +60,6 @@ class _Inserter:
         self._opset = flow.opset_versions(structure).get("", 0)
         self._values = _infer(structure, dims)
         self._count = 0
-        self._inputs = {value.name for value in structure.graph.input}
         self._top_names = _own_names(structure.graph)
         self._constants: set[str] = set()
         self._checked_tables: set[str] = set()
@@ -90,16 +89,13 @@ class _Inserter:
         behind: dict[str, _Proved] = {}
         nodes, before = [], self._count
         _forget_unproved_sizes(graph, values)
-        at_hand = set(self._inputs)
         for node in flow.in_order(graph.node):
             proved = given.union(*(behind.get(name, ()) for name in flow.reads(node)))
             bounds.follow(node)
             site = Site(node, values, bounds, proved)
             if node.op_type in self._op_types:
-                nodes += self._guard(site, at_hand)
+                nodes += self._guard(site)
             replacement = [node] if plain_domain(node.domain) else self._visit_bodies(site)
-            if all(_is_at_hand(site, slot, at_hand) for slot in range(len(node.input))):
-                at_hand.update(node.output)
             behind.update(dict.fromkeys(node.output, site.proved))
             nodes += replacement
         if self._count > before:
@@ -121,11 +117,11 @@ class _Inserter:
         # The runtime would inline the branch itself, and drop the names that hold the messages.
         return inline_branch(node, bodies[0]) if is_decided and self._count > before else [node]
 
-    def _guard(self, site: Site, at_hand: set[str]) -> list[NodeProto]:
+    def _guard(self, site: Site) -> list[NodeProto]:
         """The nodes to run first. The site's node is made to read what they pass on."""
         node, inputs = site.node, list(site.node.input)
         added: list[NodeProto] = []
-        for hazard in self._hazards(site, at_hand):
+        for hazard in self._hazards(site):
             with suppress(LookupError):  # a malformed node, which the runtime will report
                 if guard := site.guard(hazard):
                     self._count += 1
@@ -137,7 +133,7 @@ class _Inserter:
         node.input[:] = inputs
         return added
 
-    def _hazards(self, site: Site, at_hand: set[str]) -> list[Hazard]:
+    def _hazards(self, site: Site) -> list[Hazard]:
         node, element = site.node, site.value(0).element
         if node.op_type in ("Div", "Mod"):
             result = site.values.get(node.output[0]) or Value()
@@ -149,17 +145,15 @@ class _Inserter:
             for hazard in self._checks.hazards(node.op_type, call)
             # Taken for integers, floats would be refused for nothing.
             if (call.dtype or not isinstance(hazard, Items))
-            and not (isinstance(hazard, Index) and self._leaves_out(site, hazard, at_hand))
+            and not (isinstance(hazard, Index) and self._leaves_out(site, hazard))
         ]
 
-    def _leaves_out(self, site: Site, hazard: Index, at_hand: set[str]) -> bool:
+    def _leaves_out(self, site: Site, hazard: Index) -> bool:
         node, values = site.node, site.values
         indices, table = operand(node, hazard.slot), operand(node, hazard.table)
         if node.op_type == "RotaryEmbedding":  # whose hazard is a crash on the CPU
             return False
         if node.output[0] in self._checked_tables or indices in self._constants:
-            return True
-        if not _is_at_hand(site, hazard.slot, at_hand):
             return True
         # Indices that follow from shapes alone are made to fit a table that the model computes.
         return indices in values and not values[indices].is_fed and table not in self._constants
@@ -180,15 +174,6 @@ def _infer(model: ModelProto, dims: Mapping[str, int]) -> Mapping[str, Value]:
     with suppress(OrtkitError):
         return infer_values(model, Operators(), inputs, strict=False)[1]
     return {}
-
-
-def _is_at_hand(site: Site, slot: int, at_hand: set[str]) -> bool:
-    """False for an int64 that is computed outside a body, or inside it from such a one.
-
-    A guard would read it on the CPU, where WebGPU gives a branch stale data.
-    """
-    name, value = operand(site.node, slot), site.value(slot)
-    return name in at_hand or not (value.element == TensorProto.INT64 and value.is_fed)
 
 
 def _forget_unproved_sizes(graph: GraphProto, values: Mapping[str, Value]) -> None:

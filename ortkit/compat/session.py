@@ -102,6 +102,7 @@ class InferenceSession(_Base):  # type: ignore[misc]
         self._unprepared: Any = original
         self._entries: Mapping[str, str] = {}
         self._is_fused = False
+        self._checks = Checks()
 
         def _start(model: Any, settings: Any, listed: Listed, required: Sequence[str] = ()) -> None:
             def _open(arguments: list[Any] | None) -> list[str]:
@@ -185,6 +186,7 @@ class InferenceSession(_Base):  # type: ignore[misc]
         if options.fuse:
             plan, source = _fuse(plan, listed if is_auto else {}, given.original)
         self._is_fused = plan.options.fuse
+        self._checks = Checks(named=plan.checks.named)
         self._unprepared = runtime.model_argument(loading.model_to_open(source))
         weights = {key: value for key, value in plan.entries.items() if key == WEIGHTS_FOLDER}
 
@@ -240,8 +242,8 @@ class InferenceSession(_Base):  # type: ignore[misc]
                 load(form.model if form else model)
 
         # A fused graph has its guards already. Indices are left to the provider, as in the runtime.
-        found = Survey() if self._is_fused else survey(source, Checks())
-        loading.open_guarded(attempt, find_guarded(source, found, Checks(), {}), source.label)
+        found = Survey() if self._is_fused else survey(source, self._checks)
+        loading.open_guarded(attempt, find_guarded(source, found, self._checks, {}), source.label)
         self._unguarded = recurrent_in_ort_file(source)
         self._point_to(model)
 

@@ -105,6 +105,16 @@ def test_the_drop_in_class_is_right_or_refuses():
         compat.InferenceSession(CONTROL["unnamed"].SerializeToString(), options=options)
 
 
+def test_guards_keep_the_name_of_an_if_in_a_decided_branch():
+    divided = "i = Cast<to=7>(x) m = Sign(i) j = Div(i, m) l = Sign(j) k = Cast<to=1>(l)"
+    inner = f"{divided} {branch(READS, 'w', '[inner]')} OUT = Mul(w, k)"
+    model = control(branch(inner, name="[outer]", condition="yes")).SerializeToString()
+    session = compat.InferenceSession(model, options=ortkit.Options(provider="webgpu"))
+    assert [session.run(None, feeds)[0].item() for feeds in FEEDS] == [1, 2, 3]
+    with pytest.raises(ortkit.LimitError):
+        session.run(None, {"x": np.float32([-(2.0**63)])})
+
+
 def save_as_ort(model, path):
     import onnxruntime
 

@@ -114,6 +114,9 @@ class _Inserter:
             hidden = dict.fromkeys(own & self._top_names, Value())
             values = {**site.values, **hidden} if hidden else site.values
             self._visit(body, values, site.bounds.inside(values, own), site.proved)
+        inside = (each for body in bodies for each in flow.all_nodes(body.node))
+        if any(each.op_type in self._checks.named for each in inside):  # inlining renames them
+            return [node]
         # The runtime would inline the branch itself, and drop the names that hold the messages.
         return inline_branch(node, bodies[0]) if is_decided and self._count > before else [node]
 

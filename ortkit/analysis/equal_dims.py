@@ -33,14 +33,21 @@ class EqualDims:
     Args:
         graph: The graph.
         inputs: The shapes of the tensors that are fed, with a name for each free dim.
+        operators: The custom operators that the graph may use.
     """
 
-    def __init__(self, graph: Graph, inputs: Mapping[str, Sequence[int | str]]) -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        inputs: Mapping[str, Sequence[int | str]],
+        operators: Operators | None = None,
+    ) -> None:
+        self._operators = Operators() if operators is None else operators
         self._graph = graph = with_distinct_names(graph)
         self._edges: Mapping[str, Edge] = {}
         with suppress(OrtkitError):
             model = _without_defaults(graph, inputs)
-            self._edges = infer(model, Operators(), inputs, strict=False, fixed_weights=True)
+            self._edges = infer(model, self._operators, inputs, strict=False, fixed_weights=True)
 
     @cached_property
     def equations(self) -> list[Formula]:

@@ -9,6 +9,7 @@ from ortkit.analysis.ports import Port, mentions, words
 from ortkit.analysis.roles import COMPANIONS, PAYLOADS, Role, find_role
 from ortkit.analysis.usage import AxisUse
 from ortkit.model.graph import Graph
+from ortkit.shapes import Operators
 from ortkit.shapes.formula import Formula, symbol
 
 _CROSS_ATTENTION = "encoder|cross|memory|pixel|image"
@@ -58,7 +59,11 @@ class InputSignature:
     """Inputs of known rank, in the model's order. With `graph`, also how it ties their dims."""
 
     def __init__(
-        self, ports: Sequence[Port], max_length: int | None = None, graph: Graph | None = None
+        self,
+        ports: Sequence[Port],
+        max_length: int | None = None,
+        graph: Graph | None = None,
+        operators: Operators | None = None,
     ) -> None:
         self.max_length = max_length
         self.inputs = _share_dims([_describe(port) for port in ports])
@@ -78,7 +83,7 @@ class InputSignature:
         """The most that each length can be, with any past, if a table of positions bounds it."""
         lengths = [dim.name for dim in self.of_kind(Kind.TOKENS, Kind.FRAMES)]
         if graph:
-            equal_dims = EqualDims(graph, self.shapes())
+            equal_dims = EqualDims(graph, self.shapes(), operators)
             self.equations = equal_dims.equations
             self.limits = equal_dims.length_limits(
                 lengths, [d.name for d in self.of_kind(Kind.PAST)]

@@ -29,7 +29,8 @@ def plans(ports: Sequence[Port], overrides: Overrides, analysis: ModelAnalysis) 
     streams: list[Iterator[Plan]] = []
     first_error = None
     for ranked in _with_ranks(_named_apart(ports, overrides), overrides):
-        signature = InputSignature(ranked, analysis.max_length, analysis.graph)
+        operators = analysis.model.operators()
+        signature = InputSignature(ranked, analysis.max_length, analysis.graph, operators)
         try:
             streams += _streams(signature, *bind(overrides, signature))
         except InputError as error:

@@ -42,7 +42,8 @@ class Inputs:
         unfed = (read_port(name, spec, None) for name, spec in defaults.items())
         self._ports = list({port.name: port for port in (*analysis.ports, *unfed, *fed)}.values())
         ranked = [port for port in fed if port.shape is not None]
-        self._signature = InputSignature(ranked, analysis.max_length, analysis.graph)
+        operators = analysis.model.operators()
+        self._signature = InputSignature(ranked, analysis.max_length, analysis.graph, operators)
         self.may_be_zero = tuple(dim.name for dim in self._signature.of_kind(Kind.PAST))
         self._ranked = {each.name: each for each in self._signature.inputs}
         texts = split_assignments("--dim", dim_flags, self._signature.dims, "NAME=N")

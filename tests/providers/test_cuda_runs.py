@@ -271,6 +271,16 @@ def test_a_replayed_step_neither_allocates_nor_copies_its_state(gpus, open_sessi
     assert {"cuMemAlloc", "cuMemcpyDtoDAsync", "cudaLaunchKernel"}.isdisjoint(calls)
 
 
+def test_a_cache_is_reordered_and_copied_on_the_device(gpus, open_session):
+    state = open_session(decoders.in_float16(decoders.grouped())).stateful()
+    state.run({"input_ids": np.int64([[1, 2, 3]])})
+    state.reorder([0, 0])
+    twin = state.copy()
+    twin.run({"input_ids": np.int64([[4], [5]])})
+    assert {each.shape for each in twin.tensors.values()} == {(2, 2, 4, 16)}
+    assert not any(graph.native.cpu_nodes for graph in state._stepper._mover._graphs.values())
+
+
 def test_no_replay_uploads_the_pointers_of_another_run(gpus, engine):
     """An uneven Split does before runtime 1.30, which the mock would report as a violation."""
     split = graphs.node("Split", ["x", "sizes"], ["p", "q"], axis=1)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import numpy as np
 from onnx import TensorProto, helper
 
@@ -80,7 +82,9 @@ class Mover:
         if key not in self._graphs:
             data = ModelSource("a copy of state", data=_graph(*key))
             options = Options(provider_options=model.options.provider_options, intra_threads=1)
-            self._graphs[key] = load(plan_load(data, model.device, options, strict=False))
+            plan = plan_load(data, model.device, options, strict=False)
+            # The rows have been checked, so the Gather needs no guard.
+            self._graphs[key] = load(replace(plan, is_guarded=True))
         extra = [0 if i == axis else shape[i] - front[i] for i in range(rank)]
         feeds = {
             "state": Tensor(model.device, source),

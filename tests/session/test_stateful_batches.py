@@ -131,8 +131,7 @@ class Walk:
         saved = self.state.tensors
         for _ in range(3):
             self.state.run({"input_ids": np.ones((len(self.texts), 1), np.int64)})
-        kept = {"encoder_hidden_states": self.heard} if self.kind == "merged" else {}
-        self.state.reset(saved | kept)
+        self.state.reset(saved)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -208,6 +207,31 @@ def test_plain_arrays_need_a_mask_if_there_was_padding(engine, build):
         state.run(ids([9], [4]))
     state.run(ids([9], [4]) | {"attention_mask": np.c_[mask[::-1], [1, 1]]})
     close(state.run(ids([5], [5]))["logits"][0, 0], alone(session, [7, 8, 9, 5])[-1])
+
+
+@pytest.mark.parametrize("build", [decoders.masked, decoders.rotary])
+def test_plain_arrays_of_an_earlier_step_need_a_mask_too(engine, build):
+    session = engine.session(build())
+    state = session.stateful()
+    state.run(ids([1, 2, 3], [0, 7, 8]) | {"attention_mask": np.int64([[1, 1, 1], [0, 1, 1]])})
+    arrays = {name: np.asarray(tensor) for name, tensor in state.tensors.items()}
+    state.run(ids([1], [1]))
+    state.reset(arrays)
+    with pytest.raises(InputError, match="Feed 'attention_mask'"):
+        state.run(ids([4], [9]))
+    feeds = ids([4], [9]) | {"attention_mask": np.int64([[1, 1, 1, 1], [0, 1, 1, 1]])}
+    close(state.run(feeds)["logits"][1, 0], alone(session, [7, 8, 9])[-1])
+
+
+@pytest.mark.parametrize("build", [decoders.merged, decoders.masked, decoders.rotary])
+def test_tensors_saved_before_the_first_step_start_the_state_again(engine, build):
+    session, heard = engine.session(build()), decoders.weights(x=(2, 3, WIDTH))["x"]
+    state = session.stateful()
+    state.reset({"encoder_hidden_states": heard} if build is decoders.merged else {})
+    saved = state.tensors
+    expected = state.run(ids([1, 2], [3, 4]))["logits"]
+    state.reset(saved)
+    close(state.run(ids([1, 2], [3, 4]))["logits"], expected)
 
 
 def test_lengths_that_attention_takes_as_inputs_are_made(engine):

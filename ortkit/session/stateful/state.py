@@ -53,7 +53,8 @@ class State(Closeable):
 
         Args:
             initial: Values to start from instead, by input name. They are copied. An input that
-                is not linked keeps its value for every step, until the next reset.
+                is not linked keeps its value for every step, until the next reset. Saved `tensors`
+                bring back those that were kept when they were saved.
 
         Raises:
             InputError: A value does not fit its input. The state is then unchanged.

@@ -43,8 +43,12 @@ class _Contents(NamedTuple):
 class StateTensor(Tensor):
     """A copy of one tensor of a state, which tells `reset` what tokens it stands for."""
 
-    __slots__ = ("history",)
+    __slots__ = ("history", "is_placeholder", "kept", "layout")
     history: History
+    is_placeholder: bool
+    """Whether it stands for a cache that the first step has yet to make."""
+    kept: Mapping[str, Tensor]
+    layout: StateLayout
 
 
 class Stepper:
@@ -105,7 +109,14 @@ class Stepper:
         return self._run(feeds, names)
 
     def reset(self, initial: Feeds) -> None:
+        saved = _state_tensors(initial)
+        # A merged decoder would take a placeholder for the cross-attention cache of a first step.
+        if unmade := {name for name, each in saved.items() if each.is_placeholder}:
+            initial = {name: value for name, value in initial.items() if name not in unmade}
         buffers, kept = self._reader.initial(initial)
+        own = [each for each in saved.values() if each.layout is self.layout]
+        if own and all(link.input in saved for link in self._changing):
+            kept = {**own[0].kept, **kept}
         given = [initial[link.input] for link in self._changing if link.input in buffers]
         history, old = History(), self._contents.history
         if given and all(isinstance(each, StateTensor) for each in given):
@@ -114,8 +125,8 @@ class Stepper:
                 raise InputError("initial mixes tensors of different steps. Give those of one.")
         elif any(link.token_axis is not None and link.input in buffers for link in self._changing):
             length = self._held(buffers)
-            # The arrays may be this state's own in another order, so any token may be padding.
-            is_unsure = old.real is not None and old.length == length
+            # The arrays may be this state's own, older or reordered, so any token may be padding.
+            is_unsure = old.real is not None and 0 < length <= old.length
             rows = self._rows(_Contents(buffers, kept))
             real = np.zeros((rows, length), bool) if is_unsure else None
             history = History(length, real, is_guess=True)
@@ -136,7 +147,9 @@ class Stepper:
                 tensors[link.input] = each = StateTensor(
                     self._model.device, self._copies[link.input]
                 )
-                each.history = contents.history
+                each.history, each.kept, each.layout = contents.history, contents.kept, self.layout
+                is_cache = link.is_constant or link.growing_axis is not None
+                each.is_placeholder = is_cache and link.input not in contents.buffers
         return tensors
 
     def copy(self) -> Stepper:
@@ -399,6 +412,11 @@ class Stepper:
                 f"This step would make {length} tokens, and the model's mask holds {width}. "
                 "Call reset(), or export the model with a longer cache."
             )
+
+
+def _state_tensors(initial: Feeds) -> dict[str, StateTensor]:
+    items = initial.items() if isinstance(initial, Mapping) else ()
+    return {name: value for name, value in items if isinstance(value, StateTensor)}
 
 
 def _is_whole(value: object) -> bool:

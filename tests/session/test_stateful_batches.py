@@ -4,7 +4,7 @@ from functools import partial
 
 import numpy as np
 import pytest
-from onnx import helper
+from onnx import TensorProto, helper
 
 import decoders
 from decoders import VOCABULARY, WIDTH
@@ -232,6 +232,52 @@ def test_tensors_saved_before_the_first_step_start_the_state_again(engine, build
     expected = state.run(ids([1, 2], [3, 4]))["logits"]
     state.reset(saved)
     close(state.run(ids([1, 2], [3, 4]))["logits"], expected)
+
+
+@pytest.mark.parametrize("rows", ["n", None])
+def test_reorder_moves_a_state_whose_batch_is_a_late_axis(engine, rows):
+    tensor, node = decoders.tensor, decoders.node
+    nodes = [
+        node("Add", ["x", "a"], ["new_a"]),
+        node("Add", ["x", "b"], ["new_b"]),
+        node("Sub", ["new_a", "new_b"], ["y"]),
+    ]
+    near, far = [rows, 2], [1, 1, rows, 2]
+    inputs = [tensor("x", near), tensor("a", near), tensor("b", far)]
+    outputs = [tensor("y", far), tensor("new_a", near), tensor("new_b", far)]
+    session = engine.session(decoders.model(nodes, inputs, outputs))
+    state, feeds = session.stateful({"new_a": "a", "new_b": "b"}), {"x": np.eye(2, dtype="f")}
+    state.run(feeds)
+    state.reorder([1, 0])
+    assert not state.run(feeds)["y"].any()
+
+
+def with_mask_of(element, *, adds=False):
+    proto = decoders.masked()
+    proto.graph.input[1].type.tensor_type.elem_type = element
+    if adds:
+        cast = next(each for each in proto.graph.node if each.output == ["flags"])
+        cast.CopyFrom(decoders.node("Greater", ["attention_mask", "lowest"], ["flags"]))
+    return proto
+
+
+@pytest.mark.parametrize("element", [TensorProto.FLOAT, TensorProto.BOOL, TensorProto.INT32])
+def test_a_mask_of_ones_and_zeros_is_made_in_any_type(engine, element):
+    session = engine.session(with_mask_of(element))
+    state, mask = session.stateful(), np.array([[0, 1, 1]], session.inputs["attention_mask"].dtype)
+    state.run(ids([0, 7, 8]) | {"attention_mask": mask})
+    for token in range(3):
+        logits = state.run(ids([token]))["logits"]
+    close(logits[0, 0], alone(session, [7, 8, 0, 1, 2])[-1])
+
+
+def test_a_mask_of_other_floats_is_left_to_the_caller(engine):
+    state = engine.session(with_mask_of(TensorProto.FLOAT, adds=True)).stateful()
+    with pytest.raises(InputError, match="attention_mask"):
+        state.run(ids([7, 8]))
+    mask = np.float32([[-np.inf, 0, 0]])
+    feeds = ids([0, 7, 8]) | {"attention_mask": mask, "position_ids": np.int64([[0, 0, 1]])}
+    close(state.run(feeds)["logits"][0, -1], alone(engine.session(decoders.masked()), [7, 8])[-1])
 
 
 def test_lengths_that_attention_takes_as_inputs_are_made(engine):

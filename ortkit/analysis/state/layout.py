@@ -99,6 +99,7 @@ def describe_state(
     if len({rule and rule.total_from for rule in rules}) > 1:
         found = [replace(link, in_place=None) for link in found]
     found = [replace(link, batch_axis=reader.batch_axis(link)) for link in found]
+    found = reader.sharing_batches(found, tied)
     has_encoder = any(link.is_constant for link in found)
     tokens = find_token_inputs(graph, fed, links, reader.new_tokens(found), has_encoder)
     rows = (tokens.new[0], 0) if tokens.new and tokens.new[1] else reader.fed_rows(found, tied)
@@ -166,6 +167,23 @@ class _Reader:
         dims = link.empty_shape or ()
         sized = [axis for axis in early if isinstance(dims[axis], Formula)]
         return next(iter(named or sized or [axis for axis in early if dims[axis] is None]), None)
+
+    def sharing_batches(self, links: Sequence[Link], tied: Mapping[str, Dim]) -> list[Link]:
+        """A link with no batch axis takes any that has the name or the size of another's."""
+
+        def marks(link: Link, axis: int) -> set[str | Formula]:
+            name, size = self._dim(link.input, axis), tied.get(str(self.shapes[link.input][axis]))
+            found: set[str | Formula] = {size} if isinstance(size, Formula) else set()
+            return found | {name} if without_placeholder(name or None) else found
+
+        known = {m for k in links if k.batch_axis is not None for m in marks(k, k.batch_axis)}
+
+        def with_axis(link: Link) -> Link:
+            shape = self.shapes.get(link.input, ())
+            free = (i for i, d in enumerate(shape) if isinstance(d, str) and i != link.token_axis)
+            return replace(link, batch_axis=next((i for i in free if marks(link, i) & known), None))
+
+        return [with_axis(link) if link.batch_axis is None else link for link in links]
 
     def fed_rows(self, links: Sequence[Link], tied: Mapping[str, Dim]) -> tuple[str, int] | None:
         """The feed's axis that the graph ties the state's batch to, or that has the same name."""

@@ -5,15 +5,20 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import NamedTuple, TypeAlias
 
+from onnx import TensorProto
+
+from ortkit import ops
 from ortkit.analysis.ports import mentions
 from ortkit.analysis.state import tracing
 from ortkit.memory.spec import TensorSpec
-from ortkit.model.graph import Graph, operand
+from ortkit.model.graph import Graph, attribute, operand
+from ortkit.ops import Trait
 
 _Specs: TypeAlias = Mapping[str, TensorSpec]
 _ENCODER = "encoder|enc|cross|source|src|memory"
 _ROW_LENGTHS, _TOTAL_LENGTH = 5, 6  # operands of GroupQueryAttention
 _WRITE_INDEX = 2  # of TensorScatter
+_PASSING_ON = ops.names(Trait.CONVERTS) | ops.names(Trait.MOVES) | {"Expand"}
 
 
 class TokenInputs(NamedTuple):
@@ -58,7 +63,8 @@ def find_token_inputs(
     is_clear = not has_encoder or sum(mentions(name, "masks?") for name in fed) > 1
     usable = [
         name
-        for name in _named(fed, "masks?", 2, kinds="iub")
+        for name in _named(fed, "masks?", 2, kinds="iubf")
+        if fed[name].dtype.kind != "f" or (graph is not None and _is_ones_and_zeros(graph, name))
         if name in masks and not mentions(name, "pad|padding")  # such a mask may be inverted
         if is_clear or mentions(f"{name} {(fed[name].shape or ())[1]}", "decoder|past|total")
     ]
@@ -87,6 +93,18 @@ def _named(fed: _Specs, pattern: str, rank: int, kinds: str = "iu") -> list[str]
         if spec.kind == "tensor" and not spec.optional and spec.dtype.kind in kinds
         if len(spec.shape or ()) == rank and mentions(name, pattern)
     ]
+
+
+def _is_ones_and_zeros(graph: Graph, mask: str) -> bool:
+    """Whether a mask of floats is read as 1 for a token. Others are added to the scores."""
+    for node, slot in graph.readers(mask):
+        if node.op_type == "Sub" and graph.integers(node.input[1 - slot]) == (1,):
+            return True
+        if node.op_type == "Cast" and attribute(node, "to") == TensorProto.BOOL:
+            return True
+        if not slot and node.op_type in _PASSING_ON and _is_ones_and_zeros(graph, node.output[0]):
+            return True
+    return False
 
 
 def _is_encoders(mask: str, fed: _Specs, tokens: str) -> bool:

@@ -280,6 +280,35 @@ def test_a_mask_of_other_floats_is_left_to_the_caller(engine):
     close(state.run(feeds)["logits"][0, -1], alone(engine.session(decoders.masked()), [7, 8])[-1])
 
 
+def hybrid(*, masks):
+    """Attention beside a sum that fades with each step, and from which padding may be kept."""
+    proto, node = decoders.masked(), decoders.node
+    proto.graph.node.extend(
+        [
+            node("Cast", ["attention_mask"], ["weight"], to=TensorProto.FLOAT),
+            node("ReduceMin", ["weight"], ["least"], axes=[1]),
+            node("ReduceMean", ["hidden"], ["mean"], axes=[1], keepdims=0),
+            node("Mul", ["mean", "least" if masks else "mean"], ["term"]),
+            node("Tanh", ["sum"], ["faded"]),
+            node("Add", ["faded", "term"], ["new_sum"]),
+        ]
+    )
+    proto.graph.input.append(decoders.tensor("sum", ["batch", WIDTH]))
+    proto.graph.output.append(decoders.tensor("new_sum", ["batch", WIDTH]))
+    return proto
+
+
+@pytest.mark.parametrize(
+    ("masks", "taken", "refused"), [(True, [0, 1, 1], [1, 0, 1]), (False, [1, 1, 0], [0, 1, 1])]
+)
+def test_padding_that_would_stay_in_a_recurrent_state_is_refused(engine, masks, taken, refused):
+    state = engine.session(hybrid(masks=masks)).stateful()
+    with pytest.raises(InputError, match="recurrent state"):
+        state.run(ids([1, 2, 3]) | {"attention_mask": np.int64([refused])})
+    state.run(ids([1, 2, 3]) | {"attention_mask": np.int64([taken])})
+    assert state.length == 3
+
+
 def test_lengths_that_attention_takes_as_inputs_are_made(engine):
     proto = decoders.rotary()
     del proto.graph.node[1:7], proto.graph.input[1]

@@ -102,6 +102,10 @@ def describe_state(
     found = reader.sharing_batches(found, tied)
     has_encoder = any(link.is_constant for link in found)
     tokens = find_token_inputs(graph, fed, links, reader.new_tokens(found), has_encoder)
+    if graph and (mask := tokens.mask) and any(link.token_axis is not None for link in found):
+        recurrent = (k.output for k in found if k.token_axis is None and not k.is_constant)
+        is_masked = all(tracing.is_made_from(graph, output, mask) for output in recurrent)
+        tokens = tokens._replace(recalls_padding=not is_masked)
     rows = (tokens.new[0], 0) if tokens.new and tokens.new[1] else reader.fed_rows(found, tied)
     return StateLayout(tuple(found), flag, reader.dims, tied, tokens, rows)
 

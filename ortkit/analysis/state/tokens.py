@@ -42,6 +42,8 @@ class TokenInputs(NamedTuple):
     """Whether attention only counts a row's tokens, and takes them from the front of its cache."""
     counts_padding: bool = False
     """Whether the graph makes positions from the length of the cache, padding included."""
+    recalls_padding: bool = False
+    """Whether there is a recurrent state beside the cache that the mask does not reach."""
 
 
 def find_token_inputs(

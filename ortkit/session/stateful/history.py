@@ -62,6 +62,7 @@ class TokenFeeds:
         changing = [link for link in layout.links if not link.is_constant]
         self._is_window = any(link.is_window for link in changing)
         self._has_recurrence = any(link.token_axis is None for link in changing)
+        self._is_hybrid = self._has_recurrence and any(k.token_axis is not None for k in changing)
         self._grows = all(link.growing_axis is not None for link in changing)
 
     def read(
@@ -159,11 +160,16 @@ class TokenFeeds:
         """Refuse padding that would make a row differ from the same text alone."""
         inputs = self._inputs
         resumes = real[:, 1:] > real[:, :-1]
+        has_gaps = (resumes.sum(axis=1) + real[:, 0] > 1).any()
         if inputs.packs and (self._is_window or self._has_recurrence):
             why = "padding would stay in its sliding window or its recurrent state"
         elif inputs.counts_padding and resumes.any():
             why = "it takes no positions, and counts padding as text. Export it with position_ids"
-        elif self._is_window and (resumes.sum(axis=1) + real[:, 0] > 1).any():
+        elif inputs.recalls_padding and resumes.any():
+            why = "padding would stay in its recurrent state. Give texts of one length"
+        elif self._is_hybrid and has_gaps:
+            why = "padding between tokens would move its recurrent state on. Pad on the left"
+        elif self._is_window and has_gaps:
             why = "padding between tokens would use up its sliding window. Pad on the left"
         else:
             return

@@ -50,7 +50,9 @@ def probe() -> list[DeviceInfo] | Unavailable:
                 if create_device(c_void_p(adapter.address), _FEATURE_LEVEL_11_0, DEVICE, None) >= 0
             ]
     except OSError as error:
-        return Unavailable(f"Direct3D 12 cannot be loaded ({error})", _FIX, broken=True)
+        # Direct3D 12 is part of Windows, so an edition without it is no sign of a GPU going unused.
+        is_broken = not isinstance(error, FileNotFoundError)
+        return Unavailable(f"Direct3D 12 cannot be loaded ({error})", _FIX, broken=is_broken)
     ranks = {luid: rank for rank, luid in enumerate(ranking)}
     usable.sort(key=lambda item: ranks.get(item[1].luid, len(ranks)))
     devices = [

@@ -191,7 +191,7 @@ class Products:
         # The runtime's maximum may pass over a NaN, and a sum does not.
         total = self._over_rows("ReduceSum", activation, squares)
         zero = editor.add("Mul", [total, weight("zero", np.float32(0))], named("zero or NaN"))
-        least = editor.add("Add", [zero, weight("least", scales.TINY**2)], named("floor"))
+        least = editor.add("Add", [zero, weight("least", np.square(scales.TINY))], named("floor"))
         peaks = editor.add("Sqrt", [editor.add("Add", [top, least], named("sum"))], named("peak"))
         if math.isfinite(longest := self._longest(activation)):
             return self._checks.size(peaks, value, total, longest**2)

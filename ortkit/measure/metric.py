@@ -96,7 +96,7 @@ def load_metric(address: str | None, min_kept: float | None) -> Metric | None:
         raise OptionsError(f"{flag} names no function. Give FILE.py:NAME or MODULE:NAME.")
     path = Path(place).expanduser() if place.endswith(".py") else None
     # As when Python runs a script or a module, it may import what lies beside it.
-    sys.path.append(str(path.absolute().parent if path else Path.cwd()))
+    sys.path.insert(0, str(path.absolute().parent if path else Path.cwd()))
     try:
         with redirect_stdout(sys.stderr):  # which is kept for the report
             found = runpy.run_path(str(path)) if path else vars(importlib.import_module(place))

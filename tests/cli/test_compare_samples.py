@@ -22,6 +22,7 @@ ROWS = [[9, 1]] * 20 + [[1, 0.9]] + [[1, 9]] * 11
 @pytest.fixture
 def compare(cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)  # so that what --metric adds is undone
     np.savetxt("rows.csv", ROWS, delimiter=",", header="a,b", comments="")
     np.savez("rows.npz", x=ROWS)
 

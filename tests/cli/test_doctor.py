@@ -16,7 +16,8 @@ def test_this_installation_is_healthy_and_its_telemetry_switch_is_the_users():
     checks = {check["name"]: check for check in report["checks"]}
     assert report["ok"]
     assert checks["provider cpu"]["status"] == "ok"
-    assert "ORT_DISABLE_TELEMETRY is not set" in checks["telemetry"]["detail"]
+    why = "Windows ignore" if sys.platform == "win32" else "ORT_DISABLE_TELEMETRY is not set"
+    assert why in checks["telemetry"]["detail"]
 
 
 def test_a_fault_exits_1_with_its_repair_once_and_unwrapped(cli, tmp_path, monkeypatch):

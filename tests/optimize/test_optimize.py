@@ -398,6 +398,7 @@ def test_ranking_finds_the_harmful_layers_in_few_trials():
 @pytest.fixture
 def command(tmp_path, monkeypatch, capfd):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)  # so that what --metric adds is undone
     graphs.save(mlp((64,) * 5, fragile=1), tmp_path / "model.onnx")
     np.save("rows.npy", np.concatenate([each["x"] for each in samples(150)]))
 

@@ -5,11 +5,11 @@ import onnx
 import onnxruntime
 import pytest
 
+import graphs
 import ortkit
+from graphs import node, tensor
 from ortkit.rewrite.guards import guard_nodes
-from tests import graphs
-from tests.graphs import node, tensor
-from tests.pools import largest_batch, together
+from pools import largest_batch, together
 
 MESSAGE = "Input 'x' is above 100. Scale it down."
 
@@ -33,7 +33,7 @@ def test_a_guard_passes_or_refuses(engine, provider, opset, shape):
     session = engine.session(guarded(shape, opset=opset), provider=provider)
     x = np.full([3] * len(shape), 7, np.float32)
     with pytest.raises(ortkit.LimitError) as refusal:
-        session.run({"x": np.asarray(x + 100)})
+        session.run({"x": np.full_like(x, 107)})
     assert str(refusal.value) == MESSAGE
     np.testing.assert_array_equal(session.run({"x": x})["y"], -x)
 

@@ -294,8 +294,8 @@ def test_operators_other_than_recurrent_ones():
         model = build("g (float[1, n, 1] x, int64 size) => (float[] y) <int64 step = {8}> "
             "{ y = STFT(x, step, , size) }")
         run = engine.session(model, provider="cpu").run
-        assert run({"x": ones(1, 64, 1), "size": np.array(16)})["y"].size
-        assert_limit(run, {"x": ones(1, 64, 1), "size": np.array(0)}, saying=["STFT", "from 1"])
+        assert run({"x": ones(1, 64, 1), "size": np.array(16, "q")})["y"].size
+        assert_limit(run, {"x": ones(1, 64, 1), "size": np.array(0, "q")}, saying=["STFT", "from 1"])
         """,
         MODELS,
     )

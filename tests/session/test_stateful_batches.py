@@ -160,10 +160,13 @@ def ids(*rows):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda s: s.run(ids([4], [5]) | {"attention_mask": np.ones((2, 1), int)}), r"\[2, 4\]"),
-        (lambda s: s.run(ids([4], [5]) | {"attention_mask": np.ones((2, 5), int)}), r"\[2, 4\]"),
-        (lambda s: s.run(ids([4], [5]) | {"attention_mask": np.ones((2, 4), int)}), "other padd"),
-        (lambda s: s.run(ids([4], [5]) | {"attention_mask": np.full((2, 4), 2)}), "only 1 for"),
+        (lambda s: s.run(ids([4], [5]) | {"attention_mask": np.ones((2, 1), "q")}), r"\[2, 4\]"),
+        (lambda s: s.run(ids([4], [5]) | {"attention_mask": np.ones((2, 5), "q")}), r"\[2, 4\]"),
+        (lambda s: s.run(ids([4], [5]) | {"attention_mask": np.ones((2, 4), "q")}), "other padd"),
+        (
+            lambda s: s.run(ids([4], [5]) | {"attention_mask": np.full((2, 4), 2, "q")}),
+            "only 1 for",
+        ),
         (lambda s: s.run(ids([4], [5]) | {"position_ids": np.int64([[3], [3]])}), r"\[3\], \[2\]"),
         (lambda s: s.run(ids([4])), "has 1 rows, and the state has 2"),
         (lambda s: s.reorder([0, 2]), "from 0 to 1"),

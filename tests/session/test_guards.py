@@ -295,7 +295,8 @@ def test_operators_other_than_recurrent_ones():
             "{ y = STFT(x, step, , size) }")
         run = engine.session(model, provider="cpu").run
         assert run({"x": ones(1, 64, 1), "size": np.array(16, "q")})["y"].size
-        assert_limit(run, {"x": ones(1, 64, 1), "size": np.array(0, "q")}, saying=["STFT", "from 1"])
+        no_size = {"x": ones(1, 64, 1), "size": np.array(0, "q")}
+        assert_limit(run, no_size, saying=["STFT", "from 1"])
         """,
         MODELS,
     )

@@ -12,6 +12,7 @@ from ortkit.options import Options
 API_VERSION = 1
 PRECISIONS = ("float32", "tf32", "float16", "bfloat16")  # the finest first
 _LEVELS = ("none", "basic", "extended", "all")
+_INT8_FORMS = ("runtime", "qdq", None)
 
 # Options that mean something only where a provider does the work.
 _NEED_SUPPORT = {
@@ -121,11 +122,17 @@ class SessionConfig:
     """The stream that the session computes on, which its hooks then receive."""
     precision: Literal["float32", "tf32", "float16", "bfloat16"] = "float32"
     """The coarsest type in which it computes float32 operators. Default tolerances follow it."""
+    int8: Literal["runtime", "qdq"] | None = "runtime"
+    """The form of int8 that `optimize` writes for it: the runtime's own integer operators, pairs of
+    QuantizeLinear and DequantizeLinear around float operators, or none."""
+    symmetric_int8: bool = False
+    """Whether those pairs must be signed with a zero point of 0, and leave biases in float32."""
     unapplied: Mapping[str, str] = field(default_factory=dict)
     """Fields of Options that the caller set and the provider cannot honour, each with why."""
 
     def __post_init__(self) -> None:
-        for name, choices in (("optimization", (*_LEVELS, None)), ("precision", PRECISIONS)):
+        allowed = {"optimization": (*_LEVELS, None), "precision": PRECISIONS, "int8": _INT8_FORMS}
+        for name, choices in allowed.items():
             if (value := getattr(self, name)) not in choices:
                 raise ValueError(f"{name} must be one of {choices}, not {value!r}")
         if not all(isinstance(name, str) for name in self.then or ()):
@@ -167,4 +174,5 @@ class TuningChoice:
     changes: Mapping[str, Any]
     """Fields of Options. Any `provider_options` are added to those already set."""
     lowers_precision: bool = field(default=False, kw_only=True)
-    """Such a choice is tried only under `--lower-precision`."""
+    """`tune` tries such a choice only under `--lower-precision`. `optimize` tries it too, and
+    holds it to the limits on accuracy."""

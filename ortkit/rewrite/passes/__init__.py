@@ -6,7 +6,7 @@ import importlib
 import pkgutil
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from ortkit.rewrite.target import Target
 from ortkit.rewrite.working import WorkingModel
@@ -22,6 +22,17 @@ class Job:
     """Gives a model's outputs for each calibration sample in turn."""
     kept: Collection[str]
     """The nodes that must stay in float32, by `layer_name`."""
+
+
+class Form(NamedTuple):
+    """One way to rewrite a layer."""
+
+    name: str
+    noise: float
+    """Its error, as the variance of the white noise on the layer's input that would change its
+    output as much, over that input's mean square. For a lookup, the noise is on the output."""
+    cost: float = 0
+    """The share that it gives back, of the time that the layer's fastest form saves."""
 
 
 class Rewrite(Protocol):

@@ -143,10 +143,16 @@ class Engine(Closeable):
             else:
                 child.close(cancel=cancel)
 
-    def _model(self, source: ModelSource, options: Options) -> Model:
-        """Plugins are imported only for a model that may use their operators."""
+    def _model(self, source: ModelSource, options: Options) -> tuple[Model, ModelSource]:
+        """The model to load, with the source that the caller must hold until it is loaded."""
         known = self._operators
-        return Model(source, known.with_plugins if options.op_libraries else known.without_plugins)
+        # Plugins are imported only for a model that may use their operators.
+        operators = known.with_plugins if options.op_libraries else known.without_plugins
+        if options.inner_outputs:
+            from ortkit.rewrite.inner_outputs import with_inner_outputs  # imports onnx
+
+            source = with_inner_outputs(source, options.inner_outputs, operators())
+        return Model(source, operators), source
 
     def _open(
         self,
@@ -176,7 +182,7 @@ class Engine(Closeable):
         self, options: Options, source: ModelSource, undo: ExitStack
     ) -> list[Session]:
         places: Sequence[str | Sequence[str]] = options.devices or [options.provider]
-        model, sessions = self._model(source, options), []
+        (model, source), sessions = self._model(source, options), []
         for index, wanted in enumerate(places):
             workers = len(range(index, options.pool_size, len(places)))
             for session in self._open_for_each(model, source, options, wanted, workers):
@@ -229,8 +235,7 @@ def open_session(
     """`Engine.session`, for a caller that may watch the model through `instruments`."""
     wanted = options.devices[0] if options.devices else options.provider
     options = options.replace(pool_size=1, devices=None, batching=None)
-    source = locate(model)
-    session = engine._open(engine._model(source, options), source, options, wanted, 1, instruments)
+    session = engine._open(*engine._model(locate(model), options), options, wanted, 1, instruments)
     return engine._adopt(session)
 
 

@@ -13,15 +13,15 @@ _FEWEST_FOLDED = 4
 _VARYING = re.compile(r"(\d+|(?<![a-z])(?:key|value|k|v)(?![a-z]|_values))")
 
 
-def suggest(word: object, choices: Iterable[str]) -> str:
-    """A sentence to follow "unknown X.": the nearest choice, or else the choices."""
+def suggest(word: object, choices: Iterable[str], most: int = 1) -> str:
+    """A sentence to follow "unknown X.": the `most` nearest choices, or else the choices."""
     import difflib
 
     by_folded = {choice.casefold(): choice for choice in choices}
     if not by_folded:
         return "There are none to choose from."
-    if nearest := difflib.get_close_matches(str(word).casefold(), by_folded, n=1):
-        return f"Did you mean {by_folded[nearest[0]]!r}?"
+    if nearest := difflib.get_close_matches(str(word).casefold(), by_folded, n=most):
+        return f"Did you mean {' or '.join(repr(by_folded[each]) for each in nearest)}?"
     return f"Choose from {format_names(by_folded.values())}."
 
 

@@ -317,6 +317,7 @@ def _plan(source: ModelSource, device: Device, options: Options, settings: Any) 
         plan = plan.without(name, "the drop-in class is not a pool")
     if options.provider == AUTO:
         plan = plan.without("cpu_fallback", "the options name no provider")
+    plan = plan.without("inner_outputs", "the drop-in class gives the model's own outputs")
     return plan.without("pinned", "the drop-in class's transfers are the runtime's own")
 
 

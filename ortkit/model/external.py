@@ -57,9 +57,10 @@ def external_weights(source: ModelSource) -> ExternalWeights:
         raise UnreachableError("the model is damaged") from error
     if not names:
         return ExternalWeights(Path(), {}, {})
-    if source.path is None:
+    home = source.path.parent if source.path else source.folder
+    if home is None:
         raise UnreachableError("its weights are in other files, and it was not given by path")
-    return reachable(names, source.path.parent, source.path)
+    return reachable(names, home, source.path)
 
 
 def reachable(names: Iterable[str], home: Path, model: Path | None) -> ExternalWeights:

@@ -52,15 +52,15 @@ def read_structure(source: ModelSource) -> ModelProto:
     if not model.HasField("graph"):
         raise ModelError(f"{label} holds no graph, so it is not an ONNX model.")
     _check_names(model, label)
+    folder = source.path.parent if source.path else source.folder
     for tensor in external_tensors(model):  # some exporters store even axes and shapes externally
         # Without a length, onnx would read to the end of the file.
         length = next((each.value for each in tensor.external_data if each.key == "length"), "")
         count = max(math.prod(tensor.dims), int(length) / 8) if length.isdecimal() else math.inf
-        if source.path and count <= MOST_VALUES_KEPT:
+        if folder and count <= MOST_VALUES_KEPT:
             # The TypeError is onnx's, for a folder whose name is not UTF-8.
             with suppress(OSError, TypeError, ValueError, onnx.checker.ValidationError):
-                folder = str(source.path.parent)
-                onnx.external_data_helper.load_external_data_for_tensor(tensor, folder)
+                onnx.external_data_helper.load_external_data_for_tensor(tensor, str(folder))
                 tensor.data_location = TensorProto.DEFAULT
     return model
 

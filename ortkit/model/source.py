@@ -38,6 +38,8 @@ class ModelSource:
     label: str
     path: Path | None = None
     data: bytes | None = field(default=None, repr=False)
+    folder: Path | None = None
+    """For bytes that were made from a file, where their external weights are."""
 
     @contextmanager
     def open(self) -> Iterator[io.BufferedIOBase]:

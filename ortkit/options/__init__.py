@@ -59,6 +59,7 @@ class Options:
     provider_options: Mapping[str, str | int | float | bool] = field(default_factory=dict)
     runtime_config: Mapping[str, str | int | float | bool] = field(default_factory=dict)
     op_libraries: Sequence[str | os.PathLike[str]] = ()
+    inner_outputs: Sequence[str] = ()
     capture_graph: bool | Literal["all"] = False
     pool_size: int = 1
     devices: Sequence[str] | None = None
@@ -274,6 +275,7 @@ _CHECKS: dict[str, _Check] = {
     "provider_options": _table_of(_scalar),
     "runtime_config": _entries,
     "op_libraries": _texts,
+    "inner_outputs": _texts,
     "capture_graph": _capture_mode,
     "pool_size": _count(MOST_WORKERS),
     "devices": _device_names,

@@ -11,6 +11,7 @@ from ortkit._util.text import suggest
 from ortkit.device import Device, provider_of
 from ortkit.errors import OptionsError, ProviderError
 from ortkit.lazy_model import Model
+from ortkit.model.external import WEIGHTS_FOLDER
 from ortkit.model.source import ModelSource
 from ortkit.options import DEFAULTS, Options
 from ortkit.plugin.model_info import ModelArguments
@@ -133,6 +134,8 @@ def plan_load(
         _check_dims(model, [*options.dims, *options.dim_ranges])
     config = SessionConfig.from_options(options)
     plan = LoadPlan(model, source, device, options, config, unapplied, instruments, strict)
+    if source.folder:
+        plan = plan.with_entries({WEIGHTS_FOLDER: str(source.folder)})
     return plan if provider.configures_each_model else _configured(plan, None)
 
 

@@ -102,9 +102,11 @@ class DeviceSelector:
         """Whether the runtime has this plugin's provider. True of a broken plugin too."""
         try:
             provider = self._registry.get(name)
-            provider.probe()  # registers a provider that is a library
+            found = provider.probe()  # registers a provider that is a library
         except ProviderError:
             return True
+        if provider.compiles:
+            return not isinstance(found, Unavailable) or found.broken
         return provider.info.runtime_name in runtime.load().get_available_providers()
 
     def allows_cpu(self, wanted: str | Sequence[str]) -> bool:

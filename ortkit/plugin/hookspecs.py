@@ -7,7 +7,7 @@ value may return None to get the default behaviour instead.
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -21,6 +21,8 @@ from ortkit.plugin.model_info import ModelInfo
 from ortkit.plugin.records import DeviceInfo, ProviderInfo, SessionConfig, TuningChoice, Unavailable
 
 if TYPE_CHECKING:
+    from onnx import NodeProto
+
     from ortkit.shapes import Operator
 
 PROJECT = "ortkit"
@@ -57,6 +59,25 @@ def ortkit_session_config(
     """Turn options into the runtime's settings. Thread counts arrive already resolved.
 
     Default: `SessionConfig.from_options(options)`.
+    """
+
+
+@_hookspec
+def ortkit_compile(
+    device_id: int, options: Options, model: ModelInfo, cache_dir: Path
+) -> Callable[[dict[str, Any]], Mapping[str, Any]] | None:
+    """Compile a graph with the provider's own SDK, and return the function that runs it.
+
+    That function takes read-only arrays by input name, and returns every output by name.
+    A provider that gives no `runtime_name` must have this hook. No other is asked.
+    """
+
+
+@_hookspec
+def ortkit_supports(device_id: int, node: NodeProto) -> bool | None:
+    """Say whether `ortkit_compile` takes this node. The rest go to the chain, then to the CPU.
+
+    Default: it takes every node.
     """
 
 

@@ -6,10 +6,10 @@ import copy as copying
 import dataclasses
 import functools
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -38,7 +38,7 @@ from ortkit.runtime import NO_LOCK, DeviceLock, SerialLock, short_name
 
 _Record = TypeVar("_Record")
 
-_MODEL_HOOKS = ("ortkit_session_config", "ortkit_prepare_model", "ortkit_attach")
+_MODEL_HOOKS = ("ortkit_session_config", "ortkit_prepare_model", "ortkit_attach", "ortkit_compile")
 _MEMORY_HOOKS = (
     *("ortkit_memory_info", "ortkit_allocate", "ortkit_adopt_output", "ortkit_copy"),
     *("ortkit_import_host", "ortkit_import_dlpack", "ortkit_import_pointer"),
@@ -60,8 +60,14 @@ class Provider:
         self._probed: tuple[DeviceInfo, ...] | Unavailable | None = None
         self._lock = NO_LOCK
         if self.info.concurrency == "process":
-            self._lock = _process_locks.setdefault(self.info.runtime_name, SerialLock())
+            library = self.info.runtime_name or self.info.name
+            self._lock = _process_locks.setdefault(library, SerialLock())
         self._lender = self._borrow_memory(self.info.memory_from) if self.info.memory_from else None
+
+    @property
+    def compiles(self) -> bool:
+        """Whether its own SDK runs its graphs, in place of the runtime."""
+        return not self.info.runtime_name
 
     @property
     def configures_each_model(self) -> bool:
@@ -140,6 +146,21 @@ class Provider:
                 yield
             finally:
                 self.hooks.call("ortkit_after_load", device_id=device_id)
+
+    def compile(
+        self, device_id: int, options: Options, about: ModelArguments
+    ) -> Callable[[dict[str, Any]], Any]:
+        hook = "ortkit_compile"
+        arguments = self._about(hook, about, device_id=device_id, options=options)
+        run: object = self.hooks.call(hook, **arguments)
+        if not callable(run):
+            raise self.hooks.fault(hook, f"returned {type(run).__name__}, not a function")
+        return run
+
+    def supports(self, device_id: int, node: object) -> bool:
+        with self._lock:
+            answer = self.hooks.call("ortkit_supports", device_id=device_id, node=node)
+        return answer is None or bool(answer)
 
     def prepare_model(self, device_id: int, options: Options, about: ModelArguments) -> Path | None:
         hook = "ortkit_prepare_model"
@@ -311,6 +332,13 @@ class Provider:
             raise ProviderError("Its priority must be an int, and its runtime_name a str.")
         if not isinstance(info.memory_from, str | None):
             raise ProviderError("Its memory_from must be a plugin's name.")
+        if not info.runtime_name and "ortkit_compile" not in self.hooks:
+            raise ProviderError("It needs either a runtime_name or the hook ortkit_compile.")
+        if not info.runtime_name and (info.memory_from or "ortkit_memory_info" in self.hooks):
+            raise ProviderError(
+                "A provider with ortkit_compile uses the host's memory. "
+                "Leave out memory_from and ortkit_memory_info."
+            )
         return info
 
     def _borrow_memory(self, name: str) -> Provider:
@@ -325,7 +353,7 @@ class Provider:
         lent = self._lender.probe() if self._lender else (DeviceInfo(name=self.name),)
         built_in = runtime.load().get_available_providers()
         found = self.hooks.call("ortkit_probe")
-        if found is None and self.info.runtime_name not in built_in:
+        if found is None and not self.compiles and self.info.runtime_name not in built_in:
             found = Unavailable(f"The installed ONNX Runtime has no {self.info.runtime_name}")
         if isinstance(lent, Unavailable):
             found = _without_memory(found, str(self.info.memory_from), lent)
@@ -405,7 +433,11 @@ class Registry(PluginGroup[Provider]):
             return name
         for provider in self.ranked()[0]:
             runtime_name = provider.info.runtime_name.lower()
-            if name in (runtime_name, short_name(runtime_name), provider.info.name.lower()):
+            if name and name in (
+                runtime_name,
+                short_name(runtime_name),
+                provider.info.name.lower(),
+            ):
                 return provider.name
         return self.add_from_runtime(short_name(name))
 

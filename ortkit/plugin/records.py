@@ -30,8 +30,9 @@ class ProviderInfo:
 
     name: str
     """Its own name, such as "xnnpack"."""
-    runtime_name: str
-    """The runtime's name for it, such as "XnnpackExecutionProvider"."""
+    runtime_name: str = ""
+    """The runtime's name for it, such as "XnnpackExecutionProvider". A provider that runs graphs
+    itself, through `ortkit_compile`, gives none."""
     api_version: int
     """The version of the hooks that it was written for: 1."""
     priority: int = 0

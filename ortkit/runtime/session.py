@@ -85,6 +85,10 @@ class NativeSession:
         if hasattr(core, "create_ortvalue_from_shape_and_onnx_type"):
             # An arena never gives back its first region, so make that a small one.
             core.create_ortvalue_from_shape_and_onnx_type([1], 1, values.native_device(Place()))
+        self._hold(core)
+
+    def _hold(self, core: Any) -> None:
+        """Send runs to `core`, under the session's lock, which also covers freeing it."""
         holder = self.lock.guard_release(_Guarded(core, self.lock, self.guard))
         self._holder: _Guarded | None = lifecycle.leaked_after_fork(holder)
         self._calls: Any = core if self.unguarded else self._holder

@@ -46,6 +46,11 @@ def _load(plan: LoadPlan, catalog: OperatorCatalog) -> LoadedModel:
     """The engine's own kernels always apply; plugins' do once the runtime lacks an operator."""
     if _may_use_kernels(plan.model, catalog.given) and (model := _with_kernels(plan, catalog)):
         return model
+    if plan.provider.compiles:
+        from ortkit.session.kernels import compiled  # imports onnx
+
+        plan = plan.without("fuse", "the fused operators are the runtime's own")
+        return compiled.load_graph(plan, plan.source)[1]
     try:
         return _fused_if_possible(plan) if plan.options.fuse else loading.load(plan)
     except (ModelError, ProviderError) as error:

@@ -129,7 +129,7 @@ def test_closing_lets_a_run_finish_and_then_frees_the_pieces():
 
     proto = model([custom("Mine", ["x"], ["a"]), node("Neg", ["a"], ["y"])])
     session = ortkit.Engine(operators=[operator(wait)]).session(proto)
-    piece = weakref.ref(session._model.native.program().pieces[0])
+    piece = weakref.ref(session._model.pieces[0])
     with ThreadPoolExecutor(1) as threads:
         running = threads.submit(session.run, {"x": X})
         started.wait(30)

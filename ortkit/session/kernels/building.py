@@ -25,7 +25,6 @@ from ortkit.model.external import (
     external_weights,
 )
 from ortkit.model.names import plain_domain
-from ortkit.model.outline import outline_if_any
 from ortkit.model.reading import read_structure, read_whole
 from ortkit.model.source import ModelSource
 from ortkit.model.survey import survey
@@ -34,10 +33,9 @@ from ortkit.plugin.records import SessionConfig
 from ortkit.runtime import bridge
 from ortkit.session import loading
 from ortkit.session.kernels.kernel import Kernel
-from ortkit.session.kernels.staged import Program, Stage, StagedModel, StagedSession
+from ortkit.session.kernels.staged import Ports, Program, Stage, StagedModel, StagedSession
 from ortkit.session.loaded import LoadedModel
 from ortkit.session.plan import LoadPlan
-from ortkit.session.signature import Signature
 from ortkit.shapes import Edge, Operator, Operators
 from ortkit.shapes.graph import infer
 from ortkit.shapes.protos import declared_edge
@@ -77,10 +75,8 @@ def load(plan: LoadPlan) -> LoadedModel | None:
     ]
     program = Program(steps, builder.constants, plan.instruments)
     plan = builder.as_loaded(plan)
-    shell = builder.shell().SerializeToString()
-    native = StagedSession(shell, cut.inputs, cut.overridable, program, plan.config.run_entries)
-    signature = Signature(native, outline_if_any(ModelSource(source.label, data=shell)))
-    return StagedModel(native, signature, plan, plan.model, survey(source, plan.checks))
+    native = StagedSession(builder.ports(), program, plan.config.run_entries)
+    return StagedModel(native, native.signature, plan, plan.model, survey(source, plan.checks))
 
 
 def _check_threads(config: SessionConfig, pieces: int) -> None:
@@ -140,18 +136,14 @@ class _Builder:
         options = self._latest.options.replace(dims=plan.options.dims)
         return dataclasses.replace(self._latest, options=options)
 
-    def shell(self) -> ModelProto:
-        """A graph with no nodes that takes the model's inputs and outputs, and gives the latter."""
+    def ports(self) -> Ports:
+        cut = self.cut
         outputs = {
             name: value if value.type.tensor_type.HasField("shape") else self._known[name]
-            for name, value in self.cut.outputs.items()
+            for name, value in cut.outputs.items()
         }
-        inputs = self.cut.inputs | {n: v for n, v in outputs.items() if n not in self.cut.inputs}
-        shell = self.cut.model_of(Piece([], [], []), {})
-        shell.metadata_props.extend(self.cut.model.metadata_props)
-        shell.graph.input.extend(inputs.values())
-        shell.graph.output.extend(inputs[name] for name in outputs)
-        return shell
+        metadata = {entry.key: entry.value for entry in cut.model.metadata_props}
+        return Ports(cut.inputs, outputs, metadata, cut.overridable)
 
 
 def _external_weights(source: ModelSource) -> ExternalWeights:

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from onnx import ModelProto, NodeProto, TensorProto, helper
 
 from ortkit.model import flow
+from ortkit.rewrite import bodies
 from ortkit.rewrite.working import WorkingModel
 
 CONTRIB_DOMAIN = "com.microsoft"
@@ -24,8 +25,7 @@ class Editor:
 
     def __init__(self, model: WorkingModel, tag: str) -> None:
         self.model = model
-        names = [*model.graph.made_by, *model.graph.inputs, *flow.weight_names(model.proto.graph)]
-        while any(f"/{tag}/" in name for name in names):
+        while any(f"/{tag}/" in name for name in model.scope_of):
             tag += "_"
         self._tag = tag
         self._nodes: list[NodeProto] = []
@@ -73,19 +73,10 @@ class Editor:
 
 def rebuild(model: ModelProto, added: Sequence[NodeProto], weights: Sequence[TensorProto]) -> None:
     """Put nodes and weights into a model, in place, and drop what no output depends on."""
-    top = model.graph
-    outputs = [value.name for value in top.output]
-    nodes = flow.nodes_behind(outputs, flow.producers([*top.node, *added]))
-    used = {name for node in nodes for name in (*flow.reads(node), *node.output)}
-    used.update(outputs, (value.name for value in top.input))
-    if any(node.domain == CONTRIB_DOMAIN for node in nodes):
+    bodies.place_nodes(model.graph, added)
+    bodies.place_weights(model.graph, weights)
+    if any(node.domain == CONTRIB_DOMAIN for node in flow.all_nodes(model.graph.node)):
         import_contrib_operators(model)
-    flow.replace_nodes(top, nodes)
-    top.initializer.extend(weight for weight in weights if weight.name in used)
-    for named in (top.initializer, top.value_info):
-        for index in reversed(range(len(named))):
-            if named[index].name not in used:
-                del named[index]
 
 
 def import_contrib_operators(model: ModelProto) -> None:
@@ -94,9 +85,10 @@ def import_contrib_operators(model: ModelProto) -> None:
 
 
 def sole_reader(model: WorkingModel, value: str, *op_types: str) -> NodeProto | None:
-    """The main graph's node that alone uses `value`, if it is one of these operators."""
+    """The node that alone uses `value`, if it is in the same body and one of these operators."""
     readers = [node for node, _ in model.graph.readers(value)]
     if len(readers) != 1 or value in model.graph.outputs:
         return None
     is_wanted = flow.operator_name(readers[0]) in op_types
-    return readers[0] if is_wanted and readers[0].output[0] in model.top_values else None
+    is_beside = model.scope_of.get(readers[0].output[0]) is model.scope_of[value]
+    return readers[0] if is_wanted and is_beside else None

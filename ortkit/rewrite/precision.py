@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from onnx import NodeProto
 
 from ortkit.model import flow
+from ortkit.rewrite.showing import why_hidden
 from ortkit.rewrite.working import WorkingModel
 
 _WEIGHTED = {"MatMul", "Gemm", "Conv", "ConvTranspose", "com.microsoft.Attention"}
@@ -19,13 +20,13 @@ def layer_name(node: NodeProto) -> str:
 def weighted_layers(model: WorkingModel) -> Iterator[tuple[NodeProto, str | None]]:
     """Each node that multiplies by a weight, with why no pass can change that weight, if so."""
     graph = model.graph
-    for node in graph.nodes:
+    for node in model.nodes:
         if flow.operator_name(node) not in _WEIGHTED:
             continue
         if not any(graph.constant_shape(name) for name in node.input[:2]):
             continue
-        if layer_name(node) not in model.top_values:
-            yield node, "it is inside an If, a Loop or a Scan"
+        if reason := why_hidden(model.scope_of[layer_name(node)], model.opset):
+            yield node, reason
         elif model.weight_shape(node.input[1]):
             yield node, None
         elif not graph.constant_shape(node.input[1]):

@@ -6,16 +6,16 @@ be larger than the 2 GB that a protobuf message holds.
 
 from __future__ import annotations
 
+import hashlib
 import math
 import os
-from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from onnx import GraphProto, ModelProto, TensorProto, helper, numpy_helper
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
 from ortkit._util.text import printable
 from ortkit.analysis import ModelAnalysis
@@ -28,6 +28,7 @@ from ortkit.model.graph import Graph, attribute
 from ortkit.model.reading import external_tensors, read_whole, set_inline, stored_bytes
 from ortkit.model.skim import MOST_VALUES_KEPT
 from ortkit.model.source import ModelSource
+from ortkit.rewrite import bodies
 
 _FIRST_IR_WITH_PLAIN_WEIGHTS = 4
 _DATA_FIELDS = ("raw_data", "float_data", "int32_data", "int64_data", "double_data", "uint64_data")
@@ -56,13 +57,15 @@ class WorkingModel:
         # Inlining copies the graph, so the weights leave it first. It may add more constants.
         flat = inline(cls.adopt(proto, folder).proto)
         _lift_constants(flat)
-        _rename_reused_values(flat.graph)
-        return cls.adopt(flat, folder)
+        bodies.make_names_unique(flat.graph)
+        flat = cls.adopt(flat, folder).proto
+        _merge_equal_weights(flat.graph)
+        return cls(flat, folder)
 
     @classmethod
     def adopt(cls, proto: ModelProto, folder: Path) -> WorkingModel:
         """From a proto whose external weights are in `folder`. Its other weights move there."""
-        for tensor in proto.graph.initializer:
+        for tensor in _initializers(proto.graph):
             if tensor.data_location != TensorProto.EXTERNAL and _is_large(tensor):
                 if tensor.HasField("raw_data"):
                     _place(tensor, tensor.raw_data, folder)
@@ -76,9 +79,14 @@ class WorkingModel:
         return Graph(self.proto)
 
     @cached_property
-    def top_values(self) -> set[str]:
-        """The values that nodes of the main graph write."""
-        return set(flow.producers(self.proto.graph.node))
+    def nodes(self) -> list[NodeProto]:
+        """Every node, including those in bodies, each after those that it reads from."""
+        return list(bodies.running_order(self.proto.graph))
+
+    @cached_property
+    def scope_of(self) -> dict[str, bodies.Scope]:
+        """For each value, the main graph or the body that defines it. No two have one name."""
+        return {name: each for each in bodies.scopes(self.proto.graph) for name in each.names()}
 
     @cached_property
     def opset(self) -> int:
@@ -87,7 +95,7 @@ class WorkingModel:
     @cached_property
     def source(self) -> ModelSource:
         """This version as a file that sessions can load."""
-        path = _new_file(self.folder, ".onnx")
+        path = self.folder / f"{os.urandom(8).hex()}.onnx"
         path.write_bytes(self.proto.SerializeToString())
         return ModelSource("the rewritten model", path)
 
@@ -97,8 +105,9 @@ class WorkingModel:
 
     @cached_property
     def _weights(self) -> dict[str, TensorProto]:
-        fed = {value.name for value in self.proto.graph.input}
-        return {each.name: each for each in self.proto.graph.initializer if each.name not in fed}
+        top = self.proto.graph
+        fed = {value.name for scope in bodies.scopes(top) for value in scope.graph.input}
+        return {each.name: each for each in _initializers(top) if each.name not in fed}
 
     def weight_shape(self, value: str) -> tuple[int, ...] | None:
         """The shape of a float32 constant that no feed can replace, or None for any other value."""
@@ -135,10 +144,11 @@ def set_external(tensor: TensorProto, location: str, offset: int, length: int) -
 
 
 def _place(tensor: TensorProto, data: bytes, folder: Path) -> None:
-    """Small tensors stay in the graph, because shape inference reads them."""
+    """Equal weights share a file. Small ones stay in the graph, for shape inference."""
     if _is_large(tensor):
-        path = _new_file(folder, ".bin")
-        path.write_bytes(data)
+        path = folder / f"{hashlib.sha256(data).hexdigest()[:32]}.bin"
+        if not path.exists():
+            path.write_bytes(data)
         set_external(tensor, path.name, 0, len(data))
     else:
         set_inline(tensor, data)
@@ -148,52 +158,38 @@ def _is_large(tensor: TensorProto) -> bool:
     return math.prod(tensor.dims) > MOST_VALUES_KEPT
 
 
-def _new_file(folder: Path, suffix: str) -> Path:
-    return folder / f"{os.urandom(8).hex()}{suffix}"
+def _initializers(top: GraphProto) -> list[TensorProto]:
+    return [tensor for scope in bodies.scopes(top) for tensor in scope.graph.initializer]
 
 
 def _lift_constants(proto: ModelProto) -> None:
-    """Make every float constant of the main graph an initializer, however it was exported."""
-    graph = proto.graph
+    """Make every float constant an initializer, however it was exported."""
+    top = proto.graph
     if proto.ir_version < _FIRST_IR_WITH_PLAIN_WEIGHTS:  # which listed each weight as an input
-        proto.ir_version, weights = _FIRST_IR_WITH_PLAIN_WEIGHTS, flow.weight_names(graph)
-        for index in reversed(range(len(graph.input))):
-            if graph.input[index].name in weights:
-                del graph.input[index]
-    outputs = {value.name for value in graph.output}
-    for index, node in reversed(list(enumerate(graph.node))):
-        value = attribute(node, "value") if flow.operator_name(node) == "Constant" else None
-        if value and value.data_type == TensorProto.FLOAT and node.output[0] not in outputs:
-            value.name = node.output[0]
-            graph.initializer.add().CopyFrom(value)
-            del graph.node[index]
+        proto.ir_version, weights = _FIRST_IR_WITH_PLAIN_WEIGHTS, flow.weight_names(top)
+        for index in reversed(range(len(top.input))):
+            if top.input[index].name in weights:
+                del top.input[index]
+    for graph in (scope.graph for scope in bodies.scopes(top)):
+        outputs = {value.name for value in graph.output}
+        for index, node in reversed(list(enumerate(graph.node))):
+            value = attribute(node, "value") if flow.operator_name(node) == "Constant" else None
+            if value and value.data_type == TensorProto.FLOAT and node.output[0] not in outputs:
+                value.name = node.output[0]
+                graph.initializer.add().CopyFrom(value)
+                del graph.node[index]
 
 
-def _rename_reused_values(top: GraphProto) -> None:
-    """Give each value of a body a name of its own, because passes know a value by name alone.
-
-    Exporters often name a branch's outputs as its If does, and the values of two branches alike.
-    """
-    taken = _defined_in(top)
-
-    def rename_in_bodies(graph: GraphProto, outer: Mapping[str, str]) -> None:
-        for body in (body for node in graph.node for body in flow.bodies(node)):
-            names = dict(outer)
-            for old in sorted(_defined_in(body)):
-                names[old] = old
-                while names[old] in taken:
-                    names[old] += "_"
-                taken.add(names[old])
-            weights = (*body.initializer, *(each.values for each in body.sparse_initializer))
-            for value in (*body.input, *body.output, *body.value_info, *weights):
-                value.name = names.get(value.name, value.name)
-            for listed in (each for node in body.node for each in (node.input, node.output)):
-                listed[:] = [names.get(name, name) for name in listed]
-            rename_in_bodies(body, names)
-
-    rename_in_bodies(top, {})
-
-
-def _defined_in(graph: GraphProto) -> set[str]:
-    inputs = (value.name for value in graph.input)
-    return {*inputs, *flow.weight_names(graph), *flow.producers(graph.node)}
+def _merge_equal_weights(top: GraphProto) -> None:
+    """Make one weight of those that are large and equal, as in the branches of an If."""
+    graphs = [scope.graph for scope in bodies.scopes(top)]
+    at_edges = {value.name for graph in graphs for value in (*graph.input, *graph.output)}
+    first: dict[object, str] = {}
+    names: dict[str, str] = {}
+    for tensor in _initializers(top):
+        if tensor.external_data and tensor.name not in at_edges:
+            contents = tensor.external_data[0].value, tensor.data_type, tuple(tensor.dims)
+            names[tensor.name] = first.setdefault(contents, tensor.name)
+    for node in flow.all_nodes(top.node):
+        node.input[:] = [names.get(name, name) for name in node.input]
+    bodies.place_weights(top)

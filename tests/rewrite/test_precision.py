@@ -205,7 +205,7 @@ def test_branches_may_reuse_the_names_around_them(lower, cosine, is_int8, fused)
         each | {"flag": np.array([i % 2 > 0])} for i, each in enumerate(networks.sentences(20))
     ]
     lowering, lowered = lower(proto, samples if is_int8 else None, fused=fused)
-    assert sum("inside an If" in why for why in lowering.skipped.values()) == 2
+    assert {"chosen_", "chosen__"} <= lowering.layers.keys()
     assert min(cosine(proto, lowered, feeds) for feeds in samples[:2]) > 0.99
 
 

@@ -14,6 +14,7 @@ from onnx import ModelProto
 from ortkit import runtime
 from ortkit.model.external import UnreachableError
 from ortkit.model.source import ModelSource
+from ortkit.rewrite.bodies import make_names_unique
 from ortkit.rewrite.editing import rebuild
 from ortkit.rewrite.fusion import audit
 from ortkit.rewrite.fusion.matching import Fusion, find_fusions
@@ -77,5 +78,6 @@ def _apply(graph: SourceGraph, fusions: Sequence[Fusion]) -> ModelProto:
     """Put the fusions into the model, in place, since a copy would double the memory."""
     # Reversed, so that the first layer's widening of a mask serves the later ones.
     nodes = [node for fusion in reversed(fusions) for node in fusion.nodes]
+    make_names_unique(graph.model.graph)
     rebuild(graph.model, nodes, [weight for fusion in fusions for weight in fusion.weights])
     return graph.model

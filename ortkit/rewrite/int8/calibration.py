@@ -8,8 +8,9 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
-from onnx import ModelProto, TensorProto, helper
 
+from ortkit.rewrite.showing import arrays_of
+from ortkit.rewrite.showing import showing as showing
 from ortkit.rewrite.working import WorkingModel
 
 Floats: TypeAlias = NDArray[np.float32]
@@ -95,16 +96,6 @@ def _longest(rows: Floats) -> Floats:
     return np.asarray(rows[np.einsum("nk,nk->n", rows, rows).argsort()[-_EXTREMES_KEPT:]])
 
 
-def showing(model: WorkingModel, values: Iterable[str]) -> WorkingModel:
-    """The model with these inputs and float32 values as outputs too."""
-    proto = ModelProto()
-    proto.CopyFrom(model.proto)
-    plain = helper.make_tensor_type_proto(TensorProto.FLOAT, None)
-    for name in sorted(set(values) - set(model.graph.outputs)):
-        proto.graph.output.append(helper.make_value_info(name, model.graph.inputs.get(name, plain)))
-    return WorkingModel(proto, model.folder)
-
-
 def observe(
     model: WorkingModel, activations: Collection[Activation], run: RunSamples
 ) -> dict[Activation, Observed]:
@@ -112,7 +103,7 @@ def observe(
     found: dict[Activation, Observed] = {}
     for outputs in run(showing(model, (each.value for each in activations))):
         for each in activations:
-            if (array := outputs[each.value]).size:
+            for array in arrays_of(model, each.value, outputs):
                 if each not in found:
                     channels = 1 if each.axis is None else array.shape[each.axis]
                     found[each] = Observed(channels, array.ndim)

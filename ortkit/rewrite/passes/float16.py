@@ -21,8 +21,6 @@ from ortkit.rewrite.editing import Editor
 from ortkit.rewrite.passes import Pass
 from ortkit.rewrite.precision import layer_name, weighted_layers
 from ortkit.rewrite.working import WorkingModel
-from ortkit.shapes import Operators
-from ortkit.shapes.graph import infer
 
 _HALF = np.finfo(np.float16)
 _MASK_SIZE = np.float32(30_000)  # two such masks and a score still add up to a finite number
@@ -71,11 +69,11 @@ class Float16:
     def apply(self, layers: Collection[str]) -> WorkingModel:
         half, left = set[str](), set[str]()
         staying = {*self.layers, *self.skipped, *self._kept}
-        for node in flow.in_order(self.model.proto.graph.node):
+        for node in self.model.nodes:
             name, slots = layer_name(node), None
             if name in layers:
                 slots = _find_slots(self.model, node, [self._weight_slots[name]])
-            elif name in staying or not left.isdisjoint(node.input):
+            elif name in staying or not left.isdisjoint(_sources(node)):
                 # A layer may have been left because its results overflow float16.
                 left.update(filter(None, node.output) if node.op_type != "Shape" else ())
             elif given := [slot for slot, value in enumerate(node.input) if value in half]:
@@ -130,8 +128,12 @@ class Float16:
         return editor.add("Cast", [value], editor.name(value, "cast"), to=TensorProto.FLOAT16)
 
 
+def _sources(node: NodeProto) -> list[str]:
+    return [*node.input, *(value.name for body in flow.bodies(node) for value in body.output)]
+
+
 def _lookups(model: WorkingModel) -> Iterator[NodeProto]:
-    for node in model.proto.graph.node:
+    for node in model.nodes:
         shape = model.weight_shape(node.input[0]) if flow.operator_name(node) == "Gather" else None
         if shape and math.prod(shape) > MOST_VALUES_KEPT:
             yield node
@@ -139,9 +141,8 @@ def _lookups(model: WorkingModel) -> Iterator[NodeProto]:
 
 def _grouped_attention(model: WorkingModel) -> Iterator[tuple[str, bool]]:
     """Each, with whether it is in float32 throughout. A cache may be quantised."""
-    nodes = [n for n in model.proto.graph.node if flow.operator_name(n) == _GROUPED_ATTENTION]
-    shapes = infer(model.source, Operators(), strict=False) if nodes else {}
-    for node in nodes:
+    for node in (each for each in model.nodes if flow.operator_name(each) == _GROUPED_ATTENTION):
+        shapes = model.analysis.shapes
         values = filter(None, [node.input[0], operand(node, _ITS_PAST)])
         yield layer_name(node), all(v in shapes and shapes[v].dtype == np.float32 for v in values)
 

@@ -26,7 +26,9 @@ if TYPE_CHECKING:
     from ortkit.memory.spec import TensorSpec
     from ortkit.options import Batching, Options
     from ortkit.serving import Cascade, Pool, PoolStats, Ranking
-    from ortkit.session import Binding, Scratchpad, Session
+    from ortkit.session import Session
+    from ortkit.session.binding import Binding
+    from ortkit.session.scratchpad import Scratchpad
     from ortkit.session.stateful import State
     from ortkit.shapes import Operator, ShapeContext
 
@@ -76,7 +78,9 @@ _NAMES_BY_MODULE = {
     "memory.spec": ("TensorSpec",),
     "options": ("Batching", "Options"),
     "serving": ("Cascade", "Pool", "PoolStats", "Ranking"),
-    "session": ("Binding", "Scratchpad", "Session"),
+    "session": ("Session",),
+    "session.binding": ("Binding",),
+    "session.scratchpad": ("Scratchpad",),
     "session.stateful": ("State",),
     "shapes": ("Operator", "ShapeContext"),
 }

@@ -2,7 +2,6 @@
 
 import os
 import sys
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
@@ -65,6 +64,8 @@ def why_unwritable(path: Path) -> str | None:
 
 
 def _why_unwritable(path: Path) -> str | None:
+    import tempfile
+
     if path.is_dir():
         return "it is a folder"
     if path.exists() and not os.access(path, os.W_OK):

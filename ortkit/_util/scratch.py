@@ -5,9 +5,7 @@ first removes those in the same folder whose locks are free.
 """
 
 import os
-import shutil
 import sys
-import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -19,6 +17,8 @@ _REMOVAL_ATTEMPTS = 3  # abandoned work may add a file while its folder is being
 @contextmanager
 def working_folder() -> Iterator[Path]:
     """An empty, private folder within the system's temporary one."""
+    import tempfile
+
     with scratch_path(Path(tempfile.gettempdir())) as folder:
         folder.mkdir(mode=0o700)
         yield folder
@@ -60,6 +60,8 @@ def _locked(path: Path) -> Iterator[None]:
 
 
 def _remove(path: Path) -> None:
+    import shutil
+
     for _ in range(_REMOVAL_ATTEMPTS if path.is_dir() else 0):
         shutil.rmtree(path, ignore_errors=True)
     with suppress(OSError):

@@ -6,7 +6,6 @@ folders. Runtimes before 1.32 refuse such a model, and are given a folder of har
 """
 
 import os
-import shutil
 import time
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
@@ -100,6 +99,7 @@ def _gather(
 ) -> Path:
     """A folder in `place` that holds the blobs by their names. It appears whole or not at all."""
     import hashlib
+    import shutil
 
     sizes = {name: blob.stat().st_size for name, blob in blobs.items()}
     # A blob is named by its content. Its time changes if it is downloaded again.
@@ -135,6 +135,8 @@ def _holds(folder: Path, sizes: Mapping[str, int]) -> bool:
 
 
 def _link_or_copy(blob: Path, target: Path) -> None:
+    import shutil
+
     try:
         os.link(blob, target)
     except OSError:
@@ -143,6 +145,8 @@ def _link_or_copy(blob: Path, target: Path) -> None:
 
 def _remove_unused(newest: Path, its_origin: Path) -> None:
     """Remove what `newest` replaces, the folders of deleted models, and killed writers' drafts."""
+    import shutil
+
     for folder in set(newest.parent.iterdir()) - {newest}:
         with suppress(OSError):  # another process may be clearing up too
             if folder.suffix == _DRAFT:

@@ -5,11 +5,11 @@ from __future__ import annotations
 import functools
 import threading
 from collections.abc import Callable, Mapping
-from importlib.metadata import EntryPoint, entry_points
 from typing import Generic, NamedTuple, TypeVar
 
 from ortkit._util.text import describe_error
 from ortkit.errors import OrtkitError, ProviderError
+from ortkit.plugin.installed import entry_points
 from ortkit.runtime import unlocked_after_fork
 
 ENTRY_POINT_GROUP = "ortkit.providers"
@@ -38,7 +38,7 @@ class PluginGroup(Generic[_Plugin]):
     def _candidates(self) -> dict[str, list[Candidate]]:
         candidates: dict[str, list[Candidate]] = {}
         for entry in entry_points(group=self._group):
-            candidate = Candidate(entry.load, functools.partial(_distribution, entry))
+            candidate = Candidate(entry.load, entry.origin)
             candidates.setdefault(entry.name.lower(), []).append(candidate)
         for name, plugin in self._in_process.items():
             candidate = Candidate(_constant(plugin), lambda: "Engine(providers=...)")
@@ -90,7 +90,3 @@ class PluginGroup(Generic[_Plugin]):
 
 def _constant(plugin: object) -> Callable[[], object]:
     return lambda: plugin
-
-
-def _distribution(entry: EntryPoint) -> str:
-    return f"{entry.dist.name} {entry.dist.version}" if entry.dist else entry.value

@@ -26,11 +26,11 @@ class Hooks:
         self.plugin = plugin
         self._owner = f"{role} {name!r}"
         manager = pluggy.PluginManager(hookspecs.PROJECT)
-        manager.add_hookspecs(hookspecs)
         if inspect.isclass(plugin):
             raise ProviderError("It is a class. Register a module or an instance.")
         try:
             manager.register(plugin, name)
+            manager.add_hookspecs(_Specs(vars(manager.hook)))
         except pluggy.PluginValidationError as error:
             raise ProviderError(" ".join(str(error).split())) from error
         self._callers: dict[str, Callable[..., Any]] = {}
@@ -98,6 +98,17 @@ class Hooks:
 
     def fault(self, hook: str, what: str) -> ProviderError:
         return ProviderError(f"The hook {hook} of {self._owner} {what}.")
+
+
+class _Specs:
+    """Shows pluggy only the specs that one plugin needs, since it is slow to examine each name."""
+
+    def __init__(self, implemented: Collection[str]) -> None:
+        wanted = {"ortkit_provider_info", *implemented}  # pluggy refuses an empty set
+        vars(self).update({name: vars(hookspecs)[name] for name in _HOOK_NAMES if name in wanted})
+
+    def __dir__(self) -> list[str]:
+        return list(vars(self))
 
 
 def _only_implementation(caller: pluggy.HookCaller) -> pluggy.HookImpl:

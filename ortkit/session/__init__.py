@@ -1,7 +1,5 @@
-"""Session, and the two ways to run one over reused buffers: Binding and Scratchpad."""
+"""Loading a model, and the ways to run it. Only Session is imported up front."""
 
-from ortkit.session.binding import Binding
-from ortkit.session.scratchpad import Scratchpad
 from ortkit.session.session import (
     Session,
     analysis_of,
@@ -12,8 +10,6 @@ from ortkit.session.session import (
 )
 
 __all__ = [
-    "Binding",
-    "Scratchpad",
     "Session",
     "analysis_of",
     "model_of",

@@ -15,14 +15,14 @@ from ortkit.errors import ModelError, ProviderError
 from ortkit.memory.spec import TensorSpec
 from ortkit.options import Options
 from ortkit.runtime import Place, short_name, unlocked_after_fork
-from ortkit.session.binding import Binding
 from ortkit.session.feeds import Feeds
 from ortkit.session.loaded import LoadedModel, Runner
 from ortkit.session.pinned import PinnedRunner
-from ortkit.session.scratchpad import Scratchpad
 
 if TYPE_CHECKING:
     from ortkit.analysis import ModelAnalysis
+    from ortkit.session.binding import Binding
+    from ortkit.session.scratchpad import Scratchpad
     from ortkit.session.stateful import State, StateCatalog
 
 _Child = TypeVar("_Child", bound=Closeable)
@@ -97,10 +97,14 @@ class Session(Closeable):
             [[2.0, 2.0, 2.0, 2.0]]
         """
         self._check_open()
+        from ortkit.session.binding import Binding
+
         return self._adopt(Binding(self, self._model, feeds, {} if out is None else out))
 
     def scratchpad(self) -> Scratchpad:
         """A way to run that reuses its output buffers across calls and changing shapes."""
+        from ortkit.session.scratchpad import Scratchpad
+
         return self._adopt(Scratchpad(self, self._model, self._runner))
 
     def stateful(

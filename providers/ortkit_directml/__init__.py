@@ -19,6 +19,7 @@ from ortkit.plugin import (
     TuningChoice,
     Unavailable,
     hookimpl,
+    is_installed,
 )
 from ortkit_directml._identity import RUNTIME_NAME, memory_of
 
@@ -52,9 +53,7 @@ def ortkit_probe() -> list[DeviceInfo] | Unavailable:
 
         return _adapters.probe()
     if sys.platform == "win32":
-        from importlib.metadata import distributions
-
-        is_overwritten = any(distributions(name="onnxruntime-directml"))
+        is_overwritten = is_installed("onnxruntime-directml")
         reason = "The installed ONNX Runtime has no DirectML"
         return Unavailable(reason, _INSTALL, broken=is_overwritten)
     return Unavailable("DirectML exists only on Windows", "Choose another provider.")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import inspect
 from collections.abc import Callable, Collection
+from types import ModuleType
 from typing import Any, TypeVar
 
 import pluggy
@@ -30,7 +31,7 @@ class Hooks:
             raise ProviderError("It is a class. Register a module or an instance.")
         try:
             manager.register(plugin, name)
-            manager.add_hookspecs(_Specs(vars(manager.hook)))
+            manager.add_hookspecs(_specs_of(vars(manager.hook)))
         except pluggy.PluginValidationError as error:
             raise ProviderError(" ".join(str(error).split())) from error
         self._callers: dict[str, Callable[..., Any]] = {}
@@ -100,15 +101,12 @@ class Hooks:
         return ProviderError(f"The hook {hook} of {self._owner} {what}.")
 
 
-class _Specs:
-    """Shows pluggy only the specs that one plugin needs, since it is slow to examine each name."""
-
-    def __init__(self, implemented: Collection[str]) -> None:
-        wanted = {"ortkit_provider_info", *implemented}  # pluggy refuses an empty set
-        vars(self).update({name: vars(hookspecs)[name] for name in _HOOK_NAMES if name in wanted})
-
-    def __dir__(self) -> list[str]:
-        return list(vars(self))
+def _specs_of(implemented: Collection[str]) -> ModuleType:
+    """Only the specs that one plugin needs, since pluggy is slow to examine each name."""
+    wanted = {"ortkit_provider_info", *implemented}  # pluggy refuses a module with none
+    specs = ModuleType(hookspecs.__name__)
+    vars(specs).update({name: vars(hookspecs)[name] for name in _HOOK_NAMES if name in wanted})
+    return specs
 
 
 def _only_implementation(caller: pluggy.HookCaller) -> pluggy.HookImpl:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from pathlib import Path
 from typing import Annotated
 
@@ -14,7 +15,9 @@ from ortkit.cli.flags import option
 from ortkit.cli.supervisor import salvage, supervise
 from ortkit.errors import OptionsError
 
-Output = Annotated[Path | None, option("--output", "FILE.onnx", "Where to write the new model.")]
+Output = Annotated[
+    Path | None, option("--output", "FILE.onnx|FOLDER", "Where to write the new model or export.")
+]
 Precision = Annotated[
     str,
     option(
@@ -72,13 +75,15 @@ def optimize(
     from ortkit.engine import Engine
     from ortkit.measure.limits import Limits
     from ortkit.measure.metric import load_metric
+    from ortkit.optimize.export import find_export
     from ortkit.optimize.goal import OptimizeGoal
     from ortkit.optimize.optimizer import Optimizer
 
     name = models.one_name(model, model_dir, demo)
     if output is None:
         raise OptionsError("Say where to write the new model, as in --output fast.onnx.")
-    delivery = Delivery(context.obj, as_json, html=html, also_writes={"--output": output})
+    file = None if os.path.isdir(output) else output  # noqa: PTH112 - Path's can raise
+    delivery = Delivery(context.obj, as_json, html=html, also_writes={"--output": file})
     goal = OptimizeGoal(
         precision.lower(),
         Limits(tolerance, min_cosine, min_agreement, min_kept),
@@ -95,11 +100,12 @@ def optimize(
     optimizer = Optimizer(options, goal, output, progress)
 
     def work() -> None:
-        source = models.find(name, progress)
-        delivery.protect(files_read([source], [options], inputs))
+        given = name if name and models.all_in(name) else models.find(name, progress)
+        export = find_export(given, output)
+        delivery.protect(files_read(export.models.values(), [options], inputs))
         delivery.protect([(options_file, "the --options file"), (tokenizer, "the tokenizer")])
         with Engine() as engine:
-            optimizer.search(engine, source, folder, samples)
+            optimizer.search(engine, export, folder, samples)
 
     # This thread owns the folder and the writing, so Ctrl-C leaves no file behind.
     with working_folder() as folder:

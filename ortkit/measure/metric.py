@@ -7,7 +7,8 @@ import math
 import runpy
 import sys
 from collections.abc import Callable
-from contextlib import redirect_stdout
+from contextlib import AbstractContextManager, redirect_stdout
+from copy import copy
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -50,12 +51,23 @@ class MetricResult:
 
 
 class Metric:
-    def __init__(self, function: Callable[[Session], float], min_kept: float | None) -> None:
+    def __init__(self, function: Callable[[Any], float], min_kept: float | None) -> None:
         if not callable(function):
             raise OptionsError(f"metric must be a function of a Session, not {function!r:.60}.")
         self.name = str(getattr(function, "__name__", "metric"))
         self.min_kept = DEFAULT_MIN_KEPT if min_kept is None else min_kept
         self._function = function
+
+    def through(self, given: Callable[[Session], AbstractContextManager[Any]]) -> Metric:
+        """The metric whose function gets what `given` opens for a session, in place of it."""
+
+        def function(session: Session) -> float:
+            with given(session) as opened:
+                return self._function(opened)
+
+        other = copy(self)
+        other._function = function  # noqa: SLF001
+        return other
 
     def of_original(self, session: Session) -> float:
         if (score := self._score(session)) is None:

@@ -13,13 +13,13 @@ from ortkit.engine import Engine, resolve
 from ortkit.errors import OptionsError
 from ortkit.measure.limits import Limits
 from ortkit.measure.metric import Metric
-from ortkit.model.source import ModelLike, locate
+from ortkit.model.source import ModelLike
+from ortkit.optimize.export import find_export
 from ortkit.optimize.goal import DEFAULT_BUDGET_S, OptimizeGoal
 from ortkit.optimize.optimizer import Optimizer
 from ortkit.options import Options
 from ortkit.report.formats.optimize import Optimization, Speedup
 from ortkit.samples import InputFlags
-from ortkit.session import Session
 
 __all__ = ["Optimization", "Speedup", "optimize"]
 
@@ -35,7 +35,7 @@ def optimize(
     min_agreement: float | None = None,
     tolerance: float | None = None,
     min_kept: float | None = None,
-    metric: Callable[[Session], float] | None = None,
+    metric: Callable[[Any], float] | None = None,
     keep_float: str | Iterable[str] = (),
     links: Mapping[str, str] | None = None,
     budget: float = DEFAULT_BUDGET_S,
@@ -51,10 +51,11 @@ def optimize(
     must keep 99% of their accuracy. `min_cosine`, `min_agreement` and `metric` replace these.
 
     Args:
-        model: As for `Engine.session`. It is never changed.
+        model: As for `Engine.session`, or a folder with an encoder and its decoder. It is never
+            changed.
         samples: Real requests: an iterable of feeds, which is read once, or a path as for
             `--inputs`. With None, only passes that keep the precision are tried.
-        output: The .onnx file to write.
+        output: The .onnx file to write. If `model` is a folder, it may be a new folder.
         provider: Where the model will run. By default, as `options` says.
         precision: The lower precision to try. "auto" tries both, and "float32" neither.
         min_cosine: The least cosine between the old and the new output, in the worst sample.
@@ -62,7 +63,8 @@ def optimize(
         tolerance: The largest absolute error in any value.
         min_kept: The least share that must be kept of the metric's score, or without a metric, of
             the accuracy of class scores. By default, 0.99.
-        metric: Your own evaluation of a version, given its Session. Higher is better.
+        metric: Your own evaluation of a version, given its Session. Higher is better. For a
+            folder of several models, it gets a dict of Sessions by file stem.
         keep_float: The names of nodes to leave in float32, in which `*` stands for any text.
         links: The model's state, from outputs to inputs. By default, what the graph shows.
         budget: About how many seconds the search may take.
@@ -102,11 +104,13 @@ def optimize(
     optimizer = Optimizer(
         resolve(options, {} if provider is None else {"provider": provider}),
         goal,
-        Path(output).expanduser(),
+        path := Path(output).expanduser(),
         lambda stage, done=0: progress(stage) if progress and not done else None,
     )
     with ExitStack() as stack:
         folder = stack.enter_context(working_folder())
         engine = engine or stack.enter_context(Engine())
-        optimizer.search(engine, locate(model), folder, flags, None if is_path else samples)
+        optimizer.search(
+            engine, find_export(model, path), folder, flags, None if is_path else samples
+        )
         return optimizer.write()

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import pickle
 import random
 from collections.abc import Callable, Iterator, Sequence
+from copy import copy
 from dataclasses import dataclass, replace
 from itertools import chain, islice
 
@@ -12,7 +14,7 @@ from ortkit.accuracy.tolerance import ROUNDING
 from ortkit.errors import LimitError, OptionsError
 from ortkit.measure.answers import Answers, Stream, naming
 from ortkit.measure.judge import Answer, Judge, Standard, describe_outputs, random_outputs
-from ortkit.measure.limits import Limits
+from ortkit.measure.limits import DEFAULT_MIN_KEPT, Limits
 from ortkit.measure.metric import Metric, MetricResult
 from ortkit.measure.samples import Player, Values
 from ortkit.measure.summary import Summary
@@ -22,6 +24,7 @@ from ortkit.session import Session, model_of
 
 _CALIBRATION_SHARE, _MOST_FOR_CALIBRATION, _ENOUGH_FOR_CALIBRATION = 1 / 3, 256, 32
 _ENOUGH_LARGE_ANSWERS = 300
+_ENOUGH_CALIBRATION_BYTES, _MOST_TIMED_BYTES = 16 << 20, 64 << 20
 _PROBES, _WORST_PROBES, _MOST_TIMED = 16, 4, 32
 
 
@@ -51,7 +54,7 @@ class Gate:
         *,
         calibrates: bool,
     ) -> None:
-        self._requests, self._metric = requests, metric
+        self._requests, self._metric, self._player = requests, metric, requests.player
         self._answers = Answers(self._player(original), requests.spool)
         self._refused = list[Stream]()
         self._worst: dict[Stream, None] = {}
@@ -61,7 +64,8 @@ class Gate:
         self.timed = self._timed_feeds(original)
         """Whole feeds. Those of a decoder are single tokens, which is where its time goes."""
         changing = random_outputs(original.run, [(e, original.run(e)) for e in self.timed[:2]])
-        steady = {name: spec for name, spec in original.outputs.items() if name not in changing}
+        judged = requests.outputs or original.outputs
+        steady = {name: original.outputs[name] for name in judged if name not in changing}
         standard = Standard(
             replace(limits, min_kept=None) if metric else limits,
             has_defaults=metric is None,
@@ -76,6 +80,30 @@ class Gate:
         if self.why_only_exact:
             self.judge.standard = replace(standard, has_defaults=False, is_exact=True)
         self._original_score = metric.of_original(original) if metric else 0
+
+    def for_part(
+        self,
+        original: Session,
+        player: Callable[[Session], Player],
+        metric: Metric | None,
+        share: float = 1,
+    ) -> Gate:
+        """This gate for one model of several, which may lose `share` of the accuracy allowed."""
+
+        def raised(least: float) -> float:
+            return round(1 - (1 - least) * share, 6)
+
+        part, standard = copy(self), self.judge.standard
+        given = standard.given
+        if standard.has_defaults and given.min_cosine is None and given.min_agreement is None:
+            given = replace(given, min_kept=given.min_kept or DEFAULT_MIN_KEPT)
+        shares = {n: raised(v) for n, v in vars(given).items() if n[:4] == "min_" and v is not None}
+        part.judge = self.judge.holding_to(replace(standard, given=replace(given, **shares)))
+        part._player, part._metric, part._refused = player, metric, []  # noqa: SLF001
+        part.timed = part._timed_feeds(original)  # noqa: SLF001
+        if metric:
+            metric.min_kept = raised(metric.min_kept)
+        return part
 
     def check(self, session: Session, progress: Callable[[float], object]) -> Judgement:
         """On every judged sample, however long that takes, so that each figure is whole."""
@@ -113,6 +141,10 @@ class Gate:
         for index in chain(*self.calibration, *self._refused):
             yield from (outputs for _, outputs in player.steps(self._requests.spool[index]))
 
+    def first_runs(self, session: Session) -> Iterator[tuple[Values, Values]]:
+        """The feeds and outputs of each run that a sample takes."""
+        return self._player(session).steps(self._requests.spool[self.judged[0][0]])
+
     def calibrate_on_refused(self, session: Session) -> None:
         """Adds to calibration the judged samples that are beyond this version's range."""
         player, spool = self._player(session), self._requests.spool
@@ -126,9 +158,6 @@ class Gate:
     def close(self) -> None:
         self._answers.close()
 
-    def _player(self, session: Session) -> Player:
-        return Player(session.run, self._requests.links)
-
     def _add(
         self, summary: Summary, session: Session, streams: Sequence[Stream]
     ) -> Iterator[tuple[Stream, str]]:
@@ -140,13 +169,20 @@ class Gate:
 
     def _timed_feeds(self, original: Session) -> list[Values]:
         player, spool = self._player(original), self._requests.spool
-        indices = islice(chain.from_iterable(reversed(self.calibration)), _MOST_TIMED)
-        return [naming(spool[index], player.last_feeds) for index in indices]
+        streams, feeds, size = [*self.judged, *reversed(self.calibration)], [], 0
+        for index in islice(chain.from_iterable(streams), _MOST_TIMED):
+            feeds.append(naming(spool[index], player.last_feeds))
+            if (size := size + len(pickle.dumps(feeds[-1]))) > _MOST_TIMED_BYTES:
+                break
+        return feeds
 
     def _study(self, *, calibrates: bool) -> None:
         """Moves streams from calibration to judging: two thirds, or more if the limits need it."""
         judge, left = self.judge, len(self._requests.spool)
-        usual = min(round(left * _CALIBRATION_SHARE), _MOST_FOR_CALIBRATION) * calibrates
+        # A large sample, such as an image, shows each layer thousands of rows.
+        enough = _ENOUGH_CALIBRATION_BYTES * left // self._requests.spool.size
+        most = min(max(enough, _ENOUGH_FOR_CALIBRATION), _MOST_FOR_CALIBRATION)
+        usual = min(round(left * _CALIBRATION_SHARE), most) * calibrates
 
         def answers(kept: int, is_enough: Callable[[], bool]) -> Iterator[Answer]:
             nonlocal left

@@ -14,11 +14,10 @@ from ortkit.rewrite.precision import layer_name
 _AFTER_A_CONVOLUTION = ("Add", "BatchNormalization", "Clip", "MaxPool", "Relu")
 
 
-def matching(graph: Graph, patterns: Sequence[str]) -> set[str]:
+def matching(graphs: Iterable[Graph], patterns: Sequence[str]) -> set[str]:
     """The nodes whose name or first output matches a pattern, each by its `layer_name`."""
-    names = [
-        (name, layer_name(node)) for node in graph.nodes for name in (node.name, layer_name(node))
-    ]
+    nodes = (node for graph in graphs for node in graph.nodes)
+    names = [(name, layer_name(node)) for node in nodes for name in (node.name, layer_name(node))]
     found = set[str]()
     for pattern in patterns:
         layers = {

@@ -4,41 +4,45 @@ from __future__ import annotations
 
 import errno
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from time import monotonic
 from typing import Any
 
+from onnx import helper
+
 from ortkit._util.files import is_same_file, why_unwritable
 from ortkit._util.spool import Spool
 from ortkit._util.text import fold_names, format_names, printable
+from ortkit.analysis.roles import Role
 from ortkit.engine import Engine
 from ortkit.errors import InputError, ModelError, OptionsError
+from ortkit.measure.metric import Metric
 from ortkit.measure.samples import Sample
 from ortkit.model.external import weight_files
-from ortkit.model.source import ModelSource
-from ortkit.optimize import keep_float, speed, tradeoffs
+from ortkit.optimize import keep_float, outcome
+from ortkit.optimize.export import Export
 from ortkit.optimize.gate import Gate
 from ortkit.optimize.goal import OptimizeGoal
+from ortkit.optimize.outcome import Searched
+from ortkit.optimize.parts import Parts
+from ortkit.optimize.pipeline import Pipeline, most_samples
 from ortkit.optimize.requests import Requests, read_requests
-from ortkit.optimize.search import PassSearch, ProgressCallback, Setup, Version
+from ortkit.optimize.search import PassSearch, ProgressCallback, Setup
 from ortkit.options import Options
-from ortkit.report.environment import describe_environment
-from ortkit.report.formats.bench import ModelFacts
-from ortkit.report.formats.compare import Accuracy
 from ortkit.report.formats.optimize import Optimization, Speedup
-from ortkit.report.wording import SOFTWARE_WARNING
 from ortkit.rewrite.passes import Pass
 from ortkit.rewrite.saving import save
 from ortkit.rewrite.working import WorkingModel
 from ortkit.samples import InputFlags
-from ortkit.session import Session
+from ortkit.samples.companions import as_metadata
+from ortkit.session import Session, analysis_of
 
 _ONLY_EXACT = "Only passes that keep the precision were tried."
 _NO_CALIBRATION = "needs a sample to calibrate on and a different one to judge on. Give more."
-_UNSTEADY = "The machine was too busy for steady timings, so the speed-up is rough."
 
 
 class Optimizer:
@@ -48,72 +52,141 @@ class Optimizer:
         self, options: Options, goal: OptimizeGoal, output: Path, progress: ProgressCallback
     ) -> None:
         # Each version is measured as the bare runtime would load it.
-        self._options = options.replace(fuse=False, capture_graph=False)
+        self._options = options.replace(fuse=False, capture_graph=False, inner_outputs=())
         self._goal, self._output, self._progress = goal, output, progress
         self._report: Optimization | None = None
-        self._search: PassSearch | None = None
-        self._winner: Version | None = None
-        self._weights: list[Path] = []
+        self._export: Export | None = None
+        self._searched: list[Searched] = []
+        self._new_files: dict[str, WorkingModel] = {}
 
     def search(
-        self, engine: Engine, model: ModelSource, folder: Path, flags: InputFlags, feeds: Any = None
+        self, engine: Engine, export: Export, folder: Path, flags: InputFlags, feeds: Any = None
     ) -> None:
         """The samples are `feeds`, or else what `flags` say. `folder` must last until `write`."""
-        goal, started = self._goal, monotonic()
+        goal, started, self._export = self._goal, monotonic(), export
         passes = goal.passes(has_samples=feeds is not None or bool(flags.path))
-        self._weights = weight_files(model)
-        self._check_output([model.path, *self._weights, flags.path, flags.tokenizer])
+        self._check_output(export, [flags.path, flags.tokenizer])
         self._progress("loading the model")
         with _naming_full_disk(), ExitStack() as stack:
-            original = stack.enter_context(engine.session(model, self._options))
-            working = WorkingModel.copy_of(model, folder)
-            kept = keep_float.matching(working.graph, goal.keep_float)
-            self._progress("reading the samples")
-            spool = stack.enter_context(closing(Spool[Sample]()))
-            requests = read_requests(model, original, flags, feeds, goal.links, spool)
-            if not all(each.is_exact for each in passes):
-                _refuse_generated(requests)
+            parts = Parts(export, folder, lambda source: engine.session(source, self._options))
+            stack.enter_context(closing(parts)).load()
+            graphs = [each.graph for each in parts.copies.values()]
+            kept = keep_float.matching(graphs, goal.keep_float)
+            requests, pipeline = self._read(export, parts, flags, feeds, passes, stack)
             self._progress("running the original on the samples")
+            original, metric = parts.originals[parts.main], self._metric(parts, parts.main)
             calibrates = any(each.calibrates for each in passes)
-            gate = Gate(
-                original, working.graph, requests, goal.limits, goal.metric, calibrates=calibrates
-            )
+            gate = Gate(original, graphs[-1], requests, goal.limits, metric, calibrates=calibrates)
             stack.enter_context(closing(gate))
+            parts.drop_unlike(gate.first_runs(original))
             options, deadline = self._options_for(original), started + goal.budget_s
             setup = Setup(
                 engine, options, original, gate, kept, goal.budget_s, deadline, self._progress
             )
             passes, warnings = _possible(passes, gate)
-            self._report = report = self._begin_report(model, setup, requests, warnings)
-            self._search = search = PassSearch(setup, working)
-            speedup = stack.enter_context(closing(search)).run(passes)
-        report = self._concluded(report, search.best, speedup, gate)
-        versions = (
-            tradeoffs.describe(e, gate.judge, is_written=e is self._winner) for e in search.tried
-        )
-        self._report = replace(
-            report,
-            attempts=tuple(search.attempts),
-            versions=tuple(versions),
-            complete=True,
-            elapsed_s=monotonic() - started,
-        )
+            self._report = report = outcome.begin(export, setup, requests, warnings)
+            if pipeline:
+                speedup = self._search_pipeline(pipeline, parts, setup, passes)
+            else:
+                speedup = self._search_part(parts, parts.main, setup, passes)
+            why = gate.why_only_exact if goal.precision != "float32" else None
+            report = outcome.conclude(report, self._searched, speedup, self._output, why)
+            self._new_files = parts.files(parts.winners) if report.passes else {}
+            if self._new_files and (flags.tokenizer or not export.folder):
+                _keep_companions(self._new_files, export, parts, flags.tokenizer)
+        self._report = replace(report, complete=True, elapsed_s=monotonic() - started)
 
     def write(self) -> Optimization:
-        assert self._report is not None
-        if self._winner is None:
-            return self._report
-        model, path = self._winner.model, self._output
+        report, export, new, path = self._report, self._export, self._new_files, self._output
+        assert report is not None and export is not None  # noqa: PT018
+        if not new:
+            return report
         try:
-            size = save(model, path, external=bool(self._weights), in_use=self._weights)
+            if export.folder:
+                size = export.write(new, path)
+                report = outcome.with_files(report, export, new)
+            else:
+                [model], weights = new.values(), weight_files(export.main)
+                size = save(model, path, external=bool(weights), in_use=weights)
         except OSError as error:
-            raise OptionsError(f"Cannot write {printable(str(path))}: {error.strerror}.") from error
-        return replace(self._report, output=str(path), output_bytes=size)
+            cause = error.strerror or error
+            raise OptionsError(f"Cannot write {printable(str(path))}: {cause}.") from error
+        return replace(report, output=str(path), output_bytes=size)
 
     def stopped(self, reason: str) -> Optimization | None:
         """What is known so far. Safe from another thread."""
-        attempts = tuple(self._search.attempts) if self._search else ()
+        attempts = outcome.attempts(self._searched)
         return self._report and replace(self._report, attempts=attempts, stop_reason=reason)
+
+    def _read(
+        self,
+        export: Export,
+        parts: Parts,
+        flags: InputFlags,
+        feeds: Any,
+        passes: Sequence[Pass],
+        stack: ExitStack,
+    ) -> tuple[Requests, Pipeline | None]:
+        self._progress("reading the samples")
+        goal, spool = self._goal, stack.enter_context(closing(Spool[Sample]()))
+        first, *others = parts.originals.values()
+        pipeline = Pipeline(export, first, others[0], goal.links) if others else None
+        links, most = (None, most_samples(goal.budget_s)) if pipeline else (goal.links, None)
+        source = export.encoder or export.main
+        if pipeline:
+            stack.enter_context(closing(pipeline))
+        requests = read_requests(source, first, flags, feeds, links, spool, most)
+        if not all(each.is_exact for each in passes):
+            _refuse_generated(requests)
+        if pipeline:
+            requests = pipeline.decode(requests, partial(self._progress, "decoding the samples"))
+        return requests, pipeline
+
+    def _search_part(
+        self, parts: Parts, part: str, setup: Setup, passes: Sequence[Pass]
+    ) -> Speedup | None:
+        search = PassSearch(setup, parts.copies[part])
+        self._searched.append(Searched(part * (len(parts.copies) > 1), search, setup.gate.judge))
+        with closing(search):
+            speedup = search.run(passes)
+        if search.best.passes:
+            parts.winners[part] = search.best.model
+        return speedup
+
+    def _search_pipeline(
+        self, pipeline: Pipeline, parts: Parts, setup: Setup, passes: Sequence[Pass]
+    ) -> Speedup | None:
+        """The encoder, and then the decoder after it. Returns the speed of the two together."""
+        share, best = pipeline.encoders_share, list[Session]()
+        with ExitStack() as stack:
+            for part, original in parts.originals.items():
+                gate = setup.gate.for_part(
+                    original,
+                    pipeline.decoder_players(best[0]) if best else pipeline.encoder_player,
+                    self._metric(parts, part),
+                    1 if best else share,
+                )
+                now = monotonic()
+                own = replace(
+                    setup,
+                    original=original,
+                    gate=gate,
+                    deadline=now + (setup.deadline - now) * (1 if best else share),
+                    progress=partial(_about, setup.progress, "decoder" if best else "encoder"),
+                )
+                self._search_part(parts, part, own, passes)
+                winner = parts.winners.get(part)
+                best.append(stack.enter_context(setup.open(winner)) if winner else original)
+            if not parts.winners:
+                return None
+            setup.progress("timing the encoder and the decoder together")
+            return pipeline.speedup(*best)
+
+    def _metric(self, parts: Parts, part: str) -> Metric | None:
+        metric = self._goal.metric
+        if metric and self._export and len(self._export.models) > 1:
+            return metric.through(partial(parts.sessions, part))
+        return metric
 
     def _options_for(self, original: Session) -> Options:
         """Every version runs where the original does, or fails: none falls back to another."""
@@ -122,69 +195,32 @@ class Optimizer:
             **defaults | {"provider": original.device.name, "devices": None}
         )
 
-    def _begin_report(
-        self, model: ModelSource, setup: Setup, requests: Requests, warnings: list[str]
-    ) -> Optimization:
-        device, gate = setup.original.device, setup.gate
-        calibrated, judged = sum(map(len, gate.calibration)), gate.judge.samples
-        if unused := len(requests.spool) - calibrated - judged:
-            warnings.append(
-                f"{unused:,} samples were not used, since the model's answers are large."
-            )
-        files = [model.path, *self._weights] if model.path else []
-        return Optimization(
-            environment=describe_environment(),
-            model=ModelFacts.of(model),
-            provider=f"{device.name} ({device.info.name})",
-            original_bytes=len(model.data or b"") + sum(file.stat().st_size for file in files),
-            samples=requests.description,
-            calibration_samples=calibrated,
-            judged_samples=judged,
-            timed="a step of decoding" if requests.decodes else "a sample",
-            limits=gate.judge.limits,
-            warnings=(*warnings, *[SOFTWARE_WARNING] * device.info.software),
-        )
-
-    def _concluded(
-        self, report: Optimization, best: Version, speedup: Speedup | None, gate: Gate
-    ) -> Optimization:
-        names = tuple(each.name for each in best.passes)
-        passes = " and ".join(names)
-        if speedup is None:
-            summary = "No pass both kept to the limits and was faster, so nothing was written."
-            why = gate.why_only_exact if self._goal.precision != "float32" else None
-            return replace(report, summary=f"{summary} {why or ''}".strip())
-        if not speed.is_faster(speedup):
-            summary = f"Timed again, {passes} gave only {speedup}, so nothing was written."
-            return replace(report, summary=summary)
-        self._winner = best
-        assert best.judged is not None
-        count = best.judged.summary.samples
-        case = f"{count:,} sample{'s' * (count > 1)}"
-        outputs = best.judged.summary.outputs.values()
-        return replace(
-            report,
-            summary=f"Wrote {printable(str(self._output))} with {passes}: {speedup} as fast.",
-            passes=names,
-            speedup=speedup,
-            outputs=tuple(
-                Accuracy.of(each, case, gate.judge.limits[each.name]) for each in outputs
-            ),
-            metric=best.judged.metric,
-            left_alone=best.left_alone,
-            warnings=(*report.warnings, *[_UNSTEADY] * speed.is_unsteady(speedup)),
-        )
-
-    def _check_output(self, read: Sequence[object]) -> None:
-        path, problem = self._output, why_unwritable(self._output)
+    def _check_output(self, export: Export, others: Sequence[object]) -> None:
+        path, read = self._output, [export.main.path, *weight_files(export.main), *others]
+        problem = export.why_unwritable(path) if export.folder else why_unwritable(path)
         if any(isinstance(each, Path) and is_same_file(path, each) for each in read):
             problem = "that would replace the model, its weights or its samples"
-        elif not problem and path.suffix.lower() != ".onnx":
-            problem = "it is for the new model, so its name must end in .onnx"
+        elif not (problem or export.folder or path.suffix.lower() == ".onnx"):
+            problem = "the model is not a folder, so the name of the new one must end in .onnx"
         if problem:
             raise OptionsError(
                 f"Cannot write {printable(str(path))}: {problem}. Give another path."
             )
+
+
+def _keep_companions(
+    new: Mapping[str, WorkingModel], export: Export, parts: Parts, tokenizer: Path | None
+) -> None:
+    """Puts the tokenizer and the settings that samples are prepared by into the first model."""
+    part, original = next(iter(parts.originals.items()))
+    takes_ids = any(each.role is Role.IDS for each in analysis_of(original).signature.inputs)
+    if part in new and (held := as_metadata(export.models[part], tokenizer, takes_ids=takes_ids)):
+        proto = new[part].proto
+        helper.set_model_props(proto, {e.key: e.value for e in proto.metadata_props} | held)
+
+
+def _about(progress: ProgressCallback, part: str, stage: str, done: float = 0) -> object:
+    return progress(f"{part}: {stage}", done)
 
 
 @contextmanager

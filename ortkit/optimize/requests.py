@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import pickle
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from itertools import chain, islice, pairwise
@@ -16,7 +16,7 @@ from ortkit._util.spool import Spool
 from ortkit.analysis.state import Link
 from ortkit.errors import InputError
 from ortkit.measure.answers import Stream
-from ortkit.measure.samples import Sample, Stepping
+from ortkit.measure.samples import Player, Sample, Stepping
 from ortkit.model.source import ModelSource
 from ortkit.samples import InputFlags, find_workload
 from ortkit.samples.plan import Plan
@@ -36,13 +36,17 @@ class Requests:
     streams: Sequence[Stream]
     description: str
     are_real: bool
+    player: Callable[[Session], Player] = lambda session: Player(session.run)
+    """Gives what runs the samples on a version."""
     links: Sequence[Link] = ()
     """The state that is carried from one run to the next."""
-    decodes: bool = False
+    timed: str = "a sample"
     generated: Sequence[str] = ()
     """The inputs that real samples lack, and that got made-up data."""
     config: Mapping[str, Any] = field(default_factory=dict)
     """The model's config.json."""
+    outputs: Sequence[str] = ()
+    """Those that are judged, if not all are."""
 
 
 def read_requests(
@@ -52,8 +56,10 @@ def read_requests(
     given: Any,
     links: Mapping[str, str] | None,
     into: Spool[Sample],
+    most: int | None = None,
 ) -> Requests:
     """From the feeds `given`, or else from the flags. Repeats are left out, except in a stream."""
+    most = min(most or _MOST_SAMPLES, _MOST_SAMPLES)
     with closing(Spool[dict[str, Any]]()) as kept:
         if given is None:
             samples = open_samples(model, session, flags)
@@ -62,11 +68,11 @@ def read_requests(
             samples = given_samples(kept, model, analysis_of(session), default_specs(session))
         if samples is None:
             return _generated(model, session, flags, into)
-        plans, repeats = iter(_plans(session, samples)), list[str]()
+        plans, repeats = iter(_plans(session, samples, most)), list[str]()
         first = next(plans)
         stepping = Stepping(session, first[1], links)
         if stepping.has_streams:  # in which a gap or a dropped repeat would change the state
-            used = _plans(session, samples, from_the_start=True)
+            used = _plans(session, samples, most, from_the_start=True)
         else:
             used = _distinct(chain([first], plans), repeats)
         streams = _store(stepping.samples(used, len(samples) // _FEWEST_STREAMS), into)
@@ -84,8 +90,9 @@ def read_requests(
         streams,
         " ".join(remarks),
         True,
+        lambda version: Player(version.run, stepping.links),
         stepping.links,
-        stepping.decodes,
+        "a step of decoding" if stepping.decodes else "a sample",
         generated,
         samples.model_config,
     )
@@ -134,7 +141,7 @@ def _keep(given: Any, kept: Spool[dict[str, Any]]) -> None:
 
 
 def _plans(
-    session: Session, samples: SampleSet, *, from_the_start: bool = False
+    session: Session, samples: SampleSet, most: int, *, from_the_start: bool = False
 ) -> Iterable[tuple[str, Plan]]:
     """Of more samples than fit, some are taken evenly, or else `from_the_start`."""
 
@@ -142,8 +149,8 @@ def _plans(
         with samples.naming(samples.first.label):
             first = find_workload(session, samples.flags_for(samples.first.feeds))
         fitting = _MOST_BYTES // len(pickle.dumps(first.plan.feeds()))
-        most, completed = max(2, min(_MOST_SAMPLES, fitting)), samples.completed_as(first.plan)
-        return islice(completed.plans(len(samples) if from_the_start else most), most)
+        count, completed = max(2, min(most, fitting)), samples.completed_as(first.plan)
+        return islice(completed.plans(len(samples) if from_the_start else count), count)
 
     if samples.whole is None:
         return one_by_one()

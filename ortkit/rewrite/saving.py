@@ -23,20 +23,28 @@ _ALIGNMENT = 4096  # so that the runtime can map each weight
 _DIGEST_LENGTH = 8
 
 
-def save(model: WorkingModel, path: Path, *, external: bool, in_use: Collection[Path] = ()) -> int:
+def save(
+    model: WorkingModel,
+    path: Path,
+    *,
+    external: bool,
+    in_use: Collection[Path] = (),
+    weights: Path | None = None,
+) -> int:
     """Replaces `path` in one step, and returns the bytes written. Raises OSError.
 
     The weights go in a second file if they are `external`, or too large for one. Its name has
     their digest, so the model that is being replaced stays whole until the last step. Such files
     from earlier saves are then removed, unless they are `in_use` or another model names them.
+    In a new folder, the caller may name the file for the `weights` instead.
     """
     proto = ModelProto()
     proto.CopyFrom(model.proto)
-    tensors, is_replacing, weights = external_tensors(proto), path.is_file(), None
+    tensors, is_replacing = external_tensors(proto), path.is_file()
     weights_size = sum(ExternalDataInfo(tensor).length or 0 for tensor in tensors)
     with ExitStack() as undo:
         if tensors and (external or weights_size + proto.ByteSize() > LARGEST_FILE):
-            weights = _name_for_weights(tensors, model.folder, path)
+            weights = weights or _name_for_weights(tensors, model.folder, path)
             if not weights.exists():
                 undo.callback(_remove_unless_named, weights, path)
             weights_size = _write_weights(tensors, model.folder, weights)

@@ -5,7 +5,8 @@ import json
 import re
 import zipfile
 import zlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from numpy.typing import NDArray
 
 from ortkit._util.files import write_atomically
 from ortkit._util.text import printable, suggest
-from ortkit.errors import InputError
+from ortkit.errors import InputError, OrtkitError
 from ortkit.samples.memory import require_memory
 
 FORMS = (
@@ -30,6 +31,22 @@ _UNREADABLE = (
 )
 
 _Entries = list[tuple[str, Any]]
+
+
+@contextmanager
+def reading_errors(where: str) -> Iterator[None]:
+    try:
+        yield
+    except OrtkitError:
+        raise
+    except (OSError, ValueError, RecursionError) as error:
+        reason = getattr(error, "strerror", None) or str(error)
+        if isinstance(error, UnicodeDecodeError):
+            reason = f"it is damaged, or mixes encodings ({error.reason}). Save it as UTF-8"
+        elif isinstance(error, json.JSONDecodeError):
+            reason = f"not valid JSON ({error})"
+        reason = printable(reason).rstrip(".")
+        raise InputError(f"{where}: {reason}{'.' * (not reason.endswith('?'))}") from error
 
 
 def read_inputs(

@@ -16,11 +16,12 @@ from ortkit.memory.spec import TensorSpec
 from ortkit.model.source import ModelSource
 from ortkit.samples.attempts import plans
 from ortkit.samples.convert import convert
+from ortkit.samples.files import reading_errors
 from ortkit.samples.flags import InputFlags
 from ortkit.samples.overrides import bind, read_overrides
 from ortkit.samples.plan import Plan
 from ortkit.samples.readers import choose_reader
-from ortkit.samples.readers.base import Entry, Reading, SampleConsumer, Values, reading_errors
+from ortkit.samples.readers.base import Entry, Reading, SampleConsumer, Values
 
 
 class Sample(NamedTuple):

@@ -44,6 +44,8 @@ class Attempt:
     reason: str = ""
     speedup: Speedup | None = None
     """Over the best model before it."""
+    part: str = ""
+    """In an export of several models, the stem of the file that it was tried on."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,6 +70,8 @@ class TriedVersion:
     written: bool = False
     flags: str = ""
     """Flags that would select it, in place of the limits that were given."""
+    part: str = ""
+    """In an export of several models, the stem of its file. The speed is that file's alone."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,13 +87,13 @@ class Optimization(Document):
     summary: str = ""
     """The result in a sentence."""
     output: str | None = None
-    """The file that was written. None if nothing both passed and was faster."""
+    """The file or folder that was written. None if nothing both passed and was faster."""
     passes: tuple[str, ...] = ()
     """Those in that file, such as ("fusion", "int8")."""
     speedup: Speedup | None = None
     """Of that file over the original, timed again after the search."""
     original_bytes: int
-    """With any external weights."""
+    """With any external weights. For an export, that of all the models that were tried."""
     output_bytes: int | None = None
     """The same for the new model."""
     samples: str = ""
@@ -114,3 +118,7 @@ class Optimization(Document):
     """The layers that are still float32, by their output's name, each with why."""
     elapsed_s: float = 0.0
     """How long the search took."""
+    rewritten: tuple[str, ...] = ()
+    """In a folder, the names of the model files that were changed."""
+    copied: tuple[str, ...] = ()
+    """The names of its other model files, which were copied as they are."""

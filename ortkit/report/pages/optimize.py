@@ -17,7 +17,7 @@ from ortkit.report.blocks import (
     View,
     numbers,
 )
-from ortkit.report.formats.optimize import Optimization, TriedVersion
+from ortkit.report.formats.optimize import Attempt, Optimization, TriedVersion
 from ortkit.report.pages import common, compare_accuracy
 from ortkit.report.wording import format_cosine, format_error, format_share
 from ortkit.timing.ratio import CONFIDENCE, Ratio
@@ -37,6 +37,8 @@ def compose(report: Optimization) -> Page:
     result = [
         LabelledText("Result", [report.summary] if report.summary else [], tone, ~View.HTML),
         LabelledText("Size", list(_describe_size(report))),
+        LabelledText("Rewritten", [", ".join(report.rewritten)] * bool(report.rewritten)),
+        LabelledText("Only copied", [", ".join(report.copied)] * bool(report.copied)),
         *common.problems(report),
     ]
     sections = [
@@ -44,7 +46,7 @@ def compose(report: Optimization) -> Page:
         Section("Passes", [_attempts(report)], lambda: _charts(report)),
         Section(
             "Why",
-            [LabelledText(each.name, [each.reason]) for each in report.attempts if each.reason],
+            [LabelledText(each.name, [_in_part(each)]) for each in report.attempts if each.reason],
         ),
         Section("Versions tried", _versions(report), lambda: _tradeoffs(report.versions)),
         Section("Accuracy", compare_accuracy.tables(report.outputs, report.metric)),
@@ -54,6 +56,14 @@ def compose(report: Optimization) -> Page:
     ]
     conclusion = report.summary or "The search did not finish, and nothing was written."
     return Page(sections, conclusion, tone, [report.model.path], list(_stats(report)))
+
+
+def _named(tried: Attempt | TriedVersion) -> str:
+    return f"{tried.part}: " * bool(tried.part) + tried.name
+
+
+def _in_part(attempt: Attempt) -> str:
+    return f"{attempt.part}: " * bool(attempt.part) + attempt.reason
 
 
 def _describe_samples(report: Optimization) -> Iterator[str]:
@@ -110,12 +120,19 @@ def _versions(report: Optimization) -> list[LabelledText | Table]:
     columns = [Column("#", "number", View.HTML), Column("version"), *numbers(*figures)]
     columns += Column("outcome"), Column("to select it", "name")
     rows = [
-        [str(number), each.name, *(f(each) for f in figures.values()), _outcome(each), each.flags]
+        [
+            str(number),
+            _named(each),
+            *(f(each) for f in figures.values()),
+            _outcome(each),
+            each.flags,
+        ]
         for number, each in enumerate(versions, 1)
     ]
     written = (index for index, each in enumerate(versions) if each.written)
+    timed = "a run of that file" if any(each.part for each in versions) else report.timed
     key = (
-        f"Speed is over the original, for {report.timed}. The other figures come from "
+        f"Speed is over the original, for {timed}. The other figures come from "
         f"{report.judged_samples:,} samples. Channel and position are "
         "the worst errors against spread."
     )
@@ -160,7 +177,7 @@ def _describe_size(report: Optimization) -> Iterator[str]:
 
 def _attempts(report: Optimization) -> Table:
     columns = [Column("pass"), Column("outcome"), Column("over the best before it", "number")]
-    rows = [[each.name, each.status, str(each.speedup or "-")] for each in report.attempts]
+    rows = [[_named(each), each.status, str(each.speedup or "-")] for each in report.attempts]
     kept = (index for index, each in enumerate(report.attempts) if each.status == "kept")
     return Table(columns, rows, dict.fromkeys(kept, "good"))
 
@@ -195,7 +212,7 @@ def _stats(report: Optimization) -> Iterator[Stat]:
 def _charts(report: Optimization) -> Iterator[Chart]:
     from ortkit.report.charts.ratios import Interval, draw_ratios, how_to_read
 
-    timed = {each.name: each.speedup for each in report.attempts} | {"together": report.speedup}
+    timed = {_named(each): each.speedup for each in report.attempts} | {"together": report.speedup}
     ratios = {name: Ratio(1 / s.value, 1 / s.high, 1 / s.low) for name, s in timed.items() if s}
     if rows := [Interval(name, ratio, ratio.verdict) for name, ratio in ratios.items()]:
         svg = draw_ratios(rows, "time after, over time before")

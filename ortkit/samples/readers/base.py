@@ -1,10 +1,8 @@
 """What a reader is given and what it returns, and the file handling that readers share."""
 
 import importlib
-import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
@@ -17,10 +15,11 @@ from ortkit.analysis import ModelAnalysis
 from ortkit.analysis.ports import Port, mentions
 from ortkit.analysis.roles import PAYLOADS, Role
 from ortkit.analysis.signature import Input
-from ortkit.errors import InputError, OrtkitError
+from ortkit.errors import InputError
 from ortkit.memory.dtypes import Array
 from ortkit.memory.spec import TensorSpec
-from ortkit.model.source import HUB_SCHEME, ModelSource
+from ortkit.model.source import ModelSource
+from ortkit.samples.companions import TOKENIZER, read_companion
 from ortkit.samples.flags import InputFlags
 
 Values: TypeAlias = dict[str, Any]
@@ -91,7 +90,7 @@ class SampleConsumer:
         is_free = len(ids.axes) == 2 and not isinstance(ids.axes[-1], int)
         if is_free or self.tokenizer or mentions(ids.name, "input ids|tokens?|^ids$"):
             return ids
-        return ids if ids.axes[-1] != 1 and self.find_beside("tokenizer.json") else None
+        return ids if ids.axes[-1] != 1 and self.settings(TOKENIZER) else None
 
     @property
     def takes_text(self) -> bool:
@@ -114,43 +113,9 @@ class SampleConsumer:
         shown = [f"{each.name!r} ({each.dtype_name} {format_shape(each.shape)})" for each in ports]
         return ", ".join(shown if len(shown) <= 4 else [*shown[:4], "..."])
 
-    def find_beside(self, name: str) -> Path | None:
-        """The file of this name in the model's folder or its parent. It is fetched for hf://."""
-        if self.model.path is None:
-            return None
-        for folder in self.model.path.parents[:2]:
-            if (folder / name).is_file() or self._fetch(folder / name):
-                return folder / name
-        return None
-
     def settings(self, name: str) -> dict[str, Any]:
-        """The JSON object in a file that lies with the model, or {} if there is no such file."""
-        path = self.find_beside(name)
-        return read_settings(path) if path else {}
-
-    def _fetch(self, path: Path) -> bool:
-        """The Hub's cache is laid out as TYPEs--ORG--REPO/snapshots/COMMIT/PATH."""
-        found = re.search(r"/(\w+)s--([^/]+)/snapshots/([^/]+)/(.+)", path.as_posix())
-        if not (found and self.model.label.startswith(HUB_SCHEME)):
-            return False
-        import huggingface_hub
-
-        kind, repository, commit, name = found.groups()
-        try:
-            huggingface_hub.hf_hub_download(
-                repository.replace("--", "/"), name, repo_type=kind, revision=commit
-            )
-        except (OSError, huggingface_hub.errors.EntryNotFoundError):
-            return False
-        return path.is_file()
-
-
-def read_settings(path: Path) -> dict[str, Any]:
-    with reading_errors(printable(str(path))):
-        settings = json.loads(path.read_bytes())
-        if not isinstance(settings, dict):
-            raise ValueError("it is not a JSON object")
-        return settings
+        """The JSON object in a file that goes with the model, or {} if there is no such file."""
+        return read_companion(self.model, name) or {}
 
 
 def as_request(item: Array, each: Input) -> Array:
@@ -170,22 +135,6 @@ def library(module: str, package: str, purpose: str) -> Any:
         raise InputError(
             f'Reading {purpose} needs {package}. Run: pip install "ortkit[data]"'
         ) from None
-
-
-@contextmanager
-def reading_errors(where: str) -> Iterator[None]:
-    try:
-        yield
-    except OrtkitError:
-        raise
-    except (OSError, ValueError, RecursionError) as error:
-        reason = getattr(error, "strerror", None) or str(error)
-        if isinstance(error, UnicodeDecodeError):
-            reason = f"it is damaged, or mixes encodings ({error.reason}). Save it as UTF-8"
-        elif isinstance(error, json.JSONDecodeError):
-            reason = f"not valid JSON ({error})"
-        reason = printable(reason).rstrip(".")
-        raise InputError(f"{where}: {reason}{'.' * (not reason.endswith('?'))}") from error
 
 
 def in_order(paths: Iterable[Path], folder: Path) -> list[Path]:

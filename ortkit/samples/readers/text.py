@@ -1,9 +1,9 @@
 """Text: a sample for each line, as a string or as the token ids of the model's tokenizer."""
 
 import itertools
+import json
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from ortkit._util.text import printable
 from ortkit.analysis.roles import Role
 from ortkit.analysis.signature import Input
 from ortkit.errors import InputError
+from ortkit.samples.companions import TOKENIZER, TOKENIZER_SETTINGS, read_tokenizer
 from ortkit.samples.readers.base import (
     Entry,
     Reading,
@@ -19,7 +20,6 @@ from ortkit.samples.readers.base import (
     Values,
     as_request,
     library,
-    read_settings,
 )
 from ortkit.samples.readers.textfile import TextFile
 
@@ -54,11 +54,18 @@ class TextEncoder:
         self.how = "as strings"
         if taker is target.text_input:
             return
-        path = _find_tokenizer(target)
-        self._tokenizer = _Tokenizer(path)
+        if not (files := read_tokenizer(target.model, target.tokenizer)):
+            raise ValueError(
+                "text needs the model's tokenizer, and no tokenizer.json was found in the model's "
+                "folder or its parent. Give one with --tokenizer"
+            )
+        name = printable(str(target.tokenizer or TOKENIZER))
+        self._tokenizer = _Tokenizer(files[TOKENIZER], name)
         self._length = _fixed_length(taker)
-        self.limit = self._length or _limit(target, path) or self._tokenizer.limit
-        self.how = f"tokenised by {printable(str(target.tokenizer or path.name))}"
+        self.limit = (
+            self._length or _limit(target, files[TOKENIZER_SETTINGS]) or self._tokenizer.limit
+        )
+        self.how = f"tokenised by {name}"
         if self._length:
             self.how += f", and padded or cut to the model's {self.limit:,} tokens"
         elif self.limit:
@@ -132,16 +139,15 @@ class TextEncoder:
 class _Tokenizer:
     """tokenizers 0.x and 1.x alike, without the padding and truncation that the file asks for."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, saved: dict[str, Any], name: str) -> None:
         self._library = library("tokenizers", "tokenizers", "text")
-        saved = read_settings(path)
         try:
-            loaded = self._library.Tokenizer.from_file(str(path))
+            loaded = self._library.Tokenizer.from_str(json.dumps(saved))
             self._is_compiled = hasattr(loaded, "compile")
             self._loaded = loaded.compile() if self._is_compiled else loaded
         except Exception as error:  # 0.x raises a bare Exception
             raise InputError(
-                f"{printable(str(path))} is not a tokenizer.json ({printable(str(error))}). "
+                f"{name} is not a tokenizer.json ({printable(str(error))}). "
                 "Give the file that the tokenizers library saves."
             ) from error
         self.limit: int | None = (saved.get("truncation") or {}).get("max_length")
@@ -162,31 +168,14 @@ class _Tokenizer:
         return self._loaded.encode(*texts)
 
 
-def _find_tokenizer(target: SampleConsumer) -> Path:
-    if target.tokenizer:
-        path = target.tokenizer.expanduser()
-        path = path / "tokenizer.json" if path.is_dir() else path
-        if not path.is_file():
-            raise InputError(f"--tokenizer: {printable(str(path))} does not exist. Check the path.")
-        return path
-    if found := target.find_beside("tokenizer.json"):
-        return found
-    raise ValueError(
-        "text needs the model's tokenizer, and no tokenizer.json was found in the model's folder "
-        "or its parent. Give one with --tokenizer"
-    )
-
-
 def _fixed_length(ids: Input) -> int | None:
     length = ids.axes[0 if ids.batch_axis == 1 else -1]
     return length if isinstance(length, int) else None
 
 
-def _limit(target: SampleConsumer, tokenizer: Path) -> int | None:
+def _limit(target: SampleConsumer, settings: dict[str, Any]) -> int | None:
     """The positions that the graph has, or else the limit in the tokenizer's settings."""
     if target.analysis.max_length:
         return target.analysis.max_length
-    beside = tokenizer.with_name("tokenizer_config.json")
-    settings = read_settings(beside) if beside.is_file() else target.settings(beside.name)
     limit = settings.get("model_max_length")
     return limit if isinstance(limit, int) and 0 < limit < _NO_LIMIT else None

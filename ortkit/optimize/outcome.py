@@ -1,0 +1,119 @@
+"""The report of a run of `optimize`: what is known before the search, and what came of it."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+from ortkit._util.text import printable
+from ortkit.measure.judge import Judge
+from ortkit.model.external import weight_files
+from ortkit.optimize import speed, tradeoffs
+from ortkit.optimize.export import Export
+from ortkit.optimize.requests import Requests
+from ortkit.optimize.search import PassSearch, Setup
+from ortkit.report.environment import describe_environment
+from ortkit.report.formats.bench import ModelFacts
+from ortkit.report.formats.compare import Accuracy
+from ortkit.report.formats.optimize import Attempt, Optimization, Speedup, TriedVersion
+from ortkit.report.wording import SOFTWARE_WARNING
+
+_UNSTEADY = "The machine was too busy for steady timings, so the speed-up is rough."
+
+
+class Searched(NamedTuple):
+    part: str
+    """Empty if there is only one."""
+    search: PassSearch
+    judge: Judge
+
+
+def begin(export: Export, setup: Setup, requests: Requests, warnings: list[str]) -> Optimization:
+    device, gate = setup.original.device, setup.gate
+    calibrated, judged = sum(map(len, gate.calibration)), gate.judge.samples
+    if unused := len(requests.spool) - calibrated - judged:
+        warnings.append(f"{unused:,} samples were not used, since the model's answers are large.")
+    models = export.models.values()
+    files = {file for each in models for file in (each.path, *weight_files(each)) if file}
+    return Optimization(
+        environment=describe_environment(),
+        model=ModelFacts.of(export.main),
+        provider=f"{device.name} ({device.info.name})",
+        original_bytes=len(export.main.data or b"") + sum(file.stat().st_size for file in files),
+        samples=requests.description,
+        calibration_samples=calibrated,
+        judged_samples=judged,
+        timed=requests.timed,
+        limits=gate.judge.limits,
+        warnings=(*warnings, *[SOFTWARE_WARNING] * device.info.software),
+    )
+
+
+def attempts(searched: Sequence[Searched]) -> tuple[Attempt, ...]:
+    return tuple(replace(e, part=part) for part, search, _ in searched for e in search.attempts)
+
+
+def conclude(
+    report: Optimization,
+    searched: Sequence[Searched],
+    speedup: Speedup | None,
+    output: Path,
+    why_only_exact: str | None,
+) -> Optimization:
+    """The report has `passes` only if the result is to be written."""
+    is_gain = speedup is not None and speed.is_faster(speedup)
+    versions = _versions(searched, is_written=is_gain)
+    report = replace(report, attempts=attempts(searched), versions=versions)
+    changed = [(part, search.best) for part, search, _ in searched if search.best.passes]
+    names = tuple(dict.fromkeys(each.name for _, best in changed for each in best.passes))
+    passes = " and ".join(names)
+    if speedup is None:
+        summary = "No pass both kept to the limits and was faster, so nothing was written."
+        return replace(report, summary=f"{summary} {why_only_exact or ''}".strip())
+    if not is_gain:
+        summary = f"Timed again, {passes} gave only {speedup}, so nothing was written."
+        return replace(report, summary=summary)
+    judged = changed[-1][1].judged  # which was with the winners before it
+    assert judged is not None
+    count, outputs = judged.summary.samples, judged.summary.outputs.values()
+    case = f"{count:,} sample{'s' * (count > 1)}"
+    timed = f" for {report.timed}" * (len(searched) > 1)
+    return replace(
+        report,
+        summary=f"Wrote {printable(str(output))} with {passes}: {speedup} as fast{timed}.",
+        passes=names,
+        speedup=speedup,
+        outputs=tuple(Accuracy.of(each, case, report.limits[each.name]) for each in outputs),
+        metric=judged.metric,
+        left_alone={
+            f"{part}: " * bool(part) + layer: why
+            for part, best in changed
+            for layer, why in best.left_alone.items()
+        },
+        warnings=(*report.warnings, *[_UNSTEADY] * speed.is_unsteady(speedup)),
+    )
+
+
+def with_files(report: Optimization, export: Export, new: Collection[str]) -> Optimization:
+    """`new` has the stems of the files that were rewritten."""
+    names = {stem: Path(each.label).name for stem, each in export.models.items()}
+    copied = [name for stem, name in names.items() if stem not in new]
+    return replace(
+        report,
+        rewritten=tuple(name for stem, name in names.items() if stem in new),
+        copied=(*copied, *(each.name for each in export.other_models)),
+    )
+
+
+def _versions(searched: Sequence[Searched], *, is_written: bool) -> tuple[TriedVersion, ...]:
+    """Only the last part is held to the limits as they were given, so only it has flags."""
+    versions = []
+    for each in searched:
+        for tried in each.search.tried:
+            is_best = is_written and tried is each.search.best
+            version = tradeoffs.describe(tried, each.judge, is_written=is_best)
+            flags = version.flags * (each is searched[-1])
+            versions.append(replace(version, part=each.part, flags=flags))
+    return tuple(versions)

@@ -19,7 +19,7 @@ from ortkit.compat.locked import LockedSession
 from ortkit.compat.overrides import replaces_fused_weights
 from ortkit.compat.providers import Listed, load_on_first, read_arguments, start
 from ortkit.compat.settings import GivenSettings, attach_once, clear_entries, for_this_model
-from ortkit.device import Device
+from ortkit.device import Device, provider_of
 from ortkit.device.selection import AUTO
 from ortkit.engine import Engine, parts_of
 from ortkit.errors import LimitError, ModelError, OptionsError, ProviderError
@@ -76,7 +76,7 @@ class InferenceSession(_Base):  # type: ignore[misc]
 
     Raises:
         ProviderError: None of the listed providers starts, or `cpu_fallback` refuses a node.
-        OptionsError: The options set `capture_graph`.
+        OptionsError: The options set `capture_graph` or `cpu_nodes`.
     """
 
     options: Options
@@ -293,6 +293,11 @@ def _read(given: Options | str | os.PathLike[str] | None) -> Options | None:
             "The drop-in InferenceSession cannot take capture_graph: its runs would replay stale "
             "inputs. Leave that option out, or use Engine().session(...)."
         )
+    if options.cpu_nodes:
+        raise OptionsError(
+            "The drop-in InferenceSession cannot take cpu_nodes: it is one session of the runtime, "
+            "and they need several. Use Engine().session(...)."
+        )
     return options
 
 
@@ -306,6 +311,11 @@ def _as_options(settings: Any) -> Options:
 
 def _plan(source: ModelSource, device: Device, options: Options, settings: Any) -> LoadPlan:
     """`options` over what the caller has put on `settings`."""
+    if provider_of(device).compiles:
+        raise ProviderError(
+            f"Provider {device.name!r} runs models with its own SDK, and the drop-in "
+            "InferenceSession is a session of the runtime. Use Engine().session(...)."
+        )
     given = _as_options(settings)
     options = options.replace(
         intra_threads=options.intra_threads or given.intra_threads,

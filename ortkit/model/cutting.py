@@ -1,37 +1,41 @@
-"""Cutting a graph around the nodes that the runtime is not to run, into as few pieces as can be."""
+"""Cutting a graph whose nodes run in different places into as few pieces as can be."""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
-from typing import NamedTuple, TypeAlias
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import islice, permutations
+from typing import NamedTuple
 
 from onnx import ModelProto, NodeProto, ValueInfoProto, helper
 
-from ortkit._util.text import printable
 from ortkit.errors import ModelError
 from ortkit.model import flow
-from ortkit.model.functions import inline
 from ortkit.model.names import plain_domain
 
-Picker: TypeAlias = Callable[[NodeProto], bool]
+CPU = -1
+"""The lane that can run any node that makes a constant."""
+ALONE = -2
+"""The lane whose nodes are each a step of their own."""
 
 _FIRST_IR_WITH_OVERRIDES = 4  # before it, every weight had to be listed as an input
+_MOST_ORDERS = 24  # all that four lanes have
 
 
 class Piece(NamedTuple):
-    """Nodes that can run in one go."""
+    """Nodes of one lane that can run in one go."""
 
+    lane: int
     nodes: list[NodeProto]
     inputs: list[str]
     outputs: list[str]
 
 
 class Cut:
-    """A model as steps to take in order. Each is a piece, or one of the picked nodes."""
+    """A model as pieces to run in order. Nodes may share a piece if they have the same lane."""
 
-    def __init__(self, model: ModelProto, picks: Picker) -> None:
-        self.model = model = _with_picked_at_top(model, picks)
+    def __init__(self, model: ModelProto, lane_of: Callable[[NodeProto], int]) -> None:
+        self.model, self._lane_of = model, lane_of
         graph, weights = model.graph, flow.weight_names(model.graph)
         self.inputs = {
             value.name: value
@@ -45,24 +49,23 @@ class Cut:
         made_by = flow.producers(graph.node)
         nodes = flow.nodes_behind(self.outputs, made_by)
         _check_defined(nodes, self.outputs, {*made_by, *weights, *self.inputs})
-        self._fixed = _fixed_values(nodes, weights - self.overridable, picks)
-        self._fixed_by = {name: made_by[name] for name in self._fixed - weights}
-        levels = _levels([n for n in nodes if self._fixed.isdisjoint(n.output)], picks)
+        self._fixed_weights = weights - self.overridable
+        ordinary = [node for node in nodes if lane_of(node) != ALONE]
+        self._fixed_by = flow.producers(_constant_nodes(ordinary, self._fixed_weights))
+        self.nodes = [node for node in nodes if self._fixed_by.keys().isdisjoint(node.output)]
+        """Those that depend on the inputs, and so cannot be computed ahead."""
 
-        picked = [node for _, nodes in levels for node in nodes]
-        in_python = dict.fromkeys([*(n for node in picked for n in node.input), *self.outputs])
-        held = [name for name in in_python if name in self._fixed or name in weights]
-        self.constants = Piece(flow.nodes_behind(held, self._fixed_by), [], held)
-        """Computes the constants that picked nodes read, or that are outputs of the model."""
+        wanted = dict.fromkeys(self.outputs)
+        self.pieces: list[Piece] = []
+        for group in reversed(_fewest_groups(self.nodes, lane_of)):
+            self.pieces.insert(0, piece := self._piece(group, wanted))
+            wanted.update(dict.fromkeys(piece.inputs))
 
-        wanted = set(in_python)
-        self.steps: list[Piece | NodeProto] = []
-        for ordinary, picked in reversed(levels):
-            self.steps += reversed(picked)
-            if ordinary:
-                self.steps.append(piece := self._piece(ordinary, wanted))
-                wanted.update(piece.inputs)
-        self.steps.reverse()
+        alone = (name for piece in self.pieces if piece.lane == ALONE for name in piece.inputs)
+        held = [name for name in dict.fromkeys([*alone, *self.outputs]) if name in weights]
+        held += [name for name in wanted if name in self._fixed_by]
+        self.constants = Piece(CPU, flow.nodes_behind(held, self._fixed_by), [], held)
+        """Computes the constants that are inputs of other pieces, or outputs of the model."""
 
     def model_of(self, piece: Piece, inputs: Mapping[str, ValueInfoProto]) -> ModelProto:
         """A piece as a model. Its outputs' shapes, which may be misdeclared, are left open."""
@@ -70,7 +73,7 @@ class Cut:
         model = ModelProto(
             ir_version=max(whole.ir_version, _FIRST_IR_WITH_OVERRIDES),
             opset_import=whole.opset_import,
-            functions=whole.functions,
+            functions=whole.functions if piece.lane == CPU else (),
         )
         used = {*piece.outputs, *(name for node in piece.nodes for name in flow.reads(node))}
         made = flow.producers(piece.nodes)
@@ -86,15 +89,16 @@ class Cut:
         )
         return model
 
-    def _piece(self, nodes: list[NodeProto], wanted: set[str]) -> Piece:
-        """Each piece works out its own constants, so that the runtime can fold them."""
-        made = flow.producers(nodes)
-        read = dict.fromkeys(name for node in nodes for name in flow.reads(node))
-        return Piece(
-            [*flow.nodes_behind(read, self._fixed_by), *nodes],
-            [name for name in read if name not in made and name not in self._fixed],
-            [name for name in made if name in wanted],
-        )
+    def _piece(self, nodes: list[NodeProto], wanted: Mapping[str, None]) -> Piece:
+        """A piece works out what it can of its constants, so that its provider can fold them."""
+        lane, results = self._lane_of(nodes[0]), flow.producers(nodes)
+        if lane == ALONE:
+            return Piece(lane, nodes, flow.reads(nodes[0]), list(results))
+        own = {name: n for name, n in self._fixed_by.items() if lane in (CPU, self._lane_of(n))}
+        nodes = [*flow.nodes_behind(_read_by(nodes), own), *nodes]
+        held = self._fixed_weights | flow.producers(nodes).keys()
+        inputs = [name for name in _read_by(nodes) if name not in held]
+        return Piece(lane, nodes, inputs, [name for name in results if name in wanted])
 
     def _type_alone(self, name: str) -> ValueInfoProto:
         declared = self.declared.get(name)
@@ -103,21 +107,8 @@ class Cut:
         return ValueInfoProto(name=name) if declared is None else declared
 
 
-def _with_picked_at_top(model: ModelProto, picks: Picker) -> ModelProto:
-    """Inline the local functions if one holds a picked node. Raises ModelError if a body does."""
-    if any(picks(node) for function in model.functions for node in flow.all_nodes(function.node)):
-        model = inline(model, keep=picks)
-    for outer in model.graph.node:
-        for node in flow.all_nodes(inner for body in flow.bodies(outer) for inner in body.node):
-            if picks(node):
-                raise ModelError(
-                    printable(
-                        f"A Python kernel cannot run inside a control-flow body, and "
-                        f"{flow.describe_node(node)} is inside {flow.describe_node(outer)}. "
-                        "Move it out, or compile the operator and give it in op_libraries."
-                    )
-                )
-    return model
+def _read_by(nodes: list[NodeProto]) -> list[str]:
+    return list(dict.fromkeys(name for node in nodes for name in flow.reads(node)))
 
 
 def _check_defined(nodes: list[NodeProto], outputs: Iterable[str], defined: set[str]) -> None:
@@ -126,13 +117,14 @@ def _check_defined(nodes: list[NodeProto], outputs: Iterable[str], defined: set[
             raise ModelError(f"Nothing in the graph gives the value {name!r}. Export it again.")
 
 
-def _fixed_values(nodes: list[NodeProto], weights: set[str], picks: Picker) -> set[str]:
-    """The weights, and what is computed from them alone and the same every time."""
-    fixed = set(weights)
+def _constant_nodes(nodes: list[NodeProto], weights: set[str]) -> list[NodeProto]:
+    """Those that compute from the weights alone, and the same every time."""
+    fixed, found = set(weights), []
     for node in nodes:
-        if fixed.issuperset(flow.reads(node)) and _is_repeatable(node) and not picks(node):
-            fixed.update(filter(None, node.output))
-    return fixed
+        if fixed.issuperset(flow.reads(node)) and _is_repeatable(node):
+            fixed.update(node.output)
+            found.append(node)
+    return found
 
 
 def _is_repeatable(node: NodeProto) -> bool:
@@ -141,14 +133,32 @@ def _is_repeatable(node: NodeProto) -> bool:
     return known and not by_chance and not any(flow.bodies(node))
 
 
-def _levels(nodes: list[NodeProto], picks: Picker) -> list[tuple[list[NodeProto], list[NodeProto]]]:
-    """Ordinary and picked nodes, grouped by the longest run of picked nodes that they wait for."""
-    levels: defaultdict[int, tuple[list[NodeProto], list[NodeProto]]]
-    levels = defaultdict(lambda: ([], []))
-    ready_at: dict[str, int] = {}
+def _fewest_groups(
+    nodes: list[NodeProto], lane_of: Callable[[NodeProto], int]
+) -> list[list[NodeProto]]:
+    """The lanes take turns, in the order that needs the fewest. For two, no cut has fewer."""
+    lanes = sorted({lane_of(node) for node in nodes}, reverse=True)
+    orders = islice(permutations(lanes), _MOST_ORDERS)
+    turns = min(
+        (_turns(nodes, lane_of, order) for order in orders),
+        key=lambda turns: sum(lane_of(turn[0]) != ALONE for turn in turns),
+    )
+    return [
+        group
+        for turn in turns
+        for group in ([[node] for node in turn] if lane_of(turn[0]) == ALONE else [turn])
+    ]
+
+
+def _turns(
+    nodes: list[NodeProto], lane_of: Callable[[NodeProto], int], order: Sequence[int]
+) -> list[list[NodeProto]]:
+    """Each node runs in its lane's first turn in which all that it reads is ready."""
+    turns: defaultdict[int, list[NodeProto]] = defaultdict(list)
+    made_in: dict[str, int] = {}
     for node in nodes:
-        level = max((ready_at.get(name, 0) for name in flow.reads(node)), default=0)
-        is_picked = picks(node)
-        levels[level][is_picked].append(node)
-        ready_at.update(dict.fromkeys(node.output, level + is_picked))
-    return [levels[level] for level in sorted(levels)]
+        ready = max((made_in.get(name, 0) for name in flow.reads(node)), default=0)
+        turn = ready + (order.index(lane_of(node)) - ready) % len(order)
+        turns[turn].append(node)
+        made_in.update(dict.fromkeys(node.output, turn))
+    return [turns[turn] for turn in sorted(turns)]

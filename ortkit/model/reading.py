@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -11,7 +11,7 @@ import numpy as np
 import onnx
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
 from onnx import ModelProto, NodeProto, SparseTensorProto, TensorProto
-from onnx.external_data_helper import ExternalDataInfo
+from onnx.external_data_helper import ExternalDataInfo, set_external_data
 
 from ortkit._util.text import printable
 from ortkit.errors import ModelError
@@ -76,25 +76,39 @@ def read_whole(source: ModelSource, locations: Mapping[str, str]) -> ModelProto:
     return model
 
 
-def with_weights_inline(source: ModelSource, folder: Path) -> bytes:
-    """The model with its external weights read from `folder`. Raises ModelError."""
-    model, label = read_whole(source, {}), printable(source.label)
-    room = LARGEST_FILE - model.ByteSize()
-    for tensor in external_tensors(model):
-        try:
+def with_own_weights(
+    source: ModelSource, folder: Path, scratch: Callable[[], Path]
+) -> bytes | Path:
+    """The model with its external weights, which lie in `folder`. Raises ModelError.
+
+    If they do not fit in one message, it is a file with a copy of them in the folder `scratch()`.
+    """
+    model = read_whole(source, {})
+    tensors = external_tensors(model)
+    try:
+        for tensor in tensors:
             file = folder / ExternalDataInfo(tensor).location
             if not file.resolve().is_relative_to(folder.resolve()):
                 raise ValueError(f"{printable(str(file))} is outside the model's folder")
-            data = stored_bytes(tensor, folder)
-        except (OSError, ValueError) as error:
-            raise ModelError(f"Cannot read the weights of {label}: {error}.") from error
-        if (room := room - len(data)) < 0:
-            raise ModelError(
-                f"The provider needs {label} with its weights as one message, which is limited to "
-                "2 GB. Load it by its path, without fuse or Python kernels."
-            )
-        set_inline(tensor, data)
-    return bytes(model.SerializeToString())
+        if model.ByteSize() + sum(map(_stored_size, tensors)) <= LARGEST_FILE:
+            for tensor in tensors:
+                set_inline(tensor, stored_bytes(tensor, folder))
+            return bytes(model.SerializeToString())
+        path = scratch() / "model.onnx"
+        with path.with_suffix(".data").open("wb") as weights:
+            for tensor in tensors:
+                data = stored_bytes(tensor, folder)
+                is_small = math.prod(tensor.dims) <= MOST_VALUES_KEPT  # as a Reshape's target is
+                set_inline(tensor, data if is_small else b"")
+                if not is_small:
+                    set_external_data(tensor, "model.data", weights.tell(), len(data))
+                    tensor.ClearField("raw_data")
+                    weights.write(data)
+        path.write_bytes(model.SerializeToString())
+    except (OSError, ValueError) as error:
+        label = printable(source.label)
+        raise ModelError(f"Cannot read the weights of {label}: {error}.") from error
+    return path
 
 
 def external_tensors(model: ModelProto) -> list[TensorProto]:
@@ -105,10 +119,14 @@ def external_tensors(model: ModelProto) -> list[TensorProto]:
 def stored_bytes(tensor: TensorProto, folder: Path) -> bytes:
     """An external tensor's data. onnx's reader is not used, as it refuses hard-linked files."""
     place = ExternalDataInfo(tensor)
-    item_bytes = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
     with (folder / place.location).open("rb") as file:
         file.seek(place.offset or 0)
-        return file.read(place.length or math.prod(tensor.dims) * item_bytes)
+        return file.read(_stored_size(tensor))
+
+
+def _stored_size(tensor: TensorProto) -> int:
+    item_bytes = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
+    return int(ExternalDataInfo(tensor).length or math.prod(tensor.dims) * item_bytes)
 
 
 def set_inline(tensor: TensorProto, data: bytes) -> None:

@@ -56,6 +56,7 @@ class Options:
     dims: Mapping[str, int] = field(default_factory=dict)
     dim_ranges: Mapping[str, tuple[int, int, int]] = field(default_factory=dict)
     cpu_fallback: bool = True
+    cpu_nodes: Sequence[str] = ()
     provider_options: Mapping[str, str | int | float | bool] = field(default_factory=dict)
     runtime_config: Mapping[str, str | int | float | bool] = field(default_factory=dict)
     op_libraries: Sequence[str | os.PathLike[str]] = ()
@@ -272,6 +273,7 @@ _CHECKS: dict[str, _Check] = {
     "dims": _table_of(_count(_LARGEST_INT)),
     "dim_ranges": _table_of(_dim_range),
     "cpu_fallback": _switch,
+    "cpu_nodes": _texts,
     "provider_options": _table_of(_scalar),
     "runtime_config": _entries,
     "op_libraries": _texts,

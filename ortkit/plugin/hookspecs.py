@@ -23,7 +23,7 @@ from ortkit.plugin.records import DeviceInfo, ProviderInfo, SessionConfig, Tunin
 if TYPE_CHECKING:
     from onnx import NodeProto
 
-    from ortkit.shapes import Operator
+    from ortkit.shapes import Operator, Shapes
 
 PROJECT = "ortkit"
 hookimpl = pluggy.HookimplMarker(PROJECT)
@@ -74,10 +74,10 @@ def ortkit_compile(
 
 
 @_hookspec
-def ortkit_supports(device_id: int, node: NodeProto) -> bool | None:
+def ortkit_supports(device_id: int, node: NodeProto, shapes: Shapes) -> bool | None:
     """Say whether `ortkit_compile` takes this node. The rest go to the chain, then to the CPU.
 
-    Default: it takes every node.
+    `shapes` has the shape and dtype of each value in the graph. Default: it takes every node.
     """
 
 

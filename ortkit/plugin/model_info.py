@@ -22,13 +22,20 @@ class ModelInfo:
     """The graph that is about to be loaded: the model, its fused form, or one piece of it."""
 
     def __init__(
-        self, source: ModelSource, dims: Mapping[str, int], entries: Mapping[str, str]
+        self,
+        source: ModelSource,
+        dims: Mapping[str, int],
+        entries: Mapping[str, str],
+        scratch: Callable[[], Path],
     ) -> None:
-        self._source, self._dims, self._entries = source, dims, entries
+        self._source, self._dims, self._entries, self._scratch = source, dims, entries, scratch
 
     @property
     def source(self) -> Path | bytes:
-        """Its file, or its bytes if it has none, which then hold its external weights too."""
+        """Its file, or its bytes if it has none, which then hold its external weights too.
+
+        If those bytes would be over 2 GB, it is a temporary file that lasts until the load ends.
+        """
         return self._source.path or self._data
 
     @property
@@ -65,13 +72,13 @@ class ModelInfo:
         return any(node.op_type == "EPContext" for node in nodes)
 
     @cached_property
-    def _data(self) -> bytes:
+    def _data(self) -> bytes | Path:
         folder = self._entries.get(WEIGHTS_FOLDER)
         if not folder or self._source.is_ort_format:
             return self._source.data or b""
-        from ortkit.model.reading import with_weights_inline  # imports onnx
+        from ortkit.model.reading import with_own_weights  # imports onnx
 
-        return with_weights_inline(self._source, Path(folder))
+        return with_own_weights(self._source, Path(folder), self._scratch)
 
     @cached_property
     def _digest(self) -> str:

@@ -58,10 +58,11 @@ class Provider:
         self.info = self._checked_info()
         self._memory: dict[tuple[int, bool], MemoryInfo] = {}
         self._probed: tuple[DeviceInfo, ...] | Unavailable | None = None
+        self.library = self.info.runtime_name or self.info.name
+        """What does its work. Two plugins may describe the same one."""
         self._lock = NO_LOCK
         if self.info.concurrency == "process":
-            library = self.info.runtime_name or self.info.name
-            self._lock = _process_locks.setdefault(library, SerialLock())
+            self._lock = _process_locks.setdefault(self.library, SerialLock())
         self._lender = self._borrow_memory(self.info.memory_from) if self.info.memory_from else None
 
     @property
@@ -157,9 +158,12 @@ class Provider:
             raise self.hooks.fault(hook, f"returned {type(run).__name__}, not a function")
         return run
 
-    def supports(self, device_id: int, node: object) -> bool:
+    def supports(self, device_id: int, node: object, infer: Callable[[], object]) -> bool:
+        """`infer` gives the graph's shapes, and is called only for a hook that names them."""
+        hook = "ortkit_supports"
+        shapes = infer() if self.hooks.takes(hook, "shapes") else None
         with self._lock:
-            answer = self.hooks.call("ortkit_supports", device_id=device_id, node=node)
+            answer = self.hooks.call(hook, device_id=device_id, node=node, shapes=shapes)
         return answer is None or bool(answer)
 
     def prepare_model(self, device_id: int, options: Options, about: ModelArguments) -> Path | None:

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from onnx import GraphProto, ValueInfoProto, helper
+from onnx import GraphProto
 
 from ortkit._util.text import format_names, printable, suggest
 from ortkit.errors import ModelError, OptionsError
-from ortkit.memory.dtypes import element_of
 from ortkit.model import flow
 from ortkit.model.external import UnreachableError, external_weights
 from ortkit.model.reading import read_structure, read_whole
 from ortkit.model.source import ModelSource
 from ortkit.shapes import Edge, Operators
 from ortkit.shapes.graph import infer
+from ortkit.shapes.protos import declaration
 
 
 def with_inner_outputs(
@@ -35,18 +35,9 @@ def with_inner_outputs(
     proto = read_whole(source, external.locations)
     own = {value.name for value in proto.graph.output}
     added = (name for name in dict.fromkeys(names) if name not in own)
-    proto.graph.output.extend(_declared(name, shapes.get(name)) for name in added)
+    proto.graph.output.extend(declaration(name, shapes.get(name, Edge())) for name in added)
     folder = external.folder if external.locations else None
     return ModelSource(source.label, data=proto.SerializeToString(), folder=folder)
-
-
-def _declared(name: str, edge: Edge | None) -> ValueInfoProto:
-    """Free dims get no names, since the runtime would trust those when it reuses memory."""
-    if edge is None or edge.dtype is None or edge.kind != "tensor":
-        return ValueInfoProto(name=name)
-    sizes = [dim if isinstance(dim, int) else None for dim in edge.shape or ()]
-    shape = None if edge.shape is None else sizes
-    return helper.make_tensor_value_info(name, element_of(edge.dtype).code, shape)
 
 
 def _check_names(graph: GraphProto, names: Sequence[str]) -> None:

@@ -183,6 +183,9 @@ class Checks(NamedTuple):
     """Whether ids and lengths that come straight from the feeds are checked before each run."""
     named: tuple[str, ...] = ()
     """Operators that the provider keeps away from by name, so each of their nodes needs one."""
+    compiled: bool = False
+    """Whether an SDK runs the graph, and no kernel of the runtime. The graph is then cut around
+    each guard, which cannot be done inside a body."""
 
     def op_types(self) -> set[str]:
         return {op_type for rules in self._rules() for op_type in rules}
@@ -199,6 +202,8 @@ class Checks(NamedTuple):
         ]
 
     def _rules(self) -> list[dict[str, Rule]]:
+        if self.compiled:
+            return [_UNCHECKED]
         installed = version()
         fatal = [rules for fixed_in, rules in _FATAL.items() if installed < fixed_in]
         return [*fatal, _UNCHECKED] if self.indices else fatal

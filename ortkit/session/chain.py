@@ -31,14 +31,20 @@ class ChainMember(NamedTuple):
         return provider_of(self.device)
 
 
-def follow(first: ChainMember, context: HookContext) -> list[ChainMember]:
+def follow(start: Sequence[ChainMember], context: HookContext) -> list[ChainMember]:
     """The whole chain, in the order in which it is offered the nodes. The CPU is left out."""
-    links = [first]
+    first, links = start[0], list(start)
     for link in links:  # which grows as it is read
         for device, given in _named_by(link):
             provider = provider_of(device)
-            taken = (CPU_RUNTIME_NAME, *(each.provider.info.runtime_name for each in links))
-            if provider.info.runtime_name not in taken:
+            taken = (CPU_RUNTIME_NAME, *(each.provider.library for each in links))
+            if provider.library not in taken:
+                if provider.compiles and not link.provider.compiles:
+                    raise _cannot_hand_on(
+                        link,
+                        f"{provider.name!r} compiles with its own SDK, so it cannot follow one of "
+                        "the runtime's providers. Put it first.",
+                    )
                 if problem := provider.unknown_option(given):
                     raise _cannot_hand_on(link, f"{provider.name!r} has {problem}")
                 options = first.options.replace(provider=device.name, provider_options=given)
@@ -77,9 +83,8 @@ def in_lock_order(links: Sequence[ChainMember]) -> list[ChainMember]:
     """
 
     def rank(link: ChainMember) -> tuple[bool, bool, str]:
-        info = link.provider.info
         on_host = link.device.memory_info.host_readable
-        return info.concurrency != "process", on_host, info.runtime_name
+        return link.provider.info.concurrency != "process", on_host, link.provider.library
 
     return sorted(links, key=rank)
 

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from ortkit._util.text import format_names, printable, warn_caller
 from ortkit.device.selection import SlowerError
 from ortkit.runtime import CPU_RUNTIME_NAME
-from ortkit.session.loaded import LoadedModel
+from ortkit.session.loaded import PYTHON, LoadedModel
 from ortkit.session.loading import on_free_dims
 from ortkit.session.plan import LoadPlan
 
@@ -29,7 +29,7 @@ def check_fallback(plan: LoadPlan, model: LoadedModel, *, cpu_is_allowed: bool) 
     if plan.provider.info.runtime_name == CPU_RUNTIME_NAME:
         return
     name, label = plan.provider.name, printable(plan.source.label)
-    layers = layers_among(node for piece in model.pieces for node in piece.cpu_nodes)
+    layers = layers_among(model.native.cpu_nodes)
     problem = describe_layers_on_cpu(name, label, layers)
     has_copies = not plan.device.memory_info.host_readable
     if layers and has_copies and _are_most_of_the_work(layers, plan):
@@ -41,7 +41,7 @@ def check_fallback(plan: LoadPlan, model: LoadedModel, *, cpu_is_allowed: bool) 
             model.close()
             raise SlowerError(problem)
         warn_caller(problem)
-    elif {each for piece in model.pieces for each in piece.placement} == {CPU_RUNTIME_NAME}:
+    elif model.native.cpu_nodes and model.native.placement.keys() <= {CPU_RUNTIME_NAME, PYTHON}:
         warn_caller(
             f"Provider {name!r} supports none of the nodes of {label}, so all of them run on the "
             f"CPU.{on_free_dims(plan)}"

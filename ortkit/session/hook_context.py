@@ -52,7 +52,12 @@ class HookContext(ExitStack):
     def _describe(self) -> ModelInfo:
         options = self._options
         entries = {**self._entries, **{k: str(v) for k, v in options.runtime_config.items()}}
-        return ModelInfo(self.source, options.dims, entries)
+        return ModelInfo(self.source, options.dims, entries, self._scratch)
+
+    def _scratch(self) -> Path:
+        from ortkit._util.scratch import working_folder
+
+        return self.enter_context(working_folder())
 
     def _cache_dir(self, device: Device, options: Options) -> Path:
         from ortkit.rewrite import cache

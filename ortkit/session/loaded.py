@@ -28,6 +28,9 @@ from ortkit.session.plan import LoadPlan
 from ortkit.session.signature import Signature, is_beyond_numpy, is_numeric_tensor
 from ortkit.session.uploads import Uploader
 
+PYTHON = "python"
+"""What stands for a provider's name where a Python kernel runs a node."""
+
 # An output that the runtime allocated keeps its whole arena alive, so it is copied out whenever
 # that is cheap: when it is small, or all of them together are small beside the run's time.
 _ALWAYS_COPIED_BYTES = 16 * 1024
@@ -35,7 +38,7 @@ _COPIED_BYTES_PER_SECOND = 50e6
 
 
 class Runner(Protocol):
-    """LoadedModel is the plain one, and StagedModel adds Python kernels. The others wrap those.
+    """LoadedModel is the plain one, and StagedModel runs pieces. The others wrap those.
 
     Any number of threads may call one. Every failure is an OrtkitError.
     """

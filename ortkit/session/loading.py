@@ -67,7 +67,10 @@ def guarded_source(plan: LoadPlan) -> ModelSource:
     """The plan's model, with the guards that a load gives it."""
     source, checks = plan.source, plan.checks
     guarded = find_guarded(source, survey(source, checks), checks, plan.options.dims)
-    return ModelSource(source.label, data=guarded.model) if guarded else source
+    if guarded is None:
+        return source
+    folder = guarded.entries.get(WEIGHTS_FOLDER)
+    return ModelSource(source.label, None, guarded.model, Path(folder) if folder else source.folder)
 
 
 def open_guarded(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ortkit._util.text import suggest
 from ortkit.device import Device, provider_of
@@ -17,13 +17,12 @@ from ortkit.options import DEFAULTS, Options
 from ortkit.plugin.model_info import ModelArguments
 from ortkit.plugin.provider import Provider
 from ortkit.plugin.records import SessionConfig
-from ortkit.runtime import CPU_RUNTIME_NAME, NativeSession, RunControl
+from ortkit.runtime import CPU_RUNTIME_NAME, NativeSession
 from ortkit.runtime.fatal import Checks
 from ortkit.session import chain
 from ortkit.session.hook_context import HookContext
 
-if TYPE_CHECKING:
-    from ortkit.session.kernels.kernel import Kernel
+NamedRun = Callable[[dict[str, Any]], Mapping[str, Any]]
 
 _HINTS = ("dim_ranges",)  # which ask for nothing, so it is no error if they have no effect
 
@@ -34,10 +33,9 @@ class Instruments:
     open_native: Callable[..., NativeSession] = NativeSession
     """Makes the runtime's session for each piece of the model."""
 
-    def run_kernel(
-        self, kernel: Kernel, values: Mapping[str, Any], control: RunControl
-    ) -> Mapping[str, Any]:
-        return kernel.run(values, control)
+    def watch(self, run: NamedRun, name: str, op_type: str, provider: str) -> NamedRun:
+        """Wraps what the runtime never sees: a Python kernel, or a graph that an SDK runs."""
+        return run
 
 
 NO_INSTRUMENTS = Instruments()
@@ -63,6 +61,8 @@ class LoadPlan:
     """Session config entries that this form of the model needs. The provider's own win."""
     links: Sequence[chain.ChainMember] = ()
     """The providers that share the nodes. Known only to a plan from `for_graph`."""
+    then: Sequence[chain.ChainMember] = ()
+    """The rest of a chain that began before this provider."""
     is_guarded: bool = False
     """Whether this form of the model already has the guards that it needs."""
 
@@ -73,6 +73,7 @@ class LoadPlan:
         return Checks(
             indices=not is_on_cpu,
             integers=is_on_cpu or not self.options.capture_graph,
+            compiled=self.provider.compiles,
             named=tuple(sorted(self.provider.info.named_operators)),
         )
 
@@ -91,8 +92,14 @@ class LoadPlan:
         plan = self
         if self.provider.configures_each_model:
             plan = _configured(self, context.arguments(self.device, self.options))
-        links = chain.follow(chain.ChainMember(plan.device, plan.options, plan.config), context)
+        first = chain.ChainMember(plan.device, plan.options, plan.config)
+        links = chain.follow([first, *self.then], context)
         return dataclasses.replace(plan, links=links, config=chain.combined(links))
+
+    def on(self, device: Device, options: Options) -> LoadPlan:
+        """A plan for the part of this model that another provider takes."""
+        plan = dataclasses.replace(self, device=device, options=options, strict=False)
+        return plan if plan.provider.configures_each_model else _configured(plan, None)
 
     def without(self, option: str, reason: str) -> LoadPlan:
         """This plan with one option at its default, and listed as unapplied if it was set."""

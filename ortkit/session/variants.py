@@ -1,4 +1,4 @@
-"""Choosing the form in which a model is loaded: as it is, fused, or cut around Python kernels."""
+"""Choosing the form in which a model is loaded: as it is, fused, or in pieces."""
 
 from __future__ import annotations
 
@@ -26,6 +26,8 @@ if TYPE_CHECKING:
     from ortkit.rewrite.fusion import Fused
     from ortkit.shapes import Operator
 
+_RUNTIME_DOMAINS = {"ai.onnx", "ai.onnx.ml", "com.microsoft"}
+
 _log = logging.getLogger(__name__)
 
 
@@ -44,13 +46,12 @@ def load(plan: LoadPlan, catalog: OperatorCatalog) -> LoadedModel:
 
 def _load(plan: LoadPlan, catalog: OperatorCatalog) -> LoadedModel:
     """The engine's own kernels always apply; plugins' do once the runtime lacks an operator."""
-    if _may_use_kernels(plan.model, catalog.given) and (model := _with_kernels(plan, catalog)):
-        return model
-    if plan.provider.compiles:
-        from ortkit.session.kernels import compiled  # imports onnx
-
-        plan = plan.without("fuse", "the fused operators are the runtime's own")
-        return compiled.load_graph(plan, plan.source)[1]
+    has_kernels = _may_use_kernels(plan.model, catalog.given)
+    if has_kernels or plan.provider.compiles or plan.options.cpu_nodes:
+        outline = plan.model.outline
+        is_custom = has_kernels or bool(outline and outline.opsets.keys() - _RUNTIME_DOMAINS)
+        if model := _in_pieces(plan, catalog, is_custom=is_custom):
+            return model
     try:
         return _fused_if_possible(plan) if plan.options.fuse else loading.load(plan)
     except (ModelError, ProviderError) as error:
@@ -58,7 +59,8 @@ def _load(plan: LoadPlan, catalog: OperatorCatalog) -> LoadedModel:
 
         if not lacks_operator(error.__cause__):
             raise
-        if model := _with_kernels(plan, catalog):
+        has_kernels = _may_use_kernels(plan.model, catalog.with_plugins())
+        if has_kernels and (model := _in_pieces(plan, catalog, is_custom=True)):
             return model
         raise type(error)("\n".join([str(error), *catalog.set_aside()])) from error.__cause__
 
@@ -107,14 +109,13 @@ def _fused_if_possible(plan: LoadPlan) -> LoadedModel:
     return loading.load(plan.without("fuse", reason))
 
 
-def _with_kernels(plan: LoadPlan, catalog: OperatorCatalog) -> LoadedModel | None:
-    if not _may_use_kernels(plan.model, catalog.with_plugins()):
-        return None
-    from ortkit.session import kernels  # imports onnx
+def _in_pieces(plan: LoadPlan, catalog: OperatorCatalog, *, is_custom: bool) -> LoadedModel | None:
+    """None if the runtime is to load the whole model."""
+    from ortkit.session import pieces  # imports onnx
 
-    # Until now, the load knew only the engine's own operators.
-    plan = dataclasses.replace(plan, model=Model(plan.source, catalog.with_plugins))
-    return kernels.load(plan.without("fuse", "Python kernels cut the model into pieces"))
+    if is_custom:  # until now the load knew only the engine's own operators, and not its plugins'
+        plan = dataclasses.replace(plan, model=Model(plan.source, catalog.with_plugins))
+    return pieces.load(plan)
 
 
 def _may_use_kernels(model: Model, operators: Iterable[Operator]) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 
 import onnx
 
-from ortkit.memory.dtypes import BY_CODE, Array, DType
+from ortkit.memory.dtypes import BY_CODE, Array, DType, element_of
 from ortkit.shapes.formula import UndecidedError
 from ortkit.shapes.results import Edge
 
@@ -62,6 +62,20 @@ def declared_edge(declared: onnx.TypeProto) -> Edge:
             key_dtype = dtype_of(declared.map_type.key_type)
             return Edge(None, item.dtype, kind="map", key_dtype=key_dtype)
     return Edge(kind=None)
+
+
+def declaration(name: str, edge: Edge) -> onnx.ValueInfoProto:
+    """A tensor or a sequence of tensors as a graph declares it. Any other value gets no type.
+
+    Free dims get no names: the runtime would trust those, and exporters give one to unrelated dims.
+    """
+    if edge.dtype is None or edge.key_dtype is not None or edge.kind not in ("tensor", "sequence"):
+        return onnx.ValueInfoProto(name=name)
+    code = element_of(edge.dtype).code
+    if edge.kind == "sequence":
+        return onnx.helper.make_tensor_sequence_value_info(name, code, None)
+    sizes = [dim if isinstance(dim, int) else None for dim in edge.shape or ()]
+    return onnx.helper.make_tensor_value_info(name, code, None if edge.shape is None else sizes)
 
 
 def tensor_types(outer: onnx.TypeProto) -> Iterator[onnx.TypeProto.Tensor]:

@@ -113,6 +113,6 @@ def test_a_session_that_needs_no_inference_imports_none(tmp_path):
         use(ortkit.Engine())
         assert "ortkit.shapes" not in sys.modules
         use(ortkit.Engine(operators=[ortkit.Operator("other", "Unused", print, kernel=print)]))
-        assert not {{"onnx", "ortkit.shapes.graph", "ortkit.session.kernels"}} & sys.modules.keys()
+        assert not {{"onnx", "ortkit.shapes.graph", "ortkit.session.pieces"}} & sys.modules.keys()
     """
     run_isolated(code, "import sys, numpy as np, ortkit, routes\n")

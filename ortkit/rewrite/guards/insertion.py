@@ -95,7 +95,8 @@ class _Inserter:
             site = Site(node, values, bounds, proved)
             if node.op_type in self._op_types:
                 nodes += self._guard(site)
-            replacement = [node] if plain_domain(node.domain) else self._visit_bodies(site)
+            is_opaque = self._checks.compiled or plain_domain(node.domain)
+            replacement = [node] if is_opaque else self._visit_bodies(site)
             behind.update(dict.fromkeys(node.output, site.proved))
             nodes += replacement
         if self._count > before:

@@ -69,7 +69,7 @@ def _why_frozen(model: LoadedModel, graph: Graph | None) -> str | None:
 
 def _why_unbound(model: LoadedModel) -> str | None:
     if not model.binds:
-        return "Python kernels run on the host"
+        return "the model runs in pieces, whose values pass through the host"
     if model.options.capture_graph != "all":
         return None
     for name, spec in (*model.signature.inputs.items(), *model.signature.outputs.items()):

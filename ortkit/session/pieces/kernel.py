@@ -14,7 +14,6 @@ from ortkit.errors import ModelError, RunError, ShapeError, TensorError
 from ortkit.memory import host
 from ortkit.memory.dtypes import Array, DType, element_of
 from ortkit.memory.spec import Shape, TensorSpec, checked_shape
-from ortkit.runtime import RunControl
 from ortkit.shapes import Edge, Operator, ShapeContext
 from ortkit.shapes.custom import OperatorNode
 
@@ -31,22 +30,19 @@ class Kernel:
         """`edges` and `constants` are what is known of the node's inputs before any run."""
         assert operator.kernel is not None
         self._function = operator.kernel
-        self.op_type = operator.op_type
         self._node = OperatorNode(operator, node, declared)
         self._input_slots, self._output_slots = tuple(node.input), tuple(node.output)
-        self.inputs = [name for name in node.input if name]
-        self.outputs = [name for name in node.output if name]
 
         self._check_tensors(edges)
         foreseen = OperatorNode(_forgiving(operator), node, declared).infer(
             [edges.get(name) for name in node.input], [constants.get(name) for name in node.input]
         )
-        results = {name: edge for name, edge in zip(node.output, foreseen, strict=True) if edge}
-        self._check_tensors(results)
-        self.results = {name: _as_spec(edge) for name, edge in results.items()}
+        self.results = {n: edge for n, edge in zip(node.output, foreseen, strict=True) if edge}
         """What the nodes that follow are loaded to expect."""
+        self._check_tensors(self.results)
+        self._specs = {name: _as_spec(edge) for name, edge in self.results.items()}
 
-    def run(self, values: Mapping[str, Any], control: RunControl) -> dict[str, Array]:
+    def run(self, values: Mapping[str, Any]) -> dict[str, Array]:
         inputs = tuple(_read_only(values.get(name)) for name in self._input_slots)
         sizes = zip(self._output_slots, self._node.outputs_for(inputs), strict=True)
         results = {name: self._blank(name, *size) for name, size in sizes if size}
@@ -70,7 +66,7 @@ class Kernel:
 
     def _blank(self, name: str, shape: Shape, dtype: DType) -> Array:
         """Cleared, so that what a kernel leaves unwritten gives nothing away."""
-        expected = self.results[name]
+        expected = self._specs[name]
         if dtype != expected.dtype or not expected.admits(shape):
             raise ShapeError(
                 f"{self._node.label}: its shape function makes {name!r} {Edge(shape, dtype)}, but "

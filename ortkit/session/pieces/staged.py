@@ -1,75 +1,63 @@
-"""Pieces of a graph and kernels, run in turn, as one loaded model."""
+"""What the runtime does not run as a whole, made to look like any other loaded model."""
 
 from __future__ import annotations
 
 import copy
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 from onnx import ModelProto, ValueInfoProto, helper
 
 from ortkit import runtime
 from ortkit.device import Tensor
-from ortkit.errors import RunError
+from ortkit.errors import ModelError, RunError
 from ortkit.memory.buffer import Buffer
 from ortkit.model.outline import outline_if_any
 from ortkit.model.source import ModelSource
 from ortkit.runtime import CPU_RUNTIME_NAME, NO_LOCK, DeviceLock, NativeSession, Place, RunControl
 from ortkit.session.buffer_cache import BufferCache
 from ortkit.session.feeds import Checked, Feeds
-from ortkit.session.kernels.kernel import Kernel
 from ortkit.session.loaded import LoadedModel
-from ortkit.session.plan import NO_INSTRUMENTS, Instruments
 from ortkit.session.signature import Signature
 
-KERNEL_PLACEMENT = "python"
 
+class Step(NamedTuple):
+    """A loaded piece of the graph."""
 
-class Stage(NamedTuple):
-    """A piece of the graph, loaded on the session's provider."""
-
-    model: LoadedModel
+    run: Callable[[dict[str, Any], RunControl], Mapping[str, Any]]
     inputs: Sequence[str]
     outputs: Sequence[str]
 
-    def run(self, values: Mapping[str, Any], control: RunControl) -> dict[str, Any]:
-        feeds = {name: values[name] for name in self.inputs if name in values}
-        return self.model.run(feeds, None, control)
 
+class Program:
+    """Runs steps in turn. Values pass between them through the host."""
 
-class Program(NamedTuple):
-    steps: Sequence[Stage | Kernel]
-    constants: Mapping[str, Any]
-    instruments: Instruments = NO_INSTRUMENTS
-
-    @property
-    def pieces(self) -> list[NativeSession]:
-        return [step.model.native for step in self.steps if isinstance(step, Stage)]
+    def __init__(self, steps: Sequence[Step], constants: Mapping[str, Any]) -> None:
+        self._schedule, self._constants = lru_cache(partial(_schedule, steps)), constants
 
     def run(self, names: Sequence[str], feeds: Mapping[str, Any], control: RunControl) -> list[Any]:
-        values = {**self.constants, **feeds}
+        values = {**self._constants, **feeds}
         borrowed = set(values)
-        for step, spent in self._schedule(names):
+        for step, spent in self._schedule(tuple(names)):
             if control.terminate:
                 raise RunError("The run was stopped.")
-            if isinstance(step, Stage):
-                values.update(step.run(values, control))
-            else:
-                values.update(self.instruments.run_kernel(step, values, control))
+            values.update(step.run({n: values[n] for n in step.inputs if n in values}, control))
             for name in spent:
                 values.pop(name, None)
         return [_copied(values[name]) if name in borrowed else values.get(name) for name in names]
 
-    def _schedule(self, names: Sequence[str]) -> list[tuple[Stage | Kernel, set[str]]]:
-        """The steps that `names` need, each with the values that are not needed after it."""
-        needed, schedule = set(names), []
-        for step in reversed(self.steps):
-            if not needed.isdisjoint(step.outputs):
-                schedule.append((step, {*step.inputs, *step.outputs} - needed))
-                needed.update(step.inputs)
-        return schedule[::-1]
+
+def _schedule(steps: Sequence[Step], names: Sequence[str]) -> list[tuple[Step, set[str]]]:
+    """The steps that `names` need, each with the values that are not needed after it."""
+    needed, schedule = set(names), []
+    for step in reversed(steps):
+        if not needed.isdisjoint(step.outputs):
+            schedule.append((step, {*step.inputs, *step.outputs} - needed))
+            needed.update(step.inputs)
+    return schedule[::-1]
 
 
 class Ports(NamedTuple):
@@ -89,64 +77,62 @@ class Ports(NamedTuple):
 
 
 class StandInSession(NativeSession):
-    """Stands in for the session of a graph that the runtime does not run as a whole.
+    """Stands in for the runtime's session of a graph that something else runs.
 
-    The runtime loads only a shell, which describes the inputs and outputs. Runs go to `core`, and
-    are locked, closed and forked over as those of any session are.
+    The runtime loads only a shell, which describes the inputs and outputs. Once `serve` is called,
+    runs go elsewhere, and are locked, closed and forked over as those of any session are.
     """
 
     def __init__(
         self,
         ports: Ports,
-        core: object,
         run_entries: Mapping[str, str],
         lock: DeviceLock = NO_LOCK,
         guard: AbstractContextManager[Any] = NO_LOCK,
     ) -> None:
-        """`core` has a method `run(names, feeds, control)`, which returns a list."""
         settings, shell = runtime.load().SessionOptions(), ports.shell().SerializeToString()
         settings.intra_op_num_threads = settings.inter_op_num_threads = 1
-        super().__init__(shell, settings, [(CPU_RUNTIME_NAME, {})], lock, run_entries, guard)
-        self._hold(core)
+        try:
+            super().__init__(shell, settings, [(CPU_RUNTIME_NAME, {})], lock, run_entries, guard)
+        except Exception as error:
+            reason = runtime.explain(error)
+            raise ModelError(f"The model's inputs or outputs are not valid: {reason}.") from error
         self._metadata = dict(ports.metadata)
+        self._pieces: Sequence[NativeSession] = ()
         taken = [each for each in self.inputs if each[0] in ports.inputs]
         self.overridable = [each for each in taken if each[0] in ports.overridable]
         self.inputs = [each for each in taken if each[0] not in ports.overridable]
         self.signature = Signature(self, outline_if_any(ModelSource("shell", data=shell)))
+
+    def serve(
+        self,
+        core: object,
+        *,
+        placement: Counter[str],
+        pieces: Sequence[NativeSession] = (),
+        only_on_cpu: bool = False,
+    ) -> None:
+        """Send runs to `core.run(names, feeds, control)`, which a run keeps until it ends."""
+        self._hold(core)
+        self._pieces, self.placement, self.providers = pieces, +placement, []
+        self.only_on_cpu = self._survives_fork = only_on_cpu
 
     def metadata(self) -> dict[str, str]:
         self.check_usable()
         return dict(self._metadata)
 
     def pieces(self) -> list[NativeSession]:
-        return [self]
-
-    def shrink(self, arenas: Sequence[Place]) -> None:
-        """It has no arena of its own."""
-
-
-class StagedSession(StandInSession):
-    """A run under way keeps the program, and so its pieces, even if the session is closed."""
-
-    def __init__(self, ports: Ports, program: Program, run_entries: Mapping[str, str]) -> None:
-        super().__init__(ports, program, run_entries)
-        self._pieces = pieces = program.pieces
-        self.only_on_cpu = all(piece.only_on_cpu for piece in pieces)
-        placed = sum((piece.placement for piece in pieces), Counter[str]())
-        self.placement = placed + Counter({KERNEL_PLACEMENT: len(program.steps) - len(pieces)})
-
-    def pieces(self) -> list[NativeSession]:
         pieces = self._pieces
         self.check_usable()
-        return pieces
+        return [piece for piece in pieces if not isinstance(piece, StandInSession)]
 
     def shrink(self, arenas: Sequence[Place]) -> None:
         for piece in self.pieces():
-            piece.shrink(arenas)
+            piece.shrink([each for each in arenas if each == Place() or not piece.only_on_cpu])
 
     def close(self) -> None:
         super().close()
-        self._pieces = []
+        self._pieces = ()
 
 
 class StagedModel(LoadedModel):

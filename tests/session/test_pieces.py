@@ -126,9 +126,9 @@ def test_constants_that_it_refuses_become_its_weights():
 
 
 def test_outputs_that_are_inputs_or_weights_bypass_the_sdk():
-    proto = parsed(
-        "g (float[n, 4] x) => (float[n, 4] x, float w, float[n, 4] y) <float w = {3}> { y = Neg(x) }"
-    )
+    proto = parsed("""g (float[n, 4] x) => (float[n, 4] x, float w, float[n, 4] y) <float w = {3}> {
+        y = Neg(x)
+    }""")
     sdk = Sdk()
     outputs = load(proto, sdk).run({"x": X})
     assert [each.name for each in sdk.graphs[0].output] == ["y"]
@@ -223,5 +223,5 @@ def test_cpu_nodes_on_one_of_the_runtimes_providers(engine, provider):
 
 @pytest.mark.parametrize("name", ["cpu", "sdk"])
 def test_a_misspelt_cpu_node_gets_the_near_matches(name):
-    with pytest.raises(ortkit.OptionsError, match="'Abss'.*Did you mean 'Abs'"):
+    with pytest.raises(ortkit.OptionsError, match=r"'Abss'.*Did you mean 'Abs'"):
         ortkit.Engine({"sdk": Sdk()}).session(CHAIN, provider=name, cpu_nodes=["Abss"])

@@ -72,6 +72,7 @@ def infer_values(
         outputs=outputs,
         stops=tuple(shared.stops.values()),
         value_dependent=frozenset(name for name, value in values.items() if value.varies),
+        fed=frozenset(name for name, value in values.items() if value.is_fed),
     )
     return shapes, values
 

@@ -83,6 +83,8 @@ class Shapes(Mapping[str, Edge]):
     """The nodes at which inference stopped, in graph order, without those downstream of them."""
     value_dependent: frozenset[str]
     """The values whose shapes depend on the inputs' contents, or on random numbers."""
+    fed: frozenset[str] = frozenset()
+    """The values whose own contents depend on those. The rest follow from weights and sizes."""
 
     def __getitem__(self, name: str) -> Edge:
         return self._edges[name]

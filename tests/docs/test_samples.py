@@ -18,6 +18,7 @@ OUTPUT = ("text", "markdown")
 # These set a machine up, or start a script of the repository's, which CI or another test runs.
 SET_UP = (".", "apt-get", "export", "micromamba", "optimum-cli", "pip", "unshare")
 LAUNCHERS = (".ci/wine", "bash", "pytest", "python", "python3")
+CHECKS = ("lint-imports", "mkdocs", "mypy", "ruff")  # .ci/lint runs these
 
 
 @pytest.mark.parametrize("samples", list(manual.walks()))
@@ -46,7 +47,7 @@ def fault(sample, others=()):
 
 
 def command_fault(words):
-    if words[0] not in SET_UP + LAUNCHERS or words[1:3] == ["-m", "ortkit"]:
+    if words[0] not in SET_UP + LAUNCHERS + CHECKS or words[1:3] == ["-m", "ortkit"]:
         return "no test runs this command"
     text = " ".join(words)
     if re.search(r"^pip install .*(?<= )ortkit\b(?!\S* @)", text):

@@ -20,7 +20,7 @@ MODULES = (
     "ortkit.bench.scenarios",
 )
 
-# The page that explains what a package defines.
+# The page that explains what a package, or one of its modules, defines.
 TOPICS = {
     "bench": "scenarios.md",
     "compat": "migrating.md",
@@ -31,10 +31,12 @@ TOPICS = {
     "options": "options.md",
     "plugin": "hooks.md",
     "ray": "ray.md",
-    "report": "scenarios.md",
+    "report.formats.bench": "scenarios.md",
+    "report.formats.optimize": "faster.md",
     "samples": "scenarios.md",
     "serving": "serving.md",
     "session": "getting-started.md",
+    "session.stateful.state": "state.md",
     "shapes": "shapes.md",
     "testing": "writing-a-provider.md",
 }
@@ -185,7 +187,8 @@ def _remarks(definition: Definition) -> Iterator[str]:
         ]
         if shown:
             yield f"Bases: {', '.join(shown)}."
-    topic = TOPICS.get(definition.module.split(".")[1])
+    module = definition.module.removeprefix("ortkit.")
+    topic = TOPICS.get(module) or TOPICS.get(module.partition(".")[0])
     if topic and "docs/" not in definition.doc:
         yield f"See {_link(topic)}."
 

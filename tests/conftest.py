@@ -1,5 +1,5 @@
 import functools
-import itertools
+import gc
 import os
 import sys
 
@@ -57,11 +57,23 @@ def hub_model():
 
 
 @pytest.hookimpl(trylast=True)
-def pytest_collection_modifyitems(items):
-    """Skips a test that is marked with a provider which cannot run here, saying why."""
-    for item, provider in itertools.product(items, DEVICE_MARKERS):
-        if item.get_closest_marker(provider) and (reason := why_unavailable(provider)):
-            item.add_marker(pytest.mark.skip(reason))
+def pytest_collection_modifyitems(config, items):
+    """Leaves out each test that is marked with a provider which cannot run here."""
+    kept, left_out = [], []
+    for item in items:
+        needed = (name for name in DEVICE_MARKERS if item.get_closest_marker(name))
+        (left_out if any(map(why_unavailable, needed)) else kept).append(item)
+    items[:] = kept
+    config.hook.pytest_deselected(items=left_out)
+    # Many tests collect garbage, which is slow if it must visit every test's objects each time.
+    gc.freeze()
+
+
+def pytest_terminal_summary(terminalreporter):
+    if absent := ", ".join(filter(why_unavailable, DEVICE_MARKERS)):
+        terminalreporter.write_line(
+            f"Tests that need these providers were left out: {absent}. `ortkit providers` says why."
+        )
 
 
 @pytest.hookimpl(wrapper=True)
@@ -97,7 +109,7 @@ def pytest_addoption(parser):
         action="append",
         default=[],
         choices=DEVICE_MARKERS,
-        help="fail, instead of skipping, if this provider cannot run",
+        help="fail if this provider cannot run, instead of leaving its tests out",
     )
 
 

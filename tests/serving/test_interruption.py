@@ -160,6 +160,7 @@ CALLS = {
 
 
 @pytest.mark.parametrize("call", CALLS)
+@pytest.mark.slow
 def test_ctrl_c_at_any_point_of_a_call_leaves_no_request_hanging(call):
     """Python handles a signal on entering a function, or after a call."""
     code = f"""

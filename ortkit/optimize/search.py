@@ -147,7 +147,9 @@ class PassSearch:
         setup = self._setup
 
         def error_of(chosen: Sequence[layers.Block]) -> float:
-            with setup.open(form.lowering.apply(layers.flatten(chosen))) as session:
+            with setup.open(
+                form.lowering.apply(dict.fromkeys(layers.flatten(chosen), 0))
+            ) as session:
                 return setup.gate.error(session)
 
         def passes(count: int) -> bool:
@@ -227,7 +229,7 @@ class _Form:
         self.skipped |= lowering.skipped
 
     def leaving(self, left: Sequence[str]) -> Version:
-        model = self.lowering.apply([layer for layer in self.layers if layer not in left])
+        model = self.lowering.apply({layer: 0 for layer in self.layers if layer not in left})
         name = self.name + f", less {len(left)} of {len(self.layers)} layers" * bool(left)
         return Version(
             model, self.passes, name, dict.fromkeys(left, _COSTS_ACCURACY) | self.skipped

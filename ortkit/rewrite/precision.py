@@ -1,6 +1,7 @@
 """The layers that a pass may lower: the nodes that multiply by a weight."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from onnx import NodeProto
 
@@ -10,6 +11,17 @@ from ortkit.rewrite.working import WorkingModel
 
 _WEIGHTED = {"MatMul", "Gemm", "Conv", "ConvTranspose", "com.microsoft.Attention"}
 _WEIGHTED |= {"LSTM", "GRU", "RNN", "com.microsoft.FusedMatMul", "com.microsoft.FusedConv"}
+
+
+class Form(NamedTuple):
+    """One way to rewrite a layer."""
+
+    name: str
+    noise: float
+    """Its error, as the variance of the white noise on the layer's input that would change its
+    output as much, over that input's mean square. For a lookup, the noise is on the output."""
+    cost: float = 0
+    """The share that it gives back, of the time that the layer's fastest form saves."""
 
 
 def layer_name(node: NodeProto) -> str:

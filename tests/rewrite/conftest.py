@@ -46,6 +46,6 @@ def lower(engine, tmp_path):
             return map(engine.session(version.source, provider="cpu").run, calibration)
 
         lowering = Int8(working, run) if calibration else Float16(working)
-        return lowering, lowering.apply(lowering.layers)
+        return lowering, lowering.apply(dict.fromkeys(lowering.layers, 0))
 
     return lower

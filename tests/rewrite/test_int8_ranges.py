@@ -73,7 +73,7 @@ def answers(lower, engine):
     def answers(proto, calibration, keep=()):
         lowering, _ = lower(proto, calibration)
         assert not lowering.skipped
-        lowered = lowering.apply(lowering.layers.keys() - keep)
+        lowered = lowering.apply(dict.fromkeys(lowering.layers.keys() - keep, 0))
         old, new = (engine.session(each, provider="cpu") for each in (proto, lowered.source))
         return (lambda x: old.run({"x": x})["y"]), (lambda x: new.run({"x": x})["y"])
 

@@ -82,7 +82,7 @@ def test_convolutions_stay_in_bytes_from_end_to_end(lower, cosine, opset):
 def test_any_choice_of_convolutions_can_be_lowered(lower, cosine):
     lowering, _ = lower(networks.convnet(), IMAGES)
     for chosen in (["stem"], ["inner"], ["stem", "depthwise"], []):
-        lowered = lowering.apply(chosen)
+        lowered = lowering.apply(dict.fromkeys(chosen, 0))
         assert operators(lowered).count("QLinearConv") == len(chosen)
         assert cosine(networks.convnet(), lowered, IMAGES[0]) > 0.999
 
@@ -170,11 +170,9 @@ def test_a_weight_that_is_a_constant_in_a_function_is_lowered(lower, calibration
 def test_a_scale_for_each_row_is_finer_and_needs_no_new_calibration(lower, cosine):
     proto, feeds = encoders.encoder(width=64), encoders.tokens(8, 20)
     lowering, fixed = lower(proto, networks.sentences(30))
-    finer = lowering.by_row()
-    by_row = finer.apply(finer.layers)
+    by_row = lowering.apply({each: len(lowering.forms(each)) - 1 for each in lowering.layers})
     assert cosine(proto, by_row, feeds) > cosine(proto, fixed, feeds)
-    assert finer.by_row() is None
-    assert lowering.apply(lowering.layers).proto == fixed.proto
+    assert lowering.apply(dict.fromkeys(lowering.layers, 0)).proto == fixed.proto
 
 
 def with_branches(proto, value, width):

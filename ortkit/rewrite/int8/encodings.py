@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from functools import partial
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -13,18 +13,19 @@ from ortkit.rewrite.int8 import scales
 from ortkit.rewrite.int8.calibration import Floats, Observed
 from ortkit.rewrite.int8.scales import TINY, Scale
 
+SPAN_STEPS = 254  # one is spare, so that zero can fall on a step
+
 _HEADROOM = 1.2  # for values beyond those that calibration saw
-_QUIET_CHANNELS = 0.9
-# Smoothing, centring and per-row scales each take a pass over the activation, so they must
-# divide the noise by this much.
-_LEAST_SMOOTHING_GAIN, _LEAST_CENTRING_GAIN, _LEAST_PER_ROW_GAIN = 2, 2, 3
-_LEAST_PROJECTING_GAIN = 4  # it takes four passes
 _FEWEST_ROWS_FOR_A_RANGE = 200
+_FLOAT_NOISE = 2.0**-48
 _WEAKEST_CHANNEL = 1 / 4  # of the typical weight
-_SIGNED, _UNSIGNED = (
-    Scale(np.float32(1 / 127), np.uint8(128)),
-    Scale(np.float32(1 / 255), np.uint8(0)),
-)
+# Smoothing treats channels below a quantile as that large, since one that was quiet in calibration
+# may not be later. It is high where a scale would clip that channel, or an input may be anything.
+_CAUTIOUS_QUANTILE, _TRUSTING_QUANTILE = 0.9, 0.5
+_STRENGTHS = {"fixed": (0.5, 0.7, 0.85, 1.0), "by row": (0.3, 0.5, 0.75)}
+# A pass over one value takes as long as int8 saves on this many multiplications.
+_PASS_IN_MULTIPLICATIONS, _NARROWEST = 16, 256
+_PASSES_FOR_A_PEAK = {None: 0, "top": 2, "size": 3, "span": 4}
 
 
 @dataclass(frozen=True)
@@ -33,10 +34,12 @@ class Encoding:
 
     divisor: Floats
     scale: Scale
-    least_peak: np.float32 | None = None
-    """None where rows have no scale of their own."""
-    is_one_sided: bool = False
-    """Whether a row's peak is its largest value, and not its largest size."""
+    peak: Literal["size", "top", "span"] | None = None
+    """A row's largest size, its largest value, or a step of the span between its two ends.
+
+    With "span", each row is also moved so that its least value is 0. None is a fixed scale.
+    """
+    least_peak: np.float32 = TINY
     centre: Floats | None = None
     projection: Floats | None = None
     """If set, a row's product with it says how many times `centre` is taken from that row."""
@@ -50,87 +53,132 @@ class Encoding:
             rows = rows - shares * self.centre
         return rows / self.divisor
 
-    def steps(self, rows: Floats) -> Floats | np.float32:
-        if self.least_peak is None:
-            return self.scale.step
-        smoothed = (rows if self.is_one_sided else np.abs(rows)) / self.divisor
-        return np.asarray(np.maximum(smoothed.max(1), self.least_peak) * self.scale.step)
+    def peaks(self, smoothed: Floats) -> Floats | np.float32:
+        if self.peak is None:
+            return np.float32(1)
+        peaks = smoothed.max(1, keepdims=True)
+        if self.peak == "size":
+            peaks = np.maximum(peaks, -smoothed.min(1, keepdims=True))
+        elif self.peak == "span":
+            peaks = (peaks - smoothed.min(1, keepdims=True)) / np.float32(SPAN_STEPS)
+        return np.asarray(np.maximum(peaks, self.least_peak))
 
 
-def _fixed(seen: Observed, divisor: Floats) -> Encoding:
-    low, high = (seen.low / divisor).min(), (seen.high / divisor).max()
-    return Encoding(divisor, Scale.spanning(low * _HEADROOM, high * _HEADROOM))
+class Input(NamedTuple):
+    """What is known of an activation."""
+
+    seen: Observed
+    is_unbounded: bool
+    """Whether it follows a float input, so that its rows may be unlike any sample."""
+    is_rectified: bool
+    """Whether the graph keeps it from being negative."""
+    smooths_free: bool
+    centres_free: bool
+    """Whether the norm that makes it can do these things at no cost."""
 
 
-def _per_row(seen: Observed, divisor: Floats) -> Encoding:
+class Candidate(NamedTuple):
+    """An encoding, with its `noise` and `cost` as a Form has them."""
+
+    encoding: Encoding
+    noise: float
+    cost: float
+
+
+def best(candidates: Iterable[Candidate], price: float) -> Candidate:
+    """`price` is the cost that is worth paying to halve the noise."""
+    return min(candidates, key=lambda each: each.cost + price * math.log2(each.noise))
+
+
+def candidates(
+    given: Input, weights: scales.Weights, divisor: Floats | None = None
+) -> list[Candidate]:
+    """The encodings that can hold an activation. With `divisor`, only those that have it."""
+    found, rows = [], given.seen.rows
+    power = np.square(rows, dtype=float).mean() * np.square(weights.norms, dtype=float).sum()
+    for encoding, rows in _encodings(given, weights, divisor):
+        steps = encoding.peaks(rows) * encoding.scale.step
+        error = weights.noise(rows, encoding.divisor, steps, corrects_mean=not given.is_unbounded)
+        noise = error / (power or 1) + _FLOAT_NOISE
+        found.append(Candidate(encoding, noise, _cost(encoding, given, weights)))
+    return found
+
+
+def _encodings(
+    given: Input, weights: scales.Weights, divisor: Floats | None
+) -> Iterator[tuple[Encoding, Floats]]:
+    """Each comes with the sampled rows as it smooths them."""
+    is_known = given.seen.rows_seen >= _FEWEST_ROWS_FOR_A_RANGE
+    kinds = ["fixed", "by row"] if is_known and not given.is_unbounded else ["by row"]
+    plain = Encoding(np.ones_like(weights.norms), scales.SIGNED, is_proportional=given.is_unbounded)
+    for start in (plain, *(_centred(plain, given.seen, weights) if is_known else ())):
+        seen = given.seen if start.centre is None else given.seen.less(start.centre)
+        for kind in kinds:
+            tried = _divisors(seen, weights, kind, given) if divisor is None else [divisor]
+            for encoding in (replace(start, divisor=each) for each in tried):
+                rows = encoding.smoothed(given.seen.rows)
+                if kind == "fixed":
+                    yield _fixed(encoding, seen), rows
+                    continue
+                yield replace(encoding, peak="size"), rows
+                yield replace(encoding, peak="span", scale=scales.WHOLE), rows
+                if given.is_rectified and encoding.centre is None:
+                    yield replace(encoding, peak="top", scale=scales.UNSIGNED), rows
+                elif "fixed" in kinds and (floored := _floored(encoding, seen, rows)):
+                    yield floored, rows
+
+
+def _centred(plain: Encoding, seen: Observed, weights: scales.Weights) -> Iterator[Encoding]:
+    centre = seen.rows.mean(0)
+    weighted = centre * np.square(weights.norms, dtype=float)
+    if not plain.is_proportional:
+        yield replace(plain, centre=centre)
+    elif weighted.any():  # the whole centre would swamp a quiet row, so each row gives its share
+        projection = np.asarray(weighted / (weighted * centre).sum(), np.float32)
+        yield replace(plain, centre=centre, projection=projection)
+
+
+def _divisors(seen: Observed, weights: scales.Weights, kind: str, given: Input) -> Iterator[Floats]:
+    norms = weights.norms
+    quantile = _CAUTIOUS_QUANTILE if kind == "fixed" or given.is_unbounded else _TRUSTING_QUANTILE
+    smoothings = scales.divisors(seen.peaks, norms, quantile, _STRENGTHS[kind])
+    for divisor in (np.ones_like(norms), *smoothings):
+        if not given.is_unbounded:
+            yield divisor
+            continue
+        # A wild value in a channel that the matrix hardly uses would set its row's scale, and
+        # round the channels that count to nothing. So each channel is shrunk to what it weighs.
+        weighed = np.maximum(divisor * norms, TINY)
+        least = np.sqrt(np.square(weighed).mean()) * _WEAKEST_CHANNEL
+        yield np.asarray(divisor * np.maximum(least / weighed, 1), np.float32)
+
+
+def _fixed(encoding: Encoding, seen: Observed) -> Encoding:
+    low, high = (seen.low / encoding.divisor).min(), (seen.high / encoding.divisor).max()
+    return replace(encoding, scale=Scale.spanning(low * _HEADROOM, high * _HEADROOM))
+
+
+def _floored(encoding: Encoding, seen: Observed, rows: Floats) -> Encoding | None:
     """Activations such as GELU's have a floor, and need few of the 256 values below zero."""
-    depth = -float((seen.low / divisor).min(initial=0)) * _HEADROOM
-    usual = float(np.median((seen.rows / divisor).max(1)))
-    if depth >= usual / 2 or seen.rows_seen < _FEWEST_ROWS_FOR_A_RANGE:
-        return Encoding(divisor, _SIGNED, TINY)
+    depth = -float((seen.low / encoding.divisor).min(initial=0)) * _HEADROOM
+    usual = float(np.median(rows.max(1)))
+    if depth >= usual / 2:
+        return None
     zero = math.ceil(255 * depth / (depth + usual))
     least_peak = max(np.float32(depth * (255 - zero) / max(zero, 1)), TINY)
     scale = Scale(np.float32(1 / (255 - zero)), np.uint8(zero))
-    return Encoding(divisor, scale, least_peak, is_one_sided=True)
+    return replace(encoding, peak="top", scale=scale, least_peak=least_peak)
 
 
-def choose_encoding(seen: Observed, matrix: Floats, *, by_row: bool) -> Encoding:
-    """The cheapest that is not much noisier than the others, for a product with `matrix`."""
-    estimate = scales.NoiseEstimate(seen, matrix)
-    encoding, noise = _choose_scales(seen, estimate, by_row)
-    if seen.rows_seen < _FEWEST_ROWS_FOR_A_RANGE:
-        return encoding
-    centre = seen.rows.mean(0)
-    centred, centred_noise = _choose_scales(seen.less(centre), estimate, by_row)
-    is_better = centred_noise * _LEAST_CENTRING_GAIN < noise
-    return replace(centred, centre=centre) if is_better else encoding
-
-
-def choose_proportional(seen: Observed, matrix: Floats, *, is_rectified: bool) -> Encoding:
-    """One that holds any row, however unlike the samples. A rectified row is never negative."""
-    estimate = scales.NoiseEstimate(seen, matrix)
-    plain, noise = _smooth_proportional(seen, estimate, _UNSIGNED if is_rectified else _SIGNED)
-    centre = seen.rows.mean(0)
-    weighted = centre * np.square(estimate.norms, dtype=float)
-    if seen.rows_seen < _FEWEST_ROWS_FOR_A_RANGE or not weighted.any():
-        return plain
-    centred, centred_noise = _smooth_proportional(seen.less(centre), estimate, _SIGNED)
-    if centred_noise * _LEAST_PROJECTING_GAIN >= noise:
-        return plain
-    projection = np.asarray(weighted / (weighted * centre).sum(), np.float32)
-    return replace(centred, centre=centre, projection=projection)
-
-
-def _smooth_proportional(
-    seen: Observed, estimate: scales.NoiseEstimate, scale: Scale
-) -> tuple[Encoding, float]:
-    def encode(divisor: Floats) -> Encoding:
-        # A wild value in a channel that the matrix hardly uses would set its row's scale, and
-        # round the channels that count to nothing. So each channel is shrunk to what it weighs.
-        weights = np.maximum(divisor * estimate.norms, TINY)
-        least = np.sqrt(np.square(weights).mean()) * _WEAKEST_CHANNEL
-        divisor = np.asarray(divisor * np.maximum(least / weights, 1), np.float32)
-        return Encoding(divisor, scale, TINY, is_proportional=True)
-
-    def noise(encoding: Encoding) -> float:
-        return estimate(encoding.divisor, encoding.steps(seen.rows))
-
-    tried = scales.divisors(seen.peaks, estimate.norms, _QUIET_CHANNELS)
-    best = encode(scales.best_divisor(tried, lambda d: noise(encode(d)), _LEAST_SMOOTHING_GAIN))
-    return best, noise(best)
-
-
-def _choose_scales(
-    seen: Observed, estimate: scales.NoiseEstimate, by_row: bool
-) -> tuple[Encoding, float]:
-    def noise(encoding: Encoding) -> float:
-        return estimate(encoding.divisor, encoding.steps(seen.rows))
-
-    def smoothed(encode: Callable[[Floats], Encoding]) -> Encoding:
-        tried = scales.divisors(seen.peaks, estimate.norms, _QUIET_CHANNELS)
-        return encode(scales.best_divisor(tried, lambda d: noise(encode(d)), _LEAST_SMOOTHING_GAIN))
-
-    fixed, per_row = (smoothed(partial(form, seen)) for form in (_fixed, _per_row))
-    is_range_known = seen.rows_seen >= _FEWEST_ROWS_FOR_A_RANGE
-    is_fixed_enough = is_range_known and noise(fixed) <= noise(per_row) * _LEAST_PER_ROW_GAIN
-    return (chosen := fixed if is_fixed_enough and not by_row else per_row), noise(chosen)
+def _cost(encoding: Encoding, given: Input, weights: scales.Weights) -> float:
+    """Counts the passes over the product's input and over its output."""
+    before = _PASSES_FOR_A_PEAK[encoding.peak]
+    after = 2 * (encoding.peak is not None) + 2 * (encoding.peak == "span")
+    if encoding.projection is not None:
+        before, after = before + 4, after + 2
+    is_centred = encoding.centre is not None
+    is_free = given.centres_free if is_centred else given.smooths_free
+    if not is_free or encoding.projection is not None:
+        before += is_centred + bool((encoding.divisor != 1).any())
+    rows, columns = (max(size, _NARROWEST) for size in weights.shape)
+    return _PASS_IN_MULTIPLICATIONS * (before / columns + after / rows)

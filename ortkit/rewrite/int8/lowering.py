@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection
-from copy import copy
+from collections.abc import Mapping
 
 import numpy as np
 from onnx import NodeProto
 
 from ortkit.model import flow
 from ortkit.rewrite.editing import Editor
-from ortkit.rewrite.int8 import convolutions, products
+from ortkit.rewrite.int8 import convolutions, matrices
 from ortkit.rewrite.int8.calibration import Activation, RunSamples, observe
+from ortkit.rewrite.int8.products import Products
 from ortkit.rewrite.int8.signals import Signals
-from ortkit.rewrite.precision import layer_name, weighted_layers
+from ortkit.rewrite.int8.tables import Tables
+from ortkit.rewrite.precision import Form, layer_name, weighted_layers
 from ortkit.rewrite.working import WorkingModel
 
 _ROWS_TO_READ_A_WEIGHT = 8  # fetching it from memory takes as long as multiplying about so many
@@ -22,12 +23,9 @@ _NOT_CALIBRATED = "the samples gave it a NaN, an infinity or nothing but zeros"
 
 
 class Int8:
-    """A Rewrite. Making one runs the calibration samples, through `run`.
+    """A Rewrite. Making one runs the calibration samples, through `run`."""
 
-    With `by_row`, no matrix product has a fixed scale, which is slower and more accurate.
-    """
-
-    def __init__(self, model: WorkingModel, run: RunSamples, *, by_row: bool = False) -> None:
+    def __init__(self, model: WorkingModel, run: RunSamples) -> None:
         self.layers: dict[str, float] = {}
         self.skipped: dict[str, str] = {}
         nodes = []
@@ -36,11 +34,11 @@ class Int8:
                 self.skipped[layer_name(node)] = reason
             else:
                 nodes.append(node)
-        found = [products.Product(model, node) for node in nodes if node.op_type != "Conv"]
+        found = [matrices.Product(model, node) for node in nodes if node.op_type != "Conv"]
         steps = convolutions.find_steps(model, [node for node in nodes if node.op_type == "Conv"])
         needs: list[tuple[NodeProto, list[Activation]]] = [(p.node, [p.input]) for p in found]
         needs += [(step.node, step.activations) for step in steps]
-        self._signals = signals = Signals(model)
+        signals = Signals(model)
         wanted = {each for _, some in needs for each in some}
         seen = observe(model, wanted.union(signals.activations), run) if wanted else {}
         for node, activations in needs:
@@ -52,38 +50,34 @@ class Int8:
                 self.layers[layer_name(node)] = weights * (rows + _ROWS_TO_READ_A_WEIGHT)
             else:
                 self.skipped[layer_name(node)] = _NOT_CALIBRATED
-        self.blocks = list(convolutions.find_blocks(steps))
-        self._found = [each for each in found if layer_name(each.node) in self.layers]
-        self._model, self._steps, self._seen = model, steps, seen
+        found = [each for each in found if each.layer in self.layers]
         outputs = [step.output for step in steps if step.output in signals.followers]
-        self._loudness = signals.needed_loudness(outputs[-1], run) if outputs else None
-        self._start_editing(by_row=by_row)
+        loudness = signals.needed_loudness(outputs[-1], run) if outputs else None
+        self._editor = editor = Editor(model, "int8")
+        self._convolutions = convolutions.Convolutions(editor, steps, seen, signals, loudness)
+        self._tables = tables = Tables(editor, found)
+        self._products = Products(editor, found, seen, signals, set(tables.tied.values()))
+        self.layers |= tables.layers
+        self.blocks = [*convolutions.find_blocks(steps), *tables.join(self._products.blocks)]
+        self._product_layers = {each.layer for each in found}
 
-    def by_row(self) -> Int8 | None:
-        """This pass as `by_row` makes it, from the same calibration. None if that is no change."""
-        if not self._products.has_fixed_scales:
-            return None
-        finer = copy(self)
-        finer._start_editing(by_row=True)  # noqa: SLF001
-        return finer
+    def forms(self, layer: str) -> list[Form]:
+        """The fastest first."""
+        if layer in self._tables.layers:
+            return self._tables.forms(layer)
+        return self._products.forms(layer) if layer in self._product_layers else [Form("fixed", 0)]
 
-    def _start_editing(self, *, by_row: bool) -> None:
-        self._editor = editor = Editor(self._model, "int8")
-        known = self._seen, self._signals
-        self._convolutions = convolutions.Convolutions(editor, self._steps, *known, self._loudness)
-        self._products = products.Products(editor, self._found, *known, by_row=by_row)
-
-    def apply(self, layers: Collection[str]) -> WorkingModel:
+    def apply(self, layers: Mapping[str, int]) -> WorkingModel:
         self._convolutions.write(layers)
-        self._products.write(layers)
+        self._tables.write(layers, self._products.write(layers))
         return self._editor.finish()
 
 
 def _why_not(model: WorkingModel, node: NodeProto) -> str | None:
     operator = flow.operator_name(node)
-    if operator not in ("Conv", *products.OPERATORS):
+    if operator not in ("Conv", *matrices.OPERATORS):
         return f"{node.op_type} has no int8 form here"
-    why_not = convolutions.why_not if operator == "Conv" else products.why_not
+    why_not = convolutions.why_not if operator == "Conv" else matrices.why_not
     if reason := why_not(model, node):
         return reason
     return None if np.isfinite(model.weight(node.input[1])).all() else "its weight is not finite"

@@ -1,244 +1,184 @@
-"""Products by a constant matrix: MatMul, Gemm, and the projections of a fused Attention."""
+"""Writing products by a constant matrix in int8, each in any of its forms."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
-from functools import cache, cached_property, partial
+from copy import copy
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 from onnx import NodeProto, helper
 
-from ortkit.model import flow
 from ortkit.model.graph import attribute, operand
-from ortkit.rewrite.editing import CONTRIB_DOMAIN, Editor, sole_reader
-from ortkit.rewrite.int8 import scales
+from ortkit.rewrite.editing import CONTRIB_DOMAIN, Editor
+from ortkit.rewrite.int8 import encodings, scales
 from ortkit.rewrite.int8.calibration import Activation, Floats, Observed
-from ortkit.rewrite.int8.checks import Checks
-from ortkit.rewrite.int8.encodings import Encoding, choose_encoding, choose_proportional
-from ortkit.rewrite.int8.operators import quantise, reduce, scale_inputs
+from ortkit.rewrite.int8.encodings import Candidate, Encoding, Input
+from ortkit.rewrite.int8.matrices import Product
+from ortkit.rewrite.int8.rows import Rows, RowWriter
 from ortkit.rewrite.int8.signals import Signals
-from ortkit.rewrite.precision import layer_name
-from ortkit.rewrite.working import WorkingModel
+from ortkit.rewrite.precision import Form
 
-OPERATORS = ("MatMul", "Gemm", f"{CONTRIB_DOMAIN}.Attention")
-
-_FEWEST_WEIGHTS = 4096
+# For each form, the share of int8's saving that it will give up to halve the noise.
+_PRICES = (0.06, 0.5)
+_LEAST_GAIN = 1.2  # of a form's noise over that of the one before
 _ATTENTION_ATTRIBUTES = ("num_heads", "scale", "mask_filter_value", "unidirectional")
-# How many times longer than calibration's longest a row may be, by what magnifies its error.
-_MOST_GROWTH = {"attention": 2, "saturation": 12}
-_KEEP_SIGNS = ("Flatten", "Reshape", "Transpose", "MaxPool", "GlobalAveragePool", "ReduceMean")
-_MASK, _PAST, _ATTENTION_BIAS = 3, 4, 5
+_MASK, _ATTENTION_BIAS = 3, 5
+
+_Block = tuple[Product, ...]
 
 
-def why_not(model: WorkingModel, node: NodeProto) -> str | None:
-    shape = model.weight_shape(node.input[1]) or ()
-    if len(shape) != 2:
-        return "its weight is not a matrix"
-    if math.prod(shape) < _FEWEST_WEIGHTS:
-        return "it is too small to gain"
-    bias = operand(node, 2)
-    if attribute(node, "transA") or (bias and not _is_bias(model, bias, _width(model, node))):
-        return "its input is transposed, or its bias is not a constant row"
-    if node.op_type == "Attention" and not _is_plain_attention(node):
-        return "it has a cache, rotary positions or projections of different sizes"
-    return None
+class StoredMatrix(NamedTuple):
+    """A matrix is about `weights * steps / divisor`, with a step for each column."""
 
-
-@dataclass(frozen=True)
-class Product:
-    """`output = input @ matrix + bias`, which takes in a following Add of a constant row."""
-
-    model: WorkingModel
-    node: NodeProto
-
-    @property
-    def input(self) -> Activation:
-        return Activation(self.node.input[0], -1)
-
-    @cached_property
-    def _add(self) -> tuple[str, str] | None:
-        """The bias and the output of that Add."""
-        if self.node.op_type == "MatMul":
-            add = sole_reader(self.model, self.node.output[0], "Add")
-            for name in add.input if add else ():
-                shape = self.model.weight_shape(name)  # more axes would change the output's rank
-                if add and shape == (_width(self.model, self.node),):
-                    return name, add.output[0]
-        return None
-
-    @property
-    def output(self) -> str:
-        return self._add[1] if self._add else str(self.node.output[0])
-
-    def matrix(self) -> Floats:
-        matrix = self.model.weight(self.node.input[1])
-        matrix = matrix.T if attribute(self.node, "transB") else matrix
-        return matrix * np.float32(attribute(self.node, "alpha", 1))
-
-    def bias(self) -> Floats | np.float32:
-        name = self._add[0] if self._add else operand(self.node, 2)
-        beta = np.float32(attribute(self.node, "beta", 1))
-        return self.model.weight(name).ravel() * beta if name else np.float32(0)
-
-
-class _Rows(NamedTuple):
-    """The values that hold an encoded activation."""
-
-    stored: str
-    peaks: str | None
-    """What each row was divided by."""
-    shares: str | None
-    """How many times the centre was taken from each row."""
+    weights: str
+    steps: Floats
+    divisor: Floats
 
 
 class _Stored(NamedTuple):
-    """The weights of one product."""
+    """The weights of one product. Those that its encoding does not need are ""."""
 
-    matrix: str
+    matrix: StoredMatrix
     steps: str
     bias: str
-    correction: str
-    """For the mean rounding error, if that is to be scaled with each row. Or else ""."""
     centre: str
-    """The centre's product with the matrix, if each row has its own share of it. Or else ""."""
+    """The centre's product with the matrix, if each row has its own share of it."""
+    sums: str
+    """The sum of each column, if each row is moved by its own offset."""
 
 
 class Products:
+    """Products that share an input or a matrix are a block, which has one smoothing and one form.
+
+    Args:
+        tied: The digests of the matrices whose columns a table reads as its rows.
+    """
+
     def __init__(
         self,
         editor: Editor,
         products: Sequence[Product],
         seen: Mapping[Activation, Observed],
         signals: Signals,
-        *,
-        by_row: bool,
+        tied: Collection[bytes],
     ) -> None:
-        self._editor, self._products, self._seen = editor, products, seen
-        self._signals, self._by_row = signals, by_row
-        self._checks = Checks(editor, partial(signals.describe, seen=seen))
-        self._encoding, self._longest = cache(self._choose), cache(self._choose_longest)
-        self._weights: dict[str, _Stored] = {}
+        self._editor, self._seen, self._tied = editor, seen, tied
+        self._rows = RowWriter(editor, seen, signals)
+        self._blocks = _blocks(products)
+        self._block_of = {each.layer: block for block in self._blocks for each in block}
+        self._forms, self._stored = cache(self._choose_forms), cache(self._store)
 
     @property
-    def has_fixed_scales(self) -> bool:
-        return any(self._encoding(each.input).least_peak is None for each in self._products)
+    def blocks(self) -> list[list[str]]:
+        return [[each.layer for each in block] for block in self._blocks]
 
-    def write(self, layers: Collection[str]) -> None:
-        chosen = [each for each in self._products if layer_name(each.node) in layers]
-        inputs = {each: self._write_input(each) for each in dict.fromkeys(p.input for p in chosen)}
-        for product in chosen:
-            if product.node.op_type == "Attention":
-                packed = self._editor.name(product.output, "projections")
-                self._write_product(product, inputs[product.input], packed)
-                self._write_attention(product.node, packed)
-            else:
-                self._write_product(product, inputs[product.input], product.output)
+    def forms(self, layer: str) -> list[Form]:
+        block = self._block_of[layer]
+        activation = next(each.input for each in block if each.layer == layer)
+        chosen = [form[activation] for form in self._forms(block)]
+        return [
+            Form("by row" if each.encoding.peak else "fixed", each.noise, extra)
+            for each in chosen
+            for extra in [max(each.cost - chosen[0].cost, 0)]
+        ]
 
-    def _choose(self, activation: Activation) -> Encoding:
-        """Products that read one activation, as query, key and value do, share its encoding."""
-        matrices = [each.matrix() for each in self._products if each.input == activation]
-        seen, matrix = self._seen[activation], np.concatenate(matrices, axis=1)
-        if activation.value not in self._signals.followers:
-            return choose_encoding(seen, matrix, by_row=self._by_row)
-        is_rectified = _is_rectified(self._editor.model, activation.value)
-        return choose_proportional(seen, matrix, is_rectified=is_rectified)
+    def write(self, layers: Mapping[str, int]) -> dict[bytes, StoredMatrix]:
+        """Returns the matrices that this version has, by their digests."""
+        matrices = {}
+        for block in self._blocks:
+            if not (chosen := [each for each in block if each.layer in layers]):
+                continue
+            form = max(layers[each.layer] for each in chosen)
+            stored = self._stored(block, form)
+            for activation, candidate in self._forms(block)[form].items():
+                if readers := [each for each in chosen if each.input == activation]:
+                    rows = self._rows.write(activation, candidate.encoding, readers, str(form))
+                    for product in readers:
+                        self._write_layer(product, rows, stored[product])
+                        matrices[product.digest] = stored[product].matrix
+        return matrices
 
-    def _choose_longest(self, activation: Activation) -> float:
-        """The length of a smoothed row, beyond which its error is too large for what follows."""
-        readers = (each.node for each in self._products if each.input == activation)
-        growth = min(
-            _MOST_GROWTH.get(self._signals.magnifier_of(n) or "", math.inf) for n in readers
-        )
-        seen = self._seen[activation]
-        rows = self._encoding(activation).smoothed(np.concatenate([seen.rows, seen.extremes]))
-        return growth * float(np.linalg.norm(rows, axis=1).max())
+    def _choose_forms(self, block: _Block) -> list[dict[Activation, Candidate]]:
+        weights = scales.Weights(each.matrix() for each in {p.digest: p for p in block}.values())
+        inputs = {
+            each: self._rows.describe(each, [p for p in block if p.input == each])
+            for each in dict.fromkeys(p.input for p in block)
+        }
+        for_all = encodings.candidates(_merged(list(inputs.values())), weights)
+        forms: list[dict[Activation, Candidate]] = []
+        for price in _PRICES:
+            form = dict.fromkeys(inputs, lead := encodings.best(for_all, price))
+            for each, given in inputs.items() if len(inputs) > 1 else ():
+                alike = encodings.candidates(given, weights, lead.encoding.divisor)
+                form[each] = encodings.best(alike, price)
+            if not forms or _noise(form) * _LEAST_GAIN < _noise(forms[-1]):
+                forms.append(form)
+        return forms
 
-    def _write_input(self, activation: Activation) -> _Rows:
-        editor, encoding = self._editor, self._encoding(activation)
-        value, peaks, shares = activation.value, None, None
-        named, weight = partial(editor.name, value), partial(editor.weight, value)
-        if encoding.centre is not None:
-            centre = weight("centre", encoding.centre)
-            if encoding.projection is not None:
-                projection = weight("projection", encoding.projection[:, None])
-                shares = editor.add("MatMul", [value, projection], named("shares"))
-                centre = editor.add("Mul", [shares, centre], named("centres"))
-            value = editor.add("Sub", [value, centre], named("centred"))
-        if (encoding.divisor != 1).any():
-            factor = weight("smoothing", 1 / encoding.divisor)
-            value = editor.add("Mul", [value, factor], named("smoothed"))
-        if encoding.is_proportional:
-            peaks = self._write_checked_peaks(activation, value)
-        elif encoding.least_peak is not None:
-            sizes = value if encoding.is_one_sided else editor.add("Abs", [value], named("sizes"))
-            top = self._over_rows("ReduceMax", activation, sizes)
-            peaks = _at_least(editor, top, encoding.least_peak, named("peak"))
-        if peaks:
-            inverse = editor.add("Reciprocal", [peaks], named("inverse"))
-            value = editor.add("Mul", [value, inverse], named("scaled"))
-        scale = scale_inputs(editor, activation.value, "rows", encoding.scale)
-        return _Rows(quantise(editor, value, scale, named("rows")), peaks, shares)
+    def _store(self, block: _Block, form: int) -> dict[Product, _Stored]:
+        chosen, stored = self._forms(block)[form], {}
+        for digest, first in {each.digest: each for each in block}.items():
+            matrix, divisor = first.matrix(), chosen[first.input].encoding.divisor
+            rounded = scales.round_columns(matrix * divisor[:, None])
+            weights = rounded.weights.T if digest in self._tied else rounded.weights
+            name = self._editor.weight(first.output, f"{form}/weights", weights)
+            shared = StoredMatrix(name, rounded.steps, divisor)
+            steps = self._editor.weight(first.output, f"{form}/steps", rounded.steps)
+            for each in (each for each in block if each.digest == digest):
+                terms = self._terms(each, chosen[each.input].encoding, matrix, rounded)
+                names = (
+                    "" if term is None else self._editor.weight(each.output, f"{form}/{part}", term)
+                    for part, term in zip(_Stored._fields[2:], terms, strict=True)
+                )
+                stored[each] = _Stored(shared, steps, *names)
+        return stored
 
-    def _write_checked_peaks(self, activation: Activation, rows: str) -> str:
-        """The largest size in each row, or NaN for a row that is not finite."""
-        editor, value = self._editor, activation.value
-        named, weight = partial(editor.name, value), partial(editor.weight, value)
-        squares = editor.add("Mul", [rows, rows], named("squares"))
-        top = self._over_rows("ReduceMax", activation, squares)
-        # The runtime's maximum may pass over a NaN, and a sum does not.
-        total = self._over_rows("ReduceSum", activation, squares)
-        zero = editor.add("Mul", [total, weight("zero", np.float32(0))], named("zero or NaN"))
-        least = editor.add("Add", [zero, weight("least", np.square(scales.TINY))], named("floor"))
-        peaks = editor.add("Sqrt", [editor.add("Add", [top, least], named("sum"))], named("peak"))
-        if math.isfinite(longest := self._longest(activation)):
-            return self._checks.size(peaks, value, total, longest**2)
-        return peaks
+    def _terms(
+        self, product: Product, encoding: Encoding, matrix: Floats, rounded: scales.Rounded
+    ) -> tuple[Floats | None, ...]:
+        """The bias, centre and sums of `_Stored`."""
+        rows = encoding.smoothed(self._seen[product.input].rows)
+        bias = product.bias() + np.zeros_like(rounded.steps)
+        centre = sums = None
+        if not encoding.is_proportional:  # where this correction would swamp a quiet row's answer
+            bias += _times(rows.mean(0), rounded.error)
+        if encoding.centre is not None and encoding.projection is not None:
+            centre = _times(encoding.centre, matrix)
+        elif encoding.centre is not None:
+            bias += _times(encoding.centre, matrix)
+        if encoding.peak == "span":
+            sums = rounded.weights.sum(0).astype(np.float32) * rounded.steps
+        return bias, centre, sums
 
-    def _over_rows(self, op_type: str, activation: Activation, rows: str) -> str:
-        # Older runtimes ignore a negative axis on an empty value, so -1 is for unknown ranks only.
-        last = self._editor.model.analysis.rank(activation.value) - 1
-        return reduce(self._editor, op_type, rows, [last], self._editor.name(rows, op_type))
+    def _write_layer(self, product: Product, rows: Rows, stored: _Stored) -> None:
+        editor, matrix = self._editor, stored.matrix.weights
+        if product.digest in self._tied:  # the runtime does this once, when it loads the model
+            matrix = editor.add("Transpose", [matrix], editor.name(product.output, "matrix"))
+        if product.node.op_type == "Attention":
+            packed = editor.name(product.output, "projections")
+            self._write_product(rows, matrix, stored, packed)
+            self._write_attention(product.node, packed)
+        else:
+            self._write_product(rows, matrix, stored, product.output)
 
-    def _write_product(self, product: Product, rows: _Rows, output: str) -> None:
-        editor, stored = self._editor, self._stored(product)
-        named, scale = partial(editor.name, output), self._encoding(product.input).scale
-        step, zero = scale_inputs(editor, product.input.value, "rows", scale)
-        operands = [rows.stored, stored.matrix, step, stored.steps, zero, ""]
-        multiply = partial(editor.add, "MatMulIntegerToFloat", domain=CONTRIB_DOMAIN)
+    def _write_product(self, rows: Rows, matrix: str, stored: _Stored, output: str) -> None:
+        add, named = self._editor.add, partial(self._editor.name, output)
+        operands = [rows.stored, matrix, rows.step, stored.steps, rows.zero]
+        multiply = partial(add, "MatMulIntegerToFloat", domain=CONTRIB_DOMAIN)
         if rows.peaks is None:
-            multiply([*operands, stored.bias], output)
+            multiply([*operands, "", stored.bias], output)
             return
-        scaled = multiply([*operands, stored.correction], named("product"))
-        whole = editor.add("Mul", [scaled, rows.peaks], named("unscaled"))
+        whole = multiply(operands, named("product"))
+        if rows.offsets:
+            offsets = add("Mul", [rows.offsets, stored.sums], named("offsets"))
+            whole = add("Add", [whole, offsets], named("moved back"))
+        whole = add("Mul", [whole, rows.peaks], named("unscaled"))
         if rows.shares:
-            centres = editor.add("Mul", [rows.shares, stored.centre], named("restored"))
-            whole = editor.add("Add", [whole, centres], named("uncentred"))
-        editor.add("Add", [whole, stored.bias], output)
-
-    def _stored(self, product: Product) -> _Stored:
-        if product.output not in self._weights:
-            encoding, matrix = self._encoding(product.input), product.matrix()
-            weight = partial(self._editor.weight, product.output)
-            rounded = scales.round_columns(matrix * encoding.divisor[:, None])
-            rows = encoding.smoothed(self._seen[product.input].rows)
-            bias, correction, centre = product.bias(), "", ""
-            if encoding.is_proportional:  # a constant correction would swamp a quiet row's answer
-                rows /= np.maximum(np.abs(rows).max(1, keepdims=True), scales.TINY)
-                correction = weight("correction", _times(rows.mean(0), rounded.error))
-            else:
-                bias = bias + _times(rows.mean(0), rounded.error)
-            if encoding.centre is not None and encoding.is_proportional:
-                centre = weight("product of centre", _times(encoding.centre, matrix))
-            elif encoding.centre is not None:
-                bias = bias + _times(encoding.centre, matrix)
-            names = weight("weights", rounded.weights), weight("steps", rounded.steps)
-            self._weights[product.output] = _Stored(
-                *names, weight("bias", bias), correction, centre
-            )
-        return self._weights[product.output]
+            centres = add("Mul", [rows.shares, stored.centre], named("restored"))
+            whole = add("Add", [whole, centres], named("uncentred"))
+        add("Add", [whole, stored.bias], output)
 
     def _write_attention(self, node: NodeProto, packed: str) -> None:
         """The rest of an Attention. QAttention cannot serve, as it takes no additive mask."""
@@ -252,34 +192,30 @@ class Products:
         editor.add("MultiHeadAttention", inputs, output, domain=CONTRIB_DOMAIN, **given)
 
 
+def _blocks(products: Sequence[Product]) -> list[_Block]:
+    block_of: dict[object, list[Product]] = {}
+    for product in products:
+        keys = product.input, product.digest
+        joined = [*dict.fromkeys(each for key in keys for each in block_of.get(key, ())), product]
+        block_of |= {key: joined for each in joined for key in (each.input, each.digest)}
+    return list(dict.fromkeys(map(tuple, block_of.values())))
+
+
+def _merged(inputs: Sequence[Input]) -> Input:
+    """The inputs of a block, as if they were one."""
+    each_seen, is_unbounded, *others = zip(*inputs, strict=True)
+    seen = copy(each_seen[0])
+    seen.low = np.min([each.low for each in each_seen], axis=0)
+    seen.high = np.max([each.high for each in each_seen], axis=0)
+    seen.rows = np.concatenate([each.rows[:: len(inputs)] for each in each_seen])
+    seen.rows_seen = sum(each.rows_seen for each in each_seen)
+    return Input(seen, any(is_unbounded), *map(all, others))
+
+
+def _noise(form: Mapping[Activation, Candidate]) -> float:
+    return sum(each.noise for each in form.values())
+
+
 def _times(row: Floats, matrix: Floats) -> Floats:
     # Not `@`, whose BLAS threads would go on spinning into the timings.
     return np.asarray(np.einsum("k,kn->n", row, matrix), np.float32)
-
-
-def _at_least(editor: Editor, value: str, least: np.float32, output: str) -> str:
-    if editor.model.opset < 8:  # where Max does not broadcast
-        return editor.add("Clip", [value], output, min=float(least))
-    return editor.add("Max", [value, editor.weight(output, "least", least)], output)
-
-
-def _is_rectified(model: WorkingModel, value: str) -> bool:
-    """Whether the graph itself keeps a value from being negative."""
-    while node := model.graph.producer(value, *_KEEP_SIGNS):
-        value = node.input[0]
-    return model.graph.producer(value, "Relu", "Sigmoid") is not None
-
-
-def _width(model: WorkingModel, node: NodeProto) -> int:
-    rows, columns = model.weight_shape(node.input[1]) or (0, 0)
-    return rows if attribute(node, "transB") else columns
-
-
-def _is_bias(model: WorkingModel, value: str, width: int) -> bool:
-    return model.weight_shape(value) in ((), (1,), (width,), (1, width))
-
-
-def _is_plain_attention(node: NodeProto) -> bool:
-    is_even = len(set(attribute(node, "qkv_hidden_sizes", [0]))) == 1
-    has_cache = operand(node, _PAST) or len(flow.producers([node])) > 1
-    return is_even and not has_cache and not attribute(node, "do_rotary")

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ortkit.rewrite.int8.calibration import Floats, Observed
+from ortkit.rewrite.int8.calibration import Floats
 
 TINY = np.float32(1e-12)
 """The least scale, so that zeros divide safely."""
 
-_SMOOTHING_STRENGTHS = (0.5, 0.7, 0.85, 1.0)
 _COLUMNS_TRIED = 128
 _DAMPING, _ROWS_IN_A_BLOCK = 0.02, 32
 
@@ -30,6 +29,11 @@ class Scale(NamedTuple):
         low, high = min(float(low), 0), max(float(high), 0)
         step = max(np.float32((high - low) / 255), TINY)
         return cls(step, np.uint8(round(-low / float(step))))
+
+
+SIGNED = Scale(np.float32(1 / 127), np.uint8(128))
+UNSIGNED = Scale(np.float32(1 / 255), np.uint8(0))
+WHOLE = Scale(np.float32(1), np.uint8(0))
 
 
 class Rounded(NamedTuple):
@@ -80,41 +84,50 @@ def _round_in_turn(exact: Floats, covariance: Floats) -> Floats:
     return whole
 
 
-class NoiseEstimate:
-    """The squared error that rounding adds to `rows @ matrix`, for any smoothing.
+class Weights:
+    """What choosing an encoding needs to know of the matrices that multiply one activation."""
+
+    def __init__(self, matrices: Iterable[Floats]) -> None:
+        squares, samples, columns = [], [], 0
+        for matrix in matrices:
+            squares.append(np.einsum("kn,kn->k", matrix, matrix, dtype=float))
+            samples.append(matrix[:, :: max(1, matrix.shape[1] // _COLUMNS_TRIED)].copy())
+            columns += matrix.shape[1]
+        self.norms: Floats = np.sqrt(np.sum(squares, axis=0)).astype(np.float32)
+        self.shape = len(self.norms), columns
+        self._sample = np.concatenate(samples, axis=1)[:, :: len(samples)].copy()
+        self._known: dict[bytes, float] = {}
+
+    def noise(
+        self, rows: Floats, divisor: Floats, steps: Floats | np.float32, *, corrects_mean: bool
+    ) -> float:
+        """The squared error in a row's product, if the smoothed `rows` are rounded to `steps`."""
+        # The errors are measured, because zeros have none, and a Relu gives mostly zeros.
+        errors = rows / steps
+        errors -= np.rint(errors)
+        errors *= steps
+        of_rows = _mean_squares(errors) * np.square(divisor * self.norms, dtype=float)
+        if (key := divisor.tobytes()) not in self._known:
+            steps = column_steps(self._sample * divisor[:, None])
+            self._known[key] = np.square(steps, dtype=float).mean() / 12 * self.shape[1]
+        power = _mean_squares(rows - rows.mean(0) if corrects_mean else rows).sum()
+        return float(of_rows.sum() + self._known[key] * power)
+
+
+def _mean_squares(rows: Floats) -> NDArray[np.float64]:
+    return np.asarray(np.einsum("nk,nk->k", rows, rows) / len(rows), float)
+
+
+def divisors(
+    peaks: Floats, norms: Floats, quantile: float, strengths: Iterable[float]
+) -> Iterator[Floats]:
+    """Smoothings to try. Channels below a quantile count as that large.
 
     Smoothing divides each channel of the rows, and multiplies the matrix to match. It moves the
     range of outlying channels into the weights (Xiao et al., SmoothQuant, 2022).
     """
-
-    def __init__(self, seen: Observed, matrix: Floats) -> None:
-        self.norms = np.sqrt(np.square(matrix).sum(1))
-        self._variances, self._columns = seen.rows.var(0), matrix.shape[1]
-        self._tried = matrix[:, :: max(1, self._columns // _COLUMNS_TRIED)].copy()
-
-    def __call__(self, divisor: Floats, steps: Floats | np.float32) -> float:
-        """`steps` is the step of the smoothed rows, or that of each."""
-        of_rows = np.square(steps).mean() * np.square(divisor * self.norms).sum()
-        of_columns = np.square(column_steps(self._tried * divisor[:, None])).mean() * self._columns
-        return float(of_rows + of_columns * (self._variances / np.square(divisor)).sum())
-
-
-def divisors(peaks: Floats, norms: Floats, quantile: float) -> Iterator[Floats]:
-    """Smoothings to try. Channels below a quantile count as that large.
-
-    A channel that was quiet in calibration may not be later, so it must not be magnified.
-    """
     peaks = np.maximum(peaks, max(np.quantile(peaks, quantile), peaks.max() * 1e-3, TINY))
     norms = np.maximum(norms, max(np.median(norms) / 4, norms.max() * 1e-3, TINY))
-    for strength in _SMOOTHING_STRENGTHS:
+    for strength in strengths:
         divisor = peaks**strength / norms ** (1 - strength)
         yield np.asarray(divisor / np.median(divisor), np.float32)
-
-
-def best_divisor(
-    candidates: Iterator[Floats], noise: Callable[[Floats], float], least_gain: float
-) -> Floats:
-    """The one with the least noise, or ones if that does not divide the noise by `least_gain`."""
-    best = min(candidates, key=noise)
-    ones = np.ones_like(best)
-    return best if noise(best) * least_gain < noise(ones) else ones

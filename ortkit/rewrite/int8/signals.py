@@ -19,8 +19,9 @@ from ortkit.analysis.roles import Role, find_role
 from ortkit.errors import OrtkitError
 from ortkit.model import flow
 from ortkit.rewrite.editing import Editor
-from ortkit.rewrite.int8.calibration import Activation, Loudness, Observed, RunSamples, showing
+from ortkit.rewrite.int8.calibration import Activation, Loudness, Observed, RunSamples
 from ortkit.rewrite.precision import layer_name, weighted_layers
+from ortkit.rewrite.showing import arrays_of, showing
 from ortkit.rewrite.working import WorkingModel
 
 _SATURATING = {"Tanh", "Sigmoid", "HardSigmoid", "Softsign", "Softmax", "LogSoftmax", "Clip"}
@@ -96,7 +97,9 @@ class Signals:
         def results(gain: float) -> Iterator[dict[str, Any]]:
             version = showing(self._turned_down(gain), [value])
             for found in islice(run(version), _SAMPLES_PROBED):
-                yield {name: np.asarray(found[name]) for name in (value, *outputs)}
+                shown = [np.zeros(0, np.float32), *arrays_of(self._model, value, found)]
+                inner = {value: np.concatenate(shown, axis=None)}
+                yield {name: np.asarray(found[name]) for name in outputs} | inner
 
         try:
             runs = [list(results(gain)) for gain in (1, _FAINT, 0)]

@@ -7,9 +7,7 @@ from ortkit.rewrite.passes import Job, Pass, Rewrite
 
 
 def _prepare(job: Job) -> Iterator[tuple[str, Rewrite]]:
-    yield "int8", (lowering := Int8(job.model, job.run_samples))
-    if finer := lowering.by_row():
-        yield "int8 by row", finer
+    yield "int8", Int8(job.model, job.run_samples)  # type: ignore[misc]
 
 
 PASS = Pass("int8", 8, _prepare, calibrates=True)

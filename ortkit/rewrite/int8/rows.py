@@ -1,0 +1,150 @@
+"""Writing the nodes that turn the input of a matrix product into uint8."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from ortkit.rewrite.editing import Editor
+from ortkit.rewrite.int8 import folding
+from ortkit.rewrite.int8.calibration import Activation, Observed
+from ortkit.rewrite.int8.checks import Checks
+from ortkit.rewrite.int8.encodings import SPAN_STEPS, Encoding, Input
+from ortkit.rewrite.int8.matrices import Product
+from ortkit.rewrite.int8.operators import quantise, reduce, scale_inputs
+from ortkit.rewrite.int8.signals import Signals
+from ortkit.rewrite.working import WorkingModel
+
+# How many times longer than calibration's longest a row may be, by what magnifies its error.
+_MOST_GROWTH = {"attention": 2, "saturation": 12}
+_KEEP_SIGNS = ("Flatten", "Reshape", "Transpose", "MaxPool", "GlobalAveragePool", "ReduceMean")
+
+
+class Rows(NamedTuple):
+    """The values that hold an encoded activation."""
+
+    stored: str
+    step: str
+    zero: str
+    peaks: str | None
+    """What each row was divided by."""
+    offsets: str | None
+    """What was then taken from each item of each row."""
+    shares: str | None
+    """How many times the centre was taken from each row."""
+
+
+class RowWriter:
+    def __init__(
+        self, editor: Editor, seen: Mapping[Activation, Observed], signals: Signals
+    ) -> None:
+        self._editor, self._seen, self._signals = editor, seen, signals
+        self._checks = Checks(editor, partial(signals.describe, seen=seen))
+
+    def describe(self, activation: Activation, readers: Sequence[Product]) -> Input:
+        model = self._editor.model
+        gain = folding.find(model, readers)
+        return Input(
+            self._seen[activation],
+            is_unbounded=activation.value in self._signals.followers,
+            is_rectified=_is_rectified(model, activation.value),
+            smooths_free=gain is not None,
+            centres_free=gain is not None and gain.shift is not None,
+        )
+
+    def write(
+        self, activation: Activation, encoding: Encoding, readers: Sequence[Product], form: str
+    ) -> Rows:
+        """`readers` are the products that will read the result. `form` tells encodings apart."""
+        editor, base = self._editor, self._editor.name(activation.value, form)
+        add, named = editor.add, partial(editor.name, base)
+        value, shares = self._smooth(activation.value, encoding, readers, base)
+        peaks = offsets = None
+        if encoding.peak:
+            peaks, bottom = self._peaks(activation, encoding, readers, value)
+            inverse = add("Reciprocal", [peaks], named("inverse"))
+            value = add("Mul", [value, inverse], named("scaled"))
+            if bottom:  # a whole number of steps, so that zeros stay exact
+                lowest = add("Mul", [bottom, inverse], named("lowest"))
+                offsets = add("Floor", [lowest], named("offsets"))
+                value = add("Sub", [value, offsets], named("moved"))
+        step, zero = scale_inputs(editor, base, "rows", encoding.scale)
+        stored = quantise(editor, value, [step, zero], named("rows"))
+        return Rows(stored, step, zero, peaks, offsets, shares)
+
+    def _smooth(
+        self, value: str, encoding: Encoding, readers: Sequence[Product], base: str
+    ) -> tuple[str, str | None]:
+        """The centred and smoothed rows, and each one's share of the centre if they have any."""
+        editor, shares = self._editor, None
+        named, weight = partial(editor.name, base), partial(editor.weight, base)
+        gain = folding.find(editor.model, readers) if encoding.projection is None else None
+        if gain and (gain.shift or encoding.centre is None):
+            gain.absorb(editor, encoding.centre, encoding.divisor, base)
+            return value, None
+        if encoding.centre is not None:
+            centre = weight("centre", encoding.centre)
+            if encoding.projection is not None:
+                projection = weight("projection", encoding.projection[:, None])
+                shares = editor.add("MatMul", [value, projection], named("shares"))
+                centre = editor.add("Mul", [shares, centre], named("centres"))
+            value = editor.add("Sub", [value, centre], named("centred"))
+        if (encoding.divisor != 1).any():
+            factor = weight("smoothing", 1 / encoding.divisor)
+            value = editor.add("Mul", [value, factor], named("smoothed"))
+        return value, shares
+
+    def _peaks(
+        self, activation: Activation, encoding: Encoding, readers: Sequence[Product], rows: str
+    ) -> tuple[str, str | None]:
+        """Each row's peak, and its least value if the encoding needs that."""
+        editor, bottom = self._editor, None
+        add, named = editor.add, partial(editor.name, rows)
+        constant = partial(editor.weight_by_contents, activation.value, "constant")
+        # Older runtimes ignore a negative axis on an empty value, so -1 is for unknown ranks only.
+        last = editor.model.analysis.rank(activation.value) - 1
+
+        def over_rows(op_type: str, value: str) -> str:
+            return reduce(editor, op_type, value, [last], editor.name(value, op_type))
+
+        sizes = add("Abs", [rows], named("sizes")) if encoding.peak == "size" else rows
+        peaks = over_rows("ReduceMax", sizes)
+        if encoding.peak == "span":
+            bottom = over_rows("ReduceMin", rows)
+            span = add("Sub", [peaks, bottom], named("span"))
+            peaks = add("Mul", [span, constant(np.float32(1 / SPAN_STEPS))], named("step"))
+        if not encoding.is_proportional:
+            if editor.model.opset < 8:  # where Max does not broadcast
+                return add("Clip", [peaks], named("peak"), min=float(encoding.least_peak)), bottom
+            return add("Max", [peaks, constant(encoding.least_peak)], named("peak")), bottom
+        longest = self._longest(activation, encoding, readers)
+        is_checked = math.isfinite(longest)
+        # The runtime's maximum may pass over a NaN, and a sum does not.
+        summed = add("Mul", [rows, rows], named("squares")) if is_checked else rows
+        total = over_rows("ReduceSum", summed)
+        zero = add("Mul", [total, constant(np.float32(0))], named("zero or NaN"))
+        least = add("Add", [zero, constant(encoding.least_peak)], named("floor"))
+        peaks = add("Add", [peaks, least], named("peak"))
+        if is_checked:
+            peaks = self._checks.size(peaks, activation.value, total, longest**2)
+        return peaks, bottom
+
+    def _longest(
+        self, activation: Activation, encoding: Encoding, readers: Sequence[Product]
+    ) -> float:
+        """The length of a smoothed row, beyond which its error is too large for what follows."""
+        magnifiers = (self._signals.magnifier_of(each.node) or "" for each in readers)
+        growth = min(_MOST_GROWTH.get(each, math.inf) for each in magnifiers)
+        seen = self._seen[activation]
+        rows = encoding.smoothed(np.concatenate([seen.rows, seen.extremes]))
+        return growth * float(np.linalg.norm(rows, axis=1).max())
+
+
+def _is_rectified(model: WorkingModel, value: str) -> bool:
+    while node := model.graph.producer(value, *_KEEP_SIGNS):
+        value = node.input[0]
+    return model.graph.producer(value, "Relu", "Sigmoid") is not None

@@ -9,6 +9,7 @@ from ortkit.engine import Engine
 from ortkit.errors import ProviderError
 from ortkit.runtime import CPU_RUNTIME_NAME
 from ortkit.session import model_of
+from ortkit.testing import _samples
 from ortkit.testing._base import Base
 from ortkit.testing._expect import expect, expect_data, expect_refusal
 from ortkit.testing._samples import affine, affine_model, partly_rare, partly_rare_model, rows
@@ -46,6 +47,17 @@ class LoadTests(Base):
             file.unlink()  # it may be read-only
             file.write_bytes(data[: len(data) // 2])
         self._expect_load(engine, "A load after the cache was damaged")
+
+    def test_external_weights_are_loaded(
+        self, engine: Engine, device: Device, tmp_path: Path
+    ) -> None:
+        session = self._open(engine, _samples.save_with_external_weights(tmp_path / "model.onnx"))
+        found = session.run({"x": rows()})["positive"]
+        expect_data(found + 0, _samples.forked(rows())["positive"] + 0, "With external weights")
+
+    def test_a_model_is_loaded_in_pieces(self, engine: Engine, device: Device) -> None:
+        session = self._open(engine, _samples.interrupted_model(), cpu_nodes=["Abs"])
+        expect_data(session.run({"x": rows()})["y"], affine(rows()), "With a node on the CPU")
 
     def test_nodes_that_it_lacks_go_down_the_chain(self, engine: Engine, device: Device) -> None:
         session = self._open(engine, partly_rare_model())

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
 
-from ortkit.device import Device, Tensor
+from ortkit.device import Device, Tensor, provider_of
 from ortkit.engine import Engine
 from ortkit.memory.dtypes import Array
 from ortkit.session import Session
 from ortkit.testing import _samples
 from ortkit.testing._base import Base
+from ortkit.testing._compiling import check_all_bits_count, check_overlapping_runs
 from ortkit.testing._expect import expect, expect_data
 from ortkit.testing._samples import affine, rows
 from ortkit.testing._storage import REQUIRED_DTYPES
@@ -21,9 +24,13 @@ _THREADS, _ROUNDS = 4, 15
 
 
 class RunTests(Base):
-    def test_the_provider_does_the_work(self, session: Session, device: Device) -> None:
+    @pytest.mark.filterwarnings("ignore:.*supports none of the nodes")
+    def test_the_provider_does_the_work(self, engine: Engine, device: Device) -> None:
+        session = self._open(engine)
         expect(session.device == device, f"The session is on {session.device}, not {device}.")
         expect_data(session.run({"x": rows()})["y"], affine(rows()), "A first run")
+        if provider_of(device).compiles:
+            check_all_bits_count(lambda model: engine.session(model, **self._settings()))
 
     def test_run_takes_arrays_and_tensors(self, engine: Engine, device: Device) -> None:
         session = self._open(engine, _samples.forked_model())
@@ -101,9 +108,11 @@ class RunTests(Base):
 
     @pytest.mark.parametrize("sessions", ["shared", "separate"])
     def test_threads_run_and_copy_at_once(
-        self, engine: Engine, session: Session, sessions: str
+        self, engine: Engine, session: Session, sessions: str, request: pytest.FixtureRequest
     ) -> None:
         """A crash here means that ProviderInfo.concurrency promises too much."""
+        if provider_of(session.device).compiles:
+            check_overlapping_runs(session)
 
         def work(thread: int) -> None:
             mine = session if sessions == "shared" else self._open(engine)
@@ -113,5 +122,8 @@ class RunTests(Base):
                 expect_data(y, affine(x), "run_tensors, beside other threads")
                 expect_data(mine.run({"x": x})["y"], affine(x), "run, beside other threads")
 
+        # Python lets a thread run for 5 ms on end, which would hide a race in a plugin's own code.
+        request.addfinalizer(partial(sys.setswitchinterval, sys.getswitchinterval()))
+        sys.setswitchinterval(1e-6)
         with ThreadPoolExecutor(_THREADS) as threads:
             list(threads.map(work, range(_THREADS)))

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from pathlib import Path
 
 import numpy as np
+import onnx
 from numpy.typing import DTypeLike
-from onnx import TensorProto
+from onnx import TensorProto, numpy_helper
 from onnx.parser import parse_model
 
 from ortkit.memory.dtypes import Array, element_of
@@ -28,8 +30,8 @@ def noise(shape: Sequence[int], dtype: DTypeLike) -> Array:
     return raw.view(element.dtype).reshape(shape)
 
 
-def affine_model(scale: int = 2) -> bytes:
-    return _model(f"""affine (float[n, 4] x) => (float[n, 4] y)
+def affine_model(scale: int = 2, count: int | str = "n") -> bytes:
+    return _model(f"""affine (float[{count}, 4] x) => (float[{count}, 4] y)
     <float scale = {{{scale}}}, float one = {{1}}> {{
         scaled = Mul(x, scale)
         y = Add(scaled, one)
@@ -38,6 +40,16 @@ def affine_model(scale: int = 2) -> bytes:
 
 def affine(x: Array, scale: int = 2) -> Array:
     return np.asarray(scale * x + 1)
+
+
+def interrupted_model() -> bytes:
+    """The affine model, with a node in its middle that changes no positive number."""
+    return _model("""interrupted (float[n, 4] x) => (float[n, 4] y)
+    <float two = {2}, float one = {1}> {
+        twice = Mul(x, two)
+        same = Abs(twice)
+        y = Add(same, one)
+    }""")
 
 
 def partly_rare_model() -> bytes:
@@ -66,13 +78,29 @@ def forked_model() -> bytes:
     }}""")
 
 
+def save_with_external_weights(path: Path) -> Path:
+    """Save the forked model, with its matrix in a file of its own."""
+    model = onnx.load_from_string(forked_model())
+    model.graph.initializer[0].CopyFrom(numpy_helper.from_array(_WEIGHTS, "weights"))
+    onnx.save(model, path, save_as_external_data=True, size_threshold=0)
+    return path
+
+
 def forked(x: Array) -> dict[str, Array]:
     return {"positive": np.maximum(x @ _WEIGHTS + 1, 0), "negated": -x}
 
 
 def identity_model(dtype: DTypeLike) -> bytes:
+    return _one_node(dtype, "Identity(x)")
+
+
+def doubling_model(dtype: DTypeLike) -> bytes:
+    return _one_node(dtype, "Add(x, x)")
+
+
+def _one_node(dtype: DTypeLike, call: str) -> bytes:
     name = TensorProto.DataType.Name(element_of(dtype).code).lower()
-    return _model(f"identity ({name}[n, 4] x) => ({name}[n, 4] y) {{ y = Identity(x) }}")
+    return _model(f"single ({name}[n, 4] x) => ({name}[n, 4] y) {{ y = {call} }}")
 
 
 def _model(graph: str) -> bytes:

@@ -5,6 +5,7 @@ import dataclasses
 
 import numpy as np
 import pytest
+from onnx.reference import ReferenceEvaluator
 
 import ortkit_webgpu
 from ortkit.errors import TensorError
@@ -245,6 +246,90 @@ class DevicePointerOwnerDropped(OnDevice):
         return ortkit_webgpu.ortkit_import_pointer(address, spec, None, kind)
 
 
+class OwnSdk:
+    """A sound provider on onnx's reference evaluator, whose subclasses each spoil one thing."""
+
+    concurrency = "session"
+
+    @hookimpl
+    def ortkit_provider_info(self):
+        return ProviderInfo(name="sample", api_version=1, concurrency=self.concurrency)
+
+    @hookimpl
+    def ortkit_compile(self, model, cache_dir):
+        evaluator = ReferenceEvaluator(self.read(model.source, cache_dir))
+        names, memory = evaluator.output_names, {}
+        return lambda feeds: dict(zip(names, self.run(evaluator, feeds, memory), strict=True))
+
+    def read(self, source, cache_dir):
+        return source if isinstance(source, bytes) else str(source)
+
+    def run(self, evaluator, feeds, memory):
+        """Each session reuses its buffers, as it may."""
+        results = []
+        for index, result in enumerate(evaluator.run(None, feeds)):
+            results.append(memory.setdefault((index, result.shape, result.dtype), result.copy()))
+            np.copyto(results[-1], result)
+        return results
+
+
+class ThreadsShareBuffers(OwnSdk):
+    concurrency = "shared"
+
+
+class SessionsShareBuffers(OwnSdk):
+    def __init__(self):
+        self.memory = {}
+
+    def run(self, evaluator, feeds, memory):
+        return super().run(evaluator, feeds, self.memory)
+
+
+class SwapsOutputs(OwnSdk):
+    def run(self, evaluator, feeds, memory):
+        return evaluator.run(None, feeds)[::-1]
+
+
+class KeepsItsFirstShape(OwnSdk):
+    def run(self, evaluator, feeds, memory):
+        return evaluator.run(None, {"x": np.resize(feeds["x"], (3, 4))})
+
+
+class KeepsItsFirstAnswer(OwnSdk):
+    def run(self, evaluator, feeds, memory):
+        return memory.setdefault("answer", evaluator.run(None, feeds))
+
+
+class ComputesIn32Bits(OwnSdk):
+    def run(self, evaluator, feeds, memory):
+        return [y.astype(f"{y.dtype.kind}4").astype(y.dtype) for y in evaluator.run(None, feeds)]
+
+
+class WritesToItsInputs(OwnSdk):
+    def run(self, evaluator, feeds, memory):
+        results = evaluator.run(None, feeds)
+        ctypes.memset(feeds["x"].ctypes.data, 0, feeds["x"].nbytes)
+        return results
+
+
+class ClaimsEveryNode(OwnSdk):
+    def read(self, source, cache_dir):
+        if b"Compress" in source:
+            raise NotImplementedError("Compress")
+        return source
+
+
+class LosesExternalWeights(OwnSdk):
+    def read(self, source, cache_dir):
+        return source.read_bytes()
+
+
+class SavesEveryTime(OwnSdk):
+    def read(self, source, cache_dir):
+        (cache_dir / f"{len(list(cache_dir.iterdir()))}.bin").write_bytes(source)
+        return source
+
+
 def without_owner(buffer):
     return Buffer.from_address(buffer.address, buffer.spec, None)
 
@@ -255,5 +340,6 @@ def suite_for(plugin_class):
     return type(f"Test{plugin_class.__name__}", (ProviderConformance,), settings)
 
 
-for _plugin in (Minimal, *Minimal.__subclasses__(), *OnDevice.__subclasses__()):
-    globals()[f"Test{_plugin.__name__}"] = suite_for(_plugin)
+for _base in (Minimal, OnDevice, OwnSdk):
+    for _plugin in (_base, *_base.__subclasses__()):
+        globals()[f"Test{_plugin.__name__}"] = suite_for(_plugin)

@@ -34,6 +34,16 @@ ON_HOST = {
     "CachesByFileName": ("changed_model", "Stale cache"),
     "CompilesEveryTime": ("second_load", "Unused cache"),
     "MemoryIsNotShared": ("owner_of_its", "its memory is not that plugin's"),
+    "ThreadsShareBuffers": ("threads_run and shared", "a run in another thread"),
+    "SessionsShareBuffers": ("threads_run and shared", "a run in another session"),
+    "SwapsOutputs": ("run_takes", "wrong bytes"),
+    "KeepsItsFirstShape": ("run_takes", "returned shape [3, 4]"),
+    "KeepsItsFirstAnswer": ("belong_to", "wrong bytes"),
+    "ComputesIn32Bits": ("does_the_work", "Lost bits"),
+    "WritesToItsInputs": ("chains_on", "An input, after its run"),
+    "ClaimsEveryNode": ("down_the_chain", "NotImplementedError"),
+    "LosesExternalWeights": ("external_weights", "ortkit_compile of provider 'sample'"),
+    "SavesEveryTime": ("second_load", "Unused cache"),
 }
 RUNS_A_MODEL = "(option or tuning or run or binding or scratchpad or pool or load or chain)"
 HAS_AZURE = "AzureExecutionProvider" in onnxruntime.get_available_providers()
@@ -52,7 +62,8 @@ ON_DEVICE = {
 def verdicts(marker):
     """For each plugin, the message of each test that did not pass, or None for one that did."""
     words = {name: word for name, (word, _) in (ON_HOST | ON_DEVICE).items()}
-    chosen = " or ".join(["TestMinimal", *(f"(Test{n} and {word})" for n, word in words.items())])
+    sound = ["TestMinimal", f"(TestOwnSdk and (run or work or load or cache))"]
+    chosen = " or ".join([*sound, *(f"(Test{n} and {word})" for n, word in words.items())])
     with tempfile.TemporaryDirectory() as folder:
         report = Path(folder, "report.xml")
         plugins = Path(__file__).with_name("faulty_plugins.py")
@@ -71,8 +82,9 @@ def verdicts(marker):
         return found
 
 
-def test_a_plugin_with_only_the_required_hook_passes():
-    assert set(verdicts("not webgpu")["Minimal"]) == {None}
+@pytest.mark.parametrize("plugin", ["Minimal", "OwnSdk"])
+def test_a_plugin_with_only_the_required_hooks_passes(plugin):
+    assert set(verdicts("not webgpu")[plugin]) == {None}
 
 
 @pytest.mark.parametrize("plugin", ON_HOST)

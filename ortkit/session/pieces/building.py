@@ -80,7 +80,7 @@ class _Builder:
     def __init__(self, plan: LoadPlan, source: ModelSource, lanes: Lanes) -> None:
         """`source` is the plan's model, with any guards that must be cut out of it."""
         self._plan, self._source, self._lanes = plan, source, lanes
-        self._external = _external_weights(source)
+        self._external = _external_weights(source, plan)
         self._plans: dict[int, LoadPlan] = {}
         self._settled: dict[int, LoadPlan] = {}
         self._natives: list[NativeSession] = []
@@ -284,10 +284,14 @@ def _metadata(model: ModelProto) -> dict[str, str]:
     return {entry.key: entry.value for entry in model.metadata_props}
 
 
-def _external_weights(source: ModelSource) -> ExternalWeights:
+def _external_weights(source: ModelSource, plan: LoadPlan) -> ExternalWeights:
     try:
         return external_weights(source)
-    except UnreachableError:  # the piece that needs them will fail, and be diagnosed
+    except UnreachableError as error:
+        # The runtime refuses a piece whose weights are missing or out of bounds. An SDK may not.
+        if plan.provider.compiles and source.path:
+            problem = f"{printable(source.label)} cannot be loaded: {error}."
+            raise diagnose(source, error) or ModelError(problem) from error
         folder = source.path.parent if source.path else Path()
         return ExternalWeights(folder, {}, {WEIGHTS_FOLDER: str(folder)} if source.path else {})
 

@@ -6,14 +6,12 @@ import copy
 import dataclasses
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
-from onnx import ModelProto
 
-from ortkit._util.text import describe_error, format_names, format_shape
-from ortkit.errors import OrtkitError, RunError
+from ortkit._util.text import describe_error, format_names, format_shape, printable
+from ortkit.errors import ModelError, RunError
 from ortkit.lazy_model import Model
 from ortkit.memory import host
 from ortkit.memory.spec import TensorSpec
@@ -23,11 +21,11 @@ from ortkit.model.source import ModelSource, unchanged
 from ortkit.runtime import NO_LOCK, RunControl
 from ortkit.session import chain, loading
 from ortkit.session.hook_context import HookContext
-from ortkit.session.inferred import InferredShapes, ShapesKey
+from ortkit.session.inferred import ShapesKey
+from ortkit.session.pieces.sizes import Sizes
 from ortkit.session.pieces.staged import Ports, StandInSession
 from ortkit.session.plan import LoadPlan
 from ortkit.session.signature import Signature
-from ortkit.shapes.graph import infer
 
 _Function = Callable[[dict[str, Any]], Any]
 _CLASSES: dict[str, Any] = {"tensor": np.ndarray, "sequence": list, "map": dict}
@@ -37,6 +35,8 @@ def load(
     plan: LoadPlan, source: ModelSource, model: Model, ports: Ports
 ) -> tuple[LoadPlan, StandInSession]:
     """Compile all or part of the plan's model. `model` describes `source`, as `ports` does."""
+    if (graph := model.graph) is None:
+        raise ModelError(f"The graph of {printable(source.label)} is not valid. Export it again.")
 
     def compile_in(context: HookContext) -> tuple[LoadPlan, _Function]:
         settled, device_id = plan.for_graph(context), plan.device.info.device_id
@@ -48,19 +48,14 @@ def load(
 
     plan, function = loading.open_in_context(plan, source, compile_in)
     native = StandInSession(ports, {}, *chain.locks(plan.links, plan.config))
-    assert model.graph is not None
-    nodes = _computing_nodes(model.graph.model)
-    core = _Checked(plan.provider.name, function, model, native.signature)
-    name = " to ".join(dict.fromkeys(nodes[:1] + nodes[-1:]))
-    watched = plan.instruments.watch(core.run, name, "Compiled", plan.provider.name)
+    # The runtime, too, takes a Constant for a weight when it counts nodes.
+    nodes = [node for node in flow.all_nodes(graph.model.graph.node) if node.op_type != "Constant"]
+    name = " to ".join(dict.fromkeys(map(flow.node_name, nodes[:1] + nodes[-1:])))
+    sizes = Sizes(model, graph, native.signature)
+    checked = _Checked(plan.provider.name, function, native.signature, sizes)
+    watched = plan.instruments.watch(checked.run, name, "Compiled", plan.provider.name)
     native.serve(_Selecting(watched), placement=Counter({plan.provider.name: len(nodes)}))
     return plan, native
-
-
-def _computing_nodes(model: ModelProto) -> list[str]:
-    """The runtime, too, takes a Constant for a weight when it counts nodes."""
-    nodes = flow.all_nodes(model.graph.node)
-    return [flow.node_name(node) for node in nodes if node.op_type != "Constant"]
 
 
 class _Selecting:
@@ -77,15 +72,18 @@ class _Selecting:
 class _Checked:
     """Calls the SDK's function, and checks and copies what it returns."""
 
-    def __init__(self, name: str, function: _Function, model: Model, signature: Signature) -> None:
-        self._name, self._function, self._model = name, function, model
-        self._outputs, self._inferred = signature.outputs, InferredShapes(model, signature)
+    def __init__(self, name: str, function: _Function, signature: Signature, sizes: Sizes) -> None:
+        self._name, self._function, self._sizes = name, function, sizes
+        self._inputs, self._outputs = list(signature.inputs), signature.outputs
 
     def run(self, feeds: dict[str, Any]) -> dict[str, Any]:
         """The session's lock is held until the copies are made, so an SDK may reuse its buffers."""
-        arrays = {name: _read_only(v) for name, v in feeds.items() if type(v) is np.ndarray}
+        # In the graph's order, for an SDK that takes its inputs by position.
+        feeds = {name: _read_only(feeds.get(name)) for name in self._inputs}
+        inputs = tuple([(name, v.shape) for name, v in feeds.items() if type(v) is np.ndarray])
+        predicted = self._sizes.predict(inputs)
         try:
-            results = self._function({**feeds, **arrays})
+            results = self._function(feeds)
             if isinstance(results, Mapping):
                 results = {name: self._owned(name, item) for name, item in results.items()}
         except (Exception, SystemExit) as error:
@@ -97,8 +95,6 @@ class _Checked:
         if results.keys() != self._outputs.keys():
             given, wanted = format_names(map(str, results)) or "none", format_names(self._outputs)
             raise self._fault(f"other outputs ({given}) than the model has ({wanted})")
-        inputs = tuple([(name, array.shape) for name, array in arrays.items()])
-        predicted = self._inferred.predict(inputs)
         for name, spec in self._outputs.items():
             result = results[name]
             is_tensor = type(result) is np.ndarray
@@ -128,31 +124,24 @@ class _Checked:
             if isinstance(array, np.ndarray) and array.dtype != spec.dtype:
                 raise self._fault(f"{array.dtype} for {name!r}, which is {spec}")
         if spec.kind == "tensor" and (has_formula or not spec.admits(result.shape)):
-            expected = dataclasses.replace(spec, shape=self._shape_for(name, inputs))
+            # A declared shape can be wrong, and a formula is only a hint.
+            shape: Any = self._sizes.confirmed(name, inputs).shape
+            expected = spec if shape is None else dataclasses.replace(spec, shape=shape)
             if not expected.admits(result.shape):
                 raise self._fault(
                     f"shape {format_shape(result.shape)} for {name!r}, which for these inputs "
                     f"is {expected}"
                 )
 
-    def _shape_for(self, name: str, inputs: ShapesKey) -> Any:
-        """From the inputs' own sizes, as declared shapes can be wrong and formulas are hints."""
-        with suppress(OrtkitError):
-            assert self._model.graph is not None
-            graph, operators = self._model.graph.model, self._model.operators()
-            if (
-                shape := infer(graph, operators, dict(inputs), strict=False)[name].shape
-            ) is not None:
-                return shape
-        return self._outputs[name].shape
-
     def _fault(self, what: str) -> RunError:
         return RunError(f"Provider {self._name!r} returned {what}. Report it to its author.")
 
 
-def _read_only(array: Any) -> Any:
-    view = array.view()
-    view.flags.writeable = False
+def _read_only(feed: Any) -> Any:
+    if type(feed) is not np.ndarray:
+        return [_read_only(item) for item in feed] if type(feed) is list else feed
+    view = feed.view()
+    view.setflags(write=False)
     return view
 
 

@@ -67,7 +67,7 @@ def probe_provider(name: str, *, run_model: bool) -> None:
     registry = parts_of(engine).registry
     registry.add_from_runtime(name)  # `resolve` would import every plugin, and one may crash
     provider = registry.get(name)
-    note(runtime_name=provider.info.runtime_name, memory_from=provider.info.memory_from)
+    note(runtime_name=provider.info.runtime_name or None, memory_from=provider.info.memory_from)
     note(stage="importing ONNX Runtime")
     try:
         runtime.load()

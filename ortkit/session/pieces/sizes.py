@@ -1,0 +1,83 @@
+"""The shapes that an SDK may be given, and those that it must return. It checks neither itself."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import cached_property, lru_cache, partial
+
+from ortkit.analysis.equal_dims import EqualDims
+from ortkit.errors import OrtkitError, RunError, ShapeError
+from ortkit.lazy_model import Model
+from ortkit.memory.spec import Shape
+from ortkit.model import flow
+from ortkit.model.graph import Graph
+from ortkit.session.inferred import InferredShapes, ShapesKey
+from ortkit.session.signature import Signature
+from ortkit.shapes import Edge, Formula, Operators, Shapes
+from ortkit.shapes.graph import infer
+from ortkit.shapes.results import Rejection
+
+_MOST_REMEMBERED = 256
+
+
+class Sizes:
+    """Formulas settle most calls. Inference from a call's own sizes, which is slow, the rest."""
+
+    def __init__(self, model: Model, graph: Graph, signature: Signature) -> None:
+        self._graph, self._operators, self._inputs = graph, model.operators(), signature.inputs
+        self._predicted = InferredShapes(model, signature)
+        self._infer = lru_cache(4)(partial(_infer, graph, self._operators))
+        self._accepted: dict[ShapesKey, Mapping[str, Shape]] = {}
+        self._harmless: set[object] = set()
+
+    def predict(self, inputs: ShapesKey) -> Mapping[str, Shape]:
+        """The outputs' likely shapes. Raises RunError if the inputs do not fit each other."""
+        if (outputs := self._accepted.get(inputs)) is None:
+            self._check(inputs)
+            if len(self._accepted) >= _MOST_REMEMBERED:
+                self._accepted.clear()
+            outputs = self._accepted[inputs] = self._predicted.predict(inputs)
+        return outputs
+
+    def confirmed(self, name: str, inputs: ShapesKey) -> Edge:
+        """What is certain of an output."""
+        return (self._infer(inputs) or {}).get(name, Edge())
+
+    def _check(self, inputs: ShapesKey) -> None:
+        """Some SDKs crash on sizes that do not broadcast."""
+        sizes = {_axis(name, i): size for name, shape in inputs for i, size in enumerate(shape)}
+        unequal = tuple(not _is_zero(gap, sizes) for gap in self._equations)
+        # Unequal sizes may broadcast, and then do so in each call that has its ones at these axes.
+        pattern = unequal, tuple(size == 1 for size in sizes.values())
+        if any(unequal) and pattern not in self._harmless and (shapes := self._infer(inputs)):
+            always_run = set(map(flow.node_name, self._graph.model.graph.node))
+            for stop in shapes.stops:
+                if isinstance(stop, Rejection) and stop.node in always_run:
+                    raise RunError(f"The model cannot take inputs of these shapes. {stop}")
+            self._harmless.add(pattern)
+
+    @cached_property
+    def _equations(self) -> list[Formula]:
+        inputs = {
+            name: [d if isinstance(d, int) else _axis(name, i) for i, d in enumerate(spec.shape)]
+            for name, spec in self._inputs.items()
+            if spec.shape is not None and not spec.optional
+        }
+        return EqualDims(self._graph, inputs, self._operators).equations
+
+
+def _axis(name: str, axis: int) -> str:
+    return f"{name}[{axis}]"
+
+
+def _is_zero(formula: Formula, sizes: Mapping[str, int]) -> bool:
+    with suppress(ShapeError):  # it has a size that only a run can know
+        return formula.evaluate(sizes) == 0
+    return True
+
+
+def _infer(graph: Graph, operators: Operators, inputs: ShapesKey) -> Shapes | None:
+    with suppress(OrtkitError):
+        return infer(graph.model, operators, dict(inputs), strict=False, fixed_weights=True)
+    return None

@@ -62,7 +62,7 @@ ON_DEVICE = {
 def verdicts(marker):
     """For each plugin, the message of each test that did not pass, or None for one that did."""
     words = {name: word for name, (word, _) in (ON_HOST | ON_DEVICE).items()}
-    sound = ["TestMinimal", f"(TestOwnSdk and (run or work or load or cache))"]
+    sound = ["TestMinimal", "(TestOwnSdk and (run or work or load or cache))"]
     chosen = " or ".join([*sound, *(f"(Test{n} and {word})" for n, word in words.items())])
     with tempfile.TemporaryDirectory() as folder:
         report = Path(folder, "report.xml")

@@ -98,6 +98,14 @@ def test_a_bad_result_names_the_provider(function, words):
     assert words in str(caught.value)
 
 
+def test_it_can_refuse_feeds_in_its_own_words():
+    def refuse(y):
+        raise ortkit.LimitError("Keep x small.")
+
+    with pytest.raises(ortkit.LimitError, match=r"^Keep x small"):
+        load(sdk=returning(refuse)).run({"x": X})
+
+
 def test_shapes_that_are_misdeclared_or_depend_on_values_pass():
     proto = graphs.model(
         [node("Neg", ["x"], ["y"])], [tensor("x", ["n", 4])], [tensor("y", [1, 4])]
@@ -197,8 +205,7 @@ def test_an_error_in_compiling_names_the_provider_and_a_list_moves_on():
     engine = ortkit.Engine({"sdk": plugin(ortkit_compile, runtime_name="")})
     with pytest.raises(ortkit.ProviderError, match=r"provider 'sdk' raised ValueError.*no licence"):
         engine.session(graphs.double(), provider="sdk")
-    with pytest.warns(RuntimeWarning, match="no licence"):
-        assert engine.session(graphs.double(), provider=["sdk", "cpu"]).provider == "cpu"
+    assert "no licence" in engine.session(graphs.double(), provider=["sdk", "cpu"]).fallbacks["sdk"]
 
 
 def test_a_plugin_that_is_incomplete_is_told_so():

@@ -42,7 +42,8 @@ class Sizes:
 
     def confirmed(self, name: str, inputs: ShapesKey) -> Edge:
         """What is certain of an output."""
-        return (self._infer(inputs) or {}).get(name, Edge())
+        shapes = self._infer(inputs)
+        return shapes.get(name, Edge()) if shapes else Edge()
 
     def _check(self, inputs: ShapesKey) -> None:
         """Some SDKs crash on sizes that do not broadcast."""

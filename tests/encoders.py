@@ -87,7 +87,11 @@ class Encoder:
         return self.add("Where", is_later, self.constant(-1e9), self.constant(0))
 
     def attend(self, hidden, mask, *, heads=HEADS, masking="add", temperature=1, axis=-1, **odd):
-        """`odd` may give `memory`, to attend to other values, and `shown`, to output the shares."""
+        """`odd` may give these flags.
+
+        `memory` attends to other values, and `shown` makes the shares an output. `flat` joins the
+        heads to the batch, and `sdpa` has the spelling of PyTorch's function of that name.
+        """
         size = self.width // heads
         stated = heads if heads == HEADS else -1  # exporters write either
 
@@ -96,21 +100,46 @@ class Encoder:
             return self.add("Transpose", by_head, perm=order)
 
         memory = self.add("Neg", hidden) if odd.get("memory") else hidden
-        scores = self.add("MatMul", split(hidden, [0, 2, 1, 3]), split(memory, [0, 2, 3, 1]))
-        scores = self.add("Div", scores, self.constant(temperature * size**0.5))
+        query, key = split(hidden, [0, 2, 1, 3]), split(memory, [0, 2, 3, 1])
+        if odd.get("sdpa"):
+            root = self.add("Sqrt", self.constant([1 / temperature / size**0.5]))
+            scores = self.add("MatMul", self.add("Mul", query, root), self.add("Mul", root, key))
+        else:
+            scores = self._product(query, key, heads if odd.get("flat") else 0)
+            scores = self.add("Div", scores, self.constant(temperature * size**0.5))
         shares = self.add("Softmax", self._masked(scores, mask, masking), axis=axis)
+        if odd.get("sdpa"):
+            shares = self.add("Where", self.add("IsNaN", shares), self.constant(0), shares)
         if odd.get("shown"):
             self.extra_outputs.append(tensor(shares, ["batch", heads, "tokens", "tokens"]))
-        mixed = self.add("MatMul", shares, split(memory, [0, 2, 1, 3]))
+        mixed = self._product(shares, split(memory, [0, 2, 1, 3]), heads if odd.get("flat") else 0)
         mixed = self.add("Transpose", mixed, perm=[0, 2, 1, 3])
         return self.add("Reshape", mixed, self.ints([0, 0, self.width]))
+
+    def _product(self, left, right, heads):
+        """With `heads`, those are joined to the batch meanwhile, as for PyTorch's bmm."""
+        if not heads:
+            return self.add("MatMul", left, right)
+        batch = self.add("Shape", "ids", end=1)
+        joined = self.add("Mul", batch, self.ints([heads]))
+
+        def reshaped(value, *first):
+            shape = self.add("Concat", *first, self.add("Shape", value, start=-2), axis=0)
+            return self.add("Reshape", value, shape)
+
+        flat = self.add("MatMul", reshaped(left, joined), reshaped(right, joined))
+        return reshaped(flat, batch, self.ints([heads]))
 
     def _masked(self, scores, mask, masking):
         if masking == "none":
             return scores
-        if masking == "replace":
+        if masking == "scaled":
+            return self.add("Mul", self.add("Add", scores, mask), self.constant(0.5))
+        if masking in ("replace", "fill"):
             is_padding = self.add("Less", mask, self.constant(0))
-            return self.add("Where", is_padding, self.constant(-3), scores)
+            return self.add(
+                "Where", is_padding, self.constant(-3 if masking == "replace" else LOWEST), scores
+            )
         if masking == "causal":
             scores = self.add("Add", self.causality(), scores)
         return self.add("Add", scores, mask)

@@ -55,10 +55,8 @@ ROUNDING = Tolerance(1e-4)
 """The same computation, though threads or kernels may add in another order."""
 LOWER_PRECISION = Tolerance(1e-2)
 """The same model, computed in half precision."""
-REWRITE = ShareOfLargest(2e-5)
-"""A few nodes against those that replace them, on random values that have no outliers."""
 REWRITE_ON_DEVICE = ShareOfLargest(3e-3)
-"""The same on a GPU, which may multiply in TF32."""
+"""One node on random values that have no outliers, on a GPU, which may multiply in TF32."""
 
 
 def difference(

@@ -46,6 +46,11 @@ def scopes(top: GraphProto) -> list[Scope]:
     return list(Scope(top).inwards())
 
 
+def scope_of(top: GraphProto) -> dict[str, Scope]:
+    """For each value, the scope that defines it. Names must be unique."""
+    return {name: scope for scope in scopes(top) for name in scope.names()}
+
+
 def running_order(graph: GraphProto) -> Iterator[NodeProto]:
     """Every node at any depth, after those that it reads from. A body comes before its owner."""
     for node in flow.in_order(graph.node):
@@ -60,11 +65,11 @@ def place_nodes(top: GraphProto, added: Iterable[NodeProto]) -> None:
     A node that writes only new values goes in the innermost scope that holds all its readers.
     """
     every = scopes(top)
-    scope_of = {name: scope for scope in every for name in scope.names()}
+    defined_in = {name: scope for scope in every for name in scope.names()}
     wanted_in: dict[str, Scope] = {}
     made_by = {scope: flow.producers(scope.graph.node) for scope in every}
     for node in reversed(flow.in_order(flow.producers(added).values())):
-        homes = [scope_of[name] for name in node.output if name in scope_of]
+        homes = [defined_in[name] for name in node.output if name in defined_in]
         if homes := homes or [wanted_in[name] for name in node.output if name in wanted_in]:
             home = reduce(Scope.shared_with, homes)
             made_by[home] |= flow.producers([node])

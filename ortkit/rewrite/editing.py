@@ -68,7 +68,7 @@ class Editor:
         proto.CopyFrom(self.model.proto)
         added, self._nodes = self._nodes, []
         rebuild(proto, added, list(self._weights.values()))
-        return WorkingModel(proto, self.model.folder)
+        return self.model.with_proto(proto)
 
 
 def rebuild(model: ModelProto, added: Sequence[NodeProto], weights: Sequence[TensorProto]) -> None:

@@ -32,7 +32,7 @@ def showing(model: WorkingModel, values: Iterable[str]) -> WorkingModel:
     proto.CopyFrom(model.proto)
     has_inner = any(model.scope_of[name].outer for name in names)
     show(proto, names, model.analysis.shapes if has_inner else {})
-    return WorkingModel(proto, model.folder)
+    return model.with_proto(proto)
 
 
 def arrays_of(model: WorkingModel, value: str, outputs: Mapping[str, Any]) -> list[NDArray[Any]]:
@@ -63,7 +63,7 @@ def show(model: ModelProto, values: Iterable[str], shapes: Mapping[str, Edge]) -
     from `shapes`, and is otherwise taken to be float32.
     """
     top, opset = model.graph, flow.opset_versions(model).get("", 0)
-    scope_of = {name: scope for scope in bodies.scopes(top) for name in scope.names()}
+    scope_of = bodies.scope_of(top)
     declared = {value.name: value for value in top.input}
     outputs = {value.name for value in top.output}
     swaps: dict[str, str] = {}

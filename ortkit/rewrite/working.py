@@ -29,6 +29,7 @@ from ortkit.model.reading import external_tensors, read_whole, set_inline, store
 from ortkit.model.skim import MOST_VALUES_KEPT
 from ortkit.model.source import ModelSource
 from ortkit.rewrite import bodies
+from ortkit.shapes import Operators
 
 _FIRST_IR_WITH_PLAIN_WEIGHTS = 4
 _DATA_FIELDS = ("raw_data", "float_data", "int32_data", "int64_data", "double_data", "uint64_data")
@@ -37,11 +38,19 @@ _DATA_FIELDS = ("raw_data", "float_data", "int32_data", "int64_data", "double_da
 class WorkingModel:
     """A version of a model. It is never changed: a pass makes another, in the same folder."""
 
-    def __init__(self, proto: ModelProto, folder: Path) -> None:
+    def __init__(self, proto: ModelProto, folder: Path, operators: Operators | None = None) -> None:
         self.proto, self.folder = proto, folder
+        self.operators = operators or Operators()
+        """The custom operators that it may use, whose shape functions passes need."""
+
+    def with_proto(self, proto: ModelProto) -> WorkingModel:
+        """Another version, whose external weights are in the same folder."""
+        return WorkingModel(proto, self.folder, self.operators)
 
     @classmethod
-    def copy_of(cls, source: ModelSource, folder: Path) -> WorkingModel:
+    def copy_of(
+        cls, source: ModelSource, folder: Path, operators: Operators | None = None
+    ) -> WorkingModel:
         """The model with its functions inlined, and its weights copied. Raises ModelError."""
         label = printable(source.label)
         if source.is_ort_format:
@@ -55,24 +64,12 @@ class WorkingModel:
             _place(tensor, stored_bytes(tensor, external.folder), folder)
         _lift_constants(proto)
         # Inlining copies the graph, so the weights leave it first. It may add more constants.
-        flat = inline(cls.adopt(proto, folder).proto)
+        flat = inline(_with_weights_in(folder, proto))
         _lift_constants(flat)
         bodies.make_names_unique(flat.graph)
-        flat = cls.adopt(flat, folder).proto
+        flat = _with_weights_in(folder, flat)
         _merge_equal_weights(flat.graph)
-        return cls(flat, folder)
-
-    @classmethod
-    def adopt(cls, proto: ModelProto, folder: Path) -> WorkingModel:
-        """From a proto whose external weights are in `folder`. Its other weights move there."""
-        for tensor in _initializers(proto.graph):
-            if tensor.data_location != TensorProto.EXTERNAL and _is_large(tensor):
-                if tensor.HasField("raw_data"):
-                    _place(tensor, tensor.raw_data, folder)
-                elif tensor.data_type == TensorProto.FLOAT:
-                    _place(tensor, numpy_helper.to_array(tensor).tobytes(), folder)
-        # A message keeps the memory of its cleared fields, and a copy does not.
-        return cls(ModelProto.FromString(proto.SerializeToString()), folder)
+        return cls(flat, folder, operators)
 
     @cached_property
     def graph(self) -> Graph:
@@ -86,7 +83,7 @@ class WorkingModel:
     @cached_property
     def scope_of(self) -> dict[str, bodies.Scope]:
         """For each value, the main graph or the body that defines it. No two have one name."""
-        return {name: each for each in bodies.scopes(self.proto.graph) for name in each.names()}
+        return bodies.scope_of(self.proto.graph)
 
     @cached_property
     def opset(self) -> int:
@@ -101,7 +98,7 @@ class WorkingModel:
 
     @cached_property
     def analysis(self) -> ModelAnalysis:
-        return Model(self.source).analysis()
+        return Model(self.source, lambda: self.operators).analysis()
 
     @cached_property
     def _weights(self) -> dict[str, TensorProto]:
@@ -141,6 +138,18 @@ def set_external(tensor: TensorProto, location: str, offset: int, length: int) -
     tensor.data_location = TensorProto.EXTERNAL
     for key, value in {"location": location, "offset": offset, "length": length}.items():
         tensor.external_data.add(key=key, value=str(value))
+
+
+def _with_weights_in(folder: Path, proto: ModelProto) -> ModelProto:
+    """Moves the large initializers that are not in files yet."""
+    for tensor in _initializers(proto.graph):
+        if tensor.data_location != TensorProto.EXTERNAL and _is_large(tensor):
+            if tensor.HasField("raw_data"):
+                _place(tensor, tensor.raw_data, folder)
+            elif tensor.data_type == TensorProto.FLOAT:
+                _place(tensor, numpy_helper.to_array(tensor).tobytes(), folder)
+    # A message keeps the memory of its cleared fields, and a copy does not.
+    return ModelProto.FromString(proto.SerializeToString())
 
 
 def _place(tensor: TensorProto, data: bytes, folder: Path) -> None:

@@ -4,7 +4,7 @@ import pytest
 
 from ortkit.accuracy.tolerance import (
     LOWER_PRECISION,
-    REWRITE,
+    REWRITE_ON_DEVICE,
     ROUNDING,
     ShareOfLargest,
     difference,
@@ -60,7 +60,7 @@ def test_one_large_value_does_not_hide_an_error_in_the_small_ones(tolerance):
     assert difference(expected, actual, tolerance) == "changes by 0.05"
 
 
-@pytest.mark.parametrize("tolerance", [ROUNDING, REWRITE])
+@pytest.mark.parametrize("tolerance", [ROUNDING, REWRITE_ON_DEVICE])
 def test_infinity_agrees_only_with_itself(tolerance):
     masked = np.float32([0.5, -np.inf])
     assert difference(masked, masked.copy(), tolerance) is None

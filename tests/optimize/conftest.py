@@ -5,7 +5,7 @@ from ortkit.optimize import Speedup, speed
 from ortkit.optimize.search import Setup
 from ortkit.rewrite.fusion import rewriting
 
-COSTS = {"MatMul": 10, "Attention": 25, "MatMulIntegerToFloat": 1}
+COSTS = {"MatMul": 10, "Softmax": 5, "MatMulIntegerToFloat": 1}
 
 
 @pytest.fixture(autouse=True)

@@ -265,12 +265,13 @@ def test_keep_float_leaves_nodes_by_name(run, pattern):
     assert operators(report.output).count("MatMul") == 1
 
 
-def test_keep_float_follows_a_node_into_fused_attention(run):
-    model = encoders.encoder(width=64)
+def test_keep_float_follows_a_node_into_fused_attention(run, costs, engine):
+    model, costs["float16"] = encoders.encoder(width=64), 0.5
     softmax = next(each for each in model.graph.node if each.op_type == "Softmax")
-    whole = operators(run(model, networks.sentences(60)).output)
-    kept = operators(run(model, networks.sentences(60), keep_float=softmax.output).output)
-    assert (whole.count("Attention"), kept.count("Attention")) == (0, 1)
+    report = run(model, networks.sentences(60), precision="float16", keep_float=softmax.output)
+    shapes, nodes = engine.infer_shapes(report.output), onnx.load(report.output).graph.node
+    results = [each.output[0] for each in nodes if each.op_type == "MultiHeadAttention"]
+    assert [shapes[name].dtype for name in results] == [np.float32, np.float16]
 
 
 def test_keep_float_keeps_any_node_out_of_float16(run, costs):

@@ -22,6 +22,19 @@ KEY = "ab" * 32
 posix_only = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX permissions and links")
 
 
+@pytest.fixture
+def rewritten(monkeypatch):
+    """Each model that was fused afresh."""
+    made, rewrite = [], rewriting.rewrite
+
+    def rewrite_and_note(*arguments):
+        made.append(rewrite(*arguments))
+        return made[-1]
+
+    monkeypatch.setattr(rewriting, "rewrite", rewrite_and_note)
+    return made
+
+
 def assert_fused_and_right(engine, model):
     session = engine.session(model, fuse=True)
     assert (session.options.fuse, session.unapplied) == (True, {})
@@ -35,12 +48,12 @@ def save_with_external_weights(model, folder):
     return folder / "model.onnx"
 
 
-def test_the_same_content_is_fused_once_and_never_changed(engine, tmp_path, cache, optimised):
+def test_the_same_content_is_fused_once_and_never_changed(engine, tmp_path, cache, rewritten):
     path = graphs.save(encoder(), tmp_path / "models" / "model.onnx")
     before = path.read_bytes(), path.stat().st_mtime_ns
     for model in (path, path, encoder()):
         assert_fused_and_right(engine, model)
-    assert len(optimised) == len(list(cache.iterdir())) == 1
+    assert len(rewritten) == len(list(cache.iterdir())) == 1
     assert (path.read_bytes(), path.stat().st_mtime_ns) == before
     assert list(path.parent.iterdir()) == [path]
 
@@ -50,7 +63,7 @@ def test_a_hit_does_not_import_onnx(engine, tmp_path):
     engine.session(path, fuse=True)
     code = f"""
         assert ortkit.Engine().session({str(path)!r}, fuse=True).options.fuse
-        assert not {{"onnx", "sympy"}} & set(sys.modules)
+        assert "onnx" not in sys.modules
     """
     isolation.run_isolated(code, prelude="import sys, ortkit\n")
 
@@ -94,13 +107,13 @@ def test_external_weights_behind_links_as_in_a_hub_cache(engine, tmp_path):
     assert_fused_and_right(engine, tmp_path / "snapshot" / "model.onnx")
 
 
-def test_weights_outside_the_folder_are_not_read(engine, tmp_path, optimised):
+def test_weights_outside_the_folder_are_not_read(engine, tmp_path, rewritten):
     path = save_with_external_weights(encoder(), tmp_path / "model")
     path.with_name("weights").rename(tmp_path / "ghts")
     path.write_bytes(path.read_bytes().replace(b"weights", b"../ghts"))
     with pytest.raises(ortkit.ModelError):
         engine.session(path, fuse=True)
-    assert not optimised
+    assert not rewritten
 
 
 def test_missing_external_weights_are_explained(engine, tmp_path):
@@ -125,13 +138,13 @@ def flip(data, position):
     ],
     ids=["empty", "truncated", "flipped kind", "flipped weight", "missing"],
 )
-def test_a_damaged_entry_is_rebuilt(engine, cache, optimised, damage):
+def test_a_damaged_entry_is_rebuilt(engine, cache, rewritten, damage):
     engine.session(encoder(), fuse=True)
     (path,) = cache.iterdir()
     whole = path.read_bytes()
     damage(path)
     assert_fused_and_right(engine, encoder())
-    assert (len(optimised), path.read_bytes()) == (2, whole)
+    assert (len(rewritten), path.read_bytes()) == (2, whole)
 
 
 def test_an_entry_under_another_name_is_not_used(cache):

@@ -1,39 +1,43 @@
 """What is fused, what is left alone, and that callers cannot tell the difference."""
 
-import sys
-
 import numpy as np
 import onnx
 import pytest
 
+import decoders
 import graphs
 import operators
 import ortkit
 import plugins
 from encoders import awkward_mask, encoder, tokens
-from isolation import run_isolated
 from ortkit import compat, runtime
 from ortkit.bench.demo import demo_model
+from ortkit.model import flow
 from ortkit.model.source import locate
 from ortkit.plugin import SessionConfig
-from ortkit.runtime import optimiser
 from ortkit.session import variants
 from ortkit.session.plan import plan_load
 
-# Each layer, and whether it may be fused. The optimiser proposes the last three, which differ.
+# Each layer, and whether it may be fused.
 LAYERS = [
     ({}, True),
     ({"heads": 2}, True),
     ({"heads": 1}, True),
     ({"masking": "causal"}, True),
     ({"masking": "none"}, True),
-    ({"memory": True}, False),
+    ({"masking": "fill"}, True),
+    ({"memory": True}, True),
+    ({"temperature": 2}, True),
+    ({"sdpa": True, "temperature": 0.7}, True),
+    ({"flat": True}, True),
+    ({"flat": True, "heads": 1, "masking": "none"}, True),
     ({"shown": True}, False),
     ({"masking": "replace"}, False),
-    ({"temperature": 2}, False),
-    ({"temperature": 1.001}, False),
+    ({"masking": "scaled"}, False),
+    ({"temperature": -1}, False),
     ({"axis": 2}, False),
 ]
+FUSED = "MultiHeadAttention"
 
 
 def fused_graph(session, model):
@@ -44,7 +48,7 @@ def fused_graph(session, model):
 
 
 def count(graph, op_type):
-    return sum(node.op_type == op_type for node in graph.node)
+    return sum(node.op_type == op_type for node in flow.all_nodes(graph.node))
 
 
 def assert_alike(fused, plain, feeds):
@@ -80,15 +84,14 @@ def test_a_device_fuses_only_if_its_kernel_is_right_at_every_length(engine):
 def test_the_fused_graph_is_what_runs(engine):
     fused, plain = both(engine, encoder())
     graph = fused_graph(fused, encoder())
-    assert (count(graph, "Attention"), count(graph, "Softmax"), count(graph, "Expand")) == (2, 0, 1)
-    assert fused.placement()["cpu"] < plain.placement()["cpu"] - 20
+    assert (count(graph, FUSED), count(graph, "Softmax"), count(graph, "Expand")) == (2, 0, 1)
+    assert fused.placement()["cpu"] < plain.placement()["cpu"] - 10
     assert (fused.inputs, fused.outputs) == (plain.inputs, plain.outputs)
-    assert sum(map(onnx.TensorProto.ByteSize, graph.initializer)) < encoder().ByteSize()
 
 
-def test_the_demo_is_fused_though_it_has_no_biases(engine):
+def test_the_demo_is_fused(engine):
     fused, plain = both(engine, demo_model())
-    assert count(fused_graph(fused, demo_model()), "Attention") == 2
+    assert count(fused_graph(fused, demo_model()), FUSED) == 2
     feeds = {"input_ids": tokens(4, 9)["ids"], "attention_mask": awkward_mask(9)[:4]}
     assert_alike(fused, plain, feeds)
 
@@ -114,6 +117,39 @@ def test_only_faithful_layers_are_fused(engine):
 )
 def test_odd_feeds_that_the_original_takes_are_taken(engine, feeds):
     assert_alike(*both(engine, encoder()), feeds)
+
+
+def test_a_query_that_sees_no_key_still_gets_zeros(engine):
+    model, mask = encoder([{"sdpa": True}]), awkward_mask(9)[:5]
+    flags, padding = (
+        next(n for n in model.graph.node if n.op_type == op) for op in ("Cast", "Mul")
+    )
+    padding.CopyFrom(graphs.node("Log", flags.output, padding.output))  # which hides with -inf
+    fused, plain = both(engine, model)
+    feeds = {**tokens(5, 9), "attention_mask": mask}
+    assert np.isfinite(fused.run(feeds)["hidden"]).all()
+    assert_alike(fused, plain, feeds)
+
+
+def test_a_fused_decoder_keeps_its_state(engine):
+    fused, plain = both(engine, decoders.growing())
+    assert count(fused_graph(fused, decoders.growing()), FUSED) == 2
+    steps, cache = decoders.text_steps(plain), decoders.empty_cache(plain)
+    decoders.check(fused.stateful(), plain, steps, cache, 1e-3)
+
+
+def test_attention_is_fused_inside_branches_that_share_their_names(engine):
+    model = encoder([{}])
+    top = model.graph
+    branch = onnx.helper.make_graph(top.node, "branch", [], top.output)
+    del top.node[:]
+    top.node.append(graphs.node("If", ["go"], ["hidden"], then_branch=branch, else_branch=branch))
+    top.input.append(graphs.tensor("go", [], bool))
+    fused, plain = both(engine, model)
+    assert count(fused_graph(fused, model), FUSED) == 2
+    for go in (True, False):
+        feeds = {**tokens(4, 9), "attention_mask": awkward_mask(9)[:4], "go": np.array(go)}
+        assert_alike(fused, plain, feeds)
 
 
 def test_dims_bindings_and_scratchpads(engine):
@@ -145,17 +181,17 @@ def test_the_drop_in_session_is_fused(engine, tmp_path):
     settings.log_severity_level = 3
     options = ortkit.Options(fuse=True)
     session = compat.InferenceSession(encoder().SerializeToString(), settings, options=options)
-    assert count(onnx.load(tmp_path / "ran.onnx").graph, "Attention") == 2
+    assert count(onnx.load(tmp_path / "ran.onnx").graph, FUSED) == 2
     expected = engine.session(encoder()).run(tokens())["hidden"]
     np.testing.assert_allclose(session.run(None, tokens())[0], expected, atol=2e-5)
     with pytest.warns(RuntimeWarning, match="is not fused: the model has no"):
         compat.InferenceSession(graphs.double().SerializeToString(), options=options)
 
 
-def test_the_drop_in_session_keeps_the_weights_that_its_settings_replace():
+def test_the_drop_in_session_keeps_a_scale_that_its_settings_replace():
     proto, onnxruntime = encoder(), runtime.load()
-    name = next(node.input[1] for node in proto.graph.node if node.op_type == "MatMul")
-    settings, weight = onnxruntime.SessionOptions(), np.eye(32, dtype=np.float32)
+    name = next(node.input[1] for node in proto.graph.node if node.op_type == "Div")
+    settings, weight = onnxruntime.SessionOptions(), np.array(9, np.float32)
     settings.add_initializer(name, value := onnxruntime.OrtValue.ortvalue_from_numpy(weight))
     data, options = proto.SerializeToString(), ortkit.Options(fuse=True)
     with pytest.warns(RuntimeWarning, match="not fused: the sess_options may replace"):
@@ -165,16 +201,15 @@ def test_the_drop_in_session_keeps_the_weights_that_its_settings_replace():
     del value
 
 
-def test_a_weight_that_can_be_fed_stays_so(engine):
+def test_a_scale_that_can_be_fed_stays_so(engine):
     model = encoder()
-    name = next(node for node in model.graph.node if node.op_type == "MatMul").input[1]
-    model.graph.input.append(graphs.tensor(name, [32, 32]))
+    name = next(node for node in model.graph.node if node.op_type == "Div").input[1]
+    model.graph.input.append(graphs.tensor(name, []))
     fused, plain = both(engine, model)
-    assert count(fused_graph(fused, model), "Attention") == 1
-    assert_alike(fused, plain, {**tokens(), name: np.eye(32, dtype=np.float32)})
+    assert count(fused_graph(fused, model), FUSED) == 1
+    assert_alike(fused, plain, {**tokens(), name: np.array(9, np.float32)})
 
 
-@pytest.mark.slow
 def test_bodies_functions_and_metadata_survive(engine):
     model = encoder()
     mask = next(node for node in model.graph.node if node.op_type == "Mul").output[0]
@@ -202,17 +237,10 @@ def assert_unfused(session, reason):
     assert reason in session.unapplied["fuse"]
 
 
-def test_a_model_without_attention_loads_under_a_named_provider(engine, optimised):
+def test_a_model_without_attention_loads_under_a_named_provider(engine):
     session = engine.session(graphs.double(), provider="cpu", fuse=True)
-    assert_unfused(session, "no float32 self-attention")
+    assert_unfused(session, "no float32 attention")
     assert session.run({"x": np.ones((1, 4), np.float32)})["y"].tolist() == [[2] * 4]
-    assert not optimised
-
-
-@pytest.mark.slow
-def test_a_model_with_no_faithful_fusion_says_so(engine):
-    session = engine.session(encoder([{"temperature": 3}]), fuse=True)
-    assert_unfused(session, "would change the model's results")
 
 
 def test_quantised_activations_are_left_alone(engine):
@@ -255,7 +283,6 @@ def test_a_provider_may_refuse_fusion_like_any_option():
         engine.session(encoder(), provider="test", fuse=True)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["truncated", "unknown operator", "missing value"])
 def test_a_bad_model_fails_as_it_does_without_fusion(engine, fault):
     model = encoder()
@@ -272,45 +299,11 @@ def test_a_bad_model_fails_as_it_does_without_fusion(engine, fault):
     assert messages[0] == messages[1]
 
 
-@pytest.mark.parametrize(
-    ("code", "reason"),
-    [("import os; os._exit(9)", "exit status 9"), ("1 / 0", "ZeroDivisionError")],
-)
-def test_a_failing_optimiser_is_reported_and_tried_again(engine, monkeypatch, cache, code, reason):
-    monkeypatch.setattr(optimiser, "python_command", lambda _: [sys.executable, "-c", code])
-    assert_unfused(engine.session(encoder(seed=99), fuse=True), f"optimiser failed: {reason}")
-    assert not cache.exists()
-
-
-def test_a_graph_that_the_optimiser_raises_on_is_remembered(engine, optimised):
-    model = encoder([{}])
-    last = next(node for node in reversed(model.graph.node) if node.op_type == "LayerNormalization")
-    model.graph.node.insert(0, graphs.node("Neg", [last.input[1]], ["gain"]))
-    last.input[1:] = ["gain"]  # it takes a third input for granted
-    for _ in range(2):
-        assert_unfused(engine.session(model, fuse=True), "does not know this form of graph")
-    assert len(optimised) == 1
-
-
-@pytest.mark.slow
-def test_fusing_leaves_the_host_as_it_was(tmp_path):
-    (tmp_path / "onnx_model.py").write_text("raise SystemExit('a module of the host')")
-    printed = run_isolated(f"""
-        import encoders, logging
-        sys.path.insert(0, {str(tmp_path)!r})
-        path = list(sys.path)
-        assert engine.session(encoders.encoder(), fuse=True).options.fuse
-        assert sys.path == path and not logging.root.handlers
-        assert not {{"torch", "sympy", "onnx_model", "onnxruntime.transformers"}} & set(sys.modules)
-    """)
-    assert printed.strip() == "reached the end"
-
-
 @pytest.mark.download
 def test_minilm(engine, hub_model):
     path = hub_model("hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx")
     fused, plain = both(engine, path)
-    assert count(fused_graph(fused, path), "Attention") == 6
+    assert count(fused_graph(fused, path), FUSED) == 6
     assert (fused.inputs, fused.outputs) == (plain.inputs, plain.outputs)
     for length in (1, 16, 100):
         ids = np.random.default_rng(0).integers(0, 30522, (6, length), np.int64)

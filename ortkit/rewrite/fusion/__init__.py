@@ -1,4 +1,4 @@
-"""`Options.fuse`: the runtime's transformer fusions, checked one by one and cached on disk."""
+"""`Options.fuse`: each block of attention as one operator, in a graph that is cached on disk."""
 
 from ortkit.rewrite.fusion.fused import Fused, find
 from ortkit.rewrite.fusion.outcome import NotFusedError

@@ -15,7 +15,7 @@ from ortkit.rewrite.guarded import find_guarded
 from ortkit.rewrite.target import Target
 from ortkit.runtime.fatal import Checks
 
-RECIPE_VERSION = 5
+RECIPE_VERSION = 6
 """Raise it with any change to how graphs are fused or guarded, so that old entries are unused."""
 
 # The runtime fuses embeddings once it sees an Attention node, and then refuses negative ids.
@@ -49,9 +49,10 @@ def find(source: ModelSource, target: Target, checks: Checks) -> Fused:
 
 def _make(source: ModelSource, target: Target, checks: Checks) -> cache.Entry:
     from ortkit.rewrite.fusion.rewriting import rewrite  # imports onnx
+    from ortkit.shapes import Operators
 
     try:
-        model = rewrite(source, target)
+        model = rewrite(source, target, Operators())
     except NothingToFuseError as refusal:
         return str(refusal)
     fused = ModelSource(source.label, data=model)

@@ -1,125 +1,157 @@
-"""The optimiser's Attention nodes, each matched to the nodes that it would replace.
+"""Finding attention in a graph, however its exporter spelt it.
 
-A fusion must accept every shape that those nodes do. The audit then checks its values.
+A block is `softmax(scale * query @ key + masks) @ value` for each head. Every node between its
+inputs and its output is accounted for, so the fused operator computes the same function.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
 
-import numpy as np
-from onnx import ModelProto, NodeProto, TensorProto, helper
+from onnx import NodeProto
 
 from ortkit.model import flow
-from ortkit.model.graph import operand
-from ortkit.model.names import plain_domain
-from ortkit.rewrite.editing import CONTRIB_DOMAIN
-from ortkit.rewrite.fusion.sketch import constant, read_scores
-from ortkit.rewrite.fusion.source_graph import KnownDims, SourceGraph
+from ortkit.model.graph import attribute
+from ortkit.rewrite import bodies
+from ortkit.rewrite.fusion.layouts import Layout, Layouts, View
 
-_MASK_SLOT = 5  # attention_bias, which is added to the scores just as the model's masks are
-_FROM_OUTPUT_TO_SCORES = ("Reshape", "Transpose", "MatMul", "Softmax")
-
-
-@dataclass(frozen=True)
-class Fusion:
-    node: NodeProto
-    """The Attention node."""
-    weights: list[TensorProto]
-    """The three projections packed side by side, and then their biases."""
-    shape: KnownDims
-    """The shape of its input and output: batch, tokens and width."""
-    masks: tuple[str, ...]
-    replaced: list[NodeProto]
-
-    @property
-    def input(self) -> str:
-        return str(self.node.input[0])
-
-    @property
-    def output(self) -> str:
-        return str(self.node.output[0])
-
-    @property
-    def widened_mask(self) -> str:
-        return operand(self.node, _MASK_SLOT)
-
-    @property
-    def nodes(self) -> list[NodeProto]:
-        """The nodes to add to the graph."""
-        return [*self._widening(), self.node] if self.masks else [self.node]
-
-    def _widening(self) -> list[NodeProto]:
-        """The sum of the masks, with a row for each token: Attention does not broadcast those."""
-        wide = self.widened_mask
-        ones, shape, square, target, total = (
-            f"{wide}/{part}" for part in ("ones", "shape", "square", "target", "total")
-        )
-        return [
-            constant(ones, np.ones(2, np.int64)),
-            _node("Shape", [self.input], shape),
-            _node("Gather", [shape, ones], square),
-            _node("Concat", [ones, square], target, axis=0),
-            _node("Add" if len(self.masks) > 1 else "Identity", self.masks, total),
-            _node("Expand", [total, target], wide),
-        ]
+QUERIES = ("B", "S", "NH")
+KEYS, CACHED_KEYS = ("B", "T", "NH"), ("B", "N", "T", "H")
+_SCORES = ("B", "N", "S", "T")
+_FIRST_OPSET_WITH_SOFTMAX_OF_ONE_AXIS = 13
+_MOST_MASKS = 3
+_ABSORBS_ANY_SCORE = -1e30  # adding a score to it gives it back, in float32
 
 
-def find_fusions(graph: SourceGraph, proposal: ModelProto) -> Iterator[Fusion]:
-    packed = {tensor.name: tensor for tensor in proposal.graph.initializer}
-    for node in proposal.graph.node:
-        if flow.operator_name(node) == f"{CONTRIB_DOMAIN}.Attention":
-            weights = [packed[name] for name in node.input[1:3] if name in packed]
-            if found := _match(graph, node, weights):
-                yield found
+class Mask(NamedTuple):
+    """What is added to the scores: padding, causality or a position bias."""
+
+    value: str
+    choices: tuple[float, ...] = ()
+    """If `value` holds flags: what is added where they are true, and where they are false."""
 
 
-def _match(graph: SourceGraph, proposed: NodeProto, weights: list[TensorProto]) -> Fusion | None:
-    hidden, output = proposed.input[0], proposed.output[0]
-    shape, masks = graph.float_shape(hidden), _masks_behind(graph, output)
-    if masks is None or shape is None or len(shape) != 3 or graph.float_shape(output) != shape:
-        return None
-    replaced = graph.between([hidden, *masks], output)
-    if not replaced or any(plain_domain(node.domain) for node in replaced):
-        return None
-    if _is_read_elsewhere(graph, replaced, output):
-        return None
-    # These names extend an existing value's name, to avoid clashes.
-    for index, weight in enumerate(weights):
-        weight.name = f"{output}/fused/{index}"
-    inputs = [hidden, *(weight.name for weight in weights)]
-    if masks:  # layers with the same masks share one widening
-        inputs += [""] * (_MASK_SLOT - len(inputs)) + [f"{'+'.join(masks)}/fused/{shape[1]}"]
-    node = helper.make_node("Attention", inputs, [output], f"{output}/fused", domain=CONTRIB_DOMAIN)
-    node.attribute.extend(proposed.attribute)
-    return Fusion(node, weights, shape, masks, replaced)
+class Kind(NamedTuple):
+    """All that a provider's kernel is told of a block."""
+
+    heads: int
+    head_size: int
+    scale: float
+    keys: Layout
+    """That of the keys and the values: KEYS or CACHED_KEYS."""
+    is_masked: bool
 
 
-def _masks_behind(graph: SourceGraph, value: str) -> tuple[str, ...] | None:
-    """The masks of the attention whose output is `value`, or None if there is no such one."""
-    for op_type in _FROM_OUTPUT_TO_SCORES:
-        node = graph.producer(value, op_type)
-        if node is None:
+class Block(NamedTuple):
+    kind: Kind
+    query: View
+    key: View
+    value: View
+    masks: tuple[Mask, ...]
+    clears_nan: bool
+    """Whether a query for which every key is hidden gets zeros, as in PyTorch's SDPA."""
+    output: str
+
+
+class _Scores(NamedTuple):
+    product: NodeProto
+    layout: Layout
+    scale: float
+    masks: tuple[Mask, ...]
+
+
+class Matcher:
+    def __init__(self, layouts: Layouts) -> None:
+        self._layouts, self._graph = layouts, layouts.graph
+
+    def blocks(self) -> Iterator[Block]:
+        """In running order, including those in bodies."""
+        for node in bodies.running_order(self._graph.model.graph):
+            if flow.operator_name(node) == "Reshape" and (block := self._ending(node.output[0])):
+                yield block
+
+    def _ending(self, output: str) -> Block | None:
+        layouts = self._layouts
+        results = layouts.views(output, QUERIES)
+        mixing = self._maker(results, "MatMul", ("S", "H"))
+        if mixing is None or results[-1].factor != 1:
             return None
-        value = node.input[0]
-    scores = read_scores(graph, value)
-    return scores.masks if scores else None
+        batch = results[-1].layout[:-2]
+        scores, clears_nan = self._under_softmax(mixing.input[0], (*batch, "S", "T"))
+        if scores is None:
+            return None
+        # If the scores are used for more, even for their shape, they would be computed twice.
+        inner = self._graph.downstream(
+            scores.product.output, skip=[output], resized=self._graph.made_by
+        )
+        if not inner.isdisjoint([*self._graph.outputs, *(each.value for each in scores.masks)]):
+            return None
+        queries = layouts.views(scores.product.input[0], (*scores.layout[:-1], "H"))
+        keys = layouts.views(scores.product.input[1], (*scores.layout[:-2], "H", "T"))
+        values = [e for e in layouts.views(mixing.input[1], (*batch, "T", "H")) if e.factor == 1]
+        by_head = [each for each in (*results, *queries, *keys, *values) if "N" in each.layout]
+        sizes = {(layouts.size(each, "N"), layouts.size(each, "H")) for each in by_head}
+        (heads, head_size), query = sizes.pop(), _earliest(queries, QUERIES)
+        if sizes or not (query and isinstance(heads, int) and isinstance(head_size, int)):
+            return None
+        for layout in (KEYS, CACHED_KEYS):
+            if (key := _earliest(keys, layout)) and (value := _earliest(values, layout)):
+                scale = scores.scale * query.factor * key.factor
+                kind = Kind(heads, head_size, scale, layout, bool(scores.masks))
+                block = Block(kind, query, key, value, scores.masks, clears_nan, output)
+                return block if 0 < scale < math.inf else None
+        return None
+
+    def _maker(self, views: list[View], op_type: str, last_axes: Layout) -> NodeProto | None:
+        """The node behind these views, if it is of this type and works on each head's matrix."""
+        is_by_head = bool(views) and views[-1].layout in (
+            ("B", "N", *last_axes),
+            ("BN", *last_axes),
+        )
+        return self._graph.producer(views[-1].value, op_type) if is_by_head else None
+
+    def _under_softmax(self, shares: str, layout: Layout) -> tuple[_Scores | None, bool]:
+        """The scores that these shares come from, and whether NaN among them becomes zero."""
+        views, clears_nan = self._layouts.views(shares, layout), False
+        if where := self._maker(views, "Where", ("S", "T")):
+            test = self._graph.producer(where.input[0], "IsNaN")
+            is_zero = self._layouts.number(where.input[1]) == 0
+            if test and test.input[0] == where.input[2] and is_zero:
+                views += self._layouts.views(where.input[2], views[-1].layout)
+                clears_nan = True
+        softmax = self._maker(views, "Softmax", ("S", "T"))
+        if softmax is None or any(each.factor != 1 for each in views):
+            return None, False
+        is_old = flow.opset_versions(self._graph.model)[""] < _FIRST_OPSET_WITH_SOFTMAX_OF_ONE_AXIS
+        layout = views[-1].layout
+        if attribute(softmax, "axis", 1 if is_old else -1) not in (-1, len(layout) - 1):
+            return None, False
+        return self._scores(softmax.input[0], layout, ()), clears_nan
+
+    def _scores(self, value: str, layout: Layout, masks: tuple[Mask, ...]) -> _Scores | None:
+        views = self._layouts.views(value, layout)
+        if product := self._maker(views, "MatMul", ("S", "T")):
+            return _Scores(product, views[-1].layout, views[-1].factor, masks)
+        if views and views[-1][1:] == (_SCORES, 1) and len(masks) < _MOST_MASKS:
+            for rest, mask in self._maskings(views[-1].value):
+                if scores := self._scores(rest, _SCORES, (mask, *masks)):
+                    return scores
+        return None
+
+    def _maskings(self, value: str) -> Iterator[tuple[str, Mask]]:
+        """Each way to read `value` as other scores plus a mask."""
+        if add := self._graph.producer(value, "Add"):
+            for rest, mask in (add.input, reversed(add.input)):
+                yield rest, Mask(mask)
+        elif where := self._graph.producer(value, "Where"):
+            flags, *sides = where.input
+            for kept in (0, 1):
+                fill = self._layouts.number(sides[1 - kept])
+                if fill is not None and fill <= _ABSORBS_ANY_SCORE:
+                    yield sides[kept], Mask(flags, (fill, 0) if kept else (0, fill))
 
 
-def _is_read_elsewhere(graph: SourceGraph, nodes: list[NodeProto], output: str) -> bool:
-    """Whether keys or scores are used for more, so that they would be computed twice."""
-    costly: set[str] = set()
-    for node in nodes:
-        if node.op_type == "MatMul" or not costly.isdisjoint(node.input):
-            costly.update(node.output)
-    inside = set(map(id, nodes))
-    return any(
-        name in graph.outputs or any(id(node) not in inside for node, _ in graph.readers(name))
-        for name in costly - {output}
-    )
-
-
-def _node(op_type: str, inputs: Sequence[str], output: str, **attributes: Any) -> NodeProto:
-    return helper.make_node(op_type, inputs, [output], output, **attributes)
+def _earliest(views: list[View], layout: Layout) -> View | None:
+    return next((each for each in reversed(views) if each.layout == layout), None)

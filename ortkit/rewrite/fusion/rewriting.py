@@ -1,83 +1,87 @@
-"""Making a fused graph. Only the optimiser's fusions that pass the audit are applied.
+"""Making a fused graph.
 
-Everything else stays as the user's exporter wrote it: inputs, outputs, metadata, masks, functions,
-bodies, and references to external weights.
+All but its attention stays as the user's exporter wrote it: inputs, outputs, metadata, weights,
+masks and functions.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache, partial
 
-import onnx
-from onnx import ModelProto
+from onnx import ModelProto, NodeProto
 
 from ortkit import runtime
-from ortkit.model.external import UnreachableError
+from ortkit.model.external import UnreachableError, external_weights
+from ortkit.model.graph import Graph
+from ortkit.model.reading import read_structure, read_whole
 from ortkit.model.source import ModelSource
-from ortkit.rewrite.bodies import make_names_unique
-from ortkit.rewrite.editing import rebuild
-from ortkit.rewrite.fusion import audit
-from ortkit.rewrite.fusion.matching import Fusion, find_fusions
+from ortkit.rewrite import bodies
+from ortkit.rewrite.editing import Editor, rebuild
+from ortkit.rewrite.fusion import kernels
+from ortkit.rewrite.fusion.layouts import Layouts
+from ortkit.rewrite.fusion.matching import Matcher
 from ortkit.rewrite.fusion.outcome import NotFusedError, NothingToFuseError
-from ortkit.rewrite.fusion.sketch import attentions, sketch
-from ortkit.rewrite.fusion.source_graph import SourceGraph
+from ortkit.rewrite.fusion.writing import Writer
 from ortkit.rewrite.target import Target
 from ortkit.rewrite.working import WorkingModel
-from ortkit.runtime.optimiser import OptimiserError, UnknownFormError, optimise
+from ortkit.shapes import Operators
+from ortkit.shapes.graph import infer_values
 
 _QUANTISING = {"QuantizeLinear", "DynamicQuantizeLinear", "DynamicQuantizeMatMul"}
-_NOTHING_FOUND = "the model has no float32 self-attention in a form that can be fused"
+_NOTHING_FOUND = "the model has no float32 attention in a form that can be fused"
 
 
 def fuse(model: WorkingModel, target: Target) -> WorkingModel:
     """The fused version. Raises NotFusedError."""
-    fused = onnx.load_model_from_string(rewrite(model.source, target))
-    return WorkingModel.adopt(fused, model.folder)
+    editor = Editor(model, "fused")
+    for node in _fused_nodes(model.proto, target, model.operators):
+        editor.add_node(node)
+    return editor.finish()
 
 
-def rewrite(source: ModelSource, target: Target) -> bytes:
+def rewrite(source: ModelSource, target: Target, operators: Operators) -> bytes:
     """The fused model. Raises NotFusedError."""
+    with _as_refusal():
+        structure = read_structure(source)
+        bodies.make_names_unique(structure.graph)
+        nodes = _fused_nodes(structure, target, operators)
+        whole = read_whole(source, external_weights(source).locations)
+        bodies.make_names_unique(whole.graph)
+        rebuild(whole, nodes, [])
+        return bytes(whole.SerializeToString())
+
+
+@contextmanager
+def _as_refusal() -> Iterator[None]:
     try:
-        return _rewrite(source, target)
+        yield
     except (NotFusedError, UnreachableError):
         raise
     except Exception as error:  # the graph may be unchecked so far, and malformed in any way
         raise NotFusedError(f"the graph cannot be rewritten: {runtime.explain(error)}") from error
 
 
-def _rewrite(source: ModelSource, target: Target) -> bytes:
-    graph = SourceGraph(source)
-    if not attentions(graph):
+@_as_refusal()
+def _fused_nodes(model: ModelProto, target: Target, operators: Operators) -> list[NodeProto]:
+    graph = Graph(model)
+    op_types = {node.op_type for node in graph.nodes}
+    if "Softmax" not in op_types:  # which saves inferring the shapes
         raise NothingToFuseError(_NOTHING_FOUND)
-    if any(node.op_type in _QUANTISING for node in graph.nodes):
+    if op_types & _QUANTISING:
         raise NothingToFuseError(
             "the model quantises its activations, which would magnify fusion's rounding"
         )
-    found = list(find_fusions(graph, _proposal(graph)))
-    if not found:
+    layouts = Layouts(graph, infer_values(model, operators, strict=False)[1])
+    blocks = list(Matcher(layouts).blocks())
+    if not blocks:
         raise NothingToFuseError(_NOTHING_FOUND)
-    faithful = [each for each in found if audit.is_faithful(graph, each)]
-    if not faithful:
-        raise NothingToFuseError("each fusion that was found would change the model's results")
-    supported = [each for each in faithful if audit.runs_on(target, graph, each)]
-    if not supported:
+    runs, writer = cache(partial(kernels.runs_on, target)), Writer(layouts)
+    scope_of = bodies.scope_of(model.graph)
+    for block in blocks:
+        if runs(block.kind):
+            writer.write(block, scope_of[block.output])
+    if not writer.nodes:
         raise NothingToFuseError("the provider has no working kernel for fused attention")
-    return bytes(_apply(graph, supported).SerializeToString())
-
-
-def _proposal(graph: SourceGraph) -> ModelProto:
-    try:
-        return onnx.load_model_from_string(optimise(sketch(graph).SerializeToString()))
-    except UnknownFormError as error:
-        raise NothingToFuseError(str(error)) from error
-    except OptimiserError as error:
-        raise NotFusedError(f"the runtime's transformer optimiser failed: {error}") from error
-
-
-def _apply(graph: SourceGraph, fusions: Sequence[Fusion]) -> ModelProto:
-    """Put the fusions into the model, in place, since a copy would double the memory."""
-    # Reversed, so that the first layer's widening of a mask serves the later ones.
-    nodes = [node for fusion in reversed(fusions) for node in fusion.nodes]
-    make_names_unique(graph.model.graph)
-    rebuild(graph.model, nodes, [weight for fusion in fusions for weight in fusion.weights])
-    return graph.model
+    return writer.nodes

@@ -80,11 +80,10 @@ def test_the_graph_is_the_optimised_one(profile):
     assert calls_of(profile(model, optimization="none")) == {("idle",): 1, ("busy",): 1}
 
 
-@pytest.mark.slow
 def test_a_fused_graph_is_profiled_as_fused(profile):
     report = profile(encoders.encoder(), fuse=True)
     calls = {operator.op_type: operator.calls for operator in report.operators}
-    assert (calls["Attention"], calls.get("Softmax")) == (2, None)
+    assert (calls["MultiHeadAttention"], calls.get("Softmax")) == (2, None)
 
 
 def test_nested_loops_count_each_call_once(profile):

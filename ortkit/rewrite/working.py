@@ -149,7 +149,9 @@ def _with_weights_in(folder: Path, proto: ModelProto) -> ModelProto:
             elif tensor.data_type == TensorProto.FLOAT:
                 _place(tensor, numpy_helper.to_array(tensor).tobytes(), folder)
     # A message keeps the memory of its cleared fields, and a copy does not.
-    return ModelProto.FromString(proto.SerializeToString())
+    copy = ModelProto()
+    copy.ParseFromString(proto.SerializeToString())
+    return copy
 
 
 def _place(tensor: TensorProto, data: bytes, folder: Path) -> None:

@@ -260,7 +260,7 @@ def test_an_ort_file_is_left_alone(engine, tmp_path):
 def test_python_kernels_are_left_alone():
     model = operators.model([operators.custom("Mine", ["x"], ["y"])])
     mine = operators.operator(lambda inputs, outputs, _: np.copyto(outputs[0], inputs[0]))
-    assert_unfused(ortkit.Engine(operators=[mine]).session(model, fuse=True), "Python kernels")
+    assert_unfused(ortkit.Engine(operators=[mine]).session(model, fuse=True), "into pieces")
 
 
 @pytest.mark.filterwarnings("ignore:Provider 'test' supports none")

@@ -32,6 +32,7 @@ from ortkit.rewrite import bodies
 from ortkit.shapes import Operators
 
 _FIRST_IR_WITH_PLAIN_WEIGHTS = 4
+_FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16)
 _DATA_FIELDS = ("raw_data", "float_data", "int32_data", "int64_data", "double_data", "uint64_data")
 
 
@@ -119,10 +120,14 @@ class WorkingModel:
         if node := self.graph.producer(value, "Identity", "Transpose"):
             array = self.weight(node.input[0])
             return array if node.op_type == "Identity" else array.transpose(attribute(node, "perm"))
-        tensor = self._weights[value]
+        return self.contents(self._weights[value])
+
+    def contents(self, tensor: TensorProto) -> NDArray[Any]:
+        """Those of one of this version's tensors."""
         if tensor.data_location != TensorProto.EXTERNAL:
             return numpy_helper.to_array(tensor)
-        return np.frombuffer(stored_bytes(tensor, self.folder), np.float32).reshape(tensor.dims)
+        dtype = helper.tensor_dtype_to_np_dtype(tensor.data_type)
+        return np.frombuffer(stored_bytes(tensor, self.folder), dtype).reshape(tensor.dims)
 
     def store(self, name: str, array: NDArray[Any] | np.generic) -> TensorProto:
         """A new weight, which any later version may use."""
@@ -146,7 +151,7 @@ def _with_weights_in(folder: Path, proto: ModelProto) -> ModelProto:
         if tensor.data_location != TensorProto.EXTERNAL and _is_large(tensor):
             if tensor.HasField("raw_data"):
                 _place(tensor, tensor.raw_data, folder)
-            elif tensor.data_type == TensorProto.FLOAT:
+            elif tensor.data_type in _FLOATS:
                 _place(tensor, numpy_helper.to_array(tensor).tobytes(), folder)
     # A message keeps the memory of its cleared fields, and a copy does not.
     copy = ModelProto()
@@ -185,7 +190,7 @@ def _lift_constants(proto: ModelProto) -> None:
         outputs = {value.name for value in graph.output}
         for index, node in reversed(list(enumerate(graph.node))):
             value = attribute(node, "value") if flow.operator_name(node) == "Constant" else None
-            if value and value.data_type == TensorProto.FLOAT and node.output[0] not in outputs:
+            if value and value.data_type in _FLOATS and node.output[0] not in outputs:
                 value.name = node.output[0]
                 graph.initializer.add().CopyFrom(value)
                 del graph.node[index]

@@ -268,10 +268,10 @@ def test_keep_float_leaves_nodes_by_name(run, pattern):
 def test_keep_float_follows_a_node_into_fused_attention(run, costs, engine):
     model, costs["float16"] = encoders.encoder(width=64), 0.5
     softmax = next(each for each in model.graph.node if each.op_type == "Softmax")
-    report = run(model, networks.sentences(60), precision="float16", keep_float=softmax.output)
-    shapes, nodes = engine.infer_shapes(report.output), onnx.load(report.output).graph.node
-    results = [each.output[0] for each in nodes if each.op_type == "MultiHeadAttention"]
-    assert [shapes[name].dtype for name in results] == [np.float32, np.float16]
+    for kept, dtype in (([], np.float16), (softmax.output, np.float32)):
+        path = run(model, networks.sentences(60), precision="float16", keep_float=kept).output
+        fused = next(n for n in onnx.load(path).graph.node if n.op_type == "MultiHeadAttention")
+        assert engine.infer_shapes(path)[fused.output[0]].dtype == dtype
 
 
 def test_keep_float_keeps_any_node_out_of_float16(run, costs):

@@ -1,5 +1,3 @@
-import functools
-
 import pytest
 
 from ortkit.model.source import locate
@@ -8,10 +6,8 @@ from ortkit.rewrite.int8 import Int8
 from ortkit.rewrite.passes.float16 import Float16
 from ortkit.rewrite.target import Target
 from ortkit.rewrite.working import WorkingModel
-from ortkit.runtime import optimiser
 
 CPU = Target("CPUExecutionProvider", None, None)
-remembering_optimiser = functools.cache(optimiser.optimise)
 
 
 @pytest.fixture(autouse=True)
@@ -19,19 +15,6 @@ def cache(tmp_path, monkeypatch):
     """The folder of entries, which starts empty in each test."""
     monkeypatch.setenv("ORTKIT_CACHE_DIR", str(tmp_path / "cache"))
     return tmp_path / "cache" / "fused"
-
-
-@pytest.fixture(autouse=True)
-def optimised(monkeypatch):
-    """Each graph that the real optimiser was asked about. Its process starts once for each."""
-    asked = []
-
-    def optimise(model):
-        asked.append(model)
-        return remembering_optimiser(model)
-
-    monkeypatch.setattr(rewriting, "optimise", optimise)
-    return asked
 
 
 @pytest.fixture

@@ -9,8 +9,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from ortkit.rewrite.showing import arrays_of
-from ortkit.rewrite.showing import showing as showing
+from ortkit.rewrite.showing import arrays_of, showing
 from ortkit.rewrite.working import WorkingModel
 
 Floats: TypeAlias = NDArray[np.float32]

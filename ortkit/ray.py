@@ -27,7 +27,7 @@ from ortkit.model.external import external_files
 from ortkit.model.source import ModelLike, ModelSource, locate
 from ortkit.model.wire import MalformedError
 from ortkit.options import Options
-from ortkit.serving.batching.rows import prove_rows
+from ortkit.serving.batching.plans import prove_rows
 from ortkit.session import Session, model_of
 
 __all__ = ["Predictor", "StoredModel", "put"]

@@ -4,24 +4,19 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from ortkit.analysis.model import ModelAnalysis
-from ortkit.analysis.ports import Port, read_port
+from ortkit.analysis.ports import Port, read_port, tensor_specs
 from ortkit.analysis.roles import Role, find_role
 from ortkit.memory.spec import TensorSpec
 from ortkit.model.graph import Graph
-from ortkit.shapes.protos import declared_dims, declared_edge
 
 _OVERRIDABLE_SINCE = 4  # the IR version
 
 
 def default_specs(graph: Graph) -> dict[str, TensorSpec]:
     """The declared types of the inputs that have a default."""
-    return {
-        value.name: TensorSpec(declared_dims(value.type.tensor_type), dtype)
-        for value in graph.model.graph.input
-        if graph.model.ir_version >= _OVERRIDABLE_SINCE
-        and value.name not in graph.inputs
-        and (dtype := declared_edge(value.type).dtype) is not None
-    }
+    if graph.model.ir_version < _OVERRIDABLE_SINCE:
+        return {}
+    return tensor_specs(each for each in graph.model.graph.input if each.name not in graph.inputs)
 
 
 def fed_defaults(

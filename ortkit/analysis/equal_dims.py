@@ -10,16 +10,15 @@ from typing import TypeAlias
 from onnx import ModelProto, NodeProto
 
 from ortkit import ops
+from ortkit.analysis.usage import position_limits
 from ortkit.analysis.usage.axes import FILTERS, time_axis
-from ortkit.analysis.usage.lengths import position_tables
-from ortkit.analysis.usage.scopes import with_distinct_names
-from ortkit.errors import OrtkitError, ShapeError
+from ortkit.errors import ShapeError
 from ortkit.model.graph import Graph, attribute, operand
 from ortkit.ops import Trait
 from ortkit.shapes import Edge, Formula, Operators
+from ortkit.shapes.algebra import for_real_sizes
 from ortkit.shapes.formula import Dim, symbol, terms
-from ortkit.shapes.graph import infer
-from ortkit.shapes.readable import for_real_sizes
+from ortkit.shapes.graph import infer_if_possible
 
 _Shape: TypeAlias = "Sequence[Dim | None]"
 _Pairs: TypeAlias = "Iterable[tuple[Dim | None, Dim | None]]"
@@ -42,12 +41,8 @@ class EqualDims:
         inputs: Mapping[str, Sequence[int | str]],
         operators: Operators | None = None,
     ) -> None:
-        self._operators = Operators() if operators is None else operators
-        self._graph = graph = with_distinct_names(graph)
-        self._edges: Mapping[str, Edge] = {}
-        with suppress(OrtkitError):
-            model = _without_defaults(graph, inputs)
-            self._edges = infer(model, self._operators, inputs, strict=False, fixed_weights=True)
+        self._graph, model = graph, _without_defaults(graph, inputs)
+        self._edges, _ = infer_if_possible(model, operators or Operators(), inputs)
 
     @cached_property
     def equations(self) -> list[Formula]:
@@ -69,7 +64,7 @@ class EqualDims:
     def length_limits(self, lengths: Collection[str], pasts: Collection[str]) -> dict[str, int]:
         """The most that each of `lengths` can be, if a table has a position for each step."""
         limits: dict[str, int] = {}
-        for value, positions in position_tables(self._graph):
+        for value, positions in position_limits(self._graph):
             for count in self.shape(value):
                 if isinstance(count, Formula) and len(names := count.names & {*lengths}) == 1:
                     [name] = names

@@ -8,43 +8,29 @@ from __future__ import annotations
 
 import re
 from bisect import bisect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
-from typing import NamedTuple
 
-import onnx
-from onnx import NodeProto, TensorProto, helper
+from onnx import NodeProto, TensorProto
 
 from ortkit import ops
-from ortkit.analysis.usage.values import shift, table_rows, trace_contents
-from ortkit.errors import OrtkitError, ShapeError
+from ortkit.analysis.usage.values import table_rows, trace_contents
+from ortkit.errors import ShapeError
 from ortkit.memory.dtypes import Array
 from ortkit.memory.spec import Shape
 from ortkit.model import flow
-from ortkit.model.graph import Graph, attribute, operand
+from ortkit.model.graph import Graph, attribute
+from ortkit.model.positions import Table, added_constant, only_integer, tables_of
 from ortkit.ops import Trait
-from ortkit.shapes import Edge, Formula, Operators
-from ortkit.shapes.graph import infer
+from ortkit.shapes import Formula, Operators
+from ortkit.shapes.formula import is_known
+from ortkit.shapes.graph import infer_if_possible
 from ortkit.shapes.protos import dtype_of
 from ortkit.shapes.results import Rejection
+from ortkit.shapes.value import Value
 
 _BAD_INDEX = re.compile(r"idx=(-?\d+) must be within the inclusive range \[-?\d+,(\d+)\]")
-
-
-class _Table(NamedTuple):
-    """A constant of which a node takes more positions for a longer input."""
-
-    node: NodeProto
-    rows: int
-    """How many positions it has."""
-    bound: str
-    axis: int
-    """The axis of `bound` whose size is the most positions that the node asks for."""
-    is_number: bool = False
-    """True if the count is a value in `bound`, as for Range. False if it is an axis's size."""
-    is_fatal: bool = False
-    """Whether the node fails when it asks for too many."""
 
 
 class Limits:
@@ -55,7 +41,11 @@ class Limits:
         self._always_run = {
             n for node in flow.nodes_behind(graph.outputs, top) for n in node.output
         }
-        self._dims: dict[str, tuple[str, int]] = {}
+        self._dims = {
+            f"{name}[{axis}]": (name, axis)
+            for name, declared in graph.inputs.items()
+            for axis in range(len(declared.tensor_type.shape.dim))
+        }
         self._fatal_slices: dict[str, bool] = {}
 
     @cached_property
@@ -75,18 +65,13 @@ class Limits:
 
     def _id_lookups(self) -> Iterator[tuple[NodeProto, str, range]]:
         for node in self._graph.nodes:
-            if (
-                ops.has(node, Trait.LOOKS_UP | Trait.EMBEDDING)
-                and node.output[0] in self._always_run
-            ):
+            is_lookup = ops.has(node, Trait.LOOKS_UP)
+            if (is_lookup or ops.has(node, Trait.EMBEDDING)) and node.output[0] in self._always_run:
                 for slot, indices in enumerate(node.input):
                     name, added = self._source(indices)
                     if self._holds_ids(name) and (rows := table_rows(self._graph, node, slot)):
-                        low, high = (
-                            (-rows if ops.has(node, Trait.LOOKS_UP) else 0) - added,
-                            rows - added,
-                        )
-                        yield node, name, range(low, high)
+                        lowest = -rows if is_lookup else 0
+                        yield node, name, range(lowest - added, rows - added)
 
     def _holds_ids(self, name: str) -> bool:
         declared = self._graph.inputs.get(name)
@@ -131,19 +116,18 @@ class Limits:
 
     def _exceeded(
         self, shapes: Mapping[str, Shape]
-    ) -> Iterator[tuple[_Table, Formula, dict[str, int]]]:
-        tables = self._tables
+    ) -> Iterator[tuple[Table, Formula, dict[str, int]]]:
         sizes = {
             dim: shapes[name][axis]
             for dim, (name, axis) in self._dims.items()
             if axis < len(shapes.get(name, ()))
         }
-        for table, formula in tables:
+        for table, formula in self._tables:
             with suppress(ShapeError):  # a formula can lack a size, or divide by zero
                 if formula.evaluate(sizes) > table.rows:
                     yield table, formula, sizes
 
-    def _most_counted(self, table: _Table, read: Callable[[str], Array | None]) -> int:
+    def _most_counted(self, table: Table, read: Callable[[str], Array | None]) -> int:
         """The most tokens in a row, where positions count a mask or the ids other than padding."""
         if not (counted := self._counted_input(table)):
             return 0
@@ -152,10 +136,10 @@ class Limits:
             return 0
         return int((array if padding is None else array != padding).sum(-1).max())
 
-    def _counted_input(self, table: _Table) -> tuple[str, int | None] | None:
+    def _counted_input(self, table: Table) -> tuple[str, int | None] | None:
         """The input that is summed along its last axis, and the id for padding if it is no mask."""
         graph, padding = self._graph, None
-        if not (counter := graph.producer(table.bound, "CumSum")):
+        if not (counter := graph.producer(table.counter, "CumSum")):
             return None
         value = counter.input[0]
         while step := graph.producer(value, "Cast"):
@@ -163,17 +147,16 @@ class Limits:
         if (step := graph.producer(value, "Not")) and (
             test := graph.producer(step.input[0], "Equal")
         ):
-            value, ids = test.input[0], graph.integers(test.input[1]) or ()
-            if len(ids) != 1:
+            value, padding = test.input[0], only_integer(graph, test.input[1])
+            if padding is None:
                 return None
-            padding = ids[0]
         if value not in graph.inputs:
             return None
         last = len(graph.inputs[value].tensor_type.shape.dim) - 1
         return (value, padding) if graph.integers(counter.input[1]) in ((-1,), (last,)) else None
 
     def _is_fatal_slice(
-        self, table: _Table, needed: Formula, sizes: Mapping[str, int], shapes: Mapping[str, Shape]
+        self, table: Table, needed: Formula, sizes: Mapping[str, int], shapes: Mapping[str, Shape]
     ) -> bool:
         """A Slice gives what there is. Whether a later node then finds two lengths unequal."""
         result = table.node.output[0]
@@ -192,10 +175,7 @@ class Limits:
     def _rejecting(self, value: str, shapes: Mapping[str, Shape]) -> set[str]:
         """The outputs of the nodes after `value` that cannot run on inputs of these shapes."""
         graph = self._graph
-        try:
-            inferred = infer(graph.model, self._operators, shapes, strict=False, fixed_weights=True)
-        except OrtkitError:
-            return set()
+        inferred, _ = infer_if_possible(graph.model, self._operators, shapes)
         refusing = {stop.node for stop in inferred.stops if isinstance(stop, Rejection)}
         later = graph.downstream([value], resized=[value])
         return {
@@ -209,75 +189,34 @@ class Limits:
             is_integer = attribute(node, "to") in (TensorProto.INT32, TensorProto.INT64)
             if ops.has(node, Trait.PERMUTES) or (node.op_type == "Cast" and is_integer):
                 value = node.input[0]
-            elif (
-                node.op_type in ("Add", "Sub") and (step := shift(self._graph, node, 0)) is not None
-            ):
+            elif (step := added_constant(self._graph, node, 0)) is not None:
                 value, added = node.input[0], added + step
             else:
                 break
         return value, added
 
     @cached_property
-    def _tables(self) -> list[tuple[_Table, Formula]]:
+    def _tables(self) -> list[tuple[Table, Formula]]:
         """Each table with how many positions are asked of it, the smallest table first."""
-        model = onnx.ModelProto()
-        model.CopyFrom(self._graph.model)
-        bodies = [body for node in flow.all_nodes(model.graph.node) for body in flow.bodies(node)]
-        found = []
-        for graph in (model.graph, *bodies):
-            for table in [table for node in graph.node for table in self._tables_of(node)]:
-                shaped = table.bound
-                if table.is_number:  # inference reports only shapes, so make a shape of it
-                    shaped = f"{table.node.output[0]} (bound {table.axis})"
-                    graph.node.extend(_as_shape(table.bound, shaped))
-                found.append((table, shaped))
-        if not found:
+        graph = self._graph
+        tables = [
+            table for node in graph.nodes for table in tables_of(graph, node) if table.counter
+        ]
+        if not tables:
             return []
-        inputs = {}
-        for name, declared in self._graph.inputs.items():
-            if declared.tensor_type.HasField("shape"):
-                inputs[name] = [f"{name}[{i}]" for i in range(len(declared.tensor_type.shape.dim))]
-                self._dims |= {dim: (name, axis) for axis, dim in enumerate(inputs[name])}
-        try:
-            shapes = infer(model, self._operators, inputs, strict=False, fixed_weights=True)
-        except OrtkitError:
-            return []
+        inputs: dict[str, list[str]] = {}
+        for dim, (name, _) in self._dims.items():
+            inputs.setdefault(name, []).append(dim)
+        _, values = infer_if_possible(graph.model, self._operators, inputs)
         return [
             (table, needed)
-            for table, shaped in sorted(found, key=lambda each: each[0].rows)
-            for needed in (shapes.get(shaped, Edge()).shape or ())[table.axis :][:1]
-            if isinstance(needed, Formula)
+            for table in sorted(tables, key=lambda table: table.rows)
+            for needed in _counts(table, values.get(table.counter, Value()))[table.axis :][:1]
+            if isinstance(needed, Formula) and is_known(needed)
         ]
 
-    def _tables_of(self, node: NodeProto) -> Iterator[_Table]:
-        graph = self._graph
-        if node.op_type == "Slice" and (shape := graph.constant_shape(node.input[0])):
-            ends, axes = operand(node, 2), operand(node, 3)
-            if ends and graph.constant(ends) is None:
-                for index, axis in enumerate((graph.integers(axes) or ()) if axes else (0,)):
-                    yield _Table(node, shape[axis], ends, index, is_number=True)
-        elif ops.has(node, Trait.EMBEDDING):
-            has_positions = node.op_type == "EmbedLayerNormalization" and operand(node, 8)
-            if not has_positions and (shape := graph.constant_shape(operand(node, 3))):
-                yield _Table(node, shape[0], node.input[0], 1, is_fatal=True)
-        elif ops.has(node, Trait.LOOKS_UP) and (rows := table_rows(graph, node, 1)):
-            yield from self._counted_table(node, rows)
-
-    def _counted_table(self, node: NodeProto, rows: int) -> Iterator[_Table]:
-        """The table of a Gather, if its indices count along a sequence."""
-        graph, is_masked = self._graph, False
-        value, added = self._source(node.input[1])
-        while step := graph.producer(value, "Expand", "Tile", "Mul"):
-            value, more = self._source(step.input[0])
-            added, is_masked = added + more, is_masked or step.op_type == "Mul"
-        counter = graph.producer(value, "Range")
-        if counter and not is_masked and graph.integers(counter.input[2]) == (1,):
-            yield _Table(node, rows - added, counter.input[1], 0, is_number=True, is_fatal=True)
-        elif graph.producer(value, "CumSum"):  # of a mask, so it counts from 1
-            yield _Table(node, rows - added - 1, value, -1)
-
     def _is_cause(
-        self, table: _Table, needed: int, shapes: Mapping[str, Shape], failure: str
+        self, table: Table, needed: int, shapes: Mapping[str, Shape], failure: str
     ) -> bool:
         result = table.node.output[0]
         if (table.is_fatal and result in self._always_run) or self._fatal_slices.get(result):
@@ -294,7 +233,7 @@ class Limits:
         return bool(self._rejecting(result, shapes))
 
     def _longest_fitting(
-        self, table: _Table, needed: Formula, sizes: Mapping[str, int]
+        self, table: Table, needed: Formula, sizes: Mapping[str, int]
     ) -> tuple[str, int, list[str]]:
         """The dim to cut, the most that it may be, and the dims that share the table with it."""
 
@@ -312,7 +251,7 @@ class Limits:
         )
         return dim, fitting, others
 
-    def _describe(self, table: _Table, needed: Formula, sizes: Mapping[str, int]) -> str:
+    def _describe(self, table: Table, needed: Formula, sizes: Mapping[str, int]) -> str:
         dim, fitting, others = self._longest_fitting(table, needed, sizes)
         name, axis = self._dims[dim]
         limit = f"the model takes at most {fitting}"
@@ -325,13 +264,7 @@ class Limits:
         )
 
 
-def _as_shape(value: str, result: str) -> list[NodeProto]:
-    """Nodes whose `result` has the items of `value` as its shape."""
-    flat, wide, any_length = (f"{result} {step}" for step in ("flat", "wide", "length"))
-    minus_one = helper.make_tensor("", TensorProto.INT64, [1], [-1])
-    return [
-        helper.make_node("Constant", [], [any_length], value=minus_one),
-        helper.make_node("Reshape", [value, any_length], [flat]),
-        helper.make_node("Cast", [flat], [wide], to=TensorProto.INT64),
-        helper.make_node("ConstantOfShape", [wide], [result]),
-    ]
+def _counts(table: Table, count: Value) -> Sequence[object]:
+    if table.is_item:
+        return () if count.contents is None else list(count.contents.flat)
+    return count.shape or ()

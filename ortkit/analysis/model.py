@@ -15,13 +15,13 @@ from ortkit.analysis.ports import Port, input_specs, read_port
 from ortkit.analysis.signature import InputSignature
 from ortkit.analysis.usage import AxisUse, find_max_length
 from ortkit.analysis.usage.axes import time_axis
-from ortkit.errors import OrtkitError, ShapeError
+from ortkit.errors import ShapeError
 from ortkit.memory.spec import TensorSpec
 from ortkit.model.graph import Graph, operand
 from ortkit.model.source import ModelSource
 from ortkit.ops import Trait
 from ortkit.shapes import Edge, Formula, Operators
-from ortkit.shapes.graph import infer_values
+from ortkit.shapes.graph import infer_if_possible
 from ortkit.shapes.value import Value
 
 # Formulas are exact at 0 and 1, so one that equals a dim at every real size often has other
@@ -85,16 +85,9 @@ class ModelAnalysis:
             for port in self.ports
             if (dims := port.shape) and port.kind == "tensor" and not self.specs[port.name].optional
         }
-        if self.graph:
-            with suppress(OrtkitError):
-                return infer_values(
-                    self.graph.model,
-                    self.model.operators(),
-                    inputs,
-                    strict=False,
-                    fixed_weights=True,
-                )
-        return {}, {}
+        if self.graph is None:
+            return {}, {}
+        return infer_if_possible(self.graph.model, self.model.operators(), inputs)
 
     def rank(self, value: str) -> int:
         """The rank of a value, or 0 if it is not known."""

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 from typing import Any
 
 import ml_dtypes
 import numpy as np
-from onnx import TypeProto
+from onnx import TypeProto, ValueInfoProto
 from onnx.shape_inference import infer_shapes
 
 from ortkit.analysis.usage import Usage, find_usage
 from ortkit.errors import ModelError
 from ortkit.memory.spec import TensorSpec
-from ortkit.model import flow
 from ortkit.model.graph import Graph
 from ortkit.model.names import without_placeholder
 from ortkit.model.reading import read_structure
@@ -92,33 +92,34 @@ def read_port(name: str, spec: TensorSpec, graph: Graph | None) -> Port:
 
 
 def input_specs(graph: Graph) -> dict[str, TensorSpec]:
-    """The types of a graph's inputs, without shapes. Raises ModelError for an unusable type."""
-    return {name: _type_spec(f"Input {name!r}", each) for name, each in graph.inputs.items()}
+    """The declared types of a graph's inputs. Raises ModelError for an unusable type."""
+    return {name: _usable_spec(f"Input {name!r}", each) for name, each in graph.inputs.items()}
 
 
 def declared_specs(source: ModelSource) -> tuple[dict[str, TensorSpec], dict[str, TensorSpec]]:
     """A model's inputs and outputs as its file declares them. Raises ModelError."""
-
-    def spec(what: str, declared: TypeProto) -> TensorSpec:
-        shape = declared_dims(declared.tensor_type)
-        return replace(_type_spec(what, declared), shape=shape)
-
     model = read_structure(source)
     if not all(value.type.WhichOneof("value") for value in model.graph.output):
         model = infer_shapes(model)  # an output may leave its type to be inferred
-    graph, weights = model.graph, flow.weight_names(model.graph)
-    return (
-        {v.name: spec(f"Input {v.name!r}", v.type) for v in graph.input if v.name not in weights},
-        {v.name: spec(f"Output {v.name!r}", v.type) for v in graph.output},
-    )
+    inputs, outputs = input_specs(Graph(model)), model.graph.output
+    return inputs, {v.name: _usable_spec(f"Output {v.name!r}", v.type) for v in outputs}
 
 
-def _type_spec(what: str, declared: TypeProto) -> TensorSpec:
-    outer = declared_edge(declared)
+def tensor_specs(values: Iterable[ValueInfoProto]) -> dict[str, TensorSpec]:
+    """The declared types of those values that are tensors."""
+    return {
+        value.name: TensorSpec(declared_dims(value.type.tensor_type), edge.dtype)
+        for value in values
+        if (edge := declared_edge(value.type)).kind == "tensor" and edge.dtype is not None
+    }
+
+
+def _usable_spec(what: str, declared: TypeProto) -> TensorSpec:
+    outer, dims = declared_edge(declared), declared_dims(declared.tensor_type)
     edge, optional = outer.inner or outer, outer.inner is not None
     if edge.kind is None or edge.kind == "optional" or edge.dtype is None:
         raise ModelError(f"{what} has no type that ortkit can pass. Export it again.")
-    return TensorSpec(None, edge.dtype, kind=edge.kind, optional=optional, key_dtype=edge.key_dtype)
+    return TensorSpec(dims, edge.dtype, kind=edge.kind, optional=optional, key_dtype=edge.key_dtype)
 
 
 def _dim(dim: int | str | None) -> int | str | None:

@@ -16,9 +16,14 @@ from ortkit import runtime
 from ortkit._util.machine import usable_cores
 from ortkit._util.text import printable, warn_caller
 from ortkit.compat.locked import LockedSession
-from ortkit.compat.overrides import replaces_fused_weights
 from ortkit.compat.providers import Listed, load_on_first, read_arguments, start
-from ortkit.compat.settings import GivenSettings, attach_once, clear_entries, for_this_model
+from ortkit.compat.settings import (
+    GivenSettings,
+    attach_once,
+    clear_entries,
+    for_this_model,
+    replaces_fused_weights,
+)
 from ortkit.device import Device, provider_of
 from ortkit.device.selection import AUTO
 from ortkit.engine import Engine, parts_of

@@ -15,7 +15,7 @@ from ortkit.errors import TensorError
 from ortkit.memory import capsule, dlpack, host, pointer
 from ortkit.memory.buffer import Buffer
 from ortkit.memory.dtypes import STRING, Array, DType, Element, element_of
-from ortkit.memory.lender import watch
+from ortkit.memory.pointer import watch
 from ortkit.memory.spec import DLPACK_CPU, MemoryInfo, Shape, TensorSpec, checked_shape
 from ortkit.plugin.provider import Provider
 from ortkit.plugin.records import DeviceInfo

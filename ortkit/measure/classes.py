@@ -25,9 +25,8 @@ _MOST_GRADES = 100  # a rounded number with a wider range is a quantity, and not
 _SUM_TOLERANCE = 5e-3
 _PRODUCTS = ops.names(Trait.PRODUCT | Trait.PACKED_PRODUCT)
 _CONVOLUTIONS = ops.names(Trait.CONVOLUTION | Trait.TRANSPOSED_CONVOLUTION)
-_KEEP_THE_AXES = {"Identity", "Cast", "Add", "Sub", "Mul", "Div", "Concat", "Resize", "Upsample"}
-_KEEP_THE_AXES |= {"Relu", "Tanh", "Clip", "BatchNormalization", "DequantizeLinear", "Slice"}
-_KEEP_THE_AXES |= {"Round", "Floor", "Ceil"}
+_KEEP_THE_AXES = ops.names(Trait.ELEMENTWISE | Trait.CONVERTS | Trait.CHANNEL_NORM)
+_KEEP_THE_AXES |= {"Concat", "Resize", "Upsample", "Slice"}
 _KEEP_THE_VALUES = ops.names(Trait.PERMUTES) | {"Cast"}
 
 
@@ -91,7 +90,7 @@ def _last_layer(graph: Graph, value: str) -> tuple[int | None, list[str]]:
             axis = attribute(node, "axis", -1)
         elif node.op_type == "Transpose" and attribute(node, "perm"):
             orders.append(attribute(node, "perm"))
-        elif node.op_type not in (*_KEEP_THE_AXES, "Sigmoid") or not computed:
+        elif operator not in _KEEP_THE_AXES or not computed:
             return None, passed
         elif node.op_type == "Add" and not graph.producer(computed[0]):
             axis = _axis_of_bias(graph, node.input)

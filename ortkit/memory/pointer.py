@@ -1,4 +1,4 @@
-"""What can be checked about a raw pointer before it is trusted."""
+"""What can be checked about borrowed memory: a raw pointer, and a tensor that PyTorch lent."""
 
 from __future__ import annotations
 
@@ -83,3 +83,27 @@ def _exposed_block(owner: Any) -> np.ndarray[Any, np.dtype[np.uint8]] | None:
         return np.frombuffer(memoryview(getattr(owner, "buf", owner)), np.uint8)
     except (TypeError, ValueError, BufferError):
         return None
+
+
+def watch(buffer: Buffer, source: Any) -> None:
+    """Set `buffer.check_owner`, if it borrows from a PyTorch tensor or from its `numpy()`."""
+    while isinstance(source, np.ndarray):
+        source = source.base
+    if not hasattr(source, "untyped_storage"):
+        return
+    storage = source.untyped_storage()
+
+    def layout() -> tuple[int, int, int, bool]:
+        return source.data_ptr(), storage.nbytes(), source.numel(), source.is_contiguous()
+
+    def check(what: str) -> None:
+        if layout() != borrowed:
+            raise TensorError(
+                f"{what} borrows the memory of a PyTorch tensor that has since been moved or "
+                "resized, as by share_memory_, resize_ or sending it to another process. Bind or "
+                "import that tensor again, and give it new values with copy_."
+            )
+
+    borrowed = layout()
+    if 0 <= buffer.address - storage.data_ptr() < storage.nbytes():  # or else it is a copy
+        buffer.check_owner = check

@@ -111,6 +111,16 @@ HOST_MEMORY = MemoryInfo(name="Cpu", host_readable=True, device_type="cpu", dlpa
 """The MemoryInfo of ordinary host memory."""
 
 
+def shapes_conflict(one: Sequence[object] | None, other: Sequence[object] | None) -> bool:
+    """Whether two shapes differ in a known rank or in a fixed dim."""
+    if one is None or other is None:
+        return False
+    return len(one) != len(other) or any(
+        isinstance(a, int) and isinstance(b, int) and a != b
+        for a, b in zip(one, other, strict=True)
+    )
+
+
 def checked_shape(shape: object, element: Element) -> Shape:
     """A shape that a caller gave, as plain ints whose size in bytes cannot overflow."""
     given: Any = (shape,) if isinstance(shape, int | np.integer) else shape

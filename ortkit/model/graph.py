@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import onnx
@@ -15,11 +15,13 @@ from ortkit.errors import ModelError
 from ortkit.model import flow
 from ortkit.model.functions import inline
 from ortkit.model.guards import remove_guards
+from ortkit.model.names import CONVERSIONS
 from ortkit.model.reading import NameEncodingError, constant_tensor, read_structure
 from ortkit.model.skim import MOST_VALUES_KEPT
 from ortkit.model.source import ModelSource
 
-_CARRIES_CONSTANT = {"Identity", "Cast", "CastLike", "DequantizeLinear", "QuantizeLinear"}
+_Place = TypeVar("_Place", bound=Hashable)
+_Summary = TypeVar("_Summary")
 
 
 class Graph:
@@ -32,6 +34,8 @@ class Graph:
         self.model, top = model, model.graph
         weights = flow.weight_names(top)
         self.inputs = {value.name: value.type for value in top.input if value.name not in weights}
+        self.feedable = {value.name: index for index, value in enumerate(top.input)}
+        """The position of each input, including those that have a default."""
         self.outputs = [value.name for value in top.output]
         self.nodes: list[onnx.NodeProto] = []
         self.made_by: dict[str, onnx.NodeProto] = {}
@@ -39,6 +43,7 @@ class Graph:
         self._readers: dict[str, list[tuple[onnx.NodeProto, int]]] = {
             name: [] for name in (*self.inputs, *weights)
         }
+        self._folds: dict[object, dict[Any, Any]] = {}
         self._index(top)
 
     def readers(self, value: str) -> list[tuple[onnx.NodeProto, int]]:
@@ -67,6 +72,28 @@ class Graph:
                     if node.op_type not in ("Shape", "Size") or value in resized:
                         pending += node.output
         return reached
+
+    def fold(
+        self,
+        start: _Place,
+        neighbours: Callable[[Graph, _Place], Iterable[_Place]],
+        summarise: Callable[[Graph, _Place, dict[_Place, _Summary]], _Summary],
+    ) -> _Summary:
+        """Summarise a place after its neighbours. Each is visited once, however many calls ask.
+
+        `summarise` gets the summaries so far. A neighbour is missing from them only in a cycle.
+        """
+        known: dict[_Place, _Summary] = self._folds.setdefault(summarise, {})
+        pending, started = [(start, False)], set()
+        while pending:
+            place, is_ready = pending.pop()
+            if is_ready:
+                known[place] = summarise(self, place, known)
+            elif place not in known and place not in started:
+                started.add(place)
+                pending.append((place, True))
+                pending += [(each, False) for each in neighbours(self, place)]
+        return known[start]
 
     def constant_shape(self, value: str) -> tuple[int, ...] | None:
         """The shape of a constant, even one that is cast, dequantised or transposed first."""
@@ -98,8 +125,12 @@ class Graph:
         whole = tuple(int(number) for number in array.flat)
         return whole if np.array_equal(whole, array.ravel()) else None
 
+    def integer_attribute(self, node: Any, name: str) -> int:
+        """0 if the node lacks it."""
+        return int(attribute(node, name, 0))
+
     def _origin(self, value: str) -> str:
-        while (node := self.producer(value)) and node.op_type in _CARRIES_CONSTANT:
+        while (node := self.producer(value)) and node.op_type in CONVERSIONS:
             value = node.input[0]
         return value
 
@@ -129,6 +160,7 @@ class Graph:
 def read_graph(source: ModelSource, *, guards: bool = True) -> Graph | None:
     """A model's graph with its functions inlined, or None for an .ort or a damaged file.
 
+    Each name in it is one value: where bodies reuse a name, the later values are renamed.
     Without `guards`, it is the graph of the runs that the model's guards let through.
     """
     try:
@@ -141,7 +173,28 @@ def read_graph(source: ModelSource, *, guards: bool = True) -> Graph | None:
         model = inline(model)
         if not guards:
             remove_guards(model.graph)
+    if any(any(flow.bodies(node)) for node in model.graph.node):
+        _rename_apart(model.graph, {}, set())
     return Graph(model)
+
+
+def _rename_apart(graph: onnx.GraphProto, outer: Mapping[str, str], taken: set[str]) -> None:
+    made = [name for node in graph.node for name in node.output if name]
+    names = dict(outer)
+    for name in {*(value.name for value in graph.input), *flow.weight_names(graph), *made}:
+        names[name] = f"{name}#{len(taken)}" if name in taken else name
+        taken.add(names[name])
+    sparse = [each.values for each in graph.sparse_initializer]
+    for value in (*graph.input, *graph.output, *graph.value_info, *graph.initializer, *sparse):
+        if names.get(value.name, value.name) != value.name:
+            value.name = names[value.name]
+    for node in graph.node:
+        for listed in (node.input, node.output):
+            for slot, name in enumerate(listed):
+                if names.get(name, name) != name:
+                    listed[slot] = names[name]
+        for body in flow.bodies(node):
+            _rename_apart(body, names, taken)
 
 
 def attribute(node: onnx.NodeProto, name: str, default: Any = None) -> Any:

@@ -1,6 +1,5 @@
 """Models on the Hugging Face Hub: hf://[type/]org/repo[@revision][/path]."""
 
-import importlib
 import posixpath
 import re
 from contextlib import suppress
@@ -13,8 +12,7 @@ from ortkit.errors import ModelError
 from ortkit.model.hub_cache import weights_named_by
 from ortkit.model.names import SUFFIXES, USUAL_PLACES
 
-_FORM = "The form is hf://org/repo[@revision]/path/model.onnx."
-# The client's grammar, for versions of it that have no parse_hf_uri.
+# The grammar of the Hub's client, whose older versions have no function that parses it.
 _ADDRESS = re.compile(
     r"hf://(?:(?P<type>model|dataset|space|kernel|bucket)s/)?+(?P<id>[^/@]+/[^/@]+)"
     r"(?:@(?P<revision>refs/(?:convert/[\w.-]+|pr/\d+)|[^/]+))?(?:/(?P<path>.*))?"
@@ -50,19 +48,13 @@ def download(address: str) -> Path:
 
 
 def parse(address: str) -> Address:
-    try:
-        parse_hf_uri = importlib.import_module("huggingface_hub.utils").parse_hf_uri
-    except (ImportError, AttributeError):
-        if not (found := _ADDRESS.fullmatch(address.rstrip("/"))):
-            raise ModelError(f"{address!r} is incomplete or malformed. {_FORM}") from None
-        revision = found["revision"] and unquote(found["revision"])
-        return Address(found["type"] or "model", found["id"], revision, found["path"] or "")
-    try:
-        uri = parse_hf_uri(address)
-    except ValueError as error:
-        reason = printable(getattr(error, "msg", str(error)).strip())
-        raise ModelError(f"{address!r} is incomplete or malformed. {reason} {_FORM}") from None
-    return Address(uri.type, uri.id, uri.revision, uri.path_in_repo)
+    if not (found := _ADDRESS.fullmatch(address.rstrip("/"))):
+        raise ModelError(
+            f"{address!r} is incomplete or malformed. The form is "
+            "hf://org/repo[@revision]/path/model.onnx."
+        )
+    revision = found["revision"] and unquote(found["revision"])
+    return Address(found["type"] or "model", found["id"], revision, found["path"] or "")
 
 
 class _Repository:

@@ -6,13 +6,13 @@ folders. Runtimes before 1.32 refuse such a model, and are given a folder of har
 """
 
 import os
-import time
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
 from ortkit import runtime
 from ortkit._util.files import CACHE_VARIABLE, cache_folder, make_private
+from ortkit._util.scratch import scratch_path
 from ortkit._util.text import printable, warn_caller
 from ortkit.errors import OrtkitError
 from ortkit.model import wire
@@ -20,8 +20,6 @@ from ortkit.model.skim import external_locations
 
 _FIRST_TO_FOLLOW_LINKS = (1, 32)
 _ORIGIN = ".origin"  # a file in each gathered folder, with the path of the model that it is for
-_DRAFT = ".draft"
-_ABANDONED_AFTER_S = 24 * 3600
 
 
 def cache_holding(model: Path, targets: Iterable[Path]) -> Path | None:
@@ -108,22 +106,20 @@ def _gather(
     if _holds(folder, sizes):
         return folder
     origin = model.parent.resolve() / model.name
-    draft = place / f"{os.urandom(6).hex()}{_DRAFT}"
-    draft.mkdir(parents=True)
-    try:
-        _remove_unused(folder, origin)
-        for name, blob in blobs.items():
-            (draft / name).parent.mkdir(parents=True, exist_ok=True)
-            bring(blob, draft / name)
-        (draft / _ORIGIN).write_bytes(os.fsencode(origin))
-        if folder.exists() and not _holds(folder, sizes):
-            shutil.rmtree(folder, ignore_errors=True)
-        draft.rename(folder)
-    except OSError:
-        if not _holds(folder, sizes):  # or another process has just made it
-            raise
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
+    place.mkdir(exist_ok=True)
+    _remove_unused(folder, origin)
+    with scratch_path(place) as draft:
+        try:
+            for name, blob in blobs.items():
+                (draft / name).parent.mkdir(parents=True, exist_ok=True)
+                bring(blob, draft / name)
+            (draft / _ORIGIN).write_bytes(os.fsencode(origin))
+            if folder.exists() and not _holds(folder, sizes):
+                shutil.rmtree(folder, ignore_errors=True)
+            draft.rename(folder)
+        except OSError:
+            if not _holds(folder, sizes):  # or another process has just made it
+                raise
     return folder
 
 
@@ -144,15 +140,11 @@ def _link_or_copy(blob: Path, target: Path) -> None:
 
 
 def _remove_unused(newest: Path, its_origin: Path) -> None:
-    """Remove what `newest` replaces, the folders of deleted models, and killed writers' drafts."""
+    """Remove what `newest` replaces, and the folders of deleted models."""
     import shutil
 
-    for folder in set(newest.parent.iterdir()) - {newest}:
+    for folder in set(newest.parent.glob("[!.]*")) - {newest}:
         with suppress(OSError):  # another process may be clearing up too
-            if folder.suffix == _DRAFT:
-                is_unused = time.time() - folder.stat().st_mtime > _ABANDONED_AFTER_S
-            else:
-                origin = Path(os.fsdecode((folder / _ORIGIN).read_bytes()))
-                is_unused = origin == its_origin or not origin.exists()
-            if is_unused:
+            origin = Path(os.fsdecode((folder / _ORIGIN).read_bytes()))
+            if origin == its_origin or not origin.exists():
                 shutil.rmtree(folder)

@@ -1,9 +1,11 @@
-"""The names of model files, domains and dims. This module does not import onnx."""
+"""The names of model files, operators and dims. This module does not import onnx."""
 
 import re
 
 SUFFIXES = (".onnx", ".ort")
 USUAL_PLACES = ("model.onnx", "onnx/model.onnx")
+CONVERSIONS = frozenset({"Identity", "Cast", "CastLike", "DequantizeLinear", "QuantizeLinear"})
+"""The operators with `ops.Trait.CONVERTS`, for the code that cannot import `ortkit.ops`."""
 _PLACEHOLDERS = {"", "?", "-1", "*", "none", "null", "unk", "unknown", "dynamic", "dyn"}
 _GENERATED = re.compile(r"unk__\d+|.*_dynamic_axes_\d+|.*DynamicDimension\.\d+")
 

@@ -8,16 +8,15 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ortkit.memory.dtypes import BY_CODE
 from ortkit.model import wire
-from ortkit.model.names import plain_domain
+from ortkit.model.names import CONVERSIONS, plain_domain
 
 _MOST_VALUES_READ = 1024
-_CARRIES_CONSTANT = {"Identity", "Cast", "CastLike", "DequantizeLinear", "QuantizeLinear"}
 _KEEPS_TYPE = frozenset(
     """Abs Add AveragePool BatchNormalization Clip Concat Conv ConvTranspose CumSum Div Einsum Erf
     Exp Expand Flatten Gather GatherElements GatherND Gelu Gemm GlobalAveragePool HardSigmoid
@@ -46,15 +45,15 @@ class Node:
 
     def __init__(self, data: wire.Data, span: wire.Span, scope: Scope) -> None:
         self.op_type, self.domain, self.scope = "", "", scope
-        self.inputs: list[str] = []
-        self.outputs: list[str] = []
+        self.input: list[str] = []
+        self.output: list[str] = []
         self._data = data
         self._attributes: list[wire.Span] = []
         for number, start, end, text in _fields(data, span):
             if number == 1:
-                self.inputs.append(text.decode(errors="replace"))
+                self.input.append(text.decode(errors="replace"))
             elif number == 2:
-                self.outputs.append(text.decode(errors="replace"))
+                self.output.append(text.decode(errors="replace"))
             elif number == 4:
                 self.op_type = text.decode(errors="replace")
             elif number == 5:
@@ -63,7 +62,7 @@ class Node:
                 self.domain = plain_domain(text.decode(errors="replace"))
 
     def operand(self, slot: int) -> str:
-        return self.inputs[slot] if slot < len(self.inputs) else ""
+        return self.input[slot] if slot < len(self.input) else ""
 
     @cached_property
     def attributes(self) -> dict[str, int | tuple[int, ...]]:
@@ -115,12 +114,21 @@ class Scope:
 
     def constant_shape(self, value: str) -> tuple[int, ...] | None:
         """The shape of a weight, even one that is cast or dequantised first."""
-        for name in self.lineage(value, _CARRIES_CONSTANT):
+        for name in self.lineage(value, CONVERSIONS):
             if isinstance(source := self.sources.get(name), tuple):
                 return _tensor(self._data, source).shape
             if found := self.constant(name):
                 return found.shape
         return None
+
+    def integers(self, value: str) -> tuple[int, ...] | None:
+        """The items of a small integer constant, even one that is cast first."""
+        constants = filter(None, map(self.constant, self.lineage(value, CONVERSIONS)))
+        return next((constant.integers for constant in constants), None)
+
+    def integer_attribute(self, node: Any, name: str) -> int:
+        """0 if the node lacks it."""
+        return found if isinstance(found := node.attributes.get(name), int) else 0
 
     def dtype(self, value: str) -> str:
         """The name of a tensor's dtype, or "" if that takes inference."""
@@ -129,19 +137,19 @@ class Scope:
                 return BY_CODE[code].numpy_name
         return ""
 
-    def lineage(self, value: str, op_types: frozenset[str] | set[str]) -> Iterator[str]:
+    def lineage(self, value: str, op_types: frozenset[str]) -> Iterator[str]:
         """`value`, and the first input of each of these operators behind it."""
         seen = set()
         while value not in seen:  # a damaged graph may have a cycle
             yield value
             seen.add(value)
             if (node := self.producer(value)) and node.op_type in op_types and not node.domain:
-                value = node.operand(0) if value == node.outputs[0] else value
+                value = node.operand(0) if value == node.output[0] else value
 
     def _element(self, value: str) -> int:
         node = self.producer(value)
-        if node and node.op_type == "Cast" and isinstance(to := node.attributes.get("to"), int):
-            return to
+        if node and node.op_type == "Cast":
+            return self.integer_attribute(node, "to")
         if node and node.op_type == "Shape":
             return _INT64
         if constant := self.constant(value):
@@ -154,7 +162,7 @@ class Scope:
     def sources(self) -> dict[str, Node | wire.Span | None]:
         own: dict[str, Node | wire.Span | None] = dict.fromkeys(self.fed)
         own |= {wire.text(self._data, span, 8): span for span in self.weights}
-        own |= {name: node for node in self.nodes for name in node.outputs if name}
+        own |= {name: node for node in self.nodes for name in node.output if name}
         return self._outer.sources | own if self._outer else own
 
     @cached_property

@@ -3,20 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
+from ortkit.model.positions import tables_of
 from ortkit.model.skeleton import Node, read_nodes
 from ortkit.model.source import ModelSource
 from ortkit.runtime.fatal import Call, Checks, Empty, Hazard, Items, Outside
-
-_EMBEDDINGS = {"EmbedLayerNormalization", "QEmbedLayerNormalization"}
-_READS_POSITIONS = {"Slice", "Gather", "GatherElements", "GatherBlockQuantized", *_EMBEDDINGS}
-_KEEPS_POSITIONS = frozenset(
-    {"Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Cast", "Expand"}
-    | {"Tile", "Add", "Sub", "Mul"}
-)
 
 
 class Survey(NamedTuple):
@@ -33,35 +26,13 @@ def survey(source: ModelSource, checks: Checks) -> Survey:
     op_types = checks.op_types()
     with suppress(ValueError, LookupError, TypeError), source.encoded() as data:
         nodes = read_nodes(data)
-        readers = [node for node in nodes if node.op_type in _READS_POSITIONS]
+        tables = (table for node in nodes for table in tables_of(node.scope, node))
         return Survey(
             any(node.op_type in op_types and _may_be_at_risk(node, checks) for node in nodes)
             or any(node.op_type in checks.named for node in nodes),
-            min((rows for node in readers for rows in _positions(node)), default=math.inf),
+            min((table.rows for table in tables), default=math.inf),
         )
     return Survey()
-
-
-def _positions(node: Node) -> Iterator[int]:
-    """As `analysis.limits` finds its tables."""
-    scope = node.scope
-    if node.op_type == "Slice":
-        ends, axes = node.operand(2), scope.constant(node.operand(3))
-        if ends and not scope.constant(ends) and (shape := scope.constant_shape(node.inputs[0])):
-            yield from (shape[axis] for axis in (axes and axes.integers) or (0,))
-    elif node.op_type in _EMBEDDINGS:
-        yield from (scope.constant_shape(node.operand(3)) or ())[:1]
-    elif shape := scope.constant_shape(node.inputs[0]):
-        axis = node.attributes.get("axis", 0)
-        rows = shape[axis] if isinstance(axis, int) else 0
-        for value in scope.lineage(node.inputs[1], _KEEPS_POSITIONS):
-            if (step := scope.producer(value)) is None:
-                if value in scope.fed and "pos" in value.lower():  # as position_ids are
-                    yield rows
-            elif step.op_type == "Add" and (added := scope.constant(step.inputs[1])):
-                rows -= max(added.integers or (0,))
-            elif step.op_type in ("Range", "CumSum"):
-                yield rows - (step.op_type == "CumSum")
 
 
 def _may_be_at_risk(node: Node, checks: Checks) -> bool:
@@ -69,7 +40,7 @@ def _may_be_at_risk(node: Node, checks: Checks) -> bool:
     if divisor and divisor.op_type == "Sqrt":  # so a float, as in most norms, and quick to tell
         return False
     # The operands of a division have one dtype, and the divisor's is the quicker to find.
-    typed = node.inputs[::-1] if node.op_type in ("Div", "Mod") else node.inputs[:1]
+    typed = node.input[::-1] if node.op_type in ("Div", "Mod") else node.input[:1]
     call = Call(node.domain, node.attributes, next(filter(None, map(node.scope.dtype, typed)), ""))
     return not all(_is_ruled_out(node, each) for each in checks.hazards(node.op_type, call))
 

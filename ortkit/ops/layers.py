@@ -85,10 +85,10 @@ OPS = [
     _model("LinearClassifier TreeEnsemble ZipMap"),
     _model(
         "LinearRegressor SVMRegressor TreeEnsembleRegressor",
-        shape="models.regression",
+        shape="contrib.regression",
         dtype="FLOAT",
     ),
-    _model("SVMClassifier", shape="models.svm_classifier"),
-    _model("TreeEnsembleClassifier", shape="models.tree_classifier"),
+    _model("SVMClassifier", shape="contrib.svm_classifier"),
+    _model("TreeEnsembleClassifier", shape="contrib.tree_classifier"),
     _model("FeatureVectorizer", batched=EVERY_SLOT),
 ]

@@ -74,7 +74,7 @@ OPS = [
     Op(
         "ArrayFeatureExtractor",
         domain=ML,
-        shape="models.features",
+        shape="contrib.features",
         batching="indexing.extract_features",
         batched=(0, 1),
     ),

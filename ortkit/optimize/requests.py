@@ -20,8 +20,9 @@ from ortkit.measure.samples import Player, Sample, Stepping
 from ortkit.model.source import ModelSource
 from ortkit.samples import InputFlags, find_workload
 from ortkit.samples.plan import Plan
+from ortkit.samples.search import default_specs
 from ortkit.samples.sets import SampleSet, given_samples
-from ortkit.samples.traffic import default_specs, mix_shapes, open_samples
+from ortkit.samples.traffic import mix_shapes, open_samples
 from ortkit.samples.trial import REJECTIONS
 from ortkit.session import Session, analysis_of
 

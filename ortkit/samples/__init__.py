@@ -6,9 +6,8 @@ arrays, and `search` tries choices until the model accepts one. `sets` reads --i
 """
 
 from ortkit.samples.flags import InputFlags
-from ortkit.samples.mix import Mix
 from ortkit.samples.search import find_workload
-from ortkit.samples.traffic import find_mix
+from ortkit.samples.traffic import Mix, find_mix
 from ortkit.samples.workload import InputNote, NotApplicable, Workload
 
 __all__ = [

@@ -10,8 +10,7 @@ from ortkit.analysis.ports import Port
 from ortkit.analysis.roles import Role
 from ortkit.analysis.signature import InputSignature
 from ortkit.errors import InputError
-from ortkit.samples.derived_dims import find_derived_dims
-from ortkit.samples.formulas import evaluate
+from ortkit.samples.derived_dims import evaluate, find_derived_dims
 from ortkit.samples.overrides import Overrides, bind
 from ortkit.samples.plan import Plan
 from ortkit.samples.sizes import candidates

@@ -1,13 +1,26 @@
-"""Which dims are chosen freely, and which are derived from those by the graph's equations."""
+"""Dims that follow from others: by the graph's equations, or by a name such as "height // 8"."""
 
+import ast
+import math
+import operator
 from collections import defaultdict, deque
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
 
 from ortkit.analysis.dims import EXTENTS, Dim, Kind
 from ortkit.analysis.equal_dims import solve
 from ortkit.analysis.roles import COMPANIONS, Role
 from ortkit.analysis.signature import InputSignature
 from ortkit.shapes import Formula
+
+_OPERATORS: dict[type, Callable[[Any, Any], Any]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.Div: operator.truediv,
+    ast.FloorDiv: operator.floordiv,
+}
+_FUNCTIONS = {"floor": math.floor, "ceil": math.ceil, "ceiling": math.ceil}
 
 
 def find_derived_dims(
@@ -47,3 +60,25 @@ def find_derived_dims(
         settled.add(dim.name)
         propagate(deque(with_name[dim.name]))
     return derived
+
+
+def evaluate(formula: str, sizes: Mapping[str, int]) -> int | None:
+    """The size that `formula` gives, or None if it is not arithmetic on the dims in `sizes`."""
+    try:
+        tree = ast.parse(formula.strip(), mode="eval").body
+        return None if isinstance(tree, ast.Name) else max(0, math.floor(_value(tree, sizes)))
+    except (SyntaxError, ValueError, KeyError, ArithmeticError, RecursionError):
+        return None
+
+
+def _value(node: ast.expr, sizes: Mapping[str, int]) -> Any:
+    match node:
+        case ast.Constant(value=int(number)):
+            return number
+        case ast.Name(id=name):
+            return sizes[name]
+        case ast.BinOp(left=left, op=op, right=right):
+            return _OPERATORS[type(op)](_value(left, sizes), _value(right, sizes))
+        case ast.Call(func=ast.Name(id=name), args=[argument]):
+            return _FUNCTIONS[name](_value(argument, sizes))
+    raise ValueError("not arithmetic")

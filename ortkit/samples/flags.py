@@ -1,10 +1,12 @@
 """The input flags, and reading them as people type them."""
 
+import itertools
 import json
+import math
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +14,9 @@ from ortkit._util.text import printable, suggest
 from ortkit.errors import InputError
 
 _SIZE = re.compile(r"[+-]?\d{1,30}")
+# No size starts with a zero, so that 1,024 is refused and not read as 1 and 24.
+_SIZES = re.compile(r"(0|[1-9]\d*)(\s*,\s*(0|[1-9]\d*))+")
+_MOST_SHAPES = 64
 _SHAPE_SEPARATOR = re.compile(r"\s*[x,*\N{MULTIPLICATION SIGN}]\s*|\s+", re.IGNORECASE)
 _BOOLEANS = {"true": True, "false": False}
 
@@ -30,8 +35,34 @@ class InputFlags:
     columns: Sequence[str] = ()
 
 
-def paired_shapes(texts: Sequence[str]) -> Iterator[tuple[str, list[str]]]:
-    """The --shape flags of each run, with a label. Each input's first shape goes in the first."""
+def each_shape(flags: InputFlags) -> list[tuple[str, InputFlags]]:
+    """The flags of each shape in --shape at each of the sizes in --dim, with a label."""
+    choices = [_listed_sizes(text) for text in dict.fromkeys(flags.dims)]
+    if (count := math.prod(map(len, choices))) > _MOST_SHAPES:
+        raise InputError(
+            f"The sizes in --dim make {count:,} shapes, and the limit is {_MOST_SHAPES}. "
+            "List fewer."
+        )
+    paired = list(_paired_shapes(flags.shapes))
+    if count * len(paired) > _MOST_SHAPES:
+        raise InputError(f"--shape and --dim give over {_MOST_SHAPES} shapes. List fewer.")
+    found = []
+    for (varied, shapes), dims in itertools.product(paired, itertools.product(*choices)):
+        listed = (dim for dim, sizes in zip(dims, choices, strict=True) if len(set(sizes)) > 1)
+        label = printable(" ".join([*varied, *listed]))
+        found.append((label, replace(flags, shapes=shapes, dims=dims)))
+    return found
+
+
+def _listed_sizes(text: str) -> list[str]:
+    name, equals, sizes = text.rpartition("=")
+    if not _SIZES.fullmatch(sizes.strip()):
+        return [text]
+    return [f"{name}{equals}{size.strip()}" for size in sizes.split(",")]
+
+
+def _paired_shapes(texts: Sequence[str]) -> Iterator[tuple[Sequence[str], list[str]]]:
+    """For each run, the --shape flags that vary, and all of them. First shapes go together."""
     listed = defaultdict(list)
     for text in texts:
         listed[text.rpartition("=")[0].strip()].append(text.strip())
@@ -43,7 +74,7 @@ def paired_shapes(texts: Sequence[str]) -> Iterator[tuple[str, list[str]]]:
             "Give each input one shape, or as many as the others."
         )
     for shapes in zip(*varied, strict=True) if varied else [()]:
-        yield printable(" ".join(shapes)), [*shapes, *fixed]
+        yield shapes, [*shapes, *fixed]
 
 
 def split_assignments(

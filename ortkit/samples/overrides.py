@@ -15,7 +15,7 @@ from ortkit.analysis.ports import Port
 from ortkit.analysis.roles import Role
 from ortkit.analysis.signature import Input, InputSignature
 from ortkit.errors import InputError
-from ortkit.memory.spec import TensorSpec
+from ortkit.memory.spec import TensorSpec, shapes_conflict
 from ortkit.samples.convert import convert, to_array
 from ortkit.samples.files import read_inputs
 from ortkit.samples.flags import (
@@ -121,13 +121,12 @@ class _Pins:
     def add_shape(
         self, each: Input, shape: tuple[int, ...], where: str, *, skip: int | None = None
     ) -> None:
-        pairs = list(zip(each.axes, shape, strict=False))
-        if len(shape) != len(each.axes) or any(isinstance(a, int) and a != n for a, n in pairs):
+        if shapes_conflict(each.axes, shape):
             raise InputError(
                 f"{where}: the shape {format_shape(shape)} does not fit. "
                 f"The model takes {format_shape(each.port.shape)}."
             )
-        for index, (axis, size) in enumerate(pairs):
+        for index, (axis, size) in enumerate(zip(each.axes, shape, strict=True)):
             if isinstance(axis, Dim) and index != skip:
                 self.add(axis, size, where)
 
@@ -146,7 +145,7 @@ def _with_unit_dims(array: NDArray[Any], each: Input) -> NDArray[Any]:
     """Allow one item without its batch dim, and a one-element list for a scalar."""
     if array.ndim + 1 == len(each.axes) and (each.batch_axis == 0 or each.axes[0] == 1):
         shape = (1, *array.shape)
-        if all(isinstance(a, Dim) or a == n for a, n in zip(each.axes, shape, strict=True)):
+        if not shapes_conflict(each.axes, shape):
             return array.reshape(shape)
     return array.reshape(()) if array.size == 1 and not each.axes else array
 

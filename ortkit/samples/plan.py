@@ -12,7 +12,7 @@ from ortkit.analysis.dims import Dim, Kind
 from ortkit.analysis.roles import Role
 from ortkit.analysis.signature import Input, InputSignature
 from ortkit.errors import ShapeError
-from ortkit.samples.formulas import evaluate
+from ortkit.samples.derived_dims import evaluate
 from ortkit.samples.overrides import Overrides
 from ortkit.samples.values import ValueSpec, generate
 from ortkit.shapes import Formula

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import itertools
+import re
 import time
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
 
-from ortkit.analysis.dims import Kind
+from ortkit.analysis.dims import EXTENTS, Kind
 from ortkit.errors import InputError
 from ortkit.memory.spec import TensorSpec
 from ortkit.samples.attempts import plans
@@ -20,12 +21,6 @@ from ortkit.samples.explain import (
     describe_rejections,
 )
 from ortkit.samples.flags import InputFlags
-from ortkit.samples.hints import (
-    is_last_resort,
-    plans_for_text_lines,
-    plans_from_message,
-    plans_with_equal_lengths,
-)
 from ortkit.samples.memory import TooLarge
 from ortkit.samples.overrides import read_overrides
 from ortkit.samples.plan import Plan
@@ -42,25 +37,25 @@ _MOST_LAST_RESORTS = 3
 # A whole benchmark runs several hundred items, or a few dozen calls if there is no batch dim.
 MOST_SECONDS_PER_ITEM = 0.4
 MOST_SECONDS_PER_CALL = 4.0
+_SHORTEST_EXTENT = 8  # smaller numbers in an error are mostly axes and ranks
+_SIZE_IN_MESSAGE = re.compile(r"(?<![\w.:/-])\d{1,6}(?![\w/]|\.\d)")  # not "file.cc:12" or "Add_3"
+_TEXT_LINES = ((48, 320), (32, 320))
 
 
 def find_workload(session: Session, flags: InputFlags) -> Workload:
     """Inputs that `session` was seen to accept. Raises InputError if there are none."""
     analysis = analysis_of(session)
-    defaults = {n: spec for n, spec in feedable(session).items() if n not in session.inputs}
-    attempts = plans(*read_overrides(flags, analysis, defaults), analysis)
+    attempts = plans(*read_overrides(flags, analysis, default_specs(session)), analysis)
     trial = Trial(session, analysis.graph)
     plan, seconds, rejections = _first_accepted(attempts, trial)
     remarks = tuple(describe_rejections(rejections, plan))
     return Workload(_shrink_if_slow(plan, seconds, trial), trial, seconds * 1000, remarks)
 
 
-def feedable(session: Session) -> Mapping[str, TensorSpec]:
-    """All that `session.run` takes: its inputs, and as optional ones those that have a default."""
-    return {
-        name: spec if name in session.inputs else replace(spec, optional=True)
-        for name, spec in model_of(session).signature.feedable.items()
-    }
+def default_specs(session: Session) -> dict[str, TensorSpec]:
+    """The inputs that have a default, which a feed may replace."""
+    feedable = model_of(session).signature.feedable.items()
+    return {n: replace(spec, optional=True) for n, spec in feedable if n not in session.inputs}
 
 
 def _first_accepted(attempts: Iterator[Plan], trial: Trial) -> tuple[Plan, float, list[Rejection]]:
@@ -88,12 +83,12 @@ def _in_order(attempts: Iterator[Plan], rejections: list[Rejection]) -> Iterator
     first = next(attempts)
     yield first
     others = list(itertools.islice(attempts, MOST_ATTEMPTS))
-    likely = [plan for plan in others if not is_last_resort(plan)]
-    last = [plan for plan in others if is_last_resort(plan)][:_MOST_LAST_RESORTS]
+    likely = [plan for plan in others if not _is_last_resort(plan)]
+    last = [plan for plan in others if _is_last_resort(plan)][:_MOST_LAST_RESORTS]
     rest = itertools.chain(
-        plans_with_equal_lengths(first),
+        _plans_with_equal_lengths(first),
         likely[:_ATTEMPTS_BEFORE_HINTS],
-        plans_for_text_lines(first),
+        _plans_for_text_lines(first),
         itertools.islice(_hinted(rejections), _MOST_HINTS),
         likely[_ATTEMPTS_BEFORE_HINTS:],
     )
@@ -107,7 +102,7 @@ def _hinted(rejections: list[Rejection]) -> Iterator[Plan]:
     tried = [plan.sizes for plan, _ in rejections]
     while pending:
         rejected, error = pending.popleft()
-        hints = () if isinstance(error, TooLarge) else plans_from_message(rejected, cause(error))
+        hints = () if isinstance(error, TooLarge) else _plans_from_message(rejected, cause(error))
         for plan in hints:
             if plan.sizes not in tried:
                 tried.append(plan.sizes)
@@ -138,3 +133,56 @@ def _smaller_sizes(plan: Plan) -> dict[str, int]:
         for dim in plan.signature.of_kind(*SMALLEST_REALISTIC)
         if plan.is_guessed(dim) and halved(plan.size(dim)) >= SMALLEST_REALISTIC[dim.kind]
     }
+
+
+def _plans_from_message(rejected: Plan, message: str) -> Iterator[Plan]:
+    """Plans with the sizes that an error points to, since it often names the one it expected."""
+    in_use = {size for shape in rejected.shapes().values() for size in shape}
+    numbers = [int(number) for number in _SIZE_IN_MESSAGE.findall(message)]
+    for kind, names in _open_dims(rejected).items():
+        scaled = _in_proportion(rejected.sizes[names[0]], numbers) if kind in EXTENTS else ()
+        for size in dict.fromkeys([*scaled, *numbers]):
+            if size not in in_use and size >= (_SHORTEST_EXTENT if kind in EXTENTS else 1):
+                yield rejected.resized(dict.fromkeys(names, size), "from the model's own error")
+
+
+def _plans_for_text_lines(rejected: Plan) -> Iterator[Plan]:
+    """A model that refuses squares may read lines of text, which are low and wide."""
+    sides = _open_dims(rejected).get(Kind.SIDE, [])
+    for line in _TEXT_LINES if len(sides) == 2 else ():
+        yield rejected.resized(dict(zip(sides, line, strict=True)), "shaped like a line of text")
+
+
+def _plans_with_equal_lengths(rejected: Plan) -> Iterator[Plan]:
+    """Ids and features may run side by side, though their lengths are named apart."""
+    open_dims = _open_dims(rejected)
+    tokens, names = open_dims.get(Kind.TOKENS), []
+    # A number for each step, such as a pitch, looks like a row of features.
+    for kind in (Kind.FRAMES, Kind.FEATURES):
+        if tokens and kind in open_dims:
+            names += open_dims[kind]
+            sizes = dict.fromkeys(names, rejected.sizes[tokens[0]])
+            yield rejected.resized(sizes, f"the same as {tokens[0]}")
+
+
+def _is_last_resort(plan: Plan) -> bool:
+    """Whether a length was guessed as 1, which broadcasting lets through where it is wrong."""
+    lengths = plan.signature.of_kind(Kind.TOKENS, Kind.FRAMES)
+    is_decoding = bool(plan.past)
+    return not is_decoding and any(d.name in plan.reasons and plan.size(d) == 1 for d in lengths)
+
+
+def _open_dims(plan: Plan) -> dict[Kind, list[str]]:
+    """The dims that neither the user nor the graph has settled, by kind."""
+    names: dict[Kind, list[str]] = {}
+    for dim in plan.signature.dims.values():
+        if plan.is_guessed(dim) and dim.kind is not Kind.BATCH:
+            names.setdefault(dim.kind, []).append(dim.name)
+    return names
+
+
+def _in_proportion(size: int, numbers: list[int]) -> Iterator[int]:
+    """If `size` was strided down to the one number, the size that would give the other."""
+    for got, wanted in itertools.permutations(numbers[-2:], 2):
+        if 1 < got < size and size % got == 0:
+            yield size // got * wanted

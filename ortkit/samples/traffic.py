@@ -1,29 +1,68 @@
 """The requests that a command runs: the user's samples, or else those of each shape asked for."""
 
+from __future__ import annotations
+
 import itertools
 import math
 import random
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from ortkit._util.text import format_shape, printable
 from ortkit.errors import InputError
-from ortkit.memory.spec import TensorSpec
 from ortkit.model.source import ModelSource
-from ortkit.samples import mix
-from ortkit.samples.flags import InputFlags, paired_shapes
-from ortkit.samples.mix import MOST_SHAPES, Mix
+from ortkit.samples.flags import InputFlags, each_shape
 from ortkit.samples.plan import Plan
-from ortkit.samples.search import feedable, find_workload
+from ortkit.samples.search import default_specs, find_workload
 from ortkit.samples.sets import SampleSet, read_samples
 from ortkit.samples.workload import Workload
 from ortkit.session import Session, analysis_of
 
 _MOST_HELD, _MOST_HELD_BYTES = 256, 256 << 20
-_FEWEST_REQUESTS = 128  # a server is warmed up with each request once
+# A batching pool checks merged runs until it has seen enough different rows agree.
+_FEWEST_REQUESTS = 128
+
+
+@dataclass(frozen=True)
+class Mix:
+    """Each shape goes by a label such as "length=8". A lone shape's label is empty."""
+
+    workloads: Mapping[str, Workload]
+    shares: tuple[str, ...]
+    """The labels, each as often as its sizes were listed."""
+
+    @property
+    def first(self) -> Workload:
+        return self.workloads[self.shares[0]]
+
+    @property
+    def guesses(self) -> tuple[str, ...]:
+        """The guesses of all shapes. One that only some shapes needed starts with their label."""
+        shared = set.intersection(*(set(each.guesses) for each in self.workloads.values()))
+        lines = (
+            guess if guess in shared else f"{label}: {guess}"
+            for label, workload in self.workloads.items()
+            for guess in workload.guesses
+        )
+        return tuple(dict.fromkeys(lines))
+
+    def save(self, path: Path) -> None:
+        if len(self.workloads) > 1:
+            raise InputError("--save-inputs holds one shape. Give each --dim one size.")
+        self.first.save(path)
+
+    def requests(self) -> list[dict[str, Any]]:
+        """Feeds that differ in their values, with each shape in its share."""
+        requests: list[dict[str, Any]] = []
+        held, wanted = 0, max(_FEWEST_REQUESTS, 0 if self.first.generated else self.first.items)
+        while len(requests) < wanted and held < _MOST_HELD_BYTES:
+            for label in self.shares:
+                requests.append(self.workloads[label].request(len(requests)))
+                held += sum(getattr(value, "nbytes", 0) for value in requests[-1].values())
+        return requests
 
 
 @dataclass(frozen=True)
@@ -52,37 +91,20 @@ def find_mix(model: ModelSource, session: Session, flags: InputFlags) -> Mix:
 def open_samples(model: ModelSource, session: Session, flags: InputFlags) -> SampleSet | None:
     if not isinstance(flags.path, Path):
         return None
-    defaults = default_specs(session)
+    analysis, defaults = analysis_of(session), default_specs(session)
     return read_samples(
-        flags.path,
-        model,
-        analysis_of(session),
-        tokenizer=flags.tokenizer,
-        defaults=defaults,
-        flags=flags,
+        flags.path, model, analysis, tokenizer=flags.tokenizer, defaults=defaults, flags=flags
     )
-
-
-def default_specs(session: Session) -> dict[str, TensorSpec]:
-    """The inputs that have a default, which a sample may replace."""
-    return {name: spec for name, spec in feedable(session).items() if name not in session.inputs}
 
 
 def mix_shapes(session: Session, flags: InputFlags, samples: SampleSet | None) -> Mix:
     """Each of the shapes in --shape at each of the sizes in --dim. `samples` is one request."""
-    flags = replace(flags, path=samples.whole) if samples else flags
-    workloads: dict[str, Workload] = {}
-    shares: list[str] = []
-    for shape, shapes in paired_shapes(flags.shapes):
-        sizes = mix.find_mix(session, replace(flags, shapes=shapes))
-        workloads |= {f"{shape} {size}".strip(): each for size, each in sizes.workloads.items()}
-        shares += (f"{shape} {size}".strip() for size in sizes.shares)
-        if len(shares) > MOST_SHAPES:
-            raise InputError(f"--shape and --dim give over {MOST_SHAPES} shapes. List fewer.")
+    shapes = each_shape(replace(flags, path=samples.whole) if samples else flags)
+    workloads = {label: find_workload(session, one) for label, one in dict(shapes).items()}
     if samples:
         for workload in workloads.values():
             workload.guesses = (samples.description, *workload.guesses)
-    return Mix(workloads, tuple(shares))
+    return Mix(workloads, tuple(label for label, _ in shapes))
 
 
 def mix_samples(session: Session, samples: SampleSet) -> SampleMix:

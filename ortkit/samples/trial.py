@@ -4,15 +4,22 @@ from __future__ import annotations
 
 import math
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
-from ortkit.analysis.usage import largest_step_bytes
+from onnx import NodeProto
+
+from ortkit import ops
 from ortkit.errors import InputError, RunError
-from ortkit.model.graph import Graph
+from ortkit.model import flow
+from ortkit.model.graph import Graph, operand
+from ortkit.ops import Trait
 from ortkit.samples.explain import describe_shapes
 from ortkit.samples.memory import require_memory
 from ortkit.samples.plan import Plan
+from ortkit.shapes import Operators
+from ortkit.shapes.graph import infer_if_possible
 
 if TYPE_CHECKING:
     from ortkit.session import Session
@@ -50,3 +57,43 @@ def _input_bytes(plan: Plan) -> int:
         total += count * (_TEXT_BYTES if each.port.category == "text" else each.port.dtype.itemsize)
         largest = max(largest, count)
     return total + largest * _GENERATING_BYTES
+
+
+def largest_step_bytes(graph: Graph, shapes: Mapping[str, tuple[int, ...]]) -> int:
+    """The most bytes that one node reads and writes, given the shapes of the tensor inputs.
+
+    Weights, and values whose sizes cannot be worked out, count as nothing.
+    """
+    top = graph.model.graph
+    tensors = {name for name, declared in graph.inputs.items() if declared.HasField("tensor_type")}
+    given = {name: shape for name, shape in shapes.items() if name in tensors}
+    edges, _ = infer_if_possible(graph.model, Operators(), given)
+    weights = flow.weight_names(top)
+    dtypes = {name: edge.dtype for name, edge in edges.items() if name not in weights}
+    counts = {
+        name: math.prod(cast("tuple[int, ...]", shape))
+        for name in dtypes
+        if (shape := edges[name].shape) is not None and all(isinstance(d, int) for d in shape)
+    }
+    for node in top.node:
+        if node.output and node.output[0] not in counts:
+            counts[node.output[0]] = _carried_count(graph, node, counts)
+    sizes = {
+        n: counts.get(n, 0) * dtype.itemsize for n, dtype in dtypes.items() if dtype is not None
+    }
+    steps = (
+        sum(sizes.get(name, 0) for name in {*node.input, *node.output})
+        for node in top.node
+        if not ops.has(node, Trait.RESHAPES)
+    )
+    return max(steps, default=0)
+
+
+def _carried_count(graph: Graph, node: NodeProto, counts: Mapping[str, int]) -> int:
+    """The elements in an output whose shape is unknown, from the count of its input."""
+    if ops.has(node, Trait.SAME_SHAPE | Trait.PERMUTES):
+        return max(counts.get(name, 0) for name in node.input)
+    weights = graph.constant_shape(operand(node, 1)) or ()
+    if node.op_type in ("MatMul", "MatMulInteger") and len(weights) == 2 and weights[0]:
+        return counts.get(node.input[0], 0) // weights[0] * weights[1]
+    return 0

@@ -8,8 +8,7 @@ from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from typing import Any
 
-from ortkit.serving.reentry import takes_pool_locks
-from ortkit.serving.waiting import Latch, WorkerThread, wait_for_answer
+from ortkit.serving.waiting import Latch, WorkerThread, takes_pool_locks, wait_for_answer
 
 takes_pool_locks(__name__)
 

@@ -14,9 +14,8 @@ from ortkit._util.closing import Closeable
 from ortkit.errors import ClosedError, InputError
 from ortkit.model.source import ModelLike, ModelSource, unchanged
 from ortkit.options import Options
-from ortkit.serving.reentry import takes_pool_locks
 from ortkit.serving.stats import Histogram, Meter, PoolStats
-from ortkit.serving.waiting import wait_unless_deadlocked
+from ortkit.serving.waiting import takes_pool_locks, wait_unless_deadlocked
 from ortkit.session import Session, model_of
 from ortkit.session.feeds import Feeds
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from ortkit._util.text import format_names, format_shape, printable
 from ortkit.errors import InputError, ModelError, ProviderError, RunError
-from ortkit.memory.spec import Shape, TensorSpec
+from ortkit.memory.spec import Shape, TensorSpec, shapes_conflict
 from ortkit.model.names import meaningful_name
 from ortkit.model.source import ModelLike, locate, unchanged
 from ortkit.serving.pool_model import PoolModel, SessionOpener
@@ -91,7 +91,8 @@ def _declared_change(old: Signature, new: Signature) -> str | None:
     for name, spec in old.outputs.items():
         other = new.outputs[name]
         is_new_optional = other.optional and not spec.optional
-        if _type(other) != _type(spec) or is_new_optional or _conflict(spec, other):
+        is_reshaped = shapes_conflict(spec.shape, other.shape)
+        if _type(other) != _type(spec) or is_new_optional or is_reshaped:
             return f"its output {name!r} is {other}, not {spec}"
     return None
 
@@ -141,15 +142,6 @@ def _accepts_all(new: TensorSpec, old: TensorSpec) -> bool:
     return len(new.shape) == len(old.shape) and all(
         not isinstance(dim, int) or dim == before
         for dim, before in zip(new.shape, old.shape, strict=True)
-    )
-
-
-def _conflict(one: TensorSpec, other: TensorSpec) -> bool:
-    if one.shape is None or other.shape is None:
-        return False
-    return len(one.shape) != len(other.shape) or any(
-        isinstance(a, int) and isinstance(b, int) and a != b
-        for a, b in zip(one.shape, other.shape, strict=True)
     )
 
 

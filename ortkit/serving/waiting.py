@@ -6,12 +6,17 @@ held. A pool's callers therefore use only locks that are entered and left in C, 
 
 from __future__ import annotations
 
+import inspect
 import math
 import threading
+import traceback
 from collections.abc import Sequence
+from concurrent.futures import Future
+from itertools import dropwhile
 from time import perf_counter
 from typing import NamedTuple
 
+from ortkit import session
 from ortkit.errors import InputError
 
 # Only the main thread runs signal handlers, and its wait for a lock can miss a signal: always on
@@ -19,6 +24,9 @@ from ortkit.errors import InputError
 _SIGNAL_CHECK_SECONDS = 0.1
 _ENDLESS = -1  # which saves the kernel a timer for each request
 _DEADLOCK_CHECK_SECONDS = 0.05
+# Every way to a lock that a worker needs leads through one of these modules or packages. Their
+# names are never spelled out, so that moving one cannot disable the check.
+_lock_takers = [session.__name__, Future.__module__]
 
 
 class Latch:
@@ -132,3 +140,21 @@ def _is_deadlocked(start: _Wait) -> bool:
         pending += wait.workers
     # Checked last, since a worker may have set a latch just before it began its own wait.
     return bool(seen) and not any(wait.latch.is_set for wait in seen.values())
+
+
+def takes_pool_locks(module: str) -> None:
+    """Count a call from inside this module as re-entrant. Pass `__name__`."""
+    _lock_takers.append(module)
+
+
+def is_reentrant() -> bool:
+    """Whether the main thread got here from code that it ran in the middle of a pool's work.
+
+    The stack is read, since a flag would cost every request and miss the locks of futures.
+    """
+    if threading.current_thread() is not threading.main_thread():
+        return False
+    stack = traceback.walk_stack(inspect.currentframe())
+    modules = (str(frame.f_globals.get("__name__")) for frame, _ in stack)
+    callers = dropwhile(lambda module: module.startswith(f"{__package__}."), modules)
+    return any(module.startswith(tuple(_lock_takers)) for module in callers)

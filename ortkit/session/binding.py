@@ -16,7 +16,7 @@ from ortkit.errors import InputError, RunError, TensorError
 from ortkit.memory import dlpack, host
 from ortkit.memory.buffer import Buffer
 from ortkit.memory.dtypes import Array
-from ortkit.memory.lender import watch
+from ortkit.memory.pointer import watch
 from ortkit.memory.spec import Shape, TensorSpec
 from ortkit.runtime import NativeBinding, unlocked_after_fork, values
 from ortkit.session.bound_run import BoundRun, shapes_of

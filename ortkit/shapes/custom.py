@@ -9,6 +9,7 @@ import onnx
 from ortkit._util.text import printable
 from ortkit.errors import ShapeError
 from ortkit.memory.dtypes import Array, DType, element_of
+from ortkit.memory.spec import shapes_conflict
 from ortkit.model.flow import node_name
 from ortkit.shapes.context import CallState, MisuseError, ShapeContext
 from ortkit.shapes.formula import UndecidedError
@@ -96,13 +97,6 @@ class OperatorNode:
 
 
 def _contradicts(edge: Edge, declared: Edge) -> bool:
-    if declared.kind not in ("tensor", None):
-        return True
-    if declared.dtype is not None and edge.dtype != declared.dtype:
-        return True
-    if edge.shape is None or declared.shape is None:
-        return False
-    return len(edge.shape) != len(declared.shape) or any(
-        isinstance(ours, int) and isinstance(theirs, int) and ours != theirs
-        for ours, theirs in zip(edge.shape, declared.shape, strict=True)
-    )
+    is_other_type = declared.dtype is not None and edge.dtype != declared.dtype
+    is_container = declared.kind not in ("tensor", None)
+    return is_container or is_other_type or shapes_conflict(edge.shape, declared.shape)

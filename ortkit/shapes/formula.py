@@ -217,7 +217,12 @@ def product(dims: Iterable[Dim]) -> Dim:
 def substitute(dim: Dim, sizes: Mapping[str, int]) -> Dim:
     if isinstance(dim, int) or dim.names.isdisjoint(sizes):
         return dim
-    return sum(c * product(atom.substitute(sizes) for atom in atoms) for atoms, c in dim._terms)
+    return rebuilt(dim, lambda atom: atom.substitute(sizes))
+
+
+def rebuilt(dim: Dim, change: Callable[[Atom], Dim]) -> Dim:
+    """`dim` with each of its atoms replaced by what `change` gives for it."""
+    return sum(factor * product(map(change, atoms)) for atoms, factor in terms(dim))
 
 
 def bounds(dim: Dim) -> Bounds:

@@ -4,16 +4,11 @@ import pytest
 from onnx import TensorProto, helper, numpy_helper
 
 from graphs import model, node, save, tensor
-from ortkit.analysis.usage import (
-    AxisUse,
-    ValueUse,
-    find_max_length,
-    find_usage,
-    largest_step_bytes,
-)
+from ortkit.analysis.usage import AxisUse, ValueUse, find_max_length, find_usage
 from ortkit.model.graph import read_graph
 from ortkit.model.reading import skim_model
 from ortkit.model.source import locate
+from ortkit.samples.trial import largest_step_bytes
 
 
 def zeros(*shape, dtype=np.float32):

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
@@ -119,10 +118,10 @@ def test_an_address_means_the_same_online_and_offline(engine, server, monkeypatc
     assert added(engine, address) == ADDRESSES[address]
 
 
-def test_a_client_without_a_parser_reads_addresses_alike(monkeypatch):
-    expected = list(map(parse, ADDRESSES))
-    monkeypatch.setitem(sys.modules, "huggingface_hub.utils", None)
-    assert list(map(parse, ADDRESSES)) == expected
+def test_addresses_are_read_as_the_client_reads_them():
+    for address in ADDRESSES:
+        uri = hub.utils.parse_hf_uri(address)
+        assert parse(address) == (uri.type, uri.id, uri.revision, uri.path_in_repo)
     for address in ("hf://", "hf://org", "hf://datasets/org", "hf://org/one@"):
         with pytest.raises(ortkit.ModelError, match="incomplete"):
             parse(address)

@@ -13,7 +13,8 @@ import graphs
 from ortkit import ops
 from ortkit.analysis.coupling import rules as batching_rules
 from ortkit.lazy_model import Model
-from ortkit.model.names import qualified_name
+from ortkit.model import positions
+from ortkit.model.names import CONVERSIONS, qualified_name
 from ortkit.model.source import locate
 from ortkit.ops import Trait
 from ortkit.ops.unsupported import INTERNAL_DOMAINS, UNSUPPORTED
@@ -48,6 +49,16 @@ def test_every_rule_that_a_record_names_exists():
 
 def test_every_operator_that_can_kill_its_kernel_is_a_real_one():
     assert Checks(indices=True).op_types() <= {n.rpartition(".")[2] for n in (*ops.OPS, *LISTED)}
+
+
+def test_the_lists_that_a_load_reads_agree_with_the_records():
+    for listed, trait in (
+        (CONVERSIONS, Trait.CONVERTS),
+        (positions.LOOKUPS, Trait.LOOKS_UP),
+        (positions.EMBEDDINGS, Trait.EMBEDDING),
+        (positions.PERMUTATIONS, Trait.PERMUTES),
+    ):
+        assert listed == {name.rpartition(".")[2] for name in ops.names(trait)}
 
 
 def test_keeping_the_shape_gives_no_batching_rule():

@@ -57,13 +57,12 @@ class Proof:
 
 def prove(analysis: ModelAnalysis, batch_axes: Mapping[str, int], padding: Padding) -> Proof:
     """Judge stacking requests along `batch_axes`, and padding them. `analysis` needs a graph."""
-    assert analysis.graph is not None
+    graph = analysis.graph
+    assert graph is not None
     try:
         return _prove(analysis, batch_axes, padding, None)
     except WeakMaskError:
-        magnitudes = Magnitudes(
-            analysis.graph, analysis.values, StoredWeights(analysis.model.source)
-        )
+        magnitudes = Magnitudes(graph, analysis.values, StoredWeights(analysis.model.source))
         return _prove(analysis, batch_axes, padding, magnitudes)
 
 

@@ -39,8 +39,6 @@ class Counters:
         """For each value, its counter, or one for each item along its last axis."""
 
     def follow(self, node: NodeProto) -> None:
-        for name in node.output:
-            self.known.pop(name, None)  # the branches of an If may use the same names
         if node.op_type != "Range" and self.known.keys().isdisjoint(node.input):
             return
         if node.domain or node.op_type not in _FOLLOWED:

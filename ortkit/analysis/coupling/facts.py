@@ -187,6 +187,16 @@ class Step(Call):
         dims = self.dims.describe(*axis.factors)
         return UnprovenError(f"works along {dims}, and no mask is proved to hide the padding")
 
+    def require_plain(self, axis: Axis) -> None:
+        """A node may work along an axis only if it is one padded dim, with none folded in."""
+        if axis.rows or len(axis.factors) > 1:
+            raise self.refusal(axis)
+
+    def require_zero_padding(self, axis: Axis) -> None:
+        """All the padding of input 0 must be 0, for that of `axis` to be harmless."""
+        for where in paddings(self.facts[0].axes):
+            self.require(self.facts[0].at(where), 0, 0, axis)
+
     def require(self, interval: Interval, low: float, high: float, axis: Axis) -> None:
         """The padding of `axis` is harmless if `interval` lies within these bounds."""
         dims = self.dims.describe(*axis.factors)

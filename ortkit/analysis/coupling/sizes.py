@@ -12,7 +12,7 @@ from ortkit.analysis.coupling.conditions import Conditions, UnprovenError
 from ortkit.analysis.coupling.intervals import Interval, Measurement, derive, point
 from ortkit.errors import ShapeError
 from ortkit.shapes.algebra import at_most
-from ortkit.shapes.formula import Atom, Dim, Formula, as_atom, product, substitute, terms
+from ortkit.shapes.formula import Atom, Dim, Formula, as_atom, product, rebuilt, substitute, terms
 from ortkit.shapes.value import Value
 
 NOT_FOLLOWED = "has a shape that cannot be followed"
@@ -151,8 +151,7 @@ class Sizes:
         if isinstance(dim, int):
             return dim
         if (known := self._simplified.get(dim)) is None:
-            known = sum(c * product(map(self._atom, atoms)) for atoms, c in terms(dim))
-            self._simplified[dim] = known
+            known = self._simplified[dim] = rebuilt(dim, self._atom)
         return known
 
     def _atom(self, atom: Atom) -> Dim:

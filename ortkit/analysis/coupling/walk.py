@@ -6,6 +6,7 @@ import math
 from collections import ChainMap
 from collections.abc import Mapping, MutableMapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 
 from onnx import GraphProto, NodeProto, TensorProto
 
@@ -38,17 +39,15 @@ class Coupling(str):
     """A reason why rows do affect each other. Any other says only that the proof gave up."""
 
 
+@dataclass
 class Walk:
-    def __init__(
-        self,
-        values: Mapping[str, Value],
-        opset: int,
-        dims: Sizes,
-        conditions: Conditions,
-        magnitudes: Magnitudes | None,
-    ) -> None:
-        self._values, self._opset = values, opset
-        self._dims, self._conditions, self._magnitudes = dims, conditions, magnitudes
+    values: Mapping[str, Value]
+    opset: int
+    dims: Sizes
+    conditions: Conditions
+    magnitudes: Magnitudes | None
+
+    def __post_init__(self) -> None:
         self._counters = Counters(self._simplified)
 
     def run(self, graph: GraphProto, found: Findings) -> list[Fact | str]:
@@ -57,8 +56,8 @@ class Walk:
             found[name] = self._unchanged(name)
         for node in flow.in_order(graph.node):
             found.update(zip(node.output, self._visit(node, found), strict=False))
-            if self._magnitudes:
-                self._bound(node, found, self._magnitudes)
+            if self.magnitudes:
+                self._bound(node, found, self.magnitudes)
         return [found.get(value.name, "an output has no source") for value in graph.output]
 
     def _visit(self, node: NodeProto, found: Findings) -> Sequence[Fact | str]:
@@ -122,7 +121,7 @@ class Walk:
             return sizes
         for slot, fact in enumerate(step.facts):
             if fact.is_size and slot not in op.batch_sizes:
-                dims = self._dims.describe(*step.items(slot).flat)
+                dims = self.dims.describe(*step.items(slot).flat)
                 raise UnprovenError(f"depends on the size of {dims}")
             if fact.axes and rule and slot not in op.batched:
                 raise step.refusal(next(iter(fact.axes.values())))
@@ -141,11 +140,8 @@ class Walk:
 
     def _without_merged_inputs(self, node: NodeProto, label: str, found: Findings) -> list[Fact]:
         """Such a node gives the same in every run, and its rule can add only the interval."""
-        rule, is_constant = (
-            find_rule(ops.of(node)),
-            self._constant(node.output[0]) is not None,
-        )
-        if rule and self._dims.padded and not is_constant and len(node.output) == 1:
+        rule, is_constant = find_rule(ops.of(node)), self._constant(node.output[0]) is not None
+        if rule and self.dims.padded and not is_constant and len(node.output) == 1:
             with suppress(UnprovenError, *_MALFORMED):
                 if isinstance(fact := rule(self._step(node, label, found)), Fact):
                     return [Fact(intervals={OWN: fact.at(OWN)})]
@@ -155,7 +151,7 @@ class Walk:
         """The facts of a node that computes with sizes, if inference has followed it."""
         # An item that is only moved, and is not known, came from a value that does not change.
         only_moves = ops.has(node, Trait.MOVES) and not any(
-            self._dims.changes(item)
+            self.dims.changes(item)
             for name in node.input[1:]
             for item in self._simplified(name).dims()
         )
@@ -167,7 +163,7 @@ class Walk:
                 return None
             if not only_moves and any(item is None for item in contents.flat):
                 return None
-            is_size = any(map(self._dims.changes, contents.flat))
+            is_size = any(map(self.dims.changes, contents.flat))
             facts.append(Fact(is_size=True) if is_size else self._unchanged(name))
         return facts
 
@@ -178,8 +174,8 @@ class Walk:
             return outcome
         if sum(axis.rows for axis in outcome.axes.values()) > 1:
             return UnprovenError(MIXES_ROWS)
-        shape = [self._dims.simplified(dim) for dim in value.shape or ()]
-        changing = {index: dim for index, dim in enumerate(shape) if self._dims.changes(dim)}
+        shape = [self.dims.simplified(dim) for dim in value.shape or ()]
+        changing = {index: dim for index, dim in enumerate(shape) if self.dims.changes(dim)}
         expected = {index: axis.size for index, axis in outcome.axes.items()}
         is_followed = value.shape is not None and changing == expected
         return outcome if is_followed else UnprovenError(NOT_FOLLOWED)
@@ -209,31 +205,31 @@ class Walk:
             inputs=[self._simplified(name) if name else None for name in node.input],
             attributes=Attributes(node),
             output_count=len(node.output),
-            opset=self._opset,
+            opset=self.opset,
             sizes={},
             op=ops.of(node),
             op_type=node.op_type,
             label=label,
             facts=[each for each in facts if isinstance(each, Fact)],
             results=[self._value(name) for name in node.output],
-            dims=self._dims,
-            conditions=self._conditions,
+            dims=self.dims,
+            conditions=self.conditions,
             node=node,
-            magnitudes=self._magnitudes,
+            magnitudes=self.magnitudes,
         )
 
     def _constant(self, name: str) -> Array | None:
         return self._value(name).constant
 
     def _unchanged(self, name: str) -> Fact:
-        array = self._magnitudes.weight(name) if self._magnitudes else self._constant(name)
-        return Fact(intervals={OWN: interval_of(array)} if self._dims.padded else {})
+        array = self.magnitudes.weight(name) if self.magnitudes else self._constant(name)
+        return Fact(intervals={OWN: interval_of(array)} if self.dims.padded else {})
 
     def _value(self, name: str) -> Value:
-        return self._values.get(name) or Value()
+        return self.values.get(name) or Value()
 
     def _simplified(self, name: str) -> Value:
-        return self._dims.simplified_value(self._value(name))
+        return self.dims.simplified_value(self._value(name))
 
 
 def _with_nan_padding(outcome: Outcome) -> Outcome:

@@ -39,10 +39,7 @@ def find_flag(graph: Graph, state: Collection[str], fed: Mapping[str, TensorSpec
 
 
 def with_state_read(graph: Graph, flag: Flag) -> Graph:
-    """The graph of the later steps: each If on the flag is replaced by the branch that they take.
-
-    Every value of `graph` must have a name of its own.
-    """
+    """The graph of the later steps: each If on the flag is replaced by the branch they take."""
     model = ModelProto()
     model.CopyFrom(graph.model)
     nodes = []

@@ -11,13 +11,12 @@ from ortkit.analysis.equal_dims import EqualDims, solve
 from ortkit.analysis.ports import mentions
 from ortkit.analysis.state import attention, branch, names, tracing
 from ortkit.analysis.state.tokens import TokenInputs, find_token_inputs
-from ortkit.analysis.usage.scopes import with_distinct_names
 from ortkit.errors import ShapeError
 from ortkit.memory.spec import Shape, TensorSpec
 from ortkit.model.graph import Graph, attribute
 from ortkit.model.names import without_placeholder
+from ortkit.shapes.algebra import for_real_sizes
 from ortkit.shapes.formula import Dim, Formula, symbol
-from ortkit.shapes.readable import for_real_sizes
 
 _LONG = (2**24, 2**25)
 
@@ -84,8 +83,8 @@ def describe_state(
     """The layout of the state that `links` makes, from outputs to inputs."""
     state = set(links.values())
     fed = {name: spec for name, spec in inputs.items() if name not in state}
-    graph, flag = graph and with_distinct_names(graph), None
-    if graph and (flag := branch.find_flag(graph, state, fed)):
+    flag = branch.find_flag(graph, state, fed) if graph else None
+    if graph and flag:
         graph = branch.with_state_read(graph, flag)
     reader = _Reader(graph, inputs, fed, outputs)
     found = [reader.link(output, name) for output, name in links.items()]

@@ -11,8 +11,7 @@ from typing import Literal, TypeAlias
 from ortkit._util.text import format_names
 from ortkit.analysis.equal_dims import EqualDims
 from ortkit.analysis.state import names, tracing
-from ortkit.analysis.usage.scopes import with_distinct_names
-from ortkit.memory.spec import TensorSpec
+from ortkit.memory.spec import TensorSpec, shapes_conflict
 from ortkit.model.graph import Graph
 from ortkit.shapes.formula import Dim, Formula, bounds, symbol
 
@@ -41,7 +40,7 @@ def find_links(
     graph: Graph | None, inputs: _Specs, outputs: _Specs, defaults: Collection[str] = ()
 ) -> FoundLinks:
     """The links of a model. `defaults` are those of `inputs` that a run may leave out."""
-    search = _Search(graph and with_distinct_names(graph), inputs, outputs, defaults)
+    search = _Search(graph, inputs, outputs, defaults)
     if len(inputs) > 1:  # the only input is what the caller feeds
         search.run()
     return search.found
@@ -49,14 +48,8 @@ def find_links(
 
 def may_continue(output: TensorSpec, input_: TensorSpec) -> bool:
     """Whether the declared types let an output be fed as an input."""
-    if (output.kind, output.dtype) != (input_.kind, input_.dtype):
-        return False
-    if output.shape is None or input_.shape is None:
-        return True
-    return len(output.shape) == len(input_.shape) and all(
-        a == b or not (isinstance(a, int) and isinstance(b, int))
-        for a, b in zip(output.shape, input_.shape, strict=True)
-    )
+    is_same_type = (output.kind, output.dtype) == (input_.kind, input_.dtype)
+    return is_same_type and not shapes_conflict(output.shape, input_.shape)
 
 
 class _Search:

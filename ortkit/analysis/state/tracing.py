@@ -6,7 +6,6 @@ from collections.abc import Collection, Iterator
 from functools import reduce
 from operator import or_
 from typing import NamedTuple
-from weakref import WeakKeyDictionary, proxy
 
 from onnx import NodeProto
 
@@ -25,6 +24,8 @@ _BLENDING = frozenset({"Add", "Sub", "Mul", "Sum", "Max", "Min", "Where"})
 _ALL_OPERANDS = _BLENDING | {"Concat"}
 _BEFORE_ATTENTION = _MOVING | _BLENDING | _OVERWRITING | {"Div", "RotaryEmbedding"}
 _PRODUCTS = ops.names(Trait.PRODUCT) | {"Einsum"}
+
+_Place = tuple[str, bool]  # a value, and whether depending on its shape alone counts
 
 
 class Origin(NamedTuple):
@@ -145,9 +146,8 @@ def is_attended(graph: Graph, value: str) -> bool:
             if ops.has(node, Trait.ATTENTION):
                 return True
             factors = operand(node, 0), operand(node, ops.of(node).weight)
-            if flow.operator_name(node) in _PRODUCTS and all(
-                _sources(graph).of(n) for n in filter(None, factors)
-            ):
+            are_computed = (graph.fold((n, False), _operands, _sources) for n in factors if n)
+            if flow.operator_name(node) in _PRODUCTS and all(are_computed):
                 return True
             if node.op_type in _BEFORE_ATTENTION:
                 pending += set(node.output) - seen
@@ -157,57 +157,32 @@ def is_attended(graph: Graph, value: str) -> bool:
 
 def upstream(graph: Graph, value: str, *, by_shape: bool = False) -> set[str]:
     """The graph's inputs whose contents a value depends on and, with `by_shape`, whose sizes."""
-    sources = _sources(graph)
-    found, names = sources.of(value, by_shape=by_shape), set()
-    while found:
-        names.add(sources.names[highest := found.bit_length() - 1])
-        found ^= 1 << highest
-    return names
+    found = graph.fold((value, by_shape), _operands, _sources)
+    return {name for name, index in graph.feedable.items() if found >> index & 1}
 
 
 def is_made_from(graph: Graph, value: str, name: str) -> bool:
     """Whether a value depends on the contents of the input `name`."""
-    sources = _sources(graph)
-    return bool(sources.of(value) & sources.bits.get(name, 0))
+    found = graph.fold((value, False), _operands, _sources)
+    return name in graph.feedable and bool(found >> graph.feedable[name] & 1)
 
 
-class _Sources:
-    """The inputs behind each value, as bits. Each node is visited once, however many ask."""
+def _sources(graph: Graph, place: _Place, known: dict[_Place, int]) -> int:
+    """The inputs behind a value, as a bit for each. Sets would take far more memory."""
+    if place[0] in graph.feedable:
+        return 1 << graph.feedable[place[0]]
+    return reduce(or_, (known.get(each, 0) for each in _operands(graph, place)), 0)
 
-    def __init__(self, graph: Graph) -> None:
-        self._graph: Graph = proxy(graph)  # or the graph would never leave _SOURCES
-        self.names = [each.name for each in graph.model.graph.input]
-        self.bits: dict[str, int] = {name: 1 << index for index, name in enumerate(self.names)}
-        self._known = {False: dict(self.bits), True: dict(self.bits)}
 
-    def of(self, value: str, *, by_shape: bool = False) -> int:
-        known, pending, entered = self._known[by_shape], [value], set()
-        while pending:
-            current = pending.pop()
-            if current in known:
-                continue
-            operands = self._operands(current, by_shape)
-            if current not in entered:
-                entered.add(current)
-                pending += [current, *(each for each in operands if each not in entered)]
-            else:
-                known[current] = reduce(or_, (known.get(each, 0) for each in operands), 0)
-        return known[value]
-
-    def _operands(self, value: str, by_shape: bool) -> list[str]:
-        node = self._graph.producer(value)
-        if node and node.op_type == "If":
-            return [*node.input, *_branch_results(node, Origin(value, node).slot)]
-        if node and (by_shape or not ops.has(node, Trait.READS_SHAPE)):
-            return list(flow.reads(node))
+def _operands(graph: Graph, place: _Place) -> list[_Place]:
+    value, by_shape = place
+    node = graph.producer(value)
+    if node is None or (ops.has(node, Trait.READS_SHAPE) and not by_shape):
         return []
-
-
-_SOURCES: WeakKeyDictionary[Graph, _Sources] = WeakKeyDictionary()
-
-
-def _sources(graph: Graph) -> _Sources:
-    return _SOURCES.get(graph) or _SOURCES.setdefault(graph, _Sources(graph))
+    if node.op_type == "If":
+        results = _branch_results(node, Origin(value, node).slot)
+        return [(name, by_shape) for name in (*node.input, *results)]
+    return [(name, by_shape) for name in flow.reads(node)]
 
 
 def _updated(origin: Origin) -> str:
@@ -228,5 +203,4 @@ def _branch_results(node: NodeProto, slot: int) -> Iterator[str]:
 
 
 def _inputs(graph: Graph, found: list[Origin]) -> list[str]:
-    declared = _sources(graph).bits
-    return list(dict.fromkeys(each.value for each in found if each.value in declared))
+    return list(dict.fromkeys(each.value for each in found if each.value in graph.feedable))

@@ -3,7 +3,7 @@
 Both are found by following the input to the first layer with weights.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
@@ -11,7 +11,6 @@ from onnx import NodeProto
 
 from ortkit import ops
 from ortkit.analysis.usage.grid import fitting_sides
-from ortkit.analysis.usage.summaries import Summaries
 from ortkit.model.graph import Graph, attribute, operand
 from ortkit.ops import Trait
 
@@ -19,8 +18,6 @@ from ortkit.ops import Trait
 Axes = tuple[int | None, ...]
 
 FILTERS = Trait.CONVOLUTION | Trait.TRANSPOSED_CONVOLUTION
-_PREPARING = ops.names(Trait.CONVERTS) | {"Transpose"}
-_HIGHEST_RANK = 64  # a body that reuses a name could add axes for ever
 
 
 class AxisUse(Enum):
@@ -65,8 +62,12 @@ def trace_layout(graph: Graph, name: str, rank: int | None) -> AxisUsage:
         return AxisUsage(
             layout.rank, sizes=dict.fromkeys(range(len(start)), (1,)), is_broadcast=True
         )
-    for finding in _NEAREST.of(graph, (name, start)):
-        _record(layout, finding)
+    for finding in graph.fold((name, start), _next_places, _nearest_findings):
+        layout.is_state |= finding.is_state
+        if finding.axis is not None and finding.use:
+            layout.uses.setdefault(finding.axis, finding.use)
+        if finding.axis is not None and finding.sizes:
+            layout.sizes.setdefault(finding.axis, finding.sizes)
     return layout
 
 
@@ -74,7 +75,7 @@ def _next_places(graph: Graph, place: _Place) -> Iterator[_Place]:
     value, axes = place
     for node, slot in graph.readers(value):
         moved = _move(graph, node, slot, axes)
-        if any(axis is not None for axis in moved) and len(moved) <= _HIGHEST_RANK:
+        if any(axis is not None for axis in moved):
             yield node.output[0], moved
 
 
@@ -95,32 +96,27 @@ def _nearest_findings(graph: Graph, place: _Place, known: dict[_Place, _Distance
     return dict(nearest.values())
 
 
-_NEAREST = Summaries(_next_places, _nearest_findings)
-
-
 def time_axis(recurrent: NodeProto) -> int:
     """The time axis of a recurrent layer's data: 0 or 1. The other of the two is the batch."""
     return 1 if attribute(recurrent, "layout") else 0
 
 
-def _record(layout: AxisUsage, finding: _Finding) -> None:
-    layout.is_state |= finding.is_state
-    if finding.axis is not None and finding.use:
-        layout.uses.setdefault(finding.axis, finding.use)
-    if finding.axis is not None and finding.sizes:
-        layout.sizes.setdefault(finding.axis, finding.sizes)
-
-
 def _demanded_rank(graph: Graph, name: str) -> int | None:
+    readers = _readers_behind(graph, name, _keeps_shape)
+    return next((rank for n, slot in readers if not slot and (rank := _rank_taken(graph, n))), None)
+
+
+def _readers_behind(
+    graph: Graph, name: str, passes_on: Callable[[NodeProto, int], bool]
+) -> Iterator[tuple[NodeProto, int]]:
+    """The readers of a value, and in turn those of each reader that `passes_on` accepts."""
     pending, seen = [name], {name}
     while pending:
         for node, slot in graph.readers(pending.pop()):
-            if slot == 0 and (rank := _rank_taken(graph, node)):
-                return rank
-            if _keeps_shape(node, slot) and node.output[0] not in seen:
+            yield node, slot
+            if passes_on(node, slot) and node.output[0] not in seen:
                 seen.add(node.output[0])
                 pending.append(node.output[0])
-    return None
 
 
 def _rank_taken(graph: Graph, node: NodeProto) -> int | None:
@@ -247,8 +243,7 @@ def _rearrange(graph: Graph, node: NodeProto, axes: Axes) -> Axes:
 def _target_shape(graph: Graph, reshape: NodeProto) -> list[int | None]:
     """The sizes that a Reshape asks for, with None for those that are computed at run time."""
     target = operand(reshape, 1)
-    joined = graph.producer(target)
-    if not joined or joined.op_type != "Concat":
+    if not (joined := graph.producer(target, "Concat")):
         return list(graph.integers(target) or ())
     return [size for piece in joined.input for size in graph.integers(piece) or (None,)]
 
@@ -276,7 +271,8 @@ def _forget(axes: Axes, indices: tuple[int, ...]) -> Axes:
 
 def mark_weights(graph: Graph, name: str, layout: AxisUsage) -> None:
     """Note in `layout` if every node that uses the input takes it as weights."""
-    uses, rank = list(_final_readers(graph, name)), layout.rank or 0
+    readers, rank = _readers_behind(graph, name, _prepares), layout.rank or 0
+    uses = [(n, slot) for n, slot in readers if not _prepares(n, slot) and n.op_type != "Shape"]
     layout.is_weights = bool(uses) and all(_takes_weights(graph, *use, rank) for use in uses)
     for node, slot in graph.readers(name) if layout.is_weights else ():
         if ops.has(node, FILTERS) and slot == ops.of(node).weight:
@@ -285,15 +281,8 @@ def mark_weights(graph: Graph, name: str, layout: AxisUsage) -> None:
                 layout.sizes |= {0: (groups,), 1: (1,)}
 
 
-def _final_readers(graph: Graph, name: str) -> Iterator[tuple[NodeProto, int]]:
-    pending, seen = [name], {name}
-    while pending:
-        for node, slot in graph.readers(pending.pop()):
-            if node.op_type not in _PREPARING or slot:
-                yield from [(node, slot)] if node.op_type != "Shape" else []
-            elif node.output[0] not in seen:
-                seen.add(node.output[0])
-                pending.append(node.output[0])
+def _prepares(node: NodeProto, slot: int) -> bool:
+    return not slot and (ops.has(node, Trait.CONVERTS) or node.op_type == "Transpose")
 
 
 def _takes_weights(graph: Graph, node: NodeProto, slot: int, rank: int) -> bool:

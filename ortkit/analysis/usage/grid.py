@@ -78,20 +78,9 @@ def _is_dense_over_all(graph: Graph, node: NodeProto, reshaped_by: NodeProto) ->
 
 
 def _main_path(graph: Graph, first: NodeProto) -> Iterator[NodeProto]:
+    """A node, its first reader, and so on. Keeping to each value's producer rules out a cycle."""
     node: NodeProto | None = first
     while node is not None:
         yield node
-        node = _next(graph, node)
-
-
-def _next(graph: Graph, node: NodeProto) -> NodeProto | None:
-    # Sibling subgraphs may reuse names; keeping to first producers rules out a loop.
-    readers = (reader for reader, _ in graph.readers(node.output[0]))
-    return next(
-        (
-            reader
-            for reader in readers
-            if reader.op_type != "Shape" and graph.producer(reader.output[0]) is reader
-        ),
-        None,
-    )
+        readers = (each for each, _ in graph.readers(node.output[0]) if each.op_type != "Shape")
+        node = next((each for each in readers if graph.producer(each.output[0]) is each), None)

@@ -7,12 +7,12 @@ from typing import Any
 from onnx import NodeProto, TensorProto
 
 from ortkit import ops
-from ortkit.analysis.usage.summaries import Summaries
 from ortkit.model.graph import Graph, attribute, operand
+from ortkit.model.positions import added_constant, only_integer
 from ortkit.ops import Trait, ValueUse
 
 # Operators whose first input's values reach the output unchanged, though perhaps rearranged.
-REARRANGING = ops.names(Trait.MOVES) | {"Cast", "CastLike", "Pad", "BodyInput", "ReduceMax", "Abs"}
+_REARRANGING = ops.names(Trait.MOVES) | {"Cast", "CastLike", "Pad", "BodyInput", "ReduceMax", "Abs"}
 _Destinations = dict[tuple[int, int], tuple[NodeProto, int, int]]
 
 
@@ -28,13 +28,15 @@ class Contents:
 
 def trace_contents(graph: Graph, name: str) -> Contents:
     contents = Contents()
-    for node, slot, offset in _DESTINATIONS.of(graph, name).values():
+    destinations = graph.fold(name, lambda _, value: dict(_carriers(graph, value)), _destinations)
+    for node, slot, offset in destinations.values():
         if use := _use(graph, node, slot):
             contents.uses.add(use)
         if rows := table_rows(graph, node, slot):
             allowed = contents.indices or range(rows - offset)
             contents.indices = range(max(allowed.start, -offset), min(allowed.stop, rows - offset))
-        if node.op_type == "Equal" and (value := _single(graph, node.input[1 - slot])) is not None:
+        value = only_integer(graph, node.input[1 - slot]) if node.op_type == "Equal" else None
+        if value is not None:
             contents.compared_with.append(value - offset)
         contents.keys = contents.keys or _categories(node)
     return contents
@@ -43,28 +45,21 @@ def trace_contents(graph: Graph, name: str) -> Contents:
 def table_rows(graph: Graph, node: NodeProto, slot: int) -> int | None:
     """The size of the constant table that `node` indexes with its input at `slot`."""
     if (table := (op := ops.of(node)).tables.get(slot)) is not None:
-        return _size(graph, operand(node, table), attribute(node, op.axis_attribute, 0))
+        shape = graph.constant_shape(operand(node, table)) or ()
+        axis = attribute(node, op.axis_attribute, 0)
+        return shape[axis] if -len(shape) <= axis < len(shape) else None
     if node.op_type == "OneHot" and slot == 0:
-        return _single(graph, node.input[1])
+        return only_integer(graph, node.input[1])
     if node.op_type == "Equal":  # comparing with 0, 1, 2, ... is a one-hot encoding
         values = graph.integers(node.input[1 - slot]) or ()
         return len(values) if len(values) > 1 and values == tuple(range(len(values))) else None
     return None
 
 
-def shift(graph: Graph, node: NodeProto, slot: int) -> int | None:
-    """The constant that `node` adds to its input at `slot`, if that is what it does."""
-    if node.op_type == "Add":
-        return _single(graph, node.input[1 - slot])
-    if node.op_type == "Sub" and slot == 0 and (amount := _single(graph, node.input[1])):
-        return -amount
-    return None
-
-
 def _carriers(graph: Graph, value: str) -> Iterator[tuple[str, int]]:
     """The values that hold this one's items one node later, each with the constant added."""
     for node, slot in graph.readers(value):
-        added = 0 if _keeps_values(node, slot) else shift(graph, node, slot)
+        added = 0 if _keeps_values(node, slot) else added_constant(graph, node, slot)
         if added is not None:
             yield from ((output, added) for output in node.output if output)
 
@@ -87,19 +82,16 @@ def _destinations(graph: Graph, value: str, known: dict[str, _Destinations]) -> 
     return found
 
 
-_DESTINATIONS = Summaries(lambda graph, value: dict(_carriers(graph, value)), _destinations)
-
-
 def _keeps_values(node: NodeProto, slot: int) -> bool:
     if node.op_type == "Cast" and attribute(node, "to") == TensorProto.BOOL:
         return False
     if node.op_type == "Where":
         return slot > 0
-    return node.op_type == "Concat" or (node.op_type in {*REARRANGING, "Clip"} and slot == 0)
+    return node.op_type == "Concat" or (node.op_type in {*_REARRANGING, "Clip"} and slot == 0)
 
 
 def _use(graph: Graph, node: NodeProto, slot: int) -> ValueUse | None:
-    if node.op_type == "Sub" and slot == 1 and _single(graph, node.input[0]) == 1:
+    if node.op_type == "Sub" and slot == 1 and only_integer(graph, node.input[0]) == 1:
         return ValueUse.MASK
     if node.op_type == "Cast" and attribute(node, "to") == TensorProto.BOOL:
         return ValueUse.MASK
@@ -111,7 +103,7 @@ def _use(graph: Graph, node: NodeProto, slot: int) -> ValueUse | None:
 
 
 def _comes_from(graph: Graph, value: str, op_type: str) -> bool:
-    while (node := graph.producer(value)) and node.op_type in REARRANGING:
+    while (node := graph.producer(value)) and node.op_type in _REARRANGING:
         value = node.input[0]
     return node is not None and node.op_type == op_type
 
@@ -123,13 +115,3 @@ def _categories(node: NodeProto) -> list[Any]:
             texts = [text.decode(errors="replace") for text in each.strings]
             return texts or [*each.ints, *each.floats]
     return []
-
-
-def _single(graph: Graph, value: str) -> int | None:
-    values = graph.integers(value)
-    return values[0] if values and len(values) == 1 else None
-
-
-def _size(graph: Graph, table: str, axis: int) -> int | None:
-    shape = graph.constant_shape(table)
-    return shape[axis] if shape and -len(shape) <= axis < len(shape) else None

@@ -9,7 +9,7 @@ from onnx import GraphProto, ModelProto, NodeProto, helper
 
 from ortkit.analysis.bounds import IntegerBounds
 from ortkit.analysis.limits import Limits
-from ortkit.errors import ModelError, OrtkitError
+from ortkit.errors import ModelError
 from ortkit.model import flow
 from ortkit.model.functions import inline, inline_branch
 from ortkit.model.graph import Graph, attribute, operand
@@ -20,7 +20,7 @@ from ortkit.rewrite.guards.conditions import Site
 from ortkit.rewrite.guards.nodes import Nodes
 from ortkit.runtime.fatal import Call, Checks, Hazard, Index, Items
 from ortkit.shapes import Operators
-from ortkit.shapes.graph import infer_values
+from ortkit.shapes.graph import infer_if_possible
 from ortkit.shapes.protos import Attributes, declared_dims, dtype_of
 from ortkit.shapes.value import Value
 
@@ -175,9 +175,7 @@ def _infer(model: ModelProto, dims: Mapping[str, int]) -> Mapping[str, Value]:
             ]
     if model.ir_version < 4:  # where an initializer is listed as an input, and cannot be fed
         inputs = {n: s for n, s in inputs.items() if n not in flow.weight_names(model.graph)}
-    with suppress(OrtkitError):
-        return infer_values(model, Operators(), inputs, strict=False)[1]
-    return {}
+    return infer_if_possible(model, Operators(), inputs, fixed_weights=False)[1]
 
 
 def _forget_unproved_sizes(graph: GraphProto, values: Mapping[str, Value]) -> None:

@@ -13,8 +13,7 @@ from ortkit.samples.readers.audio import SOUND_SUFFIXES, read_sounds
 from ortkit.samples.readers.base import Reading, SampleConsumer, in_order
 from ortkit.samples.readers.delimited import is_table, read_delimited
 from ortkit.samples.readers.images import IMAGE_SUFFIXES, read_images
-from ortkit.samples.readers.parquet import read_parquet
-from ortkit.samples.readers.records import read_json, read_json_lines
+from ortkit.samples.readers.records import read_json, read_json_lines, read_parquet
 from ortkit.samples.readers.text import read_text
 from ortkit.samples.readers.textfile import TextFile
 from ortkit.samples.readers.workbooks import read_workbook

@@ -1,7 +1,7 @@
 """Sound: a sample for each file, as a mono waveform at the model's rate or as its features."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,9 +18,12 @@ from ortkit.samples.readers.base import (
     file_entries,
     library,
 )
-from ortkit.samples.readers.mel import LogMel
 from ortkit.samples.readers.processor import Processor, find_processor
 
+# Slaney's mel scale is linear up to 1 kHz, which is 15 mels, and logarithmic above.
+_KNEE_HZ, _KNEE_MELS, _MELS_PER_LOG = 1000, 15, 27 / np.log(6.4)
+_TOP_HZ = 8000
+_DYNAMIC_RANGE = 8  # in powers of ten
 SOUND_SUFFIXES = (".wav", ".wave", ".flac", ".ogg", ".mp3")
 
 MOST_SECONDS = 1800
@@ -31,6 +34,36 @@ _SETTINGS = ("sampling_rate", "feature_size", "padding_side", "return_attention_
 _MEL_SETTINGS = ("chunk_length", "hop_length", "n_fft", "n_samples", "nb_max_frames", "mel_filters")
 
 _Loader = tuple[Callable[[Path], Values], str]  # with how it prepares a file
+
+
+class LogMel:
+    """Takes the settings of a WhisperFeatureExtractor, as transformers saves them."""
+
+    def __init__(self, config: Mapping[str, Any], rate: int) -> None:
+        self.bands: int = config.get("feature_size", 80)
+        self.seconds: int = config.get("chunk_length", 30)
+        self._length = self.seconds * rate
+        self._hop, self._width = config.get("hop_length", 160), config.get("n_fft", 400)
+        mels = np.linspace(
+            0, _KNEE_MELS + _MELS_PER_LOG * np.log(_TOP_HZ / _KNEE_HZ), self.bands + 2
+        )
+        above = np.exp((mels - _KNEE_MELS) / _MELS_PER_LOG)
+        edges = _KNEE_HZ * np.where(mels < _KNEE_MELS, mels / _KNEE_MELS, above)
+        hertz = np.fft.rfftfreq(self._width, 1 / rate)
+        triangles = np.lib.stride_tricks.sliding_window_view(edges, 3)
+        self._filters = np.array(
+            [np.interp(hertz, each, [0, 2 / (each[2] - each[0]), 0]) for each in triangles]
+        )
+
+    def __call__(self, sound: Array) -> Array:
+        """Bands by frames, of the sound cut or padded to `seconds`."""
+        sound = np.pad(sound[: self._length], (0, max(0, self._length - len(sound))))
+        centred = np.pad(sound, self._width // 2, "reflect")
+        frames = np.lib.stride_tricks.sliding_window_view(centred, self._width)[:: self._hop][:-1]
+        power = np.abs(np.fft.rfft(frames * np.hanning(self._width + 1)[:-1])) ** 2
+        # Not a matrix product, whose BLAS threads would go on spinning into the timings.
+        levels = np.log10(np.maximum(np.einsum("bf,tf->bt", self._filters, power), 1e-10))
+        return np.asarray((np.maximum(levels, levels.max() - _DYNAMIC_RANGE) + 4) / 4, np.float32)
 
 
 def read_sounds(paths: Sequence[Path], folder: Path, target: SampleConsumer) -> Reading:

@@ -1,17 +1,19 @@
-"""JSON Lines and JSON lists: a sample for each record."""
+"""JSON Lines, JSON lists and Parquet: a sample for each record."""
 
 import itertools
 import json
 import re
 from collections.abc import Callable, Iterator
+from decimal import Decimal
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from ortkit._util.text import format_names
 from ortkit.samples.files import without_repeats
 from ortkit.samples.memory import require_memory
 from ortkit.samples.readers.arrays import read_arrays
-from ortkit.samples.readers.base import Entry, Reading, SampleConsumer, Values
+from ortkit.samples.readers.base import Entry, Reading, SampleConsumer, Values, library
 from ortkit.samples.readers.columns import Columns
 from ortkit.samples.readers.names import mentions_text
 from ortkit.samples.readers.textfile import LONGEST_LINE, TextFile
@@ -20,6 +22,7 @@ LONGEST_LINE_OF_NUMBERS = 256_000_000
 
 _HEAD_RECORDS = 20
 _Records = Callable[[], Iterator[tuple[str, Callable[[], Any]]]]
+_BATCH_BYTES, _MOST_BATCH_ROWS = 4 << 20, 4096
 
 
 def read_json_lines(file: TextFile, target: SampleConsumer) -> Reading:
@@ -143,3 +146,36 @@ def _as_record(value: Any, target: SampleConsumer) -> dict[str, Any]:
     if len(ports) != 1:
         raise ValueError('a record must be an object such as {"INPUT": [[1, 2, 3]]}')
     return {ports[0].name: value}
+
+
+def read_parquet(path: Path, target: SampleConsumer) -> Reading:
+    parquet = library("pyarrow.parquet", "pyarrow", "Parquet")
+
+    def batches() -> Iterator[Any]:
+        with parquet.ParquetFile(path, buffer_size=_BATCH_BYTES, pre_buffer=False) as file:
+            for index in range(file.num_row_groups):
+                group = file.metadata.row_group(index)
+                # By the count of values too, as repeated ones take almost no room in the file.
+                values = sum(group.column(n).num_values for n in range(group.num_columns))
+                size = max(group.total_byte_size, 8 * values) // max(1, group.num_rows)
+                require_memory(size, "a row")
+                rows = max(1, min(_MOST_BATCH_ROWS, _BATCH_BYTES // max(1, size)))
+                yield from file.iter_batches(rows, [index], use_threads=False)
+
+    def records() -> Iterator[tuple[str, Callable[[], Any]]]:
+        rows = ((batch, index) for batch in batches() for index in range(batch.num_rows))
+        return ((f"row {number}", partial(_record, *row)) for number, row in enumerate(rows, 1))
+
+    return read_records(records, target, "column")
+
+
+def _record(batch: Any, index: int) -> dict[str, Any]:
+    [record] = batch.slice(index, 1).to_pylist()
+    return {name: _plain(value) for name, value in record.items()}
+
+
+def _plain(value: Any) -> Any:
+    """As JSON would hold it. A date becomes text."""
+    if isinstance(value, Decimal):
+        return float(value)
+    return value if isinstance(value, int | float | list | dict | None) else str(value)

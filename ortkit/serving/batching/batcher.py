@@ -14,11 +14,10 @@ from ortkit._util.text import format_names, warn_caller
 from ortkit.options import Batching
 from ortkit.serving.batching.backoff import Backoff
 from ortkit.serving.batching.batch import Batch, part
-from ortkit.serving.batching.buckets import round_up
 from ortkit.serving.batching.chunks import Chunks
 from ortkit.serving.batching.grouping import Grouping
 from ortkit.serving.batching.keys import KeyReader
-from ortkit.serving.batching.layout import Layout
+from ortkit.serving.batching.layout import Layout, round_up
 from ortkit.serving.batching.verifier import MismatchError, Verifier
 from ortkit.serving.request import Answer, Outputs, Request, run_for, serve_alone
 from ortkit.serving.stats import Meter

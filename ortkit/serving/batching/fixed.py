@@ -16,7 +16,7 @@ from ortkit.model.source import ModelSource
 from ortkit.options import Batching
 from ortkit.serving.batch_key import BatchKey
 from ortkit.serving.batching.chunks import Chunks
-from ortkit.serving.batching.rows import prove_rows
+from ortkit.serving.batching.plans import prove_rows
 from ortkit.serving.request import Request, serve_alone
 from ortkit.serving.snapshot import lies_on_a_device
 from ortkit.session import Session, model_of

@@ -11,7 +11,7 @@ from typing import TypeAlias
 from ortkit.options import Batching
 from ortkit.serving.batch_key import BatchKey
 from ortkit.serving.batching.backoff import Backoff
-from ortkit.serving.batching.buckets import Buckets, round_up
+from ortkit.serving.batching.layout import Buckets, round_up
 from ortkit.serving.request import Request
 from ortkit.serving.stats import Meter
 

@@ -13,8 +13,7 @@ from ortkit.memory.buffer import Buffer
 from ortkit.memory.dtypes import Array
 from ortkit.serving.batch_key import BatchKey, MergePlan
 from ortkit.serving.batching.backoff import Backoff
-from ortkit.serving.batching.buckets import round_up
-from ortkit.serving.batching.layout import Layout
+from ortkit.serving.batching.layout import Layout, round_up
 from ortkit.serving.snapshot import lies_on_a_device
 from ortkit.session import Session, model_of
 from ortkit.session.feeds import Feeds

@@ -6,8 +6,7 @@ import dataclasses
 from collections.abc import Callable
 
 from ortkit import runtime
-from ortkit.analysis.host_reads import why_not_replayable
-from ortkit.analysis.int64 import why_needs_64_bits
+from ortkit.analysis.replay import why_needs_64_bits, why_not_replayable
 from ortkit.errors import ProviderError
 from ortkit.model.graph import Graph, read_graph
 from ortkit.plugin.records import SessionConfig

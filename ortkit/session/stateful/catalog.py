@@ -11,7 +11,7 @@ from ortkit.errors import InputError
 from ortkit.session.loaded import LoadedModel, Runner
 from ortkit.session.replay import ReplayRunner
 from ortkit.session.signature import is_numeric_tensor
-from ortkit.session.stateful.moving import Mover
+from ortkit.session.stateful.storage import Mover
 
 _HOW_TO_LINK = "Name every link: session.stateful(links={output: input, ...})."
 _MOST_DOUBTS_SHOWN = 4

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Mapping
-from typing import Any
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, NamedTuple
 
 from ortkit.analysis.state import StateLayout
 from ortkit.device import Tensor, buffer_of
@@ -15,13 +15,62 @@ from ortkit.memory.spec import HOST_MEMORY, Shape
 from ortkit.runtime import NativeBinding
 from ortkit.session.bound_run import BoundRun
 from ortkit.session.loaded import LoadedModel, Runner
+from ortkit.session.replay import ReplayRunner, Resident
 from ortkit.session.signature import is_numeric_tensor
 from ortkit.session.stateful.catalog import StateCatalog
-from ortkit.session.stateful.replaying import StateStep, StepReplayer
 from ortkit.session.stateful.storage import Blocks, InPlaceCache, on_device, to_host
 
+_MOST_WITHOUT_A_GRAPH = 4
 # A result that is not copied keeps the runtime's whole arena alive.
 _MOST_BYTES_COPIED = 2**20
+
+
+class StateStep(NamedTuple):
+    feeds: Mapping[str, Any]
+    """Checked: a Buffer for each tensor."""
+    state: Mapping[str, Buffer]
+    """By input."""
+    results: tuple[str, ...]
+    """The outputs to bring to the host."""
+    linked: tuple[str, ...]
+    """The outputs to leave on the device."""
+    targets: Mapping[str, Buffer]
+    """Where those of `linked` whose shapes are foreseen should go."""
+    number: int
+
+
+class StepReplayer:
+    """A state has a graph for its even steps and one for its odd steps, or one if it is in place.
+
+    A capture or a check executes a step several times, which does not advance the state: a step
+    writes other buffers than it reads, or writes the same tokens to the same places in its cache.
+    """
+
+    def __init__(self, runner: ReplayRunner) -> None:
+        self._runner = runner
+        self._residents: dict[Hashable, Resident] = {}
+
+    def run(self, step: StateStep, run_plainly: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+        if len(step.targets) < len(step.linked):
+            self._runner.count_plain_run()
+            return run_plainly()
+        arrays = {
+            name: buffer.storage
+            for name, buffer in step.feeds.items()
+            if buffer.storage is not None and buffer.element.in_numpy
+        }
+        inputs = {name: buffer for name, buffer in step.feeds.items() if name not in arrays}
+        inputs |= step.state
+        key = (*inputs.values(), *step.targets.values())
+        if key not in self._residents:
+            self._forget_the_oldest()
+            self._residents[key] = Resident(inputs, step.targets)
+        return self._runner.run_on(self._residents[key], arrays, step.results, run_plainly)
+
+    def _forget_the_oldest(self) -> None:
+        unused = [key for key, resident in self._residents.items() if not resident.graphs]
+        for key in unused[:-_MOST_WITHOUT_A_GRAPH]:
+            del self._residents[key]
 
 
 class StepRunner:

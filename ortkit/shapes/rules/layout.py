@@ -4,7 +4,14 @@ from __future__ import annotations
 
 from typing import Any
 
-from ortkit.shapes.algebra import broadcast_shapes, ceil_divide, is_equal, maximum, unless_zero
+from ortkit.shapes.algebra import (
+    broadcast,
+    broadcast_shapes,
+    ceil_divide,
+    is_equal,
+    maximum,
+    unless_zero,
+)
 from ortkit.shapes.formula import Dim, UndecidedError, product, unknown
 from ortkit.shapes.rules.call import Call, Dims
 
@@ -40,18 +47,28 @@ def matmul_shape(left: list[Dim], right: list[Dim]) -> list[Dim]:
 
 
 def einsum(call: Call) -> list[Dims]:
+    terms, result = einsum_labels(call)
+    sizes: dict[str, list[Dim]] = {}
+    for index, term in enumerate(terms):
+        for label, dim in zip(term, call.shape(index), strict=True):
+            sizes.setdefault(label, []).append(dim)
+    return [[broadcast(*sizes[label]) for label in result]]
+
+
+def einsum_labels(call: Call) -> tuple[list[list[str]], list[str]]:
+    """A label for each axis of the inputs and of the result. An ellipsis's count down to 1."""
+
+    def labels(term: str, spread: int) -> list[str]:
+        before, dots, after = term.partition("...")
+        return [*before, *map(str, range(spread if dots else 0, 0, -1)), *after]
+
     operands, arrow, result = call.get("equation").replace(" ", "").partition("->")
-    sizes: dict[str, list[list[Dim]]] = {}
-    for index, term in enumerate(operands.replace("...", ".").split(",")):
-        dims = call.shape(index)
-        spread = len(dims) - len(term) + 1
-        for label in term:
-            width = spread if label == "." else 1
-            sizes.setdefault(label, []).append(dims[:width])
-            dims = dims[width:]
-    implied = sorted(label for label, uses in sizes.items() if label == "." or len(uses) == 1)
-    labels = result.replace("...", ".") if arrow else implied
-    return [[dim for label in labels for dim in broadcast_shapes(*sizes.get(label, []))]]
+    if not arrow:
+        once = (each for each in operands if each.isalpha() and operands.count(each) == 1)
+        result = "..." + "".join(sorted(once))
+    terms = operands.split(",")
+    spreads = [len(call.shape(i)) - len(term.replace("...", "")) for i, term in enumerate(terms)]
+    return list(map(labels, terms, spreads)), labels(result, max(spreads))
 
 
 def reshape(call: Call) -> list[Dims]:

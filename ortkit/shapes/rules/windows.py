@@ -16,7 +16,7 @@ _DFT_AXIS_INPUT_SINCE = 20
 _PLAIN_SCALE_LIMIT = 64  # scales such as 2 and 3/4, by which float32 multiplies sizes exactly
 
 
-class _Window(NamedTuple):
+class Window(NamedTuple):
     """A window along one axis."""
 
     size: Dim
@@ -39,14 +39,14 @@ class _Window(NamedTuple):
 def conv(call: Call) -> list[Dims]:
     weights = call.shape(1)
     sizes = [
-        ceil_divide(each.size, each.stride) if _pads_to_fit(call) else each.slack // each.stride + 1
-        for each in _windows(call, weights[2:])
+        ceil_divide(each.size, each.stride) if pads_to_fit(call) else each.slack // each.stride + 1
+        for each in windows_of(call, weights[2:])
     ]
     return [[call.shape()[0], weights[0], *sizes]]
 
 
 def pool(call: Call) -> list[Dims]:
-    sizes = [_pooled(call, window) for window in _windows(call, call.get("kernel_shape"))]
+    sizes = [_pooled(call, window) for window in windows_of(call, call.get("kernel_shape"))]
     return [[*call.shape()[:2], *sizes]] * 2  # MaxPool's indices have the same shape
 
 
@@ -55,9 +55,9 @@ def global_pool(call: Call) -> list[Dims]:
     return [[*shape[:2], *[1] * (len(shape) - 2)]]
 
 
-def _pooled(call: Call, window: _Window) -> Dim | None:
+def _pooled(call: Call, window: Window) -> Dim | None:
     stride, slack = window.stride, window.slack
-    if _pads_to_fit(call):
+    if pads_to_fit(call):
         return ceil_divide(window.size, stride) if window.dilation == 1 else None
     if call.get("ceil_mode"):
         steps = ceil_divide(slack, stride)
@@ -72,31 +72,31 @@ def _pooled(call: Call, window: _Window) -> Dim | None:
 
 def conv_transpose(call: Call) -> list[Dims]:
     weights = call.shape(1)
-    windows = _windows(call, weights[2:])
+    windows = windows_of(call, weights[2:])
     extras = call.get("output_padding") or [0] * len(windows)
     sizes = [_spread(call, *each) for each in zip(windows, extras, strict=True)]
     sizes = call.get("output_shape", sizes)[-len(windows) :]
     return [[call.shape()[0], weights[1] * call.get("group", 1), *sizes]]
 
 
-def _spread(call: Call, window: _Window, extra: int) -> Dim | None:
+def _spread(call: Call, window: Window, extra: int) -> Dim | None:
     full = (window.size - 1) * window.stride + window.reach + extra
-    if not _pads_to_fit(call):
+    if not pads_to_fit(call):
         return full - window.before - window.after
     return None if extra else minimum(full, window.size * window.stride)
 
 
-def _windows(call: Call, kernel: Sequence[Dim]) -> list[_Window]:
+def windows_of(call: Call, kernel: Sequence[Dim]) -> list[Window]:
     sizes = call.shape()[2:]
     ones = [1] * len(sizes)
     is_explicit = call.get("auto_pad", "NOTSET") in ("NOTSET", "")
     pads = (is_explicit and call.get("pads")) or [0] * 2 * len(sizes)
     columns = (call.get("dilations") or ones, call.get("strides") or ones)
     ends = (pads[: len(sizes)], pads[len(sizes) :])
-    return [_Window(*each) for each in zip(sizes, kernel, *columns, *ends, strict=True)]
+    return [Window(*each) for each in zip(sizes, kernel, *columns, *ends, strict=True)]
 
 
-def _pads_to_fit(call: Call) -> bool:
+def pads_to_fit(call: Call) -> bool:
     return call.get("auto_pad") in ("SAME_UPPER", "SAME_LOWER")
 
 

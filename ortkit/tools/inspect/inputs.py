@@ -15,9 +15,8 @@ from ortkit.analysis.signature import InputSignature
 from ortkit.analysis.usage import ValueUse
 from ortkit.errors import InputError
 from ortkit.memory.spec import TensorSpec
-from ortkit.samples.derived_dims import find_derived_dims
+from ortkit.samples.derived_dims import evaluate, find_derived_dims
 from ortkit.samples.flags import parse_size, split_assignments
-from ortkit.samples.formulas import evaluate
 from ortkit.tools.inspect.contract import DimFacts, InputFacts
 
 _DEMANDS = {

@@ -17,12 +17,12 @@ from ortkit.lazy_model import Model
 from ortkit.memory.spec import TensorSpec
 from ortkit.model import flow
 from ortkit.model.source import ModelSource, locate
-from ortkit.samples.search import feedable
+from ortkit.samples import search
 from ortkit.session import analysis_of
 from ortkit.shapes import Edge, Shapes
+from ortkit.shapes.algebra import for_real_sizes
 from ortkit.shapes.graph import infer
 from ortkit.shapes.protos import declared_dims, declared_edge
-from ortkit.shapes.readable import for_real_sizes
 from ortkit.shapes.results import Rejection, dtype_text
 from ortkit.tools.inspect import counting
 from ortkit.tools.inspect.contract import (
@@ -96,7 +96,7 @@ def list_models(engine: Engine, folder: str, paths: Sequence[Path]) -> FolderCon
 def _from_session(engine: Engine, source: ModelSource, dim_flags: Sequence[str]) -> Contract:
     """What an .ort file declares. Any other file fails to load here, with the reason."""
     with engine.session(source) as session:
-        defaults = {n: spec for n, spec in feedable(session).items() if n not in session.inputs}
+        defaults = search.default_specs(session)
         inputs = Inputs(analysis_of(session), defaults, dim_flags)
         specs, metadata = session.outputs, dict(session.metadata)
         state = state_facts(None, {**session.inputs, **defaults}, specs, defaults)

@@ -7,21 +7,17 @@ from dataclasses import replace
 
 from ortkit.analysis import ModelAnalysis
 from ortkit.analysis.defaults import default_specs
+from ortkit.analysis.ports import tensor_specs
 from ortkit.analysis.state import describe_state, find_links
 from ortkit.memory.spec import TensorSpec
 from ortkit.model.graph import Graph
-from ortkit.shapes.protos import declared_dims, declared_edge
 from ortkit.tools.inspect.contract import LinkFacts, StateFacts, plain_dims
 
 
 def declared_state(analysis: ModelAnalysis, graph: Graph) -> StateFacts | None:
     defaults = default_specs(graph)
     inputs = {p.name: replace(analysis.specs[p.name], shape=p.shape) for p in analysis.ports}
-    outputs = {
-        value.name: TensorSpec(declared_dims(value.type.tensor_type), edge.dtype)
-        for value in graph.model.graph.output
-        if (edge := declared_edge(value.type)).kind == "tensor" and edge.dtype is not None
-    }
+    outputs = tensor_specs(graph.model.graph.output)
     return state_facts(graph, inputs | defaults, outputs, defaults)
 
 

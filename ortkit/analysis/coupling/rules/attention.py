@@ -142,8 +142,7 @@ def embed(step: Step) -> Sequence[Outcome]:
     axes = step.align({slot: {0: 0, 1: 1} for slot in (0, 1, 7, 8) if step.has(slot)})
     count = Fact({0: axes[0]} if 0 in axes else {})
     if length := axes.get(1):
-        if length.rows or len(length.factors) > 1:
-            raise step.refusal(length)
+        step.require_plain(length)
         if step.has(7):
             mask = step.facts[7]
             step.require(mask.at(region(Part.PADDING, [1])), 0, 0, length)

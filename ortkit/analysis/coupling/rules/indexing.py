@@ -83,12 +83,8 @@ def _assume_within(step: Step, cut: AxisSlice, size: Dim, to_the_end: bool) -> N
     if any(map(dims.has_rows, cut)):
         raise UnprovenError("depends on the size of the batch")
     is_forwards = isinstance(stride, int) and stride > 0
-    if (
-        start is None
-        or end is None
-        or dims.changes(start)
-        or not (is_forwards and at_most(0, start))
-    ):
+    is_from_the_front = start is not None and not dims.changes(start) and at_most(0, start)
+    if start is None or end is None or not (is_forwards and is_from_the_front):
         raise UnprovenError(f"does not count from the start of {dims.describe(size, *cut)}")
     if to_the_end or at_most(end, -1):
         end = size if to_the_end else size + end

@@ -20,6 +20,7 @@ from ortkit.analysis.coupling.facts import (
     region,
 )
 from ortkit.analysis.coupling.intervals import COMPUTED, ZERO, apply, point
+from ortkit.shapes.rules.windows import pads_to_fit, windows_of
 
 
 def _along(step: Step, mixed: Iterable[int]) -> Fact:
@@ -52,29 +53,24 @@ def resize(step: Step) -> Fact:
 
 def windows(step: Step) -> Sequence[Outcome]:
     """A window that reaches past a request's end must find there what the operator would add."""
-    data, rank = step.facts[0], len(step.shape())
+    data = step.facts[0]
     if step.get("channels_last") or not any(index > 1 for index in data.axes):
         return [_windowed(step, step.align({0: {0: 0}}))]
-    kernel = step.get("kernel_shape") or step.shape(step.op.weight)[2:]
-    ones, auto_pad = [1] * (rank - 2), step.get("auto_pad", "NOTSET")
-    pads, strides = step.get("pads", [0] * 2 * (rank - 2)), step.get("strides", ones)
-    axes, is_inside = step.align({0: step.in_place(but=[1])}), True
+    sides = windows_of(step, step.get("kernel_shape") or step.shape(step.op.weight)[2:])
+    axes, is_inside, is_same = step.align({0: step.in_place(but=[1])}), True, pads_to_fit(step)
     for index, axis in ((index, axis) for index, axis in data.axes.items() if index > 1):
-        side, is_same = index - 2, auto_pad.startswith("SAME")
+        window = sides[index - 2]
+        step.require_plain(axis)
         # With a stride, SAME puts the first window where the length decides.
-        is_moved = (is_same and strides[side] > 1) or step.get("ceil_mode")
-        if axis.rows or len(axis.factors) > 1 or is_moved:
+        if (is_same and window.stride > 1) or step.get("ceil_mode"):
             raise step.refusal(axis)
-        before, after = pads[side], pads[side + rank - 2]
-        reach = (kernel[side] - 1) * step.get("dilations", ones)[side] + 1
-        if reach > 1 if is_same else after:
+        if window.reach != 1 if is_same else window.after:
             if step.op_type not in ("Conv", "FusedConv"):
                 raise step.refusal(axis)
-            for where in paddings(data.axes):
-                step.require(data.at(where), 0, 0, axis)
-        is_inside &= not (is_same or after)
+            step.require_zero_padding(axis)
+        is_inside &= not (is_same or window.after)
         if not is_same:
-            step.dims.assume(reach - before - after, axis.size)
+            step.dims.assume(window.reach - window.before - window.after, axis.size)
         axes[index] = step.dims.axis(step.result()[index])
     zeros = [i for i in axes if i > 1 and is_inside and _gives_zero_padding(step, i)]
     intervals = {region(Part.PADDING, [index]): ZERO for index in zeros}
@@ -102,8 +98,7 @@ def recurrent(step: Step) -> Sequence[Outcome]:
     rows = {batch: axes[batch]} if batch in axes else {}
     state: Outcome = Fact(rows)
     if steps := axes.get(time):
-        if steps.rows or len(steps.factors) > 1:
-            raise step.refusal(steps)
+        step.require_plain(steps)
         if step.has(4):
             spare = apply("Sub", step.dims.interval(steps.size), step.facts[4].at(OWN))
             step.require(spare, 0, math.inf, steps)

@@ -10,7 +10,6 @@ from ortkit.analysis.coupling.facts import (
     Part,
     Region,
     Step,
-    paddings,
     region,
 )
 from ortkit.analysis.coupling.intervals import ZERO, Interval, either, interval_of, point
@@ -143,16 +142,13 @@ def pad(step: Step) -> Fact:
     for index, before, after in zip(listed, pads[: len(listed)], pads[len(listed) :], strict=True):
         if (axis := axes.get(index % rank)) is None or before == after == 0:
             continue
-        is_plain = step.get("mode", "constant") == "constant" and len(axis.factors) == 1
-        if (
-            axis.rows
-            or not is_plain
-            or not all(isinstance(n, int) and n >= 0 for n in (before, after))
-        ):
+        step.require_plain(axis)
+        is_widened = all(isinstance(n, int) and n >= 0 for n in (before, after))
+        if step.get("mode", "constant") != "constant" or not is_widened:
             raise step.refusal(axis)
         if after:  # a solo run has the operator's fill where a merged one has the pool's
-            for interval in (fill, *(data.at(where) for where in paddings(data.axes))):
-                step.require(interval, 0, 0, axis)
+            step.require(fill, 0, 0, axis)
+            step.require_zero_padding(axis)
         axes[index % rank], is_shifted = step.dims.axis(axis.size + before + after), True
 
     def interval_at(where: Region) -> Interval:
@@ -166,8 +162,7 @@ def triangle(step: Step) -> Fact:
     data, rank = step.facts[0], len(step.shape())
     last_two = {rank - 2, rank - 1}
     for axis in (data.axes[index] for index in last_two & data.axes.keys()):
-        if axis.rows or len(axis.factors) > 1:
-            raise step.refusal(axis)
+        step.require_plain(axis)
     (offset,) = step.argument(1) or [0]
 
     def interval_at(where: Region) -> Interval:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from functools import partial, reduce
+from itertools import chain
 
 from ortkit.analysis.coupling.conditions import UnprovenError
 from ortkit.analysis.coupling.facts import (
@@ -20,6 +21,7 @@ from ortkit.analysis.coupling.facts import (
     region,
 )
 from ortkit.analysis.coupling.intervals import COMPUTED, NAN, ZERO, Interval, apply, either, point
+from ortkit.shapes.rules.layout import einsum_labels
 
 _SOFTMAX_OF_ONE_AXIS_SINCE = 13
 
@@ -49,9 +51,8 @@ def _sum_of_products(step: Step, placed: Mapping[int, Placement], rank: int) -> 
         elif has_padding(where) and not all(is_zero[1:]):
             sizes = [*terms[0], COMPUTED]  # the number of terms is not the request's own
         else:
-            sizes = terms[0] * (1 + (step.op_type == "ReduceSumSquare")) + _counts(
-                step, placed, rank
-            )
+            power = 2 if step.op_type == "ReduceSumSquare" else 1
+            sizes = terms[0] * power + _counts(step, placed, rank)
         total = step.product(*sizes, point(step.get("alpha", 1)))
         return ZERO if all(is_zero) and not total.has_nan else total
 
@@ -123,28 +124,15 @@ def quantized_matmul(step: Step) -> Fact:
 
 
 def einsum(step: Step) -> Fact:
-    operands, arrow, result = step.get("equation").replace(" ", "").partition("->")
-    terms = [_labels(term, len(step.shape(slot))) for slot, term in enumerate(operands.split(","))]
-    if not arrow:
-        once = sorted(
-            each for each in set(operands) if each.isalpha() and operands.count(each) == 1
-        )
-        result = "..." * ("..." in operands) + "".join(once)
-    rank = len(step.result())
-    order = list(dict.fromkeys([*_labels(result, rank), *(each for t in terms for each in t)]))
+    terms, result = einsum_labels(step)
+    order = list(dict.fromkeys(chain(result, *terms)))
     placed: dict[int, Placement] = {
         slot: {i: order.index(label) for i, label in enumerate(term) if term.count(label) == 1}
         for slot, term in enumerate(terms)
     }
     if any(len(placed[slot]) < len(term) for slot, term in enumerate(terms)):
         raise UnprovenError("takes a diagonal")
-    return _sum_of_products(step, placed, rank)
-
-
-def _labels(term: str, rank: int) -> list[str]:
-    """A label for each axis. Those of an ellipsis are numbered from the right."""
-    before, _, after = term.partition("...")
-    return [*before, *map(str, range(rank - len(before) - len(after), 0, -1)), *after]
+    return _sum_of_products(step, placed, len(result))
 
 
 def _reduced_axes(step: Step) -> Sequence[int]:
@@ -228,8 +216,7 @@ def softmax(step: Step) -> Fact:
 def running_sum(step: Step) -> Fact:
     data, index = step.facts[0], (step.numbers(1) or [])[0] % len(step.shape())
     if axis := data.axes.get(index):
-        if axis.rows or len(axis.factors) > 1:
-            raise step.refusal(axis)
+        step.require_plain(axis)
         if step.get("reverse"):
             step.require(data.at(region(Part.PADDING, [index])), 0, 0, axis)
     fact = step.layer(data.axes, step.dims.interval(step.shape()[index]))

@@ -1,7 +1,7 @@
 import onnx.parser
 import pytest
 
-from ortkit.analysis.host_reads import why_not_replayable
+from ortkit.analysis.replay import why_not_replayable
 from ortkit.model.graph import Graph
 
 

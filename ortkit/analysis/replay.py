@@ -1,4 +1,9 @@
-"""Whether a model's results depend on the high 32 bits of an int64, which some devices drop."""
+"""Whether a captured graph would give other results than a plain run.
+
+A replay repeats the device's kernels and none of the host's work. So whatever the host read from an
+input while capturing, such as a Slice's bounds or a random seed, stays as it was then. Some devices
+also drop the high 32 bits of each int64 when they capture.
+"""
 
 from collections.abc import Iterator
 
@@ -8,6 +13,7 @@ from ortkit import ops
 from ortkit.errors import ModelError, ShapeError
 from ortkit.model import flow
 from ortkit.model.graph import Graph, attribute
+from ortkit.model.guards import refusal_in
 from ortkit.ops import Trait, ValueUse
 from ortkit.shapes import Operators
 from ortkit.shapes.graph import infer
@@ -18,6 +24,30 @@ _KEEP_LOW_BITS |= ops.names(Trait.MOVES) | {"Concat"}
 _SHORT_INTEGERS = {getattr(TensorProto, f"{u}INT{bits}") for u in ("", "U") for bits in (8, 16, 32)}
 _GROW = ("Mul", "MatMul", "Pow", "ReduceProd", "ReduceSum", "CumSum")
 _LARGEST_SMALL = 2**15  # so that its product with a size still fits
+
+
+def why_not_replayable(graph: Graph) -> str | None:
+    """A reason that names the input and the node, or None if the graph shows none."""
+    for node in graph.nodes:
+        if node.op_type in flow.RANDOM_OPERATORS:
+            return f"{flow.describe_node(node)} would give the same random values in every replay"
+    fed = graph.downstream(graph.inputs)
+    for node in graph.nodes:
+        op = ops.of(node)
+        read = [
+            name
+            for slot, name in enumerate(node.input)
+            if slot in op.sized_by or slot in op.on_host
+        ]
+        for value in fed.intersection(read):
+            if refusal := refusal_in(node.name):
+                return f"a replay would skip the check that says: {refusal.rstrip('.')}"
+            source = next(name for name in graph.inputs if value in graph.downstream([name]))
+            return (
+                f"{flow.describe_node(node)} reads values from input {source!r} on the host, "
+                "and a replay would keep the first ones"
+            )
+    return None
 
 
 def why_needs_64_bits(graph: Graph) -> str | None:

@@ -121,7 +121,7 @@ class Encoder:
         if not heads:
             return self.add("MatMul", left, right)
         batch = self.add("Shape", "ids", end=1)
-        joined = self.add("Mul", batch, self.ints([heads]))
+        joined = self.ints([-1])
 
         def reshaped(value, *first):
             shape = self.add("Concat", *first, self.add("Shape", value, start=-2), axis=0)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from typing import NamedTuple, TypeAlias
 
 from onnx import NodeProto, TensorProto
@@ -11,7 +12,7 @@ from ortkit import ops
 from ortkit.model import flow
 from ortkit.model.graph import Graph, attribute
 from ortkit.ops import Trait
-from ortkit.shapes.formula import Dim
+from ortkit.shapes.formula import Dim, Formula, substitute
 from ortkit.shapes.value import Value
 
 Layout: TypeAlias = tuple[str, ...]
@@ -21,6 +22,7 @@ An axis may join two of them, so ("B", "S", "NH") has each token's heads side by
 """
 
 _JOINED = ("BN", "NH")
+_PROBE_SIZES = ((1, 0), (7, 6), (96, 64), (1_000_003, 30))  # the first name's, and the step
 
 
 class View(NamedTuple):
@@ -91,8 +93,23 @@ class Layouts:
                 expected = self.size(fine, axis)
             else:
                 expected = self.size(fine, axis[0]) * self.size(fine, axis[1])
-            wrong += self.size(coarse, axis) != expected
+            wrong += not _are_equal(self.size(coarse, axis), expected)
         return wrong <= 1
+
+
+def _are_equal(first: Dim, second: Dim) -> bool:
+    """Whether two dims are the same unless the tensor is empty.
+
+    A 0 has a meaning of its own to Reshape, so such dims often differ in text, as `n` and `(n or 4)`.
+    """
+    names = sorted({name for d in (first, second) if isinstance(d, Formula) for name in d.names})
+    probes = (
+        {name: least + step * index for index, name in enumerate(names)}
+        for least, step in _PROBE_SIZES
+    )
+    with suppress(ZeroDivisionError):
+        return first == second or all(substitute(first, p) == substitute(second, p) for p in probes)
+    return False
 
 
 def _regrouped(layout: Layout) -> Iterator[Layout]:

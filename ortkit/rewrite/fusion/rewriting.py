@@ -27,7 +27,7 @@ from ortkit.rewrite.fusion.writing import Writer
 from ortkit.rewrite.target import Target
 from ortkit.rewrite.working import WorkingModel
 from ortkit.shapes import Operators
-from ortkit.shapes.graph import infer_values
+from ortkit.shapes.graph import infer_if_possible
 
 _QUANTISING = {"QuantizeLinear", "DynamicQuantizeLinear", "DynamicQuantizeMatMul"}
 _NOTHING_FOUND = "the model has no float32 attention in a form that can be fused"
@@ -73,7 +73,7 @@ def _fused_nodes(model: ModelProto, target: Target, operators: Operators) -> lis
         raise NothingToFuseError(
             "the model quantises its activations, which would magnify fusion's rounding"
         )
-    layouts = Layouts(graph, infer_values(model, operators, strict=False)[1])
+    layouts = Layouts(graph, infer_if_possible(model, operators, {}, fixed_weights=False)[1])
     blocks = list(Matcher(layouts).blocks())
     if not blocks:
         raise NothingToFuseError(_NOTHING_FOUND)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from ortkit._util.files import why_unwritable
 from ortkit.cli import failures, flags, models
 from ortkit.cli.compare_sides import live_sides, saved_reports
 from ortkit.cli.console import Progress
@@ -57,6 +58,13 @@ MinKept = Annotated[
 CheckOutputs = Annotated[
     bool, option("--check-outputs/--no-check-outputs", None, "Compare the outputs. Default: on.")
 ]
+Locate = Annotated[
+    bool, option("--locate", None, "Find the nodes that make the outputs differ. Skips the timing.")
+]
+SaveCase = Annotated[
+    Path | None,
+    option("--save-case", "DIR", "With --locate, save the smallest failing model and its inputs."),
+]
 Callers = Annotated[
     int | None, option("--callers", "N", "Threads that call at once. Default: to fill either pool.")
 ]
@@ -81,6 +89,8 @@ def compare(
     metric: flags.Metric = None,
     link: flags.Links = None,
     check_outputs: CheckOutputs = True,
+    locate: Locate = False,
+    save_case: SaveCase = None,
     iterations: flags.Iterations = None,
     warmup: flags.Warmup = None,
     timeout: flags.Timeout = None,
@@ -117,6 +127,9 @@ def compare(
 
     if limits.standard(has_metric=metric is not None).given and not check_outputs:
         raise OptionsError("--no-check-outputs leaves no outputs to hold to a limit. Drop one.")
+    if locate and not check_outputs:
+        raise OptionsError("--no-check-outputs leaves --locate no difference to explain. Drop one.")
+    _check_case_folder(save_case, locate=locate)
     flags.check_timeout(timeout)
     named: list[str | None] = [None] * demo + ([] if model is None else [model])
     chosen = live_sides(sides or (), named, (provider_a, provider_b), (options_a, options_b))
@@ -134,6 +147,8 @@ def compare(
         links=flags.split_links(link),
         check_outputs=check_outputs,
         save_inputs=samples.save_inputs,
+        locates=locate,
+        save_case=save_case,
         progress=progress,
     )
 
@@ -157,6 +172,19 @@ def _wants_markdown(name: str, as_json: bool) -> bool:
     if as_json and name.lower() != "text":
         raise OptionsError("--json and --format both say what to print. Use --output for the JSON.")
     return name.lower() == "markdown"
+
+
+def _check_case_folder(folder: Path | None, *, locate: bool) -> None:
+    """A folder with files in it is refused, as a model.onnx there may be the user's own."""
+    if folder is None:
+        return
+    if not locate:
+        raise OptionsError("--save-case saves what --locate finds. Give --locate too.")
+    if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
+        raise OptionsError(f"--save-case {folder} already exists. Give a new or an empty folder.")
+    nearest = next(each for each in (folder, *folder.absolute().parents) if each.exists())
+    if problem := why_unwritable(nearest / "test_data_set_0.new"):
+        raise OptionsError(f"Cannot write --save-case {folder}: {problem}. Give another path.")
 
 
 def _percent(text: str) -> float:

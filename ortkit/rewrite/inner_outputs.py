@@ -12,9 +12,9 @@ from ortkit.model import flow
 from ortkit.model.external import UnreachableError, external_weights
 from ortkit.model.reading import read_structure, read_whole
 from ortkit.model.source import ModelSource
-from ortkit.shapes import Edge, Operators
+from ortkit.rewrite.showing import show
+from ortkit.shapes import Operators
 from ortkit.shapes.graph import infer
-from ortkit.shapes.protos import declaration
 
 
 def with_inner_outputs(
@@ -30,12 +30,9 @@ def with_inner_outputs(
     except UnreachableError as error:
         label = printable(source.label)
         raise ModelError(f"{label} cannot be given inner_outputs: {error}.") from error
-    # A provider's own compiler may need each output's type, which the runtime works out itself.
     shapes = infer(structure, operators, strict=False)
     proto = read_whole(source, external.locations)
-    own = {value.name for value in proto.graph.output}
-    added = (name for name in dict.fromkeys(names) if name not in own)
-    proto.graph.output.extend(declaration(name, shapes.get(name, Edge())) for name in added)
+    show(proto, names, shapes)
     folder = external.folder if external.locations else None
     return ModelSource(source.label, data=proto.SerializeToString(), folder=folder)
 

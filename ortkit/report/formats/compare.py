@@ -105,6 +105,58 @@ class BatchEffect:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Cause:
+    """A node that makes B's outputs differ, and does not merely pass an error on."""
+
+    node: str
+    """Its name, or that of its first output if it has none."""
+    op_type: str
+    kind: Literal["wrong", "precision", "rounding", "tie"]
+    """Given A's inputs, it is `wrong`, or loses `precision` in int8 or float16, or differs by
+    `rounding` that a later node magnifies, or breaks a `tie` another way."""
+    sample: str
+    share: float
+    """The squared error of the outputs with only this node or group as in B, over that of all B."""
+    max_error: float | None = None
+    """In its own result, given A's inputs."""
+    note: str = ""
+    group: int | None = None
+    """Nodes with the same number differ only when they run together, as when they are fused."""
+    merged: tuple[str, ...] = ()
+    """A's other nodes that B computes as one with it."""
+    inside: str | None = None
+    """The If, Loop or Scan whose body holds it."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class NonFinite:
+    """Where a NaN or an infinity that reaches an output first appears."""
+
+    side: str
+    kind: Literal["NaN", "infinity"]
+    node: str
+    op_type: str | None
+    """None if `node` is an input, which already holds it."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Located:
+    """What --locate found beside the causes."""
+
+    sample: str
+    """The one that was examined first."""
+    non_finite: tuple[NonFinite, ...] = ()
+    case: str | None = None
+    """The folder that --save-case filled."""
+    cpu_nodes: tuple[str, ...] = ()
+    """A value for that option with which B was run again, and agreed with A on every sample."""
+    keep_float: tuple[str, ...] = ()
+    """The layers to give to `optimize --keep-float`, if that removes most of the error."""
+    error_left: float | None = None
+    """For int8 or float16, the share of the squared error that is left without the causes."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Comparison(Document):
     """The report of `ortkit compare`."""
 
@@ -127,6 +179,9 @@ class Comparison(Document):
     batch_effects: tuple[BatchEffect, ...] = ()
     failures: tuple[str, ...] = ()
     """Each limit that B broke, as a sentence."""
+    causes: tuple[Cause, ...] = ()
+    """What --locate found, with the largest share of the error first."""
+    located: Located | None = None
 
     @property
     def failed(self) -> bool:

@@ -23,6 +23,7 @@ from ortkit.report.formats.bench import SAMPLES_NEEDED, Result
 from ortkit.report.formats.compare import Comparison, Measure, Row, Side
 from ortkit.report.pages import common
 from ortkit.report.pages import compare_accuracy as accuracy
+from ortkit.report.pages import compare_causes as causes
 from ortkit.report.wording import format_interval, format_ratio
 
 _SENTENCES = {
@@ -34,7 +35,8 @@ _SENTENCES = {
 
 
 def compose(report: Comparison) -> Page:
-    conclusion = " ".join([_conclusion(report.rows), *accuracy.conclusions(report)])
+    speed = [_conclusion(report.rows)] if report.rows or not report.located else []
+    conclusion = " ".join([*speed, *accuracy.conclusions(report), *causes.conclusions(report)])
     notes = [
         LabelledText("Verdict", [conclusion], views=View.TEXT),
         *accuracy.notes(report),
@@ -48,6 +50,7 @@ def compose(report: Comparison) -> Page:
             Section("Accuracy", accuracy.tables(report.outputs, report.metric)),
             Section("Worst samples", [accuracy.worst_samples(report.outputs)]),
             Section("Verdict", notes),
+            *causes.sections(report),
         ],
         conclusion,
         _tone(report),

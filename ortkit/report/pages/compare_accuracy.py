@@ -21,7 +21,8 @@ def conclusions(report: Comparison) -> Iterator[str]:
     """Sentences to follow the verdict on speed."""
     if differing := _differing(report.outputs):
         within = ", within the limits" if _has_limits(report) and not report.failed else ""
-        yield f"Its outputs differ{within}: {_how_much(differing)}."
+        whose = "Its" if report.rows else "B's"
+        yield f"{whose} outputs differ{within}: {_how_much(differing)}."
     if sides := sorted({each.side for each in report.batch_effects}):
         whose = " and ".join(f"{side}'s" for side in sides)
         yield f"{whose} answers depend on their batch."

@@ -1,7 +1,7 @@
 """Pairing B's outputs with A's for the judge, and reporting those that it cannot judge."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -33,7 +33,7 @@ class Assessment:
         state: Sequence[str],
     ) -> None:
         self._a, self._b, self._outputs, self._given = a, b, outputs, standard.given
-        self._partners = _pair_names(list(a.specs), list(b.specs))
+        self._partners = pair_names(a.specs, b.specs)
         steady = {name: outputs[name] for name in self._partners if not self._random_in(name)}
         standard = replace(standard, rounding=ROUNDING.at(a.precision, b.precision))
         self.judge = Judge(steady, standard, state)
@@ -146,7 +146,7 @@ class Assessment:
                 yield f"{failure} To make that a failure, give --min-kept 0.99."
 
 
-def _pair_names(a: list[str], b: list[str]) -> dict[str, str]:
+def pair_names(a: Collection[str], b: Collection[str]) -> dict[str, str]:
     """By name, and the rest in order if as many are left on each side."""
     only_a, only_b = [name for name in a if name not in b], [name for name in b if name not in a]
     renamed = dict(zip(only_a, only_b, strict=True)) if len(only_a) == len(only_b) else {}

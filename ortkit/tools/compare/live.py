@@ -24,6 +24,7 @@ from ortkit.tools.compare.answers import OutputCheck
 from ortkit.tools.compare.cases import Cases, SpeedCase, find_cases
 from ortkit.tools.compare.feeding import Adapter
 from ortkit.tools.compare.limits import PassCriteria
+from ortkit.tools.compare.locating import locate
 from ortkit.tools.compare.schedule import Schedule
 from ortkit.tools.compare.sides import SideSpec, SideTimer
 
@@ -43,6 +44,8 @@ class LiveComparison:
     links: Mapping[str, str] | None = None
     check_outputs: bool = True
     save_inputs: Path | None = None
+    locates: bool = False
+    save_case: Path | None = None
     progress: Progress = lambda stage, done: None
 
     def __post_init__(self) -> None:
@@ -59,7 +62,10 @@ class LiveComparison:
             self._untimed = report = prepared = self._scored(prepared, engine, a, b)
             for report in check.reports(prepared, a, b) if self.check_outputs else ():
                 self._untimed = report
-            self._time(first, second, report.measure)
+            if self.locates:
+                self._untimed = report = locate(report, check, a, b, self.save_case)
+            if not self.locates or self.settings.iterations or self.limits.fail_above is not None:
+                self._time(first, second, report.measure)
         return self._with_timings(report, stop_reason=None)
 
     def stopped(self, reason: str) -> Comparison | None:

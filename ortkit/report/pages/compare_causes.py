@@ -1,0 +1,95 @@
+"""The part of `ortkit compare`'s page that shows what --locate found."""
+
+import json
+import shlex
+from collections.abc import Iterator
+
+from ortkit._util.text import format_names
+from ortkit.report.blocks import Column, LabelledText, Section, Table, numbers
+from ortkit.report.formats.compare import Cause, Comparison, Located, NonFinite
+from ortkit.report.wording import format_error
+
+_KINDS = {
+    "wrong": "is wrong",
+    "precision": "loses precision",
+    "rounding": "only rounds differently",
+    "tie": "breaks a tie differently",
+}
+
+
+def conclusions(report: Comparison) -> Iterator[str]:
+    if report.causes:
+        first, others = report.causes[0], len(report.causes) - 1
+        more = f" and {others:,} more" if others else ""
+        yield f"The cause is node {first.node!r} ({first.op_type}){more}."
+    elif report.located:
+        yield "No node was found to cause a difference."
+
+
+def sections(report: Comparison) -> Iterator[Section]:
+    if (located := report.located) is None:
+        return
+    columns = [Column("cause", "name"), Column("operator"), Column("given A's inputs, it")]
+    columns += numbers("largest error", "share of error")
+    rows = [
+        [each.node, each.op_type, _finding(each), format_error(each.max_error), f"{each.share:.0%}"]
+        for each in report.causes
+    ]
+    yield Section("Causes", [Table(columns, rows)])
+    saved = f"{located.case} holds the smallest failing model, with its inputs and A's outputs."
+    facts = {
+        "Causes": list(dict.fromkeys(_remarks(report, located))),
+        "Not finite": list(map(_describe, located.non_finite)),
+        "Case": [saved] if located.case else [],
+    }
+    blocks = [LabelledText(*each) for each in facts.items()]
+    yield Section("What to do", [*blocks, *_advice(report, located)])
+
+
+def _finding(cause: Cause) -> str:
+    return _KINDS[cause.kind] + (f" in group {cause.group}" if cause.group else "")
+
+
+def _remarks(report: Comparison, located: Located) -> Iterator[str]:
+    if report.causes:
+        yield f"The search used {' and '.join(dict.fromkeys(e.sample for e in report.causes))}."
+    elif any(each.agreement == "differs" for each in report.outputs):
+        yield (
+            f"No node stands out on {located.sample}. The error is spread thinly, comes from "
+            "merging requests or carrying state, or is in an output that only one side has."
+        )
+    else:
+        yield "There are none: B computes what A does, apart from rounding and random numbers."
+    if any(each.group for each in report.causes):
+        yield "The nodes of a group differ only when they run together, as when they are fused."
+    for each in report.causes:
+        subject = f"Group {each.group}" if each.group else f"Node {each.node!r}"
+        if each.inside:
+            yield f"{subject} is in the body of {each.inside!r}."
+        if each.merged:
+            yield f"Node {each.node!r} also stands for {format_names(each.merged)}."
+        if each.note:
+            yield f"{subject}: {each.note}."
+
+
+def _describe(origin: NonFinite) -> str:
+    what = "a NaN" if origin.kind == "NaN" else "an infinity"
+    if origin.op_type is None:
+        return f"In {origin.side}, {what} is already in the input {origin.node!r}."
+    return f"In {origin.side}, {what} first appears at node {origin.node!r} ({origin.op_type})."
+
+
+def _advice(report: Comparison, located: Located) -> Iterator[LabelledText]:
+    if located.error_left is not None:
+        left = f"With these layers in float32, {located.error_left:.0%} of the error is left"
+        ending = ". To keep them so, give these flags to ortkit optimize."
+        spread = ", so keeping a few in float32 would not help."
+        yield LabelledText("Checked", [left + (ending if located.keep_float else spread)])
+        flags = " ".join(f"--keep-float {shlex.quote(name)}" for name in located.keep_float)
+        yield LabelledText("Flags", [flags] if flags else [], wrap=False)
+    elif located.cpu_nodes:
+        yield LabelledText("Checked", ["With this option, B agrees with A on every sample."])
+        names = json.dumps(located.cpu_nodes, ensure_ascii=False)
+        yield LabelledText("Option", [f"cpu_nodes = {names}"], wrap=False)
+    elif report.causes and report.b.provider != "cpu":
+        yield LabelledText("Checked", ["Moving these nodes to the CPU did not make B agree."])

@@ -1,0 +1,34 @@
+"""Writing a suspect as a model with its inputs and right outputs, in ONNX's test-data layout."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from onnx import helper, numpy_helper
+
+from ortkit._util.files import write_atomically
+from ortkit.memory.dtypes import element_of
+from ortkit.rewrite.saving import save
+from ortkit.tools.compare.locating.search import Suspect
+from ortkit.tools.compare.locating.version import is_tensor
+
+
+def save_case(suspect: Suspect, folder: Path) -> None:
+    """The nodes are B's, and the values are A's. Raises OSError."""
+    pair = suspect.pair
+    taken, given = pair.edges(suspect.units)
+    inputs = pair.reference(taken)
+    feeds, outputs = pair.for_b(inputs), pair.for_b(pair.a.run(given, inputs))
+    part = pair.b.part(list(outputs), feeds)
+    graph, data = part.proto.graph, folder / "test_data_set_0"
+    data.mkdir(parents=True, exist_ok=True)
+    for stem, ports, values in (("input", graph.input, feeds), ("output", graph.output, outputs)):
+        for number, port in enumerate(ports):
+            value = values[port.name]
+            convert = numpy_helper.from_array if is_tensor(value) else numpy_helper.from_list
+            stored = convert(value, port.name).SerializeToString()
+            write_atomically(data / f"{stem}_{number}.pb", stored)
+            if is_tensor(value) and not port.type.tensor_type.HasField("shape"):
+                code = element_of(value.dtype).code  # onnx's checker wants every port's rank
+                port.type.CopyFrom(helper.make_tensor_type_proto(code, value.shape))
+    save(part, folder / "model.onnx", external=False)

@@ -251,7 +251,7 @@ def test_a_decoders_cache_costs_no_checks(lower, name, is_cache):
     proto = build(CACHED.format(name), dict.fromkeys(("table", "Q", "O"), (64, 64)))
     ids = np.arange(24, dtype=np.int64)[None]
     _, lowered = lower(proto, [{"ids": ids, name: each["x"]} for each in samples(TOKENS)])
-    assert any(node.op_type == "ReduceSum" for node in lowered.proto.graph.node) != is_cache
+    assert any(node.op_type == "ReduceMean" for node in lowered.proto.graph.node) != is_cache
 
 
 FRAMES = """(float[n, t, 64] x) => (float[n, t, 64] y) {

@@ -15,6 +15,7 @@ from ortkit.rewrite.int8.calibration import Floats, Loudness, Observed
 from ortkit.rewrite.int8.operators import FIRST_OPSET_POOLING_BYTES, reduce
 
 _FIX = "Scale it as the samples were, optimize again with samples like it, or use the original."
+_FIRST_OPSET_WITH_IS_NAN = 9
 _LARGEST_SHARE_CLIPPED = 0.015
 _VALUES_SAMPLED, _FEWEST_POSITIONS_SAMPLED = 8192, 16
 
@@ -46,16 +47,16 @@ class Checks:
         """Each channel is finite and within its limits. A row is silent, or as loud as `least`."""
         editor, named = self._editor, partial(self._editor.name, value)
         add = editor.add
-        top, bottom, total = (
+        top, bottom, mean = (
             reduce(editor, f"Reduce{kind}", value, range(2, rank), named(kind), keepdims=0)
-            for kind in ("Max", "Min", "Sum")
+            for kind in ("Max", "Min", "Mean")
         )
-        # A maximum may pass over a NaN, and a sum does not. Zero times it is zero only if finite.
-        zero = add(
-            "Mul", [total, editor.weight(total, "zero", np.float32(0))], named("zero if finite")
-        )
-        is_finite = self._compare("Less", zero, np.float32(1))
-        faults = add("Not", [is_finite], named("not finite"))
+        # A maximum may pass over a NaN, and a mean does not.
+        zero = add("Sub", [mean, mean], named("zero if finite"))
+        if editor.model.opset < _FIRST_OPSET_WITH_IS_NAN:
+            faults = add("Not", [self._compare("Less", zero, np.float32(1))], named("not finite"))
+        else:  # a compiler may turn the above into GreaterOrEqual, which a NaN passes
+            faults = add("IsNaN", [zero], named("not finite"))
         for outside in (self._compare("Greater", top, high), self._compare("Less", bottom, low)):
             faults = add("Or", [faults, outside], editor.name(outside, "or"))
         held = self._refuse(held, value, faults, "has a NaN, or values beyond that range")

@@ -123,14 +123,15 @@ class RowWriter:
             return add("Max", [peaks, constant(encoding.least_peak)], named("peak")), bottom
         longest = self._longest(activation, encoding, readers)
         is_checked = math.isfinite(longest)
-        # The runtime's maximum may pass over a NaN, and a sum does not.
+        # The runtime's maximum may pass over a NaN, and a mean does not. A sum overflows float16.
         summed = add("Mul", [rows, rows], named("squares")) if is_checked else rows
-        total = over_rows("ReduceSum", summed)
-        zero = add("Mul", [total, constant(np.float32(0))], named("zero or NaN"))
+        mean = over_rows("ReduceMean", summed)
+        zero = add("Mul", [mean, constant(np.float32(0))], named("zero or NaN"))
         least = add("Add", [zero, constant(encoding.least_peak)], named("floor"))
         peaks = add("Add", [peaks, least], named("peak"))
         if is_checked:
-            peaks = self._checks.size(peaks, activation.value, total, longest**2)
+            limit = longest**2 / len(self._seen[activation].low)
+            peaks = self._checks.size(peaks, activation.value, mean, limit)
         return peaks, bottom
 
     def _longest(

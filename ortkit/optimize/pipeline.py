@@ -7,11 +7,11 @@ scores can be compared with the original's at each step.
 from __future__ import annotations
 
 import math
-from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import islice
 from time import perf_counter
 from types import SimpleNamespace
 from typing import Any, TypeAlias, cast
@@ -26,6 +26,7 @@ from ortkit.measure.samples import Player, Sample, Values
 from ortkit.optimize import speed
 from ortkit.optimize.decoding import LOGITS, MOST_TOKENS, Decoder, Generation
 from ortkit.optimize.export import Export
+from ortkit.optimize.goal import DEFAULT_BUDGET_S
 from ortkit.optimize.requests import Requests
 from ortkit.report.formats.optimize import Speedup
 from ortkit.samples.companions import read_companion
@@ -33,14 +34,14 @@ from ortkit.session import Session
 
 _Context: TypeAlias = Callable[[Sample], Values]
 
-_FEWEST_SAMPLES, _BUDGET_FOR_A_SAMPLE_S = 132, 2  # the first supports any of the usual limits
+_USUAL_SAMPLES = 132  # which support any of the usual limits
 _ONE_WHOLE_IN, _TIMING_S = 4, 10
 _SETTINGS = ("config.json", "generation_config.json")
 
 
 def most_samples(budget_s: float) -> int:
     """Each is dozens of runs in every trial, and gives as many decisions to judge."""
-    return max(_FEWEST_SAMPLES, math.ceil(budget_s / _BUDGET_FOR_A_SAMPLE_S))
+    return math.ceil(_USUAL_SAMPLES * max(1, budget_s / DEFAULT_BUDGET_S))
 
 
 @dataclass(frozen=True)
@@ -71,6 +72,7 @@ class Pipeline:
     def decode(self, requests: Requests, progress: Callable[[float], object]) -> Requests:
         """From the encoder's requests to those that a Gate judges the decoder's scores on."""
         seconds = np.zeros(2)
+        progress(0)
         for done, given in enumerate(requests.spool):
             for sample in _rows(given, len(self._samples)):
                 started = perf_counter()
@@ -201,10 +203,11 @@ class _Decoding(Player):
             yield from pipeline.steps(self._decoder, context, sample, MOST_TOKENS)
 
     def last_feeds(self, sample: Sample) -> Values:
+        """Those of a step in the middle of the text."""
         pipeline = self._pipeline
-        first = (len(pipeline.tokens_of(sample)) - 1) * pipeline.takes_whole_texts
+        first = len(pipeline.tokens_of(sample)) // 2 * pipeline.takes_whole_texts
         runs = pipeline.steps(self._decoder, self._context(sample), sample, first)
-        return deque(runs, 1)[0][0]
+        return list(islice(runs, 2))[-1][0]
 
     def answer(self, sample: Sample) -> dict[str, Any]:
         assert isinstance(sample, _Decoded)

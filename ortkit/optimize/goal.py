@@ -38,6 +38,7 @@ class OptimizeGoal:
         for each in all_passes():
             if (
                 each.name == self.precision
+                and not each.is_exact
                 and not has_samples
                 and (each.calibrates or not self.metric)
             ):

@@ -78,7 +78,7 @@ class Optimizer:
             calibrates = any(each.calibrates for each in passes)
             gate = Gate(original, graphs[-1], requests, goal.limits, metric, calibrates=calibrates)
             stack.enter_context(closing(gate))
-            parts.drop_unlike(gate.first_runs(original))
+            parts.drop_unlike(gate.first_runs(original), gate.judge.standard.rounding)
             options, deadline = self._options_for(original), started + goal.budget_s
             setup = Setup(
                 engine, options, original, gate, kept, goal.budget_s, deadline, self._progress

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import onnx
 
-from ortkit.accuracy.tolerance import differing
+from ortkit.accuracy.tolerance import Tolerance, differing
 from ortkit.errors import InputError, ModelError, RunError
 from ortkit.measure.samples import Values
 from ortkit.model.graph import read_graph
@@ -43,14 +43,17 @@ class Parts:
         for source in filter(None, (export.encoder, export.main)):
             # Loading comes first, since it has the best words for a damaged file.
             session = self._sessions.enter_context(self._open(source))
-            copy = WorkingModel.copy_of(source, self._folder)
+            operators = model_of(session).original.operators()
+            copy = WorkingModel.copy_of(source, self._folder, operators)
             if source == export.first and export.later:
                 session.close()
-                copy = merging.merge(copy, WorkingModel.copy_of(export.later, self._folder))
+                self._open(export.later).close()
+                both = merging.merge(copy, WorkingModel.copy_of(export.later, self._folder))
+                copy = WorkingModel.copy_of(both.source, self._folder, operators)
                 session = self._sessions.enter_context(self._open(copy.source))
             self.originals[stem_of(source)], self.copies[stem_of(source)] = session, copy
 
-    def drop_unlike(self, runs: Iterator[tuple[Values, Values]]) -> None:
+    def drop_unlike(self, runs: Iterator[tuple[Values, Values]], rounding: Tolerance) -> None:
         """Has only those files follow the merged decoder that answer as it does in its `runs`."""
         if self._is_pair or not self._branches:
             return
@@ -58,7 +61,7 @@ class Parts:
         for has_past, (feeds, outputs) in zip((False, True), runs, strict=False):
             if flag and (source := self._branches.get(has_past)):
                 with self._open(source) as session:
-                    like[has_past] = _gives(session, feeds, outputs)
+                    like[has_past] = _gives(session, feeds, outputs, rounding)
         self._branches = {side: each for side, each in self._branches.items() if like.get(side)}
 
     def files(self, versions: Mapping[str, WorkingModel]) -> dict[str, WorkingModel]:
@@ -85,9 +88,9 @@ class Parts:
         self._sessions.close()
 
 
-def _gives(session: Session, feeds: Values, outputs: Values) -> bool:
+def _gives(session: Session, feeds: Values, outputs: Values, rounding: Tolerance) -> bool:
     try:
         own = session.run({name: feeds[name] for name in session.inputs})
-        return not differing({name: outputs[name] for name in own}, own)
+        return not differing({name: outputs[name] for name in own}, own, rounding)
     except (KeyError, InputError, ModelError, RunError):
         return False

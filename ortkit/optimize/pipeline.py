@@ -30,7 +30,7 @@ from ortkit.optimize.goal import DEFAULT_BUDGET_S
 from ortkit.optimize.requests import Requests
 from ortkit.report.formats.optimize import Speedup
 from ortkit.samples.companions import read_companion
-from ortkit.session import Session
+from ortkit.session import Session, analysis_of, model_of
 
 _Context: TypeAlias = Callable[[Sample], Values]
 
@@ -149,8 +149,11 @@ class Pipeline:
     def _whole_equals_steps(self) -> bool:
         sample = self._typical()
         scores = partial(self.scores, self._decoder, self._original_context(sample), sample)
+        rounding = ROUNDING.at(
+            model_of(self._decoder).config.precision, analysis_of(self._decoder).precision
+        )
         with suppress(InputError, RunError):
-            return not difference(scores(None), scores(MOST_TOKENS), ROUNDING)
+            return not difference(scores(None), scores(MOST_TOKENS), rounding)
         return False
 
     def _typical(self) -> Sample:

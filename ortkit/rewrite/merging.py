@@ -14,7 +14,10 @@ _FLAG = "use_cache_branch"
 
 
 def merge(first: WorkingModel, later: WorkingModel) -> WorkingModel:
-    """One model with an If, in the form that optimum merges them into."""
+    """One model with an If, in the form that optimum merges them into.
+
+    Its branches reuse names, so a pass needs `WorkingModel.copy_of` it.
+    """
     graphs = first.proto.graph, later.proto.graph
     inputs = {each.name: each for graph in reversed(graphs) for each in graph.input}
     outputs = list(first.proto.graph.output)
@@ -30,7 +33,7 @@ def merge(first: WorkingModel, later: WorkingModel) -> WorkingModel:
         ir_version=first.proto.ir_version,
         opset_imports=[helper.make_opsetid(*each) for each in opsets.items()],
     )
-    return WorkingModel.copy_of(WorkingModel(proto, first.folder).source, first.folder)
+    return WorkingModel(proto, first.folder)
 
 
 def _as_branch(graph: GraphProto, outputs: list[ValueInfoProto]) -> GraphProto:

@@ -43,6 +43,8 @@ class Graph:
         self._readers: dict[str, list[tuple[onnx.NodeProto, int]]] = {
             name: [] for name in (*self.inputs, *weights)
         }
+        self._carried_to: dict[str, list[str]] = {}
+        """For a result of a loop's body, the inputs that it becomes in the next iteration."""
         self._folds: dict[object, dict[Any, Any]] = {}
         self._index(top)
 
@@ -68,6 +70,7 @@ class Graph:
             value = pending.pop()
             if value and value not in reached and value not in skip:
                 reached.add(value)
+                pending += self._carried_to.get(value, ())
                 for node, _ in self.readers(value):
                     if node.op_type not in ("Shape", "Size") or value in resized:
                         pending += node.output
@@ -145,6 +148,9 @@ class Graph:
                 self._add(onnx.helper.make_node("BodyInput", [outer], [inner.name]))
             self._index(body)
             results = [value.name for value in body.output]
+            carried = body.input[skipped : len(body.input) - attribute(node, "num_scan_inputs", 0)]
+            for result, inner in zip(results[bool(skipped) :], carried, strict=False):
+                self._carried_to.setdefault(result, []).append(inner.name)
             self._add(onnx.helper.make_node("BodyOutput", results, node.output or [""]))
 
     def _add(self, node: onnx.NodeProto) -> None:

@@ -5,12 +5,13 @@ from typing import NamedTuple
 
 from onnx import NodeProto
 
-from ortkit.model import flow
+from ortkit import ops
+from ortkit.ops import Trait
 from ortkit.rewrite.showing import why_hidden
 from ortkit.rewrite.working import WorkingModel
 
-_WEIGHTED = {"MatMul", "Gemm", "Conv", "ConvTranspose", "com.microsoft.Attention"}
-_WEIGHTED |= {"LSTM", "GRU", "RNN", "com.microsoft.FusedMatMul", "com.microsoft.FusedConv"}
+_WEIGHTED = Trait.PRODUCT | Trait.CONVOLUTION | Trait.TRANSPOSED_CONVOLUTION | Trait.RECURRENT
+_WEIGHTED |= Trait.ATTENTION  # one of which holds its projections
 
 
 class Form(NamedTuple):
@@ -33,7 +34,7 @@ def weighted_layers(model: WorkingModel) -> Iterator[tuple[NodeProto, str | None
     """Each node that multiplies by a weight, with why no pass can change that weight, if so."""
     graph = model.graph
     for node in model.nodes:
-        if flow.operator_name(node) not in _WEIGHTED:
+        if not ops.has(node, _WEIGHTED):
             continue
         if not any(graph.constant_shape(name) for name in node.input[:2]):
             continue

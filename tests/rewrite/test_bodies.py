@@ -166,3 +166,15 @@ def test_a_layer_before_a_loop_is_not_moved_into_it(lower):
     )
     [inner] = flow.bodies(lowered.proto.graph.node[-1])
     assert "MatMul" not in {each.op_type for each in inner.node}
+
+
+def test_what_a_loop_carries_follows_the_inputs_that_it_takes_in(lower, engine):
+    """Its first value is a constant, but the later ones may be as loud as x."""
+    nodes = [node("MatMul", ["before", "outer"], ["mixed"]), node("Add", ["mixed", "x"], ["after"])]
+    proto = whole(loop(nodes, start="zeros"))
+    proto.graph.initializer.append(from_array(np.zeros((1, 64), np.float32), "zeros"))
+    _, lowered = lower(proto, [feeds(rows=100) for _ in range(3)])
+    loud = feeds()
+    loud["x"] *= 100
+    old, new = (engine.session(each, provider="cpu") for each in (proto, lowered.source))
+    assert metrics.cosine(old.run(loud)["y"], new.run(loud)["y"]) > 0.999

@@ -100,7 +100,7 @@ class Layouts:
 def _are_equal(first: Dim, second: Dim) -> bool:
     """Whether two dims are the same unless the tensor is empty.
 
-    A 0 has a meaning of its own to Reshape, so such dims often differ in text, as `n` and `(n or 4)`.
+    Reshape gives 0 a meaning of its own, so such dims often differ in text: `n` and `(n or 4)`.
     """
     names = sorted({name for d in (first, second) if isinstance(d, Formula) for name in d.names})
     probes = (

@@ -20,11 +20,11 @@ from ortkit.measure.samples import Player, Values
 from ortkit.measure.summary import Summary
 from ortkit.model.graph import Graph
 from ortkit.optimize.requests import Requests
-from ortkit.session import Session, model_of
+from ortkit.session import Session, analysis_of, model_of
 
 _CALIBRATION_SHARE, _MOST_FOR_CALIBRATION, _ENOUGH_FOR_CALIBRATION = 1 / 3, 256, 32
 _ENOUGH_LARGE_ANSWERS = 300
-_ENOUGH_CALIBRATION_BYTES, _MOST_TIMED_BYTES = 16 << 20, 64 << 20
+_ENOUGH_CALIBRATION_BYTES, _MOST_TIMED_BYTES = 16 << 20, 256 << 20
 _PROBES, _WORST_PROBES, _MOST_TIMED = 16, 4, 32
 
 
@@ -69,7 +69,9 @@ class Gate:
         standard = Standard(
             replace(limits, min_kept=None) if metric else limits,
             has_defaults=metric is None,
-            rounding=ROUNDING.at(model_of(original).config.precision),
+            rounding=ROUNDING.at(
+                model_of(original).config.precision, analysis_of(original).precision
+            ),
         )
         outputs = describe_outputs(original.inputs, steady, graph, requests.config)
         self.judge = Judge(outputs, standard, [link.output for link in requests.links])
@@ -179,8 +181,11 @@ class Gate:
     def _study(self, *, calibrates: bool) -> None:
         """Moves streams from calibration to judging: two thirds, or more if the limits need it."""
         judge, left = self.judge, len(self._requests.spool)
-        # A large sample, such as an image, shows each layer thousands of rows.
-        enough = _ENOUGH_CALIBRATION_BYTES * left // self._requests.spool.size
+        # An image or a decoded text shows each layer so many rows that a few of them are enough.
+        requests = self._requests
+        enough = (
+            0 if requests.are_decoded else _ENOUGH_CALIBRATION_BYTES * left // requests.spool.size
+        )
         most = min(max(enough, _ENOUGH_FOR_CALIBRATION), _MOST_FOR_CALIBRATION)
         usual = min(round(left * _CALIBRATION_SHARE), most) * calibrates
 

@@ -95,6 +95,7 @@ class Pipeline:
             description=f"{requests.description} {remark}",
             timed=f"a whole sample, with {len(self.tokens_of(self._typical()))} tokens decoded",
             outputs=[LOGITS],
+            are_decoded=True,
             player=partial(_Decoding, self, self._original_context, 1),
         )
 

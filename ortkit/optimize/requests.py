@@ -48,6 +48,8 @@ class Requests:
     """The model's config.json."""
     outputs: Sequence[str] = ()
     """Those that are judged, if not all are."""
+    are_decoded: bool = False
+    """Whether each is an encoder's input, with all the steps of its decoder."""
 
 
 def read_requests(

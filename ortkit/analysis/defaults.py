@@ -38,7 +38,7 @@ def fed_defaults(
 
 
 def _read_port(name: str, spec: TensorSpec, graph: Graph | None, shared: set[str]) -> Port:
-    """As `read_port`. A free dim that is not in `shared` is best left at the default's size."""
+    """As `read_port`. A free dim that no required input has keeps the size of the default."""
     port = read_port(name, spec, graph)
     default = graph.constant_shape(name) if graph else None
     if default is None or (port.shape is not None and len(default) != port.rank):

@@ -13,7 +13,9 @@ from ortkit import ops
 from ortkit.analysis.usage import position_limits
 from ortkit.analysis.usage.axes import FILTERS, time_axis
 from ortkit.errors import ShapeError
+from ortkit.memory.spec import TensorSpec
 from ortkit.model.graph import Graph, attribute, operand
+from ortkit.model.names import dim_label
 from ortkit.ops import Trait
 from ortkit.shapes import Edge, Formula, Operators
 from ortkit.shapes.algebra import for_real_sizes
@@ -98,6 +100,17 @@ class EqualDims:
                 joined = range(len(shapes[0]))[attribute(node, "axis", 0)]
                 for axis, (first, *others) in enumerate(zip(*shapes, strict=False)):
                     yield from ((first, other) for other in others if axis != joined)
+
+
+def named_shapes(
+    specs: Mapping[str, TensorSpec], label: Callable[[str, int, str | None], str] = dim_label
+) -> dict[str, list[int | str]]:
+    """The shapes of the tensors of known rank, with `label(input, axis, dim)` for each free dim."""
+    return {
+        name: [d if isinstance(d, int) else label(name, i, d) for i, d in enumerate(spec.shape)]
+        for name, spec in specs.items()
+        if spec.kind == "tensor" and spec.shape is not None and not spec.optional
+    }
 
 
 def solve(equation: Formula, name: str) -> tuple[Dim, int] | None:

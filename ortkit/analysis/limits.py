@@ -21,6 +21,7 @@ from ortkit.memory.dtypes import Array
 from ortkit.memory.spec import Shape
 from ortkit.model import flow
 from ortkit.model.graph import Graph, attribute
+from ortkit.model.names import dim_label
 from ortkit.model.positions import Table, added_constant, only_integer, tables_of
 from ortkit.ops import Trait
 from ortkit.shapes import Formula, Operators
@@ -42,7 +43,7 @@ class Limits:
             n for node in flow.nodes_behind(graph.outputs, top) for n in node.output
         }
         self._dims = {
-            f"{name}[{axis}]": (name, axis)
+            dim_label(name, axis): (name, axis)
             for name, declared in graph.inputs.items()
             for axis in range(len(declared.tensor_type.shape.dim))
         }
@@ -158,7 +159,7 @@ class Limits:
     def _is_fatal_slice(
         self, table: Table, needed: Formula, sizes: Mapping[str, int], shapes: Mapping[str, Shape]
     ) -> bool:
-        """A Slice gives what there is. Whether a later node then finds two lengths unequal."""
+        """A Slice past the end only comes out short. Whether a later node then fails on that."""
         result = table.node.output[0]
         if table.node.op_type == "Slice" and result not in self._fatal_slices:
             dim, fitting, _ = self._longest_fitting(table, needed, sizes)
@@ -221,8 +222,8 @@ class Limits:
         result = table.node.output[0]
         if (table.is_fatal and result in self._always_run) or self._fatal_slices.get(result):
             return True
-        # A Slice gives what there is, and a later node finds the two lengths unequal. The runtime
-        # also turns a Gather of a range into a Slice.
+        # A Slice past the end comes out short, so a later node fails and names both lengths. The
+        # runtime also turns a Gather of a range into a Slice.
         if {str(table.rows), str(needed)} <= set(re.findall(r"(?<![\w.:/])\d+\b", failure)):
             return True
         if ops.has(table.node, Trait.EMBEDDING):
@@ -240,10 +241,10 @@ class Limits:
         def changes(dim: str, step: int) -> bool:
             return needed.evaluate({**sizes, dim: sizes[dim] + step}) != needed.evaluate(sizes)
 
-        # Of a cache and the new tokens, which exports list first, it is the tokens that are cut.
+        # Exports list the new tokens before the cache, and the tokens are what a user can cut.
         dim, *rest = (d for d in self._dims if d in needed.names and sizes[d] and changes(d, 1))
         others = [each for each in rest if changes(each, -1)]
-        tied = {dim, *rest}.difference(others)  # as ids and their mask are
+        tied = {dim, *rest}.difference(others)  # dims that must be equal, as of ids and their mask
         fitting = bisect(
             range(1, sizes[dim]),
             table.rows,

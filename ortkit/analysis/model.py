@@ -11,6 +11,7 @@ from typing import Protocol
 from onnx import TensorProto
 
 from ortkit import ops
+from ortkit.analysis.equal_dims import named_shapes
 from ortkit.analysis.ports import Port, input_specs, read_port
 from ortkit.analysis.signature import InputSignature
 from ortkit.analysis.usage import AxisUse, find_max_length
@@ -80,14 +81,10 @@ class ModelAnalysis:
 
     @cached_property
     def _inferred(self) -> tuple[Mapping[str, Edge], Mapping[str, Value]]:
-        inputs = {
-            port.name: [d if isinstance(d, int) else port.dim_name(i) for i, d in enumerate(dims)]
-            for port in self.ports
-            if (dims := port.shape) and port.kind == "tensor" and not self.specs[port.name].optional
-        }
+        specs = {p.name: replace(self.specs[p.name], shape=p.shape or None) for p in self.ports}
         if self.graph is None:
             return {}, {}
-        return infer_if_possible(self.graph.model, self.model.operators(), inputs)
+        return infer_if_possible(self.graph.model, self.model.operators(), named_shapes(specs))
 
     def rank(self, value: str) -> int:
         """The rank of a value, or 0 if it is not known."""

@@ -16,7 +16,7 @@ from ortkit.analysis.usage import Usage, find_usage
 from ortkit.errors import ModelError
 from ortkit.memory.spec import TensorSpec
 from ortkit.model.graph import Graph
-from ortkit.model.names import without_placeholder
+from ortkit.model.names import dim_label, without_placeholder
 from ortkit.model.reading import read_structure
 from ortkit.model.source import ModelSource
 from ortkit.shapes.protos import declared_dims, declared_edge, tensor_types
@@ -43,8 +43,7 @@ class Port:
 
     def dim_name(self, axis: int) -> str:
         """The name of a free dim. One that the model leaves unnamed is called INPUT[AXIS]."""
-        declared = (self.shape or ())[axis]
-        return declared if isinstance(declared, str) else f"{self.name}[{axis}]"
+        return dim_label(self.name, axis, (self.shape or ())[axis])
 
     @property
     def category(self) -> str:
@@ -85,7 +84,8 @@ def read_port(name: str, spec: TensorSpec, graph: Graph | None) -> Port:
         shape = tuple(_dim(dim) for dim in shape)
     rank = None if shape is None else len(shape)
     usage = find_usage(graph, name, rank) if graph else Usage()
-    if shape and usage.layout.is_broadcast:  # its dims may differ from others of the same name
+    # An input that the graph expands may be smaller than other inputs with the same dim names.
+    if shape and usage.layout.is_broadcast:
         shape = tuple(dim if isinstance(dim, int) else None for dim in shape)
     has_text_keys = spec.key_dtype is None or spec.key_dtype.kind == "O"
     return Port(name, spec.dtype, shape, spec.kind, usage, has_text_keys)

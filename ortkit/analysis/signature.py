@@ -70,7 +70,7 @@ class InputSignature:
         if any(each.batch_axis is not None for each in self.inputs):
             of_weights = {dim.name for dim in _dims_of(self.inputs, Role.WEIGHTS)}
             self.inputs = [_as_column(each, of_weights) for each in self.inputs]
-        self._annotated: dict[str, str] = {}  # a mask's dim or the like, and its subject's
+        self._annotated: dict[str, str] = {}  # from a dim of a mask to the dim that it covers
         self._own_dims = {d for i in self.inputs if i.role not in COMPANIONS for d in i.dims}
         self._has_past = any(dim.kind is Kind.PAST for dim in _dims_of(self.inputs, Role.CACHE))
         self._subjects: dict[object, Input | None] = {}
@@ -148,7 +148,7 @@ class InputSignature:
         self.inputs = _with_dims(self.inputs, self.dims)
 
     def _follow_subject(self, each: Input) -> Input:
-        """Give a mask or the like the extents of the input that it annotates."""
+        """Give a mask, or positions or segments, the lengths of the input that they describe."""
         if each.role not in COMPANIONS or (subject := self.subject(each)) is None:
             return each
         axes = list(each.axes)

@@ -54,15 +54,14 @@ def _file_fault(source: ModelSource) -> str | None:
     for signature, cause in _OTHER_FORMATS:
         if re.match(signature, head):
             return cause
-    starts_like_onnx = head[0] == 0x08  # the tag of ir_version
+    fault = _TRUNCATED
     try:
-        if read_outline(source) is None:
-            return _TRUNCATED if starts_like_onnx else _NOT_ONNX
-        return _missing_weights(source)
-    except TruncatedError:
-        return _TRUNCATED if starts_like_onnx else _NOT_ONNX
-    except MalformedError:
-        return "is damaged. Download or export it again." if starts_like_onnx else _NOT_ONNX
+        if read_outline(source):
+            return _missing_weights(source)
+    except MalformedError as error:
+        if not isinstance(error, TruncatedError):
+            fault = "is damaged. Download or export it again."
+    return fault if head[0] == 0x08 else _NOT_ONNX  # a model starts with the tag of ir_version
 
 
 def _missing_weights(source: ModelSource) -> str | None:
@@ -77,15 +76,11 @@ def _missing_weights(source: ModelSource) -> str | None:
             f"keeps its weights in external data that is missing: {format_names(missing)}. "
             f"Put it in {printable(str(folder))}."
         )
+    signature, cause = _OTHER_FORMATS[0]
     for name in files:
-        if cause := _pointer_in_place_of(ModelSource(name, folder / name)):
+        if ModelSource(name, folder / name).head().startswith(signature):
             return f"keeps its weights in {name!r}, which {cause}"
     return None
-
-
-def _pointer_in_place_of(weights: ModelSource) -> str | None:
-    signature, cause = _OTHER_FORMATS[0]
-    return cause if weights.head().startswith(signature) else None
 
 
 def _runtime_fault(source: ModelSource, error: Exception) -> str | None:

@@ -10,13 +10,13 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from ortkit import runtime
 from ortkit._util.files import CACHE_VARIABLE, cache_folder, make_private
 from ortkit._util.scratch import scratch_path
 from ortkit._util.text import printable, warn_caller
 from ortkit.errors import OrtkitError
 from ortkit.model import wire
 from ortkit.model.skim import external_locations
+from ortkit.runtime.loader import version
 
 _FIRST_TO_FOLLOW_LINKS = (1, 32)
 _ORIGIN = ".origin"  # a file in each gathered folder, with the path of the model that it is for
@@ -74,11 +74,9 @@ def _repository_of(model: Path) -> Path | None:
 
 
 def _runtime_is_old() -> bool:
-    try:
-        version = runtime.load().__version__
-    except OrtkitError:  # reading a model needs no runtime
-        return False
-    return tuple(map(int, version.split(".")[:2])) < _FIRST_TO_FOLLOW_LINKS
+    with suppress(OrtkitError):  # reading a model needs no runtime
+        return version() < _FIRST_TO_FOLLOW_LINKS
+    return False
 
 
 def _scattered_blobs(path: Path) -> dict[str, Path]:

@@ -68,6 +68,6 @@ def _declared_shape(data: wire.Data, value: wire.Span) -> _Dims | None:
 
 def _dim(data: wire.Data, dim: wire.Span) -> int | str | None:
     size = wire.integer(data, dim, 1)
-    if size is not None and size < 2**63:  # a negative size is a free dim
+    if size is not None and size >= 0:  # a negative size is a free dim
         return size
     return wire.text(data, dim, 2) or None

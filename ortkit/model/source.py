@@ -52,10 +52,9 @@ class ModelSource:
                 before = _version(file)
                 try:
                     yield file
-                except Exception:  # a change explains whatever else went wrong
-                    self._check_unchanged(file, before)
-                    raise
-                self._check_unchanged(file, before)
+                finally:  # a change explains whatever else went wrong
+                    if _version(file) != before:
+                        raise ChangedError(_CHANGED.format(printable(self.label)))
         except OSError as error:
             reason = error.strerror or error
             raise ModelError(f"Cannot read {printable(self.label)}: {reason}.") from error
@@ -65,10 +64,6 @@ class ModelSource:
         """As `open`, for walking the model's fields."""
         with self.open() as file:
             yield wire.Data(file)
-
-    def _check_unchanged(self, file: io.BufferedIOBase, before: tuple[int, int]) -> None:
-        if _version(file) != before:
-            raise ChangedError(_CHANGED.format(printable(self.label)))
 
     def head(self) -> bytes:
         """The first bytes, enough to tell what kind of file this is."""

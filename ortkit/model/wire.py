@@ -98,11 +98,7 @@ def text(data: Data, span: Span, number: int) -> str:
 
 
 def integer(data: Data, span: Span, number: int) -> int | None:
-    for found, wire_type, payload in fields(data, span):
-        if (found, wire_type) == (number, VARINT):
-            encoded = data.read(*payload)
-            return _read_varint(encoded, 0, len(encoded))[0]
-    return None
+    return next(iter(integers(data, span, number)), None)
 
 
 def integers(data: Data, span: Span, number: int) -> tuple[int, ...]:

@@ -15,7 +15,6 @@ from ortkit.samples.overrides import Overrides, bind
 from ortkit.samples.plan import Plan
 from ortkit.samples.sizes import candidates
 from ortkit.samples.values import VARIANTS
-from ortkit.shapes.formula import Formula
 
 _LIKELY_RANKS = (2, 4, 3, 1, 0)
 _MOST_CHANGES = 3
@@ -75,7 +74,7 @@ def _with_ranks(ports: Sequence[Port], overrides: Overrides) -> Iterator[list[Po
 def _streams(
     signature: InputSignature, overrides: Overrides, pinned: dict[str, int]
 ) -> Iterator[Iterator[Plan]]:
-    """Plans that keep the graph's ties, and plans without: a tie may be in a branch not taken."""
+    """Plans that meet the graph's equations, and others, as an equation's branch may not run."""
     pinned = pinned | _past_implied(signature, overrides, pinned)
     free = {
         dim.name: dim
@@ -85,15 +84,12 @@ def _streams(
     derived = find_derived_dims(signature, pinned, free)
     for tied in (derived, {}) if derived else (derived,):
         chosen = [dim for name, dim in free.items() if name not in tied]
-        reasons = {name: _why_tied(formula) for name, formula in tied.items()}
+        reasons = {
+            name: "fits the rest of the model" if isinstance(size, int) else f"the same as {size}"
+            for name, size in tied.items()
+        }
         sizes = pinned | {dim.name: 1 for dim in chosen}
         yield _variants(Plan(signature, overrides, sizes, reasons, derived=tied), chosen, pinned)
-
-
-def _why_tied(formula: int | Formula) -> str:
-    if isinstance(formula, int):
-        return "fits the rest of the model"
-    return f"the same as {formula}"
 
 
 def _variants(base: Plan, chosen: list[Dim], pinned: dict[str, int]) -> Iterator[Plan]:

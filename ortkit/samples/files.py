@@ -26,7 +26,7 @@ FORMS = (
 )
 _BY_POSITION = re.compile(r"(?:input|arr)_(\d+)")  # ONNX test data, and np.savez without names
 _UNREADABLE = (
-    *(OSError, EOFError, ValueError, TypeError, KeyError, RuntimeError, MemoryError),
+    *(EOFError, TypeError, KeyError, RuntimeError, MemoryError),
     *(zipfile.BadZipFile, zlib.error, DecodeError),
 )
 
@@ -34,12 +34,14 @@ _Entries = list[tuple[str, Any]]
 
 
 @contextmanager
-def reading_errors(where: str) -> Iterator[None]:
+def reading_errors(where: str, *more: type[Exception]) -> Iterator[None]:
+    """Turns a reader's errors, and those of the classes in `more`, into an InputError."""
+    kinds: tuple[type[Exception], ...] = (OSError, ValueError, RecursionError, *more)
     try:
         yield
     except OrtkitError:
         raise
-    except (OSError, ValueError, RecursionError) as error:
+    except kinds as error:
         reason = getattr(error, "strerror", None) or str(error)
         if isinstance(error, UnicodeDecodeError):
             reason = f"it is damaged, or mixes encodings ({error.reason}). Save it as UTF-8"
@@ -65,14 +67,10 @@ def read_inputs(
     # Unnamed values are for the only required input, unless the file is named after another.
     is_lone = len(required or optional) == 1 and path.stem not in optional
     label = f"--inputs {printable(str(path))}"
-    try:
-        only = names[0] if is_lone else None
-        entries = (
-            _read(path.expanduser(), names, only) if document is None else _in_json(document, only)
-        )
-    except _UNREADABLE as error:
-        reason = error.strerror if isinstance(error, OSError) and error.strerror else str(error)
-        raise InputError(f"{label}: {printable(reason).rstrip('.')}.") from error
+    only = names[0] if is_lone else None
+    with reading_errors(label, *_UNREADABLE):
+        is_read = document is not None
+        entries = _in_json(document, only) if is_read else _read(path.expanduser(), names, only)
     if not entries:
         raise InputError(f"{label} holds no inputs. {FORMS}.")
     values = {}
@@ -120,7 +118,7 @@ def _read(path: Path, names: Sequence[str], only: str | None) -> _Entries:
     # By content, since --save-inputs writes an archive under any name that it is given.
     if suffix == ".npz" or (path.is_file() and zipfile.is_zipfile(path)):
         return _read_npz(path)
-    return _read_json(path, only)
+    return _in_json(json.loads(path.read_bytes(), object_pairs_hook=without_repeats), only)
 
 
 def _read_folder(folder: Path, names: Sequence[str]) -> _Entries:
@@ -179,14 +177,6 @@ def _read_pb(path: Path, names: Sequence[str], only: str | None = None) -> tuple
     if position and int(position[1]) < len(names):
         lone = names[int(position[1])]
     return tensor.name if tensor.name in names else lone, onnx.numpy_helper.to_array(tensor)
-
-
-def _read_json(path: Path, only: str | None) -> _Entries:
-    try:
-        document = json.loads(path.read_bytes(), object_pairs_hook=without_repeats)
-    except (json.JSONDecodeError, UnicodeDecodeError) as error:
-        raise ValueError(f"not valid JSON ({error})") from error
-    return _in_json(document, only)
 
 
 def _in_json(document: Any, only: str | None) -> _Entries:

@@ -89,10 +89,9 @@ class Plan:
 
     def source(self, each: Input) -> str:
         """Why an input has the values that it has."""
-        if each.name in self.overrides.sources:
-            return self.overrides.sources[each.name]
         small = tuple(min(size, 4) for size in self.shape(each))  # only the description is used
-        return generate(each.role, self._spec(each, small))[1]
+        given = self.overrides.sources.get(each.name)
+        return given or generate(each.role, self._spec(each, small))[1]
 
     def _values(self, each: Input, spec: ValueSpec) -> Any:
         if each.name in self.overrides.fills:

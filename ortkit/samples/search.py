@@ -182,7 +182,7 @@ def _open_dims(plan: Plan) -> dict[Kind, list[str]]:
 
 
 def _in_proportion(size: int, numbers: list[int]) -> Iterator[int]:
-    """If `size` was strided down to the one number, the size that would give the other."""
+    """If strides reduced `size` to one of the last two numbers, the size that gives the other."""
     for got, wanted in itertools.permutations(numbers[-2:], 2):
         if 1 < got < size and size % got == 0:
             yield size // got * wanted

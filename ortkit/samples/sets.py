@@ -44,7 +44,6 @@ class SampleSet:
     _where: str
     _reading: Reading
     _target: SampleConsumer
-    _flags: InputFlags
     _count: int
     _accepted: Plan | None = None
 
@@ -59,7 +58,7 @@ class SampleSet:
         """`how_read`, and which data had to be generated."""
         inputs = self._target.analysis.signature.inputs
         lacking = [e.name for e in inputs if e.role in PAYLOADS and e.name not in self.first.feeds]
-        if not lacking or self._flags.values:
+        if not lacking or self._target.flags.values:
             return self.how_read
         return f"{self.how_read} They lack {format_names(lacking)}, which got generated values."
 
@@ -96,7 +95,7 @@ class SampleSet:
 
     def flags_for(self, values: Values) -> InputFlags:
         """The flags that stand for one sample. A decoder reads it from the start, with no past."""
-        flags, signature = self._flags, self._target.analysis.signature
+        flags, signature = self._target.flags, self._target.analysis.signature
         pasts = [f"{dim.name}=0" for dim in signature.of_kind(Kind.PAST)]
         kinds = {d.kind for each in signature.inputs if each.name in values for d in each.dims}
         named = {text.rpartition("=")[0].strip() for text in flags.dims} & signature.dims.keys()
@@ -141,7 +140,7 @@ def read_samples(
     target = SampleConsumer(model, analysis, tokenizer, defaults or {}, flags)
     with reading_errors(where):
         reading = choose_reader(path.expanduser(), target)
-    return _sample_set(reading, target, flags, where, printable(path.name or str(path)))
+    return _sample_set(reading, target, where, printable(path.name or str(path)))
 
 
 def given_samples(
@@ -164,12 +163,10 @@ def given_samples(
 
     target = SampleConsumer(model, analysis, None, defaults)
     reading = Reading(entries, "feeds, as they are")
-    return _sample_set(reading, target, InputFlags(), "samples", "Python")
+    return _sample_set(reading, target, "samples", "Python")
 
 
-def _sample_set(
-    reading: Reading, target: SampleConsumer, flags: InputFlags, where: str, source: str
-) -> SampleSet:
+def _sample_set(reading: Reading, target: SampleConsumer, where: str, source: str) -> SampleSet:
     with reading_errors(where):
         entries = reading.entries()
         if (entry := next(entries, None)) is None:
@@ -177,7 +174,7 @@ def _sample_set(
         first = Sample(entry.label, _load(entry, where))
         count = 1 + sum(1 for _ in entries)
     description = f"Read {count:,} sample{'s' * (count > 1)} from {source}: {reading.how}."
-    return SampleSet(description, first, where, reading, target, flags, count)
+    return SampleSet(description, first, where, reading, target, count)
 
 
 def _load(entry: Entry, where: str) -> Values:
@@ -194,7 +191,7 @@ def _replanned(base: Plan, values: Values) -> Plan | None:
         ports = (each.port for each in signature.inputs if each.name in old.from_file)
         given = {port.name: convert(values[port.name], port, "") for port in ports}
         overrides, pinned = bind(replace(old, given=old.given | given), signature)
-        # A guess that was as long as one of the sample's dims may have had to be.
+        # A guessed size that equalled a dim of the first sample follows that dim in this one.
         alike = {(signature.dims[n].kind, base.sizes[n]): size for n, size in pinned.items()}
         sizes = {n: alike.get((signature.dims[n].kind, s), s) for n, s in base.sizes.items()}
         return replace(base, overrides=overrides, sizes=sizes | pinned)

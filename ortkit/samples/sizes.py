@@ -46,7 +46,7 @@ def candidates(dim: Dim, signature: InputSignature, pinned: Mapping[str, int]) -
             sizes.setdefault(limit, f"the model has {positions} positions")
         else:
             sizes.setdefault(size, _why_usual(dim, size))
-        # Second, since the graph may tie the two in a way that cannot be read from it.
+        # Try the size of a like dim second, as the model may need the two to be equal.
         for name in alike if dim.kind not in (Kind.FEATURES, Kind.CHANNELS, Kind.COUNT) else ():
             sizes.setdefault(alike[name], f"the same as {name}")
     return sizes

@@ -54,7 +54,7 @@ class Workload:
         self, plan: Plan, trial: Trial, first_run_ms: float, remarks: tuple[str, ...]
     ) -> None:
         inputs = plan.signature.inputs
-        self._plan, self._trial = plan, trial
+        self.plan, self._trial = plan, trial
         self.first_run_ms = first_run_ms
         """How long the first accepted run took."""
         self.notes = tuple(_note(plan, each) for each in inputs)
@@ -73,10 +73,6 @@ class Workload:
         if stored:
             self.guesses += (f"batches of more than {self.rows} repeat the rows of --inputs",)
 
-    @property
-    def plan(self) -> Plan:
-        return self._plan
-
     def of_samples(self, label: str, alike: Sequence[Plan], remarks: Sequence[str]) -> "Workload":
         """The workload of the first of some samples of one shape. The others fill its batches."""
         plan, overrides = alike[0], alike[0].overrides
@@ -88,7 +84,7 @@ class Workload:
         }
         sources = overrides.sources | dict.fromkeys(overrides.from_file, f"from --inputs, {label}")
         overrides = replace(overrides, given=overrides.given | rows, sources=sources)
-        first_run_ms = max(seconds * 1000, self.first_run_ms * (plan.sizes == self._plan.sizes))
+        first_run_ms = max(seconds * 1000, self.first_run_ms * (plan.sizes == self.plan.sizes))
         workload = Workload(replace(plan, overrides=overrides), self._trial, first_run_ms, ())
         filling = ["batches hold samples of one shape, repeated if there are too few"] * bool(rows)
         workload.guesses = (*remarks, *describe_sizes(plan), *filling)
@@ -105,16 +101,16 @@ class Workload:
             InputError: `items` is below 1, or the feeds cannot fit in memory.
         """
         if items is None or items == self.items:
-            return self._plan.feeds()
+            return self.plan.feeds()
         if items < 1:
             raise InputError(f"A batch holds 1 item or more, not {items}.")
         if not self.batch_axes:
             raise NotApplicable("the model has no free batch dim")
-        return self._trial.feeds(_with_items(self._plan, items))
+        return self._trial.feeds(_with_items(self.plan, items))
 
     def request(self, number: int) -> dict[str, Any]:
         """Make the feeds of request `number`: values of its own, or one row of --inputs."""
-        overrides = self._plan.overrides
+        overrides = self.plan.overrides
         seed = overrides.seed + (number << _SEED_BITS)
         rows = {
             name: np.take(value, [number % value.shape[axis]], axis)
@@ -122,9 +118,9 @@ class Workload:
             if (axis := self.batch_axes.get(name)) is not None
         }
         if not overrides.from_file & rows.keys():
-            return replace(self._plan, overrides=replace(overrides, seed=seed)).feeds()
+            return replace(self.plan, overrides=replace(overrides, seed=seed)).feeds()
         overrides = replace(overrides, seed=seed, given=overrides.given | rows)
-        return _with_items(replace(self._plan, overrides=overrides), 1).feeds()
+        return _with_items(replace(self.plan, overrides=overrides), 1).feeds()
 
     def shorten(self, feeds: Mapping[str, Any]) -> tuple[dict[str, Any], str]:
         """Cut `feeds` along a free dim other than the batch.
@@ -136,20 +132,20 @@ class Workload:
             NotApplicable: There is no such dim, or the model rejects shorter inputs.
         """
         if self._shorter is None:
-            lengths = {dim.name for dim in self._plan.signature.of_kind(*EXTENTS)}
-            if next(_shorter_sizes(self._plan), None) or lengths & self._plan.derived.keys():
+            lengths = {dim.name for dim in self.plan.signature.of_kind(*EXTENTS)}
+            if next(_shorter_sizes(self.plan), None) or lengths & self.plan.derived.keys():
                 raise NotApplicable("the model rejects shortened inputs")
             raise NotApplicable("the model has no free dim, besides the batch, to shorten")
         cuts = (
-            f"{printable(name)} {self._plan.sizes[name]} -> {size}"
+            f"{printable(name)} {self.plan.sizes[name]} -> {size}"
             for name, size in list(self._shorter.items())[:2]
         )
-        return _cut(self._plan, feeds, self._shorter), ", ".join(cuts)
+        return _cut(self.plan, feeds, self._shorter), ", ".join(cuts)
 
     def variations(self) -> Iterator[dict[str, Any]]:
         """Feeds unlike `feeds()`, which the model may refuse: masked, shorter, in a batch."""
         feeds = self.feeds()
-        masks = [each for each in self._plan.signature.inputs if each.role is Role.MASK]
+        masks = [each for each in self.plan.signature.inputs if each.role is Role.MASK]
         if names := [each.name for each in masks if each.port.kind == "tensor" and each.axes]:
             for at_start in (False, True):
                 yield feeds | {name: _padded(feeds[name], at_start) for name in names}
@@ -160,7 +156,7 @@ class Workload:
 
     def padding(self) -> list[Padding]:
         """What the masks and lengths in `feeds()` mark as padded."""
-        return list(find_padding(self._plan))
+        return list(find_padding(self.plan))
 
     def save(self, path: Path) -> None:
         """Write `feeds()` as an .npz. Sequences and maps are not saved."""
@@ -172,9 +168,9 @@ class Workload:
 
     @cached_property
     def _shorter(self) -> dict[str, int] | None:
-        for sizes in _shorter_sizes(self._plan):
+        for sizes in _shorter_sizes(self.plan):
             try:
-                self._trial.seconds(_cut(self._plan, self.feeds(), sizes))
+                self._trial.seconds(_cut(self.plan, self.feeds(), sizes))
             except REJECTIONS:
                 continue
             return sizes

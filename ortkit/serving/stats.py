@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import Literal, TypeAlias
+from typing import Literal, TypeAlias, get_args
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -128,11 +128,7 @@ class Meter:
             return PoolStats(
                 waiting=waiting,
                 running=self.running,
-                completed=self.outcomes["completed"],
-                failed=self.outcomes["failed"],
-                cancelled=self.outcomes["cancelled"],
-                timed_out=self.outcomes["timed_out"],
-                rejected=self.outcomes["rejected"],
+                **{outcome: self.outcomes[outcome] for outcome in get_args(Outcome)},
                 mean_queue_ms=self.queue.total * to_mean_ms,
                 mean_compute_ms=self.compute.total * to_mean_ms,
                 batch_sizes=dict(sorted(self._batch_sizes.items())),

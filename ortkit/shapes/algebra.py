@@ -110,7 +110,7 @@ def _never_negative_by_cases(rest: Dim, factor: int, atom: Atom, depth: int) -> 
 
 
 def _is_one_only_with(size: Dim, other: Dim) -> bool:
-    """Whether `size` is 1 only where `other` is, so that it is never the one stretched."""
+    """Whether `other` is 1 wherever `size` is, so that broadcasting never stretches `size`."""
     atom = as_atom(size)
     if atom and atom.function is None and _at(other, atom.text, 1) == 1:
         return True

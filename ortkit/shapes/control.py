@@ -44,7 +44,7 @@ def _loop(call: Call, bodies: Bodies) -> list[Value]:
         initial, lambda state: bodies.run(body, [step, go, *state]), skip=1
     )
     starts = not call.has(1) or _truth(call.input(1))
-    limit = _number(call.input(0)) if call.has(0) else None
+    limit = call.input(0).item if call.has(0) else None
     runs = bool(starts) and (not call.has(0) or (limit is not None and at_most(1, limit)))
     steps = maximum(limit, 0) if limit is not None and starts and _truth(results[0]) else None
     gathered = list(zip(results, body.output, strict=True))[1 + len(initial) :]
@@ -129,15 +129,8 @@ def _single(declared: onnx.TypeProto) -> Value:
     return tensor(declared.tensor_type.elem_type, None if shape is None else [1] * len(shape[:1]))
 
 
-def _number(value: Value) -> Dim | None:
-    contents = value.contents
-    number: Dim | None = contents.item() if contents is not None and contents.size == 1 else None
-    return number
-
-
 def _truth(condition: Value) -> bool | None:
-    flag = _number(condition)
-    return flag if isinstance(flag, bool) else None
+    return condition.item if isinstance(condition.item, bool) else None
 
 
 RULES: dict[str, Callable[[Call, Bodies], list[Value]]] = {

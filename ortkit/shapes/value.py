@@ -54,6 +54,12 @@ class Value:
             return self.contents
         return None if self.contents.dtype == object else self.contents
 
+    @property
+    def item(self) -> Dim | None:
+        """Its only item, if it has just one and that is known."""
+        contents = self.contents
+        return contents.item() if contents is not None and contents.size == 1 else None
+
     def dims(self) -> list[Dim]:
         """The formulas and sizes that appear in its shape or its contents."""
         is_partial = self.contents is not None and self.constant is None

@@ -6,8 +6,8 @@ import pytest
 
 import ortkit
 from ortkit.shapes import algebra
+from ortkit.shapes.context import guard
 from ortkit.shapes.formula import Formula, UndecidedError, symbol
-from ortkit.shapes.guarded import guard
 
 n, m = symbol("n"), symbol("m")
 

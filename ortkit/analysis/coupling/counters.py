@@ -53,7 +53,7 @@ class Counters:
     def _of(self, node: NodeProto, shape: Sequence[Dim]) -> Sequence[Counter]:
         op, known = node.op_type, [self.known.get(name, ()) for name in node.input]
         values = [self._value_of(name) for name in node.input]
-        numbers = [_number(value) for value in values]
+        numbers = [value.item for value in values]
         if op == "Range":
             return [{-1: Term(shape[0], 1)}] if (numbers[0], numbers[2]) == (0, 1) else ()
         if any(len(each) > 1 for each in known):
@@ -116,12 +116,6 @@ def _combined(op: str, counters: Sequence[Counter], number: Dim | None) -> Seque
     if op == "Add" or number is None:
         return counters if number == 0 else ()
     return [{axis: Term(size, stride * number) for axis, (size, stride) in counters[0].items()}]
-
-
-def _number(value: Value) -> Dim | None:
-    return (
-        value.contents.item() if value.contents is not None and value.contents.size == 1 else None
-    )
 
 
 def _long_axes(shape: Sequence[Dim]) -> dict[int, Dim]:

@@ -54,7 +54,7 @@ class Interval:
     low: float = -math.inf
     high: float = math.inf
     is_assumed: bool = False
-    """Whether it is so wide that it rests on LARGEST, and what is computed from it does too."""
+    """Whether its bounds come only from the assumption that no value exceeds LARGEST."""
     recipe: Measurement | tuple[Callable[..., Interval], tuple[Interval, ...]] | None = None
     steps: int = 0
     """How long the recipe is."""

@@ -36,7 +36,7 @@ _MALFORMED = (ShapeError, ArithmeticError, LookupError, TypeError, ValueError)
 
 
 class Coupling(str):
-    """A reason why rows do affect each other. Any other says only that the proof gave up."""
+    """A reason why rows do affect each other. A plain string says only that the proof gave up."""
 
 
 @dataclass
@@ -139,7 +139,7 @@ class Walk:
         return [self._checked(*each) for each in zip(node.output, outcomes, strict=False)]
 
     def _without_merged_inputs(self, node: NodeProto, label: str, found: Findings) -> list[Fact]:
-        """Such a node gives the same in every run, and its rule can add only the interval."""
+        """Merging cannot change such a node's result, so its rule only bounds the values."""
         rule, is_constant = find_rule(ops.of(node)), self._constant(node.output[0]) is not None
         if rule and self.dims.padded and not is_constant and len(node.output) == 1:
             with suppress(UnprovenError, *_MALFORMED):

@@ -26,7 +26,7 @@ class InPlace(NamedTuple):
     total_from: str
     """The input that says how many tokens there are after a step: a mask, or else that number."""
     positions: int | None
-    """How many the operator has a rotary table for."""
+    """How many positions the operator's rotary table has."""
     ignores_padding: bool = False
     """Whether zeros after the end of the mask change no result."""
 

@@ -102,7 +102,10 @@ def scattered(graph: Graph, output: str) -> list[str]:
 
 
 def put_after(graph: Graph, output: str, *, as_a_whole: bool) -> list[str]:
-    """The inputs that a Concat puts in front of `output`, or else of what it is a slice of."""
+    """The inputs that a Concat puts in front of `output`.
+
+    Without `as_a_whole`, those put in front of the value that `output` is a slice of.
+    """
     wholes = origins(graph, output)
     if not as_a_whole:
         slices = (each.node.input[0] for each in wholes if each.node and each.operator == "Slice")
@@ -122,7 +125,7 @@ def blended(graph: Graph, output: str) -> list[str]:
 
 
 def gated(graph: Graph, output: str) -> set[str]:
-    """Those that are scaled and then added to, as a cell's state is and a residual is not."""
+    """The inputs that are scaled and then added to. A cell's state is, and a residual is not."""
     if not any(origin.operator == "Add" for origin in origins(graph, output, _MOVING)):
         return set()
     unscaled = _inputs(graph, origins(graph, output, (_MOVING | _BLENDING) - {"Mul"}))

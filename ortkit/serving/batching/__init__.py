@@ -22,5 +22,5 @@ def new_batcher(
     analysis = analysis_of(sessions[0])
     layout = find_layout(analysis, signature, batching)
     if layout is None:
-        return FixedBatcher(batching, sessions[0], model_of(sessions[0]).original.source, analysis)
+        return FixedBatcher(batching, sessions[0])
     return Batcher(batching, layout, sessions, label, meter)

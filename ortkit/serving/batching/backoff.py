@@ -47,17 +47,14 @@ class Backoff:
                 self.merges, self.pads, self.most_items, self._reason = True, True, math.inf, None
             _log.info("%s: requests merge as usual again", self._label)
 
-    def pause_merging(self, fault: str) -> None:
+    def pause(self, fault: str, *, only_padding: bool) -> None:
         with self._lock:
-            self.merges = False
-            reason = self._extend(f"requests run one at a time for now: {fault}")
-        self._report("merging", reason)
-
-    def pause_padding(self, fault: str) -> None:
-        with self._lock:
-            self.pads = False
-            reason = self._extend(f"only equal lengths merge for now: {fault}")
-        self._report("padding", reason)
+            if only_padding:
+                self.pads, effect = False, "only equal lengths merge"
+            else:
+                self.merges, effect = False, "requests run one at a time"
+            reason = self._extend(f"{effect} for now: {fault}")
+        self._report(effect, reason)
 
     def halve_runs(self, items: int, fault: str) -> None:
         """A merged run failed with this many items in its feeds."""

@@ -84,7 +84,7 @@ class Batcher:
 
     def _pause(self, fault: str, *, only_padding: bool = False) -> None:
         self.verifier.spot_checks.distrust(only_padding=only_padding)
-        (self._backoff.pause_padding if only_padding else self._backoff.pause_merging)(fault)
+        self._backoff.pause(fault, only_padding=only_padding)
 
     def _batch(self, requests: Sequence[Request]) -> Batch | None:
         """None for a lone request that is to run as it is."""

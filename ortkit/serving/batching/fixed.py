@@ -19,7 +19,7 @@ from ortkit.serving.batching.chunks import Chunks
 from ortkit.serving.batching.plans import prove_rows
 from ortkit.serving.request import Request, serve_alone
 from ortkit.serving.snapshot import lies_on_a_device
-from ortkit.session import Session, model_of
+from ortkit.session import Session, analysis_of, model_of
 from ortkit.session.signature import Signature
 
 _log = logging.getLogger(__name__)
@@ -31,9 +31,8 @@ class FixedBatcher:
     grouping = None
     solo_reason = "its batch is fixed, so requests are split but never merged"
 
-    def __init__(
-        self, batching: Batching, session: Session, source: ModelSource, analysis: ModelAnalysis
-    ) -> None:
+    def __init__(self, batching: Batching, session: Session) -> None:
+        source, analysis = model_of(session).original.source, analysis_of(session)
         if batching.buckets:
             raise OptionsError("buckets needs a free batch dim, which this model lacks. Remove it.")
         self._reader, self._signature = model_of(session).reader, model_of(session).signature

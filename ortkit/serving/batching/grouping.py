@@ -18,7 +18,7 @@ from ortkit.serving.stats import Meter
 _BATCHES_SEARCHED = 8  # how far down the queue to look for requests to merge
 _BATCHES_SORTED = 4  # how many `map` keeps queued, so that some are alike in length
 _MOST_WASTE = 0.5
-_LEAST_SPREAD = 4  # runs closer in size than this factor differ mostly by noise
+_LEAST_SPREAD = 4  # the times of runs closer in size than this factor differ mostly by noise
 _UNLIMITED = 1e12
 
 _Keyed: TypeAlias = Iterator[tuple[Request, BatchKey]]

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from ortkit.analysis import ModelAnalysis
-from ortkit.analysis.coupling import Padding, Proof, prove
+from ortkit.analysis.coupling import Padding, prove
 from ortkit.analysis.coupling.conditions import Conditions
 from ortkit.lazy_model import Model
 from ortkit.model.reading import read_structure
@@ -41,7 +41,11 @@ def find_plans(
     dims = list(dict.fromkeys(dim for axes in padding.values() for dim, _ in axes.values()))
     allowed, unpadded = [], None
     for chosen in [dims, *([dim] for dim in dims if len(dims) > 1)] if dims else ():
-        proof = _prove_for(analysis, batch_axes, padding, chosen)
+        padded = {
+            name: {axis: each for axis, each in axes.items() if each[0] in chosen}
+            for name, axes in padding.items()
+        }
+        proof = prove(analysis, batch_axes, padded)
         cleared = [name for name in mergeable if name not in proof.faults]
         if cleared:
             allowed.append(MergePlan(chosen, cleared, proof.conditions, proof.axes))
@@ -56,16 +60,6 @@ def find_plans(
             )
     allowed.append(MergePlan((), mergeable, rows.conditions, rows.axes))
     return Plans(allowed, obstacles, unpadded)
-
-
-def _prove_for(
-    analysis: ModelAnalysis, batch_axes: Mapping[str, int], padding: Padding, dims: Collection[str]
-) -> Proof:
-    chosen = {
-        name: {axis: each for axis, each in axes.items() if each[0] in dims}
-        for name, axes in padding.items()
-    }
-    return prove(analysis, batch_axes, chosen)
 
 
 def prove_rows(

@@ -84,7 +84,10 @@ def _windowed(step: Step, axes: Axes) -> Fact:
 
 
 def _gives_zero_padding(step: Step, index: int) -> bool:
-    """The first window past the end has only its last tap in the padding, so no other may count."""
+    """Whether a Conv gives 0 past a request's end.
+
+    The first window there has only its last tap in the padding, so its other weights must be 0.
+    """
     weights = step.input(1).constant if step.op_type == "Conv" and not step.has(2) else None
     is_zero = all(step.facts[0].at(where).is_zero for where in paddings(step.facts[0].axes))
     return is_zero and weights is not None and not np.delete(weights, -1, index).any()

@@ -1,14 +1,16 @@
-"""Whether `ortkit compare --fail-above 10%` can be trusted on this machine, noise and all.
+"""Whether `ortkit compare` can be trusted as a gate on this machine, and what --locate costs.
 
 python benchmarks/compare.py [TRIALS]
 
-Each trial runs the command twice with its default timing settings: on a model against itself, and
-against the same model with 10 layers in place of 8. The default is 40 trials.
+Each trial runs `--fail-above 10%` twice with the default timing settings: on a model against
+itself, and against the same model with 10 layers in place of 8. The default is 40 trials. With 0,
+only --locate is measured, for which MiniLM is downloaded.
 """
 
 import contextlib
 import io
 import json
+import subprocess
 import sys
 import tempfile
 from collections import Counter
@@ -21,13 +23,24 @@ from harness import Targets, median_ratio
 
 # isort: split
 import numpy as np
+import onnx
 
 import graphs
 import ortkit
 from ortkit.cli import main as ortkit_main
+from ortkit.model.source import locate
 
 ROWS, WIDTH, LOADS = 32, 256, 11
 FEEDS = {"h0": np.ones((ROWS, WIDTH), np.float32)}
+
+MINILM = "hf://Xenova/all-MiniLM-L6-v2/onnx/model{}.onnx"
+WITH_PEAK = """
+import sys
+from ortkit.bench.environment import peak_rss_bytes
+from ortkit.cli import main
+main(sys.argv[1:])
+print(peak_rss_bytes(), file=sys.stderr)
+"""
 
 targets = Targets()
 
@@ -102,8 +115,56 @@ def summary(rows: list[dict]) -> str:
     return f"{counts}; median ratio {np.median([row['ratio']['value'] for row in rows]):.3f}"
 
 
+def in_a_process(a: Path, b: Path, *flags: str) -> tuple[list[str], float, float]:
+    """The causes that the command names, its seconds, and its peak memory in MiB."""
+    arguments = ["compare", str(a), str(b), "--provider=cpu", "--json", *flags]
+    start = perf_counter()
+    ran = subprocess.run(
+        [sys.executable, "-c", WITH_PEAK, *arguments], capture_output=True, check=True
+    )
+    causes = [each["node"] for each in json.loads(ran.stdout)["causes"]]
+    return causes, perf_counter() - start, int(ran.stderr.split()[-1]) / 2**20
+
+
+def check_locate(name: str, a: Path, b: Path, faults: set[str] | None, *flags: str) -> None:
+    causes, seconds, peak = in_a_process(a, b, "--locate", *flags)
+    *_, plain = in_a_process(a, b, "--iterations=2", *flags)
+    if faults:
+        targets.at_most(f"{name}: nodes missed or wrongly named", len(faults ^ set(causes)), 0)
+    targets.at_most(f"{name}: seconds to locate", seconds, 60, f"{len(causes)} causes")
+    targets.at_most(
+        f"{name}: peak memory over a plain comparison's", peak / plain, 2, f"{peak:.0f} MiB"
+    )
+
+
+def check_minilm(folder: Path) -> None:
+    original, flag = locate(MINILM.format("")).path, "--dim=sequence_length=128"
+    model = onnx.load(original)
+    faulty = [node for node in model.graph.node if node.op_type == "Erf"]
+    for node in faulty:
+        node.op_type = "Tanh"
+    wrong = graphs.save(model, folder / "wrong.onnx")
+    check_locate("MiniLM with six faults", original, wrong, {node.name for node in faulty}, flag)
+    check_locate("MiniLM in int8", original, locate(MINILM.format("_quantized")).path, None, flag)
+
+
+def check_large_values(folder: Path) -> None:
+    """The values of one run add up to 3 GiB."""
+
+    def chain(odd_one: str) -> Path:
+        kinds = [odd_one if n == 133 else "Neg" for n in range(384)]
+        nodes = [graphs.node(kind, [f"h{n}"], [f"h{n + 1}"]) for n, kind in enumerate(kinds)]
+        first, last = ([graphs.tensor(f"h{n}", [1, 2048, 1024])] for n in (0, len(nodes)))
+        return graphs.save(graphs.model(nodes, first, last), folder / f"{odd_one}.onnx")
+
+    check_locate("3 GiB of values", chain("Neg"), chain("Abs"), {"h134"})
+
+
 with tempfile.TemporaryDirectory() as folder:
-    models = layers(8, Path(folder)), layers(10, Path(folder))
-    check_method(*models)
-    check_gate(*models, trials=int(sys.argv[1]) if sys.argv[1:] else 40)
+    check_minilm(Path(folder))
+    check_large_values(Path(folder))
+    if trials := int(sys.argv[1]) if sys.argv[1:] else 40:
+        models = layers(8, Path(folder)), layers(10, Path(folder))
+        check_method(*models)
+        check_gate(*models, trials)
 targets.exit()

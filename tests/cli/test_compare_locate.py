@@ -205,6 +205,22 @@ def test_a_fault_is_followed_into_a_branch_and_into_a_later_iteration(run):
     assert report["located"]["cpu_nodes"] == ["repeat"]
 
 
+def test_values_that_are_not_tensors_and_a_scan_are_searched_too(run):
+    step = [node("Add", ["sum", "item"], ["next"], "add"), node("Neg", ["next"], ["out"], "neg")]
+    ports = ([tensor(name, [4]) for name in names] for names in (("sum", "item"), ("next", "out")))
+    nodes = [
+        node("SplitToSequence", ["x"], ["rows"]),
+        node("ConcatFromSequence", ["rows"], ["joined"], axis=0),
+        node("Scan", ["zeros", "joined"], ["total", "y"], "scan", num_scan_inputs=1),
+    ]
+    nodes[-1].attribute.append(helper.make_attribute("body", helper.make_graph(step, "b", *ports)))
+    ends = [tensor("x", [3, 4])], [tensor("y", [3, 4])]
+    model = graphs.model(nodes, *ends, {"zeros": np.zeros(4, np.float32)})
+    assert named(run(model, lambda g: spoil(g, "neg"), "--json").json, "inside") == [
+        ("neg", "scan")
+    ]
+
+
 def test_every_view_shows_the_cause_and_ends_with_the_option(run, tmp_path):
     model, plant = chain("Neg", "Tanh"), lambda g: spoil(g, "tanh1")
     text = run(model, plant, "--html", tmp_path / "page.html").out
@@ -296,5 +312,6 @@ def test_webgpus_attention_kernel_is_found_where_it_is_wrong(cli, engine, tmp_pa
     report = cli("compare", file, *sides, *QUICK, "--json").json
     if report["outputs"][0]["agreement"] == "same":
         pytest.skip("this adapter's kernel is right")
-    assert [each["op_type"] for each in report["causes"]] == ["Attention"] * 2
-    assert report["located"]["cpu_nodes"] == ["Attention"]
+    first, second = (each["op_type"] for each in report["causes"])
+    assert first.endswith("Attention")
+    assert report["located"]["cpu_nodes"] == [first] == [second]

@@ -4,7 +4,6 @@ import json
 import shlex
 from collections.abc import Iterator
 
-from ortkit._util.text import format_names
 from ortkit.report.blocks import Column, LabelledText, Section, Table, numbers
 from ortkit.report.formats.compare import Cause, Comparison, Located, NonFinite
 from ortkit.report.wording import format_error
@@ -66,8 +65,6 @@ def _remarks(report: Comparison, located: Located) -> Iterator[str]:
         subject = f"Group {each.group}" if each.group else f"Node {each.node!r}"
         if each.inside:
             yield f"{subject} is in the body of {each.inside!r}."
-        if each.merged:
-            yield f"Node {each.node!r} also stands for {format_names(each.merged)}."
         if each.note:
             yield f"{subject}: {each.note}."
 
@@ -81,7 +78,9 @@ def _describe(origin: NonFinite) -> str:
 
 def _advice(report: Comparison, located: Located) -> Iterator[LabelledText]:
     if located.error_left is not None:
-        left = f"With these layers in float32, {located.error_left:.0%} of the error is left"
+        left = (
+            f"With these layers in float32, {located.error_left:.0%} of the squared error is left"
+        )
         ending = ". To keep them so, give these flags to ortkit optimize."
         spread = ", so keeping a few in float32 would not help."
         yield LabelledText("Checked", [left + (ending if located.keep_float else spread)])

@@ -15,14 +15,14 @@ from ortkit import ops
 from ortkit._util.files import cache_moved_to
 from ortkit._util.scratch import working_folder
 from ortkit._util.spool import Spool
-from ortkit._util.text import printable
 from ortkit.accuracy.metrics import relative_error
 from ortkit.accuracy.tolerance import ROUNDING
-from ortkit.errors import OptionsError, OrtkitError
+from ortkit.errors import OrtkitError
 from ortkit.measure.samples import Player, Sample
-from ortkit.memory.dtypes import BY_CODE
+from ortkit.memory.dtypes import ELEMENTS
 from ortkit.model import flow
 from ortkit.report.formats.compare import Accuracy, Cause, Comparison, Located, NonFinite
+from ortkit.rewrite import bodies
 from ortkit.rewrite.working import WorkingModel
 from ortkit.samples.padding import real_values
 from ortkit.session import Session, model_of
@@ -31,12 +31,13 @@ from ortkit.tools.compare.answers import OutputCheck
 from ortkit.tools.compare.locating.explaining import LAYERS, explain, non_finite, origins
 from ortkit.tools.compare.locating.links import find_links, link
 from ortkit.tools.compare.locating.pair import Pair, Setting
-from ortkit.tools.compare.locating.saving import save_case
+from ortkit.tools.compare.locating.saving import save_smallest
 from ortkit.tools.compare.locating.search import Suspect, find_suspects
 from ortkit.tools.compare.locating.version import Values, Version
 from ortkit.tools.compare.sides import SideSpec
 
 _MOST_SAMPLES = 4  # each may show faults that the others do not
+_NARROW = {each.code for each in ELEMENTS if each.bits < 32 and each.numpy_name != "bool"}
 _MOST_LEFT_BY_KEEP_FLOAT = 0.5  # of the squared error
 
 
@@ -74,16 +75,11 @@ class _Locator:
             located = _with_keep_float(located, suspects, causes)
         elif suspects and report.b.provider != "cpu":
             located = replace(located, cpu_nodes=self._cpu_nodes(report, suspects, causes))
-        failing = (each for each in suspects if each.pair.own_error(each.units).is_real)
-        if case and (smallest := min(failing, key=lambda each: len(each.units), default=None)):
-            try:
-                save_case(smallest, case)
-            except OSError as error:
-                where = printable(str(case))
-                raise OptionsError(
-                    f"Cannot write --save-case {where}: {error.strerror}."
-                ) from error
+        if case and save_smallest(suspects, case):
             located = replace(located, case=str(case))
+        elif case:
+            warning = "--save-case wrote nothing, as no part of the model fails alone."
+            report = replace(report, warnings=(*report.warnings, warning))
         return replace(report, causes=tuple(causes), located=located)
 
     def _explain(self, suspects: Sequence[Suspect], label: str) -> list[Cause]:
@@ -174,9 +170,10 @@ def _differing(outputs: Sequence[Accuracy]) -> list[Accuracy]:
 
 def _narrow_weights(model: WorkingModel) -> int:
     """How many of its weights are numbers of fewer than 32 bits."""
-    graphs = {id(scope): scope.graph for scope in model.scope_of.values()}.values()
-    elements = (BY_CODE[each.data_type] for graph in graphs for each in graph.initializer)
-    return sum(each.bits < 32 and each.numpy_name != "bool" for each in elements)
+    weights = (
+        each for scope in bodies.scopes(model.proto.graph) for each in scope.graph.initializer
+    )
+    return sum(each.data_type in _NARROW for each in weights)
 
 
 def _non_finite(pair: Pair) -> Iterator[NonFinite]:

@@ -2,19 +2,35 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from pathlib import Path
 
 from onnx import helper, numpy_helper
 
 from ortkit._util.files import write_atomically
+from ortkit._util.text import printable
+from ortkit.errors import OptionsError
 from ortkit.memory.dtypes import element_of
 from ortkit.rewrite.saving import save
 from ortkit.tools.compare.locating.search import Suspect
 from ortkit.tools.compare.locating.version import is_tensor
 
 
-def save_case(suspect: Suspect, folder: Path) -> None:
-    """The nodes are B's, and the values are A's. Raises OSError."""
+def save_smallest(suspects: Iterable[Suspect], folder: Path) -> bool:
+    """False if none of them fails when it runs alone."""
+    by_size = sorted(suspects, key=lambda each: len(each.units))
+    smallest = next((each for each in by_size if each.pair.own_error(each.units).is_real), None)
+    try:
+        if smallest:
+            _save(smallest, folder)
+    except OSError as error:
+        where = printable(str(folder))
+        raise OptionsError(f"Cannot write --save-case {where}: {error.strerror}.") from error
+    return smallest is not None
+
+
+def _save(suspect: Suspect, folder: Path) -> None:
+    """The nodes are B's, and the values are A's."""
     pair = suspect.pair
     taken, given = pair.edges(suspect.units)
     inputs = pair.reference(taken)

@@ -70,7 +70,9 @@ class Version:
         graph.node.extend(nodes)
         for node in graph.node:  # one may be here for the sake of its other outputs
             node.output[:] = [f"{name}/unused" if name in given else name for name in node.output]
-        graph.input.extend(self._input(name, given[name]) for name in used if name in given)
+        left_out = self._inputs.keys() - self.weights.keys()  # as an optional input may be
+        fed = (name for name in used if name in given or name in left_out)
+        graph.input.extend(self._input(name, given.get(name)) for name in fed)
         own = (used | dict.fromkeys(outputs)).keys() - given.keys()
         graph.initializer.extend(self.weights[name] for name in sorted(own & self.weights.keys()))
         graph.sparse_initializer.extend(each for each in self._sparse if each.values.name in own)
@@ -87,7 +89,9 @@ class Version:
             return found
         part = self.part(missing, given)
         with self._engine.session(part.source, self._options_for(part.proto.graph)) as session:
-            return found | session.run({name: given[name] for name in session.inputs})
+            return found | session.run(
+                {name: given[name] for name in session.inputs if name in given}
+            )
 
     def walk(self, outputs: Collection[str], given: Values) -> Iterator[tuple[NodeProto, Values]]:
         """Each node on the way to `outputs`, with what it gives. Few values are held at once."""

@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 from onnx import NodeProto, helper
 
 from ortkit.model import flow
-from ortkit.model.graph import attribute, operand
+from ortkit.model.graph import attribute
+from ortkit.rewrite import affine
 from ortkit.rewrite.editing import CONTRIB_DOMAIN, Editor, sole_reader
 from ortkit.rewrite.int8 import scales
 from ortkit.rewrite.int8.calibration import Activation, Floats, Loudness, Observed
@@ -33,7 +34,9 @@ from ortkit.rewrite.working import WorkingModel
 # The fewer rows calibration saw, the further new values go beyond their range.
 _HEADROOM_OF_A_ROW, _MOST_HEADROOM = 25, 0.5
 _SIGNAL_HEADROOM = 0.5  # of a raw signal's peak, on each side that it uses
-_SIGNAL_SLACK, _LAYER_SLACK = 8, 255  # the steps by which a rare value may be clipped
+# The steps by which a rare value may be clipped. An ordinary photograph may have a few values
+# in a deep layer that are over twice any that calibration saw.
+_SIGNAL_SLACK, _LAYER_SLACK = 8, 7 * 255
 # A row is too quiet if it is so many times quieter than any sample, and of so few steps.
 _MOST_QUIETER, _FEWEST_STEPS = 3, {"peak": 24, "swing": 48}
 _MOST_CHECKPOINTS = 8
@@ -45,8 +48,7 @@ _MOST_IN_A_BLOCK = 4
 
 
 def why_not(model: WorkingModel, node: NodeProto) -> str | None:
-    bias = operand(node, 2)
-    return "its bias is not a constant" if bias and not model.weight_shape(bias) else None
+    return None if affine.is_constant(model, node) else "its bias is not a constant"
 
 
 @dataclass(frozen=True)
@@ -56,7 +58,6 @@ class FusedLayer:
     node: NodeProto
     inputs: tuple[str, ...]
     output: str
-    normalisation: NodeProto | None = None
     ceiling: float = math.inf
     """That of a Clip at its end. It is the same for every channel, and so forbids smoothing."""
 
@@ -68,7 +69,7 @@ class FusedLayer:
 def find_steps(model: WorkingModel, convolutions: Sequence[NodeProto]) -> list[FusedLayer]:
     """These convolutions, and what can follow them in uint8, in running order."""
     wanted, steps, reached = set(map(layer_name, convolutions)), [], set[str]()
-    for node in flow.in_order(model.proto.graph.node):
+    for node in model.nodes:
         name = flow.operator_name(node)
         if layer_name(node) in wanted:
             steps.append(_with_followers(model, node, (node.input[0],)))
@@ -102,25 +103,14 @@ def find_blocks(steps: Sequence[FusedLayer]) -> Iterator[list[str]]:
 
 def _with_followers(model: WorkingModel, node: NodeProto, inputs: tuple[str, ...]) -> FusedLayer:
     """Rounding to uint8 saturates at the range that was seen, which does a Relu's or Clip's job."""
-    output, normalisation = node.output[0], None
-    after = sole_reader(model, output, "BatchNormalization") if node.op_type == "Conv" else None
-    if after and len(after.output) == 1 and all(map(model.weight_shape, after.input[1:])):
-        output, normalisation = after.output[0], after
+    output = affine.after(model, node).output if node.op_type == "Conv" else node.output[0]
     bound = sole_reader(model, output, "Relu", "Clip")
-    if bound is None or not _keeps_zero(model, bound):
-        return FusedLayer(node, inputs, output, normalisation)
-    given = operand(bound, 2)
-    ceiling = model.weight(given).item() if given else attribute(bound, "max", math.inf)
-    return FusedLayer(node, inputs, bound.output[0], normalisation, ceiling)
-
-
-def _keeps_zero(model: WorkingModel, bound: NodeProto) -> bool:
-    """Whether it is a Relu, or a Clip from 0 to a constant."""
-    if bound.op_type == "Relu" or attribute(bound, "min") == 0:
-        return True
-    limits = [name for name in bound.input[1:] if name]
-    is_constant = all(model.weight_shape(name) is not None for name in limits)
-    return is_constant and bool(operand(bound, 1)) and not model.weight(bound.input[1]).any()
+    limits = bound and (
+        (0, math.inf) if bound.op_type == "Relu" else affine.clip_limits(model, bound)
+    )
+    if bound and limits and limits[0] == 0:
+        return FusedLayer(node, inputs, bound.output[0], limits[1])
+    return FusedLayer(node, inputs, output)
 
 
 class _Kernel(NamedTuple):
@@ -178,6 +168,20 @@ class Convolutions:
             self._check_clipping(step.output, checkpoints)
             self._write_dequantising(step.output)  # dropped if nothing reads it
             in_bytes.add(step.output)
+
+    def noise(self, layer: str) -> float:
+        """What rounding its input, its weights and its output adds, as a `Form` gives it."""
+        step = next(each for each in self._steps if layer_name(each.node) == layer)
+        (value,), (kernel, _) = step.inputs, affine.folded(self._model, step.node)
+        rows, divisor = self._seen[value].rows, self._divisor(value)
+        by_position = np.moveaxis(kernel, 1, -1).reshape(len(kernel), -1, kernel.shape[1])
+        squares, by_output = np.square(by_position).sum(1), partial(_by_output, step.node, kernel)
+        of_input = squares * by_output(np.square(self._rounded(value) - rows).mean(0))
+        steps = scales.column_steps(_matrix(by_position, by_output(divisor)))
+        variances = by_output((rows / divisor).var(0)).sum(1) * by_position.shape[1]
+        of_output = np.square(self._scale(step.output).step * self._divisor(step.output))
+        error = of_input.sum() + (np.square(steps) * variances + of_output).sum() / 12
+        return float(error / max(squares.sum() * np.square(rows).mean(), scales.TINY))
 
     def _lowered(self, layers: Collection[str]) -> Iterator[FusedLayer]:
         from_convolutions, in_bytes = set[str](), set[str]()
@@ -271,6 +275,8 @@ class Convolutions:
         unseen = min(_MOST_HEADROOM, _HEADROOM_OF_A_ROW / math.sqrt(self._seen[value].rows_seen))
         if len(self._groups[value]) == 1:  # no sum carries its rounding on to later layers
             unseen *= 5
+        if made_by and made_by.inputs[0] in self._signals.raw:  # a plain colour fills a channel
+            unseen = max(unseen, _SIGNAL_HEADROOM)
         ceiling = made_by.ceiling if made_by else math.inf
         return Scale.spanning(low * (1 + unseen), min(high * (1 + unseen), ceiling))
 
@@ -326,18 +332,12 @@ class Convolutions:
             self._editor.add("QLinearConv", inputs, output, domain=domain, **given)
 
     def _store(self, step: FusedLayer) -> _Kernel:
-        (value,), (kernel, bias) = step.inputs, self._folded(step)
-        groups, count = attribute(step.node, "group", 1), len(kernel)
-
-        def by_output(channels: Floats) -> Floats:
-            """For each output channel, the numbers of the input channels that it reads."""
-            return np.repeat(channels.reshape(groups, -1), count // groups, axis=0)
-
-        # The runtime multiplies by a matrix whose rows run through the channels at each position.
+        (value,), (kernel, bias) = step.inputs, affine.folded(self._model, step.node)
+        count, by_output = len(kernel), partial(_by_output, step.node, kernel)
         ordered = np.moveaxis(kernel, 1, -1)
         divisor, input_step = self._divisor(value), self._scale(value).step
         by_position = ordered.reshape(count, -1, kernel.shape[1])
-        matrix = (by_position * by_output(divisor)[:, None]).reshape(count, -1).T
+        matrix = _matrix(by_position, by_output(divisor))
         least_steps = np.asarray(np.abs(bias) / input_step / _LARGEST_BIAS, np.float32)
         rows = self._seen[value].rows
         rounded = scales.round_columns(
@@ -357,15 +357,16 @@ class Convolutions:
 
         return _Kernel([self._editor.weight(step.output, *e) for e in stored.items()], bias_for)
 
-    def _folded(self, step: FusedLayer) -> tuple[Floats, Floats]:
-        """The kernel and the bias, with any batch normalisation in them."""
-        kernel, given = self._model.weight(step.node.input[1]), operand(step.node, 2)
-        bias = self._model.weight(given) if given else np.zeros(len(kernel), np.float32)
-        if step.normalisation is None:
-            return kernel, bias
-        gain, shift, mean, variance = map(self._model.weight, step.normalisation.input[1:])
-        gain = gain / np.sqrt(variance + np.float32(attribute(step.normalisation, "epsilon", 1e-5)))
-        return (kernel.T * gain).T, (bias - mean) * gain + shift
+
+def _by_output(node: NodeProto, kernel: Floats, channels: Floats) -> Floats:
+    """For each output channel, the numbers of the input channels that it reads."""
+    groups = attribute(node, "group", 1)
+    return np.repeat(channels.reshape(groups, -1), len(kernel) // groups, axis=0)
+
+
+def _matrix(by_position: Floats, divisors: Floats) -> Floats:
+    """The runtime multiplies by a matrix whose rows run through the channels at each position."""
+    return (by_position * divisors[:, None]).reshape(len(by_position), -1).T
 
 
 def _covariance(rows: Floats, kernel_shape: Sequence[int]) -> Floats | None:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from ortkit.accuracy.tolerance import ROUNDING, Tolerance, differing
 from ortkit.measure.classes import find_origin
-from ortkit.measure.limits import Limits, breaches
+from ortkit.measure.limits import Limits, breaches, excess
 from ortkit.measure.outputs import Output
 from ortkit.measure.summary import OutputSummary, Summary
 from ortkit.memory.spec import TensorSpec
@@ -19,6 +19,8 @@ from ortkit.samples.padding import Padding
 
 _Values = Mapping[str, Any]
 _FIRST_LOOKED_AT = 8
+_FEWEST_TO_GIVE_UP = 16  # so that they stand for the weight of the rest
+_CLEARLY = 1 + 1e-6  # beyond a limit by more than rounding
 _FEWEST_REPEATS, _MOST_REPEATS = 3, 8  # a random label may well come up twice
 
 
@@ -131,6 +133,17 @@ class Judge:
             count = f" ({output.samples:,} samples judged)" * (output.samples > 1)
             found += (f"Output {name!r} {phrase}{count}." for phrase in phrases)
         return found
+
+    def excess(self, summary: Summary, share: float = 1) -> float:
+        """The squared error on new data, over what the limits allow. See `limits.excess`."""
+        found = (excess(each, summary.outputs[name], share) for name, each in self.limits.items())
+        return max(found, default=0)
+
+    def cannot_pass(self, summary: Summary) -> bool:
+        """Whether a limit would be broken even if the studied samples that are left were exact."""
+        count = summary.samples
+        is_enough = _FEWEST_TO_GIVE_UP <= count < self.samples
+        return is_enough and self.excess(summary, count / self.samples) > _CLEARLY
 
 
 def _beyond_rounding(output: OutputSummary) -> str:

@@ -14,7 +14,7 @@ from ortkit.measure.summary import OutputSummary
 
 DEFAULT_MIN_KEPT = 0.99
 
-_CONFIDENCE = 0.95
+_CONFIDENCE, _TINY = 0.95, 1e-12
 _FOR_A_WORST_CASE = 100
 _FEWEST_ROWS = 32  # however many positions each has
 _CHANNEL_MARGIN = 1.15  # a channel's error is an average, so new samples move it little
@@ -99,6 +99,8 @@ class _Figure(NamedTuple):
     """What new samples of the same kind may give."""
     words: str
     """With {} for the figure."""
+    is_worst_case: bool = False
+    """Whether more samples can only make it worse. Otherwise it is an average."""
 
 
 def breaches(limits: Limits, found: OutputSummary, *, for_new_data: bool) -> Iterator[str]:
@@ -115,14 +117,12 @@ def breaches(limits: Limits, found: OutputSummary, *, for_new_data: bool) -> Ite
     if found.output.is_labels and not may_change and found.error.value is None and found.worst:
         yield f"differs at {found.worst[0].label}: {found.worst[0].note}"  # text has no error
         return
-    if found.output.is_labels and may_change:
-        limits = replace(limits, tolerance=None, min_cosine=None)
-    for name, limit in vars(limits).items():
+    for name, limit in vars(_applying(limits, found)).items():
         if limit is None:
             continue
         sign = -1 if name.startswith("min_") else 1
         against = f"{'below' if sign < 0 else 'beyond'} {_name_of(name)} {limit:g}"
-        for seen, bound, words in figures(name, found):
+        for seen, bound, words, _ in figures(name, found):
             # 99 of 100 must pass 0.99.
             if seen is not None and sign * (seen - limit) > 1e-12 * (sign < 0):
                 yield f"{words.format(_format(name, seen))}, {against}"
@@ -140,20 +140,43 @@ def breaches(limits: Limits, found: OutputSummary, *, for_new_data: bool) -> Ite
                 break
 
 
+def excess(limits: Limits, found: OutputSummary, share: float = 1) -> float:
+    """The squared error over what the strictest limit allows, so that above 1 fails.
+
+    If `found` holds only a `share` of the samples, it is the least that all of them could give.
+    """
+    ratios = [0.0]
+    for name, limit in vars(_applying(limits, found)).items():
+        for seen, bound, _, is_worst_case in figures(name, found) if limit is not None else ():
+            figure, weight = (seen, 1.0) if is_worst_case and share < 1 else (bound, share)
+            if figure is not None and name.startswith("min_"):
+                ratios.append(weight * (1 - figure) / max(1 - limit, _TINY))
+            elif figure is not None:
+                ratio = figure / max(limit, _TINY)
+                ratios.append(weight * ratio * ratio)
+    return math.inf if limits and found.mismatch else max(ratios)
+
+
+def _applying(limits: Limits, found: OutputSummary) -> Limits:
+    """Labels that may change have no error to measure."""
+    may_change = limits.min_agreement is not None or limits.min_kept is not None
+    is_lifted = found.output.is_labels and may_change
+    return replace(limits, tolerance=None, min_cosine=None) if is_lifted else limits
+
+
 def figures(limit: str, found: OutputSummary) -> list[_Figure]:
     """What the field of Limits called `limit` applies to."""
     if limit in ("min_agreement", "min_kept"):
         return _of_classes(limit, found)
     if limit == "tolerance":
-        return [
-            _Figure(found.error.value, found.error.bound, f"is off by {{}}{_at(found.error.at)}")
-        ]
+        words = f"is off by {{}}{_at(found.error.at)}"
+        return [_Figure(found.error.value, found.error.bound, words, is_worst_case=True)]
     if limit == "min_cosine":
         return _of_cosines(found)
     if limit == "max_worst_position":
         worst = found.position
         words = f"is off by {{}} of its spread in the worst position{_at(worst.at)}"
-        return [_Figure(worst.value, worst.bound, words)]
+        return [_Figure(worst.value, worst.bound, words, is_worst_case=True)]
     if (channels := found.channels) is None:
         return []
     is_median = limit == "max_median_channel"
@@ -183,7 +206,7 @@ def _of_cosines(found: OutputSummary) -> list[_Figure]:
     gap, across, cosines = found.cosine_gap, found.cosine_across, []
     if gap.value is not None and gap.bound is not None:
         words = f"has a cosine of {{}}{_at(gap.at)}"
-        cosines.append(_Figure(1 - gap.value, max(-1, 1 - gap.bound), words))
+        cosines.append(_Figure(1 - gap.value, max(-1, 1 - gap.bound), words, is_worst_case=True))
     if across is not None:
         bound = max(-1, 1 - (1 - across) * _CHANNEL_MARGIN**2)
         cosines.append(_Figure(across, bound, "has a cosine of {} about its mean"))

@@ -34,8 +34,6 @@ class Decisions(NamedTuple):
     """What the original gave to its own pick."""
     new_probability: Array
     """What the original gave to the new pick."""
-    shift: float = 0
-    """How far the probabilities have moved: the squared Hellinger distances, added up."""
 
 
 class Output:
@@ -142,11 +140,8 @@ class Output:
             return None
         if not self.scores or self._class_axis(a) is None:
             return Decisions(old, new, np.ones(old.shape), np.asarray(old == new, np.float64))
-        first, second = (self._probabilities(self._rows(each, real)) for each in (a, b))
-        own, other = (first[np.arange(len(first)), picks] for picks in (old, new))
-        return Decisions(
-            old, new, own, other, float(np.square(np.sqrt(first) - np.sqrt(second)).sum())
-        )
+        first = self._probabilities(self._rows(a, real))
+        return Decisions(old, new, *(first[np.arange(len(first)), picks] for picks in (old, new)))
 
     def is_away(self, decisions: Decisions) -> Array:
         """Which decisions are not the commonest class.

@@ -53,7 +53,7 @@ class OutputSummary:
         """The few samples that differ most: changed classes first, then by cosine and error."""
         self.note = ""
         """What else was seen: in the worst sample, or in the first that had anything to note."""
-        self._cosines, self._shift, self._numbers = Share(), Share(), _CosineAboutTheMean()
+        self._cosines, self._numbers = Share(), _CosineAboutTheMean()
         self._squares: Array | None = None
         self._count = np.zeros(())
 
@@ -76,17 +76,6 @@ class OutputSummary:
         if self._squares is None or self.output.spread is None:
             return None
         return self.output.spread.channel_errors(self._squares, self._count, self.output.axis)
-
-    @property
-    def loss(self) -> float:
-        """One smooth figure for the error, in which the parts of several layers roughly add up."""
-        if self.mismatch or (channels := self.channels) is None:
-            return self.differing / max(1, self.samples)
-        if self.output.acts_as_classes:
-            return channels.median**2 + (self._shift.value or 0)
-        return (
-            channels.median**2 + (channels.worst / 2) ** 2 + ((self.position.value or 0) / 4) ** 2
-        )
 
     def add(
         self,
@@ -158,7 +147,6 @@ class OutputSummary:
             # A label that changes with a near-tie of the scores loses only as much as they do.
             whole, with_scores = scored.old_probability, scored.old != scored.new
             part = np.where(same, whole, with_scores * scored.new_probability)
-        self._shift.add(own.shift, own.old.size)
         self.agreement.add(float(same.mean()))
         self.agreement_away.add(int(same[away].sum()), int(away.sum()))
         if self.output.has_classes:

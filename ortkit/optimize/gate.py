@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import pickle
 import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from copy import copy
 from dataclasses import dataclass, replace
 from itertools import chain, islice
@@ -25,7 +26,7 @@ from ortkit.session import Session, analysis_of, model_of
 _CALIBRATION_SHARE, _MOST_FOR_CALIBRATION, _ENOUGH_FOR_CALIBRATION = 1 / 3, 256, 32
 _ENOUGH_LARGE_ANSWERS = 300
 _ENOUGH_CALIBRATION_BYTES, _MOST_TIMED_BYTES = 16 << 20, 256 << 20
-_PROBES, _WORST_PROBES, _MOST_TIMED = 16, 4, 32
+_MOST_TIMED, _SAMPLES_BETWEEN_LOOKS = 32, 4
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,10 @@ class Judgement:
     metric: MetricResult | None = None
     refuses: bool = False
     """Whether a sample was beyond the range that it was calibrated for."""
+    excess: float = math.inf
+    """Its squared error over what the limits allow. It is above 1 just if there is a `failure`."""
+    is_whole: bool = True
+    """False if judging stopped early, since it could no longer pass."""
 
 
 class Gate:
@@ -57,7 +62,6 @@ class Gate:
         self._requests, self._metric, self._player = requests, metric, requests.player
         self._answers = Answers(self._player(original), requests.spool)
         self._refused = list[Stream]()
-        self._worst: dict[Stream, None] = {}
         # At random, since files are often sorted.
         self.calibration = random.Random(0).sample(requests.streams, len(requests.streams))
         self.judged = list[Stream]()
@@ -107,35 +111,34 @@ class Gate:
             metric.min_kept = raised(metric.min_kept)
         return part
 
-    def check(self, session: Session, progress: Callable[[float], object]) -> Judgement:
-        """On every judged sample, however long that takes, so that each figure is whole."""
-        summary, streams = self.judge.summary(), {}
+    def check(
+        self, session: Session, progress: Callable[[float], object], *, may_stop: bool = False
+    ) -> Judgement:
+        """A version passes only on every judged sample. With `may_stop`, it may fail on fewer."""
+        judge, summary, player = self.judge, self.judge.summary(), self._player(session)
         try:
-            for stream, label in self._add(summary, session, self.judged):
-                streams[label] = stream
-                progress(summary.samples / self.judge.samples)
+            for sample, answer in chain.from_iterable(map(self._answers.of, self.judged)):
+                actual = naming(sample, player.answer)
+                summary.add(sample.label, answer.outputs, actual, answer.padding)
+                progress(summary.samples / judge.samples)
+                is_due = may_stop and not summary.samples % _SAMPLES_BETWEEN_LOOKS
+                if is_due and judge.cannot_pass(summary):
+                    break
         except LimitError as refusal:  # a guard of the version's own, since the original ran
-            return Judgement(self.judge.summary(), str(refusal), refuses=True)
-        for output in summary.outputs.values():
-            labels = [output.position.at, *(each.label for each in output.worst)]
-            self._worst |= dict.fromkeys(streams[label] for label in labels if label)
-        failures = self.judge.failures(summary, for_new_data=not self.why_only_exact)
+            return Judgement(judge.summary(), str(refusal), refuses=True)
+        failures, metric = judge.failures(summary, for_new_data=not self.why_only_exact), None
+        excess, is_whole = judge.excess(summary), summary.samples == judge.samples
         try:
-            metric = self._metric.compare(self._original_score, session) if self._metric else None
+            if self._metric and is_whole:
+                metric = self._metric.compare(self._original_score, session)
+                excess = max(excess, (1 - metric.kept) / max(1 - metric.min_kept, 1e-12))
         except (LimitError, OptionsError) as error:  # it scored the original, so the fault is here
             return Judgement(summary, str(error))
-        return Judgement(summary, next(iter(failures), metric.failure if metric else None), metric)
-
-    def error(self, session: Session) -> float:
-        """A measure for ranking layers, on a few samples and on those that have done worst."""
-        streams = dict.fromkeys([*list(self._worst)[:_WORST_PROBES], *self.judged[:_PROBES]])
-        summary = self.judge.summary()
-        try:
-            list(islice(self._add(summary, session, list(streams)), _PROBES + _WORST_PROBES))
-        except LimitError:
-            return 1
-        judged = (each for name, each in summary.outputs.items() if name not in self.judge.state)
-        return sum(each.loss for each in judged)
+        if failure := next(iter(failures), metric.failure if metric else None):
+            return Judgement(
+                summary, failure, metric, False, excess if excess > 1 else math.inf, is_whole
+            )
+        return Judgement(summary, None, metric, excess=min(excess, 1))
 
     def calibrate(self, session: Session) -> Iterator[Values]:
         """The outputs of each run on the calibration samples."""
@@ -159,15 +162,6 @@ class Gate:
 
     def close(self) -> None:
         self._answers.close()
-
-    def _add(
-        self, summary: Summary, session: Session, streams: Sequence[Stream]
-    ) -> Iterator[tuple[Stream, str]]:
-        player = self._player(session)
-        for stream in streams:
-            for sample, (expected, padding) in self._answers.of(stream):
-                summary.add(sample.label, expected, naming(sample, player.answer), padding)
-                yield stream, sample.label
 
     def _timed_feeds(self, original: Session) -> list[Values]:
         player, spool = self._player(original), self._requests.spool

@@ -1,64 +1,128 @@
-"""Finding the layers that cost the accuracy, in few trials. This module knows only their names."""
+"""The order in which to give up speed for accuracy, and how far along it to try.
+
+This module knows layers only by their names, and never runs a model.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
+from ortkit.rewrite.precision import Form
+
 Block: TypeAlias = tuple[str, ...]
-"""A layer, or several that are lowered or left together."""
+"""A layer, or several that change their form together."""
 
-_LEAST_SHARE_TO_DIVIDE = 1 / 24  # of the whole error
+_MOST_TRIALS = 6
+_AIM, _CLOSE_ENOUGH = 0.85, 0.75  # of the error that the limits allow
+_LARGEST_EXCESS = 30  # a ruined version's figures say little of how far it is from passing
+_LEAST_SAVING = 0.02  # of what the whole pass saves: a trial for less is not worth its time
+_TINY = 1e-30
 
 
-class _Group(NamedTuple):
-    blocks: Sequence[Block]
+class Step(NamedTuple):
+    """Moves some layers to a finer form, or to float32."""
+
+    forms: Mapping[str, int | None]
+    """The index of each one's new form. None is float32."""
     error: float
+    """The estimated error that it removes."""
+    cost: float
+    """The share that it gives up, of the time that the pass saves."""
 
 
-def in_blocks(work: Mapping[str, float], together: Iterable[Sequence[str]]) -> dict[Block, float]:
-    """The work of each block, in the layers' order."""
-    joined = {name: tuple(n for n in some if n in work) for some in together for name in some}
-    blocks = dict.fromkeys(joined.get(name, (name,)) for name in work)
-    return {block: sum(work[name] for name in block) for block in blocks}
-
-
-def flatten(blocks: Iterable[Block]) -> list[str]:
-    return [name for block in blocks for name in block]
+def in_blocks(layers: Iterable[str], together: Iterable[Sequence[str]]) -> list[Block]:
+    """Each of these layers in one block. Groups of `together` that overlap are joined."""
+    blocks: dict[str, Block] = {name: (name,) for name in layers}
+    for some in together:
+        joined = tuple(dict.fromkeys(each for name in some for each in blocks.get(name, ())))
+        blocks.update(dict.fromkeys(joined, joined))
+    return list(dict.fromkeys(blocks.values()))
 
 
 def rank(
-    work: Mapping[Block, float],
-    error_of: Callable[[Sequence[Block]], float],
-    has_time: Callable[[], bool],
-) -> list[Block]:
-    """The blocks, with those first that cause the most error for the work that they save.
+    blocks: Iterable[Block],
+    forms: Mapping[str, Sequence[Form]],
+    sensitivity: Mapping[str, float],
+    savings: Mapping[str, float],
+) -> list[Step]:
+    """Steps from every layer's fastest form to float32, the most error for the least time first.
 
-    `error_of` measures the model with only some blocks lowered. A few usually cause most of the
-    error, so the group with the most is halved again and again.
+    `savings` is each layer's share of the time that the pass saves.
     """
-    groups = [_Group(list(work), 0)]
-    while has_time() and (divisible := [each for each in groups if len(each.blocks) > 1]):
-        worst = max(divisible, key=lambda each: each.error)
-        if worst.error < _LEAST_SHARE_TO_DIVIDE * sum(each.error for each in groups):
-            break
-        middle = len(worst.blocks) // 2
-        groups.remove(worst)
-        groups += (_Group(h, error_of(h)) for h in (worst.blocks[:middle], worst.blocks[middle:]))
-        if not any(each.error for each in groups):
-            break
-    groups.sort(key=lambda each: -each.error / sum(work[block] for block in each.blocks))
-    return [block for each in groups for block in sorted(each.blocks, key=work.__getitem__)]
+    steps = (step for block in blocks for step in _steps(block, forms, sensitivity, savings))
+    return sorted(steps, key=_value, reverse=True)
 
 
-def close_in(count: int, passes: Callable[[int], bool], has_time: Callable[[], bool]) -> None:
-    """Tries how many of `count` ranked blocks to leave, until the fewest that pass are found.
+def _steps(
+    block: Block,
+    forms: Mapping[str, Sequence[Form]],
+    sensitivity: Mapping[str, float],
+    savings: Mapping[str, float],
+) -> Iterator[Step]:
+    """One block's, each worth less than the last. A form that is a poor bargain is passed over."""
+    levels = []
+    for level in range(max(len(forms[name]) for name in block)):
+        chosen = {name: min(level, len(forms[name]) - 1) for name in block}
+        error = sum(forms[name][i].noise * sensitivity[name] for name, i in chosen.items())
+        cost = sum(forms[name][i].cost * savings[name] for name, i in chosen.items())
+        levels.append(Step(chosen, error, cost))
+    levels.append(Step(dict.fromkeys(block), 0, sum(savings[name] for name in block)))
+    while len(levels) > 1:
+        now, *finer = levels
+        steps = [Step(each.forms, now.error - each.error, each.cost - now.cost) for each in finer]
+        yield (best := max(steps, key=_value))
+        levels = finer[steps.index(best) :]
 
-    Small counts come first, doubling until one passes:
-    agreement is noisy, and a chance failure at a large count would rule out all below it.
+
+def _value(step: Step) -> float:
+    return step.error / max(step.cost, _TINY)
+
+
+def after(layers: Iterable[str], steps: Iterable[Step]) -> dict[str, int]:
+    """The form of each layer that these steps do not take to float32."""
+    forms: dict[str, int | None] = dict.fromkeys(layers, 0)
+    for step in steps:
+        forms |= step.forms
+    return {name: form for name, form in forms.items() if form is not None}
+
+
+def close_in(
+    steps: Sequence[Step],
+    excess: float,
+    excess_after: Callable[[int], float],
+    has_time: Callable[[bool], bool],
+) -> bool:
+    """Tries how many steps to take, for the fewest that pass. Returns False if time runs out.
+
+    An excess is a version's error over what the limits allow, so 1 or less passes. It is taken to
+    grow in line with the estimated error, between the nearest two versions that were tried.
+
+    Args:
+        steps: From `rank`. Taking them all would change nothing, so that is never tried.
+        excess: That with no steps taken, which failed.
+        excess_after: Judges the version with so many steps taken.
+        has_time: Whether there is time for a trial. It is told whether a version has passed.
     """
-    failing, passing = 0, count
-    while passing - failing > 1 and has_time():
-        middle = (failing + passing) // 2
-        tried = min(middle, max(1, 2 * failing)) if passing == count else middle
-        failing, passing = (failing, tried) if passes(tried) else (tried, passing)
+    errors = [sum(each.error for each in steps[count:]) for count in range(len(steps) + 1)]
+    failing, passing, aim = 0, len(steps), _AIM
+    found = {failing: excess, passing: 0.0}
+    for trial in range(_MOST_TRIALS):
+        has_passed, open_counts = passing < len(steps), range(failing + 1, passing)
+        at_stake = sum(steps[count].cost for count in open_counts)
+        is_close = has_passed and (found[passing] > _CLOSE_ENOUGH or at_stake < _LEAST_SAVING)
+        if is_close or not open_counts:
+            break
+        if not has_time(has_passed):
+            return False
+        high, low = min(found[failing], _LARGEST_EXCESS), found[passing]
+        wanted = errors[passing] + (errors[failing] - errors[passing]) * (aim - low) / (high - low)
+        count = next((each for each in open_counts if errors[each] <= wanted), open_counts[-1])
+        if not has_passed and trial >= _MOST_TRIALS // 2:  # the estimates have missed something
+            count = max(count, open_counts[len(open_counts) // 2])
+        found[count] = excess_after(count)
+        if found[count] <= 1:
+            passing, aim = count, _AIM
+        else:
+            failing, aim = count, aim if has_passed else aim * 0.7
+    return True

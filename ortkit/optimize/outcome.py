@@ -71,10 +71,11 @@ def conclude(
     passes = " and ".join(names)
     if speedup is None:
         summary = "No pass both kept to the limits and was faster, so nothing was written."
-        return replace(report, summary=f"{summary} {why_only_exact or ''}".strip())
+        why = why_only_exact or tradeoffs.why_nothing(report.attempts, versions)
+        return replace(report, summary=f"{summary} {why}".strip())
     if not is_gain:
         summary = f"Timed again, {passes} gave only {speedup}, so nothing was written."
-        return replace(report, summary=summary)
+        return replace(report, summary=f"{summary} {tradeoffs.what_else(speedup)}")
     judged = changed[-1][1].judged  # which was with the winners before it
     assert judged is not None
     count, outputs = judged.summary.samples, judged.summary.outputs.values()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from time import monotonic
 from typing import Any, Protocol
@@ -13,22 +13,23 @@ from typing import Any, Protocol
 from ortkit._util.heap import release_free_memory
 from ortkit.engine import Engine
 from ortkit.errors import LimitError, ModelError, ProviderError, RunError
-from ortkit.optimize import keep_float, layers, speed
-from ortkit.optimize.gate import Gate, Judgement
+from ortkit.optimize import keep_float, layer_times, layers, sensitivity, speed
+from ortkit.optimize.choices import Choices, Version
+from ortkit.optimize.gate import Gate
 from ortkit.options import Options
 from ortkit.report.formats.optimize import Attempt, Speedup
-from ortkit.rewrite.passes import InapplicableError, Job, Pass, Rewrite
+from ortkit.rewrite.passes import InapplicableError, Job, Pass
 from ortkit.rewrite.target import Target
 from ortkit.rewrite.working import WorkingModel
-from ortkit.session import Session
+from ortkit.session import Session, model_of
 from ortkit.session.plan import plan_load
 from ortkit.session.variants import rewrite_target
 
 _TIMING_SHARE = 1 / 20  # of the budget, for each pair of versions
-_RANKING_SHARE = 0.4  # of the time that is left
-_TOO_NOISY = "The timings are too noisy to be sure. Try again on an idle machine."
-_ASKED = "--keep-float names it"
-_COSTS_ACCURACY = "among those that cost the most accuracy"
+_PROBING_SHARE = 1 / 30  # of the budget
+_REFINING_SHARE = 0.4  # of the search's time, after which a version that passes is good enough
+_NONE_PASSED = "No choice of layers passed."
+_OUT_OF_TIME = "The time ran out before a choice of layers passed. Raise --budget."
 
 
 class ProgressCallback(Protocol):
@@ -60,19 +61,8 @@ class Setup:
         return rewrite_target(plan)
 
 
-@dataclass(frozen=True)
-class Version:
-    model: WorkingModel
-    passes: tuple[Pass, ...] = ()
-    name: str = "original"
-    left_alone: Mapping[str, str] = field(default_factory=dict)
-    judged: Judgement | None = None
-    speedup: Speedup | None = None
-    """Over the original."""
-
-    @property
-    def failure(self) -> str | None:
-        return self.judged.failure if self.judged else None
+class _RefusedError(Exception):
+    """A version refused a judged sample, so calibration has taken that sample in."""
 
 
 class PassSearch:
@@ -81,15 +71,24 @@ class PassSearch:
         self.best = self._original = self._exact = Version(model)
         self.attempts: list[Attempt] = []
         self.tried: list[Version] = []
-        """Those that were timed and judged."""
+        """Those that were judged."""
         self._best_session = setup.original
+        self._refine_until = monotonic() + (setup.deadline - monotonic()) * _REFINING_SHARE
+        self._may_widen = True
 
     def run(self, passes: Sequence[Pass]) -> Speedup | None:
         """Returns the best version's speed over the original's, or None if that is the best."""
         for each in passes:
             self._attempt(each)
-            if each.is_exact:  # the others start from its result, and compete with each other
-                self._exact = self.best
+        # An exact pass is judged by itself only if it wins, or may be why the others failed.
+        exact = self.best if self.best.passes or not self.tried else self._exact
+        if exact.passes and exact.judged is None:
+            self._may_widen = False
+            with self._setup.open(exact.model) as session:
+                self.tried.append(exact := self._judged(exact, session))
+            if exact.failure:
+                return self._run_without(exact, passes)
+            self.best = exact if self.best.passes else self.best
         if not self.best.passes:
             return None
         # The timings that chose it would flatter it.
@@ -99,117 +98,157 @@ class PassSearch:
         if self._best_session is not self._setup.original:
             self._best_session.close()
 
+    def _run_without(self, wrong: Version, passes: Sequence[Pass]) -> Speedup | None:
+        """Starts again, since the passes after an inaccurate exact one had no fair trial."""
+        self.close()
+        self.best = self._exact = self._original
+        self._best_session, self.tried = self._setup.original, [wrong]
+        self.attempts = [
+            Attempt(name=each.name, status="inaccurate", reason=wrong.failure or "")
+            for each in wrong.passes
+        ]
+        return self.run([each for each in passes if not each.is_exact])
+
     def _attempt(self, pass_: Pass) -> None:
+        first, self._may_widen = len(self.tried), True
         try:
-            attempt = self._search(pass_)
+            try:
+                attempt = self._search(pass_)
+            except _RefusedError:
+                del self.tried[first:]
+                attempt = self._search(pass_)
         except InapplicableError as refusal:
             attempt = Attempt(name=pass_.name, status="inapplicable", reason=str(refusal))
         except (ModelError, ProviderError, RunError) as error:  # as when a kernel is missing
             attempt = Attempt(name=pass_.name, status="failed", reason=str(error))
         in_use = {each.name for each in self.best.passes}
-        self.attempts = [
-            replace(each, status="replaced")
-            if each.status == "kept" and each.name not in in_use
-            else each
-            for each in (*self.attempts, attempt)
-        ]
+        self.attempts = [_updated(each, in_use) for each in (*self.attempts, attempt)]
 
-    def _search(self, pass_: Pass, *, may_widen: bool = True) -> Attempt:
+    def _search(self, pass_: Pass) -> Attempt:
         setup, base, name = self._setup, self._exact, pass_.name
         setup.progress(f"preparing {name}")
         kept = keep_float.to_leave(setup.keep_float, self._original.model.graph, base.model.graph)
         job = Job(base.model, partial(setup.target, base.model), self._calibrate, kept)
-        forms = (_Form(*each, (*base.passes, pass_), kept) for each in pass_.prepare(job))
-        if not (form := next(forms)).layers:
-            raise InapplicableError(_why_none(form.skipped))
-        whole = self._try(form.leaving([]), only_if_faster=not pass_.is_exact)
-        if whole.judged and whole.judged.refuses and may_widen:
-            with setup.open(whole.model) as session:
-                setup.gate.calibrate_on_refused(session)
-            self.tried.pop()
-            return self._search(pass_, may_widen=False)
+        choices = Choices(pass_.prepare(job), (*base.passes, pass_), kept)
+        whole = self._timed(choices.version())
+        if pass_.is_exact:
+            # The others start from it unless it is slower, as its gain may show only beneath them.
+            self._exact = whole if whole.gain and not speed.is_slower(whole.gain) else base
+            return self._keep_if_faster(whole)
+        times = self._layer_times(choices, whole)
+        if slower := layer_times.slower(choices.blocks, times):
+            fewer = choices.without(slower)
+            other = self._timed(fewer.version())
+            if other.gain and whole.gain and other.gain.value > whole.gain.value:
+                choices, whole = fewer, other
+        if whole.gain and not speed.is_faster(whole.gain):
+            return self._keep_if_faster(whole, layer_times.explain(name, times))
+        with setup.open(whole.model) as session:
+            self.tried.append(whole := self._judged(whole, session))
         if not whole.failure:  # fewer layers would gain less
             return self._keep_if_faster(whole)
-        if pass_.is_exact:
-            return Attempt(name=name, status="inaccurate", reason=whole.failure)
-        first = len(self.tried)
-        for finer in forms if monotonic() < setup.deadline else ():
-            if not self._try(finer.leaving([])).failure:
-                break  # leaving a few layers of the coarser form may still be faster
-            form = finer
-        self._try_fewer(form)
-        return self._keep_fastest(
-            self.tried[first:], f"With every layer in {name}: {whole.failure}", name
-        )
+        first, work = len(self.tried), {n: choices.rewrite.layers[n] for n in choices.layers}
+        is_finished = self._try_finer(choices, whole, layer_times.savings(work, times))
+        why = f"As {whole.name}: {whole.failure}"
+        if attempt := self._keep_fastest(self.tried[first:]):
+            return replace(attempt, reason=f"{why} {attempt.reason}")
+        if is_finished:
+            return Attempt(name=name, status="inaccurate", reason=f"{why} {_NONE_PASSED}")
+        return Attempt(name=name, status="unfinished", reason=f"{why} {_OUT_OF_TIME}")
 
-    def _try_fewer(self, form: _Form) -> None:
-        """Tries versions that leave the most harmful layers in float32."""
-        setup = self._setup
+    def _layer_times(self, choices: Choices, whole: Version) -> dict[str, layer_times.Times]:
+        """Empty on a device, where the profiler sees only how long it takes to queue the work."""
+        setup, base, names = self._setup, self._exact.model, list(choices.rewrite.layers)
+        if not (whole.gain and model_of(self._best_session).native.only_on_cpu):
+            return {}
+        setup.progress(f"timing each layer in {choices.name}")
+        time = partial(layer_times.measure, setup.engine, setup.options, setup.gate.timed[0], names)
+        before, after = time(base, base), time(base, whole.model)
+        return {name: layer_times.Times(before[name], after[name]) for name in choices.layers}
 
-        def error_of(chosen: Sequence[layers.Block]) -> float:
-            with setup.open(
-                form.lowering.apply(dict.fromkeys(layers.flatten(chosen), 0))
-            ) as session:
-                return setup.gate.error(session)
+    def _try_finer(self, choices: Choices, whole: Version, savings: Mapping[str, float]) -> bool:
+        """Gives the most harmful layers finer forms, or leaves them. False if time runs out."""
+        setup, trial_s = self._setup, 0.0
 
-        def passes(count: int) -> bool:
-            return not self._try(form.leaving(layers.flatten(ranked[:count]))).failure
+        def excess_after(count: int) -> float:
+            nonlocal trial_s
+            started, version = monotonic(), choices.version(steps[:count])
+            with setup.open(version.model) as session:
+                version = self._judged(version, session, may_stop=True)
+                judged = version.judged
+                assert judged is not None
+                self.tried.append(self._raced(version, session) if judged.is_whole else version)
+            trial_s = max(trial_s, monotonic() - started)
+            return judged.excess
 
-        setup.progress(f"finding the layers that lose accuracy in {form.name}")
-        cutoff = monotonic() + (setup.deadline - monotonic()) * _RANKING_SHARE
-        work = layers.in_blocks(form.layers, form.lowering.blocks)
-        ranked = layers.rank(work, error_of, lambda: monotonic() < cutoff)
-        layers.close_in(len(ranked), passes, lambda: monotonic() < setup.deadline)
+        def has_time(has_passed: bool) -> bool:
+            return monotonic() + trial_s < (self._refine_until if has_passed else setup.deadline)
 
-    def _try(self, version: Version, *, only_if_faster: bool = False) -> Version:
-        """The version, timed and judged."""
-        setup = self._setup
-        with setup.open(version.model) as session:
-            with suppress(LimitError):  # which the gate will meet too, and name
-                speedup = self._time(version.name, setup.original, session)
-                version = replace(version, speedup=speedup)
-                if only_if_faster and not speed.is_faster(speedup):
-                    return version
-            progress = partial(setup.progress, f"checking the accuracy of {version.name}")
-            progress()
-            self.tried.append(replace(version, judged=setup.gate.check(session, progress)))
-        return self.tried[-1]
+        if not (whole.judged and has_time(False)):
+            return False
+        setup.progress(f"finding the layers that lose accuracy in {choices.name}")
+        forms = {name: choices.rewrite.forms(name) for name in choices.layers}
+        steps = layers.rank(choices.blocks, forms, self._sensitivity(choices.layers), savings)
+        return layers.close_in(steps, whole.judged.excess, excess_after, has_time)
 
-    def _keep_fastest(self, versions: Sequence[Version], why: str, name: str) -> Attempt:
-        if passing := [each for each in versions if not each.failure]:
-            # Of two that the timings cannot tell apart, that with more layers lowered is smaller.
-            quickest = max(each.speedup.low for each in passing if each.speedup)
-            level = (each for each in passing if each.speedup and each.speedup.high >= quickest)
-            best = min(level, key=lambda each: len(each.left_alone))
-            attempt = self._keep_if_faster(best)
-            return replace(
-                attempt, reason=f"{why} It passes as {best.name}. {attempt.reason}".strip()
-            )
-        if monotonic() > self._setup.deadline:
-            outcome = "The time ran out before a choice of layers passed. Raise --budget."
-            return Attempt(name=name, status="unfinished", reason=f"{why} {outcome}")
-        return Attempt(name=name, status="inaccurate", reason=f"{why} No choice of layers passed.")
+    def _sensitivity(self, names: Sequence[str]) -> dict[str, float]:
+        setup, judge = self._setup, self._setup.gate.judge
+        with setup.open(sensitivity.with_noise(self._exact.model, names)) as session:
+            judged = [
+                name for name in judge.outputs.keys() - judge.state if name in session.outputs
+            ]
+            until = monotonic() + setup.budget_s * _PROBING_SHARE
+            outputs = judged or list(session.outputs)  # an encoder is judged through its decoder
+            return sensitivity.measure(session, names, setup.gate.timed, outputs, until)
 
-    def _keep_if_faster(self, version: Version) -> Attempt:
-        name, speedup = version.passes[-1].name, version.speedup
-        assert speedup is not None
-        if speed.is_faster(speedup) and self.best.passes:
-            with self._setup.open(version.model) as session:
-                speedup = self._time(
-                    f"{name} against {self.best.name}", self._best_session, session
-                )
-        if not speed.is_faster(speedup):
-            reason = _TOO_NOISY * speed.is_unsteady(speedup)
-            return Attempt(name=name, status="not faster", reason=reason, speedup=speedup)
+    def _timed(self, version: Version) -> Version:
+        with self._setup.open(version.model) as session:
+            return self._raced(version, session)
+
+    def _raced(self, version: Version, session: Session) -> Version:
+        with suppress(LimitError):  # which the gate will meet too, and name
+            gain = self._time(version.name, self._best_session, session)
+            return replace(version, gain=gain, speedup=speed.compound(self.best.speedup, gain))
+        return version
+
+    def _judged(self, version: Version, session: Session, *, may_stop: bool = False) -> Version:
+        gate = self._setup.gate
+        progress = partial(self._setup.progress, f"checking the accuracy of {version.name}")
+        progress()
+        judged = gate.check(session, progress, may_stop=may_stop)
+        if judged.refuses and self._may_widen:
+            self._may_widen = False
+            gate.calibrate_on_refused(session)
+            raise _RefusedError
+        return replace(version, judged=judged)
+
+    def _keep_fastest(self, versions: Sequence[Version]) -> Attempt | None:
+        """None if none passes."""
+        if not (passing := [(e, e.gain) for e in versions if e.gain and not e.failure]):
+            return None
+        # Of two that the timings cannot tell apart, the later has more layers lowered.
+        quickest = max(gain.low for _, gain in passing)
+        best = next(each for each, gain in reversed(passing) if gain.high >= quickest)
+        attempt = self._keep_if_faster(best, "That gains too little.")
+        return replace(attempt, reason=f"It passes as {best.name}. {attempt.reason}".strip())
+
+    def _keep_if_faster(self, version: Version, why_not: str = "") -> Attempt:
+        name, gain = version.passes[-1].name, version.gain
+        assert gain is not None
+        if not speed.is_faster(gain):
+            reason = speed.TOO_NOISY if speed.is_unsteady(gain) else why_not
+            return Attempt(name=name, status="not faster", reason=reason, speedup=gain)
         session = self._setup.open(version.model)
         self.close()
         self.best, self._best_session = version, session
-        return Attempt(name=name, status="kept", speedup=speedup)
+        return Attempt(name=name, status="kept", speedup=gain)
 
     def _calibrate(self, model: WorkingModel) -> Iterator[Mapping[str, Any]]:
+        """Where no samples were set aside, a pass can still look at the few that are timed."""
+        gate = self._setup.gate
         self._setup.progress("calibrating")
         with self._setup.open(model) as session:
-            yield from self._setup.gate.calibrate(session)
+            yield from gate.calibrate(session) if gate.calibration else map(session.run, gate.timed)
 
     def _time(self, what: str, before: Session, after: Session) -> Speedup:
         setup = self._setup
@@ -217,28 +256,8 @@ class PassSearch:
         return speed.measure(before, after, setup.gate.timed, setup.budget_s * _TIMING_SHARE)
 
 
-class _Form:
-    """One way to lower a model's layers, less those that the user keeps in float32."""
-
-    def __init__(
-        self, name: str, lowering: Rewrite, passes: tuple[Pass, ...], kept: Collection[str]
-    ) -> None:
-        self.lowering, self.name, self.passes = lowering, name, passes
-        self.layers = {layer: work for layer, work in lowering.layers.items() if layer not in kept}
-        self.skipped = {layer: _ASKED for layer in lowering.layers if layer in kept}
-        self.skipped |= lowering.skipped
-
-    def leaving(self, left: Sequence[str]) -> Version:
-        model = self.lowering.apply({layer: 0 for layer in self.layers if layer not in left})
-        name = self.name + f", less {len(left)} of {len(self.layers)} layers" * bool(left)
-        return Version(
-            model, self.passes, name, dict.fromkeys(left, _COSTS_ACCURACY) | self.skipped
-        )
-
-
-def _why_none(skipped: Mapping[str, str]) -> str:
-    if not skipped:
-        return "No layer has float32 weights."
-    examples = {why: layer for layer, why in reversed(list(skipped.items()))}
-    reasons = (f"{layer!r} cannot, as {why}." for why, layer in examples.items())
-    return " ".join(["No layer can change.", *sorted(reasons)])
+def _updated(attempt: Attempt, in_use: Collection[str]) -> Attempt:
+    """A later pass may take an earlier one's place, or build on one that gained little alone."""
+    if attempt.name in in_use:
+        return attempt if attempt.status == "kept" else replace(attempt, status="kept", reason="")
+    return replace(attempt, status="replaced") if attempt.status == "kept" else attempt

@@ -18,6 +18,8 @@ from ortkit.timing.rounds import settle
 
 _Requests = Sequence[Mapping[str, Any]]
 
+TOO_NOISY = "The timings are too noisy to be sure. Try again on an idle machine."
+
 _QUESTION = Question(fewest_rounds=6, most_rounds=30, widest=1.15)
 _PASS_SECONDS, _ROUND_SECONDS, _LEAST_SECONDS = 0.1, 0.05, 5
 _FEWEST_PASSES, _MOST_PASSES = 2, 100
@@ -47,9 +49,21 @@ def measure(before: Session, after: Session, requests: _Requests, seconds: float
     return Speedup(1 / ratio.value, low, high, median(old) * 1e3, median(new) * 1e3)
 
 
+def compound(first: Speedup | None, second: Speedup) -> Speedup:
+    """One speed-up on top of another, if there is another."""
+    if first is None:
+        return second
+    ends = first.low * second.low, first.high * second.high
+    return Speedup(first.value * second.value, *ends, first.before_ms, second.after_ms)
+
+
 def is_faster(speedup: Speedup) -> bool:
     """A gain too small for `compare` to call one is not worth a changed model."""
     return _as_ratio(speedup).verdict == "faster"
+
+
+def is_slower(speedup: Speedup) -> bool:
+    return _as_ratio(speedup).verdict == "slower"
 
 
 def is_unsteady(speedup: Speedup) -> bool:

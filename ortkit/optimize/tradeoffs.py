@@ -1,4 +1,4 @@
-"""The report's table of the versions that were tried, with the flag that would select each."""
+"""What the report says of the versions that were tried: what would select each, or gain at all."""
 
 from __future__ import annotations
 
@@ -10,17 +10,23 @@ from ortkit.measure.judge import Judge
 from ortkit.measure.limits import Limits, figures, round_down
 from ortkit.measure.summary import Summary
 from ortkit.optimize import speed
-from ortkit.optimize.search import Version
-from ortkit.report.formats.optimize import TriedVersion
+from ortkit.optimize.choices import Version
+from ortkit.report.formats.optimize import Attempt, Speedup, TriedVersion
 from ortkit.rewrite.passes import all_passes
 
 _FLAGS = ("min_kept", "min_agreement", "min_cosine", "tolerance")
 _FINEST_GAP = 1e-6
+_NEARNESS = {"unfinished": 4, "inaccurate": 3, "not faster": 2, "failed": 1}
+_TUNE = "Other threads or larger batches may still gain, and `ortkit tune` finds those."
 
 
 def describe(version: Version, judge: Judge, *, is_written: bool) -> TriedVersion:
     assert version.judged is not None
     summary, metric = version.judged.summary, version.judged.metric
+    if not version.judged.is_whole:  # figures from some of the samples would pass for whole ones
+        return TriedVersion(
+            name=version.name, speedup=None, samples=summary.samples, failure=version.failure
+        )
     outputs = [each for name, each in summary.outputs.items() if name not in judge.state]
     scores = [each for each in outputs if each.name in judge.classified and each.output.has_classes]
     is_gain = version.speedup is not None and speed.is_faster(version.speedup)
@@ -38,6 +44,37 @@ def describe(version: Version, judge: Judge, *, is_written: bool) -> TriedVersio
         written=is_written,
         flags=_flags(version, judge) if is_gain and not is_written else "",
     )
+
+
+def why_nothing(attempts: Sequence[Attempt], versions: Sequence[TriedVersion]) -> str:
+    """Why nothing gained, and what would. The pass that came nearest speaks for all."""
+    nearest = max(reversed(attempts), key=lambda each: _NEARNESS.get(each.status, 0), default=None)
+    if nearest is None:
+        return ""
+    name, failed = nearest.name, [each for each in versions if each.failure and each.speedup]
+    if failed:
+        best = max(failed, key=lambda each: each.speedup.value if each.speedup else 0)
+        assert best.speedup is not None
+        advice = ["Raise --budget"] * (nearest.status == "unfinished")
+        advice += [f"accept it with {best.flags}"] * bool(best.flags)
+        advice += ["judge it by your own --metric"] * (best.metric is None)
+        ways = ", or ".join(advice or ["lower --min-kept"])
+        return (
+            f"As {best.name} it would be {best.speedup.value:.1f}x as fast, but too inaccurate. "
+            f"{best.failure} {ways[0].upper()}{ways[1:]}."
+        )
+    if nearest.status == "not faster" and nearest.speedup:
+        words = f"With {name} it runs at {nearest.speedup.value:.2f}x the speed."
+        other = what_else(nearest.speedup)
+        return " ".join(filter(None, dict.fromkeys([words, nearest.reason, other])))
+    if not nearest.reason:
+        return f"It has nothing to fuse. {_TUNE}"
+    return f"It cannot use {name}. {nearest.reason} {_TUNE}"
+
+
+def what_else(speedup: Speedup) -> str:
+    """What to try when a version is not clearly faster."""
+    return speed.TOO_NOISY if speed.is_unsteady(speedup) else _TUNE
 
 
 def _flags(version: Version, judge: Judge) -> str:

@@ -1,7 +1,9 @@
+from collections import defaultdict
+
 import onnx
 import pytest
 
-from ortkit.optimize import Speedup, speed
+from ortkit.optimize import Speedup, layer_times, speed
 from ortkit.optimize.search import Setup
 from ortkit.rewrite.fusion import rewriting
 
@@ -34,5 +36,6 @@ def costs(monkeypatch):
 
     monkeypatch.setattr(Setup, "open", open_and_note)
     monkeypatch.setattr(speed, "measure", measure)
+    monkeypatch.setattr(layer_times, "measure", lambda *_: defaultdict(float))
     monkeypatch.setattr("ortkit.rewrite.passes.fusion.fuse", note_original)
     return costs

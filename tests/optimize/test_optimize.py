@@ -16,9 +16,11 @@ import ortkit
 from networks import mlp, samples
 from ortkit.accuracy import metrics
 from ortkit.cli import main
-from ortkit.optimize import layers, optimize
+from ortkit.optimize import Speedup, layer_times, optimize, speed
 from ortkit.report.reading import read_document
 from ortkit.rewrite import saving
+from ortkit.rewrite.editing import Editor
+from ortkit.session import model_of
 
 
 @pytest.fixture
@@ -99,6 +101,8 @@ def test_nothing_is_written_unless_it_passes_and_is_faster(
     report = run(mlp(), samples(150), precision="int8", **keywords)
     assert (report.output, statuses(report)["int8"]) == (None, status)
     assert (tmp_path / "fast.onnx").read_text() == "earlier"
+    advice = {"unfinished": "Raise --budget", "inaccurate": "Accept it", "not faster": "tune"}
+    assert advice[status] in report.summary
 
 
 @pytest.mark.parametrize(
@@ -372,28 +376,42 @@ def test_a_model_too_large_for_one_file_gets_two(run, tmp_path, monkeypatch):
     assert worst_cosine(mlp(), report.output, samples(9)) > 0.99
 
 
-def test_a_block_is_left_whole():
-    work = dict.fromkeys("abcd", 1)
-    assert layers.in_blocks(work, ["bcx"]) == {("a",): 1, ("b", "c"): 2, ("d",): 1}
+def test_a_version_that_cannot_pass_is_dropped_early_and_gets_no_figures(run):
+    report = run(mlp(), samples(150), precision="int8", tolerance=1e-6)
+    whole, *others = report.versions
+    assert (whole.samples, whole.worst_channel > 0) == (100, True)
+    assert {(e.samples, e.worst_channel, e.flags) for e in others} == {(16, None, "")}
+    assert "(16 samples judged)" in others[0].failure
+    assert f"too inaccurate. {whole.failure} Accept it with {whole.flags}" in report.summary
 
 
-@pytest.mark.parametrize("fewest", [1, 2, 5, 30, 49])
-def test_the_fewest_layers_to_leave_are_found(fewest):
-    tried = []
-    layers.close_in(50, lambda count: tried.append(count) or count >= fewest, lambda: True)
-    assert fewest in tried
-    assert len(tried) < 12
+@pytest.mark.parametrize(("cost", "left"), [(50, {"product1": "it is slower in int8"}), (1, {})])
+def test_a_layer_that_the_profile_finds_slower_is_left_if_a_race_agrees(
+    run, monkeypatch, cost, left
+):
+    def time_layers(engine, options, feeds, names, base, version):
+        return {name: 10 if version is base else 50 if name == "product1" else 1 for name in names}
+
+    def race(before, after, requests, seconds):
+        nodes = onnx.load(model_of(after).original.source.path, load_external_data=False).graph.node
+        ratio = 30 / (2 + (10 if any(each.op_type == "MatMul" for each in nodes) else cost))
+        return Speedup(ratio, ratio, ratio, 30, 30 / ratio)
+
+    monkeypatch.setattr(layer_times, "measure", time_layers)
+    monkeypatch.setattr(speed, "measure", race)
+    assert run(mlp(), samples(150), precision="int8").left_alone == left
 
 
-def test_ranking_finds_the_harmful_layers_in_few_trials():
-    errors, trials = dict.fromkeys(map(str, range(200)), 0.001) | {"17": 5, "140": 3}, []
+def test_a_wrong_exact_pass_is_dropped_and_the_others_start_again(run, monkeypatch):
+    def spoil(model):
+        editor = Editor(model, "wrong")
+        editor.add("Identity", ["sum0"], "tanh0")
+        return editor.finish()
 
-    def error_of(chosen):
-        trials.append(chosen)
-        return sum(map(errors.get, chosen))
-
-    assert layers.rank(dict.fromkeys(errors, 1), error_of, lambda: True)[:2] == ["17", "140"]
-    assert len(trials) < 40
+    monkeypatch.setattr("ortkit.rewrite.passes.fusion.fold", spoil)
+    report = run(mlp(), samples(150), precision="int8")
+    assert statuses(report) == {"fusion": "inaccurate", "int8": "kept"}
+    assert worst_cosine(mlp(), report.output, samples(9)) > 0.99
 
 
 @pytest.fixture
@@ -422,6 +440,7 @@ def test_the_command_reports_in_text_and_json(command, tmp_path):
         "Wrote fast.onnx",
     ):
         assert expected in out
+    assert "fusion" not in out  # since the model has no attention
     assert "calibrating..." in err
     (tmp_path / "report.json").write_text(command("--output fast.onnx --json")[1])
     assert read_document(tmp_path / "report.json").passes == ("int8",)

@@ -56,7 +56,7 @@ class TriedVersion:
     speedup: Speedup | None
     """Over the original."""
     samples: int
-    """How many samples the figures come from."""
+    """How many samples were judged. A version that failed before the last has no figures."""
     kept: float | None = None
     """The share of accuracy kept: over all, or away from the commonest class if that is less."""
     agreement: float | None = None

@@ -124,7 +124,7 @@ def _versions(report: Optimization) -> list[LabelledText | Table]:
             str(number),
             _named(each),
             *(f(each) for f in figures.values()),
-            _outcome(each),
+            _outcome_in_full(each, report.judged_samples),
             each.flags,
         ]
         for number, each in enumerate(versions, 1)
@@ -140,6 +140,11 @@ def _versions(report: Optimization) -> list[LabelledText | Table]:
         Table(columns, rows, dict.fromkeys(written, "good")),
         LabelledText("Figures", [key] * bool(rows)),
     ]
+
+
+def _outcome_in_full(version: TriedVersion, judged: int) -> str:
+    is_cut_short = version.failure and 0 < version.samples < judged
+    return f"fails after {version.samples:,} samples" if is_cut_short else _outcome(version)
 
 
 def _outcome(version: TriedVersion) -> str:
@@ -177,8 +182,9 @@ def _describe_size(report: Optimization) -> Iterator[str]:
 
 def _attempts(report: Optimization) -> Table:
     columns = [Column("pass"), Column("outcome"), Column("over the best before it", "number")]
-    rows = [[_named(each), each.status, str(each.speedup or "-")] for each in report.attempts]
-    kept = (index for index, each in enumerate(report.attempts) if each.status == "kept")
+    shown = [each for each in report.attempts if each.status != "inapplicable" or each.reason]
+    rows = [[_named(each), each.status, str(each.speedup or "-")] for each in shown]
+    kept = (index for index, each in enumerate(shown) if each.status == "kept")
     return Table(columns, rows, dict.fromkeys(kept, "good"))
 
 

@@ -19,7 +19,7 @@ from ortkit.rewrite.precision import Form, layer_name, weighted_layers
 from ortkit.rewrite.working import WorkingModel
 
 _ROWS_TO_READ_A_WEIGHT = 8  # fetching it from memory takes as long as multiplying about so many
-_NOT_CALIBRATED = "the samples gave it a NaN, an infinity or nothing but zeros"
+_NOT_CALIBRATED = "the samples gave it a NaN, an infinity, nothing but zeros or no value at all"
 
 
 class Int8:
@@ -65,7 +65,9 @@ class Int8:
         """The fastest first."""
         if layer in self._tables.layers:
             return self._tables.forms(layer)
-        return self._products.forms(layer) if layer in self._product_layers else [Form("fixed", 0)]
+        if layer in self._product_layers:
+            return self._products.forms(layer)
+        return [Form("fixed", self._convolutions.noise(layer))]
 
     def apply(self, layers: Mapping[str, int]) -> WorkingModel:
         self._convolutions.write(layers)

@@ -6,8 +6,9 @@ import importlib
 import pkgutil
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
+from ortkit.rewrite.precision import Form
 from ortkit.rewrite.target import Target
 from ortkit.rewrite.working import WorkingModel
 
@@ -22,17 +23,6 @@ class Job:
     """Gives a model's outputs for each calibration sample in turn."""
     kept: Collection[str]
     """The nodes that must stay in float32, by `layer_name`."""
-
-
-class Form(NamedTuple):
-    """One way to rewrite a layer."""
-
-    name: str
-    noise: float
-    """Its error, as the variance of the white noise on the layer's input that would change its
-    output as much, over that input's mean square. For a lookup, the noise is on the output."""
-    cost: float = 0
-    """The share that it gives back, of the time that the layer's fastest form saves."""
 
 
 class Rewrite(Protocol):
@@ -50,12 +40,15 @@ class Rewrite(Protocol):
     def blocks(self) -> Sequence[Sequence[str]]:
         """Layers that are best rewritten, or left, together."""
 
-    def apply(self, layers: Collection[str]) -> WorkingModel:
-        """The model with these layers rewritten."""
+    def forms(self, layer: str) -> Sequence[Form]:
+        """The fastest first. They are asked for only if the fastest forms are inaccurate."""
+
+    def apply(self, layers: Mapping[str, int]) -> WorkingModel:
+        """The model with these layers rewritten, each in the form of this index."""
 
 
 class InapplicableError(Exception):
-    """A pass has nothing to do in a model. The message is a sentence that says why."""
+    """A pass has nothing to do in a model. The message says why, unless that is plain."""
 
 
 @dataclass(frozen=True)
@@ -63,8 +56,7 @@ class Pass:
     name: str
     bits: int
     """Of the numbers that it computes with. A pass of 32 changes the answers only by rounding."""
-    prepare: Callable[[Job], Iterable[tuple[str, Rewrite]]]
-    """Gives its forms by name, the fastest first. Later ones are asked for if it is inaccurate."""
+    prepare: Callable[[Job], Rewrite]
     calibrates: bool = False
 
     @property

@@ -8,6 +8,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Iterator
+from functools import cached_property
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,12 +20,17 @@ from ortkit.model import flow
 from ortkit.model.graph import attribute, operand
 from ortkit.model.skim import MOST_VALUES_KEPT
 from ortkit.rewrite.editing import Editor
+from ortkit.rewrite.int8.calibration import RunSamples
 from ortkit.rewrite.passes import Pass
-from ortkit.rewrite.precision import layer_name, weighted_layers
+from ortkit.rewrite.precision import Form, layer_name, weighted_layers
+from ortkit.rewrite.showing import arrays_of, showing
 from ortkit.rewrite.working import WorkingModel
 
 _HALF = np.finfo(np.float16)
 _MASK_SIZE = np.float32(30_000)  # two such masks and a score still add up to a finite number
+_LEAST_MASK = 1e8
+_NOISE = float(_HALF.eps) ** 2 / 6  # of rounding the input and the weight
+_PROBES = 8
 _FIRST_OPSET_WITH_CLIP_INPUTS = 11
 # Their sums or coordinates need float32's range or digits.
 _NEVER = {"CumSum", "GridSample", "Range", "ReduceL2", "ReduceProd", "ReduceSumSquare", "RoiAlign"}
@@ -50,8 +57,10 @@ class Float16:
 
     blocks = ()
 
-    def __init__(self, model: WorkingModel, kept: Collection[str] = ()) -> None:
-        self.model, self._kept = model, kept
+    def __init__(
+        self, model: WorkingModel, kept: Collection[str] = (), run: RunSamples | None = None
+    ) -> None:
+        self.model, self._kept, self._run = model, kept, run
         self.layers: dict[str, float] = {}
         self.skipped: dict[str, str] = {}
         self._editor = Editor(model, "float16")
@@ -65,6 +74,27 @@ class Float16:
                 self.layers[name], self._weight_slots[name] = 1, 0
             else:
                 self.skipped[name] = "its query and its cache are not both float32"
+
+    def forms(self, layer: str) -> list[Form]:
+        return [Form("float16", 1 if layer in self._overflowing else _NOISE)]
+
+    @cached_property
+    def _overflowing(self) -> set[str]:
+        """The layers that compute, or are followed by, values too large for float16."""
+        halved = self.apply(self.layers).graph.made_by
+        values = [v for v in self.model.graph.made_by if self._editor.name(v, "half") in halved]
+        values += (self.model.graph.made_by[name].input[0] for name in self.layers)
+        values = [each for each in values if self.model.weight_shape(each) is None]
+        large, blamed = set[str](), set[str]()
+        for outputs in islice(self._run(showing(self.model, values)) if self._run else (), _PROBES):
+            large.update(
+                v for v in values if any(map(_overflows, arrays_of(self.model, v, outputs)))
+            )
+        for name in self.layers:
+            followers = self.model.graph.downstream([name], skip=self.layers.keys() - {name})
+            if not large.isdisjoint([self.model.graph.made_by[name].input[0], name, *followers]):
+                blamed.add(name)
+        return blamed
 
     def apply(self, layers: Collection[str]) -> WorkingModel:
         half, left = set[str](), set[str]()
@@ -128,6 +158,12 @@ class Float16:
         return editor.add("Cast", [value], editor.name(value, "cast"), to=TensorProto.FLOAT16)
 
 
+def _overflows(array: NDArray[Any]) -> bool:
+    """A mask is far larger still, and is clipped."""
+    sizes = np.abs(array)
+    return bool(((sizes > _HALF.max) & (sizes < _LEAST_MASK)).any())
+
+
 def _sources(node: NodeProto) -> list[str]:
     return [*node.input, *(value.name for body in flow.bodies(node) for value in body.output)]
 
@@ -183,4 +219,4 @@ def _find_slots(model: WorkingModel, node: NodeProto, given: Collection[int]) ->
     return _Slots(*([i for i, v in side.items() if v.type_str in types] for side in (takes, gives)))
 
 
-PASS = Pass("float16", 16, lambda job: [("float16", Float16(job.model, job.kept))])
+PASS = Pass("float16", 16, lambda job: Float16(job.model, job.kept, job.run_samples))

@@ -1,11 +1,13 @@
-"""Fusing attention, as a pass."""
+"""Fusing attention, and folding arithmetic into convolutions, as a pass."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
+from ortkit.rewrite.affine import fold
 from ortkit.rewrite.fusion import NotFusedError
 from ortkit.rewrite.fusion.rewriting import fuse
 from ortkit.rewrite.passes import InapplicableError, Job, Pass, Rewrite
+from ortkit.rewrite.precision import Form
 from ortkit.rewrite.working import WorkingModel
 
 
@@ -18,16 +20,30 @@ class _Fused:
     skipped: Mapping[str, str] = field(default_factory=dict)
     blocks = ()
 
+    def forms(self, layer: str) -> list[Form]:
+        return [Form("fused", 0)]
+
     def apply(self, layers: Collection[str]) -> WorkingModel:
         return self.model
 
 
-def _prepare(job: Job) -> list[tuple[str, Rewrite]]:
+def _prepare(job: Job) -> Rewrite:
+    folded = fold(job.model)
     try:
-        return [("fusion", _Fused(fuse(job.model, job.target())))]
+        return _Fused(fuse(folded or job.model, job.target()))
     except NotFusedError as refusal:
+        if folded:
+            return _Fused(folded)
         text = str(refusal).rstrip(".")
-        raise InapplicableError(f"{text[:1].upper()}{text[1:]}.") from refusal
+        reason = f"{text[:1].upper()}{text[1:]}." * _may_attend(job.model)
+        raise InapplicableError(reason) from refusal
+
+
+def _may_attend(model: WorkingModel) -> bool:
+    """Whether a Softmax comes before a product. If none does, nobody expects fused attention."""
+    weights = [node.output[0] for node in model.nodes if node.op_type == "Softmax"]
+    after = model.graph.downstream(weights)
+    return any(node.op_type == "MatMul" and node.output[0] in after for node in model.nodes)
 
 
 PASS = Pass("fusion", 32, _prepare)

@@ -1,13 +1,6 @@
 """Lowering to int8, as a pass."""
 
-from collections.abc import Iterator
-
 from ortkit.rewrite.int8 import Int8
-from ortkit.rewrite.passes import Job, Pass, Rewrite
+from ortkit.rewrite.passes import Pass
 
-
-def _prepare(job: Job) -> Iterator[tuple[str, Rewrite]]:
-    yield "int8", Int8(job.model, job.run_samples)  # type: ignore[misc]
-
-
-PASS = Pass("int8", 8, _prepare, calibrates=True)
+PASS = Pass("int8", 8, lambda job: Int8(job.model, job.run_samples), calibrates=True)

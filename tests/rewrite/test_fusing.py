@@ -131,6 +131,31 @@ def test_a_query_that_sees_no_key_still_gets_zeros(engine):
     assert_alike(fused, plain, feeds)
 
 
+@pytest.mark.parametrize(
+    ("order", "alpha", "left"),
+    [([0, 1], 1.0, (0, 0)), ([0, 1], 2.0, (1, 1)), ([1, 0], 1.0, (1, 1))],
+    ids=["as in GPT-2", "with a factor", "with other rows"],
+)
+def test_reshapes_around_a_gemm_go_only_if_they_undo_each_other(engine, order, alpha, left):
+    model = encoder([{}])
+    text = f"""g () => (float y) {{
+        order = Constant<value = int64[2] {{{order[0]}, {order[1]}}}>()
+        flat = Constant<value = int64[2] {{-1, 32}}>()  width = Constant<value = int64[1] {{32}}>()
+        sizes = Shape(hidden)  rows = Gather(sizes, order)  target = Concat<axis = 0>(rows, width)
+        flattened = Reshape(hidden, flat)
+        product = Gemm<alpha = {alpha}>(flattened, matrix, bias)
+        y = Reshape(product, target)
+    }}"""
+    model.graph.node.extend(onnx.parser.parse_graph(text).node)
+    for name, array in decoders.weights(matrix=(32, 32), bias=32).items():
+        model.graph.initializer.append(onnx.numpy_helper.from_array(array, name))
+    model.graph.output.append(graphs.tensor("y", None))
+    fused, plain = both(engine, model)
+    graph = fused_graph(fused, model)
+    assert (count(graph, "Gemm"), sum(each.output == ["target"] for each in graph.node)) == left
+    assert_alike(fused, plain, tokens(2, 5))
+
+
 def test_a_fused_decoder_keeps_its_state(engine):
     fused, plain = both(engine, decoders.growing())
     assert count(fused_graph(fused, decoders.growing()), FUSED) == 2

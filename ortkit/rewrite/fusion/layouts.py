@@ -93,11 +93,11 @@ class Layouts:
                 expected = self.size(fine, axis)
             else:
                 expected = self.size(fine, axis[0]) * self.size(fine, axis[1])
-            wrong += not _are_equal(self.size(coarse, axis), expected)
+            wrong += not are_equal(self.size(coarse, axis), expected)
         return wrong <= 1
 
 
-def _are_equal(first: Dim, second: Dim) -> bool:
+def are_equal(first: Dim, second: Dim) -> bool:
     """Whether two dims are the same unless the tensor is empty.
 
     Reshape gives 0 a meaning of its own, so such dims often differ in text: `n` and `(n or 4)`.

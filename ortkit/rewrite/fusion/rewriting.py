@@ -23,6 +23,7 @@ from ortkit.rewrite.fusion import kernels
 from ortkit.rewrite.fusion.layouts import Layouts
 from ortkit.rewrite.fusion.matching import Matcher
 from ortkit.rewrite.fusion.outcome import NotFusedError, NothingToFuseError
+from ortkit.rewrite.fusion.reshapes import simpler_reshapes
 from ortkit.rewrite.fusion.writing import Writer
 from ortkit.rewrite.target import Target
 from ortkit.rewrite.working import WorkingModel
@@ -84,4 +85,4 @@ def _fused_nodes(model: ModelProto, target: Target, operators: Operators) -> lis
             writer.write(block, scope_of[block.output])
     if not writer.nodes:
         raise NothingToFuseError("the provider has no working kernel for fused attention")
-    return writer.nodes
+    return [*simpler_reshapes(layouts), *writer.nodes]  # of two for one value, the later counts

@@ -55,6 +55,7 @@ nav:
       - CUDA: docs/cuda.md
       - DirectML: docs/directml.md
       - WebGPU: docs/webgpu.md
+      - OpenVINO: docs/openvino.md
       - Replay: docs/replay.md
   - Write a plugin:
       - A provider: docs/writing-a-provider.md

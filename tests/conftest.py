@@ -11,7 +11,7 @@ from ortkit.plugin import Unavailable
 # ortkit loads the runtime on first use, so this comes before it.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
-DEVICE_MARKERS = ("cuda", "directml", "webgpu")
+DEVICE_MARKERS = ("cuda", "directml", "openvino", "webgpu")
 
 
 @pytest.fixture(scope="session", autouse=True)

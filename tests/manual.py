@@ -148,7 +148,7 @@ JOBS = {
     "cuda": "tests/providers/test_cuda_manual.py",
     "directml": "tests/providers/test_directml_manual.py",
     "exports": "tests/session/test_state_exports.py",
-    "openvino": "examples/ortkit-openvino/test_openvino.py",
+    "openvino": "tests/providers/test_openvino.py",
     "qnn": "examples/ortkit-qnn/test_qnn.py",
     "ray": "tests/ray_data/test_manual.py",
 }

@@ -37,7 +37,9 @@ class PluginGroup(Generic[_Plugin]):
     @functools.cached_property
     def _candidates(self) -> dict[str, list[Candidate]]:
         candidates: dict[str, list[Candidate]] = {}
-        for entry in entry_points(group=self._group):
+        # Two packages may list one module, as when a plugin has since become part of another.
+        entries = {(e.name.lower(), e.value): e for e in entry_points(group=self._group)}
+        for entry in entries.values():
             candidate = Candidate(entry.load, entry.origin)
             candidates.setdefault(entry.name.lower(), []).append(candidate)
         for name, plugin in self._in_process.items():

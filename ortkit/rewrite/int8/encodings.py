@@ -46,6 +46,10 @@ class Encoding:
     is_proportional: bool = False
     """Whether the error is in proportion to the row for every row, and a NaN is passed on."""
 
+    def can_fold(self, *, can_centre: bool) -> bool:
+        """Whether earlier weights can do its centring and smoothing."""
+        return self.projection is None and (can_centre or self.centre is None)
+
     def smoothed(self, rows: Floats) -> Floats:
         """The rows as they are before any scale."""
         if self.centre is not None:
@@ -74,7 +78,7 @@ class Input(NamedTuple):
     """Whether the graph keeps it from being negative."""
     smooths_free: bool
     centres_free: bool
-    """Whether the norm that makes it can do these things at no cost."""
+    """Whether the weights that make it can do these things at no cost."""
 
 
 class Candidate(NamedTuple):
@@ -176,9 +180,7 @@ def _cost(encoding: Encoding, given: Input, weights: scales.Weights) -> float:
     after = 2 * (encoding.peak is not None) + 2 * (encoding.peak == "span")
     if encoding.projection is not None:
         before, after = before + 4, after + 2
-    is_centred = encoding.centre is not None
-    is_free = given.centres_free if is_centred else given.smooths_free
-    if not is_free or encoding.projection is not None:
-        before += is_centred + bool((encoding.divisor != 1).any())
+    if not (given.smooths_free and encoding.can_fold(can_centre=given.centres_free)):
+        before += (encoding.centre is not None) + bool((encoding.divisor != 1).any())
     rows, columns = (max(size, _NARROWEST) for size in weights.shape)
     return _PASS_IN_MULTIPLICATIONS * (before / columns + after / rows)

@@ -1,84 +1,124 @@
-"""Centring and smoothing a product's input at no cost, by changing the norm that makes it."""
+"""Centring and smoothing a product's input at no cost, by changing the weights that make it."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from onnx import NodeProto
 
 from ortkit import ops
+from ortkit.model import flow
 from ortkit.model.graph import operand
 from ortkit.ops import Trait
-from ortkit.rewrite.editing import Editor
+from ortkit.rewrite.editing import CONTRIB_DOMAIN, Editor
 from ortkit.rewrite.int8.calibration import Floats
 from ortkit.rewrite.int8.matrices import Product
 from ortkit.rewrite.precision import layer_name
 from ortkit.rewrite.working import WorkingModel
 
+_VALUE, _BIAS, _PAST_VALUE = 2, 3, 7  # of a MultiHeadAttention
+_NORM_BIAS = 2
 
-class _Operand(NamedTuple):
-    """A constant input of a node, with one item for each channel."""
 
-    node: NodeProto
-    slot: int
+class Fold(NamedTuple):
+    """A path to a product's input, from either a gain with its shift or an earlier product."""
+
+    nodes: Sequence[NodeProto]
+    """In their order. No other node reads the items of their results."""
+    gain: str = ""
+    shift: str = ""
+    source: Product | None = None
 
     @property
-    def value(self) -> str:
-        return operand(self.node, self.slot)
+    def can_centre(self) -> bool:
+        return bool(self.shift) and all(node.op_type != "Relu" for node in self.nodes)
+
+    def write(
+        self, editor: Editor, centre: Floats | None, divisor: Floats, base: str
+    ) -> dict[str, str]:
+        """Copies the path so that it gives `(input - centre) / divisor`, and returns the new names.
+
+        A name that the original has must keep its meaning, as tools compare values by name.
+        The caller divides the columns of the `source`, and writes its result under its new name.
+        """
+        model = editor.model
+        values = [self.source.output] if self.source else []
+        values += [node.output[0] for node in self.nodes]
+        names = {value: editor.name(base, f"folded/{index}") for index, value in enumerate(values)}
+        measuring = [
+            node
+            for value in values
+            for node, _ in model.graph.readers(value)
+            if ops.has(node, Trait.READS_SHAPE)
+        ]
+        if self.gain:
+            names[self.gain] = editor.weight(base, "gain", model.weight(self.gain) / divisor)
+        if self.shift:
+            shift = model.weight(self.shift) - (0 if centre is None else centre)
+            names[self.shift] = editor.weight(base, "shift", shift / divisor)
+        for node in (*self.nodes, *measuring):
+            copy = NodeProto.FromString(node.SerializeToString())
+            for listed in (copy.input, copy.output):
+                listed[:] = [names.get(name, name) for name in listed]
+            editor.add_node(copy)
+        return names
 
 
-class Gain(NamedTuple):
-    """The constants of `x * factor + shift`, in one node or in two."""
+def find(readers: Sequence[Product], sources: Mapping[str, Product]) -> Fold | None:
+    """The path to the input of `readers`. `sources` are the products in int8, by their outputs."""
+    model, value, width = readers[0].model, readers[0].input.value, readers[0].shape[0]
+    path: list[NodeProto] = []
+    allowed = [each.layer for each in readers]
+    while node := _private_producer(model, value, allowed):
+        if source := sources.get(value):
+            is_aligned = source.shape[1] == width and source.node.op_type != "Attention"
+            return Fold(path, source=source) if is_aligned else None
+        path.insert(0, node)
+        if ops.has(node, Trait.RESHAPES) or flow.operator_name(node) == "Relu":
+            value, allowed = node.input[0], [layer_name(node)]
+        elif _mixes_only_rows(node) and node.input[_VALUE] in sources:
+            value, allowed = node.input[_VALUE], [layer_name(node)]
+        else:
+            return _from_gain(model, path, width)
+    return None
 
-    factor: _Operand
-    shift: _Operand | None
 
-    def absorb(self, editor: Editor, centre: Floats | None, divisor: Floats, base: str) -> None:
-        """Makes the result `(result - centre) / divisor`. A centre needs a shift."""
-        copies: dict[str, NodeProto] = {}
-        for part, each in (("gain", self.factor), ("shift", self.shift)):
-            if each:
-                array = editor.model.weight(each.value)
-                array = array - centre if part == "shift" and centre is not None else array
-                if (name := layer_name(each.node)) not in copies:
-                    copies[name] = NodeProto.FromString(each.node.SerializeToString())
-                    editor.add_node(copies[name])
-                copies[name].input[each.slot] = editor.weight(base, part, array / divisor)
+def _from_gain(model: WorkingModel, path: list[NodeProto], width: int) -> Fold | None:
+    """The path, if it starts with a norm, a Mul, or an Add after a Mul."""
 
+    def channels(*values: str) -> str:
+        return next((each for each in values if model.weight_shape(each) == (width,)), "")
 
-def find(model: WorkingModel, products: Sequence[Product]) -> Gain | None:
-    """The gain that makes the input of these products, if nothing else would see it change."""
-    width = products[0].shape[0]
-    node = _private_producer(model, products[0].input.value, [each.layer for each in products])
-    while node and ops.has(node, Trait.RESHAPES):  # each item keeps its place within its row
-        node = _private_producer(model, node.input[0], [layer_name(node)])
-    if node is None:
-        return None
-
-    def constant(node: NodeProto, slots: Sequence[int]) -> _Operand | None:
-        found = (_Operand(node, slot) for slot in slots)
-        return next((each for each in found if model.weight_shape(each.value) == (width,)), None)
-
+    node, gain, shift = path[0], "", ""
     if (op := ops.of(node)).has(Trait.LAYER_NORM) and op.has(Trait.BROADCASTS):
-        factor, shift = constant(node, [op.weight]), constant(node, [2])
-        return Gain(factor, shift) if factor and (shift or not operand(node, 2)) else None
-    shift = constant(node, [0, 1]) if node.op_type == "Add" else None
-    if shift:
-        node = _private_producer(model, node.input[1 - shift.slot], [layer_name(node)])
-    factor = constant(node, [0, 1]) if node and node.op_type == "Mul" else None
-    return Gain(factor, shift) if factor else None
+        shift = operand(node, _NORM_BIAS)
+        gain = channels(node.input[op.weight]) if channels(shift) == shift else ""
+    elif flow.operator_name(node) == "Add" and (shift := channels(*node.input)):
+        scaled = node.input[node.input[0] == shift]
+        if before := _private_producer(model, scaled, [layer_name(node)]):
+            node, path = before, [before, *path]
+    if flow.operator_name(node) == "Mul":
+        gain = channels(*node.input)
+    return Fold(path, gain, shift) if gain and gain != shift else None
+
+
+def _mixes_only_rows(node: NodeProto) -> bool:
+    """Whether this is attention whose result has, in each channel, a mean of that of its values."""
+    if flow.operator_name(node) != f"{CONTRIB_DOMAIN}.MultiHeadAttention":
+        return False
+    return not operand(node, _BIAS) and not operand(node, _PAST_VALUE)
 
 
 def _private_producer(
     model: WorkingModel, value: str, readers: Collection[str]
 ) -> NodeProto | None:
-    """The node that writes `value`, if no nodes but these read its items."""
-    others = (
-        node
+    """The node that writes `value` alone, if its items are read only by these nodes, once each."""
+    found = [
+        layer_name(node)
         for node, _ in model.graph.readers(value)
-        if layer_name(node) not in readers and not ops.has(node, Trait.READS_SHAPE)
-    )
+        if not ops.has(node, Trait.READS_SHAPE)
+    ]
+    is_private = sorted(found) == sorted(readers) and value not in model.graph.outputs
     node = model.graph.producer(value)
-    is_first = node is not None and node.output[0] == value
-    return node if is_first and value not in model.graph.outputs and not any(others) else None
+    return node if is_private and node and list(filter(None, node.output)) == [value] else None

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping, Sequence
 from copy import copy
 from functools import cache, partial
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,9 +13,9 @@ from onnx import NodeProto, helper
 
 from ortkit.model.graph import attribute, operand
 from ortkit.rewrite.editing import CONTRIB_DOMAIN, Editor
-from ortkit.rewrite.int8 import encodings, scales
+from ortkit.rewrite.int8 import encodings, folding, scales
 from ortkit.rewrite.int8.calibration import Activation, Floats, Observed
-from ortkit.rewrite.int8.encodings import Candidate, Encoding, Input
+from ortkit.rewrite.int8.encodings import Candidate, Input
 from ortkit.rewrite.int8.matrices import Product
 from ortkit.rewrite.int8.rows import Rows, RowWriter
 from ortkit.rewrite.int8.signals import Signals
@@ -25,6 +26,7 @@ _PRICES = (0.06, 0.5)
 _LEAST_GAIN = 1.2  # of a form's noise over that of the one before
 _ATTENTION_ATTRIBUTES = ("num_heads", "scale", "mask_filter_value", "unidirectional")
 _MASK, _ATTENTION_BIAS = 3, 5
+_ONE = np.ones(1, np.float32)
 
 _Block = tuple[Product, ...]
 
@@ -38,15 +40,14 @@ class StoredMatrix(NamedTuple):
 
 
 class _Stored(NamedTuple):
-    """The weights of one product. Those that its encoding does not need are ""."""
+    """The matrix of one product, and its rows of constants."""
 
     matrix: StoredMatrix
-    steps: str
-    bias: str
-    centre: str
-    """The centre's product with the matrix, if each row has its own share of it."""
-    sums: str
-    """The sum of each column, if each row is moved by its own offset."""
+    bias: Floats
+    centre: Floats
+    """The centre's product with the matrix."""
+    sums: Floats
+    """The sum of each column."""
 
 
 class Products:
@@ -66,7 +67,7 @@ class Products:
     ) -> None:
         self._editor, self._seen, self._tied = editor, seen, tied
         self._rows = RowWriter(editor, seen, signals)
-        self._blocks = _blocks(products)
+        self._blocks, self._sources = _blocks(products), {each.output: each for each in products}
         self._block_of = {each.layer: block for block in self._blocks for each in block}
         self._forms, self._stored = cache(self._choose_forms), cache(self._store)
 
@@ -86,25 +87,32 @@ class Products:
 
     def write(self, layers: Mapping[str, int]) -> dict[bytes, StoredMatrix]:
         """Returns the matrices that this version has, by their digests."""
-        matrices = {}
+        sources = {p.output: p for p in self._sources.values() if p.layer in layers}
+        todo: list[tuple[Product, Rows, _Stored]] = []
+        folded: dict[Product, tuple[str, Floats]] = {}
         for block in self._blocks:
-            if not (chosen := [each for each in block if each.layer in layers]):
-                continue
-            form = max(layers[each.layer] for each in chosen)
-            stored = self._stored(block, form)
-            for activation, candidate in self._forms(block)[form].items():
-                if readers := [each for each in chosen if each.input == activation]:
-                    rows = self._rows.write(activation, candidate.encoding, readers, str(form))
-                    for product in readers:
-                        self._write_layer(product, rows, stored[product])
-                        matrices[product.digest] = stored[product].matrix
-        return matrices
+            chosen = [each for each in block if each.layer in layers]
+            form = max((layers[each.layer] for each in chosen), default=0)
+            for activation, readers in _by_input(chosen).items():
+                encoding, smoothed = self._forms(block)[form][activation].encoding, None
+                base = self._editor.name(activation.value, str(form))
+                fold = folding.find(readers, sources)
+                if fold and encoding.can_fold(can_centre=fold.can_centre):
+                    names = fold.write(self._editor, encoding.centre, encoding.divisor, base)
+                    smoothed = names[activation.value]
+                    if fold.source:
+                        folded[fold.source] = names[fold.source.output], encoding.divisor
+                rows = self._rows.write(readers, encoding, base, smoothed)
+                todo += [(each, rows, self._stored(block, form)[each]) for each in readers]
+        for product, rows, stored in todo:
+            self._write_layer(product, rows, stored, *folded.get(product, (product.output, _ONE)))
+        return {product.digest: stored.matrix for product, _, stored in todo}
 
     def _choose_forms(self, block: _Block) -> list[dict[Activation, Candidate]]:
         weights = scales.Weights(each.matrix() for each in {p.digest: p for p in block}.values())
         inputs = {
-            each: self._rows.describe(each, [p for p in block if p.input == each])
-            for each in dict.fromkeys(p.input for p in block)
+            each: self._rows.describe(each, folding.find(readers, self._sources))
+            for each, readers in _by_input(block).items()
         }
         for_all = encodings.candidates(_merged(list(inputs.values())), weights)
         forms: list[dict[Activation, Candidate]] = []
@@ -125,60 +133,53 @@ class Products:
             weights = rounded.weights.T if digest in self._tied else rounded.weights
             name = self._editor.weight(first.output, f"{form}/weights", weights)
             shared = StoredMatrix(name, rounded.steps, divisor)
-            steps = self._editor.weight(first.output, f"{form}/steps", rounded.steps)
+            sums = rounded.weights.sum(0).astype(np.float32) * rounded.steps
             for each in (each for each in block if each.digest == digest):
-                terms = self._terms(each, chosen[each.input].encoding, matrix, rounded)
-                names = (
-                    "" if term is None else self._editor.weight(each.output, f"{form}/{part}", term)
-                    for part, term in zip(_Stored._fields[2:], terms, strict=True)
-                )
-                stored[each] = _Stored(shared, steps, *names)
+                encoding = chosen[each.input].encoding
+                bias, centre = each.bias() + np.zeros_like(sums), np.zeros_like(sums)
+                if encoding.centre is not None:
+                    centre = _times(encoding.centre, matrix)
+                if not encoding.is_proportional:  # where a constant would swamp a quiet row
+                    mean = encoding.smoothed(self._seen[each.input].rows).mean(0)
+                    bias += centre + _times(mean, rounded.error)
+                stored[each] = _Stored(shared, bias, centre, sums)
         return stored
 
-    def _terms(
-        self, product: Product, encoding: Encoding, matrix: Floats, rounded: scales.Rounded
-    ) -> tuple[Floats | None, ...]:
-        """The bias, centre and sums of `_Stored`."""
-        rows = encoding.smoothed(self._seen[product.input].rows)
-        bias = product.bias() + np.zeros_like(rounded.steps)
-        centre = sums = None
-        if not encoding.is_proportional:  # where this correction would swamp a quiet row's answer
-            bias += _times(rows.mean(0), rounded.error)
-        if encoding.centre is not None and encoding.projection is not None:
-            centre = _times(encoding.centre, matrix)
-        elif encoding.centre is not None:
-            bias += _times(encoding.centre, matrix)
-        if encoding.peak == "span":
-            sums = rounded.weights.sum(0).astype(np.float32) * rounded.steps
-        return bias, centre, sums
-
-    def _write_layer(self, product: Product, rows: Rows, stored: _Stored) -> None:
+    def _write_layer(
+        self, product: Product, rows: Rows, stored: _Stored, output: str, divisor: Floats
+    ) -> None:
+        """Writes the product's result, over `divisor`, to `output`."""
         editor, matrix = self._editor, stored.matrix.weights
-        if product.digest in self._tied:  # the runtime does this once, when it loads the model
-            matrix = editor.add("Transpose", [matrix], editor.name(product.output, "matrix"))
-        if product.node.op_type == "Attention":
-            packed = editor.name(product.output, "projections")
-            self._write_product(rows, matrix, stored, packed)
-            self._write_attention(product.node, packed)
-        else:
-            self._write_product(rows, matrix, stored, product.output)
+        add, named = editor.add, partial(editor.name, product.output)
 
-    def _write_product(self, rows: Rows, matrix: str, stored: _Stored, output: str) -> None:
-        add, named = self._editor.add, partial(self._editor.name, output)
-        operands = [rows.stored, matrix, rows.step, stored.steps, rows.zero]
+        def columns(part: str, row: Floats) -> str:
+            return editor.weight_by_contents(product.output, part, row / divisor)
+
+        if product.digest in self._tied:  # the runtime does this once, when it loads the model
+            matrix = add("Transpose", [matrix], named("matrix"))
+        if product.node.op_type == "Attention":
+            self._write_attention(product.node, output := named("projections"))
+        steps = columns("steps", stored.matrix.steps)
+        operands = [rows.stored, matrix, rows.step, steps, rows.zero]
         multiply = partial(add, "MatMulIntegerToFloat", domain=CONTRIB_DOMAIN)
         if rows.peaks is None:
-            multiply([*operands, "", stored.bias], output)
+            multiply([*operands, "", columns("bias", stored.bias)], output)
             return
-        whole = multiply(operands, named("product"))
+        # What each row lost when it was encoded comes back, in the opposite order.
+        terms = []
         if rows.offsets:
-            offsets = add("Mul", [rows.offsets, stored.sums], named("offsets"))
-            whole = add("Add", [whole, offsets], named("moved back"))
-        whole = add("Mul", [whole, rows.peaks], named("unscaled"))
+            moved = add("Mul", [rows.offsets, columns("sums", stored.sums)], named("offsets"))
+            terms.append(("Add", moved))
+        terms.append(("Mul", rows.peaks))
         if rows.shares:
-            centres = add("Mul", [rows.shares, stored.centre], named("restored"))
-            whole = add("Add", [whole, centres], named("uncentred"))
-        add("Add", [whole, stored.bias], output)
+            centres = add("Mul", [rows.shares, columns("centre", stored.centre)], named("centres"))
+            terms.append(("Add", centres))
+        if stored.bias.any():
+            terms.append(("Add", columns("bias", stored.bias)))
+        names = [*(named(f"term/{index}") for index in range(len(terms))), output]
+        multiply(operands, names[0])
+        for (op_type, term), (before, after) in zip(terms, pairwise(names), strict=True):
+            add(op_type, [before, term], after)
 
     def _write_attention(self, node: NodeProto, packed: str) -> None:
         """The rest of an Attention. QAttention cannot serve, as it takes no additive mask."""
@@ -199,6 +200,10 @@ def _blocks(products: Sequence[Product]) -> list[_Block]:
         joined = [*dict.fromkeys(each for key in keys for each in block_of.get(key, ())), product]
         block_of |= {key: joined for each in joined for key in (each.input, each.digest)}
     return list(dict.fromkeys(map(tuple, block_of.values())))
+
+
+def _by_input(products: Sequence[Product]) -> dict[Activation, list[Product]]:
+    return {p.input: [each for each in products if each.input == p.input] for p in products}
 
 
 def _merged(inputs: Sequence[Input]) -> Input:

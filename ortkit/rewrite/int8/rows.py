@@ -10,10 +10,10 @@ from typing import NamedTuple
 import numpy as np
 
 from ortkit.rewrite.editing import Editor
-from ortkit.rewrite.int8 import folding
 from ortkit.rewrite.int8.calibration import Activation, Observed
 from ortkit.rewrite.int8.checks import Checks
 from ortkit.rewrite.int8.encodings import SPAN_STEPS, Encoding, Input
+from ortkit.rewrite.int8.folding import Fold
 from ortkit.rewrite.int8.matrices import Product
 from ortkit.rewrite.int8.operators import quantise, reduce, scale_inputs
 from ortkit.rewrite.int8.signals import Signals
@@ -21,6 +21,7 @@ from ortkit.rewrite.working import WorkingModel
 
 # How many times longer than calibration's longest a row may be, by what magnifies its error.
 _MOST_GROWTH = {"attention": 2, "saturation": 12}
+_MOST_VALUES_DIVIDED = 2**14  # in a run. For more, a Mul makes up for the node before it.
 _KEEP_SIGNS = ("Flatten", "Reshape", "Transpose", "MaxPool", "GlobalAveragePool", "ReduceMean")
 
 
@@ -45,47 +46,48 @@ class RowWriter:
         self._editor, self._seen, self._signals = editor, seen, signals
         self._checks = Checks(editor, partial(signals.describe, seen=seen))
 
-    def describe(self, activation: Activation, readers: Sequence[Product]) -> Input:
-        model = self._editor.model
-        gain = folding.find(model, readers)
+    def describe(self, activation: Activation, fold: Fold | None) -> Input:
         return Input(
             self._seen[activation],
             is_unbounded=activation.value in self._signals.followers,
-            is_rectified=_is_rectified(model, activation.value),
-            smooths_free=gain is not None,
-            centres_free=gain is not None and gain.shift is not None,
+            is_rectified=_is_rectified(self._editor.model, activation.value),
+            smooths_free=fold is not None,
+            centres_free=fold is not None and fold.can_centre,
         )
 
     def write(
-        self, activation: Activation, encoding: Encoding, readers: Sequence[Product], form: str
+        self, readers: Sequence[Product], encoding: Encoding, base: str, smoothed: str | None
     ) -> Rows:
-        """`readers` are the products that will read the result. `form` tells encodings apart."""
-        editor, base = self._editor, self._editor.name(activation.value, form)
+        """Encodes the input of `readers`, with names that belong to `base`.
+
+        `smoothed` is that input after centring and smoothing, if a Fold has done those.
+        """
+        editor, activation = self._editor, readers[0].input
         add, named = editor.add, partial(editor.name, base)
-        value, shares = self._smooth(activation.value, encoding, readers, base)
+        value, shares = (
+            (smoothed, None) if smoothed else self._smooth(activation.value, encoding, base)
+        )
         peaks = offsets = None
         if encoding.peak:
             peaks, bottom = self._peaks(activation, encoding, readers, value)
-            inverse = add("Reciprocal", [peaks], named("inverse"))
-            value = add("Mul", [value, inverse], named("scaled"))
+            seen = self._seen[activation]
+            if seen.rows_seen / seen.runs * len(seen.low) < _MOST_VALUES_DIVIDED:
+                op_type, factor = "Div", peaks
+            else:
+                op_type, factor = "Mul", add("Reciprocal", [peaks], named("inverse"))
+            value = add(op_type, [value, factor], named("scaled"))
             if bottom:  # a whole number of steps, so that zeros stay exact
-                lowest = add("Mul", [bottom, inverse], named("lowest"))
+                lowest = add(op_type, [bottom, factor], named("lowest"))
                 offsets = add("Floor", [lowest], named("offsets"))
                 value = add("Sub", [value, offsets], named("moved"))
         step, zero = scale_inputs(editor, base, "rows", encoding.scale)
         stored = quantise(editor, value, [step, zero], named("rows"))
         return Rows(stored, step, zero, peaks, offsets, shares)
 
-    def _smooth(
-        self, value: str, encoding: Encoding, readers: Sequence[Product], base: str
-    ) -> tuple[str, str | None]:
+    def _smooth(self, value: str, encoding: Encoding, base: str) -> tuple[str, str | None]:
         """The centred and smoothed rows, and each one's share of the centre if they have any."""
         editor, shares = self._editor, None
         named, weight = partial(editor.name, base), partial(editor.weight, base)
-        gain = folding.find(editor.model, readers) if encoding.projection is None else None
-        if gain and (gain.shift or encoding.centre is None):
-            gain.absorb(editor, encoding.centre, encoding.divisor, base)
-            return value, None
         if encoding.centre is not None:
             centre = weight("centre", encoding.centre)
             if encoding.projection is not None:

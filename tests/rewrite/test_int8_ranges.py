@@ -95,6 +95,7 @@ PRODUCTS = {
     "centred": (relu_mlp(), samples(ROWS, lambda x: x + 30)),
     "never negative": (relu_mlp(), samples(ROWS, np.abs)),
     "an unused feature": (relu_mlp(A=changed(noise((64, 128)), 0, 3)), samples(ROWS)),
+    "gelu": (build(MLP.format("Gelu"), MLP_SHAPES, 20), samples(ROWS, lambda x: x * 2)),
     "normalised attention": (NORMALISED, samples(TOKENS)),
 }
 OTHERS = {
@@ -166,6 +167,20 @@ def test_ordinary_inputs_silence_and_empty_batches_are_answered(answers, proto, 
         assert error(old(each), new(each)) < 0.06
     assert np.abs(new(x * 0) - old(x * 0)).max() < 0.05 * np.abs(old(x)).max()
     assert new(x[:0]).shape == old(x[:0]).shape
+
+
+def test_the_finest_forms_are_right_at_any_size_and_pass_a_nan_on(lower, engine):
+    proto, calibration = PRODUCTS["gelu"]
+    lowering, _ = lower(proto, calibration)
+    finest = lowering.apply({each: len(lowering.forms(each)) - 1 for each in lowering.layers})
+    assert "ReduceMin" in [node.op_type for node in finest.nodes]
+    old = engine.session(proto, provider="cpu")
+    new = engine.pool(finest.source, provider="cpu", batching=ortkit.Batching())
+    for x in unusual(calibration[0]["x"]):
+        assert error(old.run({"x": x})["y"], new.run({"x": x})["y"]) < 0.06
+    y = new.run({"x": changed(noise(ROWS), np.nan, (1, 5))})["y"]
+    assert list(np.isnan(y).sum(1)[:3]) == [0, 64, 0]
+    assert new.stats().solo_reason is None
 
 
 def test_a_value_whose_rank_varies_is_still_scaled_by_row(answers):

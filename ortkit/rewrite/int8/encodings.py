@@ -113,11 +113,14 @@ def _encodings(
 ) -> Iterator[tuple[Encoding, Floats]]:
     """Each comes with the sampled rows as it smooths them."""
     is_known = given.seen.rows_seen >= _FEWEST_ROWS_FOR_A_RANGE
-    kinds = ["fixed", "by row"] if is_known and not given.is_unbounded else ["by row"]
+    is_bounded = is_known and not given.is_unbounded
     plain = Encoding(np.ones_like(weights.norms), scales.SIGNED, is_proportional=given.is_unbounded)
+    # What has a floor also has a long tail. Its channels fire rarely, so the samples miss their
+    # peaks, and a fixed scale would clip just the tokens for which they matter.
+    may_fix = is_bounded and _floored(plain, given.seen, given.seen.rows) is None
     for start in (plain, *(_centred(plain, given.seen, weights) if is_known else ())):
         seen = given.seen if start.centre is None else given.seen.less(start.centre)
-        for kind in kinds:
+        for kind in ("fixed", "by row") if may_fix else ("by row",):
             tried = _divisors(seen, weights, kind, given) if divisor is None else [divisor]
             for encoding in (replace(start, divisor=each) for each in tried):
                 rows = encoding.smoothed(given.seen.rows)
@@ -128,7 +131,7 @@ def _encodings(
                 yield replace(encoding, peak="span", scale=scales.WHOLE), rows
                 if given.is_rectified and encoding.centre is None:
                     yield replace(encoding, peak="top", scale=scales.UNSIGNED), rows
-                elif "fixed" in kinds and (floored := _floored(encoding, seen, rows)):
+                elif is_bounded and (floored := _floored(encoding, seen, rows)):
                     yield floored, rows
 
 

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 from ortkit.device import provider_of
+from ortkit.errors import LimitError
 from ortkit.model.source import locate
 from ortkit.session import Session
 from ortkit.session.hook_context import HookContext
@@ -24,10 +26,12 @@ def check_all_bits_count(load: Callable[[bytes], Session]) -> None:
     """Many SDKs quietly compute in 32 bits."""
     for dtype, value in _BEYOND_32_BITS.items():
         x = np.full(rows().shape, value, dtype)
-        expect(
-            np.array_equal(load(doubling_model(dtype)).run({"x": x})["y"], x + x),
-            f"Lost bits: it does not add {dtype} in 64 bits. Refuse such nodes in ortkit_supports.",
-        )
+        with suppress(LimitError):  # which is as safe as refusing the node
+            expect(
+                np.array_equal(load(doubling_model(dtype)).run({"x": x})["y"], x + x),
+                f"Lost bits: it does not add {dtype} in 64 bits. Refuse such nodes in "
+                "ortkit_supports, or such feeds with a LimitError.",
+            )
 
 
 def check_overlapping_runs(session: Session) -> None:

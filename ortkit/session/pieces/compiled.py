@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from ortkit._util.text import describe_error, format_names, format_shape, printable
-from ortkit.errors import InputError, LimitError, ModelError, RunError
+from ortkit.errors import InputError, ModelError, RunError
 from ortkit.lazy_model import Model
 from ortkit.memory import host
 from ortkit.memory.spec import TensorSpec
@@ -86,7 +86,7 @@ class _Checked:
             results = self._function(feeds)
             if isinstance(results, Mapping):
                 results = {name: self._owned(name, item) for name, item in results.items()}
-        except (InputError, LimitError):  # the plugin's own words about the feeds
+        except InputError:  # the plugin's own words about the feeds
             raise
         except (Exception, SystemExit) as error:
             raise RunError(

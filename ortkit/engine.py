@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
@@ -19,7 +19,7 @@ from ortkit.model.source import ModelLike, ModelSource, locate
 from ortkit.options import DEFAULTS, MOST_THREADS, Options
 from ortkit.plugin.extensions import Extensions
 from ortkit.plugin.operators import OperatorCatalog
-from ortkit.plugin.provider import Registry
+from ortkit.plugin.registry import Registry
 from ortkit.runtime import unlocked_after_fork
 from ortkit.session import Session, variants
 from ortkit.session.fallback import check_fallback
@@ -143,8 +143,9 @@ class Engine(Closeable):
             else:
                 child.close(cancel=cancel)
 
-    def _model(self, source: ModelSource, options: Options) -> tuple[Model, ModelSource]:
-        """The model to load, with the source that the caller must hold until it is loaded."""
+    @contextmanager
+    def _loading(self, source: ModelSource, options: Options) -> Iterator[Model]:
+        """The model to load. Its bytes are held only within the block, as sessions need none."""
         known = self._operators
         # Plugins are imported only for a model that may use their operators.
         operators = known.with_plugins if options.op_libraries else known.without_plugins
@@ -152,12 +153,11 @@ class Engine(Closeable):
             from ortkit.rewrite.inner_outputs import with_inner_outputs  # imports onnx
 
             source = with_inner_outputs(source, options.inner_outputs, operators())
-        return Model(source, operators), source
+        yield Model(source, operators)
 
     def _open(
         self,
         model: Model,
-        source: ModelSource,
         options: Options,
         wanted: str | Sequence[str],
         workers: int,
@@ -168,9 +168,7 @@ class Engine(Closeable):
         def open_on(device: Device, passed_over: Mapping[str, str]) -> Session:
             fitted = _with_threads(options, workers, _shares_sessions(device, options))
             strict = is_named(wanted)
-            plan = plan_load(
-                source, device, fitted, strict=strict, instruments=instruments, model=model
-            )
+            plan = plan_load(model, device, fitted, strict=strict, instruments=instruments)
             loaded = variants.load(plan, self._operators)
             if not loaded.native.only_on_cpu:
                 check_fallback(plan, loaded, cpu_is_allowed=self._selector.allows_cpu(wanted))
@@ -182,23 +180,19 @@ class Engine(Closeable):
         self, options: Options, source: ModelSource, undo: ExitStack
     ) -> list[Session]:
         places: Sequence[str | Sequence[str]] = options.devices or [options.provider]
-        (model, source), sessions = self._model(source, options), []
-        for index, wanted in enumerate(places):
-            workers = len(range(index, options.pool_size, len(places)))
-            for session in self._open_for_each(model, source, options, wanted, workers):
-                sessions.append(undo.enter_context(session))
+        sessions = []
+        with self._loading(source, options) as model:
+            for index, wanted in enumerate(places):
+                workers = len(range(index, options.pool_size, len(places)))
+                for session in self._open_for_each(model, options, wanted, workers):
+                    sessions.append(undo.enter_context(session))
         return sessions
 
     def _open_for_each(
-        self,
-        model: Model,
-        source: ModelSource,
-        options: Options,
-        wanted: str | Sequence[str],
-        workers: int,
+        self, model: Model, options: Options, wanted: str | Sequence[str], workers: int
     ) -> Iterator[Session]:
         """A session for each worker on one device: the same one, where the provider allows."""
-        first = self._open(model, source, options, wanted, workers)
+        first = self._open(model, options, wanted, workers)
         if _shares_sessions(first.device, first.options):
             yield from [first] * workers
         else:
@@ -206,7 +200,7 @@ class Engine(Closeable):
             # Asked for as the first was, so that they find what it compiled.
             same = wanted if is_named(wanted) else [first.device.name]
             for _ in range(workers - 1):
-                yield self._open(model, source, options, same, workers)
+                yield self._open(model, options, same, workers)
 
     def _adopt(self, child: _Child) -> _Child:
         with self._lock:
@@ -235,8 +229,8 @@ def open_session(
     """`Engine.session`, for a caller that may watch the model through `instruments`."""
     wanted = options.devices[0] if options.devices else options.provider
     options = options.replace(pool_size=1, devices=None, batching=None)
-    session = engine._open(*engine._model(locate(model), options), options, wanted, 1, instruments)
-    return engine._adopt(session)
+    with engine._loading(locate(model), options) as found:
+        return engine._adopt(engine._open(found, options, wanted, 1, instruments))
 
 
 def resolve(options: Options | None, overrides: Mapping[str, Any]) -> Options:

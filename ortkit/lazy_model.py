@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 _LARGEST_MODEL_KEPT_WHOLE = 2**20
 
 
-def _no_operators() -> Operators:
+def no_operators() -> Operators:
     from ortkit.shapes import Operators
 
     return Operators()
@@ -43,7 +43,7 @@ class Model:
     """
 
     def __init__(
-        self, source: ModelSource, operators: Callable[[], Operators] = _no_operators
+        self, source: ModelSource, operators: Callable[[], Operators] = no_operators
     ) -> None:
         self.label, self.operators = source.label, operators
         self._given = weakref.ref(source)
@@ -51,6 +51,13 @@ class Model:
         self._versions = {file: version_of(file) for file in (source.path, *weight_files(source))}
         self._copy = ModelSource(source.label, data=_small_copy(source))
         self._analyses: dict[object, ModelAnalysis] = {}
+
+    @property
+    def given(self) -> ModelSource:
+        """What to load. If that is bytes, whoever made this Model must still be holding them."""
+        given = self._file or self._given()
+        assert given is not None
+        return given
 
     @property
     def source(self) -> ModelSource:

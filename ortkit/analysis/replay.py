@@ -50,10 +50,10 @@ def why_not_replayable(graph: Graph) -> str | None:
     return None
 
 
-def why_needs_64_bits(graph: Graph) -> str | None:
+def why_needs_64_bits(graph: Graph, operators: Operators) -> str | None:
     """A reason that names a value and what reads all of its bits, or None if nothing does."""
     try:
-        pending = [(name, name) for name in _may_be_large(graph)]
+        pending = [(name, name) for name in _may_be_large(graph, operators)]
     except (ModelError, ShapeError) as error:
         return f"the types of its values are not known ({error})"
     seen = set()
@@ -73,9 +73,9 @@ def why_needs_64_bits(graph: Graph) -> str | None:
     return None
 
 
-def _may_be_large(graph: Graph) -> Iterator[str]:
+def _may_be_large(graph: Graph, operators: Operators) -> Iterator[str]:
     """The int64 inputs, casts, products and large constants. Sizes and indices are small."""
-    shapes = infer(graph.model, Operators(), strict=False)
+    shapes = infer(graph.model, operators, strict=False)
     fed = graph.downstream(graph.inputs)
     for name, edge in shapes.items():
         node = graph.producer(name)

@@ -344,7 +344,7 @@ def _fuse(plan: LoadPlan, listed: Listed, given: Any) -> tuple[LoadPlan, ModelSo
     try:
         if first := next((name for name in listed if name in available), None):
             device = Engine().device(first)
-            target = plan_load(plan.source, device, plan.options, strict=False, model=plan.model)
+            target = plan_load(plan.model, device, plan.options, strict=False)
         fused = variants.fused_graph(target)
         source = ModelSource(plan.source.label, data=fused.model)
         if given is not None and replaces_fused_weights(given, plan.source, source):

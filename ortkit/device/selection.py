@@ -11,8 +11,8 @@ from ortkit import runtime
 from ortkit._util.text import suggest, warn_caller
 from ortkit.device.device import Device
 from ortkit.errors import ModelError, ProviderError
-from ortkit.plugin.provider import Registry
 from ortkit.plugin.records import DeviceInfo, Unavailable
+from ortkit.plugin.registry import Registry
 
 _Result = TypeVar("_Result")
 

@@ -54,8 +54,8 @@ OPS = [
         batched=(0, 1, 2, 3, 4, 5, 10),
     ),
     _attention("DecoderMaskedMultiHeadAttention", state={1: 5, 2: 6}, on_host=(7, 8)),
-    Op("DecoderMaskedSelfAttention", domain=CONTRIB, on_host=(6, 7)),
-    Op("SparseAttention", domain=CONTRIB, on_host=(7,)),
+    Op("DecoderMaskedSelfAttention", Trait.COSTLY, domain=CONTRIB, on_host=(6, 7)),
+    Op("SparseAttention", Trait.COSTLY, domain=CONTRIB, on_host=(7,)),
     Op("RotaryEmbedding", Trait.SAME_SHAPE, uses={3: ValueUse.POSITION}),
     Op(
         "RotaryEmbedding",

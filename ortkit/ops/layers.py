@@ -37,7 +37,7 @@ OPS = [
     _linear_conv("QLinearConv"),
     _linear_conv("QLinearConv", domain=CONTRIB, shape="contrib.conv", dtype=7),
     _rows("ConvTranspose", Trait.TRANSPOSED_CONVOLUTION, bias=2, shape="windows.conv_transpose"),
-    Op("DeformConv", shape="windows.conv"),
+    Op("DeformConv", Trait.COSTLY, shape="windows.conv"),
     Op("AveragePool LpPool MaxPool", Trait.POOL, shape="windows.pool", batching="layers.windows"),
     _fused("NhwcMaxPool", shape="contrib.channels_last_pool"),
     _fused("QLinearAveragePool", shape="contrib.pool"),
@@ -77,18 +77,31 @@ OPS = [
         dtype=0,
         couples_rows=ONE_SCALE,
     ),
-    Op("CausalConvWithState LinearAttention", state={1: 3}),
-    Op("CausalConvWithState LinearAttention", domain=CONTRIB, state={1: 3}),
-    Op("GatedDeltaNet", domain=CONTRIB, state={1: 6}),
+    Op("CausalConvWithState LinearAttention", Trait.COSTLY, state={1: 3}),
+    Op("CausalConvWithState LinearAttention", Trait.COSTLY, domain=CONTRIB, state={1: 3}),
+    Op("GatedDeltaNet", Trait.COSTLY, domain=CONTRIB, state={1: 6}),
+    Op(
+        """AttnLSTM ConvTransposeWithDynamicPads DecoderAttention DynamicSparseAttention
+        FusedMatMulActivation GemmFloat8 LongformerAttention MatMulBlockQuantizedFp4Weight
+        MatMulBlockQuantizedFp8Weight MatMulFpQ4 MatMulInteger16 MatMulNBitsMlp MatMulNBitsQLoRA
+        MatMulNBitsQkv MatMulPacked MoE MoEPacked NhwcConv NhwcFusedConv PackedAttention
+        PackedMultiHeadAttention PagedAttention QMoE QOrderedAttention QOrderedLongformerAttention
+        QOrderedMatMul SparsePagedAttention SparseToDenseMatMul VarlenCausalConvWithState
+        WordConvEmbedding""",
+        Trait.COSTLY,
+        domain=CONTRIB,
+    ),
     _same("Imputer", domain=ML, batching="layers.last_axis"),
     _same("Normalizer Scaler", domain=ML, dtype="FLOAT", batching="layers.last_axis"),
-    _model("LinearClassifier TreeEnsemble ZipMap"),
+    _model("ZipMap"),
+    _model("LinearClassifier TreeEnsemble", Trait.COSTLY),
     _model(
         "LinearRegressor SVMRegressor TreeEnsembleRegressor",
+        Trait.COSTLY,
         shape="contrib.regression",
         dtype="FLOAT",
     ),
-    _model("SVMClassifier", shape="contrib.svm_classifier"),
-    _model("TreeEnsembleClassifier", shape="contrib.tree_classifier"),
+    _model("SVMClassifier", Trait.COSTLY, shape="contrib.svm_classifier"),
+    _model("TreeEnsembleClassifier", Trait.COSTLY, shape="contrib.tree_classifier"),
     _model("FeatureVectorizer", batched=EVERY_SLOT),
 ]

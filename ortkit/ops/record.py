@@ -38,6 +38,7 @@ class Trait(Flag):
     EMBEDDING = auto()  # it adds the embeddings of tokens to those of their positions
     CHANNEL_NORM = auto()  # its later inputs have one item for each channel
     LAYER_NORM = auto()  # it normalises the last axes, multiplies by `weight` and adds `bias`
+    COSTLY = auto()  # it is no product, convolution, recurrence or attention, and works as hard
 
 
 class ValueUse(Enum):

@@ -17,7 +17,7 @@ _reduction = partial(Op, sized_by=LATER_SLOTS, batching="sums.reduction")
 OPS = [
     _product("MatMul", batching="sums.matmul"),
     Op("Gemm", Trait.PRODUCT, batching="sums.gemm", batched=EVERY_SLOT),
-    Op("Einsum", shape="layout.einsum", batching="sums.einsum", batched=EVERY_SLOT),
+    Op("Einsum", Trait.COSTLY, shape="layout.einsum", batching="sums.einsum", batched=EVERY_SLOT),
     _fused("FusedMatMul TransposeMatMul", shape="contrib.fused_matmul", batching="sums.matmul"),
     _fused("FusedGemm", shape="contrib.gemm", batching="sums.gemm", batched=EVERY_SLOT),
     _fused("GemmFastGelu", batching="layers.last_axis", batched=(0,)),

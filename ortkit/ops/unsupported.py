@@ -17,23 +17,17 @@ UNSUPPORTED = {
         RandomNormalLike RandomUniform RandomUniformLike RoiAlign Scale ScaledTanh Scatter
         SequenceConstruct SequenceEmpty SequenceLength SoftmaxCrossEntropyLoss SwiGLU""",
     ML: """CastMap DictVectorizer""",
-    CONTRIB: """AttnLSTM BeamSearch BiasDropout BiasSplitGelu BifurcationDetector BitmaskBiasDropout
+    CONTRIB: """BeamSearch BiasDropout BiasSplitGelu BifurcationDetector BitmaskBiasDropout
         BitmaskDropout BranchwiseRMSNorm CDist ComplexMul ComplexMulConj ConvStateReplay
-        ConvTransposeWithDynamicPads CropAndResize DecoderAttention DequantizeBFP
-        DequantizeWithOrder DynamicSparseAttention DynamicTimeWarping EPContext EngramGate
-        ExpandDims FusedMatMulActivation GatedAdd GatedDeltaNetStateReplay GatedRMSNorm
-        GatedRelativePositionBias GatherPacked GemmFloat8 GemmaRotaryEmbedding GreedySearch
-        GridSample HyperConnectionLowRankMix HyperConnectionPostMix HyperConnectionPreMix Irfft
-        IsAllFinite LinearAttentionGate LongformerAttention MRotaryEmbedding Mamba2Verify
-        MatMulBlockQuantizedFp4Weight MatMulBlockQuantizedFp8Weight MatMulFpQ4 MatMulInteger16
-        MatMulNBitsMlp MatMulNBitsQLoRA MatMulNBitsQkv MatMulPacked MaxpoolWithMask MoE
-        MoEGroupRouter MoEPacked MulInteger MurmurHash3 NGramHashMapping NGramRepeatBlock NhwcConv
-        NhwcFusedConv PackedAttention PackedMultiHeadAttention PackedSparseAttentionIndexer
-        PackedSparseAttentionIndexerMerge PagedAttention QLinearReduceMean QMoE QOrderedAttention
-        QOrderedGelu QOrderedLayerNormalization QOrderedLongformerAttention QOrderedMatMul
+        CropAndResize DequantizeBFP DequantizeWithOrder DynamicTimeWarping EPContext EngramGate
+        ExpandDims GatedAdd GatedDeltaNetStateReplay GatedRMSNorm GatedRelativePositionBias
+        GatherPacked GemmaRotaryEmbedding GreedySearch GridSample HyperConnectionLowRankMix
+        HyperConnectionPostMix HyperConnectionPreMix Irfft IsAllFinite LinearAttentionGate
+        MRotaryEmbedding Mamba2Verify MaxpoolWithMask MoEGroupRouter MulInteger MurmurHash3
+        NGramHashMapping NGramRepeatBlock PackedSparseAttentionIndexer
+        PackedSparseAttentionIndexerMerge QLinearReduceMean QOrderedGelu QOrderedLayerNormalization
         QuantizeBFP QuantizeWithOrder RMSNormRotary ReduceSumInteger RelativePositionBias
         RemovePadding RestorePadding Rfft RouterGateUpProj SampleOp Sampling ScaledSiLU
-        SkipGroupNorm Snpe SparseAttentionIndexer SparsePagedAttention SparseToDenseMatMul
-        SpeculativePrefixCommit SwiGLU TorchEmbedding UnfoldTensor VarlenCausalConvWithState
-        VarlenNGramHashMapping WhisperBeamSearch WordConvEmbedding""",
+        SkipGroupNorm Snpe SparseAttentionIndexer SpeculativePrefixCommit SwiGLU TorchEmbedding
+        UnfoldTensor VarlenNGramHashMapping WhisperBeamSearch""",
 }

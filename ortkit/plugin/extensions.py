@@ -8,7 +8,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 from ortkit.errors import OrtkitError, ProviderError
 from ortkit.plugin.discovery import PluginGroup
 from ortkit.plugin.hooks import Hooks
-from ortkit.plugin.provider import Registry
+from ortkit.plugin.registry import Registry
 from ortkit.runtime import unlocked_after_fork
 
 ENTRY_POINT_GROUP = "ortkit.extensions"

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Iterable
+from functools import cache
 
 from ortkit._util.text import format_names, printable, warn_caller
 from ortkit.device.selection import SlowerError
@@ -12,11 +13,6 @@ from ortkit.runtime import CPU_RUNTIME_NAME
 from ortkit.session.loaded import PYTHON, LoadedModel
 from ortkit.session.loading import on_free_dims
 from ortkit.session.plan import LoadPlan
-
-# The operators that do most of a model's work have one of these in their name, as do their
-# quantised and fused forms: QLinearConv, MatMulIntegerToFloat and GroupQueryAttention, say.
-_LAYER_WORDS = ["MatMul", "Gemm", "Conv", "Attention", "LSTM", "GRU", "RNN", "Einsum", "MoE"]
-_LAYER_WORDS += ["TreeEnsemble", "SVM", "LinearClassifier", "LinearRegressor"]
 
 
 def check_fallback(plan: LoadPlan, model: LoadedModel, *, cpu_is_allowed: bool) -> None:
@@ -61,7 +57,17 @@ def describe_layers_on_cpu(provider: str, label: str, layers: Counter[str]) -> s
 
 
 def _is_layer(op_type: str) -> bool:
-    return any(word in op_type for word in _LAYER_WORDS)
+    return op_type in _layer_types()
+
+
+@cache
+def _layer_types() -> set[str]:
+    """The operators that do most of a model's work. The runtime lists nodes without domains."""
+    from ortkit.ops import OPS, Trait  # imports onnx
+
+    traits = Trait.PRODUCT | Trait.PACKED_PRODUCT | Trait.ATTENTION | Trait.RECURRENT | Trait.COSTLY
+    traits |= Trait.CONVOLUTION | Trait.TRANSPOSED_CONVOLUTION
+    return {name for op in OPS.values() if op.has(traits) for name in op.names.split()}
 
 
 def _are_most_of_the_work(on_cpu: Counter[str], plan: LoadPlan) -> bool:

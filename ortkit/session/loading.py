@@ -49,7 +49,9 @@ def load_graph(
     outline, dims = model.outline, plan.options.dims
     checks = plan.checks._replace(feeds_are_checked=source is plan.source)
     found = survey(source, checks)
-    guarded = None if plan.is_guarded else find_guarded(source, found, checks, dims)
+    guarded = (
+        None if plan.is_guarded else find_guarded(source, found, checks, dims, model.operators)
+    )
 
     def open_form(form: Guarded | None) -> tuple[LoadPlan, NativeSession]:
         own = plan.with_entries(form.entries) if form else plan
@@ -65,8 +67,8 @@ def load_graph(
 
 def guarded_source(plan: LoadPlan) -> ModelSource:
     """The plan's model, with the guards that a load gives it."""
-    source, checks = plan.source, plan.checks
-    guarded = find_guarded(source, survey(source, checks), checks, plan.options.dims)
+    source, checks, dims = plan.source, plan.checks, plan.options.dims
+    guarded = find_guarded(source, survey(source, checks), checks, dims, plan.model.operators)
     if guarded is None:
         return source
     folder = guarded.entries.get(WEIGHTS_FOLDER)

@@ -116,20 +116,19 @@ class LoadPlan:
 
 
 def plan_load(
-    source: ModelSource,
+    given: Model | ModelSource,
     device: Device,
     options: Options,
     *,
     strict: bool,
     instruments: Instruments = NO_INSTRUMENTS,
-    model: Model | None = None,
 ) -> LoadPlan:
     """Ask the provider what it makes of `options`. Under `strict`, it must honour them all.
 
     A provider whose answer depends on the model is asked later, by `LoadPlan.for_graph`.
-    `model` is that of `source`, if the caller already has it.
     """
-    provider, unapplied, model = provider_of(device), {}, model or Model(source)
+    model = given if isinstance(given, Model) else Model(given)
+    source, provider, unapplied = model.given, provider_of(device), {}
     if problem := provider.unknown_option(options.provider_options):
         unapplied["provider_options"] = f"it has {problem}"
         if strict:

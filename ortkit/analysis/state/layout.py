@@ -15,6 +15,7 @@ from ortkit.errors import ShapeError
 from ortkit.memory.spec import Shape, TensorSpec
 from ortkit.model.graph import Graph, attribute
 from ortkit.model.names import without_placeholder
+from ortkit.shapes import Operators
 from ortkit.shapes.algebra import for_real_sizes
 from ortkit.shapes.formula import Dim, Formula, symbol
 
@@ -78,7 +79,11 @@ class StateLayout:
 
 
 def describe_state(
-    graph: Graph | None, inputs: _Specs, outputs: _Specs, links: Mapping[str, str]
+    graph: Graph | None,
+    inputs: _Specs,
+    outputs: _Specs,
+    links: Mapping[str, str],
+    operators: Operators,
 ) -> StateLayout:
     """The layout of the state that `links` makes, from outputs to inputs."""
     state = set(links.values())
@@ -86,7 +91,7 @@ def describe_state(
     flag = branch.find_flag(graph, state, fed) if graph else None
     if graph and flag:
         graph = branch.with_state_read(graph, flag)
-    reader = _Reader(graph, inputs, fed, outputs)
+    reader = _Reader(graph, inputs, fed, outputs, operators)
     found = [reader.link(output, name) for output, name in links.items()]
     found = _sharing_lengths(found, reader.shapes)
     tied = reader.tie(found)
@@ -110,7 +115,14 @@ def describe_state(
 
 
 class _Reader:
-    def __init__(self, graph: Graph | None, inputs: _Specs, fed: _Specs, outputs: _Specs) -> None:
+    def __init__(
+        self,
+        graph: Graph | None,
+        inputs: _Specs,
+        fed: _Specs,
+        outputs: _Specs,
+        operators: Operators,
+    ) -> None:
         self._graph, self._inputs, self._fed, self._outputs = graph, inputs, fed, outputs
         self.shapes = {
             name: [_label(name, axis, dim, name in fed) for axis, dim in enumerate(spec.shape)]
@@ -124,7 +136,7 @@ class _Reader:
             if isinstance(dim, str)
         }
         self._of_state = {dim for dim, (name, _) in self.dims.items() if name not in fed}
-        self._ties = graph and EqualDims(graph, self.shapes)
+        self._ties = graph and EqualDims(graph, self.shapes, operators)
         self._added: set[Dim | None] = set()
 
     def link(self, output: str, name: str) -> Link:

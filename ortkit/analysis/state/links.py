@@ -13,6 +13,7 @@ from ortkit.analysis.equal_dims import EqualDims
 from ortkit.analysis.state import names, tracing
 from ortkit.memory.spec import TensorSpec, shapes_conflict
 from ortkit.model.graph import Graph
+from ortkit.shapes import Operators
 from ortkit.shapes.formula import Dim, Formula, bounds, symbol
 
 Evidence: TypeAlias = Literal["graph", "names", "shapes", "given"]
@@ -37,10 +38,14 @@ class FoundLinks:
 
 
 def find_links(
-    graph: Graph | None, inputs: _Specs, outputs: _Specs, defaults: Collection[str] = ()
+    graph: Graph | None,
+    inputs: _Specs,
+    outputs: _Specs,
+    defaults: Collection[str],
+    operators: Operators,
 ) -> FoundLinks:
     """The links of a model. `defaults` are those of `inputs` that a run may leave out."""
-    search = _Search(graph, inputs, outputs, defaults)
+    search = _Search(graph, inputs, outputs, defaults, operators)
     if len(inputs) > 1:  # the only input is what the caller feeds
         search.run()
     return search.found
@@ -54,10 +59,15 @@ def may_continue(output: TensorSpec, input_: TensorSpec) -> bool:
 
 class _Search:
     def __init__(
-        self, graph: Graph | None, inputs: _Specs, outputs: _Specs, defaults: Collection[str]
+        self,
+        graph: Graph | None,
+        inputs: _Specs,
+        outputs: _Specs,
+        defaults: Collection[str],
+        operators: Operators,
     ) -> None:
         self.found = FoundLinks()
-        self._graph, self._defaults = graph, defaults
+        self._graph, self._defaults, self._operators = graph, defaults, operators
         self._all_inputs, self._first = inputs, (next(iter(outputs), ""), next(iter(inputs), ""))
         # Those that are not linked yet.
         self._inputs = {name: spec for name, spec in inputs.items() if spec.kind == "tensor"}
@@ -198,7 +208,7 @@ class _Search:
     @cached_property
     def _ties(self) -> EqualDims:
         assert self._graph
-        return EqualDims(self._graph, _named_shapes(self._all_inputs))
+        return EqualDims(self._graph, _named_shapes(self._all_inputs), self._operators)
 
     def _outgrows(self, output: str, name: str) -> bool:
         """Whether an output is as long as an input and something more, along some axis."""

@@ -29,7 +29,11 @@ _ANY_OPSET = 13  # for a model that has only operators of other domains
 
 
 def with_guards(
-    source: ModelSource, checks: Checks, dims: Mapping[str, int], locations: Mapping[str, str]
+    source: ModelSource,
+    checks: Checks,
+    dims: Mapping[str, int],
+    locations: Mapping[str, str],
+    operators: Operators,
 ) -> bytes | None:
     """None if the model needs none, or is damaged. `locations` renames its weights' files."""
     try:
@@ -40,7 +44,7 @@ def with_guards(
             for node in flow.model_nodes(original)
         )
         structure = inline(original)
-        inserter = _Inserter(structure, checks, dims)
+        inserter = _Inserter(structure, checks, dims, operators)
         # A trial, so that most weights are never read.
         if not lacks_names and not inserter.insert(structure):
             return None
@@ -55,10 +59,12 @@ def with_guards(
 
 
 class _Inserter:
-    def __init__(self, structure: ModelProto, checks: Checks, dims: Mapping[str, int]) -> None:
+    def __init__(
+        self, structure: ModelProto, checks: Checks, dims: Mapping[str, int], operators: Operators
+    ) -> None:
         self._checks, self._op_types = checks, checks.op_types()
         self._opset = flow.opset_versions(structure).get("", 0)
-        self._values = _infer(structure, dims)
+        self._values = _infer(structure, dims, operators)
         self._count = 0
         self._top_names = _own_names(structure.graph)
         self._constants: set[str] = set()
@@ -66,7 +72,7 @@ class _Inserter:
         if checks.indices:
             graph = Graph(structure)
             if checks.feeds_are_checked:
-                self._checked_tables = Limits(graph, Operators()).checked_lookups()
+                self._checked_tables = Limits(graph, operators).checked_lookups()
             self._constants = {
                 name
                 for node in graph.nodes
@@ -163,7 +169,7 @@ class _Inserter:
         return indices in values and not values[indices].is_fed and table not in self._constants
 
 
-def _infer(model: ModelProto, dims: Mapping[str, int]) -> Mapping[str, Value]:
+def _infer(model: ModelProto, dims: Mapping[str, int], operators: Operators) -> Mapping[str, Value]:
     """Each free axis gets a name of its own, as the runtime lets equally named dims differ."""
     inputs = {}
     for port in model.graph.input:
@@ -175,7 +181,7 @@ def _infer(model: ModelProto, dims: Mapping[str, int]) -> Mapping[str, Value]:
             ]
     if model.ir_version < 4:  # where an initializer is listed as an input, and cannot be fed
         inputs = {n: s for n, s in inputs.items() if n not in flow.weight_names(model.graph)}
-    return infer_if_possible(model, Operators(), inputs, fixed_weights=False)[1]
+    return infer_if_possible(model, operators, inputs, fixed_weights=False)[1]
 
 
 def _forget_unproved_sizes(graph: GraphProto, values: Mapping[str, Value]) -> None:

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from ortkit import runtime
 from ortkit.analysis.replay import why_needs_64_bits, why_not_replayable
 from ortkit.errors import ProviderError
+from ortkit.lazy_model import Model
 from ortkit.model.graph import Graph, read_graph
 from ortkit.plugin.records import SessionConfig
 from ortkit.session.loaded import LoadedModel
@@ -19,7 +20,7 @@ from ortkit.session.signature import is_numeric_tensor
 def load_capturing(plan: LoadPlan, load: Callable[[LoadPlan], LoadedModel]) -> LoadedModel:
     """A model that is not captured has `capture_graph` among its unapplied options."""
     graph = read_graph(guarded_source(plan))
-    reason = (graph and why_not_replayable(graph)) or _why_cut(plan.config, graph)
+    reason = (graph and why_not_replayable(graph)) or _why_cut(plan.config, graph, plan.model)
     if not reason:
         try:
             model = load(plan)
@@ -30,27 +31,23 @@ def load_capturing(plan: LoadPlan, load: Callable[[LoadPlan], LoadedModel]) -> L
             reason = f"the runtime cannot capture it: {runtime.explain(error.__cause__)}"
         else:
             # Some providers settle their config only once they see the model.
-            reason = _why_cut(model.config, graph) or _why_unbound(model)
+            reason = _why_cut(model.config, graph, plan.model) or _why_unbound(model)
             if not (reason := reason or _why_frozen(model, graph)):
                 return model
             model.close()
     options = plan.options.replace(capture_graph=False)
     plain = plan_load(
-        plan.source,
-        plan.device,
-        options,
-        strict=plan.strict,
-        instruments=plan.instruments,
-        model=plan.model,
+        plan.model, plan.device, options, strict=plan.strict, instruments=plan.instruments
     )
     unapplied = {**plan.unapplied, **plain.unapplied, "capture_graph": reason}
     return load(dataclasses.replace(plain, unapplied=unapplied))
 
 
-def _why_cut(config: SessionConfig, graph: Graph | None) -> str | None:
+def _why_cut(config: SessionConfig, graph: Graph | None, model: Model) -> str | None:
     if not config.capture_cuts_int64:
         return None
-    need = why_needs_64_bits(graph) if graph else "the graph cannot be read to rule out large ones"
+    unread = "the graph cannot be read to rule out large ones"
+    need = why_needs_64_bits(graph, model.operators()) if graph else unread
     return need and f"a capture would cut each int64 to 32 bits, and {need}"
 
 

@@ -30,7 +30,8 @@ class StateCatalog:
     def found(self) -> FoundLinks:
         signature = self._model.signature
         defaults = signature.feedable.keys() - signature.inputs.keys()
-        return find_links(self._model.guard.graph, signature.feedable, signature.outputs, defaults)
+        graph, operators = self._model.guard.graph, self._model.original.operators()
+        return find_links(graph, signature.feedable, signature.outputs, defaults, operators)
 
     def layout(self, links: Mapping[str, str] | None = None) -> StateLayout:
         """Raises InputError for links that are wrong, or that cannot be found for certain."""
@@ -39,8 +40,8 @@ class StateCatalog:
         if (key := tuple(links.items())) not in self._layouts:
             signature = self._model.signature
             inputs = signature.inputs | {name: signature.feedable[name] for name in links.values()}
-            graph = self._model.guard.graph
-            self._layouts[key] = describe_state(graph, inputs, signature.outputs, links)
+            graph, operators = self._model.guard.graph, self._model.original.operators()
+            self._layouts[key] = describe_state(graph, inputs, signature.outputs, links, operators)
         return self._layouts[key]
 
     def _certain_links(self) -> Mapping[str, str]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
 
-from ortkit.plugin.provider import Registry
+from ortkit.plugin.registry import Registry
 from ortkit.runtime import short_name
 from ortkit.tools.doctor.tasks import list_runtime_providers, probe_provider, run_tasks
 

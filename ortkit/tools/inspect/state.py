@@ -11,6 +11,7 @@ from ortkit.analysis.ports import tensor_specs
 from ortkit.analysis.state import describe_state, find_links
 from ortkit.memory.spec import TensorSpec
 from ortkit.model.graph import Graph
+from ortkit.shapes import Operators
 from ortkit.tools.inspect.contract import LinkFacts, StateFacts, plain_dims
 
 
@@ -18,7 +19,7 @@ def declared_state(analysis: ModelAnalysis, graph: Graph) -> StateFacts | None:
     defaults = default_specs(graph)
     inputs = {p.name: replace(analysis.specs[p.name], shape=p.shape) for p in analysis.ports}
     outputs = tensor_specs(graph.model.graph.output)
-    return state_facts(graph, inputs | defaults, outputs, defaults)
+    return state_facts(graph, inputs | defaults, outputs, defaults, analysis.model.operators())
 
 
 def state_facts(
@@ -26,13 +27,15 @@ def state_facts(
     inputs: Mapping[str, TensorSpec],
     outputs: Mapping[str, TensorSpec],
     defaults: Collection[str],
+    operators: Operators | None = None,
 ) -> StateFacts | None:
     """None if no link is found."""
-    found = find_links(graph, inputs, outputs, defaults)
+    operators = Operators() if operators is None else operators
+    found = find_links(graph, inputs, outputs, defaults, operators)
     if not found.inputs:
         return None
     fed = {n: spec for n, spec in inputs.items() if n not in defaults or n in found.inputs.values()}
-    layout = describe_state(graph, fed, outputs, found.inputs)
+    layout = describe_state(graph, fed, outputs, found.inputs, operators)
     links = [
         LinkFacts(
             output=link.output,

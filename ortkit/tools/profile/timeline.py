@@ -53,7 +53,7 @@ class Run(NamedTuple):
 
 
 class PieceEvents(NamedTuple):
-    """The events of one piece of the model. Only a model with Python kernels has several."""
+    """The events of one piece of the model. Most models are one piece."""
 
     events: Iterable[Event]
     label: str | None = None

@@ -8,8 +8,8 @@ from ortkit.device.selection import AUTO
 from ortkit.engine import Engine, parts_of
 from ortkit.errors import ProviderError
 from ortkit.options import Options
-from ortkit.plugin.provider import Registry
 from ortkit.plugin.records import TuningChoice, Unavailable
+from ortkit.plugin.registry import Registry
 
 
 @dataclass(frozen=True)

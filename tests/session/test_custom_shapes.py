@@ -30,11 +30,8 @@ def test_a_known_size_needs_no_guard(cpu):
 
 def test_a_product_of_its_int64_results_may_be_large():
     nodes = [node("ArgMax", ["x"], ["i"]), custom("Mix", ["i"], ["a"])]
-    source = locate(
-        operators.model(
-            [*nodes, node("Mul", ["a", "a"], ["y"])], None, [tensor("y", None, np.int64)]
-        )
-    )
+    nodes += [node("Mul", ["a", "a"], ["square"]), node("Cast", ["square"], ["y"], to=1)]
+    source = locate(operators.model(nodes))
     assert "all 64 bits" in why_needs_64_bits(Model(source).graph, known())
 
 

@@ -225,3 +225,9 @@ def test_cpu_nodes_on_one_of_the_runtimes_providers(engine, provider):
 def test_a_misspelt_cpu_node_gets_the_near_matches(name):
     with pytest.raises(ortkit.OptionsError, match=r"'Abss'.*Did you mean 'Abs'"):
         ortkit.Engine({"sdk": Sdk()}).session(CHAIN, provider=name, cpu_nodes=["Abss"])
+
+
+def test_threads_that_fit_the_cores_are_lowered_to_fit_many_pieces(monkeypatch):
+    monkeypatch.setattr("ortkit.session.pieces.building.MOST_THREADS", 3)
+    monkeypatch.setattr("ortkit.session.pieces.building.usable_cores", lambda: 8)
+    assert load(CHAIN, Sdk(refuses=["Abs"]), intra_threads=8).options.intra_threads == 3

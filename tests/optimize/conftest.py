@@ -4,8 +4,7 @@ import onnx
 import pytest
 
 from ortkit.optimize import Speedup, layer_times, speed
-from ortkit.optimize.search import Setup
-from ortkit.rewrite.fusion import rewriting
+from ortkit.optimize.search import PassSearch, Setup
 
 COSTS = {"MatMul": 10, "Softmax": 5, "MatMulIntegerToFloat": 1}
 
@@ -14,6 +13,7 @@ COSTS = {"MatMul": 10, "Softmax": 5, "MatMulIntegerToFloat": 1}
 def costs(monkeypatch):
     """Counts operators in place of timing them, since a test must not depend on the clock."""
     costs, graphs, really_open = COSTS | {"float16": 1}, {}, Setup.open
+    really_start = PassSearch.__init__
 
     def cost(graph):
         is_half = any(each.data_type == onnx.TensorProto.FLOAT16 for each in graph.initializer)
@@ -23,19 +23,18 @@ def costs(monkeypatch):
     def open_and_note(setup, model):
         session = really_open(setup, model)
         graphs[session] = model.proto.graph
-        graphs.setdefault(setup.original, graphs["original"])
         return session
 
     def measure(before, after, requests, seconds):
         old, new = cost(graphs[before]), cost(graphs[after])
         return Speedup(old / new, old / new * 0.99, old / new * 1.01, old, new)
 
-    def note_original(model, target):
-        graphs["original"] = model.proto.graph
-        return rewriting.fuse(model, target)
+    def note_original(search, setup, model):
+        graphs[setup.original] = model.proto.graph
+        really_start(search, setup, model)
 
     monkeypatch.setattr(Setup, "open", open_and_note)
     monkeypatch.setattr(speed, "measure", measure)
     monkeypatch.setattr(layer_times, "measure", lambda *_: defaultdict(float))
-    monkeypatch.setattr("ortkit.rewrite.passes.fusion.fuse", note_original)
+    monkeypatch.setattr(PassSearch, "__init__", note_original)
     return costs

@@ -37,7 +37,9 @@ def worst_cosine(model, path, feeds):
 
 
 def statuses(report):
-    return {each.name: each.status for each in report.attempts}
+    """Without the pass for float16 originals, where it has nothing to do."""
+    found = ((each.name, each.status) for each in report.attempts)
+    return dict(each for each in found if each != ("float32", "inapplicable"))
 
 
 def test_the_bare_runtime_runs_the_result_as_it_did_the_original(run):
@@ -53,6 +55,25 @@ def test_the_bare_runtime_runs_the_result_as_it_did_the_original(run):
     assert written.graph.output == model.graph.output
     assert written.metadata_props == model.metadata_props
     assert report.output_bytes < report.original_bytes / 2
+
+
+def in_float16(feeds):
+    return [{name: array.astype(np.float16) for name, array in each.items()} for each in feeds]
+
+
+def test_a_float16_original_gains_from_int8_and_keeps_its_dtypes(run):
+    model = decoders.in_float16(mlp())
+    report = run(model, in_float16(samples(150)))
+    assert report.passes == ("float32", "int8")
+    onnx.checker.check_model(written := onnx.load(report.output), full_check=True)
+    assert (written.graph.input, written.graph.output) == (model.graph.input, model.graph.output)
+    assert worst_cosine(model, report.output, in_float16(samples(50, seed=2))) > 0.99
+
+
+@pytest.mark.parametrize(("cost", "passes"), [(2, ("float32",)), (0.5, ())], ids=["CPU", "GPU"])
+def test_a_float16_original_is_widened_only_where_that_is_faster(run, costs, cost, passes):
+    costs["float16"] = cost
+    assert run(decoders.in_float16(mlp()), None, precision="float32").passes == passes
 
 
 def test_fusion_and_int8_combine_and_a_pool_merges_and_pads_the_result(run, engine):

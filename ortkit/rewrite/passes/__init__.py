@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 import pkgutil
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from ortkit.rewrite.precision import Form
@@ -47,6 +47,22 @@ class Rewrite(Protocol):
         """The model with these layers rewritten, each in the form of this index."""
 
 
+@dataclass(frozen=True)
+class Whole:
+    """A Rewrite that changes all of a model or none, and so counts as one layer."""
+
+    model: WorkingModel
+    layers: Mapping[str, float] = field(default_factory=lambda: {"": 1})
+    skipped: Mapping[str, str] = field(default_factory=dict)
+    blocks = ()
+
+    def forms(self, layer: str) -> list[Form]:
+        return [Form("whole", 0)]
+
+    def apply(self, layers: Mapping[str, int]) -> WorkingModel:
+        return self.model
+
+
 class InapplicableError(Exception):
     """A pass has nothing to do in a model. The message says why, unless that is plain."""
 
@@ -65,6 +81,6 @@ class Pass:
 
 
 def all_passes() -> list[Pass]:
-    """The more precise come first, so that they win a tie."""
+    """The more precise come first, so that they win a tie. Equals go by their files' names."""
     modules = (f"{__name__}.{each.name}" for each in pkgutil.iter_modules(__path__))
     return sorted((importlib.import_module(name).PASS for name in modules), key=lambda p: -p.bits)

@@ -1,39 +1,19 @@
 """Fusing attention, and folding arithmetic into convolutions, as a pass."""
 
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
-
 from ortkit.rewrite.affine import fold
 from ortkit.rewrite.fusion import NotFusedError
 from ortkit.rewrite.fusion.rewriting import fuse
-from ortkit.rewrite.passes import InapplicableError, Job, Pass, Rewrite
-from ortkit.rewrite.precision import Form
+from ortkit.rewrite.passes import InapplicableError, Job, Pass, Rewrite, Whole
 from ortkit.rewrite.working import WorkingModel
-
-
-@dataclass(frozen=True)
-class _Fused:
-    """All the blocks are fused together, so they count as one layer."""
-
-    model: WorkingModel
-    layers: Mapping[str, float] = field(default_factory=lambda: {"": 1})
-    skipped: Mapping[str, str] = field(default_factory=dict)
-    blocks = ()
-
-    def forms(self, layer: str) -> list[Form]:
-        return [Form("fused", 0)]
-
-    def apply(self, layers: Collection[str]) -> WorkingModel:
-        return self.model
 
 
 def _prepare(job: Job) -> Rewrite:
     folded = fold(job.model)
     try:
-        return _Fused(fuse(folded or job.model, job.target()))
+        return Whole(fuse(folded or job.model, job.target()))
     except NotFusedError as refusal:
         if folded:
-            return _Fused(folded)
+            return Whole(folded)
         text = str(refusal).rstrip(".")
         reason = f"{text[:1].upper()}{text[1:]}." * _may_attend(job.model)
         raise InapplicableError(reason) from refusal

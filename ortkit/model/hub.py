@@ -2,6 +2,7 @@
 
 import posixpath
 import re
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ from ortkit.errors import ModelError
 from ortkit.model.hub_cache import weights_named_by
 from ortkit.model.names import SUFFIXES, USUAL_PLACES
 
+_SETTINGS = (".json", ".txt", ".model", ".spm", ".jinja")
 # The grammar of the Hub's client, whose older versions have no function that parses it.
 _ADDRESS = re.compile(
     r"hf://(?:(?P<type>model|dataset|space|kernel|bucket)s/)?+(?P<id>[^/@]+/[^/@]+)"
@@ -37,14 +39,18 @@ def download(address: str) -> Path:
     repository, path = _Repository(parsed), parsed.path
     if not path.lower().endswith(SUFFIXES):
         path = repository.model_in(path)
-    file = repository.fetch(path, parsed.revision)
-    # The weights must be of the model's own commit, even if the branch has moved on since.
-    snapshot = file.parents[path.count("/")].name
-    revision = snapshot if re.fullmatch("[0-9a-f]{40}", snapshot) else parsed.revision
-    for location in weights_named_by(file):
-        beside = posixpath.normpath(posixpath.join(posixpath.dirname(path), location))
-        repository.fetch(beside, revision)
-    return file
+    return repository.fetch_all([path]) / path
+
+
+def download_folder(address: str, names: Collection[str]) -> Path:
+    """Fetch the models with these file names, or else the only one, and the files of settings."""
+    parsed = parse(address)
+    repository = _Repository(parsed)
+    files = repository.files(parsed.path)
+    models = [each for each in _inside(files, parsed.path) if posixpath.basename(each) in names]
+    settings = [each for each in files if each.endswith(_SETTINGS)]
+    models = models or [repository.model_in(parsed.path)]
+    return repository.fetch_all([*models, *settings]) / parsed.path
 
 
 def parse(address: str) -> Address:
@@ -81,6 +87,27 @@ class _Repository:
                 f"Cannot fetch {path!r} from {self._name!r}. {self._advice(error, path)}"
             ) from error
         return Path(file)
+
+    def fetch_all(self, paths: Collection[str]) -> Path:
+        """Also fetches each model's weights. Returns the snapshot that holds them."""
+        revision = self._revision
+        for path in paths:
+            file = self.fetch(path, revision)
+            # All must be of one commit, even if the branch has moved on since the first.
+            snapshot = file.parents[path.count("/")]
+            revision = snapshot.name if re.fullmatch("[0-9a-f]{40}", snapshot.name) else revision
+            for location in weights_named_by(file) if path.lower().endswith(SUFFIXES) else ():
+                beside = posixpath.normpath(posixpath.join(posixpath.dirname(path), location))
+                self.fetch(beside, revision)
+        return snapshot
+
+    def files(self, folder: str) -> list[str]:
+        try:
+            return self._files()
+        except Exception as error:
+            raise ModelError(
+                f"Cannot list {self._name!r}. {self._advice(error, folder)}"
+            ) from error
 
     def model_in(self, folder: str) -> str:
         try:
@@ -119,9 +146,11 @@ class _Repository:
             raise ModelError(f"{self._name!r} holds no .onnx or .ort file.")
         raise ModelError(f"Name one model of {self._name!r}: {format_names(inside or models)}.")
 
+    def _files(self) -> list[str]:
+        return list(self._hub.list_repo_files(self._name, revision=self._revision, **self._type))
+
     def _models(self) -> list[str]:
-        files = self._hub.list_repo_files(self._name, revision=self._revision, **self._type)
-        return [path for path in files if path.lower().endswith(SUFFIXES)]
+        return [path for path in self._files() if path.lower().endswith(SUFFIXES)]
 
     def _cached_models(self) -> list[str]:
         # With every file ignored, the client accepts a snapshot that has only some of them.

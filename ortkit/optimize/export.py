@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import shutil
+import stat
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,15 +14,16 @@ from ortkit._util.scratch import scratch_path
 from ortkit._util.text import printable
 from ortkit.errors import OptionsError
 from ortkit.model.external import external_names
-from ortkit.model.names import SUFFIXES
-from ortkit.model.source import ModelLike, ModelSource, locate
+from ortkit.model.hub import download_folder
+from ortkit.model.names import SUFFIXES, USUAL_PLACES
+from ortkit.model.source import HUB_SCHEME, ModelLike, ModelSource, locate
 from ortkit.rewrite.saving import save
 from ortkit.rewrite.working import WorkingModel
 from ortkit.samples.companions import read_companion
 
 # As optimum names them. Other files, such as decoder_model_fp16.onnx, are only copied.
-_ENCODER, _MERGED = "encoder_model.onnx", "decoder_model_merged.onnx"
-_FIRST, _LATER = "decoder_model.onnx", "decoder_with_past_model.onnx"
+_FILES = ["encoder_model.onnx", "decoder_model_merged.onnx"]
+_FILES += ["decoder_model.onnx", "decoder_with_past_model.onnx"]
 _SUBFOLDER = "onnx"
 # What transformers saves, which the Hub keeps above that subfolder.
 _OF_THE_PARENT = ["config.json", "generation_config.json", "*processor_config.json", "tokenizer*"]
@@ -55,13 +57,16 @@ class Export:
         return [e for e in self._files().values() if e.suffix.lower() in SUFFIXES and e not in own]
 
     def why_unwritable(self, output: Path) -> str | None:
-        """A folder is never replaced, since it may hold anything of the user's."""
+        """A folder is never replaced, since it may hold anything of the user's. Raises OSError."""
         assert self.folder is not None
         if Path(os.path.realpath(output)).is_relative_to(self.folder.resolve()):
             return "it is the model's own folder, or lies within it"
+        for name, file in self._files().items():
+            if not (file.is_file() and os.access(file, os.R_OK)):
+                return f"the model's folder holds {printable(str(name))}, which cannot be copied"
         if not os.path.lexists(output):
             return why_unwritable(output)
-        if not os.path.isdir(output) or os.listdir(output):  # noqa: PTH112, PTH208 - Path's can raise
+        if not output.is_dir() or any(output.iterdir()):
             return "it exists, and is not an empty folder"
         if os.path.ismount(output) or is_same_file(output, Path()):
             return "it is a mount point or the current folder, which cannot be replaced in one step"
@@ -72,6 +77,7 @@ class Export:
 
         Returns the bytes that `models` take in the copy.
         """
+        assert self.folder is not None
         replaced = {_place(self.models[stem]): model for stem, model in new.items()}
         weights = {
             path: {path.parent / name for name in external_names(ModelSource(str(path), path))}
@@ -83,14 +89,12 @@ class Export:
         size = sum(file.stat().st_size for file in same.union(*map(weights.__getitem__, same)))
         output = output.resolve()
         with scratch_path(output.parent) as draft:
-            draft.mkdir()
+            draft.mkdir(self.folder.stat().st_mode | stat.S_IRWXU)  # as private as the original
             for name, file in self._files().items():
                 (copy := draft / name).parent.mkdir(parents=True, exist_ok=True)
                 if file in replaced:
-                    own = [
-                        e for e in weights[file] if e.name.startswith(name.name) and e in outdated
-                    ]
                     # Loaders fetch the weights by a name such as model.onnx_data.
+                    own = [e for e in weights[file] & outdated if e.name.startswith(name.name)]
                     place = copy.with_name(own[0].name) if len(own) == 1 else None
                     size += save(replaced[file], copy, external=bool(weights[file]), weights=place)
                 elif file not in outdated:
@@ -122,14 +126,17 @@ def stem_of(model: ModelSource) -> str:
 def find_export(model: ModelLike, output: Path) -> Export:
     """The result is a folder if `model` is one, unless `output` is named as a model is."""
     name = os.path.expanduser(model) if isinstance(model, str | os.PathLike) else ""  # noqa: PTH111
+    wants_file = output.suffix.lower() == ".onnx"
+    if name.startswith(HUB_SCHEME) and not (wants_file or name.lower().endswith(SUFFIXES)):
+        model = name = str(download_folder(name, (*_FILES, USUAL_PLACES[0])))
     if not os.path.isdir(name):  # noqa: PTH112 - Path's can raise
         return Export(locate(model))
-    folder, wants_file = Path(os.path.abspath(name)), output.suffix.lower() == ".onnx"  # noqa: PTH100
+    folder = Path(os.path.abspath(name))  # noqa: PTH100 - links must not be followed
+    has_usual = any(os.path.lexists(folder / each) for each in USUAL_PLACES)
     for place in (Path(name), Path(name, _SUBFOLDER)):
-        encoder, merged, first, later = (
-            _source(place / each) for each in (_ENCODER, _MERGED, _FIRST, _LATER)
-        )
-        if (main := merged or first) and len({encoder, merged, first, later} - {None}) > 1:
+        encoder, merged, first, later = sources = [_source(place / each) for each in _FILES]
+        is_several = sum(map(bool, sources)) > 1 and (encoder or not has_usual)
+        if is_several and (main := merged or first):
             if wants_file:
                 raise OptionsError(
                     f"{printable(name)} holds several models, so the output has to be a folder. "

@@ -197,7 +197,10 @@ class Optimizer:
 
     def _check_output(self, export: Export, others: Sequence[object]) -> None:
         path, read = self._output, [export.main.path, *weight_files(export.main), *others]
-        problem = export.why_unwritable(path) if export.folder else why_unwritable(path)
+        try:
+            problem = export.why_unwritable(path) if export.folder else why_unwritable(path)
+        except OSError as error:
+            problem = printable(str(error))
         if any(isinstance(each, Path) and is_same_file(path, each) for each in read):
             problem = "that would replace the model, its weights or its samples"
         elif not (problem or export.folder or path.suffix.lower() == ".onnx"):

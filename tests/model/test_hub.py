@@ -13,7 +13,7 @@ import pytest
 import graphs
 import ortkit
 from graphs import node, tensor
-from ortkit.model.hub import parse
+from ortkit.model.hub import download_folder, parse
 
 hub = pytest.importorskip("huggingface_hub")
 constants = pytest.importorskip("huggingface_hub.constants")
@@ -130,6 +130,15 @@ def test_addresses_are_read_as_the_client_reads_them():
 def test_weights_are_of_the_models_commit_though_the_branch_moves(engine, server):
     server.moves = {"main": NEW}
     assert added(engine, "hf://org/one/onnx/model.onnx") == 1
+
+
+def test_a_folder_has_the_named_models_with_their_weights_and_settings(server):
+    others = ("config.json", "model.safetensors", "onnx/model_fp16.onnx")
+    server.repositories["org/one"][OLD] |= dict.fromkeys(others, b"{}")
+    server.moves = {"main": NEW}
+    folder = download_folder("hf://org/one", ["model.onnx"])
+    files = {each.relative_to(folder).as_posix() for each in folder.rglob("*.*")}
+    assert (folder.name, files) == (OLD, {"config.json", "onnx/model.onnx", "onnx/w.bin"})
 
 
 def test_a_cached_model_that_may_not_be_the_default_is_used_with_a_warning(engine, server):

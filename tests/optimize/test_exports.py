@@ -1,6 +1,7 @@
 """Folders of several models, and the files that go with a model."""
 
 import json
+import os
 import shutil
 
 import numpy as np
@@ -196,6 +197,13 @@ def test_tokens_are_chosen_by_the_models_settings(settings, tokens):
     while not rules.is_finished(chosen):
         chosen.append(rules.choose(np.arange(10.0), len(chosen)))
     assert chosen == tokens
+
+
+def test_a_file_that_cannot_be_copied_is_named_before_the_search(run, tmp_path, monkeypatch):
+    old = translators.save(tmp_path / "old", ALL[:2])
+    monkeypatch.setattr(os, "access", lambda path, _: path.name != "config.json")
+    with pytest.raises(ortkit.OptionsError, match=r"holds config\.json, which cannot be copied"):
+        run(old)
 
 
 def test_a_folder_with_one_model_is_copied_too(run, tmp_path):

@@ -17,7 +17,6 @@ from ortkit.options import Options
 from ortkit.runtime import Place, short_name, unlocked_after_fork
 from ortkit.session.feeds import Feeds
 from ortkit.session.loaded import LoadedModel, Runner
-from ortkit.session.pinned import PinnedRunner
 
 if TYPE_CHECKING:
     from ortkit.analysis import ModelAnalysis
@@ -184,7 +183,11 @@ class Session(Closeable):
 
 
 def _runner_for(model: LoadedModel) -> Runner:
-    plain: Runner = PinnedRunner(model) if model.options.pinned else model
+    plain: Runner = model
+    if model.options.pinned:
+        from ortkit.session.pinned import PinnedRunner
+
+        plain = PinnedRunner(model)
     if not model.options.capture_graph:
         return plain
     from ortkit.session.replay import ReplayRunner

@@ -5,16 +5,17 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import TypeAlias
 
-from ortkit.analysis.equal_dims import EqualDims, solve
+from ortkit.analysis.equal_dims import EqualDims, named_shapes, solve
 from ortkit.analysis.ports import mentions
 from ortkit.analysis.state import attention, branch, names, tracing
 from ortkit.analysis.state.tokens import TokenInputs, find_token_inputs
 from ortkit.errors import ShapeError
 from ortkit.memory.spec import Shape, TensorSpec
 from ortkit.model.graph import Graph, attribute
-from ortkit.model.names import without_placeholder
+from ortkit.model.names import dim_label, without_placeholder
 from ortkit.shapes import Operators
 from ortkit.shapes.algebra import for_real_sizes
 from ortkit.shapes.formula import Dim, Formula, symbol
@@ -124,11 +125,7 @@ class _Reader:
         operators: Operators,
     ) -> None:
         self._graph, self._inputs, self._fed, self._outputs = graph, inputs, fed, outputs
-        self.shapes = {
-            name: [_label(name, axis, dim, name in fed) for axis, dim in enumerate(spec.shape)]
-            for name, spec in inputs.items()
-            if spec.kind == "tensor" and spec.shape is not None and not spec.optional
-        }
+        self.shapes = named_shapes(inputs, partial(_label, fed))
         self.dims = {
             dim: (name, axis)
             for name, shape in reversed(self.shapes.items())
@@ -136,7 +133,7 @@ class _Reader:
             if isinstance(dim, str)
         }
         self._of_state = {dim for dim, (name, _) in self.dims.items() if name not in fed}
-        self._ties = graph and EqualDims(graph, self.shapes, operators)
+        self._equal_dims = graph and EqualDims(graph, self.shapes, operators)
         self._added: set[Dim | None] = set()
 
     def link(self, output: str, name: str) -> Link:
@@ -148,8 +145,8 @@ class _Reader:
         axis, in_place, token_axis, window = None, None, None, None
         is_overwritten = graph is not None and attention.is_scattered_into(graph, output, name)
         origin = graph and attention.attention_behind(graph, output, name)
-        if graph and origin and self._ties and len(shape) >= 4:
-            after[-4:] = map(self._plain, attention.added_by_a_step(origin, self._ties))
+        if graph and origin and self._equal_dims and len(shape) >= 4:
+            after[-4:] = map(self._plain, attention.added_by_a_step(origin, self._equal_dims))
             token_axis, window = len(shape) - 2, attention.window_of(origin)
             self._added.add(after[-2])
             if window is not None:
@@ -184,7 +181,7 @@ class _Reader:
         return next(iter(named or sized or [axis for axis in early if dims[axis] is None]), None)
 
     def sharing_batches(self, links: Sequence[Link], tied: Mapping[str, Dim]) -> list[Link]:
-        """A link with no batch axis takes any that has the name or the size of another's."""
+        """Give a link with no batch axis the axis that is named or sized as another's batch is."""
 
         def marks(link: Link, axis: int) -> set[str | Formula]:
             name, size = self._dim(link.input, axis), tied.get(str(self.shapes[link.input][axis]))
@@ -232,10 +229,10 @@ class _Reader:
             for label, size in zip(shape, link.empty_shape or (), strict=True):
                 if isinstance(label, str) and size is not None:
                     tied.setdefault(label, size)
-        while self._ties and (unsized := self._of_state - tied.keys()):
+        while self._equal_dims and (unsized := self._of_state - tied.keys()):
             solutions = (
                 (name, solve(equation, name))
-                for equation in self._ties.equations
+                for equation in self._equal_dims.equations
                 for name in equation.names & unsized
                 if equation.names & unsized == {name} and equation.names <= self.dims.keys()
             )
@@ -246,7 +243,7 @@ class _Reader:
         return tied
 
     def _shape_after(self, output: str, rank: int) -> list[Dim | None]:
-        inferred = self._ties.shape(output) if self._ties else ()
+        inferred = self._equal_dims.shape(output) if self._equal_dims else ()
         return list(map(self._plain, inferred)) if len(inferred) == rank else [None] * rank
 
     def _plain(self, dim: Dim | None) -> Dim | None:
@@ -285,7 +282,7 @@ class _Reader:
         if isinstance(after, Formula) and self._is_convolved(name) and (full := _limit(after)):
             return full
         declared, dims = self._dim(name, axis), self._outputs[output].shape or ()
-        # Exporters give one name to unrelated dims, but hardly on both sides of a step.
+        # Exporters reuse dim names, but one that an input shares with its output can be trusted.
         keeps_size = after == symbol(label) or (after is None and declared in dims[axis : axis + 1])
         return symbol(declared) if keeps_size and declared in self.dims else None
 
@@ -301,11 +298,11 @@ def _limit(dim: Formula) -> int | None:
     return None
 
 
-def _label(name: str, axis: int, dim: int | str | None, is_fed: bool) -> int | str:
-    """The state's dims are named apart from the feeds', so that inference shows which grow."""
-    if (dim := without_placeholder(dim)) is None:
-        return f"{name}[{axis}]"
-    return dim if is_fed or isinstance(dim, int) else f"{dim} (axis {axis} of the state)"
+def _label(fed: _Specs, name: str, axis: int, dim: str | None) -> str:
+    """The state's dims get other names than the feeds', so that inference shows which grow."""
+    if dim is None or without_placeholder(dim) is None:
+        return dim_label(name, axis)
+    return dim if name in fed else f"{dim} (axis {axis} of the state)"
 
 
 def _sharing_lengths(links: Sequence[Link], shapes: _Shapes) -> list[Link]:

@@ -9,7 +9,7 @@ from functools import cache, cached_property, partial
 from typing import Literal, TypeAlias
 
 from ortkit._util.text import format_names
-from ortkit.analysis.equal_dims import EqualDims
+from ortkit.analysis.equal_dims import EqualDims, named_shapes
 from ortkit.analysis.state import names, tracing
 from ortkit.memory.spec import TensorSpec, shapes_conflict
 from ortkit.model.graph import Graph
@@ -151,7 +151,7 @@ class _Search:
                     "them has to be the data."
                 )
             return
-        # Each may be made from the other's input alone, and then the names may be crossed.
+        # If each of two outputs is made only from the other's namesake, the names are crossed.
         graph = self._graph
         apart = {o: n for o, n in pairs.items() if graph and not tracing.is_made_from(graph, o, n)}
         for output, name in apart.items():
@@ -201,26 +201,28 @@ class _Search:
         if not any(alike.values()):
             return {}
         return {
-            output: [name for name in each if _fits(self._ties.shape(output), self._inputs[name])]
+            output: [
+                name for name in each if _fits(self._equal_dims.shape(output), self._inputs[name])
+            ]
             for output, each in alike.items()
         }
 
     @cached_property
-    def _ties(self) -> EqualDims:
+    def _equal_dims(self) -> EqualDims:
         assert self._graph
-        return EqualDims(self._graph, _named_shapes(self._all_inputs), self._operators)
+        return EqualDims(self._graph, named_shapes(self._all_inputs), self._operators)
 
     def _outgrows(self, output: str, name: str) -> bool:
         """Whether an output is as long as an input and something more, along some axis."""
-        labels = _named_shapes({name: self._inputs[name]}).get(name, ())
+        labels = named_shapes({name: self._inputs[name]}).get(name, ())
         return any(
             label in dim.names and dim != symbol(label) and bounds(dim - symbol(label))[0] >= 0
-            for dim, label in zip(self._ties.shape(output), labels, strict=False)
+            for dim, label in zip(self._equal_dims.shape(output), labels, strict=False)
             if isinstance(dim, Formula) and isinstance(label, str)
         )
 
     def _recurs(self, output: str, name: str) -> bool:
-        """Whether an output is made from an input, and the two have to do with the rest."""
+        """Whether an output is made from an input, and either is connected to another value."""
         sources = self._upstream(output)
         others = (other for other in (*self._outputs, *self.found.inputs) if other != output)
         return name in sources and (
@@ -248,7 +250,7 @@ def _is_appended_to(graph: Graph, output: str, name: str) -> bool:
 
 
 def _paired_up(graph: Graph, options: _Candidates, known: Mapping[str, str]) -> dict[str, str]:
-    """The pairs that leave no choice, once those that have further evidence are taken out."""
+    """Extend the `known` pairs by elimination: each pair that is settled narrows the rest."""
     pairs = dict(known)
     while True:
         taken = set(pairs.values())
@@ -287,11 +289,3 @@ def _fits(inferred: Sequence[Dim | None], input_: TensorSpec) -> bool:
         for dim, size in zip(inferred, input_.shape, strict=True)
         if isinstance(size, int)
     )
-
-
-def _named_shapes(inputs: _Specs) -> dict[str, list[int | str]]:
-    return {
-        name: [f"{name}[{axis}]" if dim is None else dim for axis, dim in enumerate(spec.shape)]
-        for name, spec in inputs.items()
-        if spec.kind == "tensor" and spec.shape is not None and not spec.optional
-    }

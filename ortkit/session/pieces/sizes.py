@@ -6,16 +6,17 @@ from collections.abc import Mapping
 from contextlib import suppress
 from functools import cached_property, lru_cache, partial
 
-from ortkit.analysis.equal_dims import EqualDims
-from ortkit.errors import OrtkitError, RunError, ShapeError
+from ortkit.analysis.equal_dims import EqualDims, named_shapes
+from ortkit.errors import RunError, ShapeError
 from ortkit.lazy_model import Model
 from ortkit.memory.spec import Shape
 from ortkit.model import flow
 from ortkit.model.graph import Graph
+from ortkit.model.names import dim_label
 from ortkit.session.inferred import InferredShapes, ShapesKey
 from ortkit.session.signature import Signature
 from ortkit.shapes import Edge, Formula, Operators, Shapes
-from ortkit.shapes.graph import infer
+from ortkit.shapes.graph import infer_if_possible
 from ortkit.shapes.results import Rejection
 
 _MOST_REMEMBERED = 256
@@ -42,12 +43,11 @@ class Sizes:
 
     def confirmed(self, name: str, inputs: ShapesKey) -> Edge:
         """What is certain of an output."""
-        shapes = self._infer(inputs)
-        return shapes.get(name, Edge()) if shapes else Edge()
+        return self._infer(inputs).get(name, Edge())
 
     def _check(self, inputs: ShapesKey) -> None:
         """Some SDKs crash on sizes that do not broadcast."""
-        sizes = {_axis(name, i): size for name, shape in inputs for i, size in enumerate(shape)}
+        sizes = {dim_label(name, i): size for name, shape in inputs for i, size in enumerate(shape)}
         unequal = tuple(not _is_zero(gap, sizes) for gap in self._equations)
         # Unequal sizes may broadcast, and then do so in each call that has its ones at these axes.
         pattern = unequal, tuple(size == 1 for size in sizes.values())
@@ -60,16 +60,8 @@ class Sizes:
 
     @cached_property
     def _equations(self) -> list[Formula]:
-        inputs = {
-            name: [d if isinstance(d, int) else _axis(name, i) for i, d in enumerate(spec.shape)]
-            for name, spec in self._inputs.items()
-            if spec.shape is not None and not spec.optional
-        }
+        inputs = named_shapes(self._inputs, lambda name, axis, _: dim_label(name, axis))
         return EqualDims(self._graph, inputs, self._operators).equations
-
-
-def _axis(name: str, axis: int) -> str:
-    return f"{name}[{axis}]"
 
 
 def _is_zero(formula: Formula, sizes: Mapping[str, int]) -> bool:
@@ -78,7 +70,5 @@ def _is_zero(formula: Formula, sizes: Mapping[str, int]) -> bool:
     return True
 
 
-def _infer(graph: Graph, operators: Operators, inputs: ShapesKey) -> Shapes | None:
-    with suppress(OrtkitError):
-        return infer(graph.model, operators, dict(inputs), strict=False, fixed_weights=True)
-    return None
+def _infer(graph: Graph, operators: Operators, inputs: ShapesKey) -> Shapes:
+    return infer_if_possible(graph.model, operators, dict(inputs))[0]

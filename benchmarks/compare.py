@@ -36,7 +36,7 @@ FEEDS = {"h0": np.ones((ROWS, WIDTH), np.float32)}
 MINILM = "hf://Xenova/all-MiniLM-L6-v2/onnx/model{}.onnx"
 WITH_PEAK = """
 import sys
-from ortkit.bench.environment import peak_rss_bytes
+from ortkit.bench.budget import peak_rss_bytes
 from ortkit.cli import main
 main(sys.argv[1:])
 print(peak_rss_bytes(), file=sys.stderr)

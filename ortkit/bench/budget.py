@@ -1,12 +1,15 @@
-"""Sharing out the time of a default run, and projecting a case's cost from smaller runs."""
+"""The time and the memory of a default run: sharing them out, and projecting a case's cost."""
 
 import math
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from time import perf_counter
 
+import psutil
+
+from ortkit._util.machine import memory_limit, proc_field
 from ortkit._util.text import format_bytes
-from ortkit.bench.environment import free_memory_bytes, peak_rss_bytes, rss_bytes
 from ortkit.timing.rounds import FEWEST_SAMPLES
 
 _RUN_SECONDS = 50  # for each shape, which leaves some of a minute for starting and for overruns
@@ -115,3 +118,26 @@ class Budget:
 
 def _duration(seconds: float) -> str:
     return f"{seconds:.0f} seconds" if seconds < 120 else f"{seconds / 60:.0f} minutes"
+
+
+def rss_bytes() -> int:
+    return int(psutil.Process().memory_info().rss)
+
+
+def peak_rss_bytes() -> int:
+    if sys.platform == "win32":
+        peak = psutil.Process().memory_info().peak_wset
+    elif sys.platform == "linux":
+        # getrusage would count the peak of whichever process started this one.
+        peak = 1024 * int(proc_field("/proc/self/status", "VmHWM").removesuffix("kB") or 0)
+    else:
+        import resource
+
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return int(peak) or rss_bytes()
+
+
+def free_memory_bytes() -> int:
+    """What this process can still take, from the machine and from its container."""
+    within_limit = (memory_limit() or sys.maxsize) - rss_bytes()
+    return max(0, min(int(psutil.virtual_memory().available), within_limit))

@@ -4,13 +4,11 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
 from ortkit._util.json_values import plain
-from ortkit.bench.budget import Budget, Clock
+from ortkit.bench.budget import Budget, Clock, peak_rss_bytes
 from ortkit.bench.compiling import load_times, with_fixed_dims
-from ortkit.bench.environment import peak_rss_bytes
 from ortkit.bench.scenarios import Context, Outcome, Scenario
 from ortkit.bench.scenarios.generate import advice
 from ortkit.bench.scenarios.selection import BUILT_IN, GENERATE, select
@@ -43,7 +41,6 @@ class Benchmark:
     options: Options
     inputs: InputFlags
     settings: Settings
-    save_inputs: Path | None = None
     progress: Progress = lambda stage, done: None
 
     def __post_init__(self) -> None:
@@ -66,8 +63,6 @@ class Benchmark:
 
             self.progress("finding inputs", 0)
             mix = find_mix(model, target.session, self.inputs)
-            if self.save_inputs:
-                mix.save(self.save_inputs)
             report = self._begin_report(model, target, mix)
             report = replace(report, cold_load_ms=cold_ms, cached_load_ms=cached_ms)
             if ALL_SCENARIOS in self.settings.scenarios and GENERATE not in scenarios:

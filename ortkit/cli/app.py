@@ -21,7 +21,7 @@ app = typer.Typer(
 )
 app.command()(expand_groups(bench.bench))
 app.command()(expand_groups(compare.compare))
-app.command()(optimize.optimize)
+app.command()(expand_groups(optimize.optimize))
 app.command()(expand_groups(tune.tune))
 app.command()(expand_groups(profile.profile))
 app.command()(inspect.inspect)

@@ -6,11 +6,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ortkit.cli import failures, flags, models
-from ortkit.cli.console import Progress
-from ortkit.cli.delivery import Delivery, files_read
+from ortkit.cli import flags
+from ortkit.cli.delivery import Delivery
 from ortkit.cli.flags import option
-from ortkit.cli.supervisor import salvage, supervise
 
 if TYPE_CHECKING:
     from ortkit.report.formats.bench import Report
@@ -50,9 +48,7 @@ Steps = Annotated[int | None, option("--steps", "N", "generate: steps after it. 
 def bench(
     *,
     context: typer.Context,
-    model: models.Model = None,
-    model_dir: models.ModelDir = None,
-    demo: models.Demo = False,
+    named: flags.ModelFlags,
     scenario: Scenarios = "all",
     iterations: flags.Iterations = None,
     warmup: flags.Warmup = None,
@@ -80,13 +76,10 @@ def bench(
     from ortkit.bench.runner import Benchmark
     from ortkit.bench.settings import DEFAULT_KEEP, Settings
 
-    name = models.one_name(model, model_dir, demo)
-    flags.check_timeout(timeout)
     delivery = Delivery(
         context.obj, as_json, output, html, also_writes={"--save-inputs": samples.save_inputs}
     )
     options = session.options(provider=provider, pool_size=pool_size, queue_size=queue_size)
-    progress = Progress()
     benchmark = Benchmark(
         batching.applied_to(options),
         samples.checked(),
@@ -106,21 +99,17 @@ def bench(
             steps=steps,
             links=flags.split_links(link),
         ),
-        save_inputs=samples.save_inputs,
-        progress=progress,
+        progress=delivery.progress,
     )
 
     def work() -> Report:
-        source = models.find(name, progress)
-        coarse = [] if coarse_model is None else [models.find(coarse_model, progress)]
-        delivery.protect(files_read([source, *coarse], [options], samples.inputs))
-        delivery.protect([(session.options_file, "the --options file")])
+        source = delivery.find(named.name)
+        if coarse_model is not None:
+            delivery.find(coarse_model)
         return benchmark.run(source)
 
-    try:
-        report = supervise(work, progress, timeout)
-    except Exception as error:
-        kept = salvage(error, benchmark.stopped, lambda report: report.results)
-        return delivery.deliver(kept) or failures.exit_status(error)
+    delivery.protect_inputs(options, benchmark.inputs)
+    delivery.protect([(session.options_file, "the --options file")])
+    report = delivery.attempt(work, benchmark.stopped, lambda report: report.results, timeout)
     failed = [finding.summary for finding in report.findings if finding.failed]
     return delivery.deliver(report, failed)

@@ -9,12 +9,10 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from ortkit._util.files import why_unwritable
-from ortkit.cli import failures, flags, models
+from ortkit.cli import flags
 from ortkit.cli.compare_sides import live_sides, saved_reports
-from ortkit.cli.console import Progress
-from ortkit.cli.delivery import Delivery, files_read
+from ortkit.cli.delivery import Delivery
 from ortkit.cli.flags import option
-from ortkit.cli.supervisor import salvage, supervise
 from ortkit.errors import InputError, OptionsError
 
 if TYPE_CHECKING:
@@ -76,7 +74,7 @@ def compare(
     context: typer.Context,
     sides: Sides = None,
     model: OneModel = None,
-    demo: models.Demo = False,
+    demo: flags.Demo = False,
     provider_a: ProviderA = None,
     provider_b: ProviderB = None,
     options_a: OptionsA = None,
@@ -130,7 +128,6 @@ def compare(
     if locate and not check_outputs:
         raise OptionsError("--no-check-outputs leaves --locate no difference to explain. Drop one.")
     _check_case_folder(save_case, locate=locate)
-    flags.check_timeout(timeout)
     named: list[str | None] = [None] * demo + ([] if model is None else [model])
     chosen = live_sides(sides or (), named, (provider_a, provider_b), (options_a, options_b))
     a, b = (side.or_else(provider, session.options_file) for side in chosen)
@@ -138,7 +135,6 @@ def compare(
         session.options(options_file=side.options_file, provider=side.provider, pool_size=pool_size)
         for side in (a, b)
     ]
-    progress = Progress()
     live = LiveComparison(
         samples.checked(),
         Settings(iterations=iterations, warmup=warmup, callers=callers),
@@ -146,23 +142,20 @@ def compare(
         metric=load_metric(metric, min_kept),
         links=flags.split_links(link),
         check_outputs=check_outputs,
-        save_inputs=samples.save_inputs,
         locates=locate,
         save_case=save_case,
-        progress=progress,
+        progress=delivery.progress,
     )
 
     def work() -> Comparison:
-        sources = [models.find(side.model, progress) for side in (a, b)]
-        delivery.protect(files_read(sources, options, samples.inputs))
-        files = (session.options_file, a.options_file, b.options_file)
-        delivery.protect((file, "an Options file") for file in files)
+        sources = [delivery.find(side.model) for side in (a, b)]
         return live.run(*map(SideSpec, "AB", (a.label(b), b.label(a)), sources, options))
 
-    try:
-        comparison = supervise(work, progress, timeout)
-    except Exception as error:
-        return delivery.deliver(salvage(error, live.stopped)) or failures.exit_status(error)
+    for each in options:
+        delivery.protect_inputs(each, live.inputs)
+    files = (session.options_file, a.options_file, b.options_file)
+    delivery.protect((file, "an Options file") for file in files)
+    comparison = delivery.attempt(work, live.stopped, timeout=timeout)
     return delivery.deliver(comparison, comparison.failures)
 
 

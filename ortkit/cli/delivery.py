@@ -1,4 +1,6 @@
-"""Where a command's report goes, and checks that its files can be written and replace no input."""
+"""What the commands that make a report share: finding the model, running the work, and delivering
+the report to files that can be written and that replace no input.
+"""
 
 from __future__ import annotations
 
@@ -8,23 +10,26 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, TypeAlias, TypeVar
 
 from ortkit._util.files import is_same_file, why_unwritable, write_atomically
 from ortkit.cli import failures
-from ortkit.cli.console import print_json, print_page, print_problem, print_text
+from ortkit.cli.console import Progress, print_json, print_page, print_problem, print_text
+from ortkit.cli.supervisor import supervise
 from ortkit.errors import OptionsError
 
 if TYPE_CHECKING:
     from ortkit.model.source import ModelSource
     from ortkit.options import Options
     from ortkit.report.formats.document import Document
+    from ortkit.samples import InputFlags
 
+_T = TypeVar("_T")
 FileInUse: TypeAlias = tuple[Path | None, str]
 """A path, if one was given, and what to call it in a message."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class Delivery:
     """Made before the work starts, so that a bad path or a missing library is refused at once."""
 
@@ -38,6 +43,9 @@ class Delivery:
     """The files that the command writes itself, by flag."""
 
     def __post_init__(self) -> None:
+        self.progress = Progress()
+        self.stopped_with = failures.DONE
+        """The exit status, once the work has ended early."""
         _check_outputs(self._outputs())
         if self.html:
             from ortkit.report.html import require_libraries
@@ -56,6 +64,45 @@ class Delivery:
         }:
             _check_unused(existing, in_use)
 
+    def find(self, name: str | None) -> ModelSource:
+        """A model, whose files are protected."""
+        source = find_model(name, self.progress)
+        self.protect_model(source)
+        return source
+
+    def protect_model(self, model: ModelSource) -> None:
+        from ortkit.model.external import weight_files
+
+        self.protect([(model.path, f"the model {model.label}")])
+        self.protect((file, f"the weights of {model.label}") for file in weight_files(model))
+
+    def protect_inputs(self, options: Options, inputs: InputFlags) -> None:
+        self.protect((Path(name), "a library in op_libraries") for name in options.op_libraries)
+        self.protect([(inputs.tokenizer, "the tokenizer")])
+        if isinstance(inputs.path, Path):
+            self.protect((file, "the data of --inputs") for file in _input_files(inputs.path))
+
+    def attempt(
+        self,
+        work: Callable[[], _T],
+        so_far: Callable[[str], _T | None],
+        has_results: Callable[[_T], object] = lambda report: True,
+        timeout: float | None = None,
+    ) -> _T:
+        """What `work` gives. If it ends early, prints why, and gives what `so_far` makes of that.
+
+        Raises the error if nothing was kept, or if the work failed by itself before it had results.
+        """
+        try:
+            return supervise(work, self.progress, timeout)
+        except Exception as error:
+            kept = so_far(reason := failures.describe(error))
+            if kept is None or not (isinstance(error, failures.Stopped) or has_results(kept)):
+                raise
+            print_problem(reason)
+            self.stopped_with = failures.exit_status(error)
+            return kept
+
     def deliver(self, report: Document, failed_checks: Sequence[str] = (), **layout: object) -> int:
         """Saves and prints the report, and returns the exit status.
 
@@ -65,7 +112,7 @@ class Delivery:
         from ortkit.report import html, markdown
         from ortkit.report.pages import lay_out
 
-        for check in failed_checks:
+        for check in () if self.stopped_with else failed_checks:
             print_problem(f"A check failed. {check}")
         report = replace(report, command=self.command)
         saved = [
@@ -80,7 +127,31 @@ class Delivery:
             print_page(lay_out(report, **layout))
         if not all(saved):
             return failures.COULD_NOT_RUN
-        return failures.CHECK_FAILED if failed_checks else failures.DONE
+        return self.stopped_with or (failures.CHECK_FAILED if failed_checks else failures.DONE)
+
+
+def models_in_folder(name: str) -> list[Path]:
+    """The models that a folder's name could mean. Empty if it names no folder."""
+    from ortkit.model.source import models_in
+
+    with suppress(
+        OSError, RuntimeError, ValueError
+    ):  # `find_model` says what is wrong with the name
+        if name and (folder := Path(name).expanduser()).is_dir():
+            return models_in(folder)
+    return []
+
+
+def find_model(name: str | None, progress: Progress) -> ModelSource:
+    from ortkit.model.source import locate
+
+    if name is None:
+        from ortkit.bench.demo import demo_model
+
+        return demo_model()
+    if name.startswith("hf://"):
+        progress("fetching the model")
+    return locate(name)
 
 
 def save(flag: str, path: Path | None, text: Callable[[], str]) -> bool:
@@ -113,21 +184,6 @@ def _check_unused(outputs: Mapping[str, Path], in_use: Iterable[FileInUse]) -> N
                 raise OptionsError(
                     f"{flag} {path} would replace a file in use: {role}. Give another path."
                 )
-
-
-def files_read(
-    models: Iterable[ModelSource], options: Iterable[Options], inputs: Path | None
-) -> Iterator[FileInUse]:
-    """The files that running these models reads."""
-    from ortkit.model.external import weight_files
-
-    for model in models:
-        yield model.path, f"the model {model.label}"
-        yield from ((file, f"the weights of {model.label}") for file in weight_files(model))
-    for each in options:
-        yield from ((Path(name), "a library in op_libraries") for name in each.op_libraries)
-    if inputs:
-        yield from ((file, "the data of --inputs") for file in _input_files(inputs))
 
 
 def _input_files(inputs: Path) -> Iterator[Path]:

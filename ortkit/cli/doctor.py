@@ -24,7 +24,6 @@ def doctor(timeout: PluginTimeout = DEFAULT_TIMEOUT, as_json: flags.Json = False
     """Check the installation, run a tiny model on each provider, and say how to repair faults."""
     from ortkit.tools.doctor.doctor import examine
 
-    flags.check_timeout(timeout)
     checks = examine(timeout, telemetry.INHERITED)
     healthy = all(check.status != "failed" for check in checks)
     environment = {

@@ -22,8 +22,17 @@ if TYPE_CHECKING:
     from ortkit.samples import InputFlags
 
 
-def option(name: str, metavar: str | None, help_text: str) -> Any:
-    return typer.Option(name, metavar=metavar, help=help_text, show_default=False)
+def option(name: str, metavar: str | None, help_text: str, **more: Any) -> Any:
+    return typer.Option(name, metavar=metavar, help=help_text, show_default=False, **more)
+
+
+def timeout_option(help_text: str) -> Any:
+    def check(seconds: float | None) -> float | None:
+        if seconds is not None and not 0 < seconds < math.inf:
+            raise OptionsError(f"--timeout must be a number of seconds above 0, not {seconds:g}.")
+        return seconds
+
+    return option("--timeout", "SECONDS", help_text, callback=check)
 
 
 Provider = Annotated[
@@ -54,9 +63,7 @@ Warmup = Annotated[
 Callers = Annotated[
     int | None, option("--callers", "N", "Threads that call at once. Default: --pool-size.")
 ]
-Timeout = Annotated[
-    float | None, option("--timeout", "SECONDS", "Stop after this long, keeping what finished.")
-]
+Timeout = Annotated[float | None, timeout_option("Stop after this long, keeping what finished.")]
 Inputs = Annotated[
     Path | None,
     option("--inputs", "PATH", "Real samples: text, tables, arrays, images, sound or a folder."),
@@ -80,9 +87,34 @@ Metric = Annotated[
 Tokenizer = Annotated[
     Path | None, option("--tokenizer", "FILE", "For text. Default: the model's tokenizer.json.")
 ]
+Demo = Annotated[bool, option("--demo", None, "Use a small transformer that is built on the spot.")]
 Json = Annotated[bool, option("--json", None, "Print one JSON document and nothing else.")]
 Output = Annotated[Path | None, option("--output", "FILE", "Also write the JSON to a file.")]
 Html = Annotated[Path | None, option("--html", "FILE", "Also write a page with charts.")]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelFlags:
+    model: Annotated[
+        str | None,
+        typer.Argument(
+            metavar="MODEL", help="A file, a folder or hf://org/repo/path.", show_default=False
+        ),
+    ] = None
+    model_dir: Annotated[
+        str | None, option("--model-dir", "DIR", "A folder that holds the model.")
+    ] = None
+    demo: Demo = False
+
+    def __post_init__(self) -> None:
+        if (given := (self.model is not None) + (self.model_dir is not None) + self.demo) != 1:
+            only = "only " if given else ""
+            raise OptionsError(f"Give {only}one of MODEL, --model-dir and --demo.")
+
+    @property
+    def name(self) -> str | None:
+        """None for the demo."""
+        return self.model_dir if self.model is None else self.model
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -175,9 +207,8 @@ class SampleFlags:
         if self.columns is not None and not self.inputs:
             raise OptionsError("--columns has no table to choose from. Give one with --inputs.")
         given = (self.dims or (), self.shapes or (), self.values or ())
-        return InputFlags(
-            *given, self.inputs, self.seed, self.tokenizer, _split_columns(self.columns)
-        )
+        columns = _split_columns(self.columns)
+        return InputFlags(*given, self.inputs, self.seed, self.tokenizer, columns, self.save_inputs)
 
 
 def split_links(texts: list[str] | None) -> dict[str, str] | None:
@@ -256,8 +287,3 @@ def split_rates(text: str) -> tuple[float, ...]:
         return tuple(dict.fromkeys(float(word) for word in words))
     except ValueError:
         raise OptionsError(f"--rate takes numbers such as 50,200,1000, not {text!r}.") from None
-
-
-def check_timeout(seconds: float | None) -> None:
-    if seconds is not None and not 0 < seconds < math.inf:
-        raise OptionsError(f"--timeout must be a number of seconds above 0, not {seconds:g}.")

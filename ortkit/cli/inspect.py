@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from ortkit._util.text import fold_names, format_bytes, format_shape
-from ortkit.cli import failures, flags, models
+from ortkit.cli import failures, flags
 from ortkit.cli.console import Progress, print_json, print_page, print_problem
+from ortkit.cli.delivery import find_model, models_in_folder
 from ortkit.cli.supervisor import supervise
 from ortkit.report.blocks import LabelledText, Page, Section
 
@@ -45,9 +46,9 @@ def inspect(model: Model, dims: flags.Dims = None, as_json: flags.Json = False) 
 
     def work() -> Contract | FolderContract:
         with Engine() as engine:
-            if not dims and len(paths := models.all_in(model)) > 1:
+            if not dims and len(paths := models_in_folder(model)) > 1:
                 return list_models(engine, model, paths)
-            return inspect_model(engine, models.find(model, progress), dims or ())
+            return inspect_model(engine, find_model(model, progress), dims or ())
 
     found = supervise(work, progress)
     if as_json:

@@ -8,11 +8,10 @@ from typing import Annotated
 
 import typer
 
-from ortkit.cli import failures, flags, models
-from ortkit.cli.console import Progress, print_problem
-from ortkit.cli.delivery import Delivery, files_read
+from ortkit.cli import failures, flags
+from ortkit.cli.console import print_problem
+from ortkit.cli.delivery import Delivery, models_in_folder
 from ortkit.cli.flags import option
-from ortkit.cli.supervisor import salvage, supervise
 from ortkit.errors import OptionsError
 
 Output = Annotated[
@@ -46,9 +45,7 @@ Saved = Annotated[Path | None, option("--options", "FILE.toml", "The Options to 
 def optimize(
     *,
     context: typer.Context,
-    model: models.Model = None,
-    model_dir: models.ModelDir = None,
-    demo: models.Demo = False,
+    named: flags.ModelFlags,
     output: Output = None,
     provider: flags.Provider = None,
     precision: Precision = "auto",
@@ -79,7 +76,6 @@ def optimize(
     from ortkit.optimize.goal import OptimizeGoal
     from ortkit.optimize.optimizer import Optimizer
 
-    name = models.one_name(model, model_dir, demo)
     if output is None:
         raise OptionsError("Say where to write the new model, as in --output fast.onnx.")
     file = None if os.path.isdir(output) else output  # noqa: PTH112 - Path's can raise
@@ -96,24 +92,24 @@ def optimize(
     samples = flags.SampleFlags(
         dims=dims, shapes=shapes, values=values, inputs=inputs, columns=columns, tokenizer=tokenizer
     ).checked()
-    progress = Progress()
-    optimizer = Optimizer(options, goal, output, progress)
+    optimizer = Optimizer(options, goal, output, delivery.progress)
 
     def work() -> None:
-        given = name if name and models.all_in(name) else models.find(name, progress)
-        export = find_export(given, output)
-        delivery.protect(files_read(export.models.values(), [options], inputs))
-        delivery.protect([(options_file, "the --options file"), (tokenizer, "the tokenizer")])
+        name = named.name
+        export = find_export(
+            name if name and models_in_folder(name) else delivery.find(name), output
+        )
+        for model in export.models.values():
+            delivery.protect_model(model)
         with Engine() as engine:
             optimizer.search(engine, export, folder, samples)
 
+    delivery.protect_inputs(options, samples)
+    delivery.protect([(options_file, "the --options file")])
     # This thread owns the folder and the writing, so Ctrl-C leaves no file behind.
     with working_folder() as folder:
-        try:
-            supervise(work, progress)
-        except Exception as error:
-            kept = salvage(error, optimizer.stopped, lambda report: report.attempts)
-            return delivery.deliver(kept) or failures.exit_status(error)
+        if kept := delivery.attempt(work, optimizer.stopped, lambda kept: kept and kept.attempts):
+            return delivery.deliver(kept)
         report = optimizer.write()
     status = delivery.deliver(report)
     if report.output is None:

@@ -8,11 +8,10 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ortkit.cli import failures, flags, models
-from ortkit.cli.console import Progress
-from ortkit.cli.delivery import Delivery, files_read, save
+from ortkit.cli import failures, flags
+from ortkit.cli.delivery import Delivery, save
 from ortkit.cli.flags import option
-from ortkit.cli.supervisor import salvage, supervise
+from ortkit.cli.supervisor import supervise
 
 if TYPE_CHECKING:
     from ortkit.report.formats.profile import Profile
@@ -27,9 +26,7 @@ Trace = Annotated[Path | None, option("--trace", "FILE", "Also write a trace for
 def profile(
     *,
     context: typer.Context,
-    model: models.Model = None,
-    model_dir: models.ModelDir = None,
-    demo: models.Demo = False,
+    named: flags.ModelFlags,
     top: Top = 10,
     trace: Trace = None,
     iterations: flags.Iterations = None,
@@ -47,40 +44,31 @@ def profile(
     from ortkit.bench.settings import Settings, check_count
     from ortkit.tools.profile.runner import Profiler
 
-    name = models.one_name(model, model_dir, demo)
     check_count("--top", top, 1, _MOST_ROWS)
-    flags.check_timeout(timeout)
     also_writes = {"--trace": trace, "--save-inputs": samples.save_inputs}
     delivery = Delivery(context.obj, as_json, output, html, also_writes=also_writes)
     options = session.options(provider=provider)
-    progress = Progress()
     profiler = Profiler(
         options,
         samples.checked(),
         Settings(iterations=iterations, warmup=warmup),
-        save_inputs=samples.save_inputs,
-        progress=progress,
+        progress=delivery.progress,
     )
-
-    def work(folder: Path) -> Profile:
-        source = models.find(name, progress)
-        delivery.protect(files_read([source], [options], samples.inputs))
-        delivery.protect([(session.options_file, "the --options file")])
-        return profiler.run(source, folder)
 
     def stopped(reason: str) -> Profile | None:
         # Reading a long profile takes a while, which a second Ctrl-C may cut short.
-        return supervise(partial(profiler.stop, reason), progress)
+        return supervise(partial(profiler.stop, reason), delivery.progress)
 
+    def work() -> Profile:
+        return profiler.run(delivery.find(named.name), folder)
+
+    delivery.protect_inputs(options, profiler.inputs)
+    delivery.protect([(session.options_file, "the --options file")])
     with working_folder() as folder:
-        try:
-            report, status = supervise(partial(work, folder), progress, timeout), failures.DONE
-        except Exception as error:
-            report = salvage(error, stopped, lambda report: report.runs)
-            status = failures.exit_status(error)
+        report = delivery.attempt(work, stopped, lambda report: report.runs, timeout)
     traced = _save_trace(profiler, report, trace)
-    status = status if traced else failures.COULD_NOT_RUN
-    return delivery.deliver(report, top=top) or status
+    status = delivery.deliver(report, top=top)
+    return status if traced else failures.COULD_NOT_RUN
 
 
 def _save_trace(profiler: Profiler, report: Profile, path: Path | None) -> bool:

@@ -14,10 +14,7 @@ if TYPE_CHECKING:
 
 DEFAULT_TIMEOUT = 30
 PluginTimeout = Annotated[
-    float,
-    flags.option(
-        "--timeout", "SECONDS", f"When a plugin counts as hung. Default: {DEFAULT_TIMEOUT}."
-    ),
+    float, flags.timeout_option(f"When a plugin counts as hung. Default: {DEFAULT_TIMEOUT}.")
 ]
 
 
@@ -25,7 +22,6 @@ def providers(timeout: PluginTimeout = DEFAULT_TIMEOUT, as_json: flags.Json = Fa
     """List each provider with its devices and abilities, or why it cannot run."""
     from ortkit.tools.doctor.providers import probe_others, probe_providers
 
-    flags.check_timeout(timeout)
     reports = probe_providers(timeout)
     reports += probe_others(reports, timeout)
     if as_json:

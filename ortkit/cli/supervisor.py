@@ -14,8 +14,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from time import monotonic
 from typing import TypeVar
 
-from ortkit.cli.console import Progress, print_problem, stdout_reserved
-from ortkit.cli.failures import Interrupted, Stopped, describe
+from ortkit.cli.console import Progress, stdout_reserved
+from ortkit.cli.failures import Interrupted, Stopped
 
 _T = TypeVar("_T")
 
@@ -41,23 +41,6 @@ def supervise(work: Callable[[], _T], progress: Progress, timeout: float | None 
         except KeyboardInterrupt:
             raise Interrupted(f"Interrupted (at: {progress.stage}).") from None
     return outcome.result()
-
-
-def salvage(
-    error: Exception,
-    so_far: Callable[[str], _T | None],
-    has_results: Callable[[_T], object] = lambda report: True,
-) -> _T:
-    """Prints why the work ended early, and gives what `so_far` kept when told that reason.
-
-    Raises `error` if nothing was kept, or if the work failed by itself before it had results.
-    """
-    reason = describe(error)
-    kept = so_far(reason)
-    if kept is None or not (isinstance(error, Stopped) or has_results(kept)):
-        raise error
-    print_problem(reason)
-    return kept
 
 
 def leave_if_work_is_stuck(status: int) -> None:

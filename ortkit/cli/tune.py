@@ -7,11 +7,10 @@ from typing import TYPE_CHECKING, Annotated, Any, cast
 
 import typer
 
-from ortkit.cli import failures, flags, models
-from ortkit.cli.console import Progress, print_problem
-from ortkit.cli.delivery import Delivery, files_read
+from ortkit.cli import failures, flags
+from ortkit.cli.console import print_problem
+from ortkit.cli.delivery import Delivery
 from ortkit.cli.flags import option
-from ortkit.cli.supervisor import salvage, supervise
 from ortkit.errors import OptionsError
 
 if TYPE_CHECKING:
@@ -55,9 +54,7 @@ FixDims = Annotated[
 def tune(
     *,
     context: typer.Context,
-    model: models.Model = None,
-    model_dir: models.ModelDir = None,
-    demo: models.Demo = False,
+    named: flags.ModelFlags,
     objective: Objective = "latency",
     max_p99_ms: MaxP99 = None,
     budget: Budget = 60,
@@ -76,7 +73,6 @@ def tune(
     from ortkit.tools.tune.goal import Goal
     from ortkit.tools.tune.tuner import Tuner
 
-    name = models.one_name(model, model_dir, demo)
     _check_output(output)
     also_writes = {"--output": output, "--save-inputs": samples.save_inputs}
     delivery = Delivery(context.obj, as_json, html=html, also_writes=also_writes)
@@ -90,27 +86,17 @@ def tune(
         fix_dims=fix_dims,
     )
     options = flags.SessionFlags(options_file=options_file).options(provider=provider)
-    progress = Progress()
-    tuner = Tuner(
-        options,
-        samples.checked(),
-        goal,
-        save_inputs=samples.save_inputs,
-        progress=progress,
-    )
+    tuner = Tuner(options, samples.checked(), goal, delivery.progress)
+    delivery.protect_inputs(options, tuner.inputs)
+    # Saving the winner over --options is the way to tune further.
+    delivery.protect([(options_file, "the --options file")], except_from="--output")
 
-    def work() -> tuple[Tuning, Options]:
-        source = models.find(name, progress)
-        delivery.protect(files_read([source], [options], samples.inputs))
-        # Saving the winner over --options is the way to tune further.
-        delivery.protect([(options_file, "the --options file")], except_from="--output")
-        return tuner.run(source)
+    def stopped(reason: str) -> tuple[Tuning, Options] | None:
+        return (report, options) if (report := tuner.stopped(reason)) else None
 
-    try:
-        report, winner = supervise(work, progress)
-    except Exception as error:
-        kept = salvage(error, tuner.stopped)
-        return delivery.deliver(kept) or failures.exit_status(error)
+    report, winner = delivery.attempt(lambda: tuner.run(delivery.find(named.name)), stopped)
+    if delivery.stopped_with:
+        return delivery.deliver(report)
     saved = _save(winner, output)
     status = delivery.deliver(report, saved=saved)
     if saved != output:

@@ -33,6 +33,8 @@ class InputFlags:
     seed: int = 0
     tokenizer: Path | None = None
     columns: Sequence[str] = ()
+    save_to: Path | None = None
+    """--save-inputs."""
 
 
 def each_shape(flags: InputFlags) -> list[tuple[str, InputFlags]]:

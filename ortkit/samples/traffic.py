@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from ortkit._util.text import format_shape, printable
 from ortkit.errors import InputError
@@ -49,10 +49,13 @@ class Mix:
         )
         return tuple(dict.fromkeys(lines))
 
-    def save(self, path: Path) -> None:
-        if len(self.workloads) > 1:
+    def save(self, path: Path | None) -> Self:
+        """Writes --save-inputs, if it was given. Of a set, that is the median sample."""
+        if path and len(self.workloads) > 1 and not isinstance(self, SampleMix):
             raise InputError("--save-inputs holds one shape. Give each --dim one size.")
-        self.first.save(path)
+        if path:
+            self.first.save(path)
+        return self
 
     def requests(self) -> list[dict[str, Any]]:
         """Feeds that differ in their values, with each shape in its share."""
@@ -76,16 +79,13 @@ class SampleMix(Mix):
     def requests(self) -> list[dict[str, Any]]:
         return [plan.feeds() for plan in self.held] * -(-_FEWEST_REQUESTS // len(self.held))
 
-    def save(self, path: Path) -> None:
-        self.first.save(path)
-
 
 def find_mix(model: ModelSource, session: Session, flags: InputFlags) -> Mix:
     """What the flags ask for, with each workload seen to run. Raises InputError otherwise."""
     samples = open_samples(model, session, flags)
     if samples and samples.whole is None:
-        return mix_samples(session, samples)
-    return mix_shapes(session, flags, samples)
+        return mix_samples(session, samples).save(flags.save_to)
+    return mix_shapes(session, flags, samples).save(flags.save_to)
 
 
 def open_samples(model: ModelSource, session: Session, flags: InputFlags) -> SampleSet | None:

@@ -43,7 +43,6 @@ class LiveComparison:
     metric: Metric | None = None
     links: Mapping[str, str] | None = None
     check_outputs: bool = True
-    save_inputs: Path | None = None
     locates: bool = False
     save_case: Path | None = None
     progress: Progress = lambda stage, done: None
@@ -91,8 +90,7 @@ class LiveComparison:
             self._cases, mix = cases.timed, cases.mix
             stepping = self._stepping(target.session, cases, {*b_inputs, *b_outputs})
             first = new_timer(a, target, [case.requests for case in cases.timed])
-        if self.save_inputs:
-            mix.save(self.save_inputs)
+        mix.save(self.inputs.save_to)
         requests = [[*map(adapter.adapt, case.requests)] for case in cases.timed]
         with b.loaded(engine, callers) as target:
             second = new_timer(b, target, requests)

@@ -54,10 +54,10 @@ def inspect_model(
     problems = list(_out_of_range(inputs.dims()))
     operators = model.operators()
     try:
-        shapes = infer(source, operators, inputs.shapes())
+        shapes = infer(graph.model, operators, inputs.shapes())
     except ShapeError as error:
         problems.append(str(error))
-        shapes = infer(source, operators, inputs.shapes(), strict=False)
+        shapes = infer(graph.model, operators, inputs.shapes(), strict=False)
     if inputs.sizes:  # without any, onnx may merely be stricter than the runtime
         problems += [str(stop) for stop in shapes.stops if isinstance(stop, Rejection)]
     random = counting.random_values(graph, shapes.value_dependent)

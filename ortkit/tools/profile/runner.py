@@ -35,7 +35,6 @@ class Profiler:
     options: Options
     inputs: InputFlags
     settings: Settings
-    save_inputs: Path | None = None
     progress: Progress = lambda stage, done: None
 
     def __post_init__(self) -> None:
@@ -80,8 +79,6 @@ class Profiler:
             raise InputError(
                 "A profile is of one shape. Give each --dim one size, and each input one --shape."
             )
-        if self.save_inputs:
-            mix.save(self.save_inputs)
         return mix.first
 
     def _measure(

@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 from time import perf_counter
 from typing import Any, NamedTuple
 
@@ -80,15 +79,13 @@ class ModelTraits:
 
 
 def collect_model_info(
-    model: ModelSource, default: Options, flags: InputFlags, goal: Goal, save_inputs: Path | None
+    model: ModelSource, default: Options, flags: InputFlags, goal: Goal
 ) -> ModelTraits:
     with Engine() as engine:
         start = perf_counter()
         session = engine.session(model, default)
         load_seconds = perf_counter() - start
         mix = find_mix(model, session, flags)
-        if save_inputs:
-            mix.save(save_inputs)
         is_set = isinstance(mix, SampleMix)
         requests = mix.requests() if goal.serves_many or is_set else _whole_feeds(mix)
         shares = ("",) if is_set else mix.shares  # a set's requests are in no order

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
 from time import monotonic
 from typing import Any
 
@@ -44,7 +43,6 @@ class Tuner:
     default: Options
     inputs: InputFlags
     goal: Goal
-    save_inputs: Path | None = None
     progress: Progress = lambda stage, done: None
 
     def __post_init__(self) -> None:
@@ -76,7 +74,7 @@ class Tuner:
         spare = min(_SPARE_SHARE * goal.budget_s, _MOST_SPARE_SECONDS)
         deadline = self._start + goal.budget_s - spare
         self._show("finding inputs")
-        task = partial(collect_model_info, model, self.default, self.inputs, goal, self.save_inputs)
+        task = partial(collect_model_info, model, self.default, self.inputs, goal)
         info = workers.call(task, "finding inputs", goal.budget_s, deadline)
 
         context = SearchContext(goal, info.reference, workers, deadline)

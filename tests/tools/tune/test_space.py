@@ -34,7 +34,7 @@ def _eight_cores(monkeypatch):
 def model_info(model=None, goal=None, flags=None):
     source = locate(model) if model else demo_model()
     return collect_model_info(
-        source, ortkit.Options(provider="cpu"), flags or InputFlags(), goal or Goal(), None
+        source, ortkit.Options(provider="cpu"), flags or InputFlags(), goal or Goal()
     )
 
 

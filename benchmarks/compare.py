@@ -157,7 +157,7 @@ def check_large_values(folder: Path) -> None:
         first, last = ([graphs.tensor(f"h{n}", [1, 2048, 1024])] for n in (0, len(nodes)))
         return graphs.save(graphs.model(nodes, first, last), folder / f"{odd_one}.onnx")
 
-    check_locate("3 GiB of values", chain("Neg"), chain("Abs"), {"h134"})
+    check_locate("3 GiB of values", chain("Neg"), chain("Sin"), {"h134"})
 
 
 with tempfile.TemporaryDirectory() as folder:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -103,6 +104,7 @@ def compare(
     html: flags.Html = None,
 ) -> int:
     """Say whether B is faster or slower than A, and whether their outputs agree."""
+    from ortkit._util.scratch import working_folder
     from ortkit.bench.settings import Settings
     from ortkit.measure.metric import load_metric
     from ortkit.tools.compare.limits import PassCriteria
@@ -142,7 +144,6 @@ def compare(
         metric=load_metric(metric, min_kept),
         links=flags.split_links(link),
         check_outputs=check_outputs,
-        locates=locate,
         save_case=save_case,
         progress=delivery.progress,
     )
@@ -155,7 +156,9 @@ def compare(
         delivery.protect_inputs(each, live.inputs)
     files = (session.options_file, a.options_file, b.options_file)
     delivery.protect((file, "an Options file") for file in files)
-    comparison = delivery.attempt(work, live.stopped, timeout=timeout)
+    # This thread owns the folder, so Ctrl-C leaves no copy of the weights behind.
+    with working_folder() if locate else nullcontext() as live.locate_in:
+        comparison = delivery.attempt(work, live.stopped, timeout=timeout)
     return delivery.deliver(comparison, comparison.failures)
 
 

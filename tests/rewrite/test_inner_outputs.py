@@ -10,6 +10,7 @@ import networks
 import operators
 import ortkit
 import pools
+import sdks
 
 X = networks.samples(1, (3, 64))[0]
 
@@ -63,6 +64,16 @@ def test_they_work_on_both_sides_of_a_python_kernel():
         found = session.run({"x": np.float32([[-1, 2, -3, 4]])})
     assert found["a"].tolist() == [[0, 2, 0, 4]]
     assert found["b"].tolist() == [[0, 2, 0, 4] * 3]
+
+
+def test_a_provider_with_its_own_sdk_gives_them_from_its_part_and_from_the_cpus():
+    with ortkit.Engine({"sdk": sdks.Sdk(refuses=["Tanh"])}) as engine:
+        session = engine.session(
+            networks.mlp(), provider="sdk", inner_outputs=["product0", "tanh0"]
+        )
+        found = session.run(X)
+    assert found["product0"].shape == (3, 96)
+    np.testing.assert_allclose(found["tanh0"], np.tanh(first_sum(X["x"])), atol=1e-5)
 
 
 def test_a_name_that_is_not_a_value_of_the_main_graph_is_explained(engine):

@@ -14,12 +14,13 @@ from ortkit.report.charts.canvas import (
     MUTED,
     RED,
     WIDTH,
+    AxisScale,
     Margins,
     canvas,
+    format_tick,
     path_colour,
     to_svg,
 )
-from ortkit.report.charts.scales import AxisScale, format_tick
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

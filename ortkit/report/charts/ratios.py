@@ -3,9 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ortkit.report.charts.canvas import GREEN, INK, MUTED, RED, RULE, to_svg
+from ortkit.report.charts.canvas import GREEN, INK, MUTED, RED, RULE, AxisScale, to_svg
 from ortkit.report.charts.rows import baseline, row_canvas
-from ortkit.report.charts.scales import AxisScale
 from ortkit.report.wording import format_interval
 from ortkit.timing.ratio import SAME_WITHIN, Ratio, Verdict
 

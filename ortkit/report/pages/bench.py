@@ -18,9 +18,8 @@ from ortkit.report.blocks import (
     numbers,
 )
 from ortkit.report.charts.canvas import path_colour
-from ortkit.report.charts.distributions import HOW_TO_READ, Samples, draw_distributions
 from ortkit.report.charts.plots import draw_lines
-from ortkit.report.charts.rows import in_charts
+from ortkit.report.charts.rows import HOW_TO_READ, Samples, draw_distributions, in_charts
 from ortkit.report.formats.bench import SAMPLES_NEEDED, Finding, Report, Result, Skip
 from ortkit.report.pages import common
 

@@ -16,9 +16,8 @@ from ortkit.report.blocks import (
     numbers,
 )
 from ortkit.report.charts.canvas import BLUE, ORANGE
-from ortkit.report.charts.distributions import HOW_TO_READ, Samples, draw_distributions
 from ortkit.report.charts.ratios import Interval, draw_ratios, how_to_read
-from ortkit.report.charts.rows import in_charts
+from ortkit.report.charts.rows import HOW_TO_READ, Samples, draw_distributions, in_charts
 from ortkit.report.formats.bench import SAMPLES_NEEDED, Result
 from ortkit.report.formats.compare import Comparison, Measure, Row, Side
 from ortkit.report.pages import common

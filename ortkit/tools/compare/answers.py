@@ -14,8 +14,7 @@ from ortkit.measure.judge import Answer, Standard, describe_outputs
 from ortkit.measure.samples import Player, Sample, Stepping
 from ortkit.report.formats.compare import BatchEffect, Comparison
 from ortkit.session import model_of
-from ortkit.tools.compare.accuracy import Assessment
-from ortkit.tools.compare.behaviour import Behaviour, batch_effects, observe
+from ortkit.tools.compare.accuracy import Assessment, Behaviour, batch_effects, observe
 from ortkit.tools.compare.cases import Cases
 from ortkit.tools.compare.feeding import Adapter
 from ortkit.tools.compare.sides import SideSpec

@@ -43,7 +43,8 @@ class LiveComparison:
     metric: Metric | None = None
     links: Mapping[str, str] | None = None
     check_outputs: bool = True
-    locates: bool = False
+    locate_in: Path | None = None
+    """With --locate, a folder for its working files."""
     save_case: Path | None = None
     progress: Progress = lambda stage, done: None
 
@@ -61,9 +62,9 @@ class LiveComparison:
             self._untimed = report = prepared = self._scored(prepared, engine, a, b)
             for report in check.reports(prepared, a, b) if self.check_outputs else ():
                 self._untimed = report
-            if self.locates:
-                self._untimed = report = locate(report, check, a, b, self.save_case)
-            if not self.locates or self.settings.iterations or self.limits.fail_above is not None:
+            if self.locate_in:
+                self._untimed = report = locate(report, check, a, b, self.locate_in, self.save_case)
+            if not self.locate_in or self.settings.iterations or self.limits.fail_above is not None:
                 self._time(first, second, report.measure)
         return self._with_timings(report, stop_reason=None)
 

@@ -11,8 +11,13 @@ from ortkit._util.machine import cpu_quota, memory_limit, usable_cores
 from ortkit._util.text import format_bytes
 from ortkit.plugin.discovery import ENTRY_POINT_GROUP
 from ortkit.tools.doctor import wheels
-from ortkit.tools.doctor.providers import ProviderReport, probe_others, probe_providers
-from ortkit.tools.doctor.tasks import load_runtime, run_tasks
+from ortkit.tools.doctor.providers import (
+    ProviderReport,
+    load_runtime,
+    probe_others,
+    probe_providers,
+    run_tasks,
+)
 
 
 @dataclass(frozen=True)

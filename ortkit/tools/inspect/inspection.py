@@ -2,40 +2,50 @@
 
 from __future__ import annotations
 
+import math
+from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import onnx
+from onnx import GraphProto, TensorProto
 
+from ortkit import ops
 from ortkit._util.processes import shell_line
+from ortkit.analysis import ModelAnalysis
 from ortkit.analysis.defaults import default_specs
+from ortkit.analysis.ports import tensor_specs
+from ortkit.analysis.state import describe_state, find_links
 from ortkit.engine import Engine, parts_of
 from ortkit.errors import OrtkitError, ShapeError
 from ortkit.lazy_model import Model
+from ortkit.memory.dtypes import BY_CODE, STRING
 from ortkit.memory.spec import TensorSpec
 from ortkit.model import flow
+from ortkit.model.graph import Graph
+from ortkit.model.skim import MOST_VALUES_KEPT
 from ortkit.model.source import ModelSource, locate
 from ortkit.samples import search
 from ortkit.session import analysis_of
-from ortkit.shapes import Edge, Shapes
+from ortkit.shapes import Edge, Operators, Shapes
 from ortkit.shapes.algebra import for_real_sizes
 from ortkit.shapes.graph import infer
 from ortkit.shapes.protos import declared_dims, declared_edge
 from ortkit.shapes.results import Rejection, dtype_text
-from ortkit.tools.inspect import counting
 from ortkit.tools.inspect.contract import (
     Contract,
     DimFacts,
     FolderContract,
+    LinkFacts,
     ModelHeader,
     OutputFacts,
+    Parameters,
     StateFacts,
     plain_dims,
 )
 from ortkit.tools.inspect.inputs import Inputs
-from ortkit.tools.inspect.state import declared_state, state_facts
 
 _LARGEST_MODEL_LOADED = 256 * 2**20  # beyond this, seeing whether it loads would take too long
 
@@ -60,11 +70,11 @@ def inspect_model(
         shapes = infer(graph.model, operators, inputs.shapes(), strict=False)
     if inputs.sizes:  # without any, onnx may merely be stricter than the runtime
         problems += [str(stop) for stop in shapes.stops if isinstance(stop, Rejection)]
-    random = counting.random_values(graph, shapes.value_dependent)
-    parameters = counting.count_parameters(top)
+    random = _random_values(graph, shapes.value_dependent)
+    parameters = _count_parameters(top)
     loads = loads and parameters.bytes <= _LARGEST_MODEL_LOADED
     load_error = _load_error(engine, source) if loads else None
-    state = declared_state(analysis, graph)
+    state = _declared_state(analysis, graph)
     command = _bench_command(source, inputs.sizes, state)
     return Contract(
         model=_model_facts(source, graph.model),
@@ -74,7 +84,7 @@ def inspect_model(
         state=state,
         metadata={_text(each.key): _text(each.value) for each in graph.model.metadata_props},
         parameters=parameters,
-        operators=counting.count_operators(top),
+        operators=_count_operators(top),
         stops=list(shapes.stops),
         problems=problems,
         load_error=load_error,
@@ -99,7 +109,7 @@ def _from_session(engine: Engine, source: ModelSource, dim_flags: Sequence[str])
         defaults = search.default_specs(session)
         inputs = Inputs(analysis_of(session), defaults, dim_flags)
         specs, metadata = session.outputs, dict(session.metadata)
-        state = state_facts(None, {**session.inputs, **defaults}, specs, defaults)
+        state = _state_facts(None, {**session.inputs, **defaults}, specs, defaults)
     return Contract(
         model=ModelHeader(path=source.label),
         inputs=list(inputs.facts()),
@@ -179,3 +189,76 @@ def _bench_command(source: ModelSource, sizes: Mapping[str, int], state: StateFa
     for name, size in sizes.items():
         words += ["--dim", f"{name}={size}"]
     return shell_line(words)
+
+
+def _count_operators(graph: GraphProto) -> dict[str, int]:
+    """The most frequent first."""
+    counts = Counter(flow.operator_name(node) for node in flow.all_nodes(graph.node))
+    return dict(sorted(counts.items(), key=lambda item: (-item[1], item[0])))
+
+
+def _count_parameters(graph: GraphProto) -> Parameters:
+    weights = list(_weights(graph))
+    return Parameters(sum(math.prod(t.dims) for t in weights), sum(map(_nbytes, weights)))
+
+
+def _random_values(graph: Graph, shaped_by_values: Collection[str]) -> set[str]:
+    """The values that depend on random numbers."""
+    drawn = (
+        name for node in graph.nodes if ops.is_random(node, graph.constant) for name in node.output
+    )
+    return graph.downstream(drawn, resized=shaped_by_values)
+
+
+def _weights(graph: GraphProto) -> Iterator[TensorProto]:
+    """The initializers, and the large constants that some exporters write in their place."""
+    yield from graph.initializer
+    yield from (sparse.values for sparse in graph.sparse_initializer)
+    for node in graph.node:
+        yield from (a.t for a in node.attribute if math.prod(a.t.dims) > MOST_VALUES_KEPT)
+        for body in flow.bodies(node):
+            yield from _weights(body)
+
+
+def _nbytes(tensor: TensorProto) -> int:
+    element = BY_CODE.get(tensor.data_type, STRING)
+    if element is STRING:
+        return len(tensor.raw_data) + sum(map(len, tensor.string_data))
+    return element.nbytes(tensor.dims)
+
+
+def _declared_state(analysis: ModelAnalysis, graph: Graph) -> StateFacts | None:
+    defaults = default_specs(graph)
+    inputs = {p.name: replace(analysis.specs[p.name], shape=p.shape) for p in analysis.ports}
+    outputs = tensor_specs(graph.model.graph.output)
+    return _state_facts(graph, inputs | defaults, outputs, defaults, analysis.model.operators())
+
+
+def _state_facts(
+    graph: Graph | None,
+    inputs: Mapping[str, TensorSpec],
+    outputs: Mapping[str, TensorSpec],
+    defaults: Collection[str],
+    operators: Operators | None = None,
+) -> StateFacts | None:
+    """None if no link is found."""
+    operators = Operators() if operators is None else operators
+    found = find_links(graph, inputs, outputs, defaults, operators)
+    if not found.inputs:
+        return None
+    fed = {n: spec for n, spec in inputs.items() if n not in defaults or n in found.inputs.values()}
+    layout = describe_state(graph, fed, outputs, found.inputs, operators)
+    links = [
+        LinkFacts(
+            output=link.output,
+            input=link.input,
+            evidence=found.evidence[link.output],
+            empty_shape=plain_dims(link.empty_shape),
+            growing_axis=link.growing_axis,
+            constant=link.is_constant,
+            in_place=not layout.flag and (link.is_overwritten or link.in_place is not None),
+        )
+        for link in layout.links
+    ]
+    flag = layout.flag.name if layout.flag else None
+    return StateFacts(links=links, branch_flag=flag, doubts=found.doubts)

@@ -13,7 +13,6 @@ from typing import Any
 
 from ortkit import ops
 from ortkit._util.files import cache_moved_to
-from ortkit._util.scratch import working_folder
 from ortkit._util.spool import Spool
 from ortkit.accuracy.metrics import relative_error
 from ortkit.accuracy.tolerance import ROUNDING
@@ -42,11 +41,18 @@ _MOST_LEFT_BY_KEEP_FLOAT = 0.5  # of the squared error
 
 
 def locate(
-    report: Comparison, check: OutputCheck, a: SideSpec, b: SideSpec, case: Path | None
+    report: Comparison,
+    check: OutputCheck,
+    a: SideSpec,
+    b: SideSpec,
+    folder: Path,
+    case: Path | None,
 ) -> Comparison:
-    """`report`, whose outputs `check` has compared, with the causes. `case` is a folder to fill."""
+    """`report`, whose outputs `check` has compared, with the causes.
+
+    `folder` takes the working files, and is the caller's to remove. `case` is --save-case.
+    """
     with (
-        working_folder() as folder,
         cache_moved_to(str(folder)),  # or hundreds of parts would push the user's models out of it
         closing(Spool[Any]()) as spool,
         warnings.catch_warnings(),
@@ -100,7 +106,7 @@ class _Locator:
             try:
                 *_, again = self._check.reports(report, self._a, b)
                 label, pair = self._worst_sample(again.outputs, b)
-            except OrtkitError:  # as when the nodes are those of a function, which has other names
+            except OrtkitError:  # the provider cannot share the graph with the CPU in this way
                 return ()
             more = find_suspects(pair, is_lowered=False)
             if not more:

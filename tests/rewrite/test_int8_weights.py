@@ -95,6 +95,15 @@ def test_a_tied_weight_is_stored_once(lower, errors, head):
         assert errors(proto, lowering.apply(dict.fromkeys(layers, 0))).max() < 0.04
 
 
+def test_a_table_with_two_names_is_stored_once(lower, errors):
+    proto = build(
+        "alias = Identity(table)  back = Neg(ids)  f = Gather(alias, back)  y = Add(e, f)"
+    )
+    lowering, lowered = lower(proto, IDS)
+    assert (count_matrices(lowered), lowering.blocks) == (1, [["e", "f"]])
+    assert errors(proto, lowered).max() < 0.015
+
+
 def test_ids_are_still_checked_and_merged(lower, engine):
     _, lowered = lower(build(f"{NORM}  y = MatMul(h, copy)"), IDS)
     alone = engine.session(lowered.source, provider="cpu")
@@ -176,6 +185,16 @@ def test_the_values_of_attention_smooth_its_result(lower, engine):
     assert "folded" in first.output[0]
     old, new = (engine.session(m, provider="cpu").run(feeds) for m in (proto, lowered.source))
     assert np.abs(new["hidden"] - old["hidden"]).mean() < 0.03
+
+
+def test_the_projections_of_a_packed_attention_are_lowered(lower, errors):
+    body = """axes = Constant<value = int64[1] {0}>()  x = Unsqueeze(e, axes)
+        mixed = com.microsoft.Attention<num_heads = 2>(x, packed, bias)  y = Squeeze(mixed, axes)"""
+    proto = build(body, packed=np.tile(MATRIX, 3) / 2, bias=np.tile(SHIFT, 3))
+    proto.opset_import.append(onnx.helper.make_opsetid("com.microsoft", 1))
+    _, lowered = lower(proto, IDS)
+    assert "Attention" not in operators(lowered)
+    assert errors(proto, lowered).mean() < 0.01
 
 
 def test_a_channel_that_the_samples_never_fired_is_not_clipped(lower, errors):

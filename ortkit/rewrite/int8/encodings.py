@@ -17,14 +17,15 @@ SPAN_STEPS = 254  # one is spare, so that zero can fall on a step
 
 _HEADROOM = 1.2  # for values beyond those that calibration saw
 _FEWEST_ROWS_FOR_A_RANGE = 200
-_FLOAT_NOISE = 2.0**-48
+_FLOAT_NOISE = 2.0**-48  # that of float32 itself, so that no noise is 0
 _WEAKEST_CHANNEL = 1 / 4  # of the typical weight
 # Smoothing treats channels below a quantile as that large, since one that was quiet in calibration
 # may not be later. It is high where a scale would clip that channel, or an input may be anything.
 _CAUTIOUS_QUANTILE, _TRUSTING_QUANTILE = 0.9, 0.5
 _STRENGTHS = {"fixed": (0.5, 0.7, 0.85, 1.0), "by row": (0.3, 0.5, 0.75)}
 # A pass over one value takes as long as int8 saves on this many multiplications.
-_PASS_IN_MULTIPLICATIONS, _NARROWEST = 16, 256
+_PASS_IN_MULTIPLICATIONS = 16
+_NARROWEST = 256  # a narrower matrix saves so little time that accuracy matters more
 _PASSES_FOR_A_PEAK = {None: 0, "top": 2, "size": 3, "span": 4}
 
 
@@ -98,8 +99,8 @@ def candidates(
     given: Input, weights: scales.Weights, divisor: Floats | None = None
 ) -> list[Candidate]:
     """The encodings that can hold an activation. With `divisor`, only those that have it."""
-    found, rows = [], given.seen.rows
-    power = np.square(rows, dtype=float).mean() * np.square(weights.norms, dtype=float).sum()
+    found, mean_square = [], np.square(given.seen.rows, dtype=float).mean()
+    power = mean_square * np.square(weights.norms, dtype=float).sum()
     for encoding, rows in _encodings(given, weights, divisor):
         steps = encoding.peaks(rows) * encoding.scale.step
         error = weights.noise(rows, encoding.divisor, steps, corrects_mean=not given.is_unbounded)

@@ -79,10 +79,10 @@ class Products:
         block = self._block_of[layer]
         activation = next(each.input for each in block if each.layer == layer)
         chosen = [form[activation] for form in self._forms(block)]
+        least = chosen[0].cost
         return [
-            Form("by row" if each.encoding.peak else "fixed", each.noise, extra)
-            for each in chosen
-            for extra in [max(each.cost - chosen[0].cost, 0)]
+            Form("by row" if encoding.peak else "fixed", noise, max(cost - least, 0))
+            for encoding, noise, cost in chosen
         ]
 
     def write(self, layers: Mapping[str, int]) -> dict[bytes, StoredMatrix]:
@@ -118,9 +118,10 @@ class Products:
         forms: list[dict[Activation, Candidate]] = []
         for price in _PRICES:
             form = dict.fromkeys(inputs, lead := encodings.best(for_all, price))
-            for each, given in inputs.items() if len(inputs) > 1 else ():
-                alike = encodings.candidates(given, weights, lead.encoding.divisor)
-                form[each] = encodings.best(alike, price)
+            if len(inputs) > 1:  # they share the smoothing, and each has its own scales
+                for each, given in inputs.items():
+                    alike = encodings.candidates(given, weights, lead.encoding.divisor)
+                    form[each] = encodings.best(alike, price)
             if not forms or _noise(form) * _LEAST_GAIN < _noise(forms[-1]):
                 forms.append(form)
         return forms
@@ -194,6 +195,7 @@ class Products:
 
 
 def _blocks(products: Sequence[Product]) -> list[_Block]:
+    """Groups the products that are linked, however indirectly, by an input or a matrix."""
     block_of: dict[object, list[Product]] = {}
     for product in products:
         keys = product.input, product.digest

@@ -32,9 +32,12 @@ class Tables:
         self._lookups: dict[str, list[NodeProto]] = {}
         for node in model.nodes:
             if _is_lookup(model, node):
-                self._lookups.setdefault(node.input[0], []).append(node)
+                name = node.input[0]
+                while alias := model.graph.producer(name, "Identity"):
+                    name = alias.input[0]
+                self._lookups.setdefault(name, []).append(node)
         sizes = {name: math.prod(model.weight_shape(name) or ()) for name in self._lookups}
-        matrices = {each.digest: each for each in products}
+        self._layer_with = {each.digest: each.layer for each in products}
         spare = _SHARE_LEFT * (sum(sizes.values()) + sum(math.prod(p.shape) for p in products))
         by_size = sorted(sizes, key=sizes.__getitem__)
         self.tied: dict[str, bytes] = {}
@@ -42,13 +45,12 @@ class Tables:
         for name, total in zip(by_size, accumulate(map(sizes.__getitem__, by_size)), strict=True):
             table = model.weight(name)
             is_alike = any(each.shape == table.T.shape for each in products)
-            if is_alike and (digest := digest_of(table.T)) in matrices:
+            if is_alike and (digest := digest_of(table.T)) in self._layer_with:
                 self.tied[name] = digest
-            elif total < spare or not (self._is_private(name) and np.isfinite(table).all()):
+            elif total < spare or not (_is_private(model, name) and np.isfinite(table).all()):
                 del self._lookups[name]
         self._table_of = {layer_name(n): t for t, nodes in self._lookups.items() for n in nodes}
         self.layers = {layer: float(sizes[table]) for layer, table in self._table_of.items()}
-        self._matrices = {digest: each.layer for digest, each in matrices.items()}
         self._own, self._noise = cache(self._store), cache(self._measure)
 
     def join(self, blocks: Iterable[Sequence[str]]) -> list[list[str]]:
@@ -58,7 +60,7 @@ class Tables:
             if table not in self.tied:
                 joined.append(block := [])
             else:
-                block = next(each for each in joined if self._matrices[self.tied[table]] in each)
+                block = next(each for each in joined if self._layer_with[self.tied[table]] in each)
             block += map(layer_name, nodes)
         return joined
 
@@ -68,10 +70,10 @@ class Tables:
     def write(self, layers: Collection[str], matrices: Mapping[bytes, StoredMatrix]) -> None:
         """`matrices` are those of the products that are in int8 in this version."""
         for table, nodes in self._lookups.items():
-            for node in (node for node in nodes if layer_name(node) in layers):
-                self._write_lookup(
-                    node, matrices.get(self.tied.get(table, b"")) or self._own(table)
-                )
+            shared = matrices.get(self.tied[table]) if table in self.tied else None
+            for node in nodes:
+                if layer_name(node) in layers:
+                    self._write_lookup(node, shared or self._own(table))
 
     def _write_lookup(self, node: NodeProto, stored: StoredMatrix) -> None:
         editor, output, ids = self._editor, node.output[0], node.input[1]
@@ -80,9 +82,8 @@ class Tables:
         whole = add("Gather", [stored.weights, ids], named("bytes"))
         rows = add("Cast", [whole], named("floats"), to=TensorProto.FLOAT)
         if (stored.divisor != 1).any():
-            rows = add(
-                "Mul", [rows, weight("unsmoothing", 1 / stored.divisor)], named("unsmoothed")
-            )
+            factor = weight("unsmoothing", 1 / stored.divisor)
+            rows = add("Mul", [rows, factor], named("unsmoothed"))
         steps = add("Gather", [weight("steps", stored.steps[:, None]), ids], named("steps"))
         add("Mul", [rows, steps], output)
 
@@ -98,10 +99,15 @@ class Tables:
         power = np.einsum("nk,nk->", table, table, dtype=float) / table.size
         return float(np.square(_steps(table), dtype=float).mean() / 12 / (power or 1))
 
-    def _is_private(self, name: str) -> bool:
-        """Any other reader would keep the float32 table in the file."""
-        graph = self._editor.model.graph
-        return len(graph.readers(name)) == len(self._lookups[name]) and name not in graph.outputs
+
+def _is_private(model: WorkingModel, table: str) -> bool:
+    """Whether only lookups read it. Any other reader would keep the float32 table in the file."""
+    return table not in model.graph.outputs and all(
+        _is_private(model, node.output[0])
+        if node.op_type == "Identity"
+        else _is_lookup(model, node)
+        for node, _ in model.graph.readers(table)
+    )
 
 
 def _is_lookup(model: WorkingModel, node: NodeProto) -> bool:

@@ -20,6 +20,7 @@ OPS = [
         "Attention",
         uses={3: ValueUse.MASK},
         state={1: 4},
+        floats=(0, 1, 2, 4, 5),
         on_host=(6,),
         shape="contrib.projected_attention",
         dtype=0,
@@ -37,6 +38,7 @@ OPS = [
     _attention(
         "MultiHeadAttention",
         state={1: 6, 2: 7},
+        floats=(0, 1, 2, 3, 5, 6, 7),
         on_host=(8,),
         shape="contrib.multi_head_attention",
         dtype=0,
@@ -47,6 +49,7 @@ OPS = [
         "GroupQueryAttention",
         uses={5: ValueUse.LAST_POSITION, 6: ValueUse.LENGTH},
         state={1: 3, 2: 4},
+        floats=(0, 1, 2, 3, 4, 7, 8, 10, 11, 14, 15),
         on_host=(6,),
         shape="contrib.group_query_attention",
         dtype=0,

@@ -82,6 +82,7 @@ OPS = [
     _source("ConstantOfShape", shape="layout.filled", batching="layout.filled", batch_sizes=(0,)),
     _source(
         "Range",
+        Trait.NEEDS_FLOAT32,
         uses={1: ValueUse.LENGTH},
         shape="layout.arange",
         batching="indexing.arange",

@@ -22,6 +22,8 @@ class Trait(Flag):
     KEEPS_ZERO = auto()  # it gives 0 for 0
     NO_LARGER = auto()  # no item is larger than the sum of the sizes of its operands
     CONVERTS = auto()  # it gives input 0, perhaps in another dtype
+    QUANTISES = auto()  # it rounds input 0 to a few bits
+    NEEDS_FLOAT32 = auto()  # its sums or coordinates need more range or digits than float16 has
     MOVES = auto()  # each item is an item of input 0
     PERMUTES = auto()  # it holds every item of input 0 once
     RESHAPES = auto()  # it holds them in the same order, too
@@ -76,6 +78,8 @@ class Op:
     state: Mapping[int, int] = field(default_factory=dict)
     """For each output that is state, the slot of the input that it continues."""
     gates: int = 0
+    floats: Collection[int] = ()
+    """The slots that share a float dtype with its outputs. Only needed if onnx has no schema."""
     sized_by: Collection[int] = ()
     """The slots whose items decide the shape of an output."""
     on_host: Collection[int] = ()

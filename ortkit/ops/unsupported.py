@@ -14,7 +14,7 @@ UNSUPPORTED = {
         DynamicSlice EfficientNMS_TRT EyeLike GRUUnit GivenTensorFill ImageScaler MaxRoiPool
         MultilevelCropAndResize_TRT Multinomial NegativeLogLikelihoodLoss Optional
         OptionalGetElement OptionalHasElement ParametricSoftplus PyramidROIAlign_TRT RandomNormal
-        RandomNormalLike RandomUniform RandomUniformLike RoiAlign Scale ScaledTanh Scatter
+        RandomNormalLike RandomUniform RandomUniformLike Scale ScaledTanh Scatter
         SequenceConstruct SequenceEmpty SequenceLength SoftmaxCrossEntropyLoss SwiGLU""",
     ML: """CastMap DictVectorizer""",
     CONTRIB: """BeamSearch BiasDropout BiasSplitGelu BifurcationDetector BitmaskBiasDropout

@@ -47,8 +47,8 @@ def scopes(top: GraphProto) -> list[Scope]:
 
 
 def scope_of(top: GraphProto) -> dict[str, Scope]:
-    """For each value, the scope that defines it. Names must be unique."""
-    return {name: scope for scope in scopes(top) for name in scope.names()}
+    """For each value, the scope that defines it. Of two with one name, the outer counts."""
+    return {name: scope for scope in reversed(scopes(top)) for name in scope.names()}
 
 
 def running_order(graph: GraphProto) -> Iterator[NodeProto]:

@@ -69,7 +69,7 @@ def fused_graph(plan: LoadPlan) -> Fused:
     """The graph to run in place of the plan's, with its guards. Raises NotFusedError."""
     from ortkit.rewrite import fusion
 
-    return fusion.find(plan.source, rewrite_target(plan), plan.checks)
+    return fusion.find(plan.source, rewrite_target(plan), plan.checks, plan.model.operators())
 
 
 def rewrite_target(plan: LoadPlan) -> Target:

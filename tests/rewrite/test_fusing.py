@@ -15,8 +15,12 @@ from ortkit.bench.demo import demo_model
 from ortkit.model import flow
 from ortkit.model.source import locate
 from ortkit.plugin import SessionConfig
+from ortkit.rewrite import fusion
+from ortkit.rewrite.target import Target
+from ortkit.runtime.fatal import Checks
 from ortkit.session import variants
 from ortkit.session.plan import plan_load
+from ortkit.shapes import Operators
 
 # Each layer, and whether it may be fused.
 LAYERS = [
@@ -280,6 +284,19 @@ def test_an_ort_file_is_left_alone(engine, tmp_path):
     settings.log_severity_level = 3
     runtime.load().InferenceSession(encoder().SerializeToString(), settings)
     assert_unfused(engine.session(tmp_path / "model.ort", fuse=True), "only an .onnx file")
+
+
+def test_a_custom_operators_shapes_let_the_attention_after_it_be_fused():
+    model = encoder([{}])
+    norm = next(each for each in model.graph.node if each.op_type == "LayerNormalization")
+    norm.CopyFrom(graphs.node("Mine", norm.input[:1], norm.output, domain="mine"))
+    model.opset_import.append(onnx.helper.make_opsetid("mine", 1))
+    mine = ortkit.Operator("mine", "Mine", lambda ctx: ctx.set_output_shape(0, ctx.input_shape(0)))
+    target = Target(runtime.CPU_RUNTIME_NAME, None, None)
+    with pytest.raises(fusion.NotFusedError, match="no float32 attention"):
+        fusion.find(locate(model), target, Checks(), Operators())
+    found = fusion.find(locate(model), target, Checks(), Operators([mine]))
+    assert count(onnx.load_model_from_string(found.model).graph, FUSED) == 1
 
 
 def test_python_kernels_are_left_alone():

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from ortkit.model.external import UnreachableError, external_weights
 from ortkit.model.outline import outline_if_any
@@ -15,11 +15,11 @@ from ortkit.rewrite.guarded import find_guarded
 from ortkit.rewrite.target import Target
 from ortkit.runtime.fatal import Checks
 
-RECIPE_VERSION = 6
-"""Raise it with any change to how graphs are fused or guarded, so that old entries are unused."""
+if TYPE_CHECKING:
+    from ortkit.shapes import Operators
 
-# The runtime fuses embeddings once it sees an Attention node, and then refuses negative ids.
-_KEEP_EMBEDDINGS = {"optimization.disable_specified_optimizers": "EmbedLayerNormFusion"}
+RECIPE_VERSION = 7
+"""Raise it with any change to how graphs are fused or guarded, so that old entries are unused."""
 
 
 class Fused(NamedTuple):
@@ -28,38 +28,39 @@ class Fused(NamedTuple):
     """The session config entries with which it must be loaded."""
 
 
-def find(source: ModelSource, target: Target, checks: Checks) -> Fused:
+def find(source: ModelSource, target: Target, checks: Checks, operators: Operators) -> Fused:
     """The graph to run on `target` in place of `source`, with its guards. Raises NotFusedError."""
     if outline_if_any(source) is None:
         raise NotFusedError("only an .onnx file's graph can be rewritten")
     try:
-        key = _key(source, target, checks)
+        key = _key(source, target, checks, operators)
         entry = cache.read(key)
         cache.note_lookup("fused graph", key, hit=entry is not None)
         if entry is None:
-            entry = _make(source, target, checks)
-            if key == _key(source, target, checks):  # or the files were replaced meanwhile
+            entry = _make(source, target, checks, operators)
+            if key == _key(
+                source, target, checks, operators
+            ):  # or the files were replaced meanwhile
                 cache.write(key, entry)
         if isinstance(entry, str):
             raise NotFusedError(entry)
-        return Fused(entry, {**_KEEP_EMBEDDINGS, **external_weights(source).entries})
+        return Fused(entry, external_weights(source).entries)
     except UnreachableError as error:
         raise NotFusedError(str(error)) from error
 
 
-def _make(source: ModelSource, target: Target, checks: Checks) -> cache.Entry:
+def _make(source: ModelSource, target: Target, checks: Checks, operators: Operators) -> cache.Entry:
     from ortkit.rewrite.fusion.rewriting import rewrite  # imports onnx
-    from ortkit.shapes import Operators
 
     try:
-        model = rewrite(source, target, Operators())
+        model = rewrite(source, target, operators)
     except NothingToFuseError as refusal:
         return str(refusal)
     fused = ModelSource(source.label, data=model)
-    guarded = find_guarded(fused, survey(fused, checks), checks, {})
+    guarded = find_guarded(fused, survey(fused, checks), checks, {}, lambda: operators)
     return guarded.model if guarded else model
 
 
-def _key(source: ModelSource, target: Target, checks: Checks) -> str:
-    model = [source.sha256(), external_weights(source).digests()]
+def _key(source: ModelSource, target: Target, checks: Checks, operators: Operators) -> str:
+    model = [source.sha256(), external_weights(source).digests(), sorted(map(str, operators))]
     return cache.key(RECIPE_VERSION, model, target.runtime_name, target.identity, checks)

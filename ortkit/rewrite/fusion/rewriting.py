@@ -12,11 +12,12 @@ from functools import cache, partial
 
 from onnx import ModelProto, NodeProto
 
-from ortkit import runtime
+from ortkit import ops, runtime
 from ortkit.model.external import UnreachableError, external_weights
 from ortkit.model.graph import Graph
 from ortkit.model.reading import read_structure, read_whole
 from ortkit.model.source import ModelSource
+from ortkit.ops import Trait
 from ortkit.rewrite import bodies
 from ortkit.rewrite.editing import Editor, rebuild
 from ortkit.rewrite.fusion import kernels
@@ -30,7 +31,6 @@ from ortkit.rewrite.working import WorkingModel
 from ortkit.shapes import Operators
 from ortkit.shapes.graph import infer_if_possible
 
-_QUANTISING = {"QuantizeLinear", "DynamicQuantizeLinear", "DynamicQuantizeMatMul"}
 _NOTHING_FOUND = "the model has no float32 attention in a form that can be fused"
 
 
@@ -67,10 +67,9 @@ def _as_refusal() -> Iterator[None]:
 @_as_refusal()
 def _fused_nodes(model: ModelProto, target: Target, operators: Operators) -> list[NodeProto]:
     graph = Graph(model)
-    op_types = {node.op_type for node in graph.nodes}
-    if "Softmax" not in op_types:  # which saves inferring the shapes
+    if all(node.op_type != "Softmax" for node in graph.nodes):  # which saves inferring the shapes
         raise NothingToFuseError(_NOTHING_FOUND)
-    if op_types & _QUANTISING:
+    if any(ops.has(node, Trait.QUANTISES) for node in graph.nodes):
         raise NothingToFuseError(
             "the model quantises its activations, which would magnify fusion's rounding"
         )

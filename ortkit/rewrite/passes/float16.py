@@ -16,9 +16,11 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx import NodeProto, TensorProto, defs
 
+from ortkit import ops
 from ortkit.model import flow
 from ortkit.model.graph import attribute, operand
 from ortkit.model.skim import MOST_VALUES_KEPT
+from ortkit.ops import Trait
 from ortkit.rewrite.editing import Editor
 from ortkit.rewrite.int8.calibration import RunSamples
 from ortkit.rewrite.passes import Pass
@@ -32,17 +34,8 @@ _LEAST_MASK = 1e8
 _NOISE = float(_HALF.eps) ** 2 / 6  # of rounding the input and the weight
 _PROBES = 8
 _FIRST_OPSET_WITH_CLIP_INPUTS = 11
-# Their sums or coordinates need float32's range or digits.
-_NEVER = {"CumSum", "GridSample", "Range", "ReduceL2", "ReduceProd", "ReduceSumSquare", "RoiAlign"}
 # A layer although it has no weight, because a GPU may have no float32 kernel for it.
 _GROUPED_ATTENTION, _ITS_PAST, _ITS_MASK = "com.microsoft.GroupQueryAttention", 3, 10
-# onnx has no schemas for the runtime's own operators, so their float inputs are listed.
-_CONTRIB_SLOTS = {
-    "com.microsoft.Attention": (0, 1, 2, 4, 5),
-    "com.microsoft.MultiHeadAttention": (0, 1, 2, 3, 5, 6, 7),
-    _GROUPED_ATTENTION: (0, 1, 2, 3, 4, 7, 8, 10, 11, 14, 15),
-    **{f"com.microsoft.{name}": (0, 1) for name in ("Gelu", "BiasGelu", "FastGelu", "FusedMatMul")},
-}
 
 
 class _Slots(NamedTuple):
@@ -195,9 +188,13 @@ def _find_slots(model: WorkingModel, node: NodeProto, given: Collection[int]) ->
     """What must be float16 if the inputs `given` are, or None if the node cannot take that."""
     name = flow.operator_name(node)
     inputs, outputs = ([i for i, v in enumerate(side) if v] for side in (node.input, node.output))
-    if name in _CONTRIB_SLOTS:
-        return _Slots([slot for slot in inputs if slot in _CONTRIB_SLOTS[name]], outputs)
-    if name in _NEVER or not defs.has(name, model.opset) or any(flow.bodies(node)):
+    if floats := ops.of(node).floats:
+        return _Slots([slot for slot in inputs if slot in floats], outputs)
+    if (
+        ops.has(node, Trait.NEEDS_FLOAT32)
+        or not defs.has(name, model.opset)
+        or any(flow.bodies(node))
+    ):
         return None
     if name == "Cast":
         # Exporters leave many casts to float32. One before a square is there to prevent overflow.

@@ -65,6 +65,7 @@ def ortkit_session_config(options: Options, model: ModelInfo, cache_dir: Path) -
         provider_options=backend | given,
         entries={} if compiled.exists() or model.is_compiled else saving,
         precision="float16",  # the NPU has no float32
+        int8="qdq",
     )
 
 

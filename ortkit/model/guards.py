@@ -36,7 +36,7 @@ def empty_message(node: str, value: str) -> str:
 
 
 def passes_through(node: NodeProto) -> bool:
-    return node.op_type in ("Expand", "Reshape") and _PASSES in str(node.name)
+    return node.op_type in ("Expand", "Reshape", "Mul") and _PASSES in str(node.name)
 
 
 def refusal_in(failure: str) -> str | None:

@@ -18,6 +18,7 @@ from ortkit.optimize.choices import Choices, Version
 from ortkit.optimize.gate import Gate
 from ortkit.options import Options
 from ortkit.report.formats.optimize import Attempt, Speedup
+from ortkit.rewrite.fusion import NotFusedError
 from ortkit.rewrite.passes import InapplicableError, Job, Pass
 from ortkit.rewrite.target import Target
 from ortkit.rewrite.working import WorkingModel
@@ -49,6 +50,8 @@ class Setup:
     budget_s: float
     deadline: float
     progress: ProgressCallback
+    reference: Options | None = None
+    """Those of the original, if `options` name another provider or precision."""
 
     def open(self, model: WorkingModel) -> Session:
         release_free_memory()  # that of the versions before it
@@ -56,9 +59,19 @@ class Setup:
             warnings.simplefilter("ignore", RuntimeWarning)
             return self.engine.session(model.source, self.options)
 
+    def open_to_study(self, model: WorkingModel) -> Session:
+        """For looking at a model's values, which a provider's own rounding would blur."""
+        return replace(self, options=self.reference or self.options).open(model)
+
     def target(self, model: WorkingModel) -> Target:
         plan = plan_load(model.source, self.original.device, self.options, strict=False)
+        if plan.provider.compiles:
+            raise NotFusedError("the provider compiles the graph, and fuses what it can itself")
         return rewrite_target(plan)
+
+    def time(self, what: str, before: Session, after: Session) -> Speedup:
+        self.progress(f"timing {what}")
+        return speed.measure(before, after, self.gate.timed, self.budget_s * _TIMING_SHARE)
 
 
 class _RefusedError(Exception):
@@ -92,7 +105,7 @@ class PassSearch:
         if not self.best.passes:
             return None
         # The timings that chose it would flatter it.
-        return self._time("the result again", self._setup.original, self._best_session)
+        return self._setup.time("the result again", self._setup.original, self._best_session)
 
     def close(self) -> None:
         if self._best_session is not self._setup.original:
@@ -128,7 +141,8 @@ class PassSearch:
         setup, base, name = self._setup, self._exact, pass_.name
         setup.progress(f"preparing {name}")
         kept = keep_float.to_leave(setup.keep_float, self._original.model.graph, base.model.graph)
-        job = Job(base.model, partial(setup.target, base.model), self._calibrate, kept)
+        config = model_of(setup.original).config
+        job = Job(base.model, partial(setup.target, base.model), self._calibrate, kept, config)
         choices = Choices(pass_.prepare(job), (*base.passes, pass_), kept)
         whole = self._timed(choices.version())
         if pass_.is_exact:
@@ -193,7 +207,7 @@ class PassSearch:
 
     def _sensitivity(self, names: Sequence[str]) -> dict[str, float]:
         setup, judge = self._setup, self._setup.gate.judge
-        with setup.open(sensitivity.with_noise(self._exact.model, names)) as session:
+        with setup.open_to_study(sensitivity.with_noise(self._exact.model, names)) as session:
             judged = [
                 name for name in judge.outputs.keys() - judge.state if name in session.outputs
             ]
@@ -207,7 +221,7 @@ class PassSearch:
 
     def _raced(self, version: Version, session: Session) -> Version:
         with suppress(LimitError):  # which the gate will meet too, and name
-            gain = self._time(version.name, self._best_session, session)
+            gain = self._setup.time(version.name, self._best_session, session)
             return replace(version, gain=gain, speedup=speed.compound(self.best.speedup, gain))
         return version
 
@@ -247,13 +261,8 @@ class PassSearch:
         """Where no samples were set aside, a pass can still look at the few that are timed."""
         gate = self._setup.gate
         self._setup.progress("calibrating")
-        with self._setup.open(model) as session:
+        with self._setup.open_to_study(model) as session:
             yield from gate.calibrate(session) if gate.calibration else map(session.run, gate.timed)
-
-    def _time(self, what: str, before: Session, after: Session) -> Speedup:
-        setup = self._setup
-        setup.progress(f"timing {what}")
-        return speed.measure(before, after, setup.gate.timed, setup.budget_s * _TIMING_SHARE)
 
 
 def _updated(attempt: Attempt, in_use: Collection[str]) -> Attempt:

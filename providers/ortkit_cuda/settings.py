@@ -98,6 +98,7 @@ def session_config(gpu: Gpu, options: Options) -> SessionConfig:
         capture_guard=gpu.alone,
         free_later=gpu.releases.defer,
         precision="float32" if values.get("use_tf32") == "0" else "tf32",
+        int8=None,
         run_entries={GRAPH_ID: _NO_GRAPH} if options.capture_graph else {},
         # A captured graph goes on using memory that the arena believes to be free.
         device_arena=not options.capture_graph,

@@ -74,6 +74,7 @@ def ortkit_session_config(device_id: int, options: Options) -> SessionConfig:
         options,
         honours=["arena_extend"],
         unapplied=unapplied,
+        int8="qdq",
         inter_threads=1,
         mem_arena=False,  # DirectML puts a plain host allocator in the place of the arena
         mem_pattern=False,  # a pattern adds offsets to pointers, and these are handles

@@ -52,7 +52,7 @@ def ortkit_probe() -> Unavailable | None:
 def ortkit_session_config(
     device_id: int, options: Options, model: ModelInfo, cache_dir: Path
 ) -> SessionConfig:
-    return settings.session_config(device_id, options, model.inputs, cache_dir)
+    return settings.session_config(device_id, options, model, cache_dir)
 
 
 @hookimpl

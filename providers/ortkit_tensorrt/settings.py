@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Literal
 
 from ortkit.errors import OptionsError, ProviderError
-from ortkit.plugin import Options, SessionConfig, TensorSpec
+from ortkit.plugin import ModelInfo, Options, SessionConfig, TensorSpec
 
 _PROFILE = ("trt_profile_min_shapes", "trt_profile_opt_shapes", "trt_profile_max_shapes")
 _TABLE = "trt_int8_calibration_table_name"
@@ -51,10 +51,10 @@ _SWITCH_VALUES = {"true": "True", "1": "True", "false": "False", "0": "False"}  
 
 
 def session_config(
-    device_id: int, options: Options, inputs: Mapping[str, TensorSpec], cache_dir: Path
+    device_id: int, options: Options, model: ModelInfo, cache_dir: Path
 ) -> SessionConfig:
     given = {key: _as_text(key, value) for key, value in options.provider_options.items()}
-    free = {name: spec.shape for name, spec in inputs.items() if not _is_fixed(spec)}
+    free = {name: spec.shape for name, spec in model.inputs.items() if not _is_fixed(spec)}
     values, unapplied = {"device_id": str(device_id)} if device_id else {}, {}
     if not given.keys().isdisjoint(_PROFILE):
         if options.dim_ranges:
@@ -64,6 +64,9 @@ def session_config(
             unapplied["dim_ranges"] = f"input {unnamed[0]!r} has a free dim with no name"
         else:
             values |= _profile(free, options.dim_ranges)
+    structure = model.structure
+    if structure and any(node.op_type == "QuantizeLinear" for node in structure.graph.node):
+        values["trt_int8_enable"] = "True"  # without which it refuses the pairs
     if _TABLE in given and "trt_engine_cache_path" not in given:
         # The runtime would look for it in the cache's folder.
         given[_TABLE] = str(Path(given[_TABLE]).absolute())
@@ -80,6 +83,8 @@ def session_config(
         provider_options=values | given,
         then=[f"cuda:{device_id}"],
         precision=_precision(given),
+        int8="qdq",
+        symmetric_int8=True,
         unapplied=unapplied,
     )
 

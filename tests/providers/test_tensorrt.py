@@ -13,6 +13,7 @@ import mock_cuda
 import ortkit
 from graphs import node, tensor
 from ortkit.engine import open_session
+from ortkit.session import model_of
 from ortkit.session.plan import Instruments
 
 TENSORRT, CUDA, CPU = (f"{name}ExecutionProvider" for name in ("Tensorrt", "CUDA", "CPU"))
@@ -47,6 +48,16 @@ def load(gpus, engine, monkeypatch):
         return recorder
 
     return load
+
+
+def test_it_asks_for_symmetric_pairs_and_turns_int8_on_for_them(load):
+    nodes = [node("QuantizeLinear", ["x", "s"], ["q"]), node("DequantizeLinear", ["q", "s"], ["y"])]
+    paired = graphs.model(nodes, [tensor("x", [4])], [tensor("y", [4])], {"s": np.float32(1)})
+    plain = load()
+    assert "trt_int8_enable" not in plain.providers[TENSORRT]
+    assert load(paired).providers[TENSORRT]["trt_int8_enable"] == "True"
+    config = model_of(plain.session).config
+    assert (config.int8, config.symmetric_int8) == ("qdq", True)
 
 
 def test_cuda_follows_it_on_the_same_device_and_shares_its_memory(load, engine):

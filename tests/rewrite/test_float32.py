@@ -29,7 +29,7 @@ def widened(text, folder):
     proto = onnx.parser.parse_model(text)
     for name, items in {"matrix": [[1, 2], [3, 4]], "gain": [2, 3]}.items():
         proto.graph.initializer.append(onnx.numpy_helper.from_array(np.array(items, HALF), name))
-    job = Job(WorkingModel.copy_of(locate(proto), folder), None, None, ())
+    job = Job(WorkingModel.copy_of(locate(proto), folder), None, None, (), None)
     return proto, float32.PASS.prepare(job).apply({})
 
 

@@ -41,6 +41,9 @@ class Int8:
         signals = Signals(model)
         wanted = {each for _, some in needs for each in some}
         seen = observe(model, wanted.union(signals.activations), run) if wanted else {}
+        inputs = (each for each in signals.activations if each in seen)
+        self.input_peaks = {each.value: float(seen[each].peaks[0]) for each in inputs}
+        """The largest size that calibration saw, in each input that may be of any size."""
         for node, activations in needs:
             if node.op_type in ("Add", "MaxPool"):
                 continue

@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+from ortkit.plugin.records import SessionConfig
 from ortkit.rewrite.precision import Form
 from ortkit.rewrite.target import Target
 from ortkit.rewrite.working import WorkingModel
@@ -23,6 +24,8 @@ class Job:
     """Gives a model's outputs for each calibration sample in turn."""
     kept: Collection[str]
     """The nodes that must stay in float32, by `layer_name`."""
+    config: SessionConfig
+    """That of the provider which will run the result."""
 
 
 class Rewrite(Protocol):

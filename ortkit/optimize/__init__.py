@@ -56,7 +56,8 @@ def optimize(
         samples: Real requests: an iterable of feeds, which is read once, or a path as for
             `--inputs`. With None, only passes that keep the precision are tried.
         output: The .onnx file to write. If `model` is a folder, it may be a new folder.
-        provider: Where the model will run. By default, as `options` says.
+        provider: Where the model will run. By default, as `options` says. "all" tries each that is
+            ready, and writes the winner's Options beside the model if it needs any.
         precision: The lower precision to try. "auto" tries both, and "float32" neither.
         min_cosine: The least cosine between the old and the new output, in the worst sample.
         min_agreement: The least share of samples whose top class is unchanged.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import errno
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from functools import partial
@@ -23,13 +23,14 @@ from ortkit.errors import InputError, ModelError, OptionsError
 from ortkit.measure.metric import Metric
 from ortkit.measure.samples import Sample
 from ortkit.model.external import weight_files
-from ortkit.optimize import keep_float, outcome
+from ortkit.optimize import keep_float, outcome, providers, speed
 from ortkit.optimize.export import Export
 from ortkit.optimize.gate import Gate
 from ortkit.optimize.goal import OptimizeGoal
 from ortkit.optimize.outcome import Searched
 from ortkit.optimize.parts import Parts
 from ortkit.optimize.pipeline import Pipeline, most_samples
+from ortkit.optimize.providers import Route, RouteSearch
 from ortkit.optimize.requests import Requests, read_requests
 from ortkit.optimize.search import PassSearch, ProgressCallback, Setup
 from ortkit.options import Options
@@ -51,6 +52,8 @@ class Optimizer:
     def __init__(
         self, options: Options, goal: OptimizeGoal, output: Path, progress: ProgressCallback
     ) -> None:
+        self._tries_all = options.provider == providers.ALL
+        options = providers.for_reference(options) if self._tries_all else options
         # Each version is measured as the bare runtime would load it.
         self._options = options.replace(fuse=False, capture_graph=False, inner_outputs=())
         self._goal, self._output, self._progress = goal, output, progress
@@ -58,6 +61,7 @@ class Optimizer:
         self._export: Export | None = None
         self._searched: list[Searched] = []
         self._new_files: dict[str, WorkingModel] = {}
+        self._winning_options, self._needs_options = options, False
 
     def search(
         self, engine: Engine, export: Export, folder: Path, flags: InputFlags, feeds: Any = None
@@ -85,13 +89,17 @@ class Optimizer:
             )
             passes, warnings = _possible(passes, gate)
             self._report = report = outcome.begin(export, setup, requests, warnings)
-            if pipeline:
-                speedup = self._search_pipeline(pipeline, parts, setup, passes)
-            else:
-                speedup = self._search_part(parts, parts.main, setup, passes)
+            search = (
+                partial(self._search_pipeline, pipeline, parts, passes)
+                if pipeline
+                else partial(self._search_part, parts, parts.main, passes)
+            )
+            route, speedup = self._search_routes(search, parts, setup)
+            if route:
+                report = replace(report, provider=outcome.describe(route.device))
             why = gate.why_only_exact if goal.precision != "float32" else None
-            report = outcome.conclude(report, self._searched, speedup, self._output, why)
-            self._new_files = parts.files(parts.winners) if report.passes else {}
+            report = outcome.conclude(report, self._searched, route, speedup, self._output, why)
+            self._new_files = parts.files(parts.winners) if report.speedup else {}
             if self._new_files and (flags.tokenizer or not export.folder):
                 _keep_companions(self._new_files, export, parts, flags.tokenizer)
         self._report = replace(report, complete=True, elapsed_s=monotonic() - started)
@@ -111,7 +119,9 @@ class Optimizer:
         except OSError as error:
             cause = error.strerror or error
             raise OptionsError(f"Cannot write {printable(str(path))}: {cause}.") from error
-        return replace(report, output=str(path), output_bytes=size)
+        report = replace(report, output=str(path), output_bytes=size)
+        saved = providers.save_beside(path, self._winning_options, is_needed=self._needs_options)
+        return outcome.with_options(report, saved) if self._needs_options else report
 
     def stopped(self, reason: str) -> Optimization | None:
         """What is known so far. Safe from another thread."""
@@ -142,21 +152,48 @@ class Optimizer:
             requests = pipeline.decode(requests, partial(self._progress, "decoding the samples"))
         return requests, pipeline
 
+    def _search_routes(
+        self, search: Callable[[Setup, Route | None], Speedup | None], parts: Parts, setup: Setup
+    ) -> tuple[Route | None, Speedup | None]:
+        """Searches where the original runs. Another route wins only if it is clearly faster."""
+        goal, first = self._goal, setup.original.device
+        best, fastest, winners = None, search(setup, None), parts.winners
+        devices = providers.ready_devices(setup.engine) if self._tries_all else [first]
+        # A provider's own precision applies to every node, so it cannot keep some in float32.
+        may_lower = goal.precision == "auto" and not (goal.keep_float or setup.gate.why_only_exact)
+        for route in providers.routes(first, devices, setup.options, may_lower=may_lower):
+            if not route.lowers_precision:  # each provider has the whole budget
+                setup = replace(setup, deadline=monotonic() + goal.budget_s)
+            parts.start_again(partial(setup.engine.session, options=route.options))
+            named = replace(setup, progress=partial(_about, setup.progress, route.name))
+            if (speedup := search(named, route)) and speed.beats(speedup, fastest):
+                best, fastest, winners = route, speedup, parts.winners
+        parts.winners, self._winning_options = winners, best.options if best else setup.options
+        self._needs_options = best is not None or devices[0] is not first
+        return best, fastest
+
     def _search_part(
-        self, parts: Parts, part: str, setup: Setup, passes: Sequence[Pass]
+        self, parts: Parts, part: str, passes: Sequence[Pass], setup: Setup, route: Route | None
     ) -> Speedup | None:
-        search = PassSearch(setup, parts.copies[part])
-        self._searched.append(Searched(part * (len(parts.copies) > 1), search, setup.gate.judge))
+        model, label = parts.copies[part], part * (len(parts.copies) > 1)
+        search = RouteSearch(setup, model, route) if route else PassSearch(setup, model)
+        self._searched.append(Searched(label, search, setup.gate.judge, route))
         with closing(search):
             speedup = search.run(passes)
-        if search.best.passes:
+        if speedup:
             parts.winners[part] = search.best.model
         return speedup
 
     def _search_pipeline(
-        self, pipeline: Pipeline, parts: Parts, setup: Setup, passes: Sequence[Pass]
+        self,
+        pipeline: Pipeline,
+        parts: Parts,
+        passes: Sequence[Pass],
+        setup: Setup,
+        route: Route | None,
     ) -> Speedup | None:
         """The encoder, and then the decoder after it. Returns the speed of the two together."""
+        runner = replace(setup, options=route.options) if route else setup
         share, best = pipeline.encoders_share, list[Session]()
         with ExitStack() as stack:
             for part, original in parts.originals.items():
@@ -174,9 +211,10 @@ class Optimizer:
                     deadline=now + (setup.deadline - now) * (1 if best else share),
                     progress=partial(_about, setup.progress, "decoder" if best else "encoder"),
                 )
-                self._search_part(parts, part, own, passes)
+                if not self._search_part(parts, part, passes, own, route) and route:
+                    return None  # both parts are loaded with the same Options
                 winner = parts.winners.get(part)
-                best.append(stack.enter_context(setup.open(winner)) if winner else original)
+                best.append(stack.enter_context(runner.open(winner)) if winner else original)
             if not parts.winners:
                 return None
             setup.progress("timing the encoder and the decoder together")

@@ -8,10 +8,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ortkit._util.text import printable
+from ortkit.device import Device
 from ortkit.measure.judge import Judge
 from ortkit.model.external import weight_files
 from ortkit.optimize import speed, tradeoffs
+from ortkit.optimize.choices import Version
 from ortkit.optimize.export import Export
+from ortkit.optimize.providers import Route, RouteSearch
 from ortkit.optimize.requests import Requests
 from ortkit.optimize.search import PassSearch, Setup
 from ortkit.report.environment import describe_environment
@@ -26,8 +29,13 @@ _UNSTEADY = "The machine was too busy for steady timings, so the speed-up is rou
 class Searched(NamedTuple):
     part: str
     """Empty if there is only one."""
-    search: PassSearch
+    search: PassSearch | RouteSearch
     judge: Judge
+    route: Route | None
+    """None where the versions run as the original does."""
+
+    def named(self, name: str) -> str:
+        return f"{name} on {self.route.name}" if self.route else name
 
 
 def begin(export: Export, setup: Setup, requests: Requests, warnings: list[str]) -> Optimization:
@@ -40,7 +48,7 @@ def begin(export: Export, setup: Setup, requests: Requests, warnings: list[str])
     return Optimization(
         environment=describe_environment(),
         model=ModelFacts.of(export.main),
-        provider=f"{device.name} ({device.info.name})",
+        provider=describe(device),
         original_bytes=len(export.main.data or b"") + sum(file.stat().st_size for file in files),
         samples=requests.description,
         calibration_samples=calibrated,
@@ -51,24 +59,38 @@ def begin(export: Export, setup: Setup, requests: Requests, warnings: list[str])
     )
 
 
-def attempts(searched: Sequence[Searched]) -> tuple[Attempt, ...]:
-    return tuple(replace(e, part=part) for part, search, _ in searched for e in search.attempts)
+def describe(device: Device) -> str:
+    return f"{device.name} ({device.info.name})"
+
+
+def attempts(searched: Sequence[Searched], lost: Collection[Searched] = ()) -> tuple[Attempt, ...]:
+    """Those on a route that lost were kept only until the winner took their place."""
+    found = []
+    for each in searched:
+        for attempt in each.search.attempts:
+            status = "replaced" if attempt.status == "kept" and each in lost else attempt.status
+            found.append(
+                replace(attempt, name=each.named(attempt.name), part=each.part, status=status)
+            )
+    return tuple(found)
 
 
 def conclude(
     report: Optimization,
     searched: Sequence[Searched],
+    route: Route | None,
     speedup: Speedup | None,
     output: Path,
     why_only_exact: str | None,
 ) -> Optimization:
-    """The report has `passes` only if the result is to be written."""
+    """The report has a `speedup` only if the result, which is that of `route`, is to be written."""
     is_gain = speedup is not None and speed.is_faster(speedup)
-    versions = _versions(searched, is_written=is_gain)
-    report = replace(report, attempts=attempts(searched), versions=versions)
-    changed = [(part, search.best) for part, search, _ in searched if search.best.passes]
+    won, lost = ([e for e in searched if (e.route is route) == side] for side in (True, False))
+    versions = _versions(searched, [each.search.best for each in won if is_gain])
+    report = replace(report, attempts=attempts(searched, lost), versions=versions)
+    changed = [(each.part, each.search.best) for each in won if each.search.best.judged]
     names = tuple(dict.fromkeys(each.name for _, best in changed for each in best.passes))
-    passes = " and ".join(names)
+    passes = won[0].named(" and ".join(names) or "no change")
     if speedup is None:
         summary = "No pass both kept to the limits and was faster, so nothing was written."
         why = why_only_exact or tradeoffs.why_nothing(report.attempts, versions)
@@ -80,7 +102,7 @@ def conclude(
     assert judged is not None
     count, outputs = judged.summary.samples, judged.summary.outputs.values()
     case = f"{count:,} sample{'s' * (count > 1)}"
-    timed = f" for {report.timed}" * (len(searched) > 1)
+    timed = f" for {report.timed}" * (len(won) > 1)
     return replace(
         report,
         summary=f"Wrote {printable(str(output))} with {passes}: {speedup} as fast{timed}.",
@@ -108,13 +130,20 @@ def with_files(report: Optimization, export: Export, new: Collection[str]) -> Op
     )
 
 
-def _versions(searched: Sequence[Searched], *, is_written: bool) -> tuple[TriedVersion, ...]:
+def with_options(report: Optimization, path: Path) -> Optimization:
+    summary = f"{report.summary} Load it with the Options in {printable(str(path))}."
+    return replace(report, options_file=str(path), summary=summary)
+
+
+def _versions(searched: Sequence[Searched], written: Sequence[Version]) -> tuple[TriedVersion, ...]:
     """Only the last part is held to the limits as they were given, so only it has flags."""
     versions = []
     for each in searched:
         for tried in each.search.tried:
-            is_best = is_written and tried is each.search.best
+            is_best = any(tried is best for best in written)
             version = tradeoffs.describe(tried, each.judge, is_written=is_best)
-            flags = version.flags * (each is searched[-1])
-            versions.append(replace(version, part=each.part, flags=flags))
+            flags = version.flags * (each.part == searched[-1].part)
+            versions.append(
+                replace(version, name=each.named(version.name), part=each.part, flags=flags)
+            )
     return tuple(versions)

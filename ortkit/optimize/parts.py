@@ -53,6 +53,10 @@ class Parts:
                 session = self._sessions.enter_context(self._open(copy.source))
             self.originals[stem_of(source)], self.copies[stem_of(source)] = session, copy
 
+    def start_again(self, open_: Callable[[ModelSource], Session]) -> None:
+        """For a search in which the versions are opened another way. The originals stay."""
+        self._open, self.winners = open_, {}
+
     def drop_unlike(self, runs: Iterator[tuple[Values, Values]], rounding: Tolerance) -> None:
         """Has only those files follow the merged decoder that answer as it does in its `runs`."""
         if self._is_pair or not self._branches:

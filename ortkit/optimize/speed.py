@@ -62,8 +62,18 @@ def is_faster(speedup: Speedup) -> bool:
     return _as_ratio(speedup).verdict == "faster"
 
 
+def beats(new: Speedup, old: Speedup | None) -> bool:
+    """Whether one version is clearly faster than another. Both were timed against the original."""
+    if old is None or not is_faster(new):
+        return is_faster(new)
+    gain = new.value / old.value
+    margin = math.exp(math.hypot(math.log(new.value / new.low), math.log(old.high / old.value)))
+    return is_faster(replace(new, value=gain, low=gain / margin, high=gain * margin))
+
+
 def is_slower(speedup: Speedup) -> bool:
-    return _as_ratio(speedup).verdict == "slower"
+    """Whether it is clearly slower, by more than a gain beneath another pass could repay."""
+    return speedup.high * _LEAST_GAIN < 1
 
 
 def is_unsteady(speedup: Speedup) -> bool:

@@ -81,10 +81,12 @@ def _flags(version: Version, judge: Judge) -> str:
     """The strictest limits that it passes, so that no less accurate version does."""
     assert version.judged is not None
     summary, metric = version.judged.summary, version.judged.metric
-    last = version.passes[-1]
-    name = "float32" if last.is_exact else last.name
-    precision = [f"--precision {name}"] * (last != all_passes()[-1])  # or a later pass may win
-    if last.is_exact and not version.failure:
+    precision = []
+    if version.passes:  # the unchanged model is a version too, on another provider
+        last = version.passes[-1]
+        name = "float32" if last.is_exact else last.name
+        precision = [f"--precision {name}"] * (last != all_passes()[-1])  # or a later pass may win
+    if all(each.is_exact for each in version.passes) and not version.failure:
         return " ".join(precision)
     is_scored = metric is not None and metric.score is not None and metric.kept >= 0
     if not (judge.standard.has_defaults or is_scored):  # no flag lifts the metric, or exactness

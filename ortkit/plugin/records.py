@@ -177,3 +177,11 @@ class TuningChoice:
     lowers_precision: bool = field(default=False, kw_only=True)
     """`tune` tries such a choice only under `--lower-precision`. `optimize` tries it too, and
     holds it to the limits on accuracy."""
+    cuts_integers: bool = field(default=False, kw_only=True)
+    """Whether it lowers the precision by dropping the high bits of integers. Samples may not show
+    the harm in that, so `optimize` never tries it."""
+
+    def applied_to(self, options: Options) -> Options:
+        """These options with the choice made."""
+        own = {**options.provider_options, **self.changes.get("provider_options", {})}
+        return options.replace(**{**self.changes, "provider_options": own})

@@ -101,7 +101,9 @@ def ortkit_tuning_choices() -> list[TuningChoice]:
         TuningChoice({"provider_options": {"preferredLayout": "NCHW"}}),
         TuningChoice({"capture_graph": "all"}),
         # This moves int64 to its shaders, which compute on the low 32 bits.
-        TuningChoice({"provider_options": {"enableInt64": True}}, lowers_precision=True),
+        TuningChoice(
+            {"provider_options": {"enableInt64": True}}, lowers_precision=True, cuts_integers=True
+        ),
     ]
 
 

@@ -88,6 +88,8 @@ class Optimization(Document):
     """The result in a sentence."""
     output: str | None = None
     """The file or folder that was written. None if nothing both passed and was faster."""
+    options_file: str | None = None
+    """The Options to load it with, if it needs another provider or precision than was given."""
     passes: tuple[str, ...] = ()
     """Those in that file, such as ("fusion", "int8")."""
     speedup: Speedup | None = None

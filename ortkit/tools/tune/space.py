@@ -9,6 +9,7 @@ import psutil
 from ortkit._util.json_values import plain
 from ortkit._util.machine import usable_cores
 from ortkit.options import MOST_THREADS, MOST_WORKERS, Batching, Options
+from ortkit.plugin.records import TuningChoice
 from ortkit.report.wording import format_options
 from ortkit.tools.tune.devices import DeviceKind
 from ortkit.tools.tune.goal import Goal
@@ -128,8 +129,7 @@ def _thread_counts(best: Options) -> Iterator[Change]:
 def _apply(change: Change, best: Options) -> Options:
     if "provider" in change:
         best = best.replace(**{name: getattr(Options(), name) for name in _OF_THE_DEVICE})
-    provider_options = {**best.provider_options, **change.get("provider_options", {})}
-    return best.replace(**{**change, "provider_options": provider_options})
+    return TuningChoice(change).applied_to(best)
 
 
 def describe_difference(options: Options, base: Options) -> str:

@@ -1,6 +1,5 @@
 """Run ONNX models safely, and the same way on every device."""
 
-import logging
 from importlib import import_module
 from typing import TYPE_CHECKING
 
@@ -36,9 +35,6 @@ __version__ = "0.1.0"
 
 # Now, since a plugin or the program itself may import the runtime before ortkit needs it.
 _telemetry.turn_off_by_default()
-
-# With no handler at all, Python would print warnings until the program sets up its logging.
-logging.getLogger(__name__).addHandler(logging.NullHandler())
 
 __all__ = [
     "Batching",

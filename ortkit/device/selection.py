@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import TypeVar
 
 from ortkit import runtime
+from ortkit._util.log import log_info
 from ortkit._util.text import suggest, warn_caller
 from ortkit.device.device import Device
 from ortkit.errors import ModelError, ProviderError
@@ -16,7 +16,6 @@ from ortkit.plugin.registry import Registry
 
 _Result = TypeVar("_Result")
 
-_log = logging.getLogger(__name__)
 
 AUTO = "auto"
 _TYPO_SIMILARITY = 0.75
@@ -60,7 +59,7 @@ class DeviceSelector:
             else:
                 _warn_of(surprises, passed_over, device)
                 return result
-            _log.info("Passed over provider %s: %s", name, passed_over[name])
+            log_info(__name__, "Passed over provider %s: %s", name, passed_over[name])
         reasons = "".join(f"\n  {name}: {reason}" for name, reason in passed_over.items())
         if refusal and len(set(passed_over.values())) == 1:
             raise refusal

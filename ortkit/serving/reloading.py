@@ -25,6 +25,8 @@ from ortkit.session.inferred import ShapesKey
 from ortkit.session.signature import Signature
 
 _log = logging.getLogger(__name__)
+# With no handler at all, Python would print warnings until the program sets up its logging.
+_log.addHandler(logging.NullHandler())
 
 _PROBE_STEP = 96  # free dims are tried at multiples of this, which suit most strides
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import logging
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -11,6 +10,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from ortkit import runtime
+from ortkit._util.log import log_info
 from ortkit._util.text import format_names, printable, warn_caller
 from ortkit.errors import ModelError, OrtkitError, ProviderError
 from ortkit.lazy_model import Model
@@ -30,8 +30,6 @@ from ortkit.session.signature import Signature
 from ortkit.session.weights import own_weights
 
 _Opened = TypeVar("_Opened")
-
-_log = logging.getLogger(__name__)
 
 
 def load(plan: LoadPlan) -> LoadedModel:
@@ -118,7 +116,7 @@ def open_in_context(
         if not context.used_cached_files:
             raise
         # The failure emptied the entry. A new driver, which no key can know, may have spoiled it.
-        _log.info("Compiling again, as the cached files did not load: %s", error)
+        log_info(__name__, "Compiling again, as the cached files did not load: %s", error)
     with new_context() as context:
         return attempt(context)
 

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
-import logging
 from collections.abc import Iterable
 from time import perf_counter
 from typing import TYPE_CHECKING
 
 from ortkit import runtime
+from ortkit._util.log import log_info
 from ortkit._util.machine import processor_name
 from ortkit._util.text import printable
 from ortkit.errors import ModelError, ProviderError
@@ -28,8 +28,6 @@ if TYPE_CHECKING:
 
 _RUNTIME_DOMAINS = {"ai.onnx", "ai.onnx.ml", "com.microsoft"}
 
-_log = logging.getLogger(__name__)
-
 
 def load(plan: LoadPlan, catalog: OperatorCatalog) -> LoadedModel:
     started = perf_counter()
@@ -40,7 +38,7 @@ def load(plan: LoadPlan, catalog: OperatorCatalog) -> LoadedModel:
     else:
         model = _load(plan, catalog)
     label, seconds = printable(plan.source.label), perf_counter() - started
-    _log.info("Loaded %s on %s in %.3f s", label, plan.device.name, seconds)
+    log_info(__name__, "Loaded %s on %s in %.3f s", label, plan.device.name, seconds)
     return model
 
 

@@ -153,11 +153,11 @@ def check_large_values(folder: Path) -> None:
 
     def chain(odd_one: str) -> Path:
         kinds = [odd_one if n == 133 else "Neg" for n in range(384)]
-        nodes = [graphs.node(kind, [f"h{n}"], [f"h{n + 1}"]) for n, kind in enumerate(kinds)]
-        first, last = ([graphs.tensor(f"h{n}", [1, 2048, 1024])] for n in (0, len(nodes)))
+        nodes = [graphs.node(kind, [f"v{n}"], [f"v{n + 1}"]) for n, kind in enumerate(kinds)]
+        first, last = ([graphs.tensor(f"v{n}", [1, 2048, 1024])] for n in (0, len(nodes)))
         return graphs.save(graphs.model(nodes, first, last), folder / f"{odd_one}.onnx")
 
-    check_locate("3 GiB of values", chain("Neg"), chain("Sin"), {"h134"})
+    check_locate("3 GiB of values", chain("Neg"), chain("Sin"), {"v134"})
 
 
 with tempfile.TemporaryDirectory() as folder:

@@ -17,6 +17,8 @@ class DeviceKind:
     devices: Sequence[str]
     """Devices of one make. Only the first is searched alone."""
     choices: Sequence[TuningChoice]
+    compiles: bool = False
+    """Whether its provider's own SDK runs the graph, so that the runtime's settings do nothing."""
 
 
 def providers_to_search(default: Options) -> dict[str, bool]:
@@ -44,7 +46,8 @@ def find_device_kinds(name: str, *, named: bool) -> list[DeviceKind]:
         if info is first.info or not info.software:
             device = engine.device(f"{provider.name}:{info.device_id}")
             kinds.setdefault(info.name, []).append(device.name)
+    ids = (engine.device(devices[0]).info.device_id for devices in kinds.values())
     return [
-        DeviceKind(devices, provider.tuning_choices(engine.device(devices[0]).info.device_id))
-        for devices in kinds.values()
+        DeviceKind(devices, provider.tuning_choices(device_id), provider.compiles)
+        for devices, device_id in zip(kinds.values(), ids, strict=True)
     ]

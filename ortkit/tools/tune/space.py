@@ -60,6 +60,8 @@ class Space:
         yield from self._provider_choices(best)
         yield from self._fixed_dims(best)
         yield from _thread_counts(best)
+        if any(kind.compiles and best.provider in kind.devices for kind in self.kinds):
+            return
         yield {"spin": best.spin is False}
         yield from ({"optimization": level} for level in ("extended", "basic", "all"))
         yield {"mem_arena": not best.mem_arena}

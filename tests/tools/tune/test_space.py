@@ -95,6 +95,15 @@ def test_a_random_model_is_tuned_only_in_ways_that_cannot_change_its_answers():
     assert not any(name.startswith(("fuse", "provider", "optim", "max_batch")) for name in found)
 
 
+def test_the_runtimes_own_settings_are_not_tried_on_a_provider_with_an_sdk():
+    kinds = [DeviceKind(["sdk"], [], compiles=True), DeviceKind(["cpu"], [])]
+    of_the_runtime = {"spin=off", "mem_arena=off", "optimization=basic", "inter_threads=2"}
+    assert of_the_runtime <= neighbours(kinds=kinds).keys()
+    found = neighbours(best=CPU.replace(provider="sdk"), kinds=kinds)
+    assert "intra_threads=4" in found
+    assert of_the_runtime.isdisjoint(found)
+
+
 def test_a_fault_that_only_padding_shows_is_found():
     def scaled_by(factor):
         inputs = [tensor("x", ["batch", "length"]), tensor("mask", ["batch", "length"])]

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from time import monotonic
 from typing import Any, NamedTuple, cast
@@ -126,18 +126,23 @@ def _tagged(
 ) -> WorkingModel:
     """The version, with its layer's number in each node's name, which fused nodes mostly keep."""
     readers = {base.graph.made_by[name].input[0]: number for number, name in enumerate(layers)}
-    proto = ModelProto()
+    proto, known = ModelProto(), {*owners, *readers}
     proto.CopyFrom(version.proto)
     for index, node in enumerate(flow.all_nodes(proto.graph.node)):
-        value = layer_name(node)
-        while value and value not in owners and value not in readers:
-            value = value.rpartition("/")[0]  # an Editor names a value after one that it serves
+        value = _served(layer_name(node), known)
         # A new node on a value that is unchanged prepares it for the layer that reads it.
         is_input = value != layer_name(node) and value in readers
         is_input = is_input and version.graph.producer(value) == base.graph.producer(value)
         number = readers[value] if is_input else owners.get(value, 0)
         node.name = f"{index}{_HOLDS_OTHERS if any(flow.bodies(node)) else f'<layer {number}>'}"
     return version.with_proto(proto)
+
+
+def _served(value: str, known: Container[str]) -> str:
+    """The known value that an Editor named this one after, or else nothing."""
+    while value and value not in known:
+        value = value.rpartition("/")[0]
+    return value
 
 
 def _runs(events: Iterable[Event], owners: Mapping[str, int]) -> Iterator[Counter[int]]:
@@ -150,5 +155,5 @@ def _runs(events: Iterable[Event], owners: Mapping[str, int]) -> Iterator[Counte
         elif _HOLDS_OTHERS not in event.node.name:
             # The nodes that the runtime lays out afresh are named after their output.
             tag, value = _TAG.search(event.node.name), event.node.name.partition("_nchwc")[0]
-            number = int(tag[1]) if tag else owners.get(value, number)
+            number = int(tag[1]) if tag else owners.get(_served(value, owners), number)
             times[number] += event.end_ns - event.start_ns

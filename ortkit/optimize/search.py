@@ -26,7 +26,7 @@ from ortkit.session import Session, model_of
 from ortkit.session.plan import plan_load
 from ortkit.session.variants import rewrite_target
 
-_TIMING_SHARE = 1 / 20  # of the budget, for each pair of versions
+_TIMING_SHARE = 1 / 50  # of the budget, for each pair of versions
 _PROBING_SHARE = 1 / 30  # of the budget
 _REFINING_SHARE = 0.4  # of the search's time, after which a version that passes is good enough
 _NONE_PASSED = "No choice of layers passed."
@@ -202,18 +202,19 @@ class PassSearch:
             return False
         setup.progress(f"finding the layers that lose accuracy in {choices.name}")
         forms = {name: choices.rewrite.forms(name) for name in choices.layers}
-        steps = layers.rank(choices.blocks, forms, self._sensitivity(choices.layers), savings)
+        matter = self._sensitivity({name: each[0].noise for name, each in forms.items()})
+        steps = layers.rank(choices.blocks, forms, matter, savings)
         return layers.close_in(steps, whole.judged.excess, excess_after, has_time)
 
-    def _sensitivity(self, names: Sequence[str]) -> dict[str, float]:
+    def _sensitivity(self, noise: Mapping[str, float]) -> dict[str, float]:
         setup, judge = self._setup, self._setup.gate.judge
-        with setup.open_to_study(sensitivity.with_noise(self._exact.model, names)) as session:
+        with setup.open_to_study(sensitivity.with_noise(self._exact.model, noise)) as session:
             judged = [
                 name for name in judge.outputs.keys() - judge.state if name in session.outputs
             ]
             until = monotonic() + setup.budget_s * _PROBING_SHARE
             outputs = judged or list(session.outputs)  # an encoder is judged through its decoder
-            return sensitivity.measure(session, names, setup.gate.timed, outputs, until)
+            return sensitivity.measure(session, noise, setup.gate.timed, outputs, until)
 
     def _timed(self, version: Version) -> Version:
         with self._setup.open(version.model) as session:

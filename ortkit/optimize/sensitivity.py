@@ -6,9 +6,9 @@ counts for little, and one that a later layer magnifies counts for much, whateve
 
 from __future__ import annotations
 
-from collections import defaultdict
+import math
 from collections.abc import Collection, Mapping, Sequence
-from statistics import median
+from statistics import geometric_mean, median
 from time import monotonic
 from typing import Any
 
@@ -22,12 +22,13 @@ from ortkit.rewrite.working import WorkingModel
 from ortkit.session import Session
 
 _SWITCH = "ortkit/noisy layer"
-_NOISE = 0.02  # of a value's root mean square: about what 8 bits add
+# Of a value's root mean square. Less is lost in float32's rounding, and more saturates.
+_LEAST_NOISE, _MOST_NOISE = 1e-3, 3e-2
 _MOST_REQUESTS = 8
 
 
-def with_noise(model: WorkingModel, layers: Sequence[str]) -> WorkingModel:
-    """The model with one more input, which says which of these layers gets noise."""
+def with_noise(model: WorkingModel, layers: Mapping[str, float]) -> WorkingModel:
+    """The model with one more input, which says which of these layers gets its `Form.noise`."""
     proto, numbers = ModelProto(), {name: number for number, name in enumerate(layers)}
     proto.CopyFrom(model.proto)
     proto.graph.input.append(helper.make_tensor_value_info(_SWITCH, TensorProto.INT32, []))
@@ -37,15 +38,15 @@ def with_noise(model: WorkingModel, layers: Sequence[str]) -> WorkingModel:
         for node in graph.node:
             for body in flow.bodies(node):
                 insert(body)
-            number = numbers.get(layer_name(node))
+            number = numbers.get(name := layer_name(node))
             other = f"{_SWITCH}/{number}"
             if number is None:
                 nodes.append(node)
             elif model.weight_shape(node.input[0]):  # a lookup in a table
-                nodes += node, *_switched_noise(other, node.output[0], number)
+                nodes += node, *_switched_noise(other, node.output[0], number, layers[name])
                 node.output[0] = other
             else:
-                nodes += *_switched_noise(node.input[0], other, number), node
+                nodes += *_switched_noise(node.input[0], other, number, layers[name]), node
                 node.input[0] = other
         flow.replace_nodes(graph, nodes)
 
@@ -53,7 +54,7 @@ def with_noise(model: WorkingModel, layers: Sequence[str]) -> WorkingModel:
     return model.with_proto(proto)
 
 
-def _switched_noise(value: str, output: str, number: int) -> list[NodeProto]:
+def _switched_noise(value: str, output: str, number: int, variance: float) -> list[NodeProto]:
     def node(op_type: str, *inputs: str, **attributes: Any) -> str:
         name = f"{_SWITCH}/{number}/{len(nodes)}"
         nodes.append(helper.make_node(op_type, inputs, [name], **attributes))
@@ -71,20 +72,24 @@ def _switched_noise(value: str, output: str, number: int) -> list[NodeProto]:
     )
     node("Identity", value)
     size = node("Sqrt", node("ReduceMean", node("Mul", value, value), keepdims=0))
-    noise = node("RandomNormalLike", value, scale=_NOISE, seed=float(number))
+    noise = node("RandomNormalLike", value, scale=_deviation(variance), seed=float(number))
     node("Add", value, node("Mul", noise, size))
     branches = {"else_branch": branch(nodes[2:3]), "then_branch": branch(nodes[3:])}
     return [*nodes[:2], helper.make_node("If", [is_on], [output], **branches)]
 
 
+def _deviation(variance: float) -> float:
+    return min(max(math.sqrt(variance), _LEAST_NOISE), _MOST_NOISE)
+
+
 def measure(
     session: Session,
-    layers: Sequence[str],
+    layers: Mapping[str, float],
     requests: Sequence[Mapping[str, Any]],
     outputs: Collection[str],
     until: float,
 ) -> dict[str, float]:
-    """For each layer, the squared error that its noise causes, over the outputs' mean square.
+    """For each layer, the outputs' relative squared error, for each unit of noise on its input.
 
     `session` runs `with_noise`. It takes a run for each layer and request, so after the first
     request it goes on only while another would end before `until`.
@@ -93,25 +98,26 @@ def measure(
     def run(feeds: Mapping[str, Any], number: int) -> dict[str, Any]:
         results = session.run({**feeds, _SWITCH: np.array(number, np.int32)})
         arrays = {name: as_array(results[name]) for name in outputs}
-        return {n: np.float64(a) for n, a in arrays.items() if a is not None and _is_numbers(a)}
+        return {
+            n: a.astype(np.float64) for n, a in arrays.items() if a is not None and _is_numbers(a)
+        }
 
-    errors = defaultdict[str, Any](lambda: np.zeros(len(layers)))
-    sizes = defaultdict[str, float](float)
+    def error(clean: Mapping[str, Any], noisy: Mapping[str, Any]) -> float:
+        alike = (n for n in clean if n in noisy and noisy[n].shape == clean[n].shape)
+        with np.errstate(invalid="ignore"):
+            return sum(_square(noisy[n] - clean[n]) / (_square(clean[n]) or 1) for n in alike)
+
+    errors: dict[str, list[float]] = {name: [] for name in layers}
     for feeds in requests[:_MOST_REQUESTS]:
         started, clean = monotonic(), run(feeds, -1)
-        for name, array in clean.items():
-            sizes[name] += _square(array)
-        for number in range(len(layers)):
-            for name, array in run(feeds, number).items():
-                if name in clean and array.shape == clean[name].shape:
-                    with np.errstate(invalid="ignore"):
-                        errors[name][number] += _square(array - clean[name])
+        for number, (name, variance) in enumerate(layers.items()):
+            errors[name].append(error(clean, run(feeds, number)) / _deviation(variance) ** 2)
         if 2 * monotonic() - started > until:
             break
-    found = sum((errors[n] / size for n, size in sizes.items() if size), np.zeros(len(layers)))
+    # A geometric mean, since one request on the edge of a decision would outweigh all the others.
+    found = {n: geometric_mean(filter(None, some)) for n, some in errors.items() if any(some)}
     # These requests may not reach a layer, and noise seldom changes a label.
-    usual = median(found[found > 0]) if found.any() else 1
-    return {name: float(each or usual) for name, each in zip(layers, found, strict=True)}
+    return dict.fromkeys(layers, median(found.values()) if found else 1) | found
 
 
 def _is_numbers(array: Any) -> bool:

@@ -68,7 +68,8 @@ def test_sensitivity_sees_through_a_stream_and_into_a_branch(engine, tmp_path):
     matrix = np.random.default_rng(0).normal(0, 1 / 8, (64, 64)).astype(np.float32)
     for name, array in {"small": matrix / 10, "w": matrix}.items():
         proto.graph.initializer.append(onnx.numpy_helper.from_array(array, name))
-    names, model = ["faint", "taken", "other"], WorkingModel.copy_of(locate(proto), tmp_path)
+    names = {"faint": 1e-4, "taken": 1e-5, "other": 1e-4}
+    model = WorkingModel.copy_of(locate(proto), tmp_path)
     session = engine.session(sensitivity.with_noise(model, names).source, provider="cpu")
     requests = [each | {"on": np.array(True)} for each in networks.samples(8)]
     found = sensitivity.measure(session, names, requests, ["y"], math.inf)

@@ -34,6 +34,7 @@ from ortkit.rewrite.working import WorkingModel
 # The fewer rows calibration saw, the further new values go beyond their range.
 _HEADROOM_OF_A_ROW, _MOST_HEADROOM = 25, 0.5
 _SIGNAL_HEADROOM = 0.5  # of a raw signal's peak, on each side that it uses
+_FIRST_HEADROOM = 0.3  # of the first layer's output
 # The steps by which a rare value may be clipped. An ordinary photograph may have a few values
 # in a deep layer that are over twice any that calibration saw.
 _SIGNAL_SLACK, _LAYER_SLACK = 8, 7 * 255
@@ -44,7 +45,7 @@ _QUIET_CHANNELS, _LEAST_DIVISOR, _EVEN_ENOUGH = 0.5, 1e-2, 0.75
 _NEIGHBOUR_CORRELATION = 0.7
 _LARGEST_COVARIANCE = 1200
 _LARGEST_BIAS = 2**30  # in steps; it is added in 32 bits
-_MOST_IN_A_BLOCK = 4
+_MOST_IN_A_BLOCK = 5
 
 
 def why_not(model: WorkingModel, node: NodeProto) -> str | None:
@@ -87,7 +88,7 @@ def find_steps(model: WorkingModel, convolutions: Sequence[NodeProto]) -> list[F
 
 
 def find_blocks(steps: Sequence[FusedLayer]) -> Iterator[list[str]]:
-    """The convolutions of each residual block.
+    """The convolutions of each residual block. The first takes in the stem.
 
     One that is left alone in a block gains little, as its input and its output are still rounded.
     """
@@ -95,9 +96,8 @@ def find_blocks(steps: Sequence[FusedLayer]) -> Iterator[list[str]]:
     for step in steps:
         if step.node.op_type == "Conv":
             block.append(layer_name(step.node))
-        else:
-            if step.node.op_type == "Add":
-                yield block[-_MOST_IN_A_BLOCK:]
+        elif step.node.op_type == "Add":
+            yield block[-_MOST_IN_A_BLOCK:]
             block = []
 
 
@@ -276,7 +276,7 @@ class Convolutions:
         if len(self._groups[value]) == 1:  # no sum carries its rounding on to later layers
             unseen *= 5
         if made_by and made_by.inputs[0] in self._signals.raw:  # a plain colour fills a channel
-            unseen = max(unseen, _SIGNAL_HEADROOM)
+            unseen = max(unseen, _FIRST_HEADROOM)
         ceiling = made_by.ceiling if made_by else math.inf
         return Scale.spanning(low * (1 + unseen), min(high * (1 + unseen), ceiling))
 

@@ -10,7 +10,7 @@ import typer
 
 from ortkit.cli import failures, flags
 from ortkit.cli.console import print_problem
-from ortkit.cli.delivery import Delivery, models_in_folder
+from ortkit.cli.delivery import Delivery
 from ortkit.cli.flags import option
 from ortkit.errors import OptionsError
 
@@ -95,10 +95,8 @@ def optimize(
     optimizer = Optimizer(options, goal, output, delivery.progress)
 
     def work() -> None:
-        name = named.name
-        export = find_export(
-            name if name and models_in_folder(name) else delivery.find(name), output
-        )
+        delivery.progress("finding the model")
+        export = find_export(named.name or delivery.find(named.name), output)
         for model in export.models.values():
             delivery.protect_model(model)
         with Engine() as engine:

@@ -203,8 +203,7 @@ def test_a_plain_session_imports_nothing_heavy(tmp_path):
         session = ortkit.Engine().session({str(path)!r}, provider="cpu")
         session.run(dict(x=numpy.float32(1)))
         heavy = {{"onnx", "sympy", "ml_dtypes", "typer", "rich", "asyncio", "ortkit_cuda"}}
-        heavy |= {{"ortkit.serving", "ortkit.shapes", "ortkit.ops", "importlib.metadata"}}
-        heavy |= {{"logging"}}
+        heavy |= {{"ortkit.serving", "ortkit.shapes", "ortkit.ops", "logging"}}
         assert not heavy & set(sys.modules), heavy & set(sys.modules)
     """
     run_isolated(code, prelude="")

@@ -9,7 +9,6 @@ from ortkit.memory.pointer import import_host as import_host_pointer
 from ortkit.memory.spec import HOST_MEMORY, MemoryInfo, TensorSpec
 from ortkit.options import Options
 from ortkit.plugin.hookspecs import hookimpl
-from ortkit.plugin.installed import is_installed
 from ortkit.plugin.libraries import library_devices
 from ortkit.plugin.model_info import ModelInfo
 from ortkit.plugin.records import DeviceInfo, ProviderInfo, SessionConfig, TuningChoice, Unavailable
@@ -33,7 +32,6 @@ __all__ = [
     "hookimpl",
     "import_host_dlpack",
     "import_host_pointer",
-    "is_installed",
     "library_devices",
     "take_dlpack",
     "to_capsule",

@@ -5,11 +5,11 @@ from __future__ import annotations
 import functools
 import threading
 from collections.abc import Callable, Mapping
+from importlib.metadata import EntryPoint, entry_points
 from typing import Generic, NamedTuple, TypeVar
 
 from ortkit._util.text import describe_error
 from ortkit.errors import OrtkitError, ProviderError
-from ortkit.plugin.installed import entry_points
 from ortkit.runtime import unlocked_after_fork
 
 ENTRY_POINT_GROUP = "ortkit.providers"
@@ -40,7 +40,7 @@ class PluginGroup(Generic[_Plugin]):
         # Two packages may list one module, as when a plugin has since become part of another.
         entries = {(e.name.lower(), e.value): e for e in entry_points(group=self._group)}
         for entry in entries.values():
-            candidate = Candidate(entry.load, entry.origin)
+            candidate = Candidate(entry.load, functools.partial(_distribution, entry))
             candidates.setdefault(entry.name.lower(), []).append(candidate)
         for name, plugin in self._in_process.items():
             candidate = Candidate(_constant(plugin), lambda: "Engine(providers=...)")
@@ -92,3 +92,7 @@ class PluginGroup(Generic[_Plugin]):
 
 def _constant(plugin: object) -> Callable[[], object]:
     return lambda: plugin
+
+
+def _distribution(entry: EntryPoint) -> str:
+    return f"{entry.dist.name} {entry.dist.version}" if entry.dist else entry.value

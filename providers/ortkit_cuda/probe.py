@@ -7,9 +7,10 @@ import os
 import sys
 from contextlib import suppress
 from fnmatch import fnmatch
+from importlib.metadata import distributions
 from pathlib import Path
 
-from ortkit.plugin import DeviceInfo, Unavailable, is_installed
+from ortkit.plugin import DeviceInfo, Unavailable
 from ortkit_cuda import libraries
 from ortkit_cuda.settings import release
 
@@ -22,7 +23,7 @@ _BUS = Path("/sys/bus/pci/devices")
 
 def wrong_wheel(package: str) -> Unavailable:
     """This starts no driver, which would be slow and would spoil CUDA for a forked child."""
-    is_overwritten = is_installed("onnxruntime-gpu")
+    is_overwritten = any(distributions(name="onnxruntime-gpu"))
     # Whoever installed a wheel for another accelerator has chosen that one.
     has_gpu = is_overwritten or (package == "onnxruntime" and libraries.load(_DRIVER))
     installed = f"{package} onnxruntime-gpu" if is_overwritten else package

@@ -19,7 +19,6 @@ from ortkit.plugin import (
     TuningChoice,
     Unavailable,
     hookimpl,
-    is_installed,
 )
 from ortkit_directml._identity import RUNTIME_NAME, memory_of
 
@@ -53,7 +52,9 @@ def ortkit_probe() -> list[DeviceInfo] | Unavailable:
 
         return _adapters.probe()
     if sys.platform == "win32":
-        is_overwritten = is_installed("onnxruntime-directml")
+        from importlib.metadata import distributions
+
+        is_overwritten = any(distributions(name="onnxruntime-directml"))
         reason = "The installed ONNX Runtime has no DirectML"
         return Unavailable(reason, _INSTALL, broken=is_overwritten)
     return Unavailable("DirectML exists only on Windows", "Choose another provider.")

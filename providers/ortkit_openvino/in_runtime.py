@@ -1,6 +1,7 @@
 """The runtime's own OpenVINO provider, from onnxruntime-openvino or onnxruntime-ep-openvino."""
 
 import json
+from importlib.metadata import distributions
 from typing import Any
 
 from ortkit.errors import ProviderError
@@ -9,7 +10,6 @@ from ortkit.plugin import (
     Options,
     SessionConfig,
     Unavailable,
-    is_installed,
     library_devices,
 )
 from ortkit_openvino.settings import Settings
@@ -20,7 +20,7 @@ _LIBRARY_WHEEL = "onnxruntime_ep_openvino"
 def probe(name: str) -> list[DeviceInfo] | Unavailable:
     import onnxruntime
 
-    if is_installed(_LIBRARY_WHEEL):
+    if any(distributions(name=_LIBRARY_WHEEL)):
         try:
             if not library_devices(_LIBRARY_WHEEL):
                 return Unavailable("onnxruntime-ep-openvino finds no device on this machine")

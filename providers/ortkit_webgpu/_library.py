@@ -4,10 +4,11 @@ import functools
 import importlib.util
 import sys
 from collections.abc import Mapping
+from importlib.metadata import distributions
 from typing import Any
 
 from ortkit.errors import ProviderError
-from ortkit.plugin import MemoryInfo, Unavailable, is_installed, library_devices
+from ortkit.plugin import MemoryInfo, Unavailable, library_devices
 
 RUNTIME_NAME = "WebGpuExecutionProvider"
 DRIVER_FIX = (
@@ -61,7 +62,7 @@ def _usable_device() -> Any:
 def find_device() -> Any:
     """The library's OrtEpDevice, or an Unavailable. This starts no adapter."""
     if importlib.util.find_spec("onnxruntime_ep_webgpu") is None:
-        if is_installed("onnxruntime-ep-webgpu"):
+        if any(distributions(name="onnxruntime-ep-webgpu")):
             return Unavailable("Its package's files are missing", _REINSTALL, broken=True)
         return Unavailable("The package onnxruntime-ep-webgpu is not installed")
     import onnxruntime

@@ -222,6 +222,8 @@ def test_values_that_are_not_tensors_and_a_scan_are_searched_too(run):
 
 
 def test_every_view_shows_the_cause_and_ends_with_the_option(run, tmp_path):
+    pytest.importorskip("jinja2")
+    pytest.importorskip("matplotlib")
     model, plant = chain("Neg", "Tanh"), lambda g: spoil(g, "tanh1")
     text = run(model, plant, "--html", tmp_path / "page.html").out
     assert text.rstrip().endswith('cpu_nodes = ["tanh1"]')

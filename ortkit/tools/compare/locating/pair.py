@@ -96,8 +96,12 @@ class Pair:
         return sorted(taken), [n for n in made if n in self.outputs or self._readers[n] - within]
 
     def for_b(self, values: Values) -> dict[str, Any]:
-        links = self.links
-        return {links[n].name: links[n].to_b(value) for n, value in values.items() if n in links}
+        links = {name: self.links[name] for name in values if name in self.links}
+        # Where B widens a lowered value again, its readers are not to blame for the rounding.
+        widened = {
+            n: values[n] for n, e in links.items() if e.zero is not None and n in self.b.made_by
+        }
+        return widened | {each.name: each.to_b(values[name]) for name, each in links.items()}
 
     def run_b(self, names: Sequence[str], given: Values) -> dict[str, Any]:
         found = self.b.run([self.links[name].name for name in names], self.for_b(given))

@@ -34,7 +34,8 @@ def _save(suspect: Suspect, folder: Path) -> None:
     pair = suspect.pair
     taken, given = pair.edges(suspect.units)
     inputs = pair.reference(taken)
-    feeds, outputs = pair.for_b(inputs), pair.for_b(pair.a.run(given, inputs))
+    feeds, right = pair.for_b(inputs), pair.a.run(given, inputs)
+    outputs = {pair.links[name].name: pair.links[name].to_b(value) for name, value in right.items()}
     part = pair.b.part(list(outputs), feeds)
     graph, data = part.proto.graph, folder / "test_data_set_0"
     data.mkdir(parents=True, exist_ok=True)

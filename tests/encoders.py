@@ -90,7 +90,8 @@ class Encoder:
         """`odd` may give these flags.
 
         `memory` attends to other values, and `shown` makes the shares an output. `flat` joins the
-        heads to the batch, and `sdpa` has the spelling of PyTorch's function of that name.
+        heads to the batch, and `sdpa` has the spelling of PyTorch's function of that name. With
+        `one_row`, every row attends to the first.
         """
         size = self.width // heads
         stated = heads if heads == HEADS else -1  # exporters write either
@@ -100,6 +101,8 @@ class Encoder:
             return self.add("Transpose", by_head, perm=order)
 
         memory = self.add("Neg", hidden) if odd.get("memory") else hidden
+        if odd.get("one_row"):
+            memory = self.add("Gather", memory, self.ints([0]))
         query, key = split(hidden, [0, 2, 1, 3]), split(memory, [0, 2, 3, 1])
         if odd.get("sdpa"):
             root = self.add("Sqrt", self.constant([1 / temperature / size**0.5]))

@@ -45,8 +45,7 @@ def reads(node: NodeProto) -> list[str]:
     """The values that a node needs: its inputs, and what its bodies take from outside."""
     names = list(node.input)
     for body in bodies(node):
-        own = {*(value.name for value in body.input), *weight_names(body)}
-        own.update(name for inner in body.node for name in inner.output)
+        own = defined_names(body)
         used = [name for inner in body.node for name in reads(inner)]
         names += [name for name in (*used, *(v.name for v in body.output)) if name not in own]
     return list(dict.fromkeys(filter(None, names)))
@@ -55,6 +54,11 @@ def reads(node: NodeProto) -> list[str]:
 def weight_names(graph: GraphProto) -> set[str]:
     dense = {tensor.name for tensor in graph.initializer}
     return dense | {sparse.values.name for sparse in graph.sparse_initializer}
+
+
+def defined_names(graph: GraphProto) -> set[str]:
+    """The values that a graph defines, without those of its bodies."""
+    return {*(value.name for value in graph.input), *weight_names(graph), *producers(graph.node)}
 
 
 def producers(nodes: Iterable[NodeProto]) -> dict[str, NodeProto]:

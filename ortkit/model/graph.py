@@ -179,16 +179,25 @@ def read_graph(source: ModelSource, *, guards: bool = True) -> Graph | None:
         model = inline(model)
         if not guards:
             remove_guards(model.graph)
-    if any(any(flow.bodies(node)) for node in model.graph.node):
-        _rename_apart(model.graph, {}, set())
+    make_names_unique(model.graph)
     return Graph(model)
 
 
+def make_names_unique(top: onnx.GraphProto) -> None:
+    """Give each value of a body a name of its own, by adding underscores where one is taken.
+
+    Exporters often name a branch's outputs as its If does, and the values of two branches alike.
+    """
+    if any(any(flow.bodies(node)) for node in top.node):
+        _rename_apart(top, {}, set())
+
+
 def _rename_apart(graph: onnx.GraphProto, outer: Mapping[str, str], taken: set[str]) -> None:
-    made = [name for node in graph.node for name in node.output if name]
     names = dict(outer)
-    for name in {*(value.name for value in graph.input), *flow.weight_names(graph), *made}:
-        names[name] = f"{name}#{len(taken)}" if name in taken else name
+    for name in sorted(flow.defined_names(graph)):
+        names[name] = name
+        while names[name] in taken:
+            names[name] += "_"
         taken.add(names[name])
     sparse = [each.values for each in graph.sparse_initializer]
     for value in (*graph.input, *graph.output, *graph.value_info, *graph.initializer, *sparse):

@@ -36,11 +36,6 @@ class Scope:
         theirs = other.outwards()
         return next(each for each in self.outwards() if each in theirs)
 
-    def names(self) -> set[str]:
-        """The values that it defines."""
-        inputs = (value.name for value in self.graph.input)
-        return {*inputs, *flow.weight_names(self.graph), *flow.producers(self.graph.node)}
-
 
 def scopes(top: GraphProto) -> list[Scope]:
     return list(Scope(top).inwards())
@@ -48,7 +43,9 @@ def scopes(top: GraphProto) -> list[Scope]:
 
 def scope_of(top: GraphProto) -> dict[str, Scope]:
     """For each value, the scope that defines it. Of two with one name, the outer counts."""
-    return {name: scope for scope in reversed(scopes(top)) for name in scope.names()}
+    return {
+        name: scope for scope in reversed(scopes(top)) for name in flow.defined_names(scope.graph)
+    }
 
 
 def running_order(graph: GraphProto) -> Iterator[NodeProto]:
@@ -65,7 +62,7 @@ def place_nodes(top: GraphProto, added: Iterable[NodeProto]) -> None:
     A node that writes only new values goes in the innermost scope that holds all its readers.
     """
     every = scopes(top)
-    defined_in = {name: scope for scope in every for name in scope.names()}
+    defined_in = {name: scope for scope in every for name in flow.defined_names(scope.graph)}
     wanted_in: dict[str, Scope] = {}
     made_by = {scope: flow.producers(scope.graph.node) for scope in every}
     for node in reversed(flow.in_order(flow.producers(added).values())):
@@ -115,24 +112,3 @@ def rename(top: GraphProto, names: Mapping[str, str]) -> None:
             value.name = names.get(value.name, value.name)
         for listed in (each for node in graph.node for each in (node.input, node.output)):
             listed[:] = [names.get(name, name) for name in listed]
-
-
-def make_names_unique(top: GraphProto) -> None:
-    """Give each value of a body a name of its own, because passes know a value by name alone.
-
-    Exporters often name a branch's outputs as its If does, and the values of two branches alike.
-    The first value with a name keeps it, and later ones get underscores added.
-    """
-    every = scopes(top)
-    taken = {name for scope in every for name in scope.names()}
-    defined = set[str]()
-    for scope in every:
-        names = {}
-        for old in sorted(scope.names() & defined):
-            names[old] = old
-            while names[old] in taken:
-                names[old] += "_"
-            taken.add(names[old])
-        if names:
-            rename(scope.graph, names)
-        defined |= scope.names()

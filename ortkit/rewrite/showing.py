@@ -59,7 +59,7 @@ def why_hidden(scope: Scope, opset: int) -> str | None:
 def show(model: ModelProto, values: Iterable[str], shapes: Mapping[str, Edge]) -> None:
     """Add tensors to a model's outputs, in place. Raises ModelError if `why_hidden` refuses.
 
-    Names must be unique: see `bodies.make_names_unique`. A value in a body needs its dtype
+    Names must be unique: see `make_names_unique`. A value in a body needs its dtype
     from `shapes`, and is otherwise taken to be float32.
     """
     top, opset = model.graph, flow.opset_versions(model).get("", 0)

@@ -24,7 +24,7 @@ from ortkit.lazy_model import Model
 from ortkit.model import flow
 from ortkit.model.external import UnreachableError, external_weights
 from ortkit.model.functions import inline
-from ortkit.model.graph import Graph, attribute
+from ortkit.model.graph import Graph, attribute, make_names_unique
 from ortkit.model.reading import external_tensors, read_whole, set_inline, stored_bytes
 from ortkit.model.skim import MOST_VALUES_KEPT
 from ortkit.model.source import ModelSource
@@ -67,7 +67,7 @@ class WorkingModel:
         # Inlining copies the graph, so the weights leave it first. It may add more constants.
         flat = inline(_with_weights_in(folder, proto))
         _lift_constants(flat)
-        bodies.make_names_unique(flat.graph)
+        make_names_unique(flat.graph)
         flat = _with_weights_in(folder, flat)
         _merge_equal_weights(flat.graph)
         return cls(flat, folder, operators)

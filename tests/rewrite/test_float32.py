@@ -10,7 +10,7 @@ from ortkit.rewrite.working import WorkingModel
 
 HALF = np.float16
 AWKWARD = """<ir_version: 9, opset_import: ["" : 17]>
-g (float16[n, 2] x, float[n, 2] single, float16[2] gain, bool flag)
+g (float16[n, 2] x, float[n, 2] single, bool flag)
     => (float16[n, 2] y, float16[n, 2] product, float16[n, 2] x, float[n, 2] mixed) {
     product = MatMul(x, matrix)
     narrow = Cast<to = 10>(single)
@@ -33,23 +33,23 @@ def widened(text, folder):
     return proto, float32.PASS.prepare(job).apply({})
 
 
-@pytest.mark.parametrize(
-    "more",
-    [{"flag": np.array(True)}, {"flag": np.array(False), "gain": np.array([5, 6], HALF)}],
-    ids=["casts and constants", "a weight that is fed"],
-)
-def test_only_the_edges_stay_in_float16(engine, tmp_path, more):
+@pytest.mark.parametrize("flag", [True, False])
+def test_only_the_edges_stay_in_float16(engine, tmp_path, flag):
     proto, wide = widened(AWKWARD, tmp_path)
     onnx.checker.check_model(wide.proto, full_check=True)
     halves = {name for name, edge in wide.analysis.shapes.items() if edge.dtype == HALF}
-    assert halves == {"x", "gain", "y", "product"}
+    assert halves == {"x", "y", "product"}
     assert wide.weight_shape("wide") == (2, 2)
-    feeds = {"x": np.array([[1, -2]], HALF), "single": np.float32([[3, 4]]), **more}
+    feeds = {"x": np.array([[1, -2]], HALF), "single": np.float32([[3, 4]]), "flag": np.array(flag)}
     old, new = (engine.session(each, provider="cpu").run(feeds) for each in (proto, wide.source))
     for name, expected in old.items():
         np.testing.assert_array_equal(new[name], expected, strict=True)
 
 
-def test_float16_in_a_sequence_is_refused(tmp_path):
-    with pytest.raises(InapplicableError, match="in a sequence"):
-        widened(AWKWARD.replace("bool flag", "bool flag, seq(float16[2]) more"), tmp_path)
+@pytest.mark.parametrize(
+    ("more", "reason"),
+    [("seq(float16[2]) more", "in a sequence"), ("float16[2] gain", "a feed may")],
+)
+def test_inputs_that_cannot_be_cast_are_named(tmp_path, more, reason):
+    with pytest.raises(InapplicableError, match=reason):
+        widened(AWKWARD.replace("bool flag", f"bool flag, {more}"), tmp_path)

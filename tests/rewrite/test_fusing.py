@@ -18,6 +18,7 @@ from ortkit.plugin import SessionConfig
 from ortkit.rewrite import fusion
 from ortkit.rewrite.target import Target
 from ortkit.runtime.fatal import Checks
+from ortkit.runtime.loader import version
 from ortkit.session import variants
 from ortkit.session.plan import plan_load
 from ortkit.shapes import Operators
@@ -36,6 +37,7 @@ LAYERS = [
     ({"flat": True}, True),
     ({"flat": True, "heads": 1, "masking": "none"}, True),
     ({"shown": True}, False),
+    ({"one_row": True}, False),
     ({"masking": "replace"}, False),
     ({"masking": "scaled"}, False),
     ({"temperature": -1}, False),
@@ -112,7 +114,7 @@ def test_only_faithful_layers_are_fused(engine):
 @pytest.mark.parametrize(
     "feeds",
     [
-        tokens(0, 5),
+        pytest.param(tokens(0, 5), marks=pytest.mark.skipif(version() < (1, 30), reason="refused")),
         {**tokens(3, 5), "attention_mask": awkward_mask(5)[2:3]},
         {**tokens(3, 5), "attention_mask": np.ones((3, 1), np.int64)},
         {**tokens(1, 3), "ids": np.array([[-1, 0, -50]], np.int64)},
@@ -121,6 +123,14 @@ def test_only_faithful_layers_are_fused(engine):
 )
 def test_odd_feeds_that_the_original_takes_are_taken(engine, feeds):
     assert_alike(*both(engine, encoder()), feeds)
+
+
+def test_the_mask_may_have_its_own_names_for_its_dims(engine):
+    model = encoder()
+    model.graph.input[1].CopyFrom(graphs.tensor("attention_mask", ["rows", None], np.int64))
+    fused, plain = both(engine, model)
+    assert count(fused_graph(fused, model), FUSED) == 2
+    assert_alike(fused, plain, {**tokens(4, 9), "attention_mask": awkward_mask(9)[:4]})
 
 
 def test_a_query_that_sees_no_key_still_gets_zeros(engine):

@@ -9,6 +9,7 @@ from typing import NamedTuple, TypeAlias
 from onnx import NodeProto, TensorProto
 
 from ortkit import ops
+from ortkit.errors import ShapeError
 from ortkit.model import flow
 from ortkit.model.graph import Graph, attribute
 from ortkit.ops import Trait
@@ -107,7 +108,7 @@ def are_equal(first: Dim, second: Dim) -> bool:
         {name: least + step * index for index, name in enumerate(names)}
         for least, step in _PROBE_SIZES
     )
-    with suppress(ZeroDivisionError):
+    with suppress(ZeroDivisionError, ShapeError):  # the probed sizes may not suit the model
         return first == second or all(substitute(first, p) == substitute(second, p) for p in probes)
     return False
 

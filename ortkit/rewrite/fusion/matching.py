@@ -15,7 +15,7 @@ from onnx import NodeProto
 from ortkit.model import flow
 from ortkit.model.graph import attribute
 from ortkit.rewrite import bodies
-from ortkit.rewrite.fusion.layouts import Layout, Layouts, View
+from ortkit.rewrite.fusion.layouts import Layout, Layouts, View, are_equal
 
 QUERIES = ("B", "S", "NH")
 KEYS, CACHED_KEYS = ("B", "T", "NH"), ("B", "N", "T", "H")
@@ -101,8 +101,15 @@ class Matcher:
                 scale = scores.scale * query.factor * key.factor
                 kind = Kind(heads, head_size, scale, layout, bool(scores.masks))
                 block = Block(kind, query, key, value, scores.masks, clears_nan, output)
-                return block if 0 < scale < math.inf else None
+                return block if 0 < scale < math.inf and self._has_one_batch(block) else None
         return None
+
+    def _has_one_batch(self, block: Block) -> bool:
+        """MatMul broadcasts, as when all rows share a learned query, and the operator does not."""
+        views = block.query, block.key, block.value, View(block.output, QUERIES)
+        batch, *others, results = (self._layouts.size(each, "B") for each in views)
+        is_widened_by_masks = batch == 1 and results != 1
+        return all(are_equal(batch, each) for each in others) and not is_widened_by_masks
 
     def _maker(self, views: list[View], op_type: str, last_axes: Layout) -> NodeProto | None:
         """The node behind these views, if it is of this type and works on each head's matrix."""

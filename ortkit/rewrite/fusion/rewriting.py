@@ -14,7 +14,7 @@ from onnx import ModelProto, NodeProto
 
 from ortkit import ops, runtime
 from ortkit.model.external import UnreachableError, external_weights
-from ortkit.model.graph import Graph
+from ortkit.model.graph import Graph, make_names_unique
 from ortkit.model.reading import read_structure, read_whole
 from ortkit.model.source import ModelSource
 from ortkit.ops import Trait
@@ -46,10 +46,10 @@ def rewrite(source: ModelSource, target: Target, operators: Operators) -> bytes:
     """The fused model. Raises NotFusedError."""
     with _as_refusal():
         structure = read_structure(source)
-        bodies.make_names_unique(structure.graph)
+        make_names_unique(structure.graph)
         nodes = _fused_nodes(structure, target, operators)
         whole = read_whole(source, external_weights(source).locations)
-        bodies.make_names_unique(whole.graph)
+        make_names_unique(whole.graph)
         rebuild(whole, nodes, [])
         return bytes(whole.SerializeToString())
 

@@ -66,7 +66,7 @@ class _Inserter:
         self._opset = flow.opset_versions(structure).get("", 0)
         self._values = _infer(structure, dims, operators)
         self._count = 0
-        self._top_names = _own_names(structure.graph)
+        self._top_names = flow.defined_names(structure.graph)
         self._constants: set[str] = set()
         self._checked_tables: set[str] = set()
         if checks.indices:
@@ -116,7 +116,7 @@ class _Inserter:
         if is_decided and condition is not None:
             bodies = [attribute(node, "then_branch" if condition.item() else "else_branch")]
         for body in bodies:
-            own = _own_names(body)
+            own = flow.defined_names(body)
             # Inference gives the main graph's value for a name that a body uses too.
             hidden = dict.fromkeys(own & self._top_names, Value())
             values = {**site.values, **hidden} if hidden else site.values
@@ -197,8 +197,3 @@ def _forget_unproved_sizes(graph: GraphProto, values: Mapping[str, Value]) -> No
         for dim, size in zip(dims, inferred or (), strict=False):
             if dim.HasField("dim_value") and not isinstance(size, int):
                 dim.ClearField("dim_value")
-
-
-def _own_names(graph: GraphProto) -> set[str]:
-    made = {name for node in graph.node for name in node.output}
-    return made | flow.weight_names(graph) | {value.name for value in graph.input}

@@ -29,19 +29,19 @@ def _prepare(job: Job) -> Whole:
     edges = [value for value in (*top.input, *top.output) if not value.type.HasField("tensor_type")]
     if any(each.elem_type == _HALF for value in edges for each in tensor_types(value.type)):
         raise InapplicableError("It takes or gives float16 in a sequence or an optional.")
+    if any(value.name in halves for value in top.input):  # a Cast of one crashes older runtimes
+        raise InapplicableError("A float16 weight is also an input, so a feed may replace it.")
     proto = ModelProto()
     proto.CopyFrom(model.proto)
-    fed = {value.name for value in top.input}
     for scope in bodies.scopes(proto.graph):
         graph = scope.graph
         declared = [*graph.value_info, *((*graph.input, *graph.output) if scope.outer else ())]
         for each in (each for value in declared for each in tensor_types(value.type)):
             each.elem_type = _SINGLE if each.elem_type == _HALF else each.elem_type
         for tensor in graph.initializer:
-            if tensor.name not in fed:
-                _widen_tensor(model, tensor)
+            _widen_tensor(model, tensor)
         for node in graph.node:
-            _widen_node(model, node, halves - fed)
+            _widen_node(model, node, halves)
     _cast_at_edges(proto.graph, Editor(model, "float32"))
     return Whole(model.with_proto(proto))
 
@@ -71,7 +71,7 @@ def _cast_at_edges(top: GraphProto, editor: Editor) -> None:
     for node in flow.all_nodes(top.node):
         for listed in (node.input, node.output):
             listed[:] = [names.get(name, name) for name in listed]
-    for value in (*top.value_info, *(e for e in top.initializer if e.name not in inputs)):
+    for value in (*top.value_info, *top.initializer):
         value.name = names.get(value.name, value.name)
     first = [helper.make_node("Cast", [a], [b], b, to=_SINGLE) for a, b in inputs.items()]
     last = [

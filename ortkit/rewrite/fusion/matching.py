@@ -113,10 +113,8 @@ class Matcher:
 
     def _maker(self, views: list[View], op_type: str, last_axes: Layout) -> NodeProto | None:
         """The node behind these views, if it is of this type and works on each head's matrix."""
-        is_by_head = bool(views) and views[-1].layout in (
-            ("B", "N", *last_axes),
-            ("BN", *last_axes),
-        )
+        wanted = ("B", "N", *last_axes), ("BN", *last_axes)
+        is_by_head = bool(views) and views[-1].layout in wanted
         return self._graph.producer(views[-1].value, op_type) if is_by_head else None
 
     def _under_softmax(self, shares: str, layout: Layout) -> tuple[_Scores | None, bool]:

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 
-from onnx import NodeProto, TensorProto
+from onnx import GraphProto, NodeProto, TensorProto
 
 from ortkit import ops
 from ortkit.analysis.usage.values import table_rows, trace_contents
@@ -52,27 +52,37 @@ class Limits:
     @cached_property
     def id_ranges(self) -> dict[str, range]:
         """The inputs of which every item indexes a table in every run, with the valid values."""
-        ranges: dict[str, range] = {}
-        for _, name, valid in self._id_lookups():
-            known = ranges.get(name, valid)
-            ranges[name] = range(max(valid.start, known.start), min(valid.stop, known.stop))
-        return ranges
+        return self._id_ranges_in(self._graph.model.graph)
 
     def checked_lookups(self) -> set[str]:
         """The outputs of the lookups that `id_ranges` and `surely_too_long` keep in range."""
-        nodes = [node for node, _, _ in self._id_lookups()]
+        nodes = [node for node in self._graph.model.graph.node if any(self._id_lookups(node))]
         nodes += [t.node for t, _ in self._tables if t.is_fatal or self._counted_input(t)]
         return {node.output[0] for node in nodes} & self._always_run
 
-    def _id_lookups(self) -> Iterator[tuple[NodeProto, str, range]]:
-        for node in self._graph.nodes:
-            is_lookup = ops.has(node, Trait.LOOKS_UP)
-            if (is_lookup or ops.has(node, Trait.EMBEDDING)) and node.output[0] in self._always_run:
-                for slot, indices in enumerate(node.input):
-                    name, added = self._source(indices)
-                    if self._holds_ids(name) and (rows := table_rows(self._graph, node, slot)):
-                        lowest = -rows if is_lookup else 0
-                        yield node, name, range(lowest - added, rows - added)
+    def _id_ranges_in(self, graph: GraphProto) -> dict[str, range]:
+        ranges: dict[str, range] = {}
+        outputs = (value.name for value in graph.output)
+        for node in flow.nodes_behind(outputs, flow.producers(graph.node)):
+            for name, valid in self._id_lookups(node):
+                known = ranges.get(name, valid)
+                ranges[name] = range(max(valid.start, known.start), min(valid.stop, known.stop))
+        return ranges
+
+    def _id_lookups(self, node: NodeProto) -> Iterator[tuple[str, range]]:
+        """An If counts where both branches look an input up, as a merged decoder's do."""
+        is_lookup = ops.has(node, Trait.LOOKS_UP)
+        if is_lookup or ops.has(node, Trait.EMBEDDING):
+            for slot, indices in enumerate(node.input):
+                name, added = self._source(indices)
+                if self._holds_ids(name) and (rows := table_rows(self._graph, node, slot)):
+                    lowest = -rows if is_lookup else 0
+                    yield name, range(lowest - added, rows - added)
+        elif flow.operator_name(node) == "If":
+            one, other = map(self._id_ranges_in, flow.bodies(node))
+            for name in sorted(one.keys() & other.keys()):
+                a, b = one[name], other[name]
+                yield name, range(min(a.start, b.start), max(a.stop, b.stop))
 
     def _holds_ids(self, name: str) -> bool:
         declared = self._graph.inputs.get(name)

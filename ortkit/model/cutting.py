@@ -11,6 +11,7 @@ from onnx import ModelProto, NodeProto, ValueInfoProto, helper
 
 from ortkit.errors import ModelError
 from ortkit.model import flow
+from ortkit.model.functions import Functions
 from ortkit.model.names import plain_domain
 
 CPU = -1
@@ -70,10 +71,11 @@ class Cut:
     def model_of(self, piece: Piece, inputs: Mapping[str, ValueInfoProto]) -> ModelProto:
         """A piece as a model. Its outputs' shapes, which may be misdeclared, are left open."""
         whole = self.model
+        calls = map(Functions(whole).called_by, flow.all_nodes(piece.nodes))
         model = ModelProto(
             ir_version=max(whole.ir_version, _FIRST_IR_WITH_OVERRIDES),
             opset_import=whole.opset_import,
-            functions=whole.functions if piece.lane == CPU else (),
+            functions=whole.functions if any(calls) else (),
         )
         used = {*piece.outputs, *(name for node in piece.nodes for name in flow.reads(node))}
         made = flow.producers(piece.nodes)

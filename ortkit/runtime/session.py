@@ -293,19 +293,16 @@ class _Guarded:
         self.core = core
         self._lock, self._guard = lock, guard
 
-    def run(self, *arguments: Any) -> Any:
-        return self._call("run", arguments)
-
-    def run_with_iobinding(self, *arguments: Any) -> None:
-        self._call("run_with_iobinding", arguments)
-
-    def _call(self, name: str, arguments: tuple[Any, ...]) -> Any:
+    def run(self, *arguments: Any, method: str = "run") -> Any:
         try:
             with self._lock, self._guard:
                 lifecycle.end_thread_if_exiting()
-                return getattr(self.core, name)(*arguments)
+                return getattr(self.core, method)(*arguments)
         finally:
             self._lock.sweep()
+
+    def run_with_iobinding(self, *arguments: Any) -> None:
+        self.run(*arguments, method="run_with_iobinding")
 
 
 class _Refusing:

@@ -14,6 +14,15 @@ from ortkit.session.loaded import PYTHON, LoadedModel
 from ortkit.session.loading import on_free_dims
 from ortkit.session.plan import LoadPlan
 
+SHAPE_ARITHMETIC = {
+    *("Shape", "Size", "Range", "ConstantOfShape", "Cast", "Identity", "Where", "If", "Loop"),
+    *("Gather", "Slice", "Concat", "Split", "Squeeze", "Unsqueeze", "Reshape", "Transpose"),
+    *("Expand", "Tile", "Add", "Sub", "Mul", "Div", "Mod", "Neg", "Abs", "Min", "Max", "Floor"),
+    *("Ceil", "Sqrt", "Pow", "Reciprocal", "ReduceProd", "Equal", "Less", "Greater", "Not", "And"),
+}
+"""What GPU providers leave to the CPU in ordinary models. Knowing that none of these is a layer
+saves such a load from importing `ortkit.ops` and onnx."""
+
 
 def check_fallback(plan: LoadPlan, model: LoadedModel, *, cpu_is_allowed: bool) -> None:
     """Warn if the CPU computes layers, or every node.
@@ -57,7 +66,7 @@ def describe_layers_on_cpu(provider: str, label: str, layers: Counter[str]) -> s
 
 
 def _is_layer(op_type: str) -> bool:
-    return op_type in _layer_types()
+    return op_type not in SHAPE_ARITHMETIC and op_type in _layer_types()
 
 
 @cache

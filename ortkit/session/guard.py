@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy import ndarray
 
+from ortkit._util.memo import Memo
 from ortkit._util.text import format_shape
 from ortkit.errors import InputError, LimitError, OrtkitError
 from ortkit.lazy_model import NO_MODEL, Model
@@ -27,7 +28,6 @@ if TYPE_CHECKING:
     from ortkit.analysis.limits import Limits
     from ortkit.model.graph import Graph
 
-_MOST_REMEMBERED = 256
 _READS_A_TABLE = re.compile("Gather|Embed|Slice|EPContext")  # a compiled graph may hold any node
 _STOPPED = "terminate flag"
 
@@ -68,7 +68,7 @@ class FeedGuard:
         )
         self.is_needed = bool(self._recurrent) or self.reads_values or positions < math.inf
         """Whether `check` can refuse anything. For most models it cannot, and is not called."""
-        self._fitting: set[object] = set()
+        self._fitting: Memo[object, bool] = Memo()
 
     def check(self, feeds: Mapping[str, Any]) -> None:
         """Before a run."""
@@ -76,10 +76,11 @@ class FeedGuard:
             return
         if self._recurrent:
             refuse_empty(feeds, self._recurrent[0], self._internal)
-        if (self.reads_values or self._has_long_axis(feeds)) and (
-            excess := self._id_beyond_table(feeds) or self._length_beyond_table(feeds)
-        ):
-            raise LimitError(excess)
+        may_exceed = self.reads_values or self._has_long_axis(feeds)
+        if may_exceed and (limits := self._limits_for(feeds)):
+            excess = self._id_beyond_table(feeds, limits)
+            if excess := excess or self._length_beyond_table(feeds, limits):
+                raise LimitError(excess)
 
     def explain(self, feeds: Mapping[str, Any], error: BaseException) -> None:
         """After a failed run: raise a LimitError if an input beyond a limit is why it failed."""
@@ -91,7 +92,9 @@ class FeedGuard:
             return
         # Whatever goes wrong here, the run's own error is the one to give.
         with suppress(Exception):
-            excess = self._id_beyond_table(feeds) or self._excess_behind(failure, feeds)
+            if limits := self._limits_for(feeds):
+                excess = self._id_beyond_table(feeds, limits)
+                excess = excess or self._excess_behind(failure, feeds, limits)
         if excess:
             raise LimitError(excess) from error
 
@@ -125,11 +128,6 @@ class FeedGuard:
         # A feed that replaces a weight may be a table of another size.
         return self._limits if feeds.keys() <= self._signature.inputs.keys() else None
 
-    def _ids(self, name: str, feeds: Mapping[str, Any]) -> Array | None:
-        feed = feeds.get(name)
-        is_integer = isinstance(feed, (ndarray, Buffer)) and feed.dtype.kind in "iu"
-        return self._items(name, feeds) if is_integer else None
-
     def _items(self, name: str, feeds: Mapping[str, Any]) -> Array | None:
         """Those of an input that has any, wherever they are."""
         feed = None if name in self._internal else feeds.get(name)
@@ -144,33 +142,28 @@ class FeedGuard:
             self._copy(feed, Buffer.from_array(items))
         return items
 
-    def _id_beyond_table(self, feeds: Mapping[str, Any]) -> str | None:
-        limits = self._limits_for(feeds)
-        for name, valid in limits.id_ranges.items() if limits else ():
-            if (ids := self._ids(name, feeds)) is not None:
+    def _id_beyond_table(self, feeds: Mapping[str, Any], limits: Limits) -> str | None:
+        for name, valid in limits.id_ranges.items():
+            if (ids := self._items(name, feeds)) is not None:
                 for index in (ids.argmax(), ids.argmin()):  # on few items, quicker than max and min
                     if ids.item(index) not in valid:
                         return _describe_id(name, ids.item(index), valid)
         return None
 
-    def _length_beyond_table(self, feeds: Mapping[str, Any]) -> str | None:
-        shapes = _shapes(feeds, but=self._internal)
-        key = tuple(shapes.items())
-        if key in self._fitting or (limits := self._limits_for(feeds)) is None:
+    def _length_beyond_table(self, feeds: Mapping[str, Any], limits: Limits) -> str | None:
+        key = tuple([(name, getattr(feed, "shape", None)) for name, feed in feeds.items()])
+        if key in self._fitting:
             return None
+        shapes = _shapes(feeds, but=self._internal)
         if not limits.fits(shapes):
             return limits.surely_too_long(shapes, lambda name: self._items(name, feeds))
-        if len(self._fitting) >= _MOST_REMEMBERED:
-            self._fitting.clear()
-        self._fitting.add(key)
+        self._fitting[key] = True
         return None
 
-    def _excess_behind(self, failure: str, feeds: Mapping[str, Any]) -> str | None:
-        if (limits := self._limits_for(feeds)) is None:
-            return None
+    def _excess_behind(self, failure: str, feeds: Mapping[str, Any], limits: Limits) -> str | None:
         for name in feeds:
-            ids = self._ids(name, feeds)
-            if ids is not None and (found := limits.refused_id(name, failure)) and found[0] in ids:
+            ids = self._items(name, feeds) if (found := limits.refused_id(name, failure)) else None
+            if found and ids is not None and ids.dtype.kind in "iu" and found[0] in ids:
                 return _describe_id(name, *found)
         return limits.too_long(_shapes(feeds, but=self._internal), failure)
 

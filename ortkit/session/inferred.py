@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import TYPE_CHECKING, TypeAlias
 
+from ortkit._util.memo import Memo
 from ortkit.errors import ShapeError
 from ortkit.lazy_model import NO_MODEL, Model
 from ortkit.memory.spec import Shape
@@ -17,7 +18,6 @@ if TYPE_CHECKING:
 ShapesKey: TypeAlias = tuple[tuple[str, Shape], ...]
 _Query: TypeAlias = tuple[tuple[str, tuple[int | str, ...]], ...]
 
-_MOST_REMEMBERED = 256
 _MOST_INFERENCES = 8
 
 
@@ -31,7 +31,7 @@ class InferredShapes:
         self._model, self._signature = model, signature
         self._results: dict[_Query, dict[str, tuple[Dim, ...]]] = {}
         self._unknowable: set[str] = set()
-        self._predictions: dict[ShapesKey, dict[str, Shape]] = {}
+        self._predictions: Memo[ShapesKey, dict[str, Shape]] = Memo()
 
     def predict(self, inputs: ShapesKey) -> Mapping[str, Shape]:
         """The outputs whose shapes follow from these. It never raises."""
@@ -40,8 +40,6 @@ class InferredShapes:
             shapes = self._evaluate(inputs, self._as_symbols(inputs))
             if self._signature.outputs.keys() - shapes.keys() - self._unknowable:
                 shapes |= self._evaluate(inputs, inputs)
-            if len(self._predictions) >= _MOST_REMEMBERED:
-                self._predictions.clear()
             self._predictions[inputs] = shapes
         return shapes
 

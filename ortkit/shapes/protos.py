@@ -65,13 +65,16 @@ def declared_edge(declared: onnx.TypeProto) -> Edge:
 
 
 def declaration(name: str, edge: Edge) -> onnx.ValueInfoProto:
-    """A tensor or a sequence of tensors as a graph declares it. Any other value gets no type.
+    """A value as a graph declares it. A map, or a value whose dtype is unknown, gets no type.
 
     Free dims get no names: the runtime would trust those, and exporters give one to unrelated dims.
     """
-    if edge.dtype is None or edge.key_dtype is not None or edge.kind not in ("tensor", "sequence"):
+    if edge.dtype is None or edge.key_dtype is not None or edge.kind is None:
         return onnx.ValueInfoProto(name=name)
     code = element_of(edge.dtype).code
+    if edge.kind == "optional":
+        inner = declaration(name, edge.inner or Edge(None, edge.dtype)).type
+        return onnx.helper.make_value_info(name, onnx.helper.make_optional_type_proto(inner))
     if edge.kind == "sequence":
         return onnx.helper.make_tensor_sequence_value_info(name, code, None)
     sizes = [dim if isinstance(dim, int) else None for dim in edge.shape or ()]

@@ -3,6 +3,7 @@
 import gc
 import threading
 import weakref
+from collections import UserDict
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -79,6 +80,24 @@ def test_bad_feeds_never_reach_it(proto, feeds, error):
     assert not calls
 
 
+def test_feeds_are_checked_again_when_their_layout_changes():
+    seen = []
+    session = load(
+        graphs.double(), Sdk(wrap=lambda run: lambda feeds: seen.append(feeds["x"]) or run(feeds))
+    )
+    for x in (X, X, np.asfortranarray(X), np.asfortranarray(X), X.astype(">f4")):
+        assert_array_equal(session.run({"x": x})["y"], 2 * X)
+    assert all(x.flags.c_contiguous and x.dtype.isnative for x in seen)
+    for feeds in ({"x": X.astype(np.int32)}, {"x": X.reshape(4, 2)}, {"z": X}, {}, [X]):
+        with pytest.raises(ortkit.InputError):
+            session.run(feeds)
+
+
+class Unfetched(UserDict):
+    def __getitem__(self, name):
+        raise OSError("device lost")
+
+
 @pytest.mark.parametrize(
     ("function", "words"),
     [
@@ -89,6 +108,7 @@ def test_bad_feeds_never_reach_it(proto, feeds, error):
         (lambda y: {"y": y.astype(np.float64)}, "float64 for 'y'"),
         (lambda y: {"y": y[:1]}, "shape [1, 4] for 'y', which for these inputs is float32 [2, 4]"),
         (lambda y: {"y": y.ravel()}, "shape [8] for 'y'"),
+        (lambda y: Unfetched(y=y), "failed to run the model: OSError: device lost"),
         (lambda y: 1 / 0, "failed to run the model: ZeroDivisionError"),
     ],
 )

@@ -53,6 +53,17 @@ def test_auto_is_quiet_where_there_is_no_device(found):
     assert engine_with_a_gpu(lambda: found).session(graphs.double()).provider == "cpu"
 
 
+def test_shape_nodes_on_the_cpu_are_ruled_out_without_the_operators():
+    code = """
+        import sys
+        from ortkit.session import fallback
+        assert not fallback.layers_among((name, "") for name in fallback.SHAPE_ARITHMETIC)
+        assert not {"onnx", "ortkit.ops"} & set(sys.modules)
+        assert fallback.SHAPE_ARITHMETIC.isdisjoint(fallback._layer_types())
+    """
+    run_isolated(code, prelude="")
+
+
 def layers(int8_columns, float_columns):
     """An int8 layer, which no GPU's provider takes, beside a float32 one."""
     nodes = [

@@ -212,6 +212,51 @@ def test_an_index_that_the_model_computes_is_checked_on_the_cpu():
         session.run({"x": np.float32([3])})
 
 
+def test_ids_that_both_branches_look_up_are_checked():
+    proto = parsed("""g (int64[n] ids, bool flag) => (float[n] y) <float[3] table = {5, 6, 7}> {
+        y = If(flag) <
+            then_branch = t () => (float[n] p) { p = Gather(table, ids) },
+            else_branch = e () => (float[n] q) { rows = Gather(table, ids)  q = Neg(rows) }
+        >
+    }""")
+    session, flag = load(proto, Sdk()), np.array(False)
+    assert session.placement() == {"sdk": 4}
+    assert_array_equal(session.run({"ids": np.int64([2, -3]), "flag": flag})["y"], [-7, -5])
+    with pytest.raises(ortkit.LimitError, match="'ids' holds 3"):
+        session.run({"ids": np.int64([3]), "flag": flag})
+
+
+def test_a_misdeclared_value_crosses_a_cut():
+    proto = parsed("""g (float[n, 4] x, int64[k] shape) => (float[a, b] y) <float[1, 4] flat> {
+        flat = Reshape(x, shape)  y = Abs(flat)
+    }""")
+    session = load(proto, Sdk(refuses=["Abs"]))
+    assert_array_equal(session.run({"x": X, "shape": np.int64([2, 4])})["y"], abs(X))
+
+
+def test_an_optional_crosses_a_cut():
+    proto = parsed("""g (optional(float[n, 4]) x) => (bool y) {
+        same = Identity(x)  y = OptionalHasElement(same)
+    }""")
+    session = load(proto, Sdk(refuses=["OptionalHasElement"], wrap=lambda _: passing_on))
+    assert [session.run({"x": x})["y"] for x in (X, None)] == [True, False]
+
+
+def passing_on(feeds):
+    return {"same": feeds["x"]}
+
+
+def test_a_function_in_cpu_nodes_runs_beside_a_python_kernel():
+    mix = operators.custom("Mix", ["y"], ["z"])
+    proto = onnx.ModelProto.FromString(FUNCTION.SerializeToString())
+    proto.graph.node.append(mix)
+    proto.graph.output[0].name = "z"
+    proto.opset_import.add(domain=mix.domain, version=1)
+    engine = ortkit.Engine(operators=[operators.MIX])
+    named, plain = (engine.session(proto, provider="cpu", cpu_nodes=n) for n in (["Twist"], []))
+    assert_array_equal(named.run({"x": X})["z"], plain.run({"x": X})["z"])
+
+
 def test_cpu_nodes_on_one_of_the_runtimes_providers(engine, provider):
     session = engine.session(CHAIN, provider=provider, cpu_nodes=["d", "Add"])
     assert session.placement() == ({"cpu": 5} if provider == "cpu" else {provider: 3, "cpu": 2})

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 from collections import Counter
 from collections.abc import Mapping
@@ -253,8 +254,11 @@ class _Builder:
         return Step(lambda feeds, _: run(feeds), piece.inputs, piece.outputs)
 
     def _typed(self, declared: ValueInfoProto) -> ValueInfoProto:
-        """An output of an SDK's graph, as inference finds it or else as the model declares it."""
+        """An output of an SDK's graph. Its sizes are inferred, as declared ones may be wrong."""
         found = declaration(declared.name, self._lanes.shapes.get(declared.name, Edge()))
+        declared = copy.deepcopy(declared)
+        for dim in declared.type.tensor_type.shape.dim:
+            dim.Clear()
         for value in (*filter(_has_rank, (found, declared)), found, declared):
             if declared_edge(value.type).dtype is not None:
                 return value

@@ -72,21 +72,21 @@ class _Checked:
             raise RunError("The run was stopped.")
         given, shapes = {}, []
         for name in self._inputs:  # in the graph's order, for an SDK that takes them by position
-            feed = given[name] = _read_only(feeds.get(name))
+            feed = feeds.get(name)
             if type(feed) is ndarray:
                 shapes.append((name, feed.shape))
+            given[name] = _read_only(feed)
         predicted = self._sizes.predict(inputs := tuple(shapes))
         try:
             results = self._function(given)
+            if type(results) is not dict and isinstance(results, Mapping):
+                results = dict(results)  # an SDK may fetch a result only when it is asked for
         except InputError:  # the plugin's own words about the feeds
             raise
         except (Exception, SystemExit) as error:
             raise self._failure(error) from error
-        if not isinstance(results, (dict, Mapping)):
-            raise self._fault(f"a {type(results).__name__}, and not a dict of outputs by name")
-        if results.keys() != self._outputs.keys():
-            found, wanted = format_names(map(str, results)) or "none", format_names(self._outputs)
-            raise self._fault(f"other outputs ({found}) than the model has ({wanted})")
+        if type(results) is not dict or results.keys() != self._outputs.keys():
+            raise self._fault(self._describe_misfit(results))
         owned = []
         for name in names:
             result, dtype, shape = results[name], self._numeric.get(name), predicted.get(name)
@@ -96,6 +96,12 @@ class _Checked:
                 owned.append(result := self._owned(result, self._outputs[name]))
                 self._check(name, result, inputs, shape)
         return owned
+
+    def _describe_misfit(self, results: object) -> str:
+        if not isinstance(results, dict):
+            return f"a {type(results).__name__}, and not a dict of outputs by name"
+        found, wanted = format_names(map(str, results)) or "none", format_names(self._outputs)
+        return f"other outputs ({found}) than the model has ({wanted})"
 
     def _owned(self, result: Any, spec: TensorSpec) -> Any:
         try:

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from functools import cached_property, lru_cache, partial
 
+from ortkit._util.memo import Memo
 from ortkit.analysis.equal_dims import EqualDims, named_shapes
 from ortkit.errors import RunError, ShapeError
 from ortkit.lazy_model import Model
@@ -19,8 +20,6 @@ from ortkit.shapes import Edge, Formula, Operators, Shapes
 from ortkit.shapes.graph import infer_if_possible
 from ortkit.shapes.results import Rejection
 
-_MOST_REMEMBERED = 256
-
 
 class Sizes:
     """Formulas settle most calls. Inference from a call's own sizes, which is slow, the rest."""
@@ -29,15 +28,13 @@ class Sizes:
         self._graph, self._operators, self._inputs = graph, model.operators(), signature.inputs
         self._predicted = InferredShapes(model, signature)
         self._infer = lru_cache(4)(partial(_infer, graph, self._operators))
-        self._accepted: dict[ShapesKey, Mapping[str, Shape]] = {}
+        self._accepted: Memo[ShapesKey, Mapping[str, Shape]] = Memo()
         self._harmless: set[object] = set()
 
     def predict(self, inputs: ShapesKey) -> Mapping[str, Shape]:
         """The outputs' likely shapes. Raises RunError if the inputs do not fit each other."""
         if (outputs := self._accepted.get(inputs)) is None:
             self._check(inputs)
-            if len(self._accepted) >= _MOST_REMEMBERED:
-                self._accepted.clear()
             outputs = self._accepted[inputs] = self._predicted.predict(inputs)
         return outputs
 

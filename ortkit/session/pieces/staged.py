@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import copy
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
+from numpy import ndarray
 from onnx import ModelProto, ValueInfoProto, helper
 
 from ortkit import runtime
+from ortkit._util.memo import Memo
 from ortkit.device import Tensor
 from ortkit.errors import ModelError, RunError
 from ortkit.memory.buffer import Buffer
@@ -141,12 +143,24 @@ class StagedModel(LoadedModel):
     binds = False
     native: StandInSession
 
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._ready: Memo[Hashable, bool] = Memo()
+        """The layouts of feeds that reading has accepted and has not had to convert."""
+
     def run(
         self, feeds: Feeds, outputs: Iterable[str] | None = None, control: RunControl = None
     ) -> dict[str, Any]:
-        names, values = self.signature.select(outputs), feeds
-        if not self._are_ready(feeds):
+        """A hot path. A model leaves the processor's caches cold, so each call here is slow."""
+        signature, values = self.signature, feeds
+        names = signature.output_names if outputs is None else signature.select(outputs)
+        layout = type(feeds) is dict and tuple(
+            [type(f) is ndarray and (n, f.dtype, f.shape, f.flags.num) for n, f in feeds.items()]
+        )
+        if layout not in self._ready:
             feeds = self.reader.read(feeds)
+            if signature.is_plain(values) and all(f.flags.c_contiguous for f in values.values()):
+                self._ready[layout] = True
             values = {name: self._unwrapped(feed) for name, feed in feeds.items()}
         self.guard.check(feeds)
         try:
@@ -166,14 +180,6 @@ class StagedModel(LoadedModel):
     @property
     def pieces(self) -> list[NativeSession]:
         return self.native.pieces()
-
-    def _are_ready(self, feeds: Feeds) -> bool:
-        """Whether they need no reading, as those of most calls do not."""
-        inputs = self.signature.inputs
-        return self.signature.is_plain(feeds) and all(
-            feed.flags.c_contiguous and inputs[name].admits(feed.shape)
-            for name, feed in feeds.items()
-        )
 
     def _unwrapped(self, feed: Checked) -> Any:
         if not isinstance(feed, Buffer):

@@ -221,6 +221,7 @@ def test_values_that_are_not_tensors_and_a_scan_are_searched_too(run):
     ]
 
 
+@pytest.mark.slow
 def test_every_view_shows_the_cause_and_ends_with_the_option(run, tmp_path):
     pytest.importorskip("jinja2")
     pytest.importorskip("matplotlib")

@@ -9,18 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from ortkit import ops
 from ortkit.accuracy.metrics import is_float
 from ortkit.memory.dtypes import Array, DType
 from ortkit.model.graph import operand
-from ortkit.ops import Trait
 from ortkit.shapes import Edge
 from ortkit.tools.compare.locating.version import Version, is_tensor
 
 # What `optimize`, and the runtime's own quantiser, call a value that stays in a lower precision.
 _LOWERED = re.compile(r"(.+)(?:/int8_*/bytes|/float16_*/half|_quantized)")
-# The constants of a norm into which `optimize` has folded the scales of the product after it.
-_FOLDED = re.compile(r".*/int8_*/(.*/)?(gain|shift)")
 _CENTRING = 0.9  # less than all, so that a channel with one item still has a step
 
 
@@ -75,13 +71,8 @@ def link(a: Version, b: Version, name: str, in_b: str) -> Link:
 
 def find_links(a: Version, b: Version) -> dict[str, Link]:
     """For the tensors that nodes of both versions compute, by A's names."""
-    links, rescaled = dict[str, Link](), set[str]()
-    for in_b, node in b.made_by.items():  # in running order, so a value's first form stands for it
-        is_kept = in_b in a.made_by and a.made_by[in_b].op_type == node.op_type
-        reads_rescaled = any(name in rescaled or _FOLDED.fullmatch(name) for name in node.input)
-        if is_kept and reads_rescaled and not ops.has(node, Trait.READS_SHAPE):
-            rescaled.add(in_b)  # it has A's name, and other numbers
-            continue
+    links: dict[str, Link] = {}
+    for in_b in b.made_by:  # in running order, so that the first form of a value stands for it
         for name, found in _candidates(a, b, in_b):
             if name in a.made_by and name not in a.fixed and in_b not in b.fixed:
                 links.setdefault(name, found)

@@ -101,8 +101,8 @@ class Gate:
 
         part, standard = copy(self), self.judge.standard
         given = standard.given
-        if standard.has_defaults and given.min_cosine is None and given.min_agreement is None:
-            given = replace(given, min_kept=given.min_kept or DEFAULT_MIN_KEPT)
+        if standard.has_defaults and not replace(given, tolerance=None):
+            given = replace(given, min_kept=DEFAULT_MIN_KEPT)
         shares = {n: raised(v) for n, v in vars(given).items() if n[:4] == "min_" and v is not None}
         part.judge = self.judge.holding_to(replace(standard, given=replace(given, **shares)))
         part._player, part._metric, part._refused = player, metric, []  # noqa: SLF001

@@ -88,6 +88,9 @@ class Pipeline:
             f"The original decoded them greedily, in {sum(map(len, self.tokens)):,} steps in all "
             f"and at most {MOST_TOKENS} for each."
         )
+        remark += " A larger --budget allows more samples." * (
+            len(requests.spool) >= _USUAL_SAMPLES
+        )
         return replace(
             requests,
             spool=self._samples,

@@ -22,6 +22,7 @@ from translators import ENCODER, FIRST, LATER, MERGED, START
 
 ALL = [ENCODER, MERGED, FIRST, LATER]
 SOURCE, TARGET = np.int64([[2, 9, 30, 17, 3]]), [START, 11, 40, 7, 25]
+FEW = [{"input_ids": np.random.default_rng(0).integers(50, size=(12, 6))}]  # in one batch
 
 
 @pytest.fixture(autouse=True)
@@ -48,7 +49,8 @@ def texts(tmp_path):
 def run(tmp_path, texts):
     def run(model, output="fast", given=texts, **keywords):
         keywords = {"provider": "cpu", "precision": "int8", "min_kept": 0.9} | keywords
-        return optimize(model, given, tmp_path / output, **keywords)
+        options = ortkit.Options(intra_threads=1)
+        return optimize(model, given, tmp_path / output, options=options, **keywords)
 
     return run
 
@@ -99,14 +101,14 @@ def test_every_file_that_a_loader_may_pick_is_rewritten(run, tmp_path, stems, su
 def test_a_file_that_is_not_the_merged_decoders_branch_is_only_copied(run, tmp_path):
     old = translators.save(tmp_path / "old", ALL)
     onnx.save(translators.decoder(has_past=True, seed=1), old / f"{LATER}.onnx")
-    assert run(old).copied == (f"{LATER}.onnx",)
+    assert run(old, given=FEW, metric=len).copied == (f"{LATER}.onnx",)
     np.testing.assert_equal(*((e / f"{LATER}.onnx").read_bytes() for e in (old, tmp_path / "fast")))
 
 
 def test_external_weights_keep_their_names_and_a_subfolder_gets_its_configs(run, tmp_path):
     old = translators.save(tmp_path / "old", ALL[:2], "onnx", save_as_external_data=True)
     (old / "private.json").write_text("{}")
-    report = run(old / "onnx")
+    report = run(old / "onnx", given=FEW, metric=len)
     names = {file.name for file in old.rglob("*.*")} - {"private.json"}
     assert {file.name for file in (tmp_path / "fast").iterdir()} == names
     assert report.output_bytes < report.original_bytes
@@ -126,7 +128,7 @@ def test_a_metric_gets_every_file_with_the_new_encoder_before_the_new_decoder(ru
         seen.append(translators.scores(run, [FIRST, LATER], SOURCE, TARGET))
         return 1
 
-    assert run(old, metric=metric).metric.score == 1
+    assert run(old, given=FEW, metric=metric).metric.score == 1
     for scores, folder in ((seen[0], old), (seen[-1], tmp_path / "fast")):
         np.testing.assert_allclose(scores, loaded(folder, [FIRST, LATER]), atol=1e-5)
 

@@ -28,7 +28,8 @@ from ortkit.session.plan import Instruments
 _FEWEST_RUNS, _MOST_RUNS, _SECONDS = 3, 20, 0.5
 _TAG = re.compile(r"<layer (\d+)>")
 _HOLDS_OTHERS = "<body>"
-_CLEARLY = 1.1  # the least ratio of a layer's times that is not chance
+_WIDENED = "InsertedPrecisionFreeCast_"  # before a float16 value that the CPU holds in float32
+_CLEARLY = 1.1  # the least ratio of two profiled times that is not chance
 _NOTICEABLE = 0.03  # of a whole run
 _WEIGHT_OF_WORK = 0.2  # beside the time saved: a layer is worth rewriting for its size too
 
@@ -51,7 +52,7 @@ def slower(blocks: Iterable[Sequence[str]], times: Mapping[str, Times]) -> list[
         b: t for b, t in found.items() if t.after > max(t.before * _CLEARLY, t.before + least)
     }
     lost = sum(each.after - each.before for each in losers.values())
-    is_gain = whole.after - lost < whole.before * (1 - _NOTICEABLE)
+    is_gain = (whole.after - lost) * _CLEARLY < whole.before
     is_worth_it = is_gain and lost > whole.after * _NOTICEABLE
     return [name for block in losers for name in block] if is_worth_it else []
 
@@ -73,10 +74,10 @@ def explain(name: str, times: Mapping[str, Times]) -> str:
     if not (whole := _total(times.values()).before):
         return ""
     gains = [t.before - t.after for t in times.values() if t.before > t.after * _CLEARLY]
-    if not gains:
-        return f"No layer is faster in {name} here, once its values are converted."
+    if sum(gains) < whole * _NOTICEABLE:
+        return f"Here the layers gain next to nothing from {name}, once their values are converted."
     return (
-        f"{len(gains):,} of the {len(times):,} layers are faster in {name} here, which saves "
+        f"Here {name} speeds up {len(gains):,} of the {len(times):,} layers, which saves "
         f"{sum(gains) / whole:.0%} of a run, and converting values takes that back."
     )
 
@@ -154,6 +155,7 @@ def _runs(events: Iterable[Event], owners: Mapping[str, int]) -> Iterator[Counte
             times, number = Counter[int](), 0
         elif _HOLDS_OTHERS not in event.node.name:
             # The nodes that the runtime lays out afresh are named after their output.
-            tag, value = _TAG.search(event.node.name), event.node.name.partition("_nchwc")[0]
+            value = event.node.name.removeprefix(_WIDENED).partition("_nchwc")[0]
+            tag = _TAG.search(event.node.name)
             number = int(tag[1]) if tag else owners.get(_served(value, owners), number)
             times[number] += event.end_ns - event.start_ns

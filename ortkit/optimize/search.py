@@ -157,6 +157,9 @@ class PassSearch:
                 choices, whole = fewer, other
         if whole.gain and not speed.is_faster(whole.gain):
             return self._keep_if_faster(whole, layer_times.explain(name, times))
+        if whole.speedup and base is not self.best and not speed.beats(whole.speedup, base.speedup):
+            reason = f"It is no faster than {base.name} alone."
+            return Attempt(name=name, status="not faster", reason=reason, speedup=whole.gain)
         with setup.open(whole.model) as session:
             self.tried.append(whole := self._judged(whole, session))
         if not whole.failure:  # fewer layers would gain less

@@ -95,7 +95,7 @@ def test_the_profile_finds_each_layer_on_both_sides(engine, tmp_path):
     images = networks.samples(4, (16, 3, 8, 8))
     int8 = Int8(model, lambda each: map(engine.session(each.source, provider="cpu").run, images))
     names, options = list(int8.layers), ortkit.Options(provider="cpu")
-    for version in (model, int8.apply(dict.fromkeys(names, 0))):
+    for version in (model, int8.apply(dict.fromkeys(names, 0)), Float16(model).apply(names)):
         times = measure(engine, options, images[0], names, model, version)
         assert [name for name in names if times[name] > 0] == names
 

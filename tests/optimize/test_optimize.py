@@ -423,6 +423,15 @@ def test_a_layer_that_the_profile_finds_slower_is_left_if_a_race_agrees(
     assert run(mlp(), samples(150), precision="int8").left_alone == left
 
 
+def test_a_pass_that_adds_nothing_to_its_base_is_not_judged(run, costs):
+    costs |= {"MultiHeadAttention": 24.2, "float16": 0.985}  # only together are they a gain
+    report = run(encoders.encoder(width=64), networks.sentences(60), precision="float16")
+    assert (report.attempts[-1].reason, report.versions) == (
+        "It is no faster than fusion alone.",
+        (),
+    )
+
+
 def test_a_wrong_exact_pass_is_dropped_and_the_others_start_again(run, monkeypatch):
     def spoil(model):
         editor = Editor(model, "wrong")

@@ -62,7 +62,8 @@ def ortkit_session_config(options: Options, model: ModelInfo, cache_dir: Path) -
     )
     return SessionConfig.from_options(
         options,
-        provider_options=backend | given,
+        # With that on, it mixes up an input and its int8 form where a graph reads both.
+        provider_options={"offload_graph_io_quantization": 0} | backend | given,
         entries={} if compiled.exists() or model.is_compiled else saving,
         precision="float16",  # the NPU has no float32
         int8="qdq",

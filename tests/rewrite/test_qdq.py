@@ -13,7 +13,18 @@ from ortkit.model.source import locate
 from ortkit.plugin import SessionConfig
 from ortkit.rewrite.passes import Job, int8
 from ortkit.rewrite.working import WorkingModel
-from rewrite.test_int8_ranges import OTHERS, PRODUCTS, changed, error, unusual
+from rewrite.test_int8_ranges import (
+    CLIP,
+    OTHERS,
+    PRODUCTS,
+    SOUND,
+    SOUND_SHAPES,
+    build,
+    changed,
+    error,
+    noise,
+    unusual,
+)
 
 MODELS = {
     "residual block": (networks.convnet(), networks.samples(40, (1, 3, 8, 8))),
@@ -78,6 +89,23 @@ def test_symmetric_pairs_are_signed_and_leave_biases_in_float32(write, engine, p
         assert (zero.dtype, zero.any()) == (np.int8, False)
     functions = (function(engine, each) for each in (proto, paired.source))
     assert_right_or_refused(*functions, samples[0]["x"], most=0.25)
+
+
+@pytest.mark.parametrize(
+    ("provider", "options", "symmetric"),
+    [
+        ("cpu", {}, False),
+        ("cpu", {}, True),
+        pytest.param("openvino", {"precision": "BF16"}, False, marks=pytest.mark.openvino),
+    ],
+)
+def test_an_input_that_clips_a_later_layer_is_refused(write, engine, provider, options, symmetric):
+    proto = build(SOUND.format("", "b = Relu(a)"), SOUND_SHAPES, A=np.abs(noise((32, 1, 16))) / 4)
+    paired = write(proto, OTHERS["sound, opset 13"][1], symmetric_int8=symmetric)
+    new = function(engine, paired.source, provider, provider_options=options)
+    assert np.isfinite(new(noise(CLIP))).all()
+    with pytest.raises(LimitError, match="drives a layer beyond"):
+        new(np.full(CLIP, 3.5, np.float32))
 
 
 def test_an_output_of_integers_is_guarded_too(write, engine):

@@ -51,7 +51,7 @@ def with_guards_last(
     nodes = Nodes(f"{outputs[0].name}/last", model.opset)
     factor = nodes.constant([1], np.float32)
     for message, conditions in _conditions(guards, own).items():
-        factor = _refusing(nodes, factor, reduce(partial(nodes.add, "Or"), conditions), message)
+        factor = _refusing(nodes, factor, conditions, message)
     for name, limit in limits.items():
         factor = _checking_input(nodes, factor, name, limit)
     factor = nodes.add("Squeeze", factor, nodes.constant([0]))
@@ -73,11 +73,13 @@ def _conditions(guards: Sequence[NodeProto], own: Sequence[NodeProto]) -> dict[s
     return conditions
 
 
-def _refusing(nodes: Nodes, factor: str, condition: str, message: str) -> str:
-    """`factor`, unless `condition` is true. Then the run fails, or else the result is NaN."""
-    size = nodes.add("Mul", nodes.add("Cast", condition, to=TensorProto.INT64), nodes.constant([2]))
-    kept = nodes.add("Reshape", factor, size, name=failing_name(message, size))
-    return nodes.add("Where", condition, nodes.constant(np.nan, np.float32), kept)
+def _refusing(nodes: Nodes, factor: str, conditions: Sequence[str], message: str) -> str:
+    """`factor`, which is 1, unless a condition is true. Then the run fails, or else it is 0 / 0."""
+    flag = nodes.add("Cast", reduce(partial(nodes.add, "Or"), conditions), to=TensorProto.FLOAT)
+    one = nodes.constant([1], np.float32)
+    size = nodes.add("Cast", nodes.add("Add", flag, one), to=TensorProto.INT64)
+    rest = nodes.add("Sub", nodes.add("Reshape", one, size, name=failing_name(message, size)), flag)
+    return nodes.add("Mul", factor, nodes.add("Div", rest, rest))
 
 
 def _checking_input(nodes: Nodes, factor: str, name: str, limit: float) -> str:
@@ -85,20 +87,27 @@ def _checking_input(nodes: Nodes, factor: str, name: str, limit: float) -> str:
     if limit == math.inf:
         total = nodes.add("ReduceSum", floats, keepdims=0)
         message = f"This int8 model cannot take the NaN or infinity in input {name!r}. Replace it."
-        return _refusing(nodes, factor, nodes.add("IsNaN", nodes.add("Sub", total, total)), message)
+        return _refusing(
+            nodes, factor, [nodes.add("IsNaN", nodes.add("Sub", total, total))], message
+        )
     message = (
         f"This int8 model takes input {name!r} up to a size of {limit:.3g}, and what it was given "
         "has a NaN or is larger. Optimize again with samples like it, or use the original."
     )
     # An NPU may miss this NaN. But `factor` is then no constant, and gives the nodes after it
     # shapes that only the run knows. So they stay on the host.
-    factor = _refusing(nodes, factor, nodes.any(nodes.add("IsNaN", floats)), message)
+    factor = _refusing(nodes, factor, [_any(nodes, nodes.add("IsNaN", floats))], message)
     one = nodes.add("Cast", factor, to=TensorProto.INT64)
     flat = nodes.add("Reshape", floats, nodes.add("Mul", one, nodes.constant([-1])))
     is_within = nodes.add("LessOrEqual", nodes.add("Abs", flat), nodes.constant(limit, np.float32))
     faults = nodes.add("Cast", nodes.add("Not", is_within), to=TensorProto.FLOAT)
     count = nodes.add("Mul", nodes.add("ReduceSum", faults), factor)
-    return _refusing(nodes, factor, nodes.is_nonzero(count), message)
+    return _refusing(nodes, factor, [nodes.is_nonzero(count)], message)
+
+
+def _any(nodes: Nodes, flags: str) -> str:
+    count = nodes.add("ReduceSum", nodes.add("Cast", flags, to=TensorProto.FLOAT), keepdims=0)
+    return nodes.add("Greater", count, nodes.constant(0, np.float32))
 
 
 def _multiplied(value: str, factor: str, output: ValueInfoProto, opset: int) -> Nodes:

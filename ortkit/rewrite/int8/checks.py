@@ -47,12 +47,12 @@ class Checks:
         """Each channel is finite and within its limits. A row is silent, or as loud as `least`."""
         editor, named = self._editor, partial(self._editor.name, value)
         add = editor.add
-        top, bottom, mean = (
-            reduce(editor, f"Reduce{kind}", value, range(2, rank), named(kind), keepdims=0)
-            for kind in ("Max", "Min", "Mean")
+        # A maximum may pass over a NaN, and a sum does not. One of zeros cannot overflow float16.
+        zeros = add("Sub", [value, value], named("zeros if finite"))
+        top, bottom, zero = (
+            reduce(editor, f"Reduce{kind}", each, range(2, rank), named(kind), keepdims=0)
+            for kind, each in (("Max", value), ("Min", value), ("Sum", zeros))
         )
-        # A maximum may pass over a NaN, and a mean does not.
-        zero = add("Sub", [mean, mean], named("zero if finite"))
         if editor.model.opset < _FIRST_OPSET_WITH_IS_NAN:
             faults = add("Not", [self._compare("Less", zero, np.float32(1))], named("not finite"))
         else:  # a compiler may turn the above into GreaterOrEqual, which a NaN passes

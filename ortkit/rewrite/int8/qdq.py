@@ -103,12 +103,18 @@ class _Writer:
             if bias:
                 editor.add("Add", [exact, bias], output)
         elif node.op_type == "Cast":  # by which a check reads the bytes
-            step, zero = self._scales[inputs[0]]
-            factor = editor.weight(output, "inverse step", np.reciprocal(step))
-            editor.add("Mul", [self._rounded(inputs[0]), factor], exact)
-            editor.add("Add", [exact, editor.weight(output, "zero", np.float32(zero))], output)
+            for comparison, _ in self._model.graph.readers(output):
+                self._compare(comparison, inputs[0])
         else:
             raise ModelError(f"{node.op_type} has no form with QuantizeLinear pairs.")
+
+    def _compare(self, node: NodeProto, stored: str) -> None:
+        """A comparison of bytes with a number, as one of the values that they stand for."""
+        editor, (step, zero), output = self.editor, self._scales[stored], node.output[0]
+        # A little nearer zero, so that bfloat16 can still tell the last byte from the limit.
+        limit = (self._model.weight(node.input[1]) - np.float32(zero)) * step * (1 - 2**-8)
+        limits = editor.weight(output, "limit", np.float32(limit))
+        editor.add(node.op_type, [self._rounded(stored), limits], output)
 
     def _scale(self, names: Sequence[str]) -> Scale:
         step, zero = map(self._model.graph.constant, names)

@@ -13,7 +13,7 @@ from ortkit.plugin import ModelInfo
 from ortkit_openvino import sdk
 from ortkit_openvino.settings import Settings
 
-_INT32 = np.iinfo(np.int32)
+_INT32 = range(-(2**31), 2**31)
 _WIDE = ("int64", "uint64", "uint32")
 _TAKE_BOUNDS = ("Slice", "StridedSlice", "Minimum", "Maximum")
 _SOURCE_LINE = re.compile(r"(?m)^(Exception from|Check .* failed at) \S+$")
@@ -61,21 +61,24 @@ class Runner:
         for name in self._wide:
             if (number := _beyond_int32(feeds[name])) is not None:
                 raise LimitError(f"{name!r} holds {number}, {_NARROW}")
-        inputs = {place: feeds[name] for place, name in enumerate(self._inputs)}
+        # Giving the feeds to `infer` would make the same copies, with far more work in Python.
+        for name, tensor in zip(self._inputs, request.input_tensors, strict=True):
+            tensor.shape = feeds[name].shape
+            tensor.data[...] = feeds[name]
         if self._has_one_thread:
             # There `infer` drops an error, such as of shapes that do not fit. It then returns the
             # answer of the run before, or crashes.
-            request.start_async(inputs)
+            request.start_async()
             request.wait()
             results = [tensor.data for tensor in request.output_tensors]
         else:
-            results = request.infer(inputs, share_outputs=True).values()
+            results = request.infer(share_outputs=True).values()
         return dict(zip(self._outputs, results, strict=True))
 
 
 def _beyond_int32(array: Any) -> int | None:
     for index in (array.argmax(), array.argmin()) if array.size else ():  # quicker than max and min
-        if not _INT32.min <= (number := array.item(index)) <= _INT32.max:
+        if (number := array.item(index)) not in _INT32:
             return int(number)
     return None
 

@@ -17,6 +17,10 @@ from ortkit.errors import OptionsError
 Output = Annotated[
     Path | None, option("--output", "FILE.onnx|FOLDER", "Where to write the new model or export.")
 ]
+Provider = Annotated[
+    str | None,
+    option("--provider", "NAME|all", "Where it will run, or all to find the best. Default: auto."),
+]
 Precision = Annotated[
     str,
     option(
@@ -47,7 +51,7 @@ def optimize(
     context: typer.Context,
     named: flags.ModelFlags,
     output: Output = None,
-    provider: flags.Provider = None,
+    provider: Provider = None,
     precision: Precision = "auto",
     min_cosine: MinCosine = None,
     min_agreement: MinAgreement = None,

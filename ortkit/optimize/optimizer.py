@@ -42,6 +42,7 @@ from ortkit.samples import InputFlags
 from ortkit.samples.companions import as_metadata
 from ortkit.session import Session, analysis_of
 
+_LEAST_SHARE = 1 / 3  # of the budget, for a lower precision
 _ONLY_EXACT = "Only passes that keep the precision were tried."
 _NO_CALIBRATION = "needs a sample to calibrate on and a different one to judge on. Give more."
 
@@ -162,8 +163,9 @@ class Optimizer:
         # A provider's own precision applies to every node, so it cannot keep some in float32.
         may_lower = goal.precision == "auto" and not (goal.keep_float or setup.gate.why_only_exact)
         for route in providers.routes(first, devices, setup.options, may_lower=may_lower):
-            if not route.lowers_precision:  # each provider has the whole budget
-                setup = replace(setup, deadline=monotonic() + goal.budget_s)
+            # Each provider has the whole budget, and its lower precisions have what is left.
+            least_s = goal.budget_s * (_LEAST_SHARE if route.lowers_precision else 1)
+            setup = replace(setup, deadline=max(setup.deadline, monotonic() + least_s))
             parts.start_again(partial(setup.engine.session, options=route.options))
             named = replace(setup, progress=partial(_about, setup.progress, route.name))
             if (speedup := search(named, route)) and speed.beats(speedup, fastest):

@@ -9,9 +9,11 @@ import pytest
 
 import networks
 import ortkit
+import translators
 from networks import mlp, samples
 from ortkit.cli import main
 from ortkit.optimize import Speedup, layer_times, optimize, providers, speed
+from ortkit.optimize.pipeline import Pipeline
 from ortkit.plugin import ProviderInfo, SessionConfig, TuningChoice, hookimpl
 from ortkit.session import model_of
 
@@ -140,6 +142,24 @@ def test_your_own_options_file_is_kept_and_a_stale_one_is_not(run, tmp_path):
     assert (written, own.read_text()) == (str(tmp_path / "fast.new.toml"), "pool_size = 3\n")
     assert run(Chip(), "cpu").options_file is None
     assert ortkit.Options.load(written).provider == "cpu"
+
+
+def test_a_folder_moves_as_a_whole_and_its_metric_runs_there(tmp_path, monkeypatch):
+    monkeypatch.setattr(Pipeline, "speedup", lambda *_: Speedup(2, 1.9, 2.1, 2, 1))
+    old, seen = translators.save(tmp_path / "old", [translators.ENCODER, translators.FIRST]), set()
+    rows = np.random.default_rng(0).integers(46, size=(6, 6))
+    (texts := tmp_path / "texts.txt").write_text("\n".join(f"w{a} w{b}" for a, b, *_ in rows))
+
+    def metric(sessions):
+        seen.add(frozenset(each.provider for each in sessions.values()))
+        return 1
+
+    with ortkit.Engine({"chip": Chip()}) as engine:
+        keywords = {"provider": "all", "precision": "float32", "metric": metric, "engine": engine}
+        report = optimize(old, texts, tmp_path / "fast", **keywords)
+    assert seen == {frozenset(["cpu"]), frozenset(["chip"])}
+    assert report.options_file == str(tmp_path / "fast.toml")
+    assert ortkit.Options.load(report.options_file).provider == "chip"
 
 
 def test_one_providers_options_cannot_be_given_to_all(run):

@@ -178,12 +178,13 @@ def _is_described_elsewhere(owner: Definition, member: Definition) -> bool:
 def _remarks(definition: Definition) -> Iterator[str]:
     if isinstance(definition.node, ast.ClassDef):
         inherited = [base.name for base in bases(definition)]
-        if "Closeable" in inherited:
+        if {"Closeable", "Handle"} & {*inherited}:
             yield "A context manager, which closes on exit."
         shown = [
             f"`{name}`"
             for name in map(ast.unparse, definition.node.bases)
-            if not name.startswith("_") and (name not in inherited or name.endswith("Error"))
+            if not name.startswith("_")
+            and (name.partition("[")[0] not in inherited or name.endswith("Error"))
         ]
         if shown:
             yield f"Bases: {', '.join(shown)}."

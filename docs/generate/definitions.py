@@ -84,7 +84,7 @@ def members(owner: Definition) -> dict[str, Definition]:
 
 
 def bases(owner: Definition) -> list[Definition]:
-    found = (find(owner.module, ast.unparse(base)) for base in owner.node.bases)
+    found = (find(owner.module, ast.unparse(base).partition("[")[0]) for base in owner.node.bases)
     return [base for base in found if base and isinstance(base.node, ast.ClassDef)]
 
 

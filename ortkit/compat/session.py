@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from functools import wraps
+from functools import partial, wraps
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any
@@ -108,44 +108,17 @@ class InferenceSession(_Base):  # type: ignore[misc]
         self._entries: Mapping[str, str] = {}
         self._is_fused = False
         self._checks = Checks()
-
-        def _start(model: Any, settings: Any, listed: Listed, required: Sequence[str] = ()) -> None:
-            def _open(arguments: list[Any] | None) -> list[str]:
-                own = keywords | {"enable_fallback": 0}
-                self._open(
-                    model, lambda form: _Base.__init__(self, form, settings, arguments, **own)
-                )
-                return list(self.get_providers())
-
-            self._settings = settings
-            self._record_placement(settings)
-            start(listed, _open, required)
-            self._warn_of_layers_on_cpu()
-
-        def _load_with(chosen: Options | None) -> tuple[Options, Mapping[str, str]]:
-            if not chosen:
-                settings = given.new()
-                runtime.bound_spinning(settings)
-                _start(original, settings, listed)
-                return _as_options(settings), {}
-            source = locate(path_or_bytes)
-            plan = load_on_first(
-                parts_of(Engine()).selector,
-                CPU_RUNTIME_NAME if chosen.provider == AUTO else chosen.provider,
-                lambda device: self._load(source, device, chosen, given, listed, _start),
-            )
-            return plan.options, plan.unapplied
-
+        self._keywords = keywords | {"enable_fallback": 0}
         chosen = _read(options or _default_options or os.environ.get(_OPTIONS_VARIABLE))
         # Kept, as the caller's settings hold the initializers that a copy points to.
-        self._given = given = GivenSettings(sess_options, chosen)
+        self._given = GivenSettings(sess_options, chosen)
         self._maps_weights = bool(chosen and chosen.map_weights)
         try:
-            self.options, unapplied = _load_with(chosen)
+            self.options, unapplied = self._load_with(chosen, path_or_bytes, listed)
         except Exception as error:
-            if not given.stop_copying_after(error):
+            if not self._given.stop_copying_after(error):
                 raise
-            self.options, unapplied = _load_with(chosen)
+            self.options, unapplied = self._load_with(chosen, path_or_bytes, listed)
         if isinstance(original, str | os.PathLike):
             # Libraries such as optimum look for the model's other files beside this path.
             self._model_path = os.fspath(original)
@@ -162,31 +135,38 @@ class InferenceSession(_Base):  # type: ignore[misc]
             self._point_to(model)
             _Base.set_providers(self, arguments)
 
-        def _open(arguments: list[Any] | None) -> list[str]:
-            # What one provider has compiled is of no use to another.
-            self._open(self._unprepared, lambda form: _reload(form, arguments))
-            return list(self.get_providers())
-
         shown = self._model_path
         try:
             put_entries(self._settings, self._entries)
-            start(read_arguments(providers, provider_options), _open)
+            # What one provider has compiled is of no use to another.
+            start(
+                read_arguments(providers, provider_options),
+                partial(self._open, self._unprepared, _reload),
+            )
         finally:
             clear_entries(self._settings, self._entries)
             self._model_path = shown
         self._show_provider()
 
+    def _load_with(
+        self, options: Options | None, model: Any, listed: Listed
+    ) -> tuple[Options, Mapping[str, str]]:
+        """Returns the options that took effect, and why the others did not."""
+        if not options:
+            settings = self._given.new()
+            runtime.bound_spinning(settings)
+            self._start(self._unprepared, settings, listed)
+            return _as_options(settings), {}
+        wanted = CPU_RUNTIME_NAME if options.provider == AUTO else options.provider
+        load = partial(self._load, locate(model), options, listed)
+        plan = load_on_first(parts_of(Engine()).selector, wanted, load)
+        return plan.options, plan.unapplied
+
     def _load(
-        self,
-        source: ModelSource,
-        device: Device,
-        options: Options,
-        given: GivenSettings,
-        listed: Listed,
-        start_with: Callable[..., None],
+        self, source: ModelSource, options: Options, listed: Listed, device: Device
     ) -> LoadPlan:
         """Load with `options` over the SessionOptions that the caller has given, if any."""
-        is_auto = options.provider == AUTO
+        given, is_auto = self._given, options.provider == AUTO
         plan = _plan(source, device, options, given.original or runtime.load().SessionOptions())
         if options.fuse:
             plan, source = _fuse(plan, listed if is_auto else {}, given.original)
@@ -208,10 +188,10 @@ class InferenceSession(_Base):  # type: ignore[misc]
             self._entries = dict.fromkeys(own_entries, "") | weights
             try:
                 if is_auto:
-                    start_with(model, settings, listed)
+                    self._start(model, settings, listed)
                 else:
                     own = attach_once(settled, context, settings)
-                    start_with(model, settings, own, [settled.provider.info.runtime_name])
+                    self._start(model, settings, own, [settled.provider.info.runtime_name])
             finally:
                 if settings is given.original:
                     clear_entries(settings, own_entries)
@@ -223,15 +203,27 @@ class InferenceSession(_Base):  # type: ignore[misc]
             raise loading.left_to_cpu(loaded, nodes)
         return loaded
 
-    def _open(self, model: Any, load: Callable[[Any], object]) -> None:
-        """Call `load` with a path or a model's bytes, or with the guarded form of that model."""
+    def _start(
+        self, model: Any, settings: Any, listed: Listed, required: Sequence[str] = ()
+    ) -> None:
+        def _initialise(form: Any, providers: Any) -> None:
+            _Base.__init__(self, form, settings, providers, **self._keywords)
+
+        self._settings = settings
+        if settings is not self._given.original:  # the entry could not be taken off again
+            runtime.record_placement(settings)
+        start(listed, partial(self._open, model, _initialise), required)
+        self._warn_of_layers_on_cpu()
+
+    def _open(self, model: Any, load: Callable[[Any, Any], None], providers: Any) -> list[str]:
+        """Call `load` with a model or its guarded form. Returns the providers that started."""
         if isinstance(model, bytes):
             source = ModelSource("<bytes>", data=model)
         elif isinstance(model, str | os.PathLike) and _is_readable(model):
             source = ModelSource(os.fsdecode(model), Path(os.fsdecode(model)))
         else:
-            load(model)  # the runtime has its own errors for the rest
-            return
+            load(model, providers)  # the runtime has its own errors for the rest
+            return list(self.get_providers())
         settings = self._settings
 
         def attempt(form: Guarded | None) -> None:
@@ -244,22 +236,19 @@ class InferenceSession(_Base):  # type: ignore[misc]
                 stack.enter_context(
                     own_weights(opened, settings, leave_mapped=self._maps_weights, may_lend=False)
                 )
-                load(form.model if form else model)
+                load(form.model if form else model, providers)
 
         # A fused graph has its guards already. Indices are left to the provider, as in the runtime.
         found = Survey() if self._is_fused else survey(source, self._checks)
         loading.open_guarded(attempt, find_guarded(source, found, self._checks, {}), source.label)
         self._unguarded = recurrent_in_ort_file(source)
         self._point_to(model)
+        return list(self.get_providers())
 
     def _point_to(self, model: Any) -> None:
         is_path = isinstance(model, str | os.PathLike)
         self._model_path = os.fspath(model) if is_path else None
         self._model_bytes = None if is_path else model
-
-    def _record_placement(self, settings: Any) -> None:
-        if settings is not self._given.original:  # from which it could not be taken off again
-            runtime.record_placement(settings)
 
     def _warn_of_layers_on_cpu(self) -> None:
         """Only if a device took other nodes: a list of all providers has some that take none."""

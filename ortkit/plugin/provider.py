@@ -61,33 +61,19 @@ class Provider:
         self._probed: tuple[DeviceInfo, ...] | Unavailable | None = None
         self.library = self.info.runtime_name or self.info.name
         """What does its work. Two plugins may describe the same one."""
-        self._lock = NO_LOCK
-        if self.info.concurrency == "process":
-            self._lock = _process_locks.setdefault(self.library, SerialLock())
-        self._lender = self._borrow_memory(self.info.memory_from) if self.info.memory_from else None
-
-    @property
-    def compiles(self) -> bool:
-        """Whether its own SDK runs its graphs, in place of the runtime."""
-        return not self.info.runtime_name
-
-    @property
-    def configures_each_model(self) -> bool:
-        """Whether its SessionConfig depends on what is loaded."""
-        return self.hooks.takes("ortkit_session_config", "model", "cache_dir")
-
-    @property
-    def attaches_each_model(self) -> bool:
-        return self.hooks.takes("ortkit_attach", "model", "cache_dir")
-
-    @property
-    def process_lock(self) -> DeviceLock:
+        self.process_lock = NO_LOCK
         """What every use of it in this process must hold."""
-        return self._lock
-
-    @property
-    def has_cache(self) -> bool:
-        return any(self.hooks.takes(hook, "cache_dir") for hook in _MODEL_HOOKS)
+        if self.info.concurrency == "process":
+            self.process_lock = _process_locks.setdefault(self.library, SerialLock())
+        self._lender = self._borrow_memory(self.info.memory_from) if self.info.memory_from else None
+        self.compiles = not self.info.runtime_name
+        """Whether its own SDK runs its graphs, in place of the runtime."""
+        self.configures_each_model = self.hooks.takes("ortkit_session_config", "model", "cache_dir")
+        """Whether its SessionConfig depends on what is loaded."""
+        self.attaches_itself = "ortkit_attach" in self.hooks
+        """If not, the runtime is to be asked for it by name."""
+        self.attaches_each_model = self.hooks.takes("ortkit_attach", "model", "cache_dir")
+        self.has_cache = any(self.hooks.takes(hook, "cache_dir") for hook in _MODEL_HOOKS)
 
     def version(self) -> list[object]:
         """JSON values that change when its plugin is edited or upgraded, or its library wheel."""
@@ -110,11 +96,11 @@ class Provider:
     def session_lock(self, config: SessionConfig) -> DeviceLock:
         """What the runs of one new session must hold."""
         serial = config.serial or self.info.concurrency == "session"
-        return SerialLock() if serial and self._lock is NO_LOCK else self._lock
+        return SerialLock() if serial and self.process_lock is NO_LOCK else self.process_lock
 
     def probe(self) -> tuple[DeviceInfo, ...] | Unavailable:
         if self._probed is None:
-            with self._lock:
+            with self.process_lock:
                 self._probed = self._probe()
         return self._probed
 
@@ -143,7 +129,7 @@ class Provider:
     @contextmanager
     def loading(self, device_id: int) -> Iterator[None]:
         """Surrounds each attempt to load a model."""
-        with self._lock:
+        with self.process_lock:
             try:
                 yield
             finally:
@@ -154,7 +140,7 @@ class Provider:
     ) -> Callable[[dict[str, Any]], Any]:
         hook = "ortkit_compile"
         arguments = self._about(hook, about, device_id=device_id, options=options)
-        run: object = self.hooks.call(hook, **arguments)
+        run: object = self._call(hook, **arguments)
         if not callable(run):
             raise self.hooks.fault(hook, f"returned {type(run).__name__}, not a function")
         return run
@@ -163,15 +149,12 @@ class Provider:
         """`infer` gives the graph's shapes, and is called only for a hook that names them."""
         hook = "ortkit_supports"
         shapes = infer() if self.hooks.takes(hook, "shapes") else None
-        with self._lock:
-            answer = self.hooks.call(hook, device_id=device_id, node=node, shapes=shapes)
+        answer = self._call(hook, device_id=device_id, node=node, shapes=shapes)
         return answer is None or bool(answer)
 
     def prepare_model(self, device_id: int, options: Options, about: ModelArguments) -> Path | None:
         hook = "ortkit_prepare_model"
-        arguments = self._about(hook, about, device_id=device_id, options=options)
-        with self._lock:
-            found = self.hooks.call(hook, **arguments)
+        found = self._call(hook, **self._about(hook, about), device_id=device_id, options=options)
         if found is None:
             return None
         if not isinstance(found, str | os.PathLike):
@@ -180,18 +163,12 @@ class Provider:
             raise self.hooks.fault(hook, f"returned {printable(str(found))}, which is not a file")
         return Path(found)
 
-    @property
-    def attaches_itself(self) -> bool:
-        """If not, the runtime is to be asked for it by name."""
-        return "ortkit_attach" in self.hooks
-
     def attach(
         self, session_options: object, device_id: int, config: SessionConfig, about: ModelArguments
     ) -> None:
         hook = "ortkit_attach"
         arguments = self._about(hook, about, device_id=device_id, config=config)
-        with self._lock:
-            self.hooks.call(hook, session_options=session_options, **arguments)
+        self._call(hook, session_options=session_options, **arguments)
 
     def binding_config(self, device_id: int, options: Options) -> Mapping[str, str]:
         entries = self._ask("ortkit_binding_config", dict, device_id=device_id, options=options)
@@ -209,8 +186,8 @@ class Provider:
 
     def allocate(self, device_id: int, spec: TensorSpec, pinned: bool = False) -> Buffer:
         memory = self.memory_info(device_id, pinned)
-        self._lock.sweep()
-        with self._lock:
+        self.process_lock.sweep()
+        with self.process_lock:
             buffer = self._buffer(
                 "ortkit_allocate", memory, spec, device_id=device_id, spec=spec, pinned=pinned
             )
@@ -263,12 +240,10 @@ class Provider:
     def export_host(self, buffer: Buffer, out: Array) -> None:
         if buffer.element is STRING:  # which lies on the host, whatever the provider
             np.copyto(out, buffer.read())
-            return
-        if "ortkit_export_host" not in self.hooks:
+        elif "ortkit_export_host" in self.hooks:
+            self._call("ortkit_export_host", buffer=buffer, out=out)
+        else:
             self.copy(buffer, Buffer.from_array(out))
-            return
-        with self._lock:
-            self.hooks.call("ortkit_export_host", buffer=buffer, out=out)
 
     def export_dlpack(self, buffer: Buffer, stream: int | None, versioned: bool) -> object:
         hook = "ortkit_export_dlpack"
@@ -285,7 +260,7 @@ class Provider:
         if source.storage is not None and target.storage is not None:
             np.copyto(target.storage, source.storage)
         elif source.nbytes:
-            with self._lock:
+            with self.process_lock:
                 self._copy_on_device(source, target, stream)
 
     def duplicate(self, device_id: int, source: Buffer, stream: int | None = None) -> Buffer:
@@ -295,15 +270,11 @@ class Provider:
         return target
 
     def synchronize(self, device_id: int, stream: int | None = None) -> None:
-        with self._lock:
-            self.hooks.call("ortkit_synchronize", device_id=device_id, stream=stream)
+        self._call("ortkit_synchronize", device_id=device_id, stream=stream)
 
     def wait_for(self, device_id: int, buffers: Sequence[Buffer], stream: int | None) -> None:
-        if "ortkit_wait_for" not in self.hooks:
-            self.synchronize(device_id, stream)
-            return
-        with self._lock:
-            self.hooks.call("ortkit_wait_for", device_id=device_id, buffers=buffers, stream=stream)
+        hook = "ortkit_wait_for" if "ortkit_wait_for" in self.hooks else "ortkit_synchronize"
+        self._call(hook, device_id=device_id, buffers=buffers, stream=stream)
 
     def _copy_on_device(self, source: Buffer, target: Buffer, stream: int | None) -> None:
         if "ortkit_copy" in self.hooks:
@@ -319,7 +290,7 @@ class Provider:
 
     def _guarded(self, buffer: Buffer) -> Buffer:
         if buffer.storage is None:
-            self._lock.guard_release(buffer.value)
+            self.process_lock.guard_release(buffer.value)
         return buffer
 
     def _checked_info(self) -> ProviderInfo:
@@ -351,7 +322,7 @@ class Provider:
         self.hooks.borrow(lender.hooks, _MEMORY_HOOKS)
         if lender.info.concurrency == "process":  # so its memory may be used only under its lock
             self.info = dataclasses.replace(self.info, concurrency="process")
-            self._lock = lender._lock  # noqa: SLF001
+            self.process_lock = lender.process_lock
         return lender
 
     def _probe(self) -> tuple[DeviceInfo, ...] | Unavailable:
@@ -376,6 +347,10 @@ class Provider:
         cache_dir = about.cache_dir() if about and self.hooks.takes(hook, "cache_dir") else None
         return {**others, "model": about and about.model, "cache_dir": cache_dir}
 
+    def _call(self, hook: str, **arguments: object) -> Any:
+        with self.process_lock:
+            return self.hooks.call(hook, **arguments)
+
     def _ask(self, hook: str, record: type[_Record], /, **arguments: object) -> _Record | None:
         result = self.hooks.call(hook, **arguments)
         if result is None or isinstance(result, record):
@@ -391,7 +366,7 @@ class Provider:
         **arguments: object,
     ) -> Buffer | None:
         """A hook's buffer, which must lie in `memory` and have the shape and dtype of `like`."""
-        with self._lock:
+        with self.process_lock:
             buffer = self._ask(hook, Buffer, **arguments)
         if buffer is None:
             return None

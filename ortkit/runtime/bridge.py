@@ -10,7 +10,7 @@ from typing import Any
 from onnx import ModelProto, TensorProto, TypeProto, helper, numpy_helper
 
 from ortkit.errors import InputError
-from ortkit.runtime.loader import CPU_RUNTIME_NAME, load
+from ortkit.runtime.loader import CPU_RUNTIME_NAME, one_thread_settings
 from ortkit.runtime.session import NativeSession
 from ortkit.runtime.values import NativeValue, Place
 
@@ -53,9 +53,7 @@ def _echo(type_name: str) -> NativeSession:
 
 def _open(model: ModelProto) -> NativeSession:
     model.ir_version, model.opset_import[0].version = 9, 17
-    options = load().SessionOptions()
-    options.intra_op_num_threads = options.inter_op_num_threads = 1
-    return NativeSession(model.SerializeToString(), options, [(CPU_RUNTIME_NAME, {})])
+    return NativeSession(model.SerializeToString(), one_thread_settings(), [(CPU_RUNTIME_NAME, {})])
 
 
 def parse_type(type_name: str) -> TypeProto:

@@ -21,21 +21,17 @@ class Tracked(Protocol):
 
 _Item = TypeVar("_Item")
 
+_CALLING_MODULE = "ortkit.runtime.session"  # every load and run of a Session goes through it
+
 _sessions: weakref.WeakSet[Tracked] = weakref.WeakSet()
 _to_leak: weakref.WeakSet[Any] = weakref.WeakSet()
 _to_unlock: weakref.WeakSet[Any] = weakref.WeakSet()
-_calling_modules: set[str] = set()
 _exiting_thread: int | None = None
 _threads_at_fork = 0
 
 
 def track(session: Tracked) -> None:
     _sessions.add(session)
-
-
-def calls_the_runtime(module: str) -> None:
-    """At exit, wait for every thread that is inside this module. Pass `__name__`."""
-    _calling_modules.add(module)
 
 
 def leaked_after_fork(holder: _Item) -> _Item:
@@ -92,7 +88,7 @@ def _leave_native_code() -> None:
 
 
 def _is_in_the_runtime(frame: FrameType | None) -> bool:
-    while frame is not None and frame.f_globals.get("__name__") not in _calling_modules:
+    while frame is not None and frame.f_globals.get("__name__") != _CALLING_MODULE:
         frame = frame.f_back
     return frame is not None
 

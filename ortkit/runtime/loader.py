@@ -53,6 +53,13 @@ def session_class() -> Any:
     return load().capi.onnxruntime_inference_collection.InferenceSession
 
 
+def one_thread_settings() -> Any:
+    """An onnxruntime.SessionOptions for a helper session, which should start no thread."""
+    settings = load().SessionOptions()
+    settings.intra_op_num_threads = settings.inter_op_num_threads = 1
+    return settings
+
+
 def version() -> tuple[int, ...]:
     """The runtime's major and minor version."""
     return _release(load())

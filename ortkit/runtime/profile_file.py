@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ortkit.errors import RunError
-from ortkit.runtime.loader import load
+from ortkit.runtime.loader import version
 
 _HEAD = re.compile(
     r'\{"cat" : "(?P<category>\w+)","pid" :-?\d+,"tid" :(?P<thread>-?\d+),'
@@ -44,7 +44,7 @@ class Event(NamedTuple):
 
 def read_events(path: Path, origin_ns: int) -> Iterator[Event]:
     """The runs and nodes in a profile that began at `origin_ns`, in no certain order."""
-    escaped = tuple(map(int, load().__version__.split(".")[:2])) >= _FIRST_TO_ESCAPE
+    escaped = version() >= _FIRST_TO_ESCAPE
     with path.open(encoding="utf-8", errors="replace", newline="\n") as lines:
         try:
             for head, rest in _records(lines):

@@ -37,9 +37,8 @@ class ProfiledSession(NativeSession):
 
     def end_profiling(self) -> Iterator[Event]:
         """What was recorded. The runtime may abort if a run is under way."""
-        assert self._holder is not None
         with self.lock, self.guard:
-            path = Path(self._holder.core.end_profiling())
+            path = Path(self._open_holder().core.end_profiling())
         if not path.is_file():
             raise RunError(f"The runtime could not write {path}. Set TMPDIR to another folder.")
         return read_events(path, self._origin_ns)

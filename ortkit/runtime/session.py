@@ -10,7 +10,7 @@ from typing import Any, NoReturn, TypeAlias
 
 from ortkit._util.heap import release_free_memory
 from ortkit.errors import ClosedError
-from ortkit.runtime import bindings, lifecycle, values
+from ortkit.runtime import lifecycle, values
 from ortkit.runtime.fatal import GUARD_MARK
 from ortkit.runtime.loader import (
     CPU_RUNTIME_NAME,
@@ -29,8 +29,6 @@ RunControl: TypeAlias = Any
 _LOG_FATAL_ONLY = 4  # failures arrive as exceptions; the runtime need not print them too
 _PRIVATE_CORE = "_sess"
 _SHRINK_KEY = "memory.enable_memory_arena_shrinkage"
-
-lifecycle.calls_the_runtime(__name__)
 
 
 class NativeSession:
@@ -133,23 +131,19 @@ class NativeSession:
 
     def free_through(self, defer: Callable[[Callable[[], object]], None]) -> None:
         """Once nothing uses the session, give `defer` a function that frees it."""
-        assert self._holder is not None
-        last = lifecycle.leaked_after_fork(_Guarded(self._holder.core, self.lock, self.guard))
-        weakref.finalize(self._holder, defer, lambda: vars(last).clear()).atexit = False
+        holder = self._open_holder()
+        last = lifecycle.leaked_after_fork(_Guarded(holder.core, self.lock, self.guard))
+        weakref.finalize(holder, defer, lambda: vars(last).clear()).atexit = False
 
     def metadata(self) -> dict[str, str]:
-        holder = self._holder
-        self.check_usable()
-        assert holder is not None
+        holder = self._open_holder()
         core = holder.core
         meta = core.get_modelmeta() if hasattr(core, "get_modelmeta") else core.model_meta
         return dict(meta.custom_metadata_map)
 
     def ports_on_host(self) -> list[str]:
         """The inputs that the runtime reads in host memory, and the outputs that it makes there."""
-        holder = self._holder
-        self.check_usable()
-        assert holder is not None
+        holder = self._open_holder()
         core = holder.core
         if hasattr(core, "get_input_memory_infos"):
             places = [*core.get_input_memory_infos(), *core.get_output_memory_infos()]
@@ -160,6 +154,13 @@ class NativeSession:
 
     def check_usable(self) -> None:
         _ = self._calls.run
+
+    def _open_holder(self) -> _Guarded:
+        """What keeps the session alive, even if another thread closes it. Raises ClosedError."""
+        holder = self._holder
+        self.check_usable()
+        assert holder is not None
+        return holder
 
     def close(self) -> None:
         """Refuse new calls. Those under way finish, and the last of them frees the session."""
@@ -187,11 +188,14 @@ class NativeBinding:
     """An IO binding. It holds its session and its values, which the runtime's does not."""
 
     def __init__(self, session: NativeSession) -> None:
-        holder = session._holder
-        session.check_usable()
-        assert holder is not None
+        holder = session._open_holder()
         # Attributes are freed in this order, and the binding points into all that follow.
-        self._binding = bindings.new_binding(holder.core)
+        if isinstance(holder.core, session_class()):
+            self._argument = holder.core.io_binding()
+        else:
+            self._argument = load().capi._pybind_state.SessionIOBinding(holder.core)
+        # The C class is quicker than the public one, and can name any device.
+        self._binding = getattr(self._argument, "_iobinding", self._argument)
         self._inputs: dict[str, NativeValue] = {}
         self._outputs: dict[str, NativeValue | Place] = {}
         self._holder = holder
@@ -214,23 +218,23 @@ class NativeBinding:
         with self._lock, self._guard:
             for name, value in inputs.items():
                 if not may_skip or self._inputs.get(name) is not value:
-                    binding.bind_input(name, value)
+                    binding.bind_ortvalue_input(name, value._ortvalue)
                     self._inputs[name] = value
             for name, target in targets.items():
                 if isinstance(target, Place):
-                    binding.bind_place(name, target)
+                    binding.bind_output(name, values.native_device(target))
                 elif self._outputs.get(name) is not target:
-                    binding.bind_output(name, target)
+                    binding.bind_ortvalue_output(name, target._ortvalue)
                 self._outputs[name] = target
 
     def clear_inputs(self) -> None:
         with self._lock, self._guard:
-            self._binding.raw.clear_binding_inputs()
+            self._binding.clear_binding_inputs()
         self._inputs.clear()
 
     def run(self, control: RunControl = None) -> None:
         session = self._session
-        session._calls.run_with_iobinding(self._binding.raw, control or session._control)
+        session._calls.run_with_iobinding(self._argument, control or session._control)
 
     def run_on_arrays(
         self, feeds: Mapping[str, Any], control: RunControl = None, *, keep_others: bool = False
@@ -240,10 +244,10 @@ class NativeBinding:
         With `keep_others`, the other inputs stay bound, and the next run must replace these.
         """
         for name, array in feeds.items():
-            self._binding.bind_array(name, array)
+            self._binding.bind_input(name, array)
         self.run(control)
         if not keep_others:
-            self._binding.raw.clear_binding_inputs()
+            self._binding.clear_binding_inputs()
 
     def outputs(self) -> dict[str, NativeValue]:
         """What the last run, which must have succeeded, allocated. An empty optional is None."""
@@ -251,7 +255,7 @@ class NativeBinding:
         with self._lock, self._guard:
             for index, (name, target) in enumerate(self._outputs.items()):
                 if isinstance(target, Place):
-                    value = allocated[name] = self._binding.output(index)
+                    value = allocated[name] = values.bound_output(self._binding, index)
                     if target != Place():  # a device's allocator may die with its session
                         values.keep_alive(self._lock.guard_release(value), self._holder)
         return allocated

@@ -7,7 +7,13 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import numpy as np
 
 from ortkit.errors import TensorError
-from ortkit.runtime.loader import CPU_RUNTIME_NAME, explain, load, session_class
+from ortkit.runtime.loader import (
+    CPU_RUNTIME_NAME,
+    explain,
+    load,
+    one_thread_settings,
+    session_class,
+)
 
 NativeValue: TypeAlias = Any
 """An onnxruntime.OrtValue."""
@@ -108,6 +114,4 @@ def _idle_session() -> Any:
 
 
 def open_empty_model(providers: list[Any]) -> Any:
-    options = load().SessionOptions()
-    options.intra_op_num_threads = options.inter_op_num_threads = 1
-    return session_class()(EMPTY_MODEL, options, providers, enable_fallback=0)
+    return session_class()(EMPTY_MODEL, one_thread_settings(), providers, enable_fallback=0)

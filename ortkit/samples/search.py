@@ -12,7 +12,7 @@ from dataclasses import replace
 from ortkit.analysis.dims import EXTENTS, Kind
 from ortkit.errors import InputError
 from ortkit.memory.spec import TensorSpec
-from ortkit.samples.attempts import plans
+from ortkit.samples.attempts import SMALLEST_REALISTIC, halved, plans
 from ortkit.samples.explain import (
     Rejection,
     broken_demands,
@@ -24,7 +24,6 @@ from ortkit.samples.flags import InputFlags
 from ortkit.samples.memory import TooLarge
 from ortkit.samples.overrides import read_overrides
 from ortkit.samples.plan import Plan
-from ortkit.samples.sizes import SMALLEST_REALISTIC, halved
 from ortkit.samples.trial import REJECTIONS, Trial
 from ortkit.samples.workload import Workload
 from ortkit.session import Session, analysis_of, model_of

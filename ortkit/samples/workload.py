@@ -18,11 +18,11 @@ from ortkit.analysis.dims import EXTENTS, Kind
 from ortkit.analysis.roles import PAYLOADS, Role
 from ortkit.analysis.signature import Input
 from ortkit.errors import InputError, OrtkitError
+from ortkit.samples.attempts import halved
 from ortkit.samples.explain import describe_sizes
 from ortkit.samples.files import write_inputs
 from ortkit.samples.padding import Padding, find_padding
 from ortkit.samples.plan import Plan
-from ortkit.samples.sizes import halved
 from ortkit.samples.trial import REJECTIONS, Trial
 
 # Inputs whose values state the size of another input.

@@ -21,7 +21,7 @@ from ortkit.serving.warmup import warm_up
 from ortkit.serving.workers import Workers
 from ortkit.session import Session, model_of
 from ortkit.session.feeds import Feeds
-from ortkit.session.inferred import ShapesKey
+from ortkit.session.hints import ShapesKey
 from ortkit.session.signature import Signature
 
 _log = logging.getLogger(__name__)

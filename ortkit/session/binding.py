@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -18,15 +17,16 @@ from ortkit.memory.buffer import Buffer
 from ortkit.memory.dtypes import Array
 from ortkit.memory.pointer import watch
 from ortkit.memory.spec import Shape, TensorSpec
-from ortkit.runtime import NativeBinding, unlocked_after_fork, values
+from ortkit.runtime import NativeBinding, values
 from ortkit.session.bound_run import BoundRun, shapes_of
 from ortkit.session.feeds import Feeds, check_dtype, check_tensor
+from ortkit.session.handle import Handle
 from ortkit.session.hints import ShapeHints
 from ortkit.session.loaded import LoadedModel
 from ortkit.session.signature import is_numeric_tensor
 
 
-class Binding(Closeable):
+class Binding(Handle["_State"]):
     """Fixed inputs and outputs of one session. Make one with `Session.bind`.
 
     It serves one caller at a time; a second waits.
@@ -35,9 +35,7 @@ class Binding(Closeable):
     def __init__(
         self, session: Closeable, model: LoadedModel, feeds: Feeds, out: Mapping[str, Any]
     ) -> None:
-        self._session = session  # so that its engine can still close this
-        self._state: _State | None = _State(model, feeds, out)
-        self._lock = unlocked_after_fork(threading.Lock())
+        super().__init__(session, _State(model, feeds, out))
 
     def run(self) -> None:
         """Read the inputs as they are now, write the outputs, and wait for the device.
@@ -63,18 +61,8 @@ class Binding(Closeable):
     @property
     def outputs(self) -> dict[str, Tensor]:
         """The output buffers, on the session's device. The next run overwrites them."""
-        state = self._state
-        if state is None:
-            raise self._closed_error()
         with self._lock:
-            return state.tensors()
-
-    def close(self) -> None:
-        self._state = None
-
-    @property
-    def closed(self) -> bool:
-        return self._state is None
+            return self._open_state().tensors()
 
 
 class _Given(NamedTuple):
@@ -100,7 +88,7 @@ class _Given(NamedTuple):
 
 
 class _State:
-    """All that an open binding holds. A run under way keeps it, even if the binding is closed."""
+    """All that an open Binding holds."""
 
     def __init__(self, model: LoadedModel, feeds: Feeds, out: Mapping[str, Any]) -> None:
         self._model = model

@@ -11,12 +11,11 @@ from ortkit.memory.buffer import Buffer
 from ortkit.memory.dtypes import Array
 from ortkit.memory.spec import MemoryInfo
 from ortkit.runtime import NativeBinding, RunControl
-from ortkit.session.hints import ShapeHints
-from ortkit.session.inferred import ShapesKey
+from ortkit.session.hints import ShapeHints, ShapesKey
 from ortkit.session.loaded import LoadedModel
 
 if TYPE_CHECKING:
-    from ortkit.session.replay.bound import BoundReplay
+    from ortkit.session.replay.checks import BoundReplay
 
 
 def shapes_of(inputs: Mapping[str, Buffer | Array]) -> ShapesKey:
@@ -137,7 +136,7 @@ class BoundRun:
             self.replay_control = model.native.new_control(entries) if entries else None
             self._replayed, self._replay = buffers, None
             if entries and model.options.capture_graph:
-                from ortkit.session.replay.bound import BoundReplay  # its package imports onnx
+                from ortkit.session.replay.checks import BoundReplay  # its package imports onnx
 
                 self._replay = BoundReplay(model, self.replay_control)
         if self._replay is None:

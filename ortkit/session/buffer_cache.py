@@ -1,9 +1,9 @@
-"""Grow-only host memory, from which buffers of changing shapes are cut."""
+"""Reused memory on the way to and from a device: host blocks, and a binding's device inputs."""
 
 from __future__ import annotations
 
 from bisect import bisect
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import TypeVar
 
 import numpy as np
@@ -11,8 +11,9 @@ import numpy as np
 from ortkit.memory.buffer import Buffer
 from ortkit.memory.dtypes import STRING, Array
 from ortkit.memory.host import address_of
-from ortkit.memory.spec import TensorSpec
+from ortkit.memory.spec import HOST_MEMORY, TensorSpec
 from ortkit.plugin.provider import Provider
+from ortkit.runtime import NativeValue
 
 _Other = TypeVar("_Other")
 
@@ -20,7 +21,7 @@ _GROWTH = 1.5  # so that slowly growing shapes do not reallocate on every run
 
 
 class BufferCache:
-    """One block per name, page-locked if asked. It serves one caller at a time."""
+    """A grow-only host block for each name, page-locked if asked. For one caller at a time."""
 
     def __init__(self, provider: Provider, device_id: int, *, pinned: bool) -> None:
         self._provider = provider
@@ -75,3 +76,26 @@ class BufferCache:
 
 def _is_pageable(buffer: Buffer) -> bool:
     return buffer.storage is not None and not buffer.memory.pinned and buffer.element is not STRING
+
+
+class Uploader:
+    """Copies one binding's host inputs to the device, and returns when each is there.
+
+    The runtime queues its own copy on any idle stream, and does not wait for it. Once two threads
+    have used the session, the run can get another stream, and read the input too early.
+    """
+
+    def __init__(self, provider: Provider, device_id: int, names: Collection[str]) -> None:
+        """`names` are the numeric inputs that the runtime reads on the device."""
+        self._provider, self._device_id, self._names = provider, device_id, names
+        self._targets: dict[str, Buffer] = {}
+
+    def __call__(self, name: str, value: NativeValue) -> NativeValue:
+        if name not in self._names or value.device_name() != "cpu":
+            return value
+        on_host = Buffer.from_value(value, HOST_MEMORY)
+        target = self._targets.get(name)
+        if target is None or target.shape != on_host.shape:
+            target = self._targets[name] = self._provider.allocate(self._device_id, on_host.spec)
+        self._provider.copy(on_host, target)
+        return target.value

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from numbers import Integral, Real
 from typing import Any, TypeAlias
 
@@ -14,7 +14,7 @@ from ortkit.errors import ClosedError, InputError, TensorError
 from ortkit.memory import dlpack, host
 from ortkit.memory.buffer import Buffer
 from ortkit.memory.dtypes import STRING, Array, element_of
-from ortkit.memory.spec import HOST_MEMORY, TensorSpec
+from ortkit.memory.spec import HOST_MEMORY, Shape, TensorSpec
 from ortkit.plugin.provider import Provider
 from ortkit.runtime import NativeValue, values
 from ortkit.session.signature import Signature
@@ -97,6 +97,15 @@ class FeedReader:
         if not buffer.element.in_numpy:
             raise InputError(f"{what} is {buffer.dtype}, which the runtime takes in no sequence.")
         return np.asarray(Tensor(self._device, buffer))
+
+
+def tensor_shapes(feeds: Mapping[str, Any], but: Collection[str] = ()) -> dict[str, Shape]:
+    """The shapes of those feeds that are tensors, as arrays or as a FeedReader has checked them."""
+    return {
+        name: value.shape
+        for name, value in feeds.items()
+        if isinstance(value, (np.ndarray, Buffer)) and name not in but
+    }
 
 
 def _host_value(value: NativeValue) -> Buffer:

@@ -18,10 +18,10 @@ from ortkit.errors import InputError, LimitError, OrtkitError
 from ortkit.lazy_model import NO_MODEL, Model
 from ortkit.memory.buffer import Buffer
 from ortkit.memory.dtypes import Array
-from ortkit.memory.spec import Shape
 from ortkit.model.guards import GOT_EMPTY, refusal_in
 from ortkit.model.source import ModelSource
 from ortkit.runtime import NativeSession, fatal, message_of
+from ortkit.session.feeds import tensor_shapes
 from ortkit.session.signature import Signature
 
 if TYPE_CHECKING:
@@ -83,7 +83,11 @@ class FeedGuard:
                 raise LimitError(excess)
 
     def explain(self, feeds: Mapping[str, Any], error: BaseException) -> None:
-        """After a failed run: raise a LimitError if an input beyond a limit is why it failed."""
+        """After a failed run: raise an InputError if the feeds are why it failed."""
+        self._explain_by_limits(feeds, error)
+        self._signature.check_shared_dims(tensor_shapes(feeds))
+
+    def _explain_by_limits(self, feeds: Mapping[str, Any], error: BaseException) -> None:
         excess, failure = None, message_of(error)
         if refusal := refusal_in(failure):
             cause = _describe_empty(feeds, self._internal) if GOT_EMPTY in refusal else ""
@@ -154,7 +158,7 @@ class FeedGuard:
         key = tuple([(name, getattr(feed, "shape", None)) for name, feed in feeds.items()])
         if key in self._fitting:
             return None
-        shapes = _shapes(feeds, but=self._internal)
+        shapes = tensor_shapes(feeds, but=self._internal)
         if not limits.fits(shapes):
             return limits.surely_too_long(shapes, lambda name: self._items(name, feeds))
         self._fitting[key] = True
@@ -165,7 +169,7 @@ class FeedGuard:
             ids = self._items(name, feeds) if (found := limits.refused_id(name, failure)) else None
             if found and ids is not None and ids.dtype.kind in "iu" and found[0] in ids:
                 return _describe_id(name, *found)
-        return limits.too_long(_shapes(feeds, but=self._internal), failure)
+        return limits.too_long(tensor_shapes(feeds, but=self._internal), failure)
 
 
 def refuse_empty(feeds: Mapping[str, Any], op_type: str, internal: Collection[str] = ()) -> None:
@@ -197,14 +201,6 @@ def _describe_id(name: str, found: int, valid: range) -> str:
         f"Input {name!r} holds {found}, and the model's table for it ends at {valid.stop - 1}. "
         f"Keep its values from {max(valid.start, 0)} to below {valid.stop}."
     )
-
-
-def _shapes(feeds: Mapping[str, Any], but: Collection[str] = ()) -> dict[str, Shape]:
-    return {
-        name: value.shape
-        for name, value in feeds.items()
-        if isinstance(value, (ndarray, Buffer)) and name not in but
-    }
 
 
 def recurrent_in_ort_file(source: ModelSource) -> list[str]:

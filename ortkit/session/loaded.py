@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 from time import perf_counter
@@ -19,14 +20,14 @@ from ortkit.memory.buffer import Buffer
 from ortkit.memory.spec import HOST_MEMORY
 from ortkit.model.survey import Survey
 from ortkit.runtime import NO_LOCK, DeviceLock, NativeSession, NativeValue, Place, RunControl
-from ortkit.session.buffer_cache import BufferCache
+from ortkit.session.buffer_cache import BufferCache, Uploader
 from ortkit.session.feeds import Checked, FeedReader, Feeds
 from ortkit.session.guard import FeedGuard
-from ortkit.session.inferred import InferredShapes
-from ortkit.session.plain_runs import PlainRuns
+from ortkit.session.hints import InferredShapes
 from ortkit.session.plan import LoadPlan
 from ortkit.session.signature import Signature, is_beyond_numpy, is_numeric_tensor
-from ortkit.session.uploads import Uploader
+
+_MOST_SHAPES_COUNTED = 4096
 
 PYTHON = "python"
 """What stands for a provider's name where a Python kernel runs a node."""
@@ -35,6 +36,24 @@ PYTHON = "python"
 # that is cheap: when it is small, or all of them together are small beside the run's time.
 _ALWAYS_COPIED_BYTES = 16 * 1024
 _COPIED_BYTES_PER_SECOND = 50e6
+
+
+class PlainRuns:
+    """Counts the runs that are not replayed, as those can overwrite memory that a graph reads."""
+
+    def __init__(self) -> None:
+        self.epoch = 0
+        """Changes when every captured graph is due for another check."""
+        self._counts: Counter[Hashable] = Counter()
+
+    def count(self, shapes: Hashable = None) -> int:
+        """Note a run. Returns how many there have been of these shapes."""
+        if len(self._counts) >= _MOST_SHAPES_COUNTED:
+            self._counts.clear()
+        count = self._counts[shapes] = self._counts[shapes] + 1
+        # Checking after every plain run would make mixed traffic slower than no replay at all.
+        self.epoch += count.bit_count() == 1
+        return count
 
 
 class Runner(Protocol):
@@ -179,8 +198,6 @@ class LoadedModel:
         if isinstance(error, OrtkitError):
             raise error
         self.guard.explain(feeds, error)
-        shapes = {name: feed.shape for name, feed in feeds.items() if isinstance(feed, Buffer)}
-        self.signature.check_shared_dims(shapes)
         raise RunError(f"The model failed {_as_clause(runtime.explain(error))}.") from error
 
     def wait_for(self, buffers: Sequence[Buffer]) -> None:
@@ -210,7 +227,8 @@ class LoadedModel:
         self.guard.check(checked)
         try:
             if self._numpy_outputs or not any(is_beyond_numpy(outputs[name]) for name in names):
-                return self.native.run(names, _as_native(checked), control)
+                feeds = {name: _native_feed(value) for name, value in checked.items()}
+                return self.native.run(names, feeds, control)
             with self.exclusive():
                 return list(map(_from_value, self._run_values(names, checked, Place(), control)))
         except Exception as error:
@@ -248,10 +266,6 @@ class LoadedModel:
 def _is_costly_to_copy(results: Sequence[Any], run_seconds: float) -> bool:
     nbytes = sum([result.nbytes for result in results if type(result) is ndarray])
     return bool(nbytes > run_seconds * _COPIED_BYTES_PER_SECOND)
-
-
-def _as_native(checked: Mapping[str, Checked]) -> dict[str, Any]:
-    return {name: _native_feed(value) for name, value in checked.items()}
 
 
 def _native_feed(value: Checked) -> Any:

@@ -1,36 +1,35 @@
-"""Scratchpad: runs whose outputs land in the same memory every time, whatever their shapes."""
+"""Runs that reuse their buffers as shapes change: those of a Scratchpad, and under `pinned`."""
 
 from __future__ import annotations
 
-import threading
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any, cast
+
+import numpy as np
 
 from ortkit._util.closing import Closeable
 from ortkit.errors import TensorError
 from ortkit.memory.buffer import Buffer
 from ortkit.memory.spec import HOST_MEMORY, Shape, TensorSpec
-from ortkit.runtime import RunControl, unlocked_after_fork
+from ortkit.runtime import RunControl
 from ortkit.session.bound_run import BoundRun, shapes_of
 from ortkit.session.feeds import Feeds
-from ortkit.session.hints import ShapeHints
-from ortkit.session.inferred import ShapesKey
+from ortkit.session.handle import Handle
+from ortkit.session.hints import ShapeHints, ShapesKey
 from ortkit.session.loaded import LoadedModel, Runner
 from ortkit.session.signature import is_numeric_tensor
 
 
-class Scratchpad(Closeable):
+class Scratchpad(Handle["PadRunner"]):
     """Grow-only output buffers for one session. Make one with `Session.scratchpad`.
 
     It serves one caller at a time; a second waits.
     """
 
     def __init__(self, session: Closeable, model: LoadedModel, runner: Runner) -> None:
-        self._session = session  # so that its engine can still close this
         replays = runner if model.options.capture_graph == "all" else None
-        self._state: PadRunner | None = PadRunner(model, model.signature.output_names, replays)
-        self._lock = unlocked_after_fork(threading.Lock())
+        super().__init__(session, PadRunner(model, model.signature.output_names, replays))
 
     def run(self, feeds: Feeds) -> dict[str, Any]:
         """As `Session.run`, but the arrays returned are valid only until this pad's next run.
@@ -45,22 +44,9 @@ class Scratchpad(Closeable):
         """The size of the buffers held."""
         return self._open_state().nbytes
 
-    def close(self) -> None:
-        self._state = None
-
-    @property
-    def closed(self) -> bool:
-        return self._state is None
-
-    def _open_state(self) -> PadRunner:
-        state = self._state
-        if state is None:
-            raise self._closed_error()
-        return state
-
 
 class PadRunner:
-    """All that an open pad holds. A run under way keeps it, even if the pad is closed."""
+    """All that an open Scratchpad holds."""
 
     def __init__(
         self, model: LoadedModel, names: Sequence[str], replays: Runner | None = None
@@ -143,3 +129,37 @@ class PadRunner:
     def _carve(self, name: str, shape: Shape) -> Buffer:
         dtype = self._model.signature.outputs[name].dtype
         return self._outputs.carve(name, TensorSpec(shape, dtype))
+
+
+class PinnedRunner:
+    """Under `pinned`, lends each caller a scratchpad, as page-locked memory is slow to allocate."""
+
+    def __init__(self, model: LoadedModel) -> None:
+        self._model = model
+        self._idle: dict[Sequence[str], list[PadRunner]] = {}
+
+    def run(
+        self, feeds: Feeds, outputs: Iterable[str] | None = None, control: RunControl = None
+    ) -> dict[str, Any]:
+        with self._borrow(self._model.signature.select(outputs)) as pad:
+            return {
+                name: result.copy() if isinstance(result, np.ndarray) else result
+                for name, result in pad.run(feeds, control).items()
+            }
+
+    def run_tensors(self, feeds: Feeds, outputs: Iterable[str] | None) -> dict[str, Any]:
+        names = self._model.signature.select(outputs)
+        with self._borrow(names) as pad:
+            return self._model.run_tensors(feeds, names, pad.staging)
+
+    @contextmanager
+    def _borrow(self, names: Sequence[str]) -> Iterator[PadRunner]:
+        idle = self._idle.setdefault(names, [])
+        try:
+            pad = idle.pop()
+        except IndexError:
+            pad = PadRunner(self._model, names)
+        try:
+            yield pad
+        finally:
+            idle.append(pad)

@@ -185,7 +185,7 @@ class Session(Closeable):
 def _runner_for(model: LoadedModel) -> Runner:
     plain: Runner = model
     if model.options.pinned:
-        from ortkit.session.pinned import PinnedRunner
+        from ortkit.session.scratchpad import PinnedRunner
 
         plain = PinnedRunner(model)
     if not model.options.capture_graph:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import mmap
 import os
+import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -19,14 +20,18 @@ from ortkit._util.text import printable
 from ortkit.errors import ModelError
 from ortkit.model.external import WEIGHTS_FOLDER, UnreachableError, external_names, reachable
 from ortkit.model.source import ModelSource, unchanged
-from ortkit.runtime.weight_files import sole_loader_of
+from ortkit.runtime import unlocked_after_fork
+
+# A load finds its own mappings by listing the process's before and after. It must not take another
+# load's for its own, and copy them while that load unmaps them. So one load at a time maps a file.
+_locks: dict[Path, threading.RLock] = {}
 
 
 @contextmanager
 def own_weights(
     source: ModelSource, settings: Any, *, leave_mapped: bool, may_lend: bool = True
 ) -> Iterator[None]:
-    """Enter it around opening `source` with these onnxruntime.SessionOptions.
+    """Enter it around opening `source` with these SessionOptions, before any provider's lock.
 
     Unless they are used for this one load, `may_lend` must be False. Raises ModelError if a file
     changes meanwhile, since the session could then hold parts of two models.
@@ -40,7 +45,8 @@ def own_weights(
     paths = {folder / name for folder in folders for name in names}
     files = sorted({path.resolve() for path in paths if os.path.isfile(path)})  # noqa: PTH113
     with ExitStack() as stack:
-        stack.enter_context(sole_loader_of(files))
+        for file in files:
+            stack.enter_context(_locks.setdefault(file, unlocked_after_fork(threading.RLock())))
         if mappings.can_list() and not leave_mapped:
             stack.enter_context(_detaching(files, source.label))
         elif may_lend and not leave_mapped:

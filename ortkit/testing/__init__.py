@@ -1,10 +1,8 @@
 """The conformance suite for provider plugins. It needs pytest."""
 
-from ortkit.testing._exchange import ExportTests, ImportTests, OwnershipTests
-from ortkit.testing._loading import LoadTests
-from ortkit.testing._options import OptionTests
+from ortkit.testing._exchange import ExportTests, ImportTests, OwnershipTests, StorageTests
+from ortkit.testing._loading import LoadTests, OptionTests
 from ortkit.testing._running import RunTests
-from ortkit.testing._storage import StorageTests
 
 __all__ = ["ProviderConformance"]
 

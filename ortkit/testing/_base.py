@@ -16,8 +16,7 @@ from ortkit.errors import TensorError
 from ortkit.memory.dtypes import Array
 from ortkit.session import Session
 from ortkit.testing import _samples
-from ortkit.testing._expect import expect
-from ortkit.testing._memory_info import check_memory_info
+from ortkit.testing._expect import check_memory_info, expect
 
 
 class Base:

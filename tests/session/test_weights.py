@@ -18,8 +18,8 @@ from ortkit.compat import InferenceSession
 from ortkit.lazy_model import Model
 from ortkit.model.source import ChangedError, locate
 from ortkit.rewrite.guarded import Guarded
-from ortkit.runtime import NativeSession, weight_files
-from ortkit.session import loading
+from ortkit.runtime import NativeSession
+from ortkit.session import loading, weights
 
 LOOKUP = "y = Gather(table, ids)"
 IDS = {"ids": np.int64([0, 3999])}
@@ -135,7 +135,7 @@ def test_a_load_that_leaves_weights_mapped_keeps_other_loads_out(tmp_path, monke
     model, is_free = save(tmp_path / "live", 1), []
 
     def try_the_lock():
-        lock = weight_files._locks[model.with_name("weights.data").resolve()]
+        lock = weights._locks[model.with_name("weights.data").resolve()]
         is_free.append(lock.acquire(blocking=False))
 
     @contextmanager

@@ -14,7 +14,7 @@ from ortkit.memory.spec import Shape
 from ortkit.model import flow
 from ortkit.model.graph import Graph
 from ortkit.model.names import dim_label
-from ortkit.session.inferred import InferredShapes, ShapesKey
+from ortkit.session.hints import InferredShapes, ShapesKey
 from ortkit.session.signature import Signature
 from ortkit.shapes import Edge, Formula, Operators, Shapes
 from ortkit.shapes.graph import infer_if_possible

@@ -20,6 +20,7 @@ from ortkit.memory.buffer import Buffer
 from ortkit.model.outline import outline_if_any
 from ortkit.model.source import ModelSource
 from ortkit.runtime import CPU_RUNTIME_NAME, NO_LOCK, DeviceLock, NativeSession, Place, RunControl
+from ortkit.runtime.loader import one_thread_settings
 from ortkit.session.buffer_cache import BufferCache
 from ortkit.session.feeds import Checked, Feeds
 from ortkit.session.loaded import LoadedModel
@@ -92,8 +93,7 @@ class StandInSession(NativeSession):
         lock: DeviceLock = NO_LOCK,
         guard: AbstractContextManager[Any] = NO_LOCK,
     ) -> None:
-        settings, shell = runtime.load().SessionOptions(), ports.shell().SerializeToString()
-        settings.intra_op_num_threads = settings.inter_op_num_threads = 1
+        settings, shell = one_thread_settings(), ports.shell().SerializeToString()
         try:
             super().__init__(shell, settings, [(CPU_RUNTIME_NAME, {})], lock, run_entries, guard)
         except Exception as error:
@@ -166,10 +166,8 @@ class StagedModel(LoadedModel):
         try:
             return dict(zip(names, self.native.run(names, values, control), strict=True))
         except RunError as error:
-            # No piece sees the way from an input to the table or the node that it fails in.
+            # Only the whole graph shows which input a piece has failed on.
             self.guard.explain(feeds, error.__cause__ or error)
-            shapes = {name: feed.shape for name, feed in feeds.items() if hasattr(feed, "shape")}
-            self.signature.check_shared_dims(shapes)
             raise
 
     def run_tensors(

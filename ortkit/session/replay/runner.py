@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import sys
+import threading
+import weakref
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Any, NamedTuple
+from queue import SimpleQueue
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from ortkit import runtime
 from ortkit._util.text import format_shape, warn_caller
@@ -14,11 +17,14 @@ from ortkit.session.feeds import Feeds
 from ortkit.session.loaded import LoadedModel, Runner
 from ortkit.session.replay.captured import CapturedGraph, Resident
 from ortkit.session.replay.checks import Arrays, mismatch
-from ortkit.session.replay.thread import OwnThread
 
 # The runtime cannot free a graph, so one that is dropped still counts.
 MOST_GRAPHS = 64
 MOST_BUFFER_BYTES = 2**30
+
+_Result = TypeVar("_Result")
+_Reply: TypeAlias = tuple[Any, BaseException | None]
+_Jobs: TypeAlias = SimpleQueue[tuple[Callable[[], Any], SimpleQueue[_Reply]] | None]
 
 
 class _Call(NamedTuple):
@@ -29,11 +35,7 @@ class _Call(NamedTuple):
 
 
 class ReplayRunner:
-    """Replays runs of host arrays. Everything else, and every failure, is left to `plain`.
-
-    A replay is compared with a plain run when an input first differs from its captured values, and
-    after other shapes have run, since those can overwrite memory that the graph still reads.
-    """
+    """Replays runs of host arrays. Everything else, and every failure, is left to `plain`."""
 
     def __init__(self, model: LoadedModel, plain: Runner) -> None:
         self.replayed = 0
@@ -160,3 +162,37 @@ class ReplayRunner:
 
 def _shapes(feeds: Arrays) -> Hashable:
     return frozenset([(name, array.shape) for name, array in feeds.items()])
+
+
+class OwnThread:
+    """A thread that outlives its callers, as a CUDA graph belongs to the thread that captured it.
+
+    It ends when this object does. An executor would not do, as Ctrl-C can leave its locks held.
+    """
+
+    def __init__(self) -> None:
+        self._jobs: _Jobs = SimpleQueue()
+        threading.Thread(target=_work, args=[self._jobs], name="ortkit-replay", daemon=True).start()
+        weakref.finalize(self, self._jobs.put, None).atexit = False
+
+    def call(self, function: Callable[[], _Result]) -> _Result:
+        replies: SimpleQueue[_Reply] = SimpleQueue()
+        self._jobs.put((function, replies))
+        result, error = replies.get()
+        if error is None:
+            return result  # type: ignore[no-any-return]
+        try:
+            raise error
+        finally:
+            del error  # or it and this frame would hold each other, and the session
+
+
+def _work(jobs: _Jobs) -> None:
+    while job := jobs.get():
+        function, replies = job
+        try:
+            reply: list[_Reply] = [(function(), None)]
+        except BaseException as error:
+            reply = [(None, error)]
+        del job, function  # before the caller wakes, so that it can free the session
+        replies.put(reply.pop())

@@ -11,9 +11,10 @@ from ortkit.device import Tensor, buffer_of
 from ortkit.errors import ShapeError
 from ortkit.memory.buffer import Buffer
 from ortkit.memory.dtypes import element_of
-from ortkit.memory.spec import HOST_MEMORY, Shape
+from ortkit.memory.spec import HOST_MEMORY
 from ortkit.runtime import NativeBinding
 from ortkit.session.bound_run import BoundRun
+from ortkit.session.feeds import tensor_shapes
 from ortkit.session.loaded import LoadedModel, Runner
 from ortkit.session.replay import ReplayRunner, Resident
 from ortkit.session.signature import is_numeric_tensor
@@ -229,7 +230,8 @@ class StepRunner:
                     continue
                 if link.next_length is not formula:  # most caches share one
                     try:
-                        length = self._layout.evaluate(link.next_length, shapes_of(fed, state))
+                        shapes = tensor_shapes({**fed, **state})
+                        length = self._layout.evaluate(link.next_length, shapes)
                     except ShapeError:
                         continue
                     formula = link.next_length
@@ -255,10 +257,6 @@ class StepRunner:
             model.provider.copy(buffer, target, model.stream)
             after[link.input] = target
         return after
-
-
-def shapes_of(*inputs: Mapping[str, Any]) -> dict[str, Shape]:
-    return {n: v.shape for each in inputs for n, v in each.items() if isinstance(v, Buffer)}
 
 
 def _as_arrays(result: Any) -> Any:

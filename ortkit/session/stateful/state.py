@@ -2,28 +2,25 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Iterable, Mapping
 from types import MappingProxyType
 from typing import Any
 
-from ortkit._util.closing import Closeable
 from ortkit.device import Tensor
-from ortkit.runtime import unlocked_after_fork
 from ortkit.session.feeds import Feeds
+from ortkit.session.handle import Handle
 from ortkit.session.stateful.stepper import Stepper
 
 
-class State(Closeable):
+class State(Handle[Stepper]):
     """A cache or a recurrent state, kept on the device. Make one with `Session.stateful`.
 
     It serves one caller at a time; a second waits. Other states of the session run beside it.
     """
 
     def __init__(self, adopt: Callable[[State], State], stepper: Stepper) -> None:
-        self._adopt = adopt  # a method of the session, which so stays for its engine to close
-        self._stepper: Stepper | None = stepper
-        self._lock = unlocked_after_fork(threading.Lock())
+        super().__init__(adopt, stepper)  # which is a method of the session, and so holds it
+        self._adopt = adopt
         links = {link.output: link.input for link in stepper.layout.links}
         self.links: Mapping[str, str] = MappingProxyType(links)
         """The input that each linked output is fed back to."""
@@ -46,7 +43,7 @@ class State(Closeable):
             RunError: The model failed. The state is as it was, or else the next step says not.
         """
         with self._lock:
-            return self._open_stepper().run(feeds, outputs)
+            return self._open_state().run(feeds, outputs)
 
     def reset(self, initial: Feeds | None = None) -> None:
         """Start again, from an empty cache and a recurrent state of zeros.
@@ -60,7 +57,7 @@ class State(Closeable):
             InputError: A value does not fit its input. The state is then unchanged.
         """
         with self._lock:
-            self._open_stepper().reset({} if initial is None else initial)
+            self._open_state().reset({} if initial is None else initial)
 
     def reorder(self, rows: Iterable[int]) -> None:
         """Have row `i` continue old row `rows[i]`, as beam search needs.
@@ -71,7 +68,7 @@ class State(Closeable):
             InputError: The state has no such row. It is then unchanged.
         """
         with self._lock:
-            self._open_stepper().reorder(rows)
+            self._open_state().reorder(rows)
 
     def rewind(self, count: int) -> None:
         """Forget the last `count` tokens of every row, padding included.
@@ -81,34 +78,21 @@ class State(Closeable):
                 sliding window that has moved cannot. It is then unchanged.
         """
         with self._lock:
-            self._open_stepper().rewind(count)
+            self._open_state().rewind(count)
 
     def copy(self) -> State:
         """An independent State with the same past."""
         with self._lock:
-            twin = self._open_stepper().copy()
+            twin = self._open_state().copy()
         return self._adopt(State(self._adopt, twin))
 
     @property
     def tensors(self) -> dict[str, Tensor]:
         """A copy of the state on the device, by input name, which later steps leave alone."""
         with self._lock:
-            return self._open_stepper().tensors()
+            return self._open_state().tensors()
 
     @property
     def length(self) -> int:
         """The tokens seen, padding included. For a model that takes no tokens, the steps."""
-        return self._open_stepper().length
-
-    def close(self) -> None:
-        self._stepper = None
-
-    @property
-    def closed(self) -> bool:
-        return self._stepper is None
-
-    def _open_stepper(self) -> Stepper:
-        stepper = self._stepper
-        if stepper is None:
-            raise self._closed_error()
-        return stepper
+        return self._open_state().length

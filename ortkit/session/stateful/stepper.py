@@ -16,14 +16,14 @@ from ortkit.errors import InputError, LimitError, RunError
 from ortkit.memory.buffer import Buffer
 from ortkit.memory.dtypes import Array
 from ortkit.memory.spec import TensorSpec
-from ortkit.session.feeds import Feeds
+from ortkit.session.feeds import Feeds, tensor_shapes
 from ortkit.session.loaded import LoadedModel, Runner
 from ortkit.session.stateful import packing
 from ortkit.session.stateful.catalog import StateCatalog
 from ortkit.session.stateful.feeding import StepReader
 from ortkit.session.stateful.history import History, TokenFeeds
 from ortkit.session.stateful.repeating import RepeatedStep
-from ortkit.session.stateful.running import StepRunner, shapes_of
+from ortkit.session.stateful.running import StepRunner
 from ortkit.session.stateful.storage import on_device, to_host
 
 
@@ -52,7 +52,7 @@ class StateTensor(Tensor):
 
 
 class Stepper:
-    """All that an open State holds. A step under way keeps it, even if the State is closed."""
+    """All that an open State holds."""
 
     def __init__(
         self,
@@ -226,7 +226,8 @@ class Stepper:
         before, reader, inputs = self._intact(), self._reader, self.layout.tokens
         fed: dict[str, Any] = reader.feeds(feeds, before.kept, has_state=bool(before.buffers))
         if not before.runs:
-            empty = reader.empty(self._missing(before.buffers), shapes_of(fed, before.buffers))
+            shapes = tensor_shapes({**fed, **before.buffers})
+            empty = reader.empty(self._missing(before.buffers), shapes)
             before = before._replace(buffers={**before.buffers, **empty})
         if reader.reads_state(fed):
             self._check_rows(fed, before)

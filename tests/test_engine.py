@@ -114,6 +114,16 @@ def test_a_provider_that_the_runtime_drops_is_not_the_cpu_in_disguise():
     assert engine.session(graphs.double(), provider=["liar", "cpu"]).provider == "cpu"
 
 
+def test_auto_never_falls_to_a_plugin_that_has_not_opted_in(monkeypatch):
+    def refuse(*arguments):
+        raise ortkit.ProviderError("No.")
+
+    engine = ortkit.Engine({"modest": plugin()})
+    monkeypatch.setattr(ortkit.device.provider_of(engine.device("cpu")), "session_config", refuse)
+    with pytest.raises(ortkit.ProviderError, match="No provider can run"):
+        engine.session(graphs.double())
+
+
 def test_auto_goes_by_priority_and_skips_software_adapters():
     def ortkit_probe():
         return [DeviceInfo(software=True)]

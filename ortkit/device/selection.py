@@ -18,6 +18,7 @@ _Result = TypeVar("_Result")
 
 
 AUTO = "auto"
+_CPU_PRIORITY = 10  # "auto" tries no provider below it, even for a model that the CPU refuses
 _TYPO_SIMILARITY = 0.75
 
 
@@ -138,7 +139,7 @@ class DeviceSelector:
                 providers, set_aside = self._registry.ranked()
                 passed_over.update(set_aside)
                 surprises += set_aside
-                yield from ((provider.name, True) for provider in providers)
+                yield from ((p.name, True) for p in providers if p.info.priority >= _CPU_PRIORITY)
             else:
                 yield name, False
 

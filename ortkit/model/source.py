@@ -40,6 +40,8 @@ class ModelSource:
     data: bytes | None = field(default=None, repr=False)
     folder: Path | None = None
     """For bytes that were made from a file, where their external weights are."""
+    is_temporary: bool = False
+    """Whether it is only on trial, so that what is compiled from it is not worth keeping."""
 
     @contextmanager
     def open(self) -> Iterator[io.BufferedIOBase]:

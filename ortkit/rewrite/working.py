@@ -95,7 +95,7 @@ class WorkingModel:
         """This version as a file that sessions can load."""
         path = self.folder / f"{os.urandom(8).hex()}.onnx"
         path.write_bytes(self.proto.SerializeToString())
-        return ModelSource("the rewritten model", path)
+        return ModelSource("the rewritten model", path, is_temporary=True)
 
     @cached_property
     def analysis(self) -> ModelAnalysis:

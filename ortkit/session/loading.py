@@ -108,7 +108,7 @@ def open_in_context(
 ) -> _Opened:
     """Call `attempt` inside a HookContext, and once more if it fails on cached files."""
     new_context = partial(HookContext, source, plan.device, plan.options, plan.entries)
-    context = new_context(cached=cached)
+    context = new_context(cached=cached and not plan.source.is_temporary)
     try:
         with context:
             return attempt(context)

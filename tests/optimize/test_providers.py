@@ -171,6 +171,7 @@ def test_one_providers_options_cannot_be_given_to_all(run):
 def test_the_command_writes_pairs_for_openvino(tmp_path, monkeypatch, costs, capsys):
     costs["lowered"] = 1
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("ORTKIT_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setattr(
         providers, "ready_devices", lambda e: list(map(e.device, ["cpu", "openvino"]))
     )
@@ -181,6 +182,7 @@ def test_the_command_writes_pairs_for_openvino(tmp_path, monkeypatch, costs, cap
     flags = ["--inputs", "samples", "--output", "fast.onnx", "--provider", "all", "--json"]
     assert main(["optimize", "model.onnx", *flags, "--min-cosine", "0.99"]) == 0
     assert json.loads(capsys.readouterr().out)["options_file"] == "fast.toml"
+    assert not list(tmp_path.rglob("*.blob"))  # the versions on trial do not fill the cache
     assert {"Conv", "QuantizeLinear"} <= operators("fast.onnx")
     session = ortkit.Engine().session("fast.onnx", ortkit.Options.load("fast.toml"))
     assert session.provider == "openvino"

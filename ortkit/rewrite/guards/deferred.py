@@ -10,13 +10,14 @@ import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from functools import partial, reduce
+from typing import Any
 
 import numpy as np
-from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper
+from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto
 
 from ortkit.model import flow
 from ortkit.model.guards import failing_name, passes_through, passing_name, refusal_in
-from ortkit.rewrite.editing import rebuild
+from ortkit.rewrite.editing import Editor, rebuild
 from ortkit.rewrite.guards.nodes import Nodes
 from ortkit.rewrite.working import WorkingModel
 from ortkit.runtime.fatal import GUARD_MARK
@@ -40,26 +41,36 @@ def with_guards_last(
     if not outputs:
         return model
 
-    names = {value.name: f"{value.name}/unchecked" for value in outputs}
-    for node in flow.all_nodes(proto.graph.node):
-        node.output[:] = [names.get(name, name) for name in node.output]
-    for guard in guards:  # in running order, so a chain of them leads back to its first value
-        names[guard.output[0]] = names.get(guard.input[0], guard.input[0])
-    for node in flow.all_nodes(proto.graph.node):
-        node.input[:] = [names.get(name, name) for name in node.input]
-
-    nodes = Nodes(f"{outputs[0].name}/last", model.opset)
+    named = Editor(model, "checks").name
+    names = {value.name: named(value.name, "before") for value in outputs}
+    _bypass(proto, guards, names)
+    nodes = Nodes(named(outputs[0].name, "last"), model.opset)
     factor = nodes.constant([1], np.float32)
     for message, conditions in _conditions(guards, own).items():
-        factor = _refusing(nodes, factor, conditions, message)
+        condition = reduce(partial(_on_device, nodes, "Or"), conditions)
+        flag = _on_device(nodes, "Cast", condition, to=TensorProto.FLOAT)
+        factor = _refusing(nodes, factor, flag, message)
     for name, limit in limits.items():
-        factor = _checking_input(nodes, factor, name, limit)
+        if limit < math.inf:
+            factor = _checking_size(nodes, factor, name, limit)
+        else:
+            factor = _checking_finite(nodes, factor, name)
     factor = nodes.add("Squeeze", factor, nodes.constant([0]))
     for value in outputs:
         nodes += _multiplied(names[value.name], factor, value, model.opset)
     proto.graph.node.extend(nodes)
     rebuild(proto, [], [])
     return WorkingModel(proto, model.folder)
+
+
+def _bypass(proto: ModelProto, guards: Sequence[NodeProto], renamed: Mapping[str, str]) -> None:
+    """Renames some values, and has the readers of each guard read what it would pass on."""
+    names = dict(renamed)
+    for guard in guards:  # in running order, so a chain of them leads back to its first value
+        names[guard.output[0]] = names.get(guard.input[0], guard.input[0])
+    for node in flow.all_nodes(proto.graph.node):
+        node.output[:] = [renamed.get(name, name) for name in node.output]
+        node.input[:] = [names.get(name, name) for name in node.input]
 
 
 def _conditions(guards: Sequence[NodeProto], own: Sequence[NodeProto]) -> dict[str, list[str]]:
@@ -73,48 +84,54 @@ def _conditions(guards: Sequence[NodeProto], own: Sequence[NodeProto]) -> dict[s
     return conditions
 
 
-def _refusing(nodes: Nodes, factor: str, conditions: Sequence[str], message: str) -> str:
-    """`factor`, which is 1, unless a condition is true. Then the run fails, or else it is 0 / 0."""
-    flag = nodes.add("Cast", reduce(partial(nodes.add, "Or"), conditions), to=TensorProto.FLOAT)
+def _refusing(nodes: Nodes, factor: str, flag: str, message: str) -> str:
+    """`factor`, which is 1, if the float `flag` is 0. If it is 1, the run fails or gives 0 / 0."""
     one = nodes.constant([1], np.float32)
     size = nodes.add("Cast", nodes.add("Add", flag, one), to=TensorProto.INT64)
     rest = nodes.add("Sub", nodes.add("Reshape", one, size, name=failing_name(message, size)), flag)
     return nodes.add("Mul", factor, nodes.add("Div", rest, rest))
 
 
-def _checking_input(nodes: Nodes, factor: str, name: str, limit: float) -> str:
-    floats = nodes.add("Cast", name, to=TensorProto.FLOAT)
-    if limit == math.inf:
-        total = nodes.add("ReduceSum", floats, keepdims=0)
-        message = f"This int8 model cannot take the NaN or infinity in input {name!r}. Replace it."
-        return _refusing(
-            nodes, factor, [nodes.add("IsNaN", nodes.add("Sub", total, total))], message
-        )
+def _checking_finite(nodes: Nodes, factor: str, name: str) -> str:
+    add = partial(_on_device, nodes)
+    total = add("ReduceSum", add("Cast", name, to=TensorProto.FLOAT), keepdims=0)
+    flag = add("Cast", add("IsNaN", add("Sub", total, total)), to=TensorProto.FLOAT)
+    message = f"This int8 model cannot take the NaN or infinity in input {name!r}. Replace it."
+    return _refusing(nodes, factor, flag, message)
+
+
+def _checking_size(nodes: Nodes, factor: str, name: str, limit: float) -> str:
+    add, as_float = nodes.add, partial(nodes.add, "Cast", to=TensorProto.FLOAT)
     message = (
         f"This int8 model takes input {name!r} up to a size of {limit:.3g}, and what it was given "
         "has a NaN or is larger. Optimize again with samples like it, or use the original."
     )
+
+    def refusing(count: str) -> str:
+        flag = as_float(add("Greater", count, nodes.constant(0, np.float32)))
+        return _refusing(nodes, factor, flag, message)
+
     # An NPU may miss this NaN. But `factor` is then no constant, and gives the nodes after it
     # shapes that only the run knows. So they stay on the host.
-    factor = _refusing(nodes, factor, [_any(nodes, nodes.add("IsNaN", floats))], message)
-    one = nodes.add("Cast", factor, to=TensorProto.INT64)
-    flat = nodes.add("Reshape", floats, nodes.add("Mul", one, nodes.constant([-1])))
-    is_within = nodes.add("LessOrEqual", nodes.add("Abs", flat), nodes.constant(limit, np.float32))
-    faults = nodes.add("Cast", nodes.add("Not", is_within), to=TensorProto.FLOAT)
-    count = nodes.add("Mul", nodes.add("ReduceSum", faults), factor)
-    return _refusing(nodes, factor, [nodes.is_nonzero(count)], message)
+    floats = as_float(name)
+    factor = refusing(add("ReduceSum", as_float(add("IsNaN", floats)), keepdims=0))
+    shape = add("Mul", add("Cast", factor, to=TensorProto.INT64), nodes.constant([-1]))
+    sizes = add("Abs", add("Reshape", floats, shape))
+    faults = add("Not", add("LessOrEqual", sizes, nodes.constant(limit, np.float32)))
+    return refusing(add("Mul", add("ReduceSum", as_float(faults)), factor))
 
 
-def _any(nodes: Nodes, flags: str) -> str:
-    count = nodes.add("ReduceSum", nodes.add("Cast", flags, to=TensorProto.FLOAT), keepdims=0)
-    return nodes.add("Greater", count, nodes.constant(0, np.float32))
+def _on_device(nodes: Nodes, op_type: str, *inputs: str, **attributes: Any) -> str:
+    """Adds a node without a guard's name, which would keep it from a provider's own SDK."""
+    return nodes.add(op_type, *inputs, name=f"{nodes.result} {len(nodes)}", **attributes)
 
 
 def _multiplied(value: str, factor: str, output: ValueInfoProto, opset: int) -> Nodes:
-    nodes, kind = Nodes(output.name, opset), output.type.tensor_type.elem_type
+    """Integers have no NaN, so they only wait for the checks."""
+    nodes, kind = Nodes(value, opset), output.type.tensor_type.elem_type
     if kind in _HOLD_NAN:
-        operands = [value, nodes.add("Cast", factor, to=kind)]
-        nodes.append(helper.make_node("Mul", operands, [output.name], passing_name(output.name)))
+        nodes.add("Mul", value, nodes.add("Cast", factor, to=kind), name=passing_name(value))
     else:
         nodes.pass_on(value, nodes.add("Cast", factor, to=TensorProto.INT64))
+    nodes[-1].output[0] = output.name
     return nodes

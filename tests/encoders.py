@@ -143,6 +143,9 @@ class Encoder:
             return self.add(
                 "Where", is_padding, self.constant(-3 if masking == "replace" else LOWEST), scores
             )
+        if masking == "add, then fill":
+            is_later = self.add("Less", self.causality(), self.constant(0))
+            return self.add("Where", is_later, self.constant(LOWEST), self.add("Add", scores, mask))
         if masking == "causal":
             scores = self.add("Add", self.causality(), scores)
         return self.add("Add", scores, mask)

@@ -1,5 +1,8 @@
 """What is fused, what is left alone, and that callers cannot tell the difference."""
 
+import itertools
+from functools import partial
+
 import numpy as np
 import onnx
 import pytest
@@ -9,7 +12,7 @@ import graphs
 import operators
 import ortkit
 import plugins
-from encoders import awkward_mask, encoder, tokens
+from encoders import VOCABULARY, awkward_mask, encoder, tokens
 from ortkit import compat, runtime
 from ortkit.bench.demo import demo_model
 from ortkit.model import flow
@@ -44,6 +47,7 @@ LAYERS = [
     ({"axis": 2}, False),
 ]
 FUSED = "MultiHeadAttention"
+BY_HEAD = "{0}1 = Reshape({0}, parted)  {0}2 = Transpose<perm = [0, 2, 1, 3]>({0}1)"
 
 
 def fused_graph(session, model):
@@ -145,25 +149,94 @@ def test_a_query_that_sees_no_key_still_gets_zeros(engine):
     assert_alike(fused, plain, feeds)
 
 
+def test_a_nan_among_the_values_does_not_become_zero(engine):
+    model, feeds = encoder([{"sdpa": True}]), tokens(2, 5)
+    words = next(each for each in model.graph.initializer if each.dims[:1] == [VOCABULARY])
+    table = onnx.numpy_helper.to_array(words).copy()
+    table[feeds["ids"][0, 3]] = np.nan
+    words.CopyFrom(onnx.numpy_helper.from_array(table, words.name))
+    fused, plain = both(engine, model)
+    assert np.isnan(plain.run(feeds)["hidden"][0]).all()
+    assert_alike(fused, plain, feeds)
+
+
+def test_a_key_that_two_masks_hide_is_hidden_once(engine):
+    feeds = {**tokens(5, 9), "attention_mask": awkward_mask(9)[:5]}
+    assert_alike(*both(engine, encoder([{"masking": "add, then fill"}])), feeds)
+
+
+def cross_attention(is_cached, masking):
+    """Two heads of three channels. `masking` makes `masked` from `scores` and the input `mask`."""
+    memory = "float[b, 2, t, 3]" if is_cached else "float[b, t, 6]"
+    by_head = "{0}2 = Identity({0})" if is_cached else BY_HEAD
+    return onnx.parser.parse_model(f"""<ir_version: 8, opset_import: ["" : 17]>
+        g (float[b, s, 6] q, {memory} k, {memory} v, float[?, ?, ?, ?] mask) => (float[b, s, 6] y)
+        <int64[4] parted = {{0, 0, 2, 3}}, int64[3] joined = {{0, 0, 6}}, float zero = {{0}},
+         float lowest = {{-3e38}}> {{
+            {BY_HEAD.format("q")}  {by_head.format("k")}  {by_head.format("v")}
+            across = Transpose<perm = [0, 1, 3, 2]>(k2)  scores = MatMul(q2, across)  {masking}
+            shares = Softmax(masked)  is_nan = IsNaN(shares)
+            cleared = Where(is_nan, zero, shares)  mixed = MatMul(cleared, v2)
+            back = Transpose<perm = [0, 2, 1, 3]>(mixed)  y = Reshape(back, joined)
+        }}""")
+
+
+@pytest.mark.parametrize("is_cached", [False, True], ids=["memory", "cache"])
 @pytest.mark.parametrize(
-    ("order", "alpha", "left"),
-    [([0, 1], 1.0, (0, 0)), ([0, 1], 2.0, (1, 1)), ([1, 0], 1.0, (1, 1))],
-    ids=["as in GPT-2", "with a factor", "with other rows"],
+    "masking",
+    [
+        "masked = Identity(scores)",
+        "masked = Add(mask, scores)",
+        "keep = Greater(mask, zero)  masked = Where(keep, scores, lowest)",
+    ],
+    ids=["no mask", "added", "flags"],
 )
-def test_reshapes_around_a_gemm_go_only_if_they_undo_each_other(engine, order, alpha, left):
+def test_cross_attention_takes_any_lengths_and_any_shape_of_mask(engine, is_cached, masking):
+    fused, plain = both(engine, cross_attention(is_cached, masking))
+    draw = partial(np.random.default_rng(0).standard_normal, dtype=np.float32)
+    for queries, keys in ((1, 1), (1, 7), (4, 7), (7, 4), (0, 3), (3, 0)):
+        memory = (2, 2, keys, 3) if is_cached else (2, keys, 6)
+        feeds = {"q": draw((2, queries, 6)), "k": draw(memory), "v": draw(memory)}
+        for shape in itertools.product((1, 2), (1, 2), (1, queries), (1, keys)):
+            assert_alike(fused, plain, {**feeds, "mask": draw(shape)})
+
+
+def with_nodes(text, *outputs):
+    """An encoder, with more nodes after it."""
     model = encoder([{}])
-    text = f"""g () => (float y) {{
-        order = Constant<value = int64[2] {{{order[0]}, {order[1]}}}>()
+    model.graph.node.extend(onnx.parser.parse_graph(f"g () => (float y) {{ {text} }}").node)
+    model.graph.output.extend(graphs.tensor(name, None) for name in outputs)
+    return model
+
+
+def test_a_reshape_follows_an_input_whose_dim_only_shares_a_name(engine):
+    text = """groups = Shape(questions)  rest = Constant<value = int64[2] {-1, 32}>()
+        target = Concat<axis = 0>(groups, rest)  y = Reshape(hidden, target)"""
+    model = with_nodes(text, "y")
+    model.graph.input.append(graphs.tensor("questions", ["batch"]))
+    assert_alike(*both(engine, model), {**tokens(4, 5), "questions": np.zeros(2, np.float32)})
+
+
+@pytest.mark.parametrize(
+    ("order", "alpha", "shown", "left"),
+    [
+        ([0, 1], 1.0, ["y"], (0, 0)),
+        ([0, 1], 2.0, ["y"], (1, 1)),
+        ([1, 0], 1.0, ["y"], (1, 1)),
+        ([0, 1], 1.0, ["y", "product"], (1, 1)),
+    ],
+    ids=["as in GPT-2", "with a factor", "with other rows", "whose result is an output"],
+)
+def test_reshapes_around_a_gemm_go_only_if_they_undo_each_other(engine, order, alpha, shown, left):
+    text = f"""order = Constant<value = int64[2] {{{order[0]}, {order[1]}}}>()
         flat = Constant<value = int64[2] {{-1, 32}}>()  width = Constant<value = int64[1] {{32}}>()
         sizes = Shape(hidden)  rows = Gather(sizes, order)  target = Concat<axis = 0>(rows, width)
         flattened = Reshape(hidden, flat)
-        product = Gemm<alpha = {alpha}>(flattened, matrix, bias)
-        y = Reshape(product, target)
-    }}"""
-    model.graph.node.extend(onnx.parser.parse_graph(text).node)
+        [dense] product = Gemm<alpha = {alpha}>(flattened, matrix, bias)
+        y = Reshape(product, target)"""
+    model = with_nodes(text, *shown)
     for name, array in decoders.weights(matrix=(32, 32), bias=32).items():
         model.graph.initializer.append(onnx.numpy_helper.from_array(array, name))
-    model.graph.output.append(graphs.tensor("y", None))
     fused, plain = both(engine, model)
     graph = fused_graph(fused, model)
     assert (count(graph, "Gemm"), sum(each.output == ["target"] for each in graph.node)) == left
@@ -202,11 +275,13 @@ def test_dims_bindings_and_scratchpads(engine):
         engine.session(encoder(), fuse=True, dims={"rows": 2})
 
 
-def test_a_pool_pads_and_merges_requests(engine):
+@pytest.mark.parametrize("layer", [{}, {"sdpa": True}, {"masking": "fill"}], ids=str)
+def test_a_pool_pads_and_merges_requests(engine, layer):
+    model = encoder([layer, layer])
     batching = ortkit.Batching(max_batch=4, max_delay_ms=50, pad={"tokens": 0})
     requests = [tokens(1, length) for length in (5, 6, 7, 8) * 6]
-    plain = engine.session(encoder())
-    with engine.pool(encoder(), fuse=True, pool_size=2, batching=batching) as pool:
+    plain = engine.session(model)
+    with engine.pool(model, fuse=True, pool_size=2, batching=batching) as pool:
         assert pool.options.fuse
         for feeds, found in zip(requests, pool.map(requests), strict=True):
             np.testing.assert_allclose(found["hidden"], plain.run(feeds)["hidden"], atol=2e-5)

@@ -18,7 +18,7 @@ from ortkit.runtime.fatal import Checks
 if TYPE_CHECKING:
     from ortkit.shapes import Operators
 
-RECIPE_VERSION = 7
+RECIPE_VERSION = 8
 """Raise it with any change to how graphs are fused or guarded, so that old entries are unused."""
 
 
@@ -38,9 +38,8 @@ def find(source: ModelSource, target: Target, checks: Checks, operators: Operato
         cache.note_lookup("fused graph", key, hit=entry is not None)
         if entry is None:
             entry = _make(source, target, checks, operators)
-            if key == _key(
-                source, target, checks, operators
-            ):  # or the files were replaced meanwhile
+            # The key changes if the files were replaced meanwhile.
+            if key == _key(source, target, checks, operators):
                 cache.write(key, entry)
         if isinstance(entry, str):
             raise NotFusedError(entry)

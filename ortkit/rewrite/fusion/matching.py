@@ -22,15 +22,16 @@ KEYS, CACHED_KEYS = ("B", "T", "NH"), ("B", "N", "T", "H")
 _SCORES = ("B", "N", "S", "T")
 _FIRST_OPSET_WITH_SOFTMAX_OF_ONE_AXIS = 13
 _MOST_MASKS = 3
-_ABSORBS_ANY_SCORE = -1e30  # adding a score to it gives it back, in float32
+_ABSORBS_ANY_SCORE = -1e30  # in float32, adding any score to this leaves it unchanged
 
 
 class Mask(NamedTuple):
-    """What is added to the scores: padding, causality or a position bias."""
+    """Padding, causality or a position bias. Without a `fill`, `value` is added to the scores."""
 
     value: str
-    choices: tuple[float, ...] = ()
-    """If `value` holds flags: what is added where they are true, and where they are false."""
+    fill: float | None = None
+    """What takes the place of a score wherever the flags in `value` equal `hides`."""
+    hides: bool = True
 
 
 class Kind(NamedTuple):
@@ -82,7 +83,7 @@ class Matcher:
         scores, clears_nan = self._under_softmax(mixing.input[0], (*batch, "S", "T"))
         if scores is None:
             return None
-        # If the scores are used for more, even for their shape, they would be computed twice.
+        # If anything else reads the scores, even their shape, they would be computed twice.
         inner = self._graph.downstream(
             scores.product.output, skip=[output], resized=self._graph.made_by
         )
@@ -105,7 +106,7 @@ class Matcher:
         return None
 
     def _has_one_batch(self, block: Block) -> bool:
-        """MatMul broadcasts, as when all rows share a learned query, and the operator does not."""
+        """MatMul can broadcast one row, such as a learned query. MultiHeadAttention cannot."""
         views = block.query, block.key, block.value, View(block.output, QUERIES)
         batch, *others, results = (self._layouts.size(each, "B") for each in views)
         is_widened_by_masks = batch == 1 and results != 1
@@ -155,7 +156,7 @@ class Matcher:
             for kept in (0, 1):
                 fill = self._layouts.number(sides[1 - kept])
                 if fill is not None and fill <= _ABSORBS_ANY_SCORE:
-                    yield sides[kept], Mask(flags, (fill, 0) if kept else (0, fill))
+                    yield sides[kept], Mask(flags, fill, hides=bool(kept))
 
 
 def _earliest(views: list[View], layout: Layout) -> View | None:

@@ -1,4 +1,4 @@
-"""Doing without the nodes that work out each Reshape's target, which slow a step of decoding."""
+"""Giving Reshapes constant targets, because computing targets slows each step of decoding."""
 
 from __future__ import annotations
 
@@ -17,8 +17,13 @@ _PLAIN_GEMM = {"alpha": 1, "beta": 1, "transA": 0, "transB": 0}
 def simpler_reshapes(layouts: Layouts) -> Iterator[NodeProto]:
     """Nodes to take the place of Reshapes whose targets are computed in each run."""
     graph = layouts.graph
+    values = {*graph.inputs, *graph.made_by}
+    followers = [graph.downstream([name], resized=values) for name in graph.inputs]
     for node in graph.nodes:
-        if flow.operator_name(node) == "Reshape" and graph.constant(operand(node, 1)) is None:
+        if flow.operator_name(node) != "Reshape" or graph.constant(operand(node, 1)) is not None:
+            continue
+        # Unrelated inputs may be fed different sizes, even for dims that share a name.
+        if all(node.input[0] in each for each in followers if operand(node, 1) in each):
             yield from _unflattened(layouts, node) or _with_constant_target(layouts, node)
 
 
@@ -44,7 +49,9 @@ def _unflattened(layouts: Layouts, node: NodeProto) -> list[NodeProto]:
     graph = layouts.graph
     gemm = graph.producer(node.input[0], "Gemm")
     flattening = gemm and graph.producer(gemm.input[0], "Reshape")
-    if not (gemm and flattening) or len(graph.readers(gemm.output[0])) > 1:
+    if not (gemm and flattening):
+        return []
+    if len(graph.readers(gemm.output[0])) > 1 or gemm.output[0] in graph.outputs:
         return []
     rows, (_, matrix, *bias) = flattening.input[0], filter(None, gemm.input)
     before, after, sizes = map(layouts.shape, (rows, node.output[0], matrix))

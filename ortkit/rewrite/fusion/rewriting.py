@@ -84,4 +84,4 @@ def _fused_nodes(model: ModelProto, target: Target, operators: Operators) -> lis
             writer.write(block, scope_of[block.output])
     if not writer.nodes:
         raise NothingToFuseError("the provider has no working kernel for fused attention")
-    return [*simpler_reshapes(layouts), *writer.nodes]  # of two for one value, the later counts
+    return [*simpler_reshapes(layouts), *writer.nodes]  # a later node for a value wins

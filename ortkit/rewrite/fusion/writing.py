@@ -12,7 +12,7 @@ from onnx import NodeProto, helper, numpy_helper
 from ortkit.rewrite.bodies import Scope
 from ortkit.rewrite.editing import CONTRIB_DOMAIN
 from ortkit.rewrite.fusion.layouts import Layouts, View
-from ortkit.rewrite.fusion.matching import CACHED_KEYS, Block, Kind, Mask
+from ortkit.rewrite.fusion.matching import CACHED_KEYS, Block, Kind
 
 
 class Writer:
@@ -27,7 +27,7 @@ class Writer:
         self._prefix, kind = f"{block.output}/fused", block.kind
         operands = [each.value for each in (block.query, block.key, block.value)]
         if kind.keys == CACHED_KEYS and kind.scale != 1:
-            # The runtime's quick product of a single row, as in decoding, takes no scale.
+            # Decoding multiplies one row, and the runtime's fast path for that needs a scale of 1.
             operands[0] = self._add("Mul", [operands[0], self._constant(kind.scale)])
             kind = kind._replace(scale=1)
         if block.masks:
@@ -37,22 +37,28 @@ class Writer:
             operands.append(self._biases[key])
         self.nodes.append(attention(kind, operands, result := self._prefix))
         if block.clears_nan:
-            self._add("Where", [self._add("IsNaN", [result]), self._constant(0.0), result])
+            self._add("Where", [self._add("IsNaN", [result]), self._unattended(block), result])
         self.nodes[-1].output[0] = block.output
 
     def _bias(self, block: Block) -> str:
-        """The sum of the masks, for each query and key. The operator broadcasts neither."""
-        total, *others = map(self._added, block.masks)
-        for other in others:
-            total = self._add("Add", [total, other])
+        """What the masks make of scores of zero, for every query and every key."""
+        total = ""
+        for value, fill, hides in block.masks:
+            if fill is None:
+                total = self._add("Add", [total, value]) if total else value
+            else:
+                sides = [self._constant(fill), total or self._constant(0.0)]
+                total = self._add("Where", [value, *(sides if hides else sides[::-1])])
         sizes = self._length(block.query, "S"), self._length(block.key, "T")
         shape = self._add("Concat", [self._constant([1, 1]), *sizes], axis=0)
         return self._add("Expand", [total, shape])
 
-    def _added(self, mask: Mask) -> str:
-        if not mask.choices:
-            return mask.value
-        return self._add("Where", [mask.value, *map(self._constant, mask.choices)])
+    def _unattended(self, block: Block) -> str:
+        """The result for shares that are all zero. It is not zero if a value is NaN or infinite."""
+        shape = self._add("Concat", [self._constant([1]), self._length(block.value, "T")], axis=0)
+        mixed = self._add("MatMul", [self._add("ConstantOfShape", [shape]), block.value.value])
+        width = block.kind.heads * block.kind.head_size
+        return self._add("Reshape", [mixed, self._constant([0, 1, width])])
 
     def _length(self, view: View, letter: str) -> str:
         axis = self._constant([view.layout.index(letter)])

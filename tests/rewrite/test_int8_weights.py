@@ -95,6 +95,34 @@ def test_a_tied_weight_is_stored_once(lower, errors, head):
         assert errors(proto, lowering.apply(dict.fromkeys(layers, 0))).max() < 0.04
 
 
+def test_smoothing_for_a_tied_product_spares_the_rows_of_the_table(lower, engine):
+    gain = np.where(np.arange(WIDTH) % 40, 1, 100).astype(np.float32)
+    proto = build(f"{NORM}  y = MatMul(h, copy)", "float[n, ?] y, float[n, ?] e", gain=gain)
+    lowering, _ = lower(proto, IDS)
+    for form in range(len(lowering.forms("y"))):
+        lowered = lowering.apply({"y": form, "e": 0})
+        found = engine.session(lowered.source, provider="cpu").run(ALL_IDS)["e"]
+        assert (np.linalg.norm(found - TABLE, axis=1) / np.linalg.norm(TABLE, axis=1)).max() < 0.05
+
+
+def test_a_rare_row_is_not_lost_to_one_wild_item(lower, errors):
+    table, gain = TABLE.copy(), np.ones(WIDTH, np.float32)
+    table[0, 5], gain[5] = 1e4, 1e-4
+    proto = build("y = Mul(e, gain)", table=table, gain=gain)
+    _, lowered = lower(proto, [{"ids": each["ids"].clip(1)} for each in IDS])
+    assert errors(proto, lowered).max() < 0.02
+
+
+@pytest.mark.parametrize("size", [1e30, np.finfo(np.float32).max])
+def test_negative_ids_and_extreme_rows_come_through(lower, engine, size):
+    table = TABLE.copy()
+    table[0], table[1] = 0, np.where(TABLE[1] > 0, 0, -size)
+    _, lowered = lower(build("y = Identity(e)", table=table), IDS)
+    ids = np.array([0, -WORDS, 1, 1 - WORDS], np.int64)
+    found = engine.session(lowered.source, provider="cpu").run({"ids": ids})["y"]
+    np.testing.assert_allclose(found, table[ids], rtol=1e-5)
+
+
 def test_a_table_with_two_names_is_stored_once(lower, errors):
     proto = build(
         "alias = Identity(table)  back = Neg(ids)  f = Gather(alias, back)  y = Add(e, f)"
@@ -118,7 +146,7 @@ def test_ids_are_still_checked_and_merged(lower, engine):
 
 BRANCHES = """size = Size(ids)  two = Constant<value = int64 {2}>()  rest = Mod(size, two)
     is_odd = Cast<to = 9>(rest)  y = If(is_odd) <
-    then_branch = odd () => (float[?, ?] p) { big = Mul(h, gain)  p = MatMul(big, A) },
+    then_branch = odd () => (float[?, ?] r) { big = Mul(h, gain)  r = MatMul(big, A) },
     else_branch = even () => (float[?, ?] q) { q = Gemm<transB = 1>(e, twin) }>"""
 
 
@@ -160,8 +188,10 @@ def test_smoothing_takes_no_node_after_a_gain(lower, errors, body, muls):
         (f"{NORM}  p = MatMul(h, A)  y = MatMul(h, B)", "float[n, ?] y, float[n, ?] p"),
         (f"{NORM}  p = MatMul(h, A)  y = Add(p, h)", "float[n, ?] y, float[n, ?] p"),
         (f"{NORM}  p = MatMul(h, A)", "float[n, ?] h, float[n, ?] p"),
+        (f"{NORM}  p = MatMul(h, A)  y = Mul(e, gain)", "float[n, ?] y, float[n, ?] p"),
+        (f"{NORM}  p = MatMul(h, A)  {BRANCHES}", "float[n, ?] y, float[n, ?] p"),
     ],
-    ids=["a product in float32", "a residual", "an output"],
+    ids=["a product in float32", "a residual", "an output", "a shared gain", "a branch"],
 )
 def test_a_gain_that_others_see_stays_as_it_is(lower, errors, body, outputs):
     lowering, _ = lower(proto := build(body, outputs), IDS)

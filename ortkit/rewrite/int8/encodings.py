@@ -149,7 +149,9 @@ def _centred(plain: Encoding, seen: Observed, weights: scales.Weights) -> Iterat
 def _divisors(seen: Observed, weights: scales.Weights, kind: str, given: Input) -> Iterator[Floats]:
     norms = weights.norms
     quantile = _CAUTIOUS_QUANTILE if kind == "fixed" or given.is_unbounded else _TRUSTING_QUANTILE
-    smoothings = scales.divisors(seen.peaks, norms, quantile, _STRENGTHS[kind])
+    smoothings = filter(
+        weights.allow, scales.divisors(seen.peaks, norms, quantile, _STRENGTHS[kind])
+    )
     for divisor in (np.ones_like(norms), *smoothings):
         if not given.is_unbounded:
             yield divisor

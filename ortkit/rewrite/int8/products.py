@@ -109,7 +109,9 @@ class Products:
         return {product.digest: stored.matrix for product, _, stored in todo}
 
     def _choose_forms(self, block: _Block) -> list[dict[Activation, Candidate]]:
-        weights = scales.Weights(each.matrix() for each in {p.digest: p for p in block}.values())
+        distinct = {each.digest: each for each in block}
+        is_tied = any(digest in self._tied for digest in distinct)
+        weights = scales.Weights((each.matrix() for each in distinct.values()), is_tied=is_tied)
         inputs = {
             each: self._rows.describe(each, folding.find(readers, self._sources))
             for each, readers in _by_input(block).items()

@@ -14,6 +14,7 @@ TINY = np.float32(1e-12)
 """The least scale, so that zeros divide safely."""
 
 _COLUMNS_TRIED = 128
+_MOST_TIED_ERROR = 3  # the factor by which smoothing may raise the error of a tied table
 _DAMPING, _ROWS_IN_A_BLOCK = 0.02, 32
 
 
@@ -85,9 +86,13 @@ def _round_in_turn(exact: Floats, covariance: Floats) -> Floats:
 
 
 class Weights:
-    """What choosing an encoding needs to know of the matrices that multiply one activation."""
+    """What choosing an encoding needs to know of the matrices that multiply one activation.
 
-    def __init__(self, matrices: Iterable[Floats]) -> None:
+    Args:
+        is_tied: Whether an embedding table shares one of them.
+    """
+
+    def __init__(self, matrices: Iterable[Floats], *, is_tied: bool) -> None:
         squares, samples, columns = [], [], 0
         for matrix in matrices:
             squares.append(np.einsum("kn,kn->k", matrix, matrix, dtype=float))
@@ -96,7 +101,15 @@ class Weights:
         self.norms: Floats = np.sqrt(np.sum(squares, axis=0)).astype(np.float32)
         self.shape = len(self.norms), columns
         self._sample = np.concatenate(samples, axis=1)[:, :: len(samples)].copy()
+        self._is_tied = is_tied
         self._known: dict[bytes, float] = {}
+
+    def allow(self, divisor: Floats) -> bool:
+        """A tied table undoes the smoothing, which magnifies the error in its other channels."""
+        if not self._is_tied:
+            return True
+        smoothed = self._rounding(divisor) * np.square(1 / divisor, dtype=float).mean()
+        return bool(smoothed <= self._rounding(np.ones_like(divisor)) * _MOST_TIED_ERROR**2)
 
     def noise(
         self, rows: Floats, divisor: Floats, steps: Floats | np.float32, *, corrects_mean: bool
@@ -107,11 +120,15 @@ class Weights:
         errors -= np.rint(errors)
         errors *= steps
         of_rows = _mean_squares(errors) * np.square(divisor * self.norms, dtype=float)
+        power = _mean_squares(rows - rows.mean(0) if corrects_mean else rows).sum()
+        return float(of_rows.sum() + self._rounding(divisor) * self.shape[1] * power)
+
+    def _rounding(self, divisor: Floats) -> float:
+        """The mean squared error of a weight that is smoothed and then rounded."""
         if (key := divisor.tobytes()) not in self._known:
             steps = column_steps(self._sample * divisor[:, None])
-            self._known[key] = np.square(steps, dtype=float).mean() / 12 * self.shape[1]
-        power = _mean_squares(rows - rows.mean(0) if corrects_mean else rows).sum()
-        return float(of_rows.sum() + self._known[key] * power)
+            self._known[key] = np.square(steps, dtype=float).mean() / 12
+        return self._known[key]
 
 
 def _mean_squares(rows: Floats) -> NDArray[np.float64]:

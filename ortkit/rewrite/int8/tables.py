@@ -21,7 +21,9 @@ from ortkit.rewrite.precision import Form, layer_name
 from ortkit.rewrite.working import WorkingModel
 
 _NARROWEST = 16  # in a narrower table, the scales take much of what is saved
-_SHARE_LEFT = 0.02  # of all the weights, for the smallest tables, which are not worth their nodes
+_LARGEST_ITEM = np.finfo(np.float32).max / 2  # a larger one may be rounded up to infinity
+# The smallest tables are not worth the extra nodes. Up to this share of all weights stays float32.
+_SHARE_LEFT = 0.02
 
 
 class Tables:
@@ -47,7 +49,7 @@ class Tables:
             is_alike = any(each.shape == table.T.shape for each in products)
             if is_alike and (digest := digest_of(table.T)) in self._layer_with:
                 self.tied[name] = digest
-            elif total < spare or not (_is_private(model, name) and np.isfinite(table).all()):
+            elif total < spare or not (_is_private(model, name) and _survives_rounding(table)):
                 del self._lookups[name]
         self._table_of = {layer_name(n): t for t, nodes in self._lookups.items() for n in nodes}
         self.layers = {layer: float(sizes[table]) for layer, table in self._table_of.items()}
@@ -116,6 +118,19 @@ def _is_lookup(model: WorkingModel, node: NodeProto) -> bool:
     shape = model.weight_shape(node.input[0]) or ()
     is_constant = model.graph.constant_shape(node.input[1]) is not None  # the runtime folds it
     return len(shape) == 2 and shape[0] > 0 and shape[1] >= _NARROWEST and not is_constant
+
+
+def _survives_rounding(table: Floats) -> bool:
+    """False if an item is not finite or nearly so, or if one wild item would wipe out its row.
+
+    The samples use few of the rows, so judging the model would not show either.
+    """
+    sizes = np.abs(table)
+    if not sizes.max() <= _LARGEST_ITEM:
+        return False
+    least = _steps(table)[:, None] / 2
+    are_mostly_lost = ((sizes > 0) & (sizes < least)).mean(1) > 1 / 2
+    return not (least[are_mostly_lost] > np.median(sizes.mean(1, dtype=float))).any()
 
 
 def _steps(table: Floats) -> Floats:

@@ -15,13 +15,17 @@ _contrib = partial(Op, domain=CONTRIB, shape="layout.same", dtype=0, batched=EVE
 _quantizer = partial(Op, traits=_QUANTIZER, batching="elementwise.quantize", batched=EVERY_SLOT)
 
 OPS = [
-    Op("Abs Acos Acosh BitwiseNot Ceil Cos Cosh Erf Exp Floor HardSigmoid IsInf IsNaN", _PLAIN),
-    Op("Neg Not RegexFullMatch Relu Shrink Sigmoid Sign Sin Softplus Tanh ThresholdedRelu", _PLAIN),
+    Op("Abs Acos Acosh BitwiseNot Ceil Cosh Erf Floor IsInf IsNaN Neg Not RegexFullMatch", _PLAIN),
+    Op("Shrink Sign Softplus ThresholdedRelu", _PLAIN),
+    Op("Cos Exp HardSigmoid Sin Tanh", _PLAIN | Trait.SATURATES),
+    Op("Relu", _PLAIN | Trait.NOT_NEGATIVE),
+    Op("Sigmoid", _PLAIN | Trait.NOT_NEGATIVE | Trait.SATURATES),
     Op("Log Reciprocal Sqrt", _PLAIN, uses={0: ValueUse.POSITIVE}),
-    Op("Asin Atanh Celu Round Selu Sinh Softsign Tan", _PLAIN | Trait.KEEPS_ZERO),
+    Op("Asin Atanh Celu Round Selu Sinh Tan", _PLAIN | Trait.KEEPS_ZERO),
+    Op("Softsign", _PLAIN | Trait.KEEPS_ZERO | Trait.SATURATES),
     Op("Asinh Atan Gelu HardSwish Mish Swish", _ACTIVATION),
     Op("Elu LeakyRelu", _ACTIVATION, batching="elementwise.leaky"),
-    Op("Clip", _PLAIN, batching="elementwise.clip"),
+    Op("Clip", _PLAIN | Trait.SATURATES, batching="elementwise.clip"),
     Op("Binarizer CategoryMapper LabelEncoder", _PLAIN, domain=ML),
     _contrib("FastGelu Gelu QuickGelu", _ACTIVATION, floats=(0, 1)),
     _contrib("BiasGelu", _PLAIN | Trait.NO_LARGER, floats=(0, 1)),

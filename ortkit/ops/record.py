@@ -21,6 +21,9 @@ class Trait(Flag):
     BROADCASTS = auto()  # its inputs are broadcast against each other
     KEEPS_ZERO = auto()  # it gives 0 for 0
     NO_LARGER = auto()  # no item is larger than the sum of the sizes of its operands
+    NOT_NEGATIVE = auto()  # no item is below 0
+    SATURATES = auto()  # it is far from linear: it flattens out, repeats or is exponential
+    AVERAGES = auto()  # each item is a mean of items of input 0
     CONVERTS = auto()  # it gives input 0, perhaps in another dtype
     QUANTISES = auto()  # it rounds input 0 to a few bits
     NEEDS_FLOAT32 = auto()  # its sums or coordinates need more range or digits than float16 has

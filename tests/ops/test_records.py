@@ -86,6 +86,8 @@ def test_the_traits_hold_in_the_examples_of_the_standard():
         if op.has(Trait.SAME_SHAPE):
             operands = inputs if op.has(Trait.BROADCASTS) else inputs[:1]
             assert result.shape == np.broadcast_shapes(*(x.shape for x in operands)), case.name
+        if op.has(Trait.NOT_NEGATIVE):
+            assert (result >= 0).all(), case.name
         if op.has(Trait.MOVES):
             assert np.isin(result, inputs[0]).all(), case.name
         if op.has(Trait.PERMUTES):

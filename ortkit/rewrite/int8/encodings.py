@@ -19,8 +19,8 @@ _HEADROOM = 1.2  # for values beyond those that calibration saw
 _FEWEST_ROWS_FOR_A_RANGE = 200
 _FLOAT_NOISE = 2.0**-48  # that of float32 itself, so that no noise is 0
 _WEAKEST_CHANNEL = 1 / 4  # of the typical weight
-# Smoothing treats channels below a quantile as that large, since one that was quiet in calibration
-# may not be later. It is high where a scale would clip that channel, or an input may be anything.
+# A channel that was quiet in calibration may not be later, so smoothing raises each channel's peak
+# to a quantile of all the peaks. The cautious one is for fixed scales and for unbounded inputs.
 _CAUTIOUS_QUANTILE, _TRUSTING_QUANTILE = 0.9, 0.5
 _STRENGTHS = {"fixed": (0.5, 0.7, 0.85, 1.0), "by row": (0.3, 0.5, 0.75)}
 # A pass over one value takes as long as int8 saves on this many multiplications.
@@ -116,8 +116,8 @@ def _encodings(
     is_known = given.seen.rows_seen >= _FEWEST_ROWS_FOR_A_RANGE
     is_bounded = is_known and not given.is_unbounded
     plain = Encoding(np.ones_like(weights.norms), scales.SIGNED, is_proportional=given.is_unbounded)
-    # What has a floor also has a long tail. Its channels fire rarely, so the samples miss their
-    # peaks, and a fixed scale would clip just the tokens for which they matter.
+    # An activation such as Relu's or GELU's has channels that fire rarely. The samples miss their
+    # peaks, so a fixed scale would clip the very tokens for which they matter.
     may_fix = is_bounded and _floored(plain, given.seen, given.seen.rows) is None
     for start in (plain, *(_centred(plain, given.seen, weights) if is_known else ())):
         seen = given.seen if start.centre is None else given.seen.less(start.centre)

@@ -18,7 +18,6 @@ from ortkit.rewrite.precision import layer_name
 from ortkit.rewrite.working import WorkingModel
 
 _VALUE, _BIAS, _PAST_VALUE = 2, 3, 7  # of a MultiHeadAttention
-_NORM_BIAS = 2
 
 
 class Fold(NamedTuple):
@@ -92,7 +91,7 @@ def _from_gain(model: WorkingModel, path: list[NodeProto], width: int) -> Fold |
 
     node, gain, shift = path[0], "", ""
     if (op := ops.of(node)).has(Trait.LAYER_NORM) and op.has(Trait.BROADCASTS):
-        shift = operand(node, _NORM_BIAS)
+        shift = operand(node, op.bias) if op.bias else ""
         gain = channels(node.input[op.weight]) if channels(shift) == shift else ""
     elif flow.operator_name(node) == "Add" and (shift := channels(*node.input)):
         scaled = node.input[node.input[0] == shift]
@@ -104,7 +103,7 @@ def _from_gain(model: WorkingModel, path: list[NodeProto], width: int) -> Fold |
 
 
 def _mixes_only_rows(node: NodeProto) -> bool:
-    """Whether this is attention whose result has, in each channel, a mean of that of its values."""
+    """Whether this is attention that passes on any scaling of its values' channels."""
     if flow.operator_name(node) != f"{CONTRIB_DOMAIN}.MultiHeadAttention":
         return False
     return not operand(node, _BIAS) and not operand(node, _PAST_VALUE)

@@ -23,7 +23,7 @@ from ortkit.rewrite.precision import Form
 
 # For each form, the share of int8's saving that it will give up to halve the noise.
 _PRICES = (0.06, 0.5)
-_LEAST_GAIN = 1.2  # of a form's noise over that of the one before
+_LEAST_GAIN = 1.2  # a slower form is offered only if it cuts the noise by this factor
 _ATTENTION_ATTRIBUTES = ("num_heads", "scale", "mask_filter_value", "unidirectional")
 _MASK, _ATTENTION_BIAS = 3, 5
 _ONE = np.ones(1, np.float32)
@@ -142,7 +142,7 @@ class Products:
                 bias, centre = each.bias() + np.zeros_like(sums), np.zeros_like(sums)
                 if encoding.centre is not None:
                     centre = _times(encoding.centre, matrix)
-                if not encoding.is_proportional:  # where a constant would swamp a quiet row
+                if not encoding.is_proportional:  # otherwise this constant could swamp a quiet row
                     mean = encoding.smoothed(self._seen[each.input].rows).mean(0)
                     bias += centre + _times(mean, rounded.error)
                 stored[each] = _Stored(shared, bias, centre, sums)
@@ -168,7 +168,7 @@ class Products:
         if rows.peaks is None:
             multiply([*operands, "", columns("bias", stored.bias)], output)
             return
-        # What each row lost when it was encoded comes back, in the opposite order.
+        # These terms undo each row's offset, peak and centring, in that order.
         terms = []
         if rows.offsets:
             moved = add("Mul", [rows.offsets, columns("sums", stored.sums)], named("offsets"))

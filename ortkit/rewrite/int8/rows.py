@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ortkit import ops
+from ortkit.ops import Trait
 from ortkit.rewrite.editing import Editor
 from ortkit.rewrite.int8.calibration import Activation, Observed
 from ortkit.rewrite.int8.checks import Checks
@@ -19,10 +21,10 @@ from ortkit.rewrite.int8.operators import quantise, reduce, scale_inputs
 from ortkit.rewrite.int8.signals import Signals
 from ortkit.rewrite.working import WorkingModel
 
-# How many times longer than calibration's longest a row may be, by what magnifies its error.
+# How many times longer a row may be than any in calibration. The key is what follows the layer.
 _MOST_GROWTH = {"attention": 2, "saturation": 12}
-_MOST_VALUES_DIVIDED = 2**14  # in a run. For more, a Mul makes up for the node before it.
-_KEEP_SIGNS = ("Flatten", "Reshape", "Transpose", "MaxPool", "GlobalAveragePool", "ReduceMean")
+_MOST_VALUES_DIVIDED = 2**14  # for more values in a run, a Reciprocal and a Mul beat a Div
+_KEEPS_SIGNS = Trait.MOVES | Trait.POOL | Trait.AVERAGES
 
 
 class Rows(NamedTuple):
@@ -148,6 +150,6 @@ class RowWriter:
 
 
 def _is_rectified(model: WorkingModel, value: str) -> bool:
-    while node := model.graph.producer(value, *_KEEP_SIGNS):
+    while (node := model.graph.producer(value)) and ops.has(node, _KEEPS_SIGNS):
         value = node.input[0]
-    return model.graph.producer(value, "Relu", "Sigmoid") is not None
+    return node is not None and ops.has(node, Trait.NOT_NEGATIVE)

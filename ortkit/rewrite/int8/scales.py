@@ -138,7 +138,7 @@ def _mean_squares(rows: Floats) -> NDArray[np.float64]:
 def divisors(
     peaks: Floats, norms: Floats, quantile: float, strengths: Iterable[float]
 ) -> Iterator[Floats]:
-    """Smoothings to try. Channels below a quantile count as that large.
+    """Smoothings to try. Peaks below their `quantile` are first raised to it.
 
     Smoothing divides each channel of the rows, and multiplies the matrix to match. It moves the
     range of outlying channels into the weights (Xiao et al., SmoothQuant, 2022).

@@ -15,22 +15,22 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx import ModelProto, NodeProto, helper
 
+from ortkit import ops
 from ortkit.analysis.roles import Role, find_role
 from ortkit.errors import OrtkitError
 from ortkit.model import flow
+from ortkit.ops import Trait
 from ortkit.rewrite.editing import Editor
 from ortkit.rewrite.int8.calibration import Activation, Loudness, Observed, RunSamples
 from ortkit.rewrite.precision import layer_name, weighted_layers
 from ortkit.rewrite.showing import arrays_of, showing
 from ortkit.rewrite.working import WorkingModel
 
-_SATURATING = {"Tanh", "Sigmoid", "HardSigmoid", "Softsign", "Softmax", "LogSoftmax", "Clip"}
-_SATURATING |= {"Exp", "Sin", "Cos", "LSTM", "GRU", "RNN"}
 _SAMPLES_PROBED, _FAINT, _LITTLE = 4, 1 / 256, 1 / 4
 
 
 class Signals:
-    """A model's float inputs but for a decoder's cache, and its pixels and sound in integers."""
+    """A model's float inputs, and its integer pixels or sound. A decoder's cache is not one."""
 
     def __init__(self, model: WorkingModel) -> None:
         self._model, self._graph = model, model.graph
@@ -59,7 +59,7 @@ class Signals:
         ]
 
     def reached(self, barriers: Collection[str] = ()) -> set[str]:
-        """The values that follow a signal by a path with none of these values on it."""
+        """The values that follow a signal without passing through any of `barriers`."""
         return self._graph.downstream(self._ports, skip=barriers)
 
     def describe(self, value: str, seen: Mapping[Activation, Observed]) -> str:
@@ -82,8 +82,9 @@ class Signals:
         reached = self._graph.downstream([name], skip=self._layers - {name})
         if not reached.isdisjoint(self._attentions):
             return "attention"
-        readers = {node.op_type for value in reached for node, _ in self._graph.readers(value)}
-        return None if readers.isdisjoint(_SATURATING) else "saturation"
+        readers = (node for value in reached for node, _ in self._graph.readers(value))
+        saturates = any(ops.has(node, Trait.SATURATES | Trait.RECURRENT) for node in readers)
+        return "saturation" if saturates else None
 
     def needed_loudness(self, value: str, run: RunSamples) -> Loudness | None:
         """How the signals must be loud enough, if rounding a quiet `value` would spoil the outputs.
@@ -132,14 +133,14 @@ class Signals:
             proto.graph.node.insert(
                 0, helper.make_node("Mul", [port.name, factor], [names[port.name]])
             )
-        return WorkingModel(proto, self._model.folder)
+        return self._model.with_proto(proto)
 
     def _is_attention(self, node: NodeProto) -> bool:
-        if node.op_type in ("MatMul", "FusedMatMul", "Einsum"):
+        if ops.has(node, Trait.PRODUCT) or node.op_type == "Einsum":
             return not any(map(self._graph.constant_shape, node.input))
         return bool(node.op_type.endswith("Attention"))
 
 
 def _size(values: NDArray[Any]) -> float:
-    """A sum of sizes and not of squares, so that flat probabilities are as large as sharp ones."""
+    """The L1 norm, under which flat probabilities are as large as sharp ones."""
     return float(np.abs(values).sum(dtype=float))

@@ -56,7 +56,7 @@ class Tables:
         self._own, self._noise = cache(self._store), cache(self._measure)
 
     def join(self, blocks: Iterable[Sequence[str]]) -> list[list[str]]:
-        """The blocks of the products, with each table's lookups added to one, or as a new one."""
+        """Adds the lookups of a tied table to its product's block, and the rest as new blocks."""
         joined = [list(block) for block in blocks]
         for table, nodes in self._lookups.items():
             if table not in self.tied:

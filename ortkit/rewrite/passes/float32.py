@@ -67,12 +67,10 @@ def _cast_at_edges(top: GraphProto, editor: Editor) -> None:
         {e.name: editor.name(e.name, "wide") for e in side if e.type.tensor_type.elem_type == _HALF}
         for side in (top.input, top.output)
     )
-    names = inputs | outputs
-    for node in flow.all_nodes(top.node):
-        for listed in (node.input, node.output):
-            listed[:] = [names.get(name, name) for name in listed]
-    for value in (*top.value_info, *top.initializer):
-        value.name = names.get(value.name, value.name)
+    edges = [(value, value.name) for value in (*top.input, *top.output)]
+    bodies.rename(top, inputs | outputs)
+    for value, name in edges:
+        value.name = name
     first = [helper.make_node("Cast", [a], [b], b, to=_SINGLE) for a, b in inputs.items()]
     last = [
         helper.make_node("Cast", [wide], [name], editor.name(name, "Cast"), to=_HALF)

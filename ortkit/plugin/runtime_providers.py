@@ -13,9 +13,6 @@ from ortkit.plugin.libraries import installed_wheels, library_devices
 from ortkit.plugin.records import API_VERSION, DeviceInfo, ProviderInfo, SessionConfig, Unavailable
 from ortkit.runtime import CPU_RUNTIME_NAME, short_name
 
-# Those whose runs have overlapped in the conformance suite. Any other takes turns.
-_THREAD_SAFE = (CPU_RUNTIME_NAME, "OpenVINOExecutionProvider")
-
 
 class Found(NamedTuple):
     runtime_name: str
@@ -71,7 +68,7 @@ class _BuiltIn:
             name=short_name(self._runtime_name),
             runtime_name=self._runtime_name,
             api_version=API_VERSION,
-            concurrency="shared" if self._runtime_name in _THREAD_SAFE else "process",
+            concurrency="shared" if self._runtime_name == CPU_RUNTIME_NAME else "process",
         )
 
 

@@ -14,7 +14,9 @@ import plugins
 from faulty import spoil, spoil_fusion
 from graphs import node, tensor
 from ortkit.model.source import locate as find_model
+from ortkit.plugin import SessionConfig
 from ortkit.rewrite.int8 import Int8
+from ortkit.rewrite.passes import Job, int8
 from ortkit.rewrite.passes.float16 import Float16
 from ortkit.rewrite.saving import save
 from ortkit.rewrite.working import WorkingModel
@@ -31,14 +33,14 @@ def run(cli, tmp_path, monkeypatch):
     install = plugins.installer(tmp_path, monkeypatch, "ortkit.providers")
     install("faulty_plugin", "from faulty import ortkit_compile, ortkit_provider_info", "faulty")
 
-    def run(model, plant, *flags, **feeds):
+    def run(model, plant, *flags, status=0, **feeds):
         monkeypatch.setattr(faulty, "plant", plant)
         if feeds:
             np.savez(tmp_path / "feeds.npz", **feeds)
             flags += ("--inputs", tmp_path / "feeds.npz")
         file = graphs.save(model, tmp_path / "model.onnx")
         ran = cli("compare", file, "--provider-a=cpu", "--provider-b=faulty", *QUICK, *flags)
-        assert ran.status == 0, ran.err
+        assert ran.status == status, ran.err
         return ran
 
     return run
@@ -155,6 +157,72 @@ def test_a_nan_is_traced_to_where_it_first_appears_on_each_side(run):
     assert "In A, a NaN first appears at node 'sin2' (Sin)." in text
     assert "In B, an infinity first appears at node 'exp1' (Exp)." in text
     assert "There are none" in text
+
+
+@pytest.mark.parametrize(
+    ("weight", "origin"), [(np.nan, ("w", None)), (-1, ("root", "Sqrt"))], ids=["stored", "made"]
+)
+def test_a_nan_from_a_weight_is_not_blamed_on_the_node_that_reads_it(run, weight, origin):
+    model = chain("Mul roots", weights={"w": np.float32([1, weight, 1, 1])})
+    model.graph.node.insert(0, node("Sqrt", ["w"], ["roots"], "root"))
+    found = run(model, lambda g: None, "--json").json["located"]["non_finite"]
+    assert [(each["node"], each["op_type"]) for each in found] == [origin] * 2
+
+
+def test_a_fault_that_needs_a_free_dim_is_not_blamed_on_the_nodes_before_it(run):
+    def plant(graph):
+        if graph.input[0].type.tensor_type.shape.dim[0].dim_param:
+            spoil(graph, "cos1")
+
+    assert named(run(chain("Neg", "Cos"), plant, "--json").json) == [("cos1",)]
+
+
+def test_nodes_that_b_refuses_to_run_alone_are_not_called_wrong(run):
+    def plant(graph):
+        assert len(graph.node) > 1
+        spoil(graph, "cos1")
+
+    text = " ".join(run(chain("Neg", "Cos"), plant).out.split())
+    assert (text.count("may be wrong in group"), "is wrong" in text) == (2, False)
+    assert ("The cause is among" in text, "fused" in text) == (True, False)
+
+
+def test_a_refused_part_neither_gets_the_blame_nor_ends_the_search(run):
+    def plant(graph):
+        assert graph.input
+        assert graph.node[0].op_type != "Tanh"
+        spoil(graph, "mul1")
+
+    model = chain("Neg", "Mul flipped", "Tanh", "Sin", weights={"w": np.float32([1, 2, 3, 4])})
+    model.graph.node.insert(0, node("Neg", ["w"], ["flipped"], "flip"))
+    assert named(run(model, plant, "--json").json, "kind") == [("mul1", "wrong")]
+
+
+@pytest.mark.parametrize(
+    ("slot", "change"), [(0, np.float32(1)), (1, np.int64(-4)), (1, np.int64([0, -1]))]
+)
+def test_a_topk_with_wrong_scores_or_impossible_picks_is_not_taken_for_a_tie(run, slot, change):
+    def plant(graph):
+        top = graph.node[0]
+        graph.node.append(node("Add", ["right", "change"], [top.output[slot]]))
+        graph.initializer.append(numpy_helper.from_array(change, "change"))
+        top.output[slot] = "right"
+
+    nodes = [node("TopK", ["x", "k"], ["scores", "picks"], "top")]
+    outputs = [tensor("scores", [2]), tensor("picks", [2], np.int64)]
+    model = graphs.model(nodes, [tensor("x", [4])], outputs, {"k": [2]})
+    report = run(model, plant, "--json", x=np.float32([1, 1, 0, 0])).json
+    assert named(report, "kind") == [("top", "wrong")]
+
+
+def test_a_file_that_appears_during_the_search_is_not_replaced_by_the_case(run, tmp_path):
+    def plant(graph):
+        graphs.save(graphs.double(), tmp_path / "case" / "model.onnx")
+        spoil(graph, "neg0")
+
+    ran = run(chain("Neg"), plant, "--save-case", tmp_path / "case", status=2)
+    assert "no longer empty" in " ".join(ran.err.split())
+    assert onnx.load(tmp_path / "case" / "model.onnx") == graphs.double()
 
 
 def test_random_numbers_are_no_cause_and_hide_none(run):
@@ -286,6 +354,15 @@ def test_a_convolution_is_found_among_values_that_stay_in_bytes(lowered):
     report = lowered(networks.convnet(), with_a_wrong_kernel, networks.samples(16, (1, 3, 8, 8)))
     assert (report["causes"][0]["node"], report["causes"][0]["op_type"]) == ("inner", "Conv")
     assert report["causes"][0]["share"] > 0.5
+
+
+def test_in_qdq_a_pooling_is_not_blamed_for_the_rounding_before_it(lowered):
+    def as_pairs(model, run_samples):
+        config = SessionConfig.from_options(ortkit.Options(), int8="qdq")
+        return int8.PASS.prepare(Job(model, None, run_samples, (), config))
+
+    report = lowered(networks.convnet(), as_pairs, networks.samples(16, (1, 3, 8, 8)))
+    assert named(report) == [("depthwise",), ("inner",), ("joined",), ("stem",)]
 
 
 @pytest.mark.parametrize(

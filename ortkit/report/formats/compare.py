@@ -111,9 +111,10 @@ class Cause:
     node: str
     """Its name, or that of its first output if it has none."""
     op_type: str
-    kind: Literal["wrong", "precision", "rounding", "tie"]
+    kind: Literal["wrong", "precision", "rounding", "tie", "suspect"]
     """Given A's inputs, it is `wrong`, or loses `precision` in int8 or float16, or differs by
-    `rounding` that a later node magnifies, or breaks a `tie` another way."""
+    `rounding` that a later node magnifies, or breaks a `tie` another way. A `suspect` is in a
+    failing part that B refuses to run node by node."""
     sample: str
     share: float
     """The squared error of the outputs with only this node or group as in B, over that of all B."""
@@ -136,7 +137,7 @@ class NonFinite:
     kind: Literal["NaN", "infinity"]
     node: str
     op_type: str | None
-    """None if `node` is an input, which already holds it."""
+    """None if `node` is an input or a weight, which already holds it."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -13,6 +13,7 @@ _KINDS = {
     "precision": "loses precision",
     "rounding": "only rounds differently",
     "tie": "breaks a tie differently",
+    "suspect": "may be wrong",
 }
 
 
@@ -20,7 +21,8 @@ def conclusions(report: Comparison) -> Iterator[str]:
     if report.causes:
         first, others = report.causes[0], len(report.causes) - 1
         more = f" and {others:,} more" if others else ""
-        yield f"The cause is node {first.node!r} ({first.op_type}){more}."
+        verb = "is among" if first.kind == "suspect" else "is"
+        yield f"The cause {verb} node {first.node!r} ({first.op_type}){more}."
     elif report.located:
         yield "No node was found to cause a difference."
 
@@ -59,7 +61,9 @@ def _remarks(report: Comparison, located: Located) -> Iterator[str]:
         )
     else:
         yield "There are none: B computes what A does, apart from rounding and random numbers."
-    if any(each.group for each in report.causes):
+    if any(each.kind == "suspect" for each in report.causes):
+        yield "B refuses to run the nodes that may be wrong one at a time, so some may be right."
+    if any(each.group and each.kind != "suspect" for each in report.causes):
         yield "The nodes of a group differ only when they run together, as when they are fused."
     for each in report.causes:
         subject = f"Group {each.group}" if each.group else f"Node {each.node!r}"
@@ -72,7 +76,7 @@ def _remarks(report: Comparison, located: Located) -> Iterator[str]:
 def _describe(origin: NonFinite) -> str:
     what = "a NaN" if origin.kind == "NaN" else "an infinity"
     if origin.op_type is None:
-        return f"In {origin.side}, {what} is already in the input {origin.node!r}."
+        return f"In {origin.side}, {what} is already in {origin.node!r}, before any node runs."
     return f"In {origin.side}, {what} first appears at node {origin.node!r} ({origin.op_type})."
 
 
@@ -87,7 +91,11 @@ def _advice(report: Comparison, located: Located) -> Iterator[LabelledText]:
         flags = " ".join(f"--keep-float {shlex.quote(name)}" for name in located.keep_float)
         yield LabelledText("Flags", [flags] if flags else [], wrap=False)
     elif located.cpu_nodes:
-        yield LabelledText("Checked", ["With this option, B agrees with A on every sample."])
+        is_random = any(each.agreement == "random" for each in report.outputs)
+        caveat = " Random outputs were checked on one sample only." * is_random
+        yield LabelledText(
+            "Checked", [f"With this option, B agrees with A on every sample.{caveat}"]
+        )
         names = json.dumps(located.cpu_nodes, ensure_ascii=False)
         yield LabelledText("Option", [f"cpu_nodes = {names}"], wrap=False)
     elif report.causes and report.b.provider != "cpu":

@@ -5,7 +5,7 @@ from __future__ import annotations
 import warnings
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
@@ -99,16 +99,19 @@ class _Locator:
     def _cpu_nodes(
         self, report: Comparison, suspects: list[Suspect], causes: list[Cause]
     ) -> tuple[str, ...]:
-        """A setting with which B agrees on every sample, or nothing. It adds what else it finds."""
+        """A setting with which B agrees on every sample, or nothing.
+
+        Faults that other samples show on the way are appended to `suspects` and `causes`.
+        """
         for _ in range(_MOST_SAMPLES):
             names = tuple(dict.fromkeys([*self._b.options.cpu_nodes, *_names_in_b(suspects)]))
             b = replace(self._b, options=self._b.options.replace(cpu_nodes=names))
             try:
                 *_, again = self._check.reports(report, self._a, b)
                 label, pair = self._worst_sample(again.outputs, b)
+                more = find_suspects(pair, is_lowered=False)
             except OrtkitError:  # the provider cannot share the graph with the CPU in this way
                 return ()
-            more = find_suspects(pair, is_lowered=False)
             if not more:
                 return () if _differing(again.outputs) else names
             if set(names).issuperset(_names_in_b([*suspects, *more])):
@@ -118,7 +121,7 @@ class _Locator:
         return ()
 
     def _worst_sample(self, outputs: Sequence[Accuracy], b: SideSpec) -> tuple[str, Pair]:
-        """One side is loaded at a time."""
+        """Its label, and both sides on its worst step. Only one side is loaded at a time."""
         check = self._check
         check.progress("locating the cause", 0)
         with self._a.loaded(check.engine, 1) as target:
@@ -190,11 +193,16 @@ def _non_finite(pair: Pair) -> Iterator[NonFinite]:
         ("B", pair.b, in_b, pair.for_b(start)),
     ):
         if any(map(non_finite, version.run(outputs, given).values())):
-            yield from origins(side, version, outputs, given)
+            with suppress(OrtkitError):  # the causes still stand if a side refuses these parts
+                yield from origins(side, version, outputs, given)
 
 
 def _names_in_b(suspects: Sequence[Suspect]) -> list[str]:
-    """A body moves with its owner. An operator's type stands for its nodes, if all are wrong."""
+    """The suspects' names for `cpu_nodes`.
+
+    A node in a body is named by the outermost If, Loop or Scan, since those move as a whole. If
+    every node of one operator is wrong, the operator's name stands for them all.
+    """
     b, nodes = suspects[0].pair.b, dict[str, str]()
     for each in suspects:
         own = [each.owners[0][1]] if each.owners else each.pair.nodes(each.units)[1]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -12,6 +13,7 @@ from onnx import NodeProto
 from ortkit import ops
 from ortkit.accuracy import metrics
 from ortkit.accuracy.tolerance import difference, differing
+from ortkit.errors import OrtkitError
 from ortkit.measure.distance import distance
 from ortkit.model import flow
 from ortkit.model.graph import attribute
@@ -33,6 +35,7 @@ def explain(suspect: Suspect, sample: str, number: int, *, is_lowered: bool) -> 
     gaps = [distance(value, actual[n], pair.setting.rounding) for n, value in expected.items()]
     worst = max(gaps, key=lambda e: (not e.same, e.max_error is None, e.max_error), default=None)
     owner = suspect.owners[-1][0] if suspect.owners else None
+    is_divisible = is_lowered or all(pair.can_run([unit]) for unit in units)
     for unit in units:
         in_a, in_b = pair.nodes([unit])
         version, nodes = (pair.a, in_a) if is_lowered else (pair.b, in_b)
@@ -52,6 +55,8 @@ def explain(suspect: Suspect, sample: str, number: int, *, is_lowered: bool) -> 
         )
         if is_lowered:
             yield replace(cause, kind="precision")
+        elif not is_divisible:
+            yield replace(cause, kind="suspect")
         elif worst and worst.same:
             if unit is units[0]:
                 magnifier = _magnifier(pair, expected, actual)
@@ -68,14 +73,14 @@ def _main(version: Version, nodes: Sequence[NodeProto]) -> NodeProto:
 
 
 def _wrong_constant(pair: Pair, nodes: Sequence[NodeProto]) -> NodeProto | None:
-    """A node that works on weights alone runs with those that read it, and may be the culprit."""
+    """The first of these nodes that reads only weights, and whose result differs in B."""
     a, b = pair.a, pair.b
     for node in nodes:
         name = node.output[0]
         if node.input and name in a.fixed & b.fixed and a.made_by.get(name) == b.made_by.get(name):
-            expected, actual = a.run([name], {}), b.run([name], {})
-            if differing(expected, actual, pair.setting.rounding):
-                return node
+            with suppress(OrtkitError):  # a provider may refuse a graph that has no inputs
+                if differing(a.run([name], {}), b.run([name], {}), pair.setting.rounding):
+                    return node
     return None
 
 
@@ -99,15 +104,19 @@ def _is_tie(
     """Whether an ArgMax, an ArgMin or a TopK picked other items, which are as good as A's."""
     if node.op_type not in ("ArgMax", "ArgMin", "TopK") or node.output[-1] not in expected:
         return False
+    rounding = pair.setting.rounding
+    if differing(expected, actual, rounding) != node.output[-1:]:  # a TopK's scores are wrong
+        return False
     scores = pair.a.run(node.input[:1], pair.reference(reads))[node.input[0]]
     axis = attribute(node, "axis", -1 if node.op_type == "TopK" else 0)
     picks = [each[node.output[-1]] for each in (expected, actual)]
     picks = [each if each.ndim == scores.ndim else np.expand_dims(each, axis) for each in picks]
-    try:
-        first, second = (np.take_along_axis(scores, each, axis) for each in picks)
-    except IndexError:
+    in_order = np.sort(picks[1], axis)
+    is_in_range = ((in_order >= 0) & (in_order < scores.shape[axis])).all()
+    if not (is_in_range and np.diff(in_order, axis=axis).all()):  # or an item was picked twice
         return False
-    return not difference(first, second, pair.setting.rounding)
+    first, second = (np.take_along_axis(scores, each, axis) for each in picks)
+    return not difference(first, second, rounding)
 
 
 def non_finite(value: Any) -> list[_Kind]:
@@ -118,18 +127,24 @@ def non_finite(value: Any) -> list[_Kind]:
 
 
 def origins(side: str, version: Version, outputs: Sequence[str], given: Values) -> list[NonFinite]:
-    """Where the outputs' NaN or infinity comes from. A NaN's is followed by its infinity's.
+    """Where the outputs' NaN comes from, and then the infinity that led to it, if there is one.
 
-    It is traced back from an output, because a mask may hold infinities that do no harm.
+    Each is traced back from an output, because a mask may hold infinities that do no harm.
     """
     kinds = {name: non_finite(value) for name, value in given.items()}
     for _, values in version.walk(outputs, given):
         kinds |= {name: non_finite(value) for name, value in values.items()}
+
+    def holds(name: str, kind: _Kind) -> bool:
+        if name not in kinds and name in version.fixed:
+            kinds[name] = non_finite(version.float_constant(name))
+        return kind in kinds.get(name, ())
+
     found, names = list[NonFinite](), outputs
     for kind in ("NaN", "infinity"):
         node = None
-        while value := next((name for name in names if kind in kinds.get(name, ())), None):
-            if value in given:
+        while value := next((name for name in names if holds(name, kind)), None):
+            if value in given or value not in version.made_by:
                 return [*found, NonFinite(side=side, kind=kind, node=value, op_type=None)]
             names = flow.reads(node := version.made_by[value])
         if node:

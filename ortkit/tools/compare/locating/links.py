@@ -96,8 +96,13 @@ def _candidates(a: Version, b: Version, in_b: str) -> Iterator[tuple[str, Link]]
     elif is_float(np.empty(0, first.dtype)):
         if is_float(np.empty(0, second.dtype)):
             yield name, found
-        elif (zero := _zero_point(b, in_b)) is not None:
+        elif (zero := _zero_point(b, in_b)) is not None and not _is_only_pooled(a, name):
             yield name, replace(found, zero=zero)
+
+
+def _is_only_pooled(a: Version, name: str) -> bool:
+    """A MaxPool rounds nothing, but after a cut it would be blamed for its input's rounding."""
+    return {node.op_type for node, _ in a.model.graph.readers(name)} == {"MaxPool"}
 
 
 def _may_be_alike(first: Edge, second: Edge) -> bool:

@@ -97,7 +97,7 @@ class Pair:
 
     def for_b(self, values: Values) -> dict[str, Any]:
         links = {name: self.links[name] for name in values if name in self.links}
-        # Where B widens a lowered value again, its readers are not to blame for the rounding.
+        # Where B turns bytes back into floats, the nodes that read those get A's exact floats.
         widened = {
             n: values[n] for n, e in links.items() if e.zero is not None and n in self.b.made_by
         }
@@ -118,6 +118,10 @@ class Pair:
             return {}, {}
         return self.remember(self.a.run(given, inputs)), actual
 
+    def can_run(self, units: Collection[Unit]) -> bool:
+        """Whether B accepts these units as a model of their own."""
+        return bool(self.alone(units)[1])
+
     def own_error(self, units: Collection[Unit], *, show_all: bool = False) -> Error:
         return self._error(*self.alone(units, show_all=show_all))
 
@@ -130,10 +134,12 @@ class Pair:
             inputs |= {name: values[name] for name in taken if name in values}
             try:
                 values |= (self.run_b if level % 2 else self.a.run)(given, inputs)
-            except OrtkitError:  # at first, B cannot run the part; later, its values are unusable
+            except OrtkitError:
                 if len(on_b) == len(self.units):
                     raise
-                return Error(2 * len(self.outputs), True) if level > 1 else Error()
+                if level % 2 and not self.can_run(units):  # which shows nothing about them
+                    return Error()
+                return Error(2 * len(self.outputs), True)  # B gave values that a later node refuses
             later = {n for at, some in stages.items() if at > level for e in some for n in e.reads}
             values = {n: value for n, value in values.items() if n in later or n in self.outputs}
         return self._error(self.reference(list(values)), values)
@@ -182,7 +188,7 @@ class Pair:
                 self.links[name] = found.fitted(self.reference([name])[name], stored[found.name])
 
     def _stages(self, on_b: set[Unit]) -> dict[int, list[Unit]]:
-        """Odd stages are B's. What comes before the first is the reference, and is left out."""
+        """Runs that alternate between B (odd) and A (even). Stage 0 is left out, as it is known."""
         stages, levels = defaultdict[int, list[Unit]](list), dict[str, int]()
         for unit in self.units:
             level = max((levels.get(name, 0) for name in unit.reads), default=0)

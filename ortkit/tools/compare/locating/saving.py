@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -38,7 +39,9 @@ def _save(suspect: Suspect, folder: Path) -> None:
     outputs = {pair.links[name].name: pair.links[name].to_b(value) for name, value in right.items()}
     part = pair.b.part(list(outputs), feeds)
     graph, data = part.proto.graph, folder / "test_data_set_0"
-    data.mkdir(parents=True, exist_ok=True)
+    if folder.is_dir() and any(folder.iterdir()):  # it was empty when the search began
+        raise FileExistsError(errno.EEXIST, "it is no longer empty")
+    data.mkdir(parents=True)
     for stem, ports, values in (("input", graph.input, feeds), ("output", graph.output, outputs)):
         for number, port in enumerate(ports):
             value = values[port.name]

@@ -25,7 +25,7 @@ class Suspect(NamedTuple):
     share: float
     """Of the error in the model's outputs."""
     pair_share: float = 1
-    """That of its whole pair, which is less than 1 for a body that is not the only cause."""
+    """The share of all of `pair`. It is below 1 for a body that is one cause among several."""
     owners: tuple[tuple[NodeProto, NodeProto], ...] = ()
     """The If, Loop and Scan nodes around it, in A and in B, outermost first."""
 
@@ -85,7 +85,8 @@ class _Faults:
         end = min((index for index in seen if index >= middle), default=len(units))
         if start < middle < end and (not seen or self._fails(units[start:end])):
             self._seen.update(group := _smallest(units[start:end], self._fails))
-            # Rounding that a later node magnifies fails too, but showing values does not cure it.
+            # A group also fails if one node magnifies another's rounding. Only a faulty fusion
+            # is cured by making every value an output.
             is_small = len(group) <= _LARGEST_FUSION
             if is_small and not self._pair.own_error(group, show_all=True).is_real:
                 self._found.append(group)

@@ -18,6 +18,7 @@ from ortkit.options import Options
 from ortkit.rewrite import bodies
 from ortkit.rewrite.showing import show
 from ortkit.rewrite.working import WorkingModel
+from ortkit.shapes import Edge
 from ortkit.shapes.graph import infer
 
 Values: TypeAlias = Mapping[str, Any]
@@ -38,6 +39,7 @@ class Version:
         self._sparse = [each for graph in graphs for each in graph.sparse_initializer]
         self._declared = {each.name: each for g in graphs for each in (*g.value_info, *g.output)}
         self._inputs: dict[str, ValueInfoProto] = {e.name: e for e in model.proto.graph.input}
+        self._free_dims = _dim_names(model.proto.graph)
         self.fixed = {name for graph in graphs for name in flow.weight_names(graph)}
         """The weights, and what is computed from them alone. Each part computes its own."""
         self.fixed -= self._inputs.keys()
@@ -93,6 +95,14 @@ class Version:
                 {name: given[name] for name in session.inputs if name in given}
             )
 
+    def float_constant(self, name: str) -> Any:
+        """A value in `fixed`, if it holds floats. Otherwise, None."""
+        if (dtype := self.shapes.get(name, Edge()).dtype) is not None and dtype.kind != "f":
+            return None
+        if name in self.weights:
+            return self.model.contents(self.weights[name])
+        return self.run([name], {})[name]
+
     def walk(self, outputs: Collection[str], given: Values) -> Iterator[tuple[NodeProto, Values]]:
         """Each node on the way to `outputs`, with what it gives. Few values are held at once."""
         nodes = [n for n in self.behind(outputs, given) if self.fixed.isdisjoint(n.output)]
@@ -137,15 +147,17 @@ class Version:
             carried = [results[name] for name in names]
 
     def _input(self, name: str, value: Any) -> ValueInfoProto:
-        """The model's own inputs keep their free dims, which may decide what a provider does."""
+        """The model's free dims stay free, since a provider may have other kernels for those."""
         if name in self._inputs:
             return self._inputs[name]
-        return helper.make_tensor_value_info(name, element_of(value.dtype).code, value.shape)
+        inferred = self.shapes.get(name, Edge()).shape or ()
+        free = {axis: str(dim) for axis, dim in enumerate(inferred) if str(dim) in self._free_dims}
+        shape = [free.get(axis, size) for axis, size in enumerate(value.shape)]
+        return helper.make_tensor_value_info(name, element_of(value.dtype).code, shape)
 
     def _options_for(self, part: GraphProto) -> Options:
         """This side's, less the names that the part does not have."""
-        options = self.options
-        dims = {dim.dim_param for each in part.input for dim in each.type.tensor_type.shape.dim}
+        options, dims = self.options, _dim_names(part)
         names = {
             n
             for e in flow.all_nodes(part.node)
@@ -160,6 +172,10 @@ class Version:
             cpu_fallback=True,
             map_weights=True,  # their files are our own, and copying them would slow every load
         )
+
+
+def _dim_names(graph: GraphProto) -> set[str]:
+    return {dim.dim_param for each in graph.input for dim in each.type.tensor_type.shape.dim}
 
 
 def is_tensor(value: Any) -> bool:

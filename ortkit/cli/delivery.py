@@ -72,9 +72,11 @@ class Delivery:
 
     def protect_model(self, model: ModelSource) -> None:
         from ortkit.model.external import weight_files
+        from ortkit.samples.companions import companion_files
 
         self.protect([(model.path, f"the model {model.label}")])
         self.protect((file, f"the weights of {model.label}") for file in weight_files(model))
+        self.protect((file, f"the settings of {model.label}") for file in companion_files(model))
 
     def protect_inputs(self, options: Options, inputs: InputFlags) -> None:
         self.protect((Path(name), "a library in op_libraries") for name in options.op_libraries)

@@ -57,13 +57,19 @@ class Export:
         return [e for e in self._files().values() if e.suffix.lower() in SUFFIXES and e not in own]
 
     def why_unwritable(self, output: Path) -> str | None:
-        """A folder is never replaced, since it may hold anything of the user's. Raises OSError."""
+        """A folder is never replaced, since it may hold anything of the user's.
+
+        Raises OSError, or OptionsError if the fault is in the model's own folder.
+        """
         assert self.folder is not None
         if Path(os.path.realpath(output)).is_relative_to(self.folder.resolve()):
             return "it is the model's own folder, or lies within it"
         for name, file in self._files().items():
             if not (file.is_file() and os.access(file, os.R_OK)):
-                return f"the model's folder holds {printable(str(name))}, which cannot be copied"
+                raise OptionsError(
+                    f"The model's folder holds {printable(str(name))}, which cannot be copied. "
+                    "Make it a readable file, or move it out of the folder."
+                )
         if not os.path.lexists(output):
             return why_unwritable(output)
         if not output.is_dir() or any(output.iterdir()):
@@ -147,7 +153,7 @@ def find_export(model: ModelLike, output: Path) -> Export:
 
 
 def _place(model: ModelSource) -> Path:
-    """Where it is in the export. It may be loaded from a copy, if it is in the Hub's cache."""
+    """Its path in the export. For a model in the Hub's cache, `model.path` may be a copy's."""
     return Path(os.path.abspath(model.label))  # noqa: PTH100 - links must not be followed
 
 
@@ -155,10 +161,11 @@ def _source(path: Path) -> ModelSource | None:
     return locate(path) if os.path.lexists(path) else None
 
 
-def _files_under(folder: Path) -> Iterator[Path]:
+def _files_under(folder: Path, *entered: Path) -> Iterator[Path]:
     """Hidden folders, such as .git, are left out. Links are followed, except those that loop."""
+    entered = (*entered, folder.resolve())
     for path in sorted(folder.iterdir()):
         if not path.is_dir():
             yield path
-        elif not (path.name.startswith(".") or folder.resolve().is_relative_to(path.resolve())):
-            yield from _files_under(path)
+        elif not (path.name[0] == "." or any(e.is_relative_to(path.resolve()) for e in entered)):
+            yield from _files_under(path, *entered)

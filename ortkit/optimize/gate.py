@@ -214,6 +214,6 @@ class Gate:
             return None
         total = needed + min(-(-needed // 2), _ENOUGH_FOR_CALIBRATION) * calibrates
         return (
-            f"The limits need {needed:,} samples to judge on, and there are only "
+            f"The limits need {needed:,} samples to judge on, and have only "
             f"{self.judge.samples:,}. Give at least {total:,} different samples in all."
         )

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from fnmatch import fnmatchcase
 
+from onnx import NodeProto
+
 from ortkit._util.text import suggest
 from ortkit.errors import OptionsError
 from ortkit.model.graph import Graph
@@ -17,7 +19,7 @@ _AFTER_A_CONVOLUTION = ("Add", "BatchNormalization", "Clip", "MaxPool", "Relu")
 def matching(graphs: Iterable[Graph], patterns: Sequence[str]) -> set[str]:
     """The nodes whose name or first output matches a pattern, each by its `layer_name`."""
     nodes = (node for graph in graphs for node in graph.nodes)
-    names = [(name, layer_name(node)) for node in nodes for name in (node.name, layer_name(node))]
+    names = [(name, layer_name(node)) for node in nodes for name in _names(node)]
     found = set[str]()
     for pattern in patterns:
         layers = {
@@ -32,6 +34,11 @@ def matching(graphs: Iterable[Graph], patterns: Sequence[str]) -> set[str]:
             )
         found |= layers
     return found
+
+
+def _names(node: NodeProto) -> tuple[str, ...]:
+    """Where two branches give a value one name, the working copy adds underscores to one."""
+    return node.name, layer_name(node).rstrip("_"), layer_name(node)
 
 
 def to_leave(kept: Iterable[str], original: Graph, fused: Graph) -> set[str]:

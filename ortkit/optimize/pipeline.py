@@ -29,14 +29,13 @@ from ortkit.optimize.export import Export
 from ortkit.optimize.goal import DEFAULT_BUDGET_S
 from ortkit.optimize.requests import Requests
 from ortkit.report.formats.optimize import Speedup
-from ortkit.samples.companions import read_companion
+from ortkit.samples.companions import MODEL_SETTINGS, read_companion
 from ortkit.session import Session, analysis_of, model_of
 
 _Context: TypeAlias = Callable[[Sample], Values]
 
 _USUAL_SAMPLES = 132  # which support any of the usual limits
 _ONE_WHOLE_IN, _TIMING_S = 4, 10
-_SETTINGS = ("config.json", "generation_config.json")
 
 
 def most_samples(budget_s: float) -> int:
@@ -58,7 +57,9 @@ class Pipeline:
         self, export: Export, encoder: Session, decoder: Session, links: Mapping[str, str] | None
     ) -> None:
         self._encoder, self._decoder, self.feeding = encoder, decoder, Decoder(decoder, links)
-        self.rules = Generation(*(read_companion(export.main, name) or {} for name in _SETTINGS))
+        self.rules = Generation(
+            *(read_companion(export.main, name) or {} for name in MODEL_SETTINGS)
+        )
         self.tokens: list[list[int]] = []
         """Those that the decoder was fed, for each sample."""
         self.encoders_share = 0.0

@@ -19,17 +19,24 @@ from ortkit.model.source import HUB_SCHEME, ModelSource
 from ortkit.samples.files import reading_errors
 
 TOKENIZER, TOKENIZER_SETTINGS = "tokenizer.json", "tokenizer_config.json"
+MODEL_SETTINGS = ("config.json", "generation_config.json")
 
 _KEY, _METADATA_FIELD, _MOST_BYTES = "ortkit.companions", 14, 256 << 20
 _PROCESSORS = ("processor_config.json", "preprocessor_config.json")
 _KEYS_USED = {"id2label", "vocab_size", "problem_type"}
 
 
+def companion_files(model: ModelSource) -> list[Path]:
+    """Every place where ortkit looks for one."""
+    names = (TOKENIZER, TOKENIZER_SETTINGS, *_PROCESSORS, *MODEL_SETTINGS)
+    return [folder / name for folder in _folders(model) for name in names]
+
+
 def read_companion(model: ModelSource, name: str) -> dict[str, Any] | None:
     """The JSON object of this name, or None if the model has none. It is fetched for hf://."""
     if name in (held := _held_by(model)):
         return dict(held[name])
-    for folder in model.path.parents[:2] if model.path else ():
+    for folder in _folders(model):
         if (folder / name).is_file() or _fetch(model, folder / name):
             return read_settings(folder / name)
     return None
@@ -75,6 +82,10 @@ def read_settings(path: Path) -> dict[str, Any]:
         if not isinstance(settings, dict):
             raise ValueError("it is not a JSON object")
         return settings
+
+
+def _folders(model: ModelSource) -> tuple[Path, ...]:
+    return model.path.parents[:2] if model.path else ()
 
 
 def _without_paths(settings: dict[str, Any]) -> dict[str, Any]:

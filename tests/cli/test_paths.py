@@ -139,3 +139,12 @@ def test_a_damaged_model_is_still_explained_by_loading(cli):
     Path("report.json").write_text("old")
     assert cli(*BENCH.split(), "--output", "report.json").err == cli(*BENCH.split()).err
     assert Path("report.json").read_text() == "old"
+
+
+@pytest.mark.parametrize(
+    "command", ["bench a --output", "compare b a --output", "optimize a --output fast --html"]
+)
+@pytest.mark.parametrize("name", ["config.json", "tokenizer.json"])
+def test_a_report_does_not_replace_the_models_settings(refusal, command, name):
+    Path("a", name).write_text("{}")
+    assert "the settings of" in refusal(f"{command} a/{name}")

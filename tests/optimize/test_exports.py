@@ -16,6 +16,7 @@ from ortkit.cli import main
 from ortkit.model.source import locate
 from ortkit.optimize import Speedup, optimize, speed
 from ortkit.optimize.decoding import Generation
+from ortkit.optimize.export import find_export
 from ortkit.samples.companions import read_companion
 from tokenizer import save_tokenizer
 from translators import ENCODER, FIRST, LATER, MERGED, START
@@ -206,6 +207,28 @@ def test_a_file_that_cannot_be_copied_is_named_before_the_search(run, tmp_path, 
     monkeypatch.setattr(os, "access", lambda path, _: path.name != "config.json")
     with pytest.raises(ortkit.OptionsError, match=r"holds config\.json, which cannot be copied"):
         run(old)
+
+
+@pytest.mark.skipif(os.name == "nt", reason="making links takes a privilege")
+def test_links_are_copied_as_files_unless_they_lead_back(tmp_path):
+    old = translators.save(tmp_path / "old", ALL[:2])
+    names = contents(old).keys() | contents(save_tokenizer(tmp_path / "data" / "more").parents[1])
+    (old / "more").symlink_to(tmp_path / "data" / "more")
+    (old / "more" / "back").symlink_to(old)
+    find_export(old, new := tmp_path / "fast").write({}, new)
+    assert contents(new).keys() == names
+    assert not any(each.is_symlink() for each in new.rglob("*"))
+
+
+def test_keep_float_keeps_a_value_of_that_name_in_every_decoder_file(run, tmp_path):
+    old = translators.save(tmp_path / "old", [ENCODER, FIRST, LATER])
+    report = run(old, given=FEW, metric=len, keep_float="word")
+    assert len(report.rewritten) == 3
+    for name in report.rewritten:
+        graph = onnx.load(tmp_path / "fast" / name).graph
+        tables = {each.input[0] for each in graph.node if each.op_type == "Gather"}
+        (table,) = (each for each in graph.initializer if each.name in tables)
+        assert table.data_type == onnx.TensorProto.FLOAT
 
 
 def test_a_folder_with_one_model_is_copied_too(run, tmp_path):

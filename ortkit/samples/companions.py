@@ -8,6 +8,7 @@ import base64
 import json
 import re
 import zlib
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path, PureWindowsPath
 from typing import Any
@@ -84,7 +85,7 @@ def read_settings(path: Path) -> dict[str, Any]:
         return settings
 
 
-def _folders(model: ModelSource) -> tuple[Path, ...]:
+def _folders(model: ModelSource) -> Sequence[Path]:
     return model.path.parents[:2] if model.path else ()
 
 

@@ -23,6 +23,7 @@ class Trait(Flag):
     NO_LARGER = auto()  # no item is larger than the sum of the sizes of its operands
     NOT_NEGATIVE = auto()  # no item is below 0
     SATURATES = auto()  # it is far from linear: it flattens out, repeats or is exponential
+    REDUCES = auto()  # it combines the items along some axes of input 0
     AVERAGES = auto()  # each item is a mean of items of input 0
     CONVERTS = auto()  # it gives input 0, perhaps in another dtype
     QUANTISES = auto()  # it rounds input 0 to a few bits

@@ -33,7 +33,7 @@ def merge(first: WorkingModel, later: WorkingModel) -> WorkingModel:
         ir_version=first.proto.ir_version,
         opset_imports=[helper.make_opsetid(*each) for each in opsets.items()],
     )
-    return WorkingModel(proto, first.folder)
+    return first.with_proto(proto)
 
 
 def _as_branch(graph: GraphProto, outputs: list[ValueInfoProto]) -> GraphProto:
@@ -62,4 +62,4 @@ def take_branch(merged: WorkingModel, flag: Flag, like: ModelProto) -> WorkingMo
         del own[:]
         own.extend(wanted)
     rebuild(proto, [], [])
-    return WorkingModel(proto, merged.folder)
+    return merged.with_proto(proto)

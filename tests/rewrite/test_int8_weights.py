@@ -227,6 +227,32 @@ def test_the_projections_of_a_packed_attention_are_lowered(lower, errors):
     assert errors(proto, lowered).mean() < 0.01
 
 
+STEPS = """count = Shape<start = 1>(ids)  y = Loop(count, "", first) <
+    body = step (int64 i, bool go, float[?, ?] h) => (bool more, float[?, ?] next) {
+        more = Identity(go)  m = MatMul(h, C)  next = Add(m, h) }>"""
+DRIFTING = {
+    "a sum": ("f = ReduceSum<keepdims = 0>(e, one)  y = MatMul(f, C)", 8, 200),
+    "a mean": ("f = ReduceMean<axes = [1], keepdims = 0>(e)  y = MatMul(f, C)", 50, 2),
+    "a loop": (STEPS, 2, 8),
+}
+
+
+@pytest.mark.parametrize(("body", "usual", "other"), DRIFTING.values(), ids=list(DRIFTING))
+def test_what_changes_with_the_length_is_not_clipped(lower, errors, body, usual, other):
+    proto = build(body, C=MATRIX * GAIN[:, None], one=np.ones(1, np.int64), first=TABLE[:300])
+    proto.graph.input[0].type.tensor_type.shape.dim.add(dim_param="length")
+    ids = np.random.default_rng(0).integers(WORDS, size=(300, 200), dtype=np.int64)
+    _, lowered = lower(proto, [{"ids": ids[:, :usual]}])
+    assert errors(proto, lowered, {"ids": ids[:, :other]}).max() < 0.05
+
+
+def test_integers_that_are_numbers_and_not_ids_are_not_clipped(lower, errors):
+    body = "n = Cast<to = 1>(ids)  column = Unsqueeze(n, one)  f = Mul(e, column)  y = MatMul(f, C)"
+    proto = build(body, C=MATRIX * GAIN[:, None], one=np.ones(1, np.int64))
+    _, lowered = lower(proto, [{"ids": each["ids"] % 60} for each in IDS])
+    assert errors(proto, lowered, {"ids": ALL_IDS["ids"][1:]}).max() < 0.05
+
+
 def test_a_channel_that_the_samples_never_fired_is_not_clipped(lower, errors):
     table = TABLE.copy()
     table[0, 5] = 60

@@ -74,7 +74,7 @@ class Input(NamedTuple):
 
     seen: Observed
     is_unbounded: bool
-    """Whether it follows a float input, so that its rows may be unlike any sample."""
+    """Whether its rows may be unlike those of any sample, as when it follows a float input."""
     is_rectified: bool
     """Whether the graph keeps it from being negative."""
     smooths_free: bool

@@ -51,7 +51,7 @@ class RowWriter:
     def describe(self, activation: Activation, fold: Fold | None) -> Input:
         return Input(
             self._seen[activation],
-            is_unbounded=activation.value in self._signals.followers,
+            is_unbounded=activation.value in self._signals.unbounded,
             is_rectified=_is_rectified(self._editor.model, activation.value),
             smooths_free=fold is not None,
             centres_free=fold is not None and fold.can_centre,

@@ -16,15 +16,17 @@ from numpy.typing import NDArray
 from onnx import ModelProto, NodeProto, helper
 
 from ortkit import ops
-from ortkit.analysis.roles import Role, find_role
+from ortkit.analysis.roles import COMPANIONS, Role, find_role
 from ortkit.errors import OrtkitError
 from ortkit.model import flow
 from ortkit.ops import Trait
+from ortkit.rewrite import bodies
 from ortkit.rewrite.editing import Editor
 from ortkit.rewrite.int8.calibration import Activation, Loudness, Observed, RunSamples
 from ortkit.rewrite.precision import layer_name, weighted_layers
 from ortkit.rewrite.showing import arrays_of, showing
 from ortkit.rewrite.working import WorkingModel
+from ortkit.shapes import Edge
 
 _SAMPLES_PROBED, _FAINT, _LITTLE = 4, 1 / 256, 1 / 4
 
@@ -49,6 +51,8 @@ class Signals:
         self.followers = self.reached()
         self.raw = self.reached(self._layers)
         """The followers that no layer has mixed yet."""
+        self.unbounded = self.followers | self._drifting()
+        """The values whose range calibration cannot vouch for."""
 
     @property
     def activations(self) -> list[Activation]:
@@ -70,7 +74,7 @@ class Signals:
                 found = seen.get(Activation(name, None))
                 span = f" from {found.low[0]:.3g} to {found.high[0]:.3g}" if found else ""
                 parts.append(f"input {name!r}{span}")
-        return " and ".join(parts)
+        return " and ".join(parts) or "the samples' inputs"
 
     def magnifier_of(self, layer: NodeProto) -> str | None:
         """What makes a layer's error grow with its input, before the next layer, if anything does.
@@ -119,6 +123,35 @@ class Signals:
         if not turned_up.isdisjoint(outputs):
             return "swing"
         return "peak" if value in vanishing and not vanishing.isdisjoint(outputs) else None
+
+    def _drifting(self) -> set[str]:
+        """The values that grow or shrink with an integer, a length or a number of iterations.
+
+        A sum of embeddings grows with the text, for example. A lookup, a norm or attention brings
+        such a value back into a known range.
+        """
+        graph, analysis = self._graph, self._model.analysis
+
+        def free_dims(value: str) -> int:
+            shape = analysis.shapes.get(value, Edge()).shape or ()
+            return sum(not isinstance(dim, int) for dim in shape)
+
+        integers = (port for port in analysis.ports if port.category == "int")
+        starts = [port.name for port in integers if find_role(port) not in COMPANIONS]
+        for body in bodies.scopes(self._model.proto.graph)[1:]:
+            starts += [value.name for value in body.graph.input]
+        ends = set(self._attentions)
+        for node in self._model.nodes:
+            op = ops.of(node)
+            if op.has(Trait.LOOKS_UP) and graph.constant_shape(node.input[0]):
+                ends.update(node.output)
+            elif op.has(Trait.LAYER_NORM):
+                ends.add(node.output[0])
+            elif node.op_type == "CumSum" or (
+                op.has(Trait.REDUCES) and free_dims(node.output[0]) < free_dims(node.input[0])
+            ):
+                starts += node.output
+        return graph.downstream(starts, skip=ends)
 
     def _turned_down(self, gain: float) -> WorkingModel:
         editor, proto = Editor(self._model, "gain"), ModelProto()

@@ -79,7 +79,12 @@ def on_the_runtime(path):
 def on_openvino(path, hint="LATENCY"):
     import openvino
 
-    compiled = openvino.Core().compile_model(path, "CPU", {"PERFORMANCE_HINT": hint})
+    core, settings = openvino.Core(), {"PERFORMANCE_HINT": hint}
+    model = core.read_model(path)
+    # Its default of bfloat16 ruins some decoders, which would make NNCF look worse than it is.
+    if any(each.any_name.startswith("present") for each in model.outputs):
+        settings["INFERENCE_PRECISION_HINT"] = "f32"
+    compiled = core.compile_model(model, "CPU", settings)
     inputs, outputs = ([e.any_name for e in es] for es in (compiled.inputs, compiled.outputs))
     own = threading.local()
 

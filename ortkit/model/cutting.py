@@ -120,7 +120,7 @@ def _check_defined(nodes: list[NodeProto], outputs: Iterable[str], defined: set[
 
 
 def _constant_nodes(nodes: list[NodeProto], weights: set[str]) -> list[NodeProto]:
-    """Those that compute from the weights alone, and the same every time."""
+    """The nodes that compute from the weights alone, and give the same result every time."""
     fixed, found = set(weights), []
     for node in nodes:
         if fixed.issuperset(flow.reads(node)) and _is_repeatable(node):
@@ -138,7 +138,7 @@ def _is_repeatable(node: NodeProto) -> bool:
 def _fewest_groups(
     nodes: list[NodeProto], lane_of: Callable[[NodeProto], int]
 ) -> list[list[NodeProto]]:
-    """The lanes take turns, in the order that needs the fewest. For two, no cut has fewer."""
+    """The lanes take turns, in the order that makes the fewest groups. For two it is optimal."""
     lanes = sorted({lane_of(node) for node in nodes}, reverse=True)
     orders = islice(permutations(lanes), _MOST_ORDERS)
     turns = min(

@@ -20,8 +20,7 @@ from ortkit.model import flow
 from ortkit.options import Options
 from ortkit.rewrite.precision import layer_name
 from ortkit.rewrite.working import WorkingModel
-from ortkit.runtime.profile_file import Event
-from ortkit.runtime.profiler import ProfiledSession
+from ortkit.runtime.profiler import Event, ProfiledSession
 from ortkit.session import model_of
 from ortkit.session.plan import Instruments
 

@@ -55,7 +55,7 @@ class Binding(Handle["_State"]):
                 try:
                     return state.settled.run()
                 except Exception:
-                    state.discard()  # the careful way finds out what went wrong
+                    state.discard()  # a full run, below, finds out what went wrong
             return state.run()
 
     @property
@@ -187,7 +187,7 @@ class _State:
         return self._model.provider.allocate(self._model.device_id, spec)
 
     def _check_given_shapes(self, declared: Mapping[str, Shape]) -> None:
-        """Refuse an `out` that the model would not fill. A declaration can be wrong, so ask."""
+        """Refuse an `out` of the wrong shape. A declared shape can be wrong, so a run decides."""
         specs = self._model.signature.outputs
         doubted = {
             name: buffer.shape
@@ -263,7 +263,7 @@ def _check_outputs_apart(inputs: Mapping[str, _Given], outputs: Mapping[str, _Gi
 
 
 def _borrow(model: LoadedModel, what: str, value: object) -> _Given:
-    """The caller's own memory: a copy would go stale without anyone noticing."""
+    """The caller's own memory, and never a copy, which would miss the caller's later writes."""
     if isinstance(value, np.ndarray) and value.flags.c_contiguous:
         buffer = model.reader.buffer(what, value)
         watch(buffer, value)

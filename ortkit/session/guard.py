@@ -120,7 +120,7 @@ class FeedGuard:
         return Limits(graph, self._model.operators()) if (graph := self.graph) else None
 
     def _has_long_axis(self, feeds: Mapping[str, Any]) -> bool:
-        """Without one, a request that fails costs about as much as the longest valid request."""
+        """If none is long, a request that fails costs no more than a valid one, so it may run."""
         longest = self._longest_unchecked
         for feed in feeds.values():
             for size in getattr(feed, "shape", ()):
@@ -133,7 +133,7 @@ class FeedGuard:
         return self._limits if feeds.keys() <= self._signature.inputs.keys() else None
 
     def _items(self, name: str, feeds: Mapping[str, Any]) -> Array | None:
-        """Those of an input that has any, wherever they are."""
+        """An input's items on the host, or None if it is empty or is not a plain tensor."""
         feed = None if name in self._internal else feeds.get(name)
         if not isinstance(feed, (ndarray, Buffer)) or 0 in feed.shape:
             return None
@@ -204,7 +204,7 @@ def _describe_id(name: str, found: int, valid: range) -> str:
 
 
 def recurrent_in_ort_file(source: ModelSource) -> list[str]:
-    """An .ort file's graph can take no guards. A name there is its length and then its text."""
+    """An .ort file can take no guards. It stores a name as its length and then its text."""
     if not source.is_ort_format:
         return []
     with source.open() as file:

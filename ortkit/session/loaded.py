@@ -86,7 +86,7 @@ class LoadedModel:
         found: Survey,
         internal: Collection[str] = (),
     ) -> None:
-        """`form`, which `found` surveys, is the plan's model, its fused form or a piece of it."""
+        """`form` is the plan's model, its fused form or a piece of it. `found` is its survey."""
         # The plan itself is not kept, as it may hold the model's bytes.
         self.native = native
         self.signature = signature
@@ -150,9 +150,8 @@ class LoadedModel:
         self, feeds: Feeds, outputs: Iterable[str] | None, staging: BufferCache | None = None
     ) -> dict[str, Any]:
         names, memory = self.signature.select(outputs), self.device.memory_info
-        if memory.host_readable or not all(
-            is_numeric_tensor(self.signature.outputs[name]) for name in names
-        ):
+        are_numeric = (is_numeric_tensor(self.signature.outputs[name]) for name in names)
+        if memory.host_readable or not (self.binds and all(are_numeric)):
             return {name: self._as_tensors(item) for name, item in self.run(feeds, names).items()}
         checked = self.reader.read(feeds)
         self.guard.check(checked)

@@ -24,7 +24,7 @@ from ortkit.session import chain, loading
 from ortkit.session.hints import ShapesKey
 from ortkit.session.hook_context import HookContext
 from ortkit.session.pieces.sizes import Sizes
-from ortkit.session.pieces.staged import Ports, StandInSession
+from ortkit.session.pieces.staged import Ports, StandInSession, read_only
 from ortkit.session.plan import LoadPlan, NamedRun
 from ortkit.session.signature import Signature, is_numeric_tensor
 
@@ -75,7 +75,7 @@ class _Checked:
             feed = feeds.get(name)
             if type(feed) is ndarray:
                 shapes.append((name, feed.shape))
-            given[name] = _read_only(feed)
+            given[name] = read_only(feed)
         predicted = self._sizes.predict(inputs := tuple(shapes))
         try:
             results = self._function(given)
@@ -139,14 +139,6 @@ class _Checked:
 
     def _fault(self, what: str) -> RunError:
         return RunError(f"Provider {self._name!r} returned {what}. Report it to its author.")
-
-
-def _read_only(feed: Any) -> Any:
-    if type(feed) is not ndarray:
-        return [_read_only(item) for item in feed] if type(feed) is list else feed
-    view = feed.view()
-    view.setflags(write=False)
-    return view
 
 
 def _copied(result: Any, spec: TensorSpec) -> Any:

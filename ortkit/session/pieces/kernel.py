@@ -14,6 +14,7 @@ from ortkit.errors import ModelError, RunError, ShapeError, TensorError
 from ortkit.memory import host
 from ortkit.memory.dtypes import Array, DType, element_of
 from ortkit.memory.spec import Shape, TensorSpec, checked_shape
+from ortkit.session.pieces.staged import read_only
 from ortkit.shapes import Edge, Operator, ShapeContext
 from ortkit.shapes.custom import OperatorNode
 
@@ -43,7 +44,7 @@ class Kernel:
         self._specs = {name: _as_spec(edge) for name, edge in self.results.items()}
 
     def run(self, values: Mapping[str, Any]) -> dict[str, Array]:
-        inputs = tuple(_read_only(values.get(name)) for name in self._input_slots)
+        inputs = tuple(read_only(values.get(name)) for name in self._input_slots)
         sizes = zip(self._output_slots, self._node.outputs_for(inputs), strict=True)
         results = {name: self._blank(name, *size) for name, size in sizes if size}
         # Views, so that a kernel that reshapes one in place changes nothing here.
@@ -65,7 +66,7 @@ class Kernel:
             raise RunError(f"{self._node.label}: its kernel wrote bad text. {error}") from error
 
     def _blank(self, name: str, shape: Shape, dtype: DType) -> Array:
-        """Cleared, so that what a kernel leaves unwritten gives nothing away."""
+        """Zeros, so that an output which a kernel leaves unwritten shows no old memory."""
         expected = self._specs[name]
         if dtype != expected.dtype or not expected.admits(shape):
             raise ShapeError(
@@ -96,7 +97,7 @@ class Kernel:
 
 
 def _forgiving(operator: Operator) -> Operator:
-    """A function that needs the sizes or values of a run may fail before one, and yet be right."""
+    """At load, a correct shape function may fail for want of a run's sizes. That is no error."""
 
     def infer(context: ShapeContext) -> None:
         try:
@@ -106,14 +107,6 @@ def _forgiving(operator: Operator) -> Operator:
                 context.set_output_shape(index, None)
 
     return dataclasses.replace(operator, infer=infer)
-
-
-def _read_only(value: Any) -> Array | None:
-    if value is None:
-        return None
-    view = np.asarray(value).view()  # a Tensor on a device is downloaded
-    view.flags.writeable = False
-    return view
 
 
 def _as_spec(edge: Edge) -> TensorSpec:

@@ -43,13 +43,13 @@ class Lanes:
 
     @cached_property
     def shapes(self) -> Shapes:
-        """Those of every value in the expanded model."""
+        """The shape and dtype of every value in the expanded model."""
         dims, compiles = self._plan.options.dims, self._plan.provider.compiles
         try:
             return infer(
                 self._structure, self._operators, dims=dims, strict=False, fixed_weights=compiles
             )
-        except (ModelError, ShapeError):  # too deeply nested to follow, which a run does not mind
+        except (ModelError, ShapeError):  # too deeply nested to infer, though it can still run
             return infer(ModelProto(), self._operators)
 
     def expanded(self, model: ModelProto) -> ModelProto:
@@ -90,7 +90,7 @@ class Lanes:
         return CPU
 
     def _takes(self, plan: LoadPlan, node: NodeProto) -> bool:
-        if not plan.provider.compiles:  # the runtime itself gives the CPU what that refuses
+        if not plan.provider.compiles:  # the runtime moves refused nodes to the CPU by itself
             return True
         device_id = plan.device.info.device_id
         # An SDK may optimise a guard away, as a guard changes no value.

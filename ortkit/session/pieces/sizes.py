@@ -22,7 +22,7 @@ from ortkit.shapes.results import Rejection
 
 
 class Sizes:
-    """Formulas settle most calls. Inference from a call's own sizes, which is slow, the rest."""
+    """Checks most calls with formulas, and infers from a call's own sizes only if they disagree."""
 
     def __init__(self, model: Model, graph: Graph, signature: Signature) -> None:
         self._graph, self._operators, self._inputs = graph, model.operators(), signature.inputs
@@ -46,7 +46,7 @@ class Sizes:
         """Some SDKs crash on sizes that do not broadcast."""
         sizes = {dim_label(name, i): size for name, shape in inputs for i, size in enumerate(shape)}
         unequal = tuple(not _is_zero(gap, sizes) for gap in self._equations)
-        # Unequal sizes may broadcast, and then do so in each call that has its ones at these axes.
+        # Unequal sizes may broadcast. They then do so in every call whose same axes have size 1.
         pattern = unequal, tuple(size == 1 for size in sizes.values())
         if any(unequal) and pattern not in self._harmless and (shapes := self._infer(inputs)):
             always_run = set(map(flow.node_name, self._graph.model.graph.node))

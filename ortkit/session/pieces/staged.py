@@ -9,6 +9,7 @@ from contextlib import AbstractContextManager
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
+import numpy as np
 from numpy import ndarray
 from onnx import ModelProto, ValueInfoProto, helper
 
@@ -21,7 +22,6 @@ from ortkit.model.outline import outline_if_any
 from ortkit.model.source import ModelSource
 from ortkit.runtime import CPU_RUNTIME_NAME, NO_LOCK, DeviceLock, NativeSession, Place, RunControl
 from ortkit.runtime.loader import one_thread_settings
-from ortkit.session.buffer_cache import BufferCache
 from ortkit.session.feeds import Checked, Feeds
 from ortkit.session.loaded import LoadedModel
 from ortkit.session.signature import Signature
@@ -114,7 +114,7 @@ class StandInSession(NativeSession):
         pieces: Sequence[NativeSession] = (),
         only_on_cpu: bool = False,
     ) -> None:
-        """Send runs to `core.run(names, feeds, control)`, which a run keeps until it ends."""
+        """Send runs to `core.run(names, feeds, control)`. Closing lets a run under way finish."""
         self._hold(core)
         self._pieces, self.placement, self.providers = pieces, +placement, []
         self.only_on_cpu = self._survives_fork = only_on_cpu
@@ -170,11 +170,6 @@ class StagedModel(LoadedModel):
             self.guard.explain(feeds, error.__cause__ or error)
             raise
 
-    def run_tensors(
-        self, feeds: Feeds, outputs: Iterable[str] | None, staging: BufferCache | None = None
-    ) -> dict[str, Any]:
-        return {name: self._as_tensors(item) for name, item in self.run(feeds, outputs).items()}
-
     @property
     def pieces(self) -> list[NativeSession]:
         return self.native.pieces()
@@ -183,6 +178,17 @@ class StagedModel(LoadedModel):
         if not isinstance(feed, Buffer):
             return feed
         return Tensor(self.device, feed) if feed.storage is None else feed.read()
+
+
+def read_only(feed: Any) -> Any:
+    """A view that an SDK or a kernel cannot write through. A Tensor on a device is downloaded."""
+    if type(feed) is list:
+        return [read_only(item) for item in feed]
+    if not isinstance(feed, (ndarray, Tensor)):
+        return feed
+    view = (feed if type(feed) is ndarray else np.asarray(feed)).view()
+    view.setflags(write=False)
+    return view
 
 
 def _copied(value: Any) -> Any:

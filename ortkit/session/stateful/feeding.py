@@ -21,7 +21,7 @@ from ortkit.session.stateful.storage import on_device, to_host
 
 
 class StepReader:
-    """The model's signature less its state."""
+    """Checks feeds against the inputs of the model that are not state."""
 
     def __init__(self, model: LoadedModel, layout: StateLayout, made: Collection[str]) -> None:
         """`made` are the inputs that the state can make, which a step need not be fed."""

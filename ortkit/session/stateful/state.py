@@ -19,7 +19,7 @@ class State(Handle[Stepper]):
     """
 
     def __init__(self, adopt: Callable[[State], State], stepper: Stepper) -> None:
-        super().__init__(adopt, stepper)  # which is a method of the session, and so holds it
+        super().__init__(adopt, stepper)  # `adopt` is a method of the session, and keeps it alive
         self._adopt = adopt
         links = {link.output: link.input for link in stepper.layout.links}
         self.links: Mapping[str, str] = MappingProxyType(links)

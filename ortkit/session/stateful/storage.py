@@ -29,7 +29,7 @@ _FIRST_CAPACITY = 1024
 
 
 class Mover:
-    """Providers copy only whole tensors, so off the host a graph of three nodes moves the parts."""
+    """Copies rows and tokens. Providers copy only whole tensors, so a device runs a small graph."""
 
     def __init__(self, model: LoadedModel) -> None:
         self._model = model

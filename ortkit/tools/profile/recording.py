@@ -11,8 +11,7 @@ from ortkit.engine import Engine, open_session
 from ortkit.model.source import ModelSource
 from ortkit.options import Options
 from ortkit.runtime import CPU_RUNTIME_NAME
-from ortkit.runtime.profile_file import Event, NodeCall
-from ortkit.runtime.profiler import Clock, ProfiledSession
+from ortkit.runtime.profiler import Clock, Event, NodeCall, ProfiledSession
 from ortkit.session import model_of
 from ortkit.session.plan import Instruments, NamedRun
 from ortkit.tools.profile.timeline import Interval, PieceEvents, Run, whole_runs

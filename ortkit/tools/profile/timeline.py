@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ortkit.runtime.profile_file import Event
+from ortkit.runtime.profiler import Event
 
 
 class Interval(NamedTuple):

@@ -15,7 +15,7 @@ from graphs import node, tensor
 from ortkit.bench.settings import Settings
 from ortkit.model.source import locate
 from ortkit.runtime import NativeSession
-from ortkit.runtime.profile_file import Event, NodeCall
+from ortkit.runtime.profiler import Event, NodeCall
 from ortkit.samples import InputFlags
 from ortkit.tools.profile.paired_runs import SpanPair
 from ortkit.tools.profile.runner import Profiler

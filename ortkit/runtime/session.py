@@ -295,7 +295,8 @@ class _Guarded:
 
     def __init__(self, core: Any, lock: DeviceLock, guard: AbstractContextManager[Any]) -> None:
         self.core = core
-        self._lock, self._guard = lock, guard
+        # Entering the lock a second time, in C, is quicker than entering NO_LOCK in Python.
+        self._lock, self._guard = lock, lock if guard is NO_LOCK else guard
 
     def run(self, *arguments: Any, method: str = "run") -> Any:
         try:

@@ -82,6 +82,18 @@ class FeedGuard:
             if excess := excess or self._length_beyond_table(feeds, limits):
                 raise LimitError(excess)
 
+    def ids_to_check(self, feeds: Mapping[str, Array]) -> Mapping[str, range] | None:
+        """For arrays that `check` has passed: the valid ids in others of the same shapes.
+
+        None if those need the whole of `check`, as their valid length depends on their values.
+        """
+        may_exceed = self.reads_values or self._has_long_axis(feeds)
+        if not (may_exceed and (limits := self._limits_for(feeds))):
+            return {}
+        if not limits.fits(tensor_shapes(feeds)):
+            return None
+        return {name: valid for name, valid in limits.id_ranges.items() if feeds[name].size}
+
     def explain(self, feeds: Mapping[str, Any], error: BaseException) -> None:
         """After a failed run: raise an InputError if the feeds are why it failed."""
         self._explain_by_limits(feeds, error)

@@ -93,6 +93,14 @@ def test_feeds_are_checked_again_when_their_layout_changes():
             session.run(feeds)
 
 
+def test_ids_are_checked_in_every_run():
+    session = load(graphs.lookup())
+    for bad in (3, -4, 3):
+        session.run({"x": np.int64([0, 2])})
+        with pytest.raises(ortkit.LimitError, match=f"holds {bad},"):
+            session.run({"x": np.int64([0, bad])})
+
+
 class Unfetched(UserDict):
     def __getitem__(self, name):
         raise OSError("device lost")

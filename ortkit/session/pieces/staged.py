@@ -145,24 +145,30 @@ class StagedModel(LoadedModel):
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._ready: Memo[Hashable, bool] = Memo()
-        """The layouts of feeds that reading has accepted and has not had to convert."""
+        self._accepted: Memo[Hashable, Mapping[str, range] | None] = Memo()
+        """By the layout of feeds that need no conversion, the ids that each run must check."""
 
     def run(
         self, feeds: Feeds, outputs: Iterable[str] | None = None, control: RunControl = None
     ) -> dict[str, Any]:
         """A hot path. A model leaves the processor's caches cold, so each call here is slow."""
-        signature, values = self.signature, feeds
-        names = signature.output_names if outputs is None else signature.select(outputs)
+        names = self.signature.output_names if outputs is None else self.signature.select(outputs)
         layout = type(feeds) is dict and tuple(
             [type(f) is ndarray and (n, f.dtype, f.shape, f.flags.num) for n, f in feeds.items()]
         )
-        if layout not in self._ready:
+        id_ranges, values = self._accepted.get(layout), feeds
+        for name, valid in id_ranges.items() if id_ranges else ():
+            ids = feeds[name]
+            if ids.item(ids.argmax()) >= valid.stop or ids.item(ids.argmin()) < valid.start:
+                id_ranges = None
+        if id_ranges is None:
             feeds = self.reader.read(feeds)
-            if signature.is_plain(values) and all(f.flags.c_contiguous for f in values.values()):
-                self._ready[layout] = True
+            self.guard.check(feeds)
+            if self.signature.is_plain(values) and all(
+                f.flags.c_contiguous for f in values.values()
+            ):
+                self._accepted[layout] = self.guard.ids_to_check(values)
             values = {name: self._unwrapped(feed) for name, feed in feeds.items()}
-        self.guard.check(feeds)
         try:
             return dict(zip(names, self.native.run(names, values, control), strict=True))
         except RunError as error:
@@ -182,11 +188,11 @@ class StagedModel(LoadedModel):
 
 def read_only(feed: Any) -> Any:
     """A view that an SDK or a kernel cannot write through. A Tensor on a device is downloaded."""
-    if type(feed) is list:
-        return [read_only(item) for item in feed]
-    if not isinstance(feed, (ndarray, Tensor)):
-        return feed
-    view = (feed if type(feed) is ndarray else np.asarray(feed)).view()
+    if type(feed) is not ndarray:
+        if isinstance(feed, list):
+            return [read_only(item) for item in feed]
+        return read_only(np.asarray(feed)) if isinstance(feed, Tensor | ndarray) else feed
+    view = feed.view()
     view.setflags(write=False)
     return view
 

@@ -53,7 +53,7 @@ class Optimizer:
     def __init__(
         self, options: Options, goal: OptimizeGoal, output: Path, progress: ProgressCallback
     ) -> None:
-        self._tries_all = options.provider == providers.ALL
+        self._tries_all = providers.means_all(options)
         options = providers.for_reference(options) if self._tries_all else options
         # Each version is measured as the bare runtime would load it.
         self._options = options.replace(fuse=False, capture_graph=False, inner_outputs=())

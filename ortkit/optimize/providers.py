@@ -36,6 +36,13 @@ class Route(NamedTuple):
     lowers_precision: bool = False
 
 
+def means_all(options: Options) -> bool:
+    names = [options.provider] if isinstance(options.provider, str) else options.provider
+    if ALL in names and len(names) > 1:
+        raise OptionsError(f"The provider {ALL!r} tries every one, so give no other with it.")
+    return ALL in names
+
+
 def for_reference(options: Options) -> Options:
     """Every provider is judged against the original on the CPU, which computes in float32."""
     if options.provider_options or options.devices:

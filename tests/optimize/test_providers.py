@@ -165,6 +165,8 @@ def test_a_folder_moves_as_a_whole_and_its_metric_runs_there(tmp_path, monkeypat
 def test_one_providers_options_cannot_be_given_to_all(run):
     with pytest.raises(ortkit.OptionsError, match="belong to one provider"):
         run(Chip(), options=ortkit.Options(provider_options={"noise": 0}))
+    with pytest.raises(ortkit.OptionsError, match="give no other"):
+        run(Chip(), "all,cpu")
 
 
 @pytest.mark.openvino

@@ -194,7 +194,8 @@ def cross_attention(is_cached, masking):
 def test_cross_attention_takes_any_lengths_and_any_shape_of_mask(engine, is_cached, masking):
     fused, plain = both(engine, cross_attention(is_cached, masking))
     draw = partial(np.random.default_rng(0).standard_normal, dtype=np.float32)
-    for queries, keys in ((1, 1), (1, 7), (4, 7), (7, 4), (0, 3), (3, 0)):
+    empty = [(0, 3), (3, 0)] if version() >= (1, 30) else []  # which would crash older kernels
+    for queries, keys in ((1, 1), (1, 7), (4, 7), (7, 4), *empty):
         memory = (2, 2, keys, 3) if is_cached else (2, keys, 6)
         feeds = {"q": draw((2, queries, 6)), "k": draw(memory), "v": draw(memory)}
         for shape in itertools.product((1, 2), (1, 2), (1, queries), (1, keys)):

@@ -17,7 +17,7 @@ from ortkit.tools.compare.locating.version import Version, is_tensor
 
 # What `optimize`, and the runtime's own quantiser, call a value that stays in a lower precision.
 _LOWERED = re.compile(r"(.+)(?:/int8_*/bytes|/float16_*/half|_quantized)")
-_CENTRING = 0.9  # less than all, so that a channel with one item still has a step
+_CENTRING = 0.9  # the share of the mean to remove. At 1, a channel of one item would become 0
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class Link:
         def total(values: Array) -> Array:
             return np.asarray(np.where(counts, values, 0).sum(others, float, keepdims=True))
 
-        # Much of a layer's error is an offset, which must not pass for a different step.
+        # Much of a layer's error is an offset, which would bias the fit, so both are centred.
         x, y = (
             each - _CENTRING * total(each) / total(counts).clip(1)
             for each in (exact, stored.astype(float) - self.zero)

@@ -93,7 +93,8 @@ def main(scratch):
         reach_data.make(data, Path("/"))
     rows = tasks(given.exports, data, MINILM)
     whole, file = rows["whisper"], given.exports / "whisper" / "encoder_model.onnx"
-    rows["encoder"] = Embedding("whisper-tiny's encoder", file, whole.given, whole.unseen, 2, 2, 16)
+    # The two sets of clips change places, since the default limits need the larger one.
+    rows["encoder"] = Embedding("whisper-tiny's encoder", file, whole.unseen, whole.given, 2, 2, 16)
     for name in given.rows or each_row:
         each_row[name](targets, rows, given.work)
     targets.exit()

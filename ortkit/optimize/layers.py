@@ -5,6 +5,7 @@ This module knows layers only by their names, and never runs a model.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
@@ -16,6 +17,7 @@ Block: TypeAlias = tuple[str, ...]
 _MOST_TRIALS = 6
 _AIM, _CLOSE_ENOUGH = 0.85, 0.75  # of the error that the limits allow
 _LARGEST_EXCESS = 30  # a ruined version's figures say little of how far it is from passing
+_UNKNOWN_EXCESS, _SHARE_OF_A_TRIAL = 4, 1 / 3  # for one that gave no figures, as by refusing
 _LEAST_SAVING = 0.02  # of what the whole pass saves: a trial for less is not worth its time
 _TINY = 1e-30
 
@@ -106,8 +108,8 @@ def close_in(
     """
     errors = [sum(each.error for each in steps[count:]) for count in range(len(steps) + 1)]
     failing, passing, aim = 0, len(steps), _AIM
-    found = {failing: excess, passing: 0.0}
-    for trial in range(_MOST_TRIALS):
+    found, trials = {failing: excess, passing: 0.0}, 0.0
+    while trials < _MOST_TRIALS:
         has_passed, open_counts = passing < len(steps), range(failing + 1, passing)
         at_stake = sum(steps[count].cost for count in open_counts)
         is_close = has_passed and (found[passing] > _CLOSE_ENOUGH or at_stake < _LEAST_SAVING)
@@ -115,14 +117,17 @@ def close_in(
             break
         if not has_time(has_passed):
             return False
-        high, low = min(found[failing], _LARGEST_EXCESS), found[passing]
+        is_known, low = math.isfinite(found[failing]), found[passing]
+        high = min(found[failing], _LARGEST_EXCESS) if is_known else _UNKNOWN_EXCESS
         wanted = errors[passing] + (errors[failing] - errors[passing]) * (aim - low) / (high - low)
         count = next((each for each in open_counts if errors[each] <= wanted), open_counts[-1])
-        if not has_passed and trial >= _MOST_TRIALS // 2:  # the estimates have missed something
+        if not has_passed and trials >= _MOST_TRIALS // 2:  # the estimates have missed something
             count = max(count, open_counts[len(open_counts) // 2])
         found[count] = excess_after(count)
+        is_known = math.isfinite(found[count])
+        trials += 1 if is_known else _SHARE_OF_A_TRIAL
         if found[count] <= 1:
             passing, aim = count, _AIM
         else:
-            failing, aim = count, aim if has_passed else aim * 0.7
+            failing, aim = count, aim * 0.7 if is_known and not has_passed else aim
     return True

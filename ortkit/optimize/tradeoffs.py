@@ -66,6 +66,8 @@ def why_nothing(attempts: Sequence[Attempt], versions: Sequence[TriedVersion]) -
     if nearest.status == "not faster" and nearest.speedup:
         words = f"With {name} it runs at {nearest.speedup.value:.2f}x the speed."
         other = what_else(nearest.speedup)
+        if any(each.failure for each in versions):  # whose long story the page has told
+            return f"{words} Versions with more layers in {name} were too inaccurate. {other}"
         return " ".join(filter(None, dict.fromkeys([words, nearest.reason, other])))
     if not nearest.reason:
         return f"It has nothing to fuse. {_TUNE}"

@@ -59,6 +59,18 @@ def test_a_harmful_layer_that_the_estimates_miss_is_still_left(culprit):
     assert any(trials([0.9**each for each in range(60)], true, 1).values())
 
 
+def test_refusals_do_not_send_the_search_far_beyond_the_layers_that_cause_them():
+    errors = [10.0**-each for each in range(7)] + [1e-9] * 70
+    steps, tried = [layers.Step({}, each, 1 / 77) for each in errors], []
+
+    def excess_after(count):
+        tried.append(count)
+        return math.inf if count < 7 else 0.9
+
+    layers.close_in(steps, math.inf, excess_after, lambda _: True)
+    assert tried == list(range(1, 8))
+
+
 def test_sensitivity_sees_through_a_stream_and_into_a_branch(engine, tmp_path):
     proto = onnx.parser.parse_model("""<ir_version: 8, opset_import: ["": 17]>
         g (float[1, 64] x, bool on) => (float[1, 64] y) {

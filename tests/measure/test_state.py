@@ -33,7 +33,7 @@ def test_a_text_is_a_prompt_and_then_single_tokens(read, kind):
         given["encoder_hidden_states"] = np.ones((1, 3, decoders.WIDTH), np.float32)
     session, requests, [sample] = read(getattr(decoders, kind)(), [given])
     assert [step["input_ids"].shape[1] for step in sample.steps] == [5, 1, 1, 1, 1]
-    assert (requests.decodes, requests.generated) == (True, [])
+    assert (requests.timed, requests.generated) == ("a step of decoding", [])
     answer, state = Player(session.run, requests.links).answer(sample), session.stateful()
     logits = np.concatenate([state.run(step)["logits"] for step in sample.steps], axis=1)
     np.testing.assert_allclose(answer["logits"], logits, atol=1e-5)

@@ -33,7 +33,7 @@ def follow(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     monkeypatch.setenv("ORTKIT_CACHE_DIR", str(tmp_path / "cache"))
     # On a busy machine `optimize` may see no gain, and write no file for the next sample.
-    monkeypatch.setattr(speed, "measure", lambda *_: Speedup(2, 2, 2, 2, 1))
+    monkeypatch.setattr(speed, "measure", lambda *_, **__: Speedup(2, 2, 2, 2, 1))
     started = manual.samples("docs/getting-started.md")
     run_python(next(sample for sample in started if "onnx.save" in sample.text), {})
     yield run_samples

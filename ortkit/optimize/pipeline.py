@@ -35,7 +35,7 @@ from ortkit.session import Session, analysis_of, model_of
 _Context: TypeAlias = Callable[[Sample], Values]
 
 _USUAL_SAMPLES = 132  # which support any of the usual limits
-_ONE_WHOLE_IN, _TIMING_S = 4, 10
+_ONE_WHOLE_IN, _TIMING_S = 4, 6
 
 
 def most_samples(budget_s: float) -> int:

@@ -27,8 +27,13 @@ _DISTURBED, _IF_DISTURBED = 1.25, 4  # a round so many times the best gets so ma
 _MOST_RACES, _LEAST_GAIN, _FAR_SLOWER, _SHORTEST_SECONDS = 3, 1.05, 3, 1e-9
 
 
-def measure(before: Session, after: Session, requests: _Requests, seconds: float) -> Speedup:
-    """Takes about `seconds`. If the answer is not steady by then, it repeats with longer rounds."""
+def measure(
+    before: Session, after: Session, requests: _Requests, seconds: float, *, rough: bool = False
+) -> Speedup:
+    """Takes about `seconds`. If the answer is not steady by then, it repeats with longer rounds.
+
+    With `rough`, a gain that is beyond doubt need not be steady.
+    """
     pace, new_pace = (
         _Side(each, requests[:1]).time(2 * _FEWEST_PASSES) for each in (before, after)
     )
@@ -42,8 +47,10 @@ def measure(before: Session, after: Session, requests: _Requests, seconds: float
         [ratio], (old, new) = race.ratios(), race.by_side()
         at_best = sides[1].best / sides[0].best
         agrees = 1 / _QUESTION.widest < ratio.value / at_best < _QUESTION.widest
-        may_gain = 1 / min(ratio.low or ratio.value, at_best) > _LEAST_GAIN
-        if not may_gain or (agrees and _QUESTION.is_steady(ratio)):
+        # Noise alone widens an interval, so that is no reason to time two equal sides for longer.
+        may_gain = 1 / min(ratio.high or ratio.value, at_best) > _LEAST_GAIN
+        is_clear = rough and 1 / (ratio.high or ratio.value) > _QUESTION.widest
+        if not may_gain or (agrees and (is_clear or _QUESTION.is_steady(ratio))):
             break
     low, high = 1 / (ratio.high or ratio.value), 1 / (ratio.low or ratio.value)
     return Speedup(1 / ratio.value, low, high, median(old) * 1e3, median(new) * 1e3)

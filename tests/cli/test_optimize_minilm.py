@@ -20,7 +20,7 @@ def test_minilm_keeps_its_accuracy_on_unseen_sentences_and_still_batches(
     cli, engine, hub_model, tmp_path, monkeypatch
 ):
     hub_model(MINILM)
-    monkeypatch.setattr(speed, "measure", lambda *_: Speedup(2, 2, 2, 2, 1))  # no test is timed
+    monkeypatch.setattr(speed, "measure", lambda *_, **__: Speedup(2, 2, 2, 2, 1))
     lines, output = SENTENCES.read_text("utf-8").splitlines(), tmp_path / "fast.onnx"
     for name, some in (("seen.txt", lines[:50]), ("unseen.txt", lines[50:])):
         (tmp_path / name).write_text("\n".join(some), "utf-8")

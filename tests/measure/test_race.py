@@ -71,3 +71,14 @@ def test_a_gain_that_noise_hides_is_timed_again(clock):
     assert found.value == pytest.approx(1.7, rel=0.05)
     assert speed.is_faster(found)
     assert not speed.is_unsteady(found)
+
+
+def test_noise_does_not_prolong_a_race_of_equals(clock):
+    def seconds(stalls):
+        started = clock.now
+        found = speed.measure(session(clock, 0.1), session(clock, 0.1, stalls), [{}], 5)
+        assert not speed.is_faster(found)
+        return clock.now - started
+
+    stalls = [stall for stall in (0, 0.02, 0, 0.02, 0) for _ in range(2)]
+    assert seconds(itertools.cycle(stalls)) < 8

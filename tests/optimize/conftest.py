@@ -25,7 +25,7 @@ def costs(monkeypatch):
         graphs[session] = model.proto.graph
         return session
 
-    def measure(before, after, requests, seconds):
+    def measure(before, after, requests, seconds, **_):
         old, new = cost(graphs[before]), cost(graphs[after])
         return Speedup(old / new, old / new * 0.99, old / new * 1.01, old, new)
 

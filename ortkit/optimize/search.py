@@ -10,6 +10,7 @@ from functools import partial
 from time import monotonic
 from typing import Any, Protocol
 
+from ortkit import ops
 from ortkit._util.heap import release_free_memory
 from ortkit.engine import Engine
 from ortkit.errors import LimitError, ModelError, ProviderError, RunError
@@ -69,9 +70,10 @@ class Setup:
             raise NotFusedError("the provider compiles the graph, and fuses what it can itself")
         return rewrite_target(plan)
 
-    def time(self, what: str, before: Session, after: Session) -> Speedup:
+    def time(self, what: str, before: Session, after: Session, *, rough: bool = False) -> Speedup:
         self.progress(f"timing {what}")
-        return speed.measure(before, after, self.gate.timed, self.budget_s * _TIMING_SHARE)
+        seconds = self.budget_s * _TIMING_SHARE
+        return speed.measure(before, after, self.gate.timed, seconds, rough=rough)
 
 
 class _RefusedError(Exception):
@@ -150,7 +152,7 @@ class PassSearch:
             self._exact = whole if whole.gain and not speed.is_slower(whole.gain) else base
             return self._keep_if_faster(whole)
         times = self._layer_times(choices, whole)
-        if slower := layer_times.slower(choices.blocks, times):
+        if slower := layer_times.slower(_computing(base.model, choices.blocks), times):
             fewer = choices.without(slower)
             other = self._timed(fewer.version())
             if other.gain and whole.gain and other.gain.value > whole.gain.value:
@@ -225,7 +227,7 @@ class PassSearch:
 
     def _raced(self, version: Version, session: Session) -> Version:
         with suppress(LimitError):  # which the gate will meet too, and name
-            gain = self._setup.time(version.name, self._best_session, session)
+            gain = self._setup.time(version.name, self._best_session, session, rough=True)
             return replace(version, gain=gain, speedup=speed.compound(self.best.speedup, gain))
         return version
 
@@ -274,3 +276,9 @@ def _updated(attempt: Attempt, in_use: Collection[str]) -> Attempt:
     if attempt.name in in_use:
         return attempt if attempt.status == "kept" else replace(attempt, status="kept", reason="")
     return replace(attempt, status="replaced") if attempt.status == "kept" else attempt
+
+
+def _computing(model: WorkingModel, blocks: Sequence[layers.Block]) -> list[layers.Block]:
+    """The blocks that do more than look rows up. A table is rewritten for its size, not speed."""
+    made_by = model.graph.made_by
+    return [b for b in blocks if not all(ops.of(made_by[layer]).tables for layer in b)]

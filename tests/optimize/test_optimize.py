@@ -413,7 +413,7 @@ def test_a_layer_that_the_profile_finds_slower_is_left_if_a_race_agrees(
     def time_layers(engine, options, feeds, names, base, version):
         return {name: 10 if version is base else 50 if name == "product1" else 1 for name in names}
 
-    def race(before, after, requests, seconds):
+    def race(before, after, requests, seconds, **_):
         nodes = onnx.load(model_of(after).original.source.path, load_external_data=False).graph.node
         ratio = 30 / (2 + (10 if any(each.op_type == "MatMul" for each in nodes) else cost))
         return Speedup(ratio, ratio, ratio, 30, 30 / ratio)
@@ -421,6 +421,27 @@ def test_a_layer_that_the_profile_finds_slower_is_left_if_a_race_agrees(
     monkeypatch.setattr(layer_times, "measure", time_layers)
     monkeypatch.setattr(speed, "measure", race)
     assert run(mlp(), samples(150), precision="int8").left_alone == left
+
+
+def test_a_table_goes_to_int8_even_if_the_profile_finds_it_slower(run, monkeypatch):
+    def time_layers(engine, options, feeds, names, base, version):
+        tables = [name for name in names if base.graph.made_by[name].op_type == "Gather"]
+        assert tables
+        return {name: 10 if version is base else 20 if name in tables else 1 for name in names}
+
+    def race(before, after, requests, seconds, **_):
+        graph = onnx.load(model_of(after).original.source.path, load_external_data=False).graph
+        tables = {node.input[0] for node in graph.node if node.op_type == "Gather"}
+        kinds = {each.data_type for each in graph.initializer if each.name in tables}
+        ratio = 2 if onnx.TensorProto.INT8 in kinds else 3
+        return Speedup(ratio, ratio, ratio, ratio, 1)
+
+    monkeypatch.setattr(layer_times, "measure", time_layers)
+    monkeypatch.setattr(speed, "measure", race)
+    model, texts = encoders.encoder(width=64), networks.sentences(150)
+    report = run(model, texts, precision="int8", min_cosine=0.5)
+    assert "int8" in report.passes
+    assert "it is slower in int8" not in report.left_alone.values()
 
 
 def test_a_pass_that_adds_nothing_to_its_base_is_not_judged(run, costs):

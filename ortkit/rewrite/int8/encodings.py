@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
@@ -26,6 +26,7 @@ _STRENGTHS = {"fixed": (0.5, 0.7, 0.85, 1.0), "by row": (0.3, 0.5, 0.75)}
 # A pass over one value takes as long as int8 saves on this many multiplications.
 _PASS_IN_MULTIPLICATIONS = 16
 _NARROWEST = 256  # a narrower matrix saves so little time that accuracy matters more
+_MOST_EXTRA_NOISE = 100  # no speed is worth so many times the least noise that is possible
 _PASSES_FOR_A_PEAK = {None: 0, "top": 2, "size": 3, "span": 4}
 
 
@@ -90,9 +91,11 @@ class Candidate(NamedTuple):
     cost: float
 
 
-def best(candidates: Iterable[Candidate], price: float) -> Candidate:
+def best(candidates: Sequence[Candidate], price: float) -> Candidate:
     """`price` is the cost that is worth paying to halve the noise."""
-    return min(candidates, key=lambda each: each.cost + price * math.log2(each.noise))
+    most_noise = _MOST_EXTRA_NOISE * min(each.noise for each in candidates)
+    sound = (each for each in candidates if each.noise <= most_noise)
+    return min(sound, key=lambda each: each.cost + price * math.log2(each.noise))
 
 
 def candidates(

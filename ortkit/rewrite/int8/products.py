@@ -22,7 +22,7 @@ from ortkit.rewrite.int8.signals import Signals
 from ortkit.rewrite.precision import Form
 
 # For each form, the share of int8's saving that it will give up to halve the noise.
-_PRICES = (0.06, 0.5)
+_PRICES = (0.012, 0.06, 0.5)
 _LEAST_GAIN = 1.2  # a slower form is offered only if it cuts the noise by this factor
 _ATTENTION_ATTRIBUTES = ("num_heads", "scale", "mask_filter_value", "unidirectional")
 _MASK, _ATTENTION_BIAS = 3, 5

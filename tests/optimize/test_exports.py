@@ -80,6 +80,7 @@ def contents(folder):
     ],
 )
 def test_every_file_that_a_loader_may_pick_is_rewritten(run, tmp_path, stems, subfolder, loaders):
+    pytest.importorskip("tokenizers")
     old = translators.save(tmp_path / "old", stems, subfolder)
     shutil.copy(old / subfolder / f"{ENCODER}.onnx", old / subfolder / "encoder_model_fp16.onnx")
     before, report, new = contents(old), run(old), tmp_path / "fast"
@@ -135,6 +136,7 @@ def test_a_metric_gets_every_file_with_the_new_encoder_before_the_new_decoder(ru
 
 
 def test_the_command_writes_nothing_if_a_copy_fails(tmp_path, texts, capfd):
+    pytest.importorskip("tokenizers")
     old = translators.save(tmp_path / "old", ALL[:2])
     (old / "vocab.txt").write_text("")
     (empty := tmp_path / "fast").mkdir()
@@ -239,6 +241,7 @@ def test_a_folder_with_one_model_is_copied_too(run, tmp_path):
 
 
 def test_a_written_file_keeps_its_tokenizer_and_nothing_private(run, tmp_path, texts, capfd):
+    pytest.importorskip("tokenizers")
     old = save_tokenizer(tmp_path / "old").parent
     onnx.save(translators.encoder(), old / "model.onnx")
     private = {"_name_or_path": str(tmp_path), "cache": str(tmp_path)}

@@ -145,6 +145,7 @@ def test_your_own_options_file_is_kept_and_a_stale_one_is_not(run, tmp_path):
 
 
 def test_a_folder_moves_as_a_whole_and_its_metric_runs_there(tmp_path, monkeypatch):
+    pytest.importorskip("tokenizers")
     monkeypatch.setattr(Pipeline, "speedup", lambda *_: Speedup(2, 1.9, 2.1, 2, 1))
     old, seen = translators.save(tmp_path / "old", [translators.ENCODER, translators.FIRST]), set()
     rows = np.random.default_rng(0).integers(46, size=(6, 6))

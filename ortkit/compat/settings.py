@@ -109,6 +109,8 @@ def replaces_fused_weights(settings: Any, original: ModelSource, fused: ModelSou
 
     kept = {each.name for each in read_structure(fused).graph.initializer}
     names = [e.name for e in read_structure(original).graph.initializer if e.name not in kept]
+    if not names:
+        return False
     if (copy := runtime.copy_settings(settings)) is None:
         return True
     # A model of these weights alone, which gives them back unless they have been replaced.

@@ -1,11 +1,11 @@
-"""The nodes in ONNX's own tests that OpenVINO 2026.5 gets wrong with no error, or crashes on."""
+"""The nodes that OpenVINO 2026.5 gets wrong with no error, or crashes on."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from onnx import NodeProto, helper
+from onnx import GraphProto, NodeProto, helper
 
 if TYPE_CHECKING:
     from ortkit.shapes import Shapes
@@ -16,6 +16,8 @@ _IGNORED: dict[str, dict[str, object]] = {
     "Resize": {"antialias": 0, "exclude_outside": 0, "keep_aspect_ratio_policy": b"stretch"},
     "SpaceToDepth": {"mode": b"DCR"},
 }
+# These make a number of a NaN, which the runtime's CPU kernels pass on.
+_DROP_NAN = {"Relu", "Clip", "Max", "Min", "MaxPool", "HardSigmoid", "Exp", "Softmax", "LogSoftmax"}
 _PEEPHOLES, _FEWEST_AXES_MIXED_UP = 7, 4
 
 
@@ -43,3 +45,21 @@ def _may_pool_nothing(given: Mapping[str, Any]) -> bool:
     kernel = given.get("kernel_shape", [1])
     pad = max(given.get("pads", [])[len(kernel) :], default=0)
     return bool(given.get("ceil_mode")) and max(given.get("strides", [1])) + pad > min(kernel)
+
+
+def inputs_that_lose_nan(graph: GraphProto) -> set[str]:
+    """The inputs in which a NaN may come out as a plausible number."""
+    origins = {each.name: {each.name} for each in graph.input}
+    losing: set[str] = set()
+    for node in graph.node:
+        reaching = {origin for name in node.input for origin in origins.get(name, ())}
+        if node.op_type in ("Shape", "Size"):
+            reaching = set()
+        elif node.op_type == "Where":  # which is how a model fills in missing values itself
+            reaching -= origins.get(node.input[0], set())
+        elif node.op_type in _DROP_NAN:
+            losing |= reaching
+        elif any(each.HasField("g") for each in node.attribute):  # a body may read any value
+            return {each.name for each in graph.input}
+        origins |= dict.fromkeys(node.output, reaching)
+    return losing

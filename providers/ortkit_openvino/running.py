@@ -11,6 +11,7 @@ import numpy as np
 from ortkit.errors import LimitError, OrtkitError, ProviderError
 from ortkit.plugin import ModelInfo
 from ortkit_openvino import sdk
+from ortkit_openvino.faults import inputs_that_lose_nan
 from ortkit_openvino.settings import Settings
 
 _INT32 = range(-(2**31), 2**31)
@@ -53,6 +54,11 @@ class Runner:
         self._inputs = [name for name, _ in zip(model.inputs, compiled.inputs, strict=True)]
         self._outputs = list(model.outputs)
         self._wide = [name for name in self._inputs if model.inputs[name].dtype.name in _WIDE]
+        structure = model.structure
+        losing = inputs_that_lose_nan(structure.graph) if structure else self._inputs
+        self._nan_free = [
+            n for n in self._inputs if n in losing and model.inputs[n].dtype.kind == "f"
+        ]
         on_cpu = compiled.get_property("EXECUTION_DEVICES") == ["CPU"]
         self._has_one_thread = on_cpu and compiled.get_property("INFERENCE_NUM_THREADS") == 1
 
@@ -61,6 +67,12 @@ class Runner:
         for name in self._wide:
             if (number := _beyond_int32(feeds[name])) is not None:
                 raise LimitError(f"{name!r} holds {number}, {_NARROW}")
+        for name in self._nan_free:
+            if np.isnan(feeds[name].max(initial=0)):
+                raise LimitError(
+                    f"{name!r} holds a NaN, which OpenVINO would turn into a plausible number in "
+                    "this model. Fill in the missing values, or use provider='cpu'."
+                )
         # Giving the feeds to `infer` would make the same copies, with far more work in Python.
         for name, tensor in zip(self._inputs, request.input_tensors, strict=True):
             tensor.shape = feeds[name].shape

@@ -154,6 +154,15 @@ AS_THE_CPU = {
         y = Resize<mode = "linear", antialias = 1>(x, "", "", s) }""",
         {"x": np.float32([[[[1, 2, 4, 8]]]])},
     ),
+    "a NaN that it passes on": (
+        "(float[n] x, float[n] w) => (float[n] y) { r = Relu(w)  y = Add(x, r) }",
+        {"x": np.float32([np.nan, 1]), "w": np.float32([1, 1])},
+    ),
+    "a NaN that the model fills in": (
+        """(float[n] x) => (float[n] y) <float fill = {7}> {
+        missing = IsNaN(x)  whole = Where(missing, fill, x)  y = Relu(whole) }""",
+        {"x": np.float32([np.nan, -1, 1])},
+    ),
     "an operator that it lacks": (
         "(float[2, 2] x) => (float y) { r = Relu(x)  y = Det(r) }",
         {"x": np.eye(2, dtype=np.float32)},
@@ -191,6 +200,16 @@ def test_an_int64_that_it_cannot_hold_is_refused_with_a_fix_that_works(engine):
     text = "(int64[n] i) => (int64[n] y) <int64[2] t = {1, 5000000000}> { y = Gather(t, i) }"
     with pytest.raises(ortkit.ProviderError, match=r"'t' holds 5000000000.*cpu_nodes"):
         engine.session(parse(text), provider="openvino")
+
+
+@pytest.mark.parametrize("last", ["Relu(a)", "Exp(a)", "Max(a, one)", "Clip(a, one)", "Softmax(a)"])
+def test_a_nan_never_becomes_a_number(engine, last):
+    model = parse(f"(float[n] x) => (float[n] y) <float one = {{1}}> {{ a = Neg(x)  y = {last} }}")
+    for _ in range(2):  # from the cache too
+        session = engine.session(model, provider="openvino")
+        assert np.isfinite(session.run({"x": np.float32([1, 2])})["y"]).all()
+        with pytest.raises(ortkit.LimitError, match=r"'x' holds a NaN.*provider='cpu'"):
+            session.run({"x": np.float32([1, np.nan])})
 
 
 @pytest.mark.parametrize("threads", [1, 2])

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from contextlib import nullcontext
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
 import typer
 
@@ -22,86 +22,64 @@ if TYPE_CHECKING:
 
 _FOR_SAVED_REPORTS = {"sides", "fail_above", "view", "as_json", "output", "html"}
 
-Sides = Annotated[
-    list[str] | None,
-    typer.Argument(
-        metavar="A B",
-        help="Two models, two saved bench reports, or a model and one or two Options files.",
-        show_default=False,
-    ),
-]
-OneModel = Annotated[
-    str | None,
-    typer.Option("--model", "--model-dir", metavar="MODEL", help="The model of both sides."),
-]
-ProviderA = Annotated[str | None, option("--provider-a", "NAME", "--provider for A alone.")]
-ProviderB = Annotated[str | None, option("--provider-b", "NAME", "--provider for B alone.")]
-OptionsA = Annotated[Path | None, option("--options-a", "FILE.toml", "--options for A alone.")]
-OptionsB = Annotated[Path | None, option("--options-b", "FILE.toml", "--options for B alone.")]
-FailAbove = Annotated[
-    str | None, option("--fail-above", "PERCENT", "Exit 1 if B is surely slower by more: 10%.")
-]
-Tolerance = Annotated[
-    float | None, option("--tolerance", "ERROR", "Exit 1 if a value of B's is further from A's.")
-]
-MinCosine = Annotated[
-    float | None, option("--min-cosine", "COSINE", "Exit 1 if a sample's cosine is lower.")
-]
-MinAgreement = Annotated[
-    float | None, option("--min-agreement", "SHARE", "Exit 1 if fewer keep their top class: 0.99.")
-]
-MinKept = Annotated[
-    float | None,
-    option("--min-kept", "SHARE", "Exit 1 if B keeps less accuracy, or breaks a default limit."),
-]
-CheckOutputs = Annotated[
-    bool, option("--check-outputs/--no-check-outputs", None, "Compare the outputs. Default: on.")
-]
-Locate = Annotated[
-    bool, option("--locate", None, "Find the nodes that make the outputs differ. Skips the timing.")
-]
-SaveCase = Annotated[
-    Path | None,
-    option("--save-case", "DIR", "With --locate, save the smallest failing model and its inputs."),
-]
-Callers = Annotated[
-    int | None, option("--callers", "N", "Threads that call at once. Default: to fill either pool.")
-]
-View = Annotated[str, option("--format", "text|markdown", "What to print. Default: text.")]
-
 
 def compare(
     *,
     context: typer.Context,
-    sides: Sides = None,
-    model: OneModel = None,
-    demo: flags.Demo = False,
-    provider_a: ProviderA = None,
-    provider_b: ProviderB = None,
-    options_a: OptionsA = None,
-    options_b: OptionsB = None,
-    fail_above: FailAbove = None,
-    tolerance: Tolerance = None,
-    min_cosine: MinCosine = None,
-    min_agreement: MinAgreement = None,
-    min_kept: MinKept = None,
-    metric: flags.Metric = None,
-    link: flags.Links = None,
-    check_outputs: CheckOutputs = True,
-    locate: Locate = False,
-    save_case: SaveCase = None,
-    iterations: flags.Iterations = None,
-    warmup: flags.Warmup = None,
-    timeout: flags.Timeout = None,
-    callers: Callers = None,
-    provider: flags.Provider = None,
-    pool_size: flags.PoolSize = None,
+    sides: list[str] | None = typer.Argument(
+        None,
+        metavar="A B",
+        help="Two models, two saved bench reports, or a model and one or two Options files.",
+        show_default=False,
+    ),
+    model: str | None = typer.Option(
+        None, "--model", "--model-dir", metavar="MODEL", help="The model of both sides."
+    ),
+    demo: bool = flags.DEMO,
+    provider_a: str | None = option("--provider-a NAME", "--provider for A alone."),
+    provider_b: str | None = option("--provider-b NAME", "--provider for B alone."),
+    options_a: Path | None = option("--options-a FILE.toml", "--options for A alone."),
+    options_b: Path | None = option("--options-b FILE.toml", "--options for B alone."),
+    fail_above: str | None = option(
+        "--fail-above PERCENT", "Exit 1 if B is surely slower by more: 10%."
+    ),
+    tolerance: float | None = option(
+        "--tolerance ERROR", "Exit 1 if a value of B's is further from A's."
+    ),
+    min_cosine: float | None = option(
+        "--min-cosine COSINE", "Exit 1 if a sample's cosine is lower."
+    ),
+    min_agreement: float | None = option(
+        "--min-agreement SHARE", "Exit 1 if fewer keep their top class: 0.99."
+    ),
+    min_kept: float | None = option(
+        "--min-kept SHARE", "Exit 1 if B keeps less accuracy, or breaks a default limit."
+    ),
+    metric: str | None = flags.METRIC,
+    link: list[str] | None = flags.LINKS,
+    check_outputs: bool = option(
+        "--check-outputs/--no-check-outputs", "Compare the outputs. Default: on.", default=True
+    ),
+    locate: bool = option(
+        "--locate", "Find the nodes that make the outputs differ. Skips the timing.", default=False
+    ),
+    save_case: Path | None = option(
+        "--save-case DIR", "With --locate, save the smallest failing model and its inputs."
+    ),
+    iterations: int | None = flags.ITERATIONS,
+    warmup: int | None = flags.WARMUP,
+    timeout: float | None = flags.TIMEOUT,
+    callers: int | None = option(
+        "--callers N", "Threads that call at once. Default: to fill either pool."
+    ),
+    provider: str | None = flags.PROVIDER,
+    pool_size: int | None = flags.POOL_SIZE,
     session: flags.SessionFlags,
     samples: flags.SampleFlags,
-    view: View = "text",
-    as_json: flags.Json = False,
-    output: flags.Output = None,
-    html: flags.Html = None,
+    view: str = option("--format text|markdown", "What to print. Default: text.", default="text"),
+    as_json: bool = flags.JSON,
+    output: Path | None = flags.OUTPUT,
+    html: Path | None = flags.HTML,
 ) -> int:
     """Say whether B is faster or slower than A, and whether their outputs agree."""
     from ortkit._util.scratch import working_folder
@@ -115,9 +93,8 @@ def compare(
     as_markdown = _wants_markdown(view, as_json)
     slowdown = None if fail_above is None else _percent(fail_above)
     limits = PassCriteria(slowdown, tolerance, min_cosine, min_agreement, min_kept)
-    delivery = Delivery(
-        context.obj, as_json, output, html, as_markdown, {"--save-inputs": samples.save_inputs}
-    )
+    also_writes = {"--save-inputs": samples.save_inputs}
+    delivery = Delivery(context.obj, as_json, output, html, as_markdown, also_writes)
     if reports := saved_reports(sides or ()):
         _refuse_live_flags(context)
         delivery.protect((Path(name), "a report to compare") for name in reports)
@@ -133,9 +110,10 @@ def compare(
     named: list[str | None] = [None] * demo + ([] if model is None else [model])
     chosen = live_sides(sides or (), named, (provider_a, provider_b), (options_a, options_b))
     a, b = (side.or_else(provider, session.options_file) for side in chosen)
+    shared = vars(session) | {"pool_size": pool_size}
+    del shared["options_file"]
     options = [
-        session.options(options_file=side.options_file, provider=side.provider, pool_size=pool_size)
-        for side in (a, b)
+        flags.load_options(side.options_file, provider=side.provider, **shared) for side in (a, b)
     ]
     live = LiveComparison(
         samples.checked(),
@@ -153,9 +131,8 @@ def compare(
         return live.run(*map(SideSpec, "AB", (a.label(b), b.label(a)), sources, options))
 
     for each in options:
-        delivery.protect_inputs(each, live.inputs)
-    files = (session.options_file, a.options_file, b.options_file)
-    delivery.protect((file, "an Options file") for file in files)
+        delivery.protect_inputs(each, live.inputs, session.options_file)
+    delivery.protect((side.options_file, "an Options file") for side in (a, b))
     # This thread owns the folder, so Ctrl-C leaves no copy of the weights behind.
     with working_folder() if locate else nullcontext() as live.locate_in:
         comparison = delivery.attempt(work, live.stopped, timeout=timeout)

@@ -44,24 +44,19 @@ class Delivery:
 
     def __post_init__(self) -> None:
         self.progress = Progress()
-        self.stopped_with = failures.DONE
-        """The exit status, once the work has ended early."""
-        _check_outputs(self._outputs())
+        self.status = failures.DONE
+        """The exit status so far."""
+        given = {"--output": self.output, "--html": self.html, **self.also_writes}
+        self._outputs = {flag: path for flag, path in given.items() if path}
+        _check_outputs(self._outputs)
         if self.html:
             from ortkit.report.html import require_libraries
 
             require_libraries()
 
-    def _outputs(self) -> dict[str, Path]:
-        given = {"--output": self.output, "--html": self.html, **self.also_writes}
-        return {flag: path for flag, path in given.items() if path}
-
-    def protect(self, in_use: Iterable[FileInUse], except_from: str = "") -> None:
-        """Refuses to write over files that the command reads, except with the flag given."""
-        outputs = self._outputs().items()
-        if existing := {
-            flag: path for flag, path in outputs if flag != except_from and path.exists()
-        }:
+    def protect(self, in_use: Iterable[FileInUse]) -> None:
+        """Refuses to write over files that the command reads."""
+        if existing := {flag: path for flag, path in self._outputs.items() if path.exists()}:
             _check_unused(existing, in_use)
 
     def find(self, name: str | None) -> ModelSource:
@@ -78,9 +73,11 @@ class Delivery:
         self.protect((file, f"the weights of {model.label}") for file in weight_files(model))
         self.protect((file, f"the settings of {model.label}") for file in companion_files(model))
 
-    def protect_inputs(self, options: Options, inputs: InputFlags) -> None:
+    def protect_inputs(
+        self, options: Options, inputs: InputFlags, options_file: Path | None
+    ) -> None:
+        self.protect([(options_file, "the --options file"), (inputs.tokenizer, "the tokenizer")])
         self.protect((Path(name), "a library in op_libraries") for name in options.op_libraries)
-        self.protect([(inputs.tokenizer, "the tokenizer")])
         if isinstance(inputs.path, Path):
             self.protect((file, "the data of --inputs") for file in _input_files(inputs.path))
 
@@ -101,9 +98,21 @@ class Delivery:
             kept = so_far(reason := failures.describe(error))
             if kept is None or not (isinstance(error, failures.Stopped) or has_results(kept)):
                 raise
-            print_problem(reason)
-            self.stopped_with = failures.exit_status(error)
+            self.fail(reason, failures.exit_status(error))
             return kept
+
+    def fail(self, message: str, status: int = failures.COULD_NOT_RUN) -> None:
+        """Prints a problem and sets the exit status, but lets the report still be delivered."""
+        print_problem(message)
+        self.status = status
+
+    def save(self, flag: str, path: Path | None, text: Callable[[], str]) -> None:
+        try:
+            if path:
+                write_atomically(path, text().encode())
+        except Exception as error:
+            reason = getattr(error, "strerror", None) or failures.describe(error)
+            self.fail(f"Cannot write {flag} {path}: {reason.rstrip('.')}.")
 
     def deliver(self, report: Document, failed_checks: Sequence[str] = (), **layout: object) -> int:
         """Saves and prints the report, and returns the exit status.
@@ -114,31 +123,25 @@ class Delivery:
         from ortkit.report import html, markdown
         from ortkit.report.pages import lay_out
 
-        for check in () if self.stopped_with else failed_checks:
-            print_problem(f"A check failed. {check}")
+        for check in () if self.status else failed_checks:
+            self.fail(f"A check failed. {check}", failures.CHECK_FAILED)
         report = replace(report, command=self.command)
-        saved = [
-            save("--output", self.output, report.to_json),
-            save("--html", self.html, lambda: html.render(report)),
-        ]
+        self.save("--output", self.output, report.to_json)
+        self.save("--html", self.html, lambda: html.render(report))
         if self.as_json:
             print_json(plain(report))
         elif self.as_markdown:
             print_text(markdown.render(lay_out(report, **layout), self.command))
         else:
             print_page(lay_out(report, **layout))
-        if not all(saved):
-            return failures.COULD_NOT_RUN
-        return self.stopped_with or (failures.CHECK_FAILED if failed_checks else failures.DONE)
+        return self.status
 
 
 def models_in_folder(name: str) -> list[Path]:
     """The models that a folder's name could mean. Empty if it names no folder."""
     from ortkit.model.source import models_in
 
-    with suppress(
-        OSError, RuntimeError, ValueError
-    ):  # `find_model` says what is wrong with the name
+    with suppress(OSError, RuntimeError, ValueError):  # `find_model` explains a bad name
         if name and (folder := Path(name).expanduser()).is_dir():
             return models_in(folder)
     return []
@@ -154,18 +157,6 @@ def find_model(name: str | None, progress: Progress) -> ModelSource:
     if name.startswith("hf://"):
         progress("fetching the model")
     return locate(name)
-
-
-def save(flag: str, path: Path | None, text: Callable[[], str]) -> bool:
-    """Whether it succeeded. A failure is printed, not raised, so that other output continues."""
-    try:
-        if path:
-            write_atomically(path, text().encode())
-    except Exception as error:
-        reason = getattr(error, "strerror", None) or failures.describe(error)
-        print_problem(f"Cannot write {flag} {path}: {reason.rstrip('.')}.")
-        return False
-    return True
 
 
 def _check_outputs(outputs: Mapping[str, Path]) -> None:

@@ -11,7 +11,7 @@ import ortkit
 from ortkit._util import telemetry
 from ortkit.cli import failures, flags
 from ortkit.cli.console import print_json, print_page
-from ortkit.cli.providers import DEFAULT_TIMEOUT, PluginTimeout
+from ortkit.cli.providers import PLUGIN_TIMEOUT
 from ortkit.report.blocks import Column, LabelledText, Page, Section, Table, Tone
 
 if TYPE_CHECKING:
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 _TONES: dict[str, Tone] = {"ok": "good", "note": "plain", "warning": "warning", "failed": "bad"}
 
 
-def doctor(timeout: PluginTimeout = DEFAULT_TIMEOUT, as_json: flags.Json = False) -> int:
+def doctor(timeout: float = PLUGIN_TIMEOUT, as_json: bool = flags.JSON) -> int:
     """Check the installation, run a tiny model on each provider, and say how to repair faults."""
     from ortkit.tools.doctor.doctor import examine
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
 import typer
 
@@ -13,7 +13,7 @@ from ortkit.cli import failures, flags
 from ortkit.cli.console import Progress, print_json, print_page, print_problem
 from ortkit.cli.delivery import find_model, models_in_folder
 from ortkit.cli.supervisor import supervise
-from ortkit.report.blocks import LabelledText, Page, Section
+from ortkit.report.blocks import LabelledText, Page, Section, Tone
 
 if TYPE_CHECKING:
     from ortkit.shapes import Stop
@@ -25,19 +25,19 @@ if TYPE_CHECKING:
         LinkFacts,
         OutputFacts,
         StateFacts,
-        ValueFacts,
     )
 
-Model = Annotated[
-    str, typer.Argument(metavar="MODEL", help="A file, a folder or hf://org/repo/path.")
-]
 
 _LONGEST_VALUE_SHOWN = 200
 _MOST_STOPS_SHOWN = 5
 _MOST_DEFAULTS_SHOWN = 8  # some exporters list every weight as an input
 
 
-def inspect(model: Model, dims: flags.Dims = None, as_json: flags.Json = False) -> int:
+def inspect(
+    model: str = typer.Argument(metavar="MODEL", help=flags.MODEL_HELP),
+    dims: list[str] | None = flags.DIMS,
+    as_json: bool = flags.JSON,
+) -> int:
     """Show what a model takes and gives, without running it. A folder's models are listed."""
     from ortkit.engine import Engine
     from ortkit.tools.inspect import FolderContract, inspect_model, list_models
@@ -62,58 +62,50 @@ def inspect(model: Model, dims: flags.Dims = None, as_json: flags.Json = False) 
 
 
 def _listing(listing: FolderContract) -> Page:
-    def signature(values: Iterable[ValueFacts]) -> list[str]:
-        return list(_folded({each.name: (each.type,) for each in values}))
-
-    models = [
-        [
-            LabelledText("Model", [each.model.path]),
-            LabelledText(
-                "Inputs", signature(value for value in each.inputs if not value.has_default)
-            ),
-            LabelledText("Outputs", signature(each.outputs)),
-            LabelledText("State", list(_state(each.state))),
-        ]
-        for each in listing.models
-    ]
-    unreadable = [LabelledText("Cannot read", list(listing.unreadable.values()), "warning")]
-    return Page([Section("", facts) for facts in (*models, unreadable)])
+    sections = []
+    for model in listing.models:
+        inputs = {each.name: (each.type,) for each in model.inputs if not each.has_default}
+        facts = {
+            "Model": [model.model.path],
+            "Inputs": _folded(inputs),
+            "Outputs": _folded({each.name: (each.type,) for each in model.outputs}),
+            "State": _state(model.state),
+        }
+        sections.append(_section(facts))
+    return Page([*sections, _section({"Cannot read": listing.unreadable.values()})])
 
 
 def _page(contract: Contract) -> Page:
-    model = [
-        LabelledText("Model", [contract.model.path]),
-        LabelledText("Format", [_format(contract)]),
-    ]
-    if weights := contract.parameters:
-        model.append(
-            LabelledText("Parameters", [f"{weights.count:,} ({format_bytes(weights.bytes)})"])
-        )
-    entries = (f"{key}: {_shortened(value)}" for key, value in contract.metadata.items())
-    model.append(LabelledText("Metadata", list(entries)))
-    interface = [
-        LabelledText("Inputs", list(_inputs(contract))),
-        LabelledText("Dims", list(map(_dim, contract.dims))),
-        LabelledText(
-            "Outputs", list(_folded({e.name: tuple(_output(e)) for e in contract.outputs}))
-        ),
-        LabelledText("State", list(_state(contract.state))),
-        LabelledText("Stops at", list(_stops(contract)), "warning"),
-    ]
-    counts = contract.operators or {}
+    weights, counts = contract.parameters, contract.operators
+    model = {
+        "Model": [contract.model.path],
+        "Format": [_format(contract)],
+        "Parameters": [f"{weights.count:,} ({format_bytes(weights.bytes)})"] if weights else [],
+        "Metadata": [f"{key}: {_shortened(value)}" for key, value in contract.metadata.items()],
+    }
+    interface = {
+        "Inputs": _inputs(contract),
+        "Dims": map(_dim, contract.dims),
+        "Outputs": _folded({each.name: tuple(_output(each)) for each in contract.outputs}),
+        "State": _state(contract.state),
+        "Stops at": _stops(contract),
+    }
     listed = ", ".join(f"{name}:{count:,}" for name, count in counts.items())
-    nodes = [
-        LabelledText("Nodes", [f"{sum(counts.values()):,} in all; {listed}"] if counts else [])
-    ]
+    nodes = {"Nodes": [f"{sum(counts.values()):,} in all; {listed}"] if counts else []}
     advice = [
-        LabelledText(
-            "Cannot load", [contract.load_error] if contract.load_error else [], "warning"
-        ),
-        LabelledText(
-            "To time it", [contract.bench_command] if contract.bench_command else [], wrap=False
-        ),
+        LabelledText("Cannot load", list(filter(None, [contract.load_error])), "warning"),
+        LabelledText("To time it", list(filter(None, [contract.bench_command])), wrap=False),
     ]
-    return Page([Section("", facts) for facts in (model, interface, nodes, advice)])
+    return Page([_section(model), _section(interface), _section(nodes), Section("", advice)])
+
+
+def _section(facts: Mapping[str, Iterable[str]]) -> Section:
+    """A label that has no lines is not shown."""
+    tones: dict[str, Tone] = {"Cannot read": "warning", "Stops at": "warning"}
+    texts = [
+        LabelledText(key, list(lines), tones.get(key, "plain")) for key, lines in facts.items()
+    ]
+    return Section("", texts)
 
 
 def _format(contract: Contract) -> str:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from pathlib import Path
-from typing import Annotated
 
 import typer
 
@@ -14,62 +13,49 @@ from ortkit.cli.delivery import Delivery
 from ortkit.cli.flags import option
 from ortkit.errors import OptionsError
 
-Output = Annotated[
-    Path | None, option("--output", "FILE.onnx|FOLDER", "Where to write the new model or export.")
-]
-Provider = Annotated[
-    str | None,
-    option("--provider", "NAME|all", "Where it will run, or all to find the best. Default: auto."),
-]
-Precision = Annotated[
-    str,
-    option(
-        "--precision", "auto|float32|float16|int8", "The precision to try. Default: auto, for all."
-    ),
-]
-MinCosine = Annotated[
-    float | None, option("--min-cosine", "X", "For the worst sample, in place of the defaults.")
-]
-MinAgreement = Annotated[
-    float | None, option("--min-agreement", "X", "The share whose top class must not change.")
-]
-MinKept = Annotated[
-    float | None,
-    option("--min-kept", "X", "The share of accuracy, or of the metric, to keep. Default: 0.99."),
-]
-KeepFloat = Annotated[
-    list[str] | None,
-    option("--keep-float", "PATTERN", "Nodes to leave in float32, by name, with *. Repeatable."),
-]
-Tolerance = Annotated[float | None, option("--tolerance", "X", "The largest error in any value.")]
-Budget = Annotated[float, option("--budget", "SECONDS", "About how long to search. Default: 300.")]
-Saved = Annotated[Path | None, option("--options", "FILE.toml", "The Options to measure with.")]
-
 
 def optimize(
     *,
     context: typer.Context,
     named: flags.ModelFlags,
-    output: Output = None,
-    provider: Provider = None,
-    precision: Precision = "auto",
-    min_cosine: MinCosine = None,
-    min_agreement: MinAgreement = None,
-    tolerance: Tolerance = None,
-    min_kept: MinKept = None,
-    metric: flags.Metric = None,
-    keep_float: KeepFloat = None,
-    link: flags.Links = None,
-    budget: Budget = 300,
-    options_file: Saved = None,
-    inputs: flags.Inputs = None,
-    columns: flags.Columns = None,
-    tokenizer: flags.Tokenizer = None,
-    dims: flags.Dims = None,
-    shapes: flags.Shapes = None,
-    values: flags.Values = None,
-    as_json: flags.Json = False,
-    html: flags.Html = None,
+    output: Path | None = option(
+        "--output FILE.onnx|FOLDER", "Where to write the new model or export."
+    ),
+    provider: str | None = option(
+        "--provider NAME|all", "Where it will run, or all to find the best. Default: auto."
+    ),
+    precision: str = option(
+        "--precision auto|float32|float16|int8",
+        "The precision to try. Default: auto, for all.",
+        default="auto",
+    ),
+    min_cosine: float | None = option(
+        "--min-cosine X", "For the worst sample, in place of the defaults."
+    ),
+    min_agreement: float | None = option(
+        "--min-agreement X", "The share whose top class must not change."
+    ),
+    tolerance: float | None = option("--tolerance X", "The largest error in any value."),
+    min_kept: float | None = option(
+        "--min-kept X", "The share of accuracy, or of the metric, to keep. Default: 0.99."
+    ),
+    metric: str | None = flags.METRIC,
+    keep_float: list[str] | None = option(
+        "--keep-float PATTERN", "Nodes to leave in float32, by name, with *. Repeatable."
+    ),
+    link: list[str] | None = flags.LINKS,
+    budget: float = option(
+        "--budget SECONDS", "About how long to search. Default: 300.", default=300
+    ),
+    options_file: Path | None = option("--options FILE.toml", "The Options to measure with."),
+    inputs: Path | None = flags.INPUTS,
+    columns: str | None = flags.COLUMNS,
+    tokenizer: Path | None = flags.TOKENIZER,
+    dims: list[str] | None = flags.DIMS,
+    shapes: list[str] | None = flags.SHAPES,
+    values: list[str] | None = flags.VALUES,
+    as_json: bool = flags.JSON,
+    html: Path | None = flags.HTML,
 ) -> int:
     """Write a faster model, with its accuracy checked on your samples."""
     from ortkit._util.scratch import working_folder
@@ -92,10 +78,8 @@ def optimize(
         keep_float or (),
         flags.split_links(link),
     )
-    options = flags.SessionFlags(options_file=options_file).options(provider=provider)
-    samples = flags.SampleFlags(
-        dims=dims, shapes=shapes, values=values, inputs=inputs, columns=columns, tokenizer=tokenizer
-    ).checked()
+    options = flags.load_options(options_file, provider=provider)
+    samples = flags.SampleFlags(dims, shapes, values, inputs, columns, tokenizer, None, 0).checked()
     optimizer = Optimizer(options, goal, output, delivery.progress)
 
     def work() -> None:
@@ -106,8 +90,7 @@ def optimize(
         with Engine() as engine:
             optimizer.search(engine, export, folder, samples)
 
-    delivery.protect_inputs(options, samples)
-    delivery.protect([(options_file, "the --options file")])
+    delivery.protect_inputs(options, samples, options_file)
     # This thread owns the folder and the writing, so Ctrl-C leaves no file behind.
     with working_folder() as folder:
         if kept := delivery.attempt(work, optimizer.stopped, lambda kept: kept and kept.attempts):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
 from ortkit.cli import failures, flags
 from ortkit.cli.console import print_json, print_page
@@ -12,13 +12,10 @@ from ortkit.report.blocks import LabelledText, Page, Section
 if TYPE_CHECKING:
     from ortkit.tools.doctor.providers import ProviderReport
 
-DEFAULT_TIMEOUT = 30
-PluginTimeout = Annotated[
-    float, flags.timeout_option(f"When a plugin counts as hung. Default: {DEFAULT_TIMEOUT}.")
-]
+PLUGIN_TIMEOUT = flags.timeout_option("When a plugin counts as hung. Default: 30.", default=30)
 
 
-def providers(timeout: PluginTimeout = DEFAULT_TIMEOUT, as_json: flags.Json = False) -> int:
+def providers(timeout: float = PLUGIN_TIMEOUT, as_json: bool = flags.JSON) -> int:
     """List each provider with its devices and abilities, or why it cannot run."""
     from ortkit.tools.doctor.providers import probe_others, probe_providers
 

@@ -48,11 +48,11 @@ class Tuner:
     def __post_init__(self) -> None:
         self._workers: WorkerProcesses | None = None
         self._start = 0.0
+        self.winner = self.default
         self._confirming_load = CpuLoad()
         self._begun: tuple[Tuning, Search] | None = None
 
-    def run(self, model: ModelSource) -> tuple[Tuning, Options]:
-        """The report, and the winner."""
+    def run(self, model: ModelSource) -> Tuning:
         self._workers = workers = WorkerProcesses(worker_tasks.prepare)
         self._start = monotonic()
         try:
@@ -69,7 +69,7 @@ class Tuner:
             self._workers.close()
         return report and replace(report, stop_reason=reason)
 
-    def _run(self, model: ModelSource, workers: WorkerProcesses) -> tuple[Tuning, Options]:
+    def _run(self, model: ModelSource, workers: WorkerProcesses) -> Tuning:
         goal = self.goal
         spare = min(_SPARE_SHARE * goal.budget_s, _MOST_SPARE_SECONDS)
         deadline = self._start + goal.budget_s - spare
@@ -97,7 +97,8 @@ class Tuner:
             self._confirm(context, default, best) if best.index else (self._so_far(), 0)
         )
         report = conclusion.conclude(replace(report, untried=tuple(search.untried)), winner)
-        return report, (best.loaded if winner else default).options
+        self.winner = (best.loaded if winner else default).options
+        return report
 
     def _ask_providers(
         self, context: SearchContext

@@ -41,7 +41,7 @@ def tune(tmp_path, monkeypatch):
     def run(moods, default=MOODY, **goal):
         monkeypatch.setenv("MOODS", moods)
         tuner = Tuner(default, InputFlags(), Goal(**{"budget_s": 600, **goal}))
-        return tuner.run(locate(graphs.double()))
+        return tuner.run(locate(graphs.double())), tuner.winner
 
     yield run
     assert set(psutil.Process().children()) <= before

@@ -1,13 +1,13 @@
 """The blocks that a report is laid out in, for the text, Markdown and HTML renderers.
 
-Every string is plain text, except a Chart's `svg`.
+Every string is plain text.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Flag, auto
 from itertools import compress
-from typing import Literal, NamedTuple, Self, TypeAlias
+from typing import Any, Literal, NamedTuple, Self, TypeAlias
 
 Tone: TypeAlias = Literal["plain", "muted", "good", "warning", "bad"]
 
@@ -23,15 +23,19 @@ class View(Flag):
 
 @dataclass(frozen=True)
 class LabelledText:
-    """Paragraphs beside a label. A fact without paragraphs is left out."""
+    """One paragraph or several beside a label. A fact without any text is left out."""
 
     label: str
-    paragraphs: Sequence[str]
+    text: str | Sequence[str] | None
     tone: Tone = "plain"
     views: View = View.ALL
     label_in: Mapping[View, str] = field(default_factory=dict)
     wrap: bool = True
     """False for a line to paste into a shell."""
+
+    @property
+    def paragraphs(self) -> list[str]:
+        return list(filter(None, [self.text] if isinstance(self.text, str) else self.text or ()))
 
 
 class Note(LabelledText):
@@ -43,10 +47,12 @@ class Column(NamedTuple):
     kind: Literal["word", "name", "number", "remark"] = "word"
     """Markdown sets a name as code. HTML gives a remark room to wrap."""
     views: View = View.ALL
+    is_optional: bool = False
+    """Whether it is left out if it has a dash in every row."""
 
 
-def numbers(*headers: str) -> list[Column]:
-    return [Column(header, "number") for header in headers]
+def numbers(*headers: str, is_optional: bool = False) -> list[Column]:
+    return [Column(header, "number", is_optional=is_optional) for header in headers]
 
 
 class Listing(str):
@@ -55,29 +61,33 @@ class Listing(str):
 
 @dataclass(frozen=True)
 class Table:
-    """A table without rows is left out, except from the views in `when_empty`."""
+    """A table without rows is left out."""
 
     columns: Sequence[Column]
     rows: Sequence[Sequence[str]]
     tones: Mapping[int, Tone] = field(default_factory=dict)
     """The rows that HTML highlights, by index."""
-    when_empty: View = ~View.ALL
     views: View = View.ALL
 
     def select(self, view: View) -> Self:
-        shown = [view in column.views for column in self.columns]
+        shown = [
+            view in column.views and not (column.is_optional and set(cells) == {"-"})
+            for column, *cells in zip(self.columns, *self.rows, strict=True)
+        ]
         rows = [list(compress(row, shown)) for row in self.rows]
         return replace(self, columns=list(compress(self.columns, shown)), rows=rows)
 
 
 class Chart(NamedTuple):
+    """Only HTML shows it."""
+
     title: str
-    svg: str
+    draw: Callable[[Any], None]
+    """Draws it on the axes of a matplotlib figure."""
     caption: str = ""
 
 
-@dataclass(frozen=True)
-class Stat:
+class Stat(NamedTuple):
     """A headline figure of the HTML page."""
 
     label: str
@@ -91,20 +101,17 @@ class Section:
     """Text sets a section's blocks between blank lines. Only HTML uses the other fields."""
 
     title: str
-    blocks: Sequence[LabelledText | Table] = ()
-    charts: Callable[[], Iterable[Chart]] = tuple
-    """Draws the charts, which needs matplotlib."""
+    blocks: Sequence[LabelledText | Table | Chart]
     lead: str = ""
     tone: Tone = "plain"
     """The tone of its plain notes. A section that is not plain comes before other tables."""
 
     def select(self, view: View) -> Iterator[LabelledText | Table]:
-        """The blocks as `view` shows them."""
+        """The facts and tables as `view` shows them."""
         for block in self.blocks:
-            if isinstance(block, Table):
-                if view in block.views and (block.rows or view in block.when_empty):
-                    yield block.select(view)
-            elif block.paragraphs and view in block.views:
+            if isinstance(block, Table) and block.rows and view in block.views:
+                yield block.select(view)
+            elif isinstance(block, LabelledText) and block.paragraphs and view in block.views:
                 yield replace(block, label=block.label_in.get(view, block.label))
 
 

@@ -6,7 +6,8 @@ from typing import Any
 
 from ortkit._util.text import format_bytes, printable
 from ortkit.errors import OrtkitError
-from ortkit.report.blocks import LabelledText, Note, Page, Section, Table, Tone, View
+from ortkit.report.blocks import Chart, LabelledText, Note, Page, Section, Table, Tone, View
+from ortkit.report.charts import to_svg
 from ortkit.report.formats.document import Document
 from ortkit.report.pages import lay_out
 
@@ -49,7 +50,7 @@ def render(document: Document) -> str:
     sections = list(map(_contents, [*page.sections, _environment(document.environment)]))
     sections.sort(key=lambda each: (not each["charts"], each["plain"], not each["tables"]))
     return templates.get_template("page.html").render(
-        page=page, document=document, notes=_notes(page), sections=sections
+        page=page, document=document, notes=_notes(page), sections=sections, to_svg=to_svg
     )
 
 
@@ -59,7 +60,7 @@ def _contents(section: Section) -> dict[str, Any]:
         "title": section.title,
         "lead": section.lead,
         "plain": section.tone == "plain",
-        "charts": list(section.charts()),
+        "charts": [block for block in section.blocks if isinstance(block, Chart)],
         "tables": [block for block in blocks if isinstance(block, Table)],
         "facts": [block for block in blocks if not isinstance(block, Table | Note)],
     }
@@ -81,5 +82,5 @@ def _environment(environment: Mapping[str, object]) -> Section:
     facts = []
     for name, value in environment.items():
         text = format_bytes(value) if name.endswith("_bytes") and isinstance(value, int) else value
-        facts.append(LabelledText(_ENVIRONMENT_LABELS.get(name, name), [str(text)]))
+        facts.append(LabelledText(_ENVIRONMENT_LABELS.get(name, name), str(text)))
     return Section("Environment", facts)

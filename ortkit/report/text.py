@@ -43,7 +43,7 @@ def _lines(fact: LabelledText, width: int) -> Iterator[Text]:
 
 def _table(table: Table) -> rich.table.Table:
     grid = rich.table.Table(box=None, pad_edge=False)
-    for header, kind, _ in table.columns:
+    for header, kind, *_ in table.columns:
         grid.add_column(header, no_wrap=True, justify="right" if kind == "number" else "left")
     for row in table.rows:
         grid.add_row(*map(_cell, row))

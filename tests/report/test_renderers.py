@@ -8,6 +8,7 @@ import sample_reports as reports
 from isolation import run_isolated
 from ortkit.report import markdown, text
 from ortkit.report.blocks import (
+    Chart,
     Column,
     LabelledText,
     Listing,
@@ -29,7 +30,7 @@ PAGE = Page(
             [LabelledText("Model", ["a", "b"]), LabelledText("Digest", ["ab"], views=View.HTML)],
         ),
         Section("Empty", [LabelledText("Guesses", []), Table(COLUMNS, [])]),
-        Section("Charts", charts=lambda: pytest.fail("A chart was drawn.")),
+        Section("Charts", [Chart("Times", lambda axes: pytest.fail("A chart was drawn."))]),
         Section("Nodes", [Table(COLUMNS, [["Add", "slow", "1.00"]])]),
         Section("Notes", [Note("Warnings", ["Noisy."], label_in={View.MARKDOWN: "Warning"})]),
         Section("Problems", [Note("Failed", ["Too slow."], "bad")]),

@@ -1,25 +1,11 @@
 """The page of `ortkit bench`."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
-from typing import TypeAlias
 
 from ortkit._util.text import format_bytes, format_number
-from ortkit.report.blocks import (
-    Chart,
-    Column,
-    LabelledText,
-    Note,
-    Page,
-    Section,
-    Stat,
-    Table,
-    View,
-    numbers,
-)
-from ortkit.report.charts.canvas import path_colour
-from ortkit.report.charts.plots import draw_lines
-from ortkit.report.charts.rows import HOW_TO_READ, Samples, draw_distributions, in_charts
+from ortkit.report import charts
+from ortkit.report.blocks import Chart, Column, Note, Page, Section, Stat, Table, View, numbers
 from ortkit.report.formats.bench import SAMPLES_NEEDED, Finding, Report, Result, Skip
 from ortkit.report.pages import common
 
@@ -29,58 +15,53 @@ _COLUMNS = (
     *map(Column, ("scenario", "case", "path")),
     *numbers("calls", "p50 ms", "p90 ms", "p99 ms", "items/s"),
 )
-_Series: TypeAlias = dict[float, Result]
-"""Results by their load: a batch size or an arrival rate."""
 
 
 def compose(report: Report) -> Page:
     whole = [each for each in report.results if each.path == _END_TO_END] or report.results
     conclusion, speed = _headline(whole)
-    start_up = (
-        f"load {format_number(report.load_ms)} ms{_cache_times(report)}, "
-        f"first run {format_number(report.first_run_ms)} ms; "
-        f"peak memory {format_bytes(report.peak_rss_bytes)}"
-    )
-    facts = [LabelledText("Start-up", [start_up]), LabelledText("Replayed", _replays(report))]
+    amount, unit = format_bytes(report.peak_rss_bytes).split()
+    facts = common.session_facts(report)
+    facts["Start-up"] = f"{_start_up_times(report)}; peak memory {amount} {unit}"
+    if (replayed := report.replayed_runs) is not None:
+        facts["Replayed"] = f"{replayed:,} runs and steps, not counting the compute path's"
     notes = [*map(_finding, report.findings), _skips(report.skipped), *common.problems(report)]
     return Page(
         [
-            Section("Set-up", [*common.session_facts(report), *facts]),
+            common.set_up(report.model, facts),
             common.inputs_section(report.inputs, report.guesses, report.shapes),
-            Section("Scaling", charts=lambda: _scaling(report.results)),
-            Section("Latency", charts=lambda: _distributions(report.results), lead=HOW_TO_READ),
+            Section("Scaling", _scaling(report.results)),
+            Section("Latency", list(_histograms(report.results)), charts.ABOUT_HISTOGRAMS),
             Section("Results", [Table(_COLUMNS, list(map(_row, report.results)))]),
             Section("Findings", notes),
         ],
         conclusion,
         subjects=[f"{report.model.path} on {report.provider}"],
-        stats=[*speed, _memory(report)],
+        stats=[*speed, Stat("Peak memory", amount, unit, "of the whole process")],
     )
 
 
-def _replays(report: Report) -> list[str]:
-    if report.replayed_runs is None:
-        return []
-    return [f"{report.replayed_runs:,} runs and steps, not counting the compute path's"]
-
-
-def _cache_times(report: Report) -> str:
-    if report.cold_load_ms is None or report.cached_load_ms is None:
-        return ""
-    cold, cached = map(format_number, (report.cold_load_ms, report.cached_load_ms))
-    return f" (cold {cold} ms, cached {cached} ms)"
+def _start_up_times(report: Report) -> str:
+    load = f"load {format_number(report.load_ms)} ms"
+    if report.cold_load_ms is not None and report.cached_load_ms is not None:
+        cold, cached = map(format_number, (report.cold_load_ms, report.cached_load_ms))
+        load += f" (cold {cold} ms, cached {cached} ms)"
+    return f"{load}, first run {format_number(report.first_run_ms)} ms"
 
 
 def _row(result: Result) -> list[str]:
-    tails = (common.percentile(result, name) for name in ("p90", "p99"))
+    tails = (
+        format_number(time) if result.iterations >= SAMPLES_NEEDED[name] else "-"
+        for name, time in (("p90", result.p90_ms), ("p99", result.p99_ms))
+    )
     figures = (format_number(result.p50_ms), *tails, format_number(result.items_per_s))
     return [result.scenario, result.case, result.path, f"{result.iterations:,}", *figures]
 
 
 def _finding(finding: Finding) -> Note:
-    note = Note(finding.scenario, [finding.summary])
-    failed = {View.HTML: f"{finding.scenario} failed"}
-    return replace(note, tone="bad", label_in=failed) if finding.failed else note
+    name, text = finding.scenario, finding.summary
+    failure = Note(name, text, "bad", label_in={View.HTML: f"{name} failed"})
+    return failure if finding.failed else Note(name, text)
 
 
 def _skips(skipped: Sequence[Skip]) -> Note:
@@ -115,65 +96,42 @@ def _headline(results: Sequence[Result]) -> tuple[str, list[Stat]]:
     ]
 
 
-def _memory(report: Report) -> Stat:
-    amount, unit = format_bytes(report.peak_rss_bytes).split()
-    return Stat("Peak memory", amount, unit, "of the whole process")
-
-
-def _distributions(results: Sequence[Result]) -> Iterator[Chart]:
-    by_scenario: dict[str, list[Samples]] = {}
-    for result in results:
-        name = result.case if result.path == _END_TO_END else f"{result.case}, {result.path}"
-        samples = Samples(name, result.samples_ms, path_colour(result.path))
-        by_scenario.setdefault(result.scenario, []).append(samples)
+def _histograms(results: Sequence[Result]) -> Iterator[Chart]:
+    by_scenario = defaultdict(list)
+    for each in results:
+        name = each.case if each.path == _END_TO_END else f"{each.case}, {each.path}"
+        by_scenario[each.scenario].append((name, each.samples_ms, charts.path_colour(each.path)))
     for scenario, rows in by_scenario.items():
-        for title, part in in_charts(scenario, rows):
-            yield Chart(title, draw_distributions(part))
+        yield from charts.histograms(scenario, rows)
 
 
 def _scaling(results: Sequence[Result]) -> list[Chart]:
-    pairs = filter(None, [*_by_batch_size(results), _by_rate(results)])
+    """Throughput and latency against the batch size of each shape, and against the arrival rate."""
+    series: dict[tuple[str, str, str], dict[str, dict[float, Result]]] = defaultdict(dict)
+    for each in results:
+        if each.scenario in ("single", "batch"):
+            # A case's name ends in its shape, if there are several.
+            title = ", ".join(["batch size", *each.case.split(" ", 1)[1:]])
+            series[title, "batch size", "items/s"].setdefault(each.path, {})[each.items] = each
+        elif (each.scenario, each.path, each.case[:5]) == ("server", _END_TO_END, "rate="):
+            paths = series["arrival rate", "arrivals (requests/s)", "requests/s"]
+            paths.setdefault(each.path, {})[float(each.case.removeprefix("rate="))] = each
+    pairs = filter(None, (_pair(paths, *words) for words, paths in series.items()))
     # The page fills one column before the next, so this sets each pair side by side.
     return [chart for column in zip(*pairs, strict=True) for chart in column]
 
 
-def _by_batch_size(results: Sequence[Result]) -> Iterator[list[Chart]]:
-    """A pair of charts for each shape. A case's name ends in its shape, if there are several."""
-    by_shape: dict[str, dict[str, _Series]] = {}
-    for result in results:
-        if result.scenario in ("single", "batch"):
-            shape = result.case.partition(" ")[2]
-            by_shape.setdefault(shape, {}).setdefault(result.path, {})[result.items] = result
-    for shape, paths in by_shape.items():
-        title = f"by batch size, {shape}" if shape else "by batch size"
-        yield _pair(paths, title, "batch size", "items/s")
-
-
-def _by_rate(results: Sequence[Result]) -> list[Chart]:
-    served = {
-        float(result.case.removeprefix("rate=")): result
-        for result in results
-        if (result.scenario, result.path) == ("server", _END_TO_END)
-        and result.case.startswith("rate=")
-    }
-    return _pair({_END_TO_END: served}, "by arrival rate", "arrivals (requests/s)", "requests/s")
-
-
-def _pair(paths: Mapping[str, _Series], title: str, across: str, unit: str) -> list[Chart]:
-    """Throughput and latency against load, if at least two loads were timed."""
+def _pair(
+    paths: Mapping[str, Mapping[float, Result]], title: str, across: str, unit: str
+) -> list[Chart]:
+    """`paths` holds each path's results by their load. One load makes no charts."""
     if len(whole := paths.get(_END_TO_END, {})) < 2:
         return []
-    throughputs = {
-        path: [(load, result.items_per_s) for load, result in series.items()]
-        for path, series in paths.items()
-    }
-    latencies = {
-        "p50": [(load, result.p50_ms) for load, result in whole.items()],
-        "p99": [(load, result.p99_ms) for load, result in whole.items()],
-    }
-    if any(result.iterations < SAMPLES_NEEDED["p99"] for result in whole.values()):
-        del latencies["p99"]
+    rates = {path: {n: each.items_per_s for n, each in paths[path].items()} for path in paths}
+    times = {"p50": {load: each.p50_ms for load, each in whole.items()}}
+    if all(each.iterations >= SAMPLES_NEEDED["p99"] for each in whole.values()):
+        times["p99"] = {load: each.p99_ms for load, each in whole.items()}
     return [
-        Chart(f"Throughput {title}", draw_lines(throughputs, across, f"throughput ({unit})")),
-        Chart(f"Latency {title}", draw_lines(latencies, across, "latency (ms)", from_zero=False)),
+        charts.lines(f"Throughput by {title}", rates, across, f"throughput ({unit})", floor=0),
+        charts.lines(f"Latency by {title}", times, across, "latency (ms)"),
     ]

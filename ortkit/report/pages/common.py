@@ -1,12 +1,13 @@
 """Facts and sections that several commands' pages have."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 from ortkit._util.json_values import plain
-from ortkit._util.text import fold_names, format_number, format_shape
+from ortkit._util.text import fold_names, format_shape
 from ortkit.options import Options
 from ortkit.report.blocks import LabelledText, Note, Section, View
-from ortkit.report.formats.bench import SAMPLES_NEEDED, ModelFacts, Report, Result, SessionFacts
+from ortkit.report.formats.bench import ModelFacts, Report, SessionFacts
 from ortkit.report.formats.document import Document
 from ortkit.report.formats.profile import Profile
 from ortkit.report.wording import format_options
@@ -15,20 +16,21 @@ from ortkit.samples import InputNote
 _ALWAYS_SHOWN = ("intra_threads", "inter_threads", "mem_arena", "pool_size")
 
 
-def model_facts(model: ModelFacts) -> list[LabelledText]:
-    return [
-        LabelledText("Model", [model.path]),
-        LabelledText("SHA-256", [model.sha256], views=View.HTML),
-    ]
+def facts(texts: Mapping[str, Any], views: View = View.ALL) -> list[LabelledText]:
+    return [LabelledText(label, text, views=views) for label, text in texts.items()]
 
 
-def session_facts(report: Report | Profile) -> list[LabelledText]:
-    return [
-        *model_facts(report.model),
-        LabelledText("Provider", describe_provider(report)),
-        LabelledText("Options", describe_options(report, callers=report.settings["callers"])),
-        LabelledText("Machine", [describe_machine(report.environment)]),
-    ]
+def set_up(model: ModelFacts, more: Mapping[str, Any]) -> Section:
+    digest = LabelledText("SHA-256", model.sha256, views=View.HTML)
+    return Section("Set-up", [LabelledText("Model", model.path), digest, *facts(more)])
+
+
+def session_facts(report: Report | Profile) -> dict[str, Any]:
+    return {
+        "Provider": describe_provider(report),
+        "Options": describe_options(report, callers=report.settings["callers"]),
+        "Machine": describe_machine(report.environment),
+    }
 
 
 def inputs_section(
@@ -36,17 +38,9 @@ def inputs_section(
 ) -> Section:
     described = {e.name: f"{e.dtype} {format_shape(e.shape)}: {e.source}" for e in inputs}
     lines = [f"{name} {description}" for name, description in fold_names(described)]
-    mixed = [f"{', '.join(shapes)}; Inputs shows the first"] if shapes else []
-    facts = {"Inputs": lines, "Shapes": mixed, "Guesses": guesses}
-    return Section(
-        "Workload", [LabelledText(*each, views=~View.MARKDOWN) for each in facts.items()]
-    )
-
-
-def percentile(result: Result, name: str) -> str:
-    """The percentile called `name`, or a dash if there are too few samples for it."""
-    is_supported = result.iterations >= SAMPLES_NEEDED[name]
-    return format_number(getattr(result, f"{name}_ms")) if is_supported else "-"
+    mixed = shapes and f"{', '.join(shapes)}; Inputs shows the first"
+    texts = {"Inputs": lines, "Shapes": mixed, "Guesses": guesses}
+    return Section("Workload", facts(texts, ~View.MARKDOWN))
 
 
 def problems(report: Document, failures: Sequence[str] = ()) -> list[Note]:
@@ -54,7 +48,7 @@ def problems(report: Document, failures: Sequence[str] = ()) -> list[Note]:
     return [
         Note("Warnings", report.warnings, "warning", label_in={View.MARKDOWN: "Warning"}),
         Note("Failed", failures, "bad"),
-        Note("Incomplete", [report.stop_reason] if report.stop_reason else [], "bad"),
+        Note("Incomplete", report.stop_reason, "bad"),
     ]
 
 

@@ -3,21 +3,8 @@
 from collections.abc import Iterator, Sequence
 
 from ortkit._util.text import format_number
-from ortkit.report.blocks import (
-    Chart,
-    Column,
-    LabelledText,
-    Page,
-    Section,
-    Stat,
-    Table,
-    Tone,
-    View,
-    numbers,
-)
-from ortkit.report.charts.canvas import BLUE, ORANGE
-from ortkit.report.charts.ratios import Interval, draw_ratios, how_to_read
-from ortkit.report.charts.rows import HOW_TO_READ, Samples, draw_distributions, in_charts
+from ortkit.report import charts
+from ortkit.report.blocks import Chart, Column, Page, Section, Stat, Table, Tone, View, numbers
 from ortkit.report.formats.bench import SAMPLES_NEEDED, Result
 from ortkit.report.formats.compare import Comparison, Measure, Row, Side
 from ortkit.report.pages import common
@@ -36,18 +23,14 @@ _SENTENCES = {
 def compose(report: Comparison) -> Page:
     speed = [_conclusion(report.rows)] if report.rows or not report.located else []
     conclusion = " ".join([*speed, *accuracy.conclusions(report), *causes.conclusions(report)])
-    notes = [
-        LabelledText("Verdict", [conclusion], views=View.TEXT),
-        *accuracy.notes(report),
-        *common.problems(report, report.failures),
-    ]
+    verdict = common.facts({"Verdict": conclusion}, View.TEXT)
+    notes = [*verdict, *accuracy.notes(report), *common.problems(report, report.failures)]
     return Page(
         [
-            Section("Set-up", _set_up(report)),
+            _set_up(report),
             common.inputs_section(report.inputs, report.guesses),
-            Section("Speed", [_speed(report)], lambda: _charts(report)),
-            Section("Accuracy", accuracy.tables(report.outputs, report.metric)),
-            Section("Worst samples", [accuracy.worst_samples(report.outputs)]),
+            Section("Speed", [_speed(report), *_charts(report)]),
+            *accuracy.sections(report.outputs, report.metric),
             Section("Verdict", notes),
             *causes.sections(report),
         ],
@@ -58,33 +41,31 @@ def compose(report: Comparison) -> Page:
     )
 
 
-def _set_up(report: Comparison) -> list[LabelledText]:
+def _set_up(report: Comparison) -> Section:
     """What the sides have in common is said once, so that what differs stands out."""
     a, b = _describe_side(report.a), _describe_side(report.b)
     digests = [f"A: {report.a.model.sha256}", f"B: {report.b.model.sha256}"]
-    return [
-        LabelledText("A", [report.a.label, *(line for line in a if line not in b)]),
-        LabelledText("B", [report.b.label, *(line for line in b if line not in a)]),
-        LabelledText("Both", [line for line in a if line in b]),
-        LabelledText("SHA-256", digests, views=View.HTML),
-        LabelledText("Method", [_method(report)] if report.paired and report.rows else []),
-    ]
+    sides = {
+        "A": [report.a.label, *(line for line in a if line not in b)],
+        "B": [report.b.label, *(line for line in b if line not in a)],
+        "Both": [line for line in a if line in b],
+    }
+    facts = common.facts(sides) + common.facts({"SHA-256": digests}, View.HTML)
+    if report.paired and report.rows:
+        rounds, callers = len(report.rows[0].a.round_sizes), report.settings["callers"]
+        under = f" under {callers} callers" if report.measure == "throughput" else ""
+        method = f"{report.measure}{under}; rounds in turn, each newly loaded: {rounds}"
+        facts += common.facts({"Method": method})
+    return Section("Set-up", facts)
 
 
 def _describe_side(side: Side) -> list[str]:
-    lines = (
+    return [
         "" if side.model.path in side.label else side.model.path,
         *common.describe_provider(side),
         *common.describe_options(side),
         common.describe_machine(side.environment),
-    )
-    return list(filter(None, lines))
-
-
-def _method(report: Comparison) -> str:
-    rounds, callers = len(report.rows[0].a.round_sizes), report.settings["callers"]
-    under = f" under {callers} callers" if report.measure == "throughput" else ""
-    return f"{report.measure}{under}; rounds in turn, each newly loaded: {rounds}"
+    ]
 
 
 def _speed(report: Comparison) -> Table:
@@ -140,10 +121,8 @@ def _figure(letter: str, result: Result, measure: Measure) -> Stat:
 
 
 def _charts(report: Comparison) -> Iterator[Chart]:
-    intervals = [Interval(row.name, row.ratio, row.verdict) for row in report.rows]
-    for index, (title, part) in enumerate(in_charts("B against A", intervals)):
-        caption = "" if index else how_to_read(report.confidence)
-        yield Chart(title, draw_ratios(part, "B's time over A's"), caption)
+    ratios = [(row.name, row.ratio, row.verdict) for row in report.rows]
+    yield from charts.ratios("B against A", ratios, "B's time over A's", report.confidence)
     for index, row in enumerate(report.rows):
-        sides = [Samples("A", row.a.samples_ms, BLUE), Samples("B", row.b.samples_ms, ORANGE)]
-        yield Chart(row.name, draw_distributions(sides), "" if index else HOW_TO_READ)
+        sides = [("A", row.a.samples_ms, charts.BLUE), ("B", row.b.samples_ms, charts.ORANGE)]
+        yield from charts.histograms(row.name, sides, "" if index else charts.ABOUT_HISTOGRAMS)

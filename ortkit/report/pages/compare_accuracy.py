@@ -1,12 +1,12 @@
 """The part of `ortkit compare`'s page that says how B's outputs differ from A's."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 from ortkit._util.text import fold_groups
 from ortkit.measure.metric import MetricResult
-from ortkit.report.blocks import Column, LabelledText, Note, Stat, Table, Tone, View, numbers
+from ortkit.report.blocks import Column, LabelledText, Note, Section, Stat, Table, View, numbers
 from ortkit.report.formats.compare import Accuracy, BatchEffect, Comparison
 from ortkit.report.wording import format_cosine, format_error, format_share
 
@@ -39,19 +39,14 @@ def is_in_doubt(report: Comparison) -> bool:
     return {each.side for each in report.batch_effects} == {"B"}
 
 
-def tables(outputs: Sequence[Accuracy], metric: MetricResult | None) -> list[LabelledText | Table]:
-    outputs = _folded(outputs)
-    return [_differences(outputs), _default_measures(outputs), *describe_metric(metric)]
-
-
-def describe_metric(metric: MetricResult | None) -> list[LabelledText]:
-    if metric is None:
-        return []
-    score = "no finite score" if metric.score is None else f"{metric.score:.6g}"
-    line = (
-        f"{metric.name} gives {score}, from {metric.original:.6g}: {format_share(metric.kept)} kept"
-    )
-    return [LabelledText("Metric", [line])]
+def sections(outputs: Sequence[Accuracy], metric: MetricResult | None) -> list[Section]:
+    outputs, line = _folded(outputs), None
+    if metric:
+        score = "no finite score" if metric.score is None else f"{metric.score:.6g}"
+        kept = format_share(metric.kept)
+        line = f"{metric.name} gives {score}, from {metric.original:.6g}: {kept} kept"
+    blocks = _differences(outputs), _default_measures(outputs), LabelledText("Metric", line)
+    return [Section("Accuracy", blocks), Section("Worst samples", [_worst_samples(outputs)])]
 
 
 def _folded(outputs: Sequence[Accuracy]) -> list[Accuracy]:
@@ -59,9 +54,8 @@ def _folded(outputs: Sequence[Accuracy]) -> list[Accuracy]:
     folded = []
     for case in dict.fromkeys(each.case for each in outputs):
         own = {each.name: each for each in outputs if each.case == case}
-        for name, names in fold_groups(
-            {name: each.agreement for name, each in own.items()}
-        ).items():
+        agreements = {name: each.agreement for name, each in own.items()}
+        for name, names in fold_groups(agreements).items():
             group, worst = [own[each] for each in names], {}
             for field, pick in _WORST_OF.items():
                 values = (getattr(each, field) for each in group)
@@ -75,64 +69,45 @@ def _default_measures(outputs: Sequence[Accuracy]) -> Table:
     """Error against spread, and accuracy kept."""
     outputs = [each for each in outputs if each.worst_channel is not None or each.kept is not None]
     outputs = [each for each in outputs if each.samples > 1 and each.agreement == "differs"]
-    columns = {
-        "median channel": [format_error(each.median_channel) for each in outputs],
-        "worst channel": [format_error(each.worst_channel) for each in outputs],
-        "worst position": [format_error(each.worst_position) for each in outputs],
-    }
-    if any(each.kept is not None for each in outputs):
-        columns["kept"] = [format_share(each.kept) for each in outputs]
-        columns["rarer classes"] = [format_share(each.kept_away) for each in outputs]
-    rows = list(zip((each.name for each in outputs), *columns.values(), strict=True))
-    return Table([Column("error against spread", "name"), *numbers(*columns)], rows)
+    columns = numbers("median channel", "worst channel", "worst position")
+    columns += numbers("kept", "rarer classes", is_optional=True)
+    rows = []
+    for each in outputs:
+        errors = map(format_error, (each.median_channel, each.worst_channel, each.worst_position))
+        rows.append([each.name, *errors, format_share(each.kept), format_share(each.kept_away)])
+    return Table([Column("error against spread", "name"), *columns], rows)
 
 
 def _differences(outputs: Sequence[Accuracy]) -> Table:
-    figures: dict[str, Callable[[Accuracy], str]] = {
-        "largest error": lambda each: format_error(each.max_error)
-    }
-    if has_set := any(each.samples > 1 for each in outputs):
-        figures["worst cosine"] = lambda each: format_cosine(each.cosine)
-        figures["mean cosine"] = lambda each: format_cosine(each.mean_cosine)
-    else:
-        figures["cosine"] = lambda each: format_cosine(each.cosine)
-    if any(each.top_agreement is not None for each in outputs):
-        figures["same class"] = _same_class
-    rows = [
-        [each.name, f"{each.samples:,}" if has_set else each.case, each.agreement]
-        + [cell(each) for cell in figures.values()]
-        for each in outputs
-    ]
-    tones: dict[int, Tone] = {
-        index: "warning" for index, each in enumerate(outputs) if each.agreement == "differs"
-    }
+    has_set = any(each.samples > 1 for each in outputs)
     case = Column("samples", "number") if has_set else Column("case", "name")
-    words = (Column("output", "name"), case, Column("agreement"))
-    return Table([*words, *numbers(*figures)], rows, tones)
+    columns = [Column("output", "name"), case, Column("agreement")]
+    columns += numbers("largest error", "worst cosine" if has_set else "cosine")
+    columns += numbers("mean cosine", "same class", is_optional=True)
+    rows = []
+    for each in outputs:
+        words = each.name, f"{each.samples:,}" if has_set else each.case, each.agreement
+        cosines = map(format_cosine, (each.cosine, each.mean_cosine if has_set else None))
+        rows.append([*words, format_error(each.max_error), *cosines, _same_class(each)])
+    differing = (index for index, each in enumerate(outputs) if each.agreement == "differs")
+    return Table(columns, rows, dict.fromkeys(differing, "warning"))
 
 
-def worst_samples(outputs: Sequence[Accuracy]) -> Table:
-    listed = [
-        (each, sample) for each in _folded(outputs) if each.samples > 1 for sample in each.worst
-    ]
+def _worst_samples(outputs: Sequence[Accuracy]) -> Table:
+    listed = [(each, sample) for each in outputs if each.samples > 1 for sample in each.worst]
+    has_changes = any(sample.top_changed for _, sample in listed)
     columns = [Column("output", "name"), Column("worst samples", "name")]
-    columns += numbers("largest error", "cosine")
-    rows = [
-        [each.name, sample.label, format_error(sample.max_error), format_cosine(sample.cosine)]
-        for each, sample in listed
-    ]
-    if any(sample.top_changed for _, sample in listed):
-        columns.append(Column("top class"))
-        for row, (each, sample) in zip(rows, listed, strict=True):
-            unchanged = "-" if each.top_agreement is None else "same"
-            row.append("changed" if sample.top_changed else unchanged)
+    columns += *numbers("largest error", "cosine"), Column("top class", is_optional=True)
+    rows = []
+    for each, sample in listed:
+        same = "same" if has_changes and each.top_agreement is not None else "-"
+        figures = format_error(sample.max_error), format_cosine(sample.cosine)
+        rows.append([each.name, sample.label, *figures, "changed" if sample.top_changed else same])
     return Table(columns, rows)
 
 
 def notes(report: Comparison) -> list[Note]:
-    remarks = dict.fromkeys(
-        f"{each.name}: {each.note}." for each in _folded(report.outputs) if each.note
-    )
+    remarks = {f"{each.name}: {each.note}.": None for each in _folded(report.outputs) if each.note}
     firsts = {each.side: each for each in reversed(report.batch_effects)}
     return [
         Note("Outputs", list(remarks), label_in={View.MARKDOWN: "Output"}),

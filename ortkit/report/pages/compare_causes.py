@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from ortkit.report.blocks import Column, LabelledText, Section, Table, numbers
 from ortkit.report.formats.compare import Cause, Comparison, Located, NonFinite
+from ortkit.report.pages.common import facts
 from ortkit.report.wording import format_error
 
 _KINDS = {
@@ -38,13 +39,12 @@ def sections(report: Comparison) -> Iterator[Section]:
     ]
     yield Section("Causes", [Table(columns, rows)])
     saved = f"{located.case} holds the smallest failing model, with its inputs and A's outputs."
-    facts = {
+    texts = {
         "Causes": list(dict.fromkeys(_remarks(report, located))),
         "Not finite": list(map(_describe, located.non_finite)),
-        "Case": [saved] if located.case else [],
+        "Case": located.case and saved,
     }
-    blocks = [LabelledText(*each) for each in facts.items()]
-    yield Section("What to do", [*blocks, *_advice(report, located)])
+    yield Section("What to do", [*facts(texts), *_advice(report, located)])
 
 
 def _finding(cause: Cause) -> str:
@@ -82,21 +82,18 @@ def _describe(origin: NonFinite) -> str:
 
 def _advice(report: Comparison, located: Located) -> Iterator[LabelledText]:
     if located.error_left is not None:
-        left = (
-            f"With these layers in float32, {located.error_left:.0%} of the squared error is left"
-        )
-        ending = ". To keep them so, give these flags to ortkit optimize."
-        spread = ", so keeping a few in float32 would not help."
-        yield LabelledText("Checked", [left + (ending if located.keep_float else spread)])
+        advice = ", so keeping a few in float32 would not help."
+        if located.keep_float:
+            advice = ". To keep them so, give these flags to ortkit optimize."
+        left = f"{located.error_left:.0%} of the squared error is left"
+        yield LabelledText("Checked", f"With these layers in float32, {left}{advice}")
         flags = " ".join(f"--keep-float {shlex.quote(name)}" for name in located.keep_float)
-        yield LabelledText("Flags", [flags] if flags else [], wrap=False)
+        yield LabelledText("Flags", flags, wrap=False)
     elif located.cpu_nodes:
         is_random = any(each.agreement == "random" for each in report.outputs)
         caveat = " Random outputs were checked on one sample only." * is_random
-        yield LabelledText(
-            "Checked", [f"With this option, B agrees with A on every sample.{caveat}"]
-        )
+        yield LabelledText("Checked", f"With this option, B agrees with A on every sample.{caveat}")
         names = json.dumps(located.cpu_nodes, ensure_ascii=False)
-        yield LabelledText("Option", [f"cpu_nodes = {names}"], wrap=False)
+        yield LabelledText("Option", f"cpu_nodes = {names}", wrap=False)
     elif report.causes and report.b.provider != "cpu":
-        yield LabelledText("Checked", ["Moving these nodes to the CPU did not make B agree."])
+        yield LabelledText("Checked", "Moving these nodes to the CPU did not make B agree.")

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from ortkit._util.text import fold_names, format_bytes, format_names, format_number
 from ortkit.measure.limits import Limits
+from ortkit.report import charts
 from ortkit.report.blocks import (
     Chart,
     Column,
@@ -20,59 +21,50 @@ from ortkit.report.blocks import (
 from ortkit.report.formats.optimize import Attempt, Optimization, TriedVersion
 from ortkit.report.pages import common, compare_accuracy
 from ortkit.report.wording import format_cosine, format_error, format_share
-from ortkit.timing.ratio import CONFIDENCE, Ratio
+from ortkit.timing.ratio import Ratio
 
 _LAYERS_IN_TEXT = 3
 
 
 def compose(report: Optimization) -> Page:
     tone: Tone = "good" if report.output else "warning"
-    setup = [
-        *common.model_facts(report.model),
-        LabelledText("Provider", [report.provider]),
-        LabelledText("Machine", [common.describe_machine(report.environment)]),
-        LabelledText("Samples", list(_describe_samples(report))),
-        LabelledText("Limits", list(_describe_limits(report))),
-    ]
-    result = [
-        LabelledText("Result", [report.summary] if report.summary else [], tone, ~View.HTML),
-        LabelledText("Size", list(_describe_size(report))),
-        LabelledText("Rewritten", [", ".join(report.rewritten)] * bool(report.rewritten)),
-        LabelledText("Only copied", [", ".join(report.copied)] * bool(report.copied)),
-        *common.problems(report),
-    ]
+    setup = {
+        "Provider": report.provider,
+        "Machine": common.describe_machine(report.environment),
+        "Samples": _describe_samples(report),
+        "Limits": list(_describe_limits(report)),
+    }
+    size = report.output_bytes
+    written = {
+        "Size": size and f"{format_bytes(size)}, from {format_bytes(report.original_bytes)}",
+        "Rewritten": ", ".join(report.rewritten),
+        "Only copied": ", ".join(report.copied),
+    }
+    summary = LabelledText("Result", report.summary, tone, ~View.HTML)
+    reasons = [LabelledText(e.name, _in_part(e, e.reason)) for e in report.attempts if e.reason]
     sections = [
-        Section("Setup", setup),
-        Section("Passes", [_attempts(report)], lambda: _charts(report)),
-        Section(
-            "Why",
-            [LabelledText(each.name, [_in_part(each)]) for each in report.attempts if each.reason],
-        ),
-        Section("Versions tried", _versions(report), lambda: _tradeoffs(report.versions)),
-        Section("Accuracy", compare_accuracy.tables(report.outputs, report.metric)),
-        Section("Worst samples", [compare_accuracy.worst_samples(report.outputs)]),
+        common.set_up(report.model, setup),
+        Section("Passes", [_attempts(report), *_gains(report)]),
+        Section("Why", reasons),
+        Section("Versions tried", [*_versions(report), *_tradeoffs(report.versions)]),
+        *compare_accuracy.sections(report.outputs, report.metric),
         Section("Left in float32", _left_alone(report.left_alone)),
-        Section("Result", result),
+        Section("Result", [summary, *common.facts(written), *common.problems(report)]),
     ]
     conclusion = report.summary or "The search did not finish, and nothing was written."
     return Page(sections, conclusion, tone, [report.model.path], list(_stats(report)))
 
 
-def _named(tried: Attempt | TriedVersion) -> str:
-    return f"{tried.part}: " * bool(tried.part) + tried.name
+def _in_part(tried: Attempt | TriedVersion, text: str) -> str:
+    return f"{tried.part}: {text}" if tried.part else text
 
 
-def _in_part(attempt: Attempt) -> str:
-    return f"{attempt.part}: " * bool(attempt.part) + attempt.reason
-
-
-def _describe_samples(report: Optimization) -> Iterator[str]:
-    yield report.samples
-    if report.calibration_samples:
-        yield (
-            f"{report.calibration_samples:,} are for calibration, "
-            f"and accuracy is judged on {report.judged_samples:,} others."
-        )
+def _describe_samples(report: Optimization) -> list[str]:
+    split = (
+        f"{report.calibration_samples:,} are for calibration, "
+        f"and accuracy is judged on {report.judged_samples:,} others."
+    )
+    return [report.samples, split] if report.calibration_samples else [report.samples]
 
 
 def _describe_limits(report: Optimization) -> Iterator[str]:
@@ -104,26 +96,24 @@ def _in_words(limits: Limits) -> Iterator[str]:
 
 
 def _versions(report: Optimization) -> list[LabelledText | Table]:
-    versions = report.versions
-    figures: dict[str, Callable[[TriedVersion], str]] = {
-        "speed": lambda each: f"{each.speedup.value:.2f}x" if each.speedup else "-",
-        "metric": lambda each: format_share(each.metric.kept if each.metric else None),
-        "kept": lambda each: format_share(each.kept),
-        "channel": lambda each: format_error(each.worst_channel, digits=2),
-        "position": lambda each: format_error(each.worst_position, digits=2),
-    }
-    if any(each.min_agreement is not None for each in report.limits.values()):
-        figures["same class"] = lambda each: format_share(each.agreement)
-    if any(each.min_cosine is not None for each in report.limits.values()):
-        figures["cosine"] = lambda each: format_cosine(each.cosine)
-    figures = {name: f for name, f in figures.items() if any(f(each) != "-" for each in versions)}
-    columns = [Column("#", "number", View.HTML), Column("version"), *numbers(*figures)]
+    versions, limits = report.versions, report.limits.values()
+    shows_agreement = any(each.min_agreement is not None for each in limits)
+    shows_cosine = any(each.min_cosine is not None for each in limits)
+    headers = "speed", "metric", "kept", "channel", "position", "same class", "cosine"
+    figures = numbers(*headers, is_optional=True)
+    columns = [Column("#", "number", View.HTML), Column("version"), *figures]
     columns += Column("outcome"), Column("to select it", "name")
     rows = [
         [
             str(number),
-            _named(each),
-            *(f(each) for f in figures.values()),
+            _in_part(each, each.name),
+            f"{each.speedup.value:.2f}x" if each.speedup else "-",
+            format_share(each.metric.kept if each.metric else None),
+            format_share(each.kept),
+            format_error(each.worst_channel, digits=2),
+            format_error(each.worst_position, digits=2),
+            format_share(each.agreement if shows_agreement else None),
+            format_cosine(each.cosine if shows_cosine else None),
             _outcome_in_full(each, report.judged_samples),
             each.flags,
         ]
@@ -136,10 +126,8 @@ def _versions(report: Optimization) -> list[LabelledText | Table]:
         f"{report.judged_samples:,} samples. Channel and position are "
         "the worst errors against spread."
     )
-    return [
-        Table(columns, rows, dict.fromkeys(written, "good")),
-        LabelledText("Figures", [key] * bool(rows)),
-    ]
+    table = Table(columns, rows, dict.fromkeys(written, "good"))
+    return [table, LabelledText("Figures", key)] if rows else []
 
 
 def _outcome_in_full(version: TriedVersion, judged: int) -> str:
@@ -151,39 +139,29 @@ def _outcome(version: TriedVersion) -> str:
     return "written" if version.written else "fails" if version.failure else "passes"
 
 
-def _tradeoffs(versions: Sequence[TriedVersion]) -> Iterator[Chart]:
-    from ortkit.report.charts.plots import Point, draw_points
-
+def _tradeoffs(versions: Sequence[TriedVersion]) -> list[Chart]:
     measures: dict[str, Callable[[TriedVersion], float | None]] = {
         "metric lost (%)": lambda each: 100 * (1 - each.metric.kept) if each.metric else None,
         "accuracy lost (%)": lambda each: None if each.kept is None else 100 * (1 - each.kept),
         "error against spread, worst position": lambda each: each.worst_position,
     }
-    for title, loss in measures.items():
+    for across, loss in measures.items():
         points = [
-            Point(number, max(lost, 0), each.speedup.value, _outcome(each))
+            charts.Point(number, max(lost, 0), each.speedup.value, _outcome(each))
             for number, each in enumerate(versions, 1)
             if each.speedup and (lost := loss(each)) is not None
         ]
         if points:
-            svg = draw_points(points, title, "speed over the original")
-            yield Chart(
-                "Speed against accuracy",
-                svg,
-                "Up and to the left is better. The numbers are those in the table.",
-            )
-            return
-
-
-def _describe_size(report: Optimization) -> Iterator[str]:
-    if report.output_bytes is not None:
-        yield f"{format_bytes(report.output_bytes)}, from {format_bytes(report.original_bytes)}"
+            caption = "Up and to the left is better. The numbers are those in the table."
+            up = "speed over the original"
+            return charts.scatter("Speed against accuracy", points, across, up, caption)
+    return []
 
 
 def _attempts(report: Optimization) -> Table:
     columns = [Column("pass"), Column("outcome"), Column("over the best before it", "number")]
     shown = [each for each in report.attempts if each.status != "inapplicable" or each.reason]
-    rows = [[_named(each), each.status, str(each.speedup or "-")] for each in shown]
+    rows = [[_in_part(each, each.name), each.status, str(each.speedup or "-")] for each in shown]
     kept = (index for index, each in enumerate(shown) if each.status == "kept")
     return Table(columns, rows, dict.fromkeys(kept, "good"))
 
@@ -210,16 +188,11 @@ def _stats(report: Optimization) -> Iterator[Stat]:
     if report.output_bytes is not None:
         size, unit = format_bytes(report.output_bytes).split()
         yield Stat("Size", size, unit, f"from {format_bytes(report.original_bytes)}")
-    for stat in compare_accuracy.stats(report.outputs):
-        if stat.label != "Largest error":
-            yield stat
+    yield from (s for s in compare_accuracy.stats(report.outputs) if s.label != "Largest error")
 
 
-def _charts(report: Optimization) -> Iterator[Chart]:
-    from ortkit.report.charts.ratios import Interval, draw_ratios, how_to_read
-
-    timed = {_named(each): each.speedup for each in report.attempts} | {"together": report.speedup}
+def _gains(report: Optimization) -> Iterator[Chart]:
+    timed = {_in_part(e, e.name): e.speedup for e in report.attempts} | {"together": report.speedup}
     ratios = {name: Ratio(1 / s.value, 1 / s.high, 1 / s.low) for name, s in timed.items() if s}
-    if rows := [Interval(name, ratio, ratio.verdict) for name, ratio in ratios.items()]:
-        svg = draw_ratios(rows, "time after, over time before")
-        yield Chart("What each pass gained", svg, how_to_read(CONFIDENCE))
+    rows = [(name, ratio, ratio.verdict) for name, ratio in ratios.items()]
+    return charts.ratios("What each pass gained", rows, "time after, over time before")

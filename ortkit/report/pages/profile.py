@@ -5,6 +5,7 @@ from functools import partial
 from typing import TypeAlias
 
 from ortkit._util.text import format_bytes, format_number, format_shape
+from ortkit.report import charts
 from ortkit.report.blocks import (
     Chart,
     Column,
@@ -15,32 +16,19 @@ from ortkit.report.blocks import (
     Section,
     Stat,
     Table,
-    Tone,
     numbers,
 )
-from ortkit.report.charts.canvas import BLUE, ORANGE
-from ortkit.report.charts.rows import Bar, draw_bars
 from ortkit.report.formats.profile import Copy, NodeTime, OperatorTime, Profile
 from ortkit.report.pages import common
 
 _MOST_BARS = 10
 _HTML_ROWS = 25
 _TIMES = numbers("calls", "ms", "share")
-_OPERATOR_COLUMNS = (Column("operator", "name"), Column("provider"), *numbers("nodes"), *_TIMES)
-_NODE_COLUMNS = (
-    Column("node", "name"),
-    Column("operator", "name"),
-    Column("provider"),
-    Column("input shapes", "remark"),
-    *_TIMES,
-)
-_COPY_COLUMNS = (
-    Column("value", "name"),
-    Column("direction"),
-    Column("from", "remark"),
-    Column("to", "remark"),
-    *numbers("size", "ms"),
-)
+_OPERATOR = Column("operator", "name"), Column("provider")
+_OPERATOR_COLUMNS = (*_OPERATOR, *numbers("nodes"), *_TIMES)
+_NODE_COLUMNS = (Column("node", "name"), *_OPERATOR, Column("input shapes", "remark"), *_TIMES)
+_ENDS = Column("from", "remark"), Column("to", "remark")
+_COPY_COLUMNS = (Column("value", "name"), Column("direction"), *_ENDS, *numbers("size", "ms"))
 _Part: TypeAlias = OperatorTime | NodeTime | Copy
 
 
@@ -52,10 +40,10 @@ def compose(profile: Profile, top: int | None = None) -> Page:
     slowest = partial(_slowest, top)
     return Page(
         [
-            Section("Set-up", common.session_facts(profile)),
+            common.set_up(profile.model, common.session_facts(profile)),
             common.inputs_section(profile.inputs, profile.guesses),
             Section("Timing", list(_timing(profile))),
-            Section("Where the time goes", charts=lambda: _charts(profile)),
+            Section("Where the time goes", list(_charts(profile))),
             slowest("Operators", _OPERATOR_COLUMNS, profile.operators),
             slowest("Nodes", _NODE_COLUMNS, profile.nodes),
             slowest("Nodes that fell back to the CPU", _NODE_COLUMNS, fell_back, fallback),
@@ -71,31 +59,22 @@ def compose(profile: Profile, top: int | None = None) -> Page:
 def _timing(profile: Profile) -> Iterator[LabelledText]:
     if profile.run_ms is not None:
         timed = f"{profile.runs:,} timed, {format_number(profile.run_ms)} ms each"
-        yield LabelledText("Runs", [f"{timed}; nodes account for {profile.accounted:.0%} of that"])
+        yield LabelledText("Runs", f"{timed}; nodes account for {profile.accounted:.0%} of that")
     if (ratio := profile.slowdown) and profile.unprofiled_run_ms is not None:
         interval = "" if ratio.low is None else f" ({ratio.low:.2f} to {ratio.high:.2f})"
+        cost = f"makes a run take {ratio.value:.2f}x as long{interval}"
         without = f"without it, {format_number(profile.unprofiled_run_ms)} ms"
-        yield LabelledText(
-            "Profiler", [f"makes a run take {ratio.value:.2f}x as long{interval}; {without}"]
-        )
+        yield LabelledText("Profiler", f"{cost}; {without}")
 
 
 def _slowest(
-    top: int | None,
-    title: str,
-    columns: Sequence[Column],
-    parts: Sequence[_Part],
-    warning: Note | None = None,
+    top: int | None, title: str, columns: Sequence[Column], parts: Sequence[_Part], *notes: Note
 ) -> Section:
     limit, see = (top, "--top") if top else (_HTML_ROWS, "the JSON report")
-    blocks: list[LabelledText | Table] = [warning] if warning else []
-    blocks.append(Table(columns, list(map(_row, parts[:limit]))))
-    if rest := parts[limit:]:
-        blocks.append(
-            LabelledText("Not shown", [f"{len(rest):,} more, {_cost(rest)} (see {see})"], "muted")
-        )
-    tone: Tone = "warning" if warning and parts else "plain"
-    return Section(title, blocks, lead="Means for one run, slowest first.", tone=tone)
+    table, rest = Table(columns, list(map(_row, parts[:limit]))), parts[limit:]
+    more = f"{len(rest):,} more, {_cost(rest)} (see {see})" if rest else ""
+    hidden, lead = LabelledText("Not shown", more, "muted"), "Means for one run, slowest first."
+    return Section(title, [*notes, table, hidden], lead, "warning" if notes and parts else "plain")
 
 
 def _row(part: _Part) -> list[str]:
@@ -125,20 +104,18 @@ def _label(node: NodeTime | Copy) -> str:
     return " > ".join((*node.inside, node.name))
 
 
-def _describe_fallback(profile: Profile, nodes: Sequence[NodeTime]) -> list[str]:
+def _describe_fallback(profile: Profile, nodes: Sequence[NodeTime]) -> str:
     if profile.provider == "cpu" or not profile.nodes:
-        return []
-    if not nodes:
-        return ["no node ran on the CPU"]
+        return ""
     ran = len(profile.nodes) - len(profile.copies)
-    return [f"{len(nodes):,} of the {ran:,} nodes that ran were on the CPU, {_cost(nodes)} a run"]
+    some = f"{len(nodes):,} of the {ran:,} nodes that ran were on the CPU, {_cost(nodes)} a run"
+    return some if nodes else "no node ran on the CPU"
 
 
-def _describe_copies(copies: Sequence[Copy]) -> list[str]:
-    if not copies:
-        return []
+def _describe_copies(copies: Sequence[Copy]) -> str:
     size = format_bytes(sum(copy.bytes for copy in copies))
-    return [f"{len(copies):,} between nodes, of {size} in all, {_cost(copies)} a run"]
+    text = f"{len(copies):,} between nodes, of {size} in all, {_cost(copies)} a run"
+    return text if copies else ""
 
 
 def _cost(parts: Sequence[_Part]) -> str:
@@ -155,9 +132,8 @@ def _conclusion(profile: Profile) -> str:
 
 def _stats(profile: Profile) -> Iterator[Stat]:
     if profile.run_ms is not None:
-        yield Stat(
-            "A profiled run", format_number(profile.run_ms), "ms", f"mean of {profile.runs:,}"
-        )
+        runs = f"mean of {profile.runs:,}"
+        yield Stat("A profiled run", format_number(profile.run_ms), "ms", runs)
     if profile.unprofiled_run_ms is not None:
         yield Stat("Without the profiler", format_number(profile.unprofiled_run_ms), "ms")
     if profile.accounted is not None:
@@ -167,18 +143,12 @@ def _stats(profile: Profile) -> Iterator[Stat]:
 
 
 def _charts(profile: Profile) -> Iterator[Chart]:
-    tops: dict[str, Sequence[OperatorTime | NodeTime]] = {
-        "Top operators": profile.operators,
-        "Top nodes": profile.nodes,
-    }
-    for title, parts in tops.items():
-        if bars := [_bar(part, profile) for part in parts[:_MOST_BARS]]:
-            yield Chart(title, draw_bars(bars, "time in a run (ms)"))
+    def bar(part: OperatorTime | NodeTime) -> charts.Bar:
+        colour = charts.BLUE if part.provider == profile.provider else charts.ORANGE
+        return charts.Bar(_name(part, profile), f"{part.share:.1%}", part.ms, colour)
 
-
-def _bar(part: OperatorTime | NodeTime, profile: Profile) -> Bar:
-    colour = BLUE if part.provider == profile.provider else ORANGE
-    return Bar(_name(part, profile), part.ms, f"{part.share:.1%}", colour)
+    for title, parts in (("Top operators", profile.operators), ("Top nodes", profile.nodes)):
+        yield from charts.bars(title, list(map(bar, parts[:_MOST_BARS])), "time in a run (ms)")
 
 
 def _name(part: OperatorTime | NodeTime, profile: Profile) -> str:

@@ -1,10 +1,10 @@
 """The page of `ortkit tune`."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 
 from ortkit._util.text import format_number
+from ortkit.report import charts
 from ortkit.report.blocks import (
     Chart,
     Column,
@@ -18,14 +18,9 @@ from ortkit.report.blocks import (
     View,
     numbers,
 )
-from ortkit.report.charts.canvas import BLUE, GREEN, INK
-from ortkit.report.charts.plots import Point, draw_points
-from ortkit.report.charts.ratios import Interval, draw_ratios, how_to_read
-from ortkit.report.charts.rows import Bar, draw_bars
 from ortkit.report.formats.tune import Timings, Tuning
 from ortkit.report.pages import common
 from ortkit.report.wording import format_options
-from ortkit.timing.ratio import CONFIDENCE
 
 _FAULTS = ("mismatch", "failed", "crashed", "hung")
 _MOST_BARS = 5
@@ -44,14 +39,13 @@ def compose(report: Tuning, saved: Path | None = None) -> Page:
     """`saved` is the file that the winning options were written to."""
     numbered = enumerate(report.candidates)
     reasons = [f"#{index}: {each.reason}" for index, each in numbered if each.reason]
-    untried = LabelledText("Untried", ["; ".join(report.untried)] if report.untried else [])
+    untried = LabelledText("Untried", "; ".join(report.untried))
+    took = f"in {report.elapsed_s:.0f} s"
     return Page(
         [
-            Section("Set-up", _set_up(report)),
+            _set_up(report),
             common.inputs_section(report.inputs, report.guesses, report.shapes),
-            Section(
-                "Search", charts=lambda: [*_scatter(report), *_ratio(report), *_fastest(report)]
-            ),
+            Section("Search", [*_scatter(report), *_ratio(report), *_fastest(report)]),
             Section("Candidates", [_candidates(report)], lead="In the order that they were tried."),
             Section("Not tried", [LabelledText("Reasons", reasons, views=View.TEXT), untried]),
             Section("Confirmation", list(_confirmation(report))),
@@ -59,21 +53,19 @@ def compose(report: Tuning, saved: Path | None = None) -> Page:
         ],
         *_conclusion(report),
         subjects=[f"{report.model.path}, tuned for {report.objective}"],
-        stats=_stats(report),
+        stats=[*_stats(report), Stat("Candidates tried", f"{len(report.candidates):,}", "", took)],
     )
 
 
-def _set_up(report: Tuning) -> list[LabelledText]:
+def _set_up(report: Tuning) -> Section:
     limit = f" with a p99 of at most {report.max_p99_ms:g} ms" if report.max_p99_ms else ""
     took = f"took {report.elapsed_s:.0f} s of {report.budget_s:g}"
-    return [
-        *common.model_facts(report.model),
-        LabelledText("Machine", [common.describe_machine(report.environment)]),
-        LabelledText("Goal", [f"{report.objective}{limit}; {took}"]),
-        LabelledText(
-            "Left out", common.describe_passed_over(report.passed_over, report.not_installed)
-        ),
-    ]
+    facts = {
+        "Machine": common.describe_machine(report.environment),
+        "Goal": f"{report.objective}{limit}; {took}",
+        "Left out": common.describe_passed_over(report.passed_over, report.not_installed),
+    }
+    return common.set_up(report.model, facts)
 
 
 def _candidates(report: Tuning) -> Table:
@@ -87,7 +79,7 @@ def _candidates(report: Tuning) -> Table:
         speedup = "" if each.speedup is None else f"{each.speedup:.2f}x"
         outcome = ": ".join(filter(None, ["winner" if won else each.status, each.reason]))
         rows.append([*brief, f"{index}. {each.label}", *_cells(each.timings), speedup, outcome])
-    return Table(_COLUMNS, rows, tones, when_empty=View.TEXT)
+    return Table(_COLUMNS, rows, tones)
 
 
 def _confirmation(report: Tuning) -> Iterator[Table]:
@@ -108,11 +100,10 @@ def _result(report: Tuning, saved: Path | None) -> Iterator[LabelledText]:
         return
     options = report.candidates[report.winner].options
     chosen = {"provider": options["provider"], **common.notable_options(options)}
-    yield Note("Result", [report.summary])
-    yield Note("Options", [format_options(chosen)])
-    yield LabelledText(
-        "Saved", [str(saved or "Nothing. To keep them: --output FILE.toml")], views=View.TEXT
-    )
+    yield Note("Result", report.summary)
+    yield Note("Options", format_options(chosen))
+    where = str(saved or "Nothing. To keep them: --output FILE.toml")
+    yield LabelledText("Saved", where, views=View.TEXT)
 
 
 def _conclusion(report: Tuning) -> tuple[str, Tone]:
@@ -130,18 +121,15 @@ def _conclusion(report: Tuning) -> tuple[str, Tone]:
 
 def _stats(report: Tuning) -> list[Stat]:
     """The winner's figures, from the confirmation where there was one."""
-    tried = Stat(
-        "Candidates tried", f"{len(report.candidates):,}", detail=f"in {report.elapsed_s:.0f} s"
-    )
     if report.winner is None:
-        return [tried]
+        return []
     if (confirmed := report.confirmation) is None:
         timings = report.candidates[report.winner].timings
-        return [*_figures(timings), tried] if timings else [tried]
+        return _figures(timings) if timings else []
     if report.winner == 0:
-        return [*_figures(confirmed.default), tried]
+        return _figures(confirmed.default)
     pairs = zip(_figures(confirmed.challenger), _figures(confirmed.default), strict=True)
-    return [*(replace(won, detail=f"default {default.value}") for won, default in pairs), tried]
+    return [won._replace(detail=f"default {default.value}") for won, default in pairs]
 
 
 def _figures(timings: Timings) -> list[Stat]:
@@ -152,44 +140,35 @@ def _figures(timings: Timings) -> list[Stat]:
     ]
 
 
-def _scatter(report: Tuning) -> Iterator[Chart]:
+def _scatter(report: Tuning) -> list[Chart]:
     by_tail = report.max_p99_ms is not None or report.objective == "throughput"
+    marked = {"default": 0, "winner": report.winner}
     points = [
-        Point(index, timings.p99_ms if by_tail else timings.p50_ms, timings.requests_per_s, role)
+        charts.Point(index, timed.p99_ms if by_tail else timed.p50_ms, timed.requests_per_s, role)
         for index, candidate in enumerate(report.candidates)
-        if (timings := candidate.timings)
-        for role in _roles(index, report.winner)
+        if (timed := candidate.timings)
+        for role in [role for role in marked if marked[role] == index] or ["other"]
     ]
-    if points:
-        latency = f"{'p99' if by_tail else 'p50'} latency (ms)"
-        svg = draw_points(points, latency, "throughput (requests/s)", report.max_p99_ms)
-        caption = "Up and left is better. The numbers are those of the table below."
-        yield Chart("Every candidate that was timed", svg, caption)
-
-
-def _roles(index: int, winner: int | None) -> list[str]:
-    held = {"default": index == 0, "winner": index == winner}
-    return [role for role, holds in held.items() if holds] or ["other"]
+    axes = f"{'p99' if by_tail else 'p50'} latency (ms)", "throughput (requests/s)"
+    title = "Every candidate that was timed"
+    caption = "Up and left is better. The numbers are those of the table below."
+    return charts.scatter(title, points, *axes, caption, report.max_p99_ms)
 
 
 def _ratio(report: Tuning) -> Iterator[Chart]:
-    if confirmed := report.confirmation:
-        label = report.candidates[confirmed.candidate].label
-        interval = Interval(label, confirmed.ratio, confirmed.ratio.verdict)
-        svg = draw_ratios([interval], "time for a request, over the default's")
-        caption = f"{confirmed.rounds} rounds in new processes. {how_to_read(CONFIDENCE)}"
-        yield Chart("The best against the default", svg, caption)
+    if run := report.confirmation:
+        row = report.candidates[run.candidate].label, run.ratio, run.ratio.verdict
+        across = "time for a request, over the default's"
+        remark = f"{run.rounds} rounds in new processes. "
+        yield from charts.ratios("The best against the default", [row], across, remark=remark)
 
 
-def _fastest(report: Tuning) -> Iterator[Chart]:
-    colours = {0: INK, report.winner: GREEN}
+def _fastest(report: Tuning) -> list[Chart]:
+    colours = {0: charts.INK, report.winner: charts.GREEN}
     bars = [
-        Bar(
-            f"{index}. {each.label}", each.speedup, f"{each.speedup:.2f}x", colours.get(index, BLUE)
-        )
-        for index, each in enumerate(report.candidates)
-        if each.speedup
+        charts.Bar(f"{n}. {each.label}", f"{speed:.2f}x", speed, colours.get(n, charts.BLUE))
+        for n, each in enumerate(report.candidates)
+        if (speed := each.speedup)
     ]
-    if len(bars) > 1:
-        fastest = sorted(bars, key=lambda bar: -bar.value)[:_MOST_BARS]
-        yield Chart("The fastest in the search", draw_bars(fastest, "speed, over the default's"))
+    fastest = sorted(bars, key=lambda bar: -bar.value)[:_MOST_BARS] if len(bars) > 1 else []
+    return charts.bars("The fastest in the search", fastest, "speed, over the default's")

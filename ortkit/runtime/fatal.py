@@ -184,8 +184,7 @@ class Checks(NamedTuple):
     named: tuple[str, ...] = ()
     """Operators that the provider keeps away from by name, so each of their nodes needs one."""
     compiled: bool = False
-    """Whether an SDK runs the graph, and no kernel of the runtime. The graph is then cut around
-    each guard, which cannot be done inside a body."""
+    """Whether an SDK runs the graph, and no kernel of the runtime."""
 
     def op_types(self) -> set[str]:
         return {op_type for rules in self._rules() for op_type in rules}

@@ -12,6 +12,7 @@ from onnx.parser import parse_model
 import graphs
 import operators
 import ortkit
+import ortkit_openvino
 import routes
 from graphs import node, tensor
 from ortkit.model import reading
@@ -224,6 +225,41 @@ def test_ids_that_both_branches_look_up_are_checked():
     assert_array_equal(session.run({"ids": np.int64([2, -3]), "flag": flag})["y"], [-7, -5])
     with pytest.raises(ortkit.LimitError, match="'ids' holds 3"):
         session.run({"ids": np.int64([3]), "flag": flag})
+
+
+IN_A_BODY = {
+    "one branch": """z = If(flag) <
+        then_branch = t () => (float p) { p = Gather(table, last) },
+        else_branch = e () => (float q) { q = Gather(table, zero) }>""",
+    "computed": """z = If(flag) <
+        then_branch = t () => (float p) { a = Abs(last)  p = Gather(table, a) },
+        else_branch = e () => (float q) { b = Abs(last)  q = Gather(table, b) }>""",
+    "a Loop's counter": """count = Add(last, one)  z = Loop(count, flag, start) <
+        body = b (int64 i, bool go, float old) => (bool on, float new) {
+            on = Identity(go)  new = Gather(table, i)
+        }>""",
+    "a Loop's carried value": """count = Add(last, one)  end, z = Loop(count, flag, zero, start) <
+        body = b (int64 i, bool go, int64 k, float old) => (bool on, int64 next, float new) {
+            on = Identity(go)  next = Add(k, one)  new = Gather(table, k)
+        }>""",
+}
+
+
+@pytest.mark.parametrize("name", ["sdk", pytest.param("openvino", marks=pytest.mark.openvino)])
+@pytest.mark.parametrize("body", IN_A_BODY)
+def test_an_index_inside_a_body_is_checked_on_the_cpu(name, body):
+    if name == "openvino" and not ortkit_openvino.has_package():
+        pytest.skip("needs the package openvino")
+    proto = parsed(f"""g (float[n] x, int64 last, bool flag) => (float y)
+        <int64 zero = {{0}}, int64 one = {{1}}, float start = {{0}}> {{
+        table = Neg(x)  {IN_A_BODY[body]}  y = Neg(z)
+    }}""")
+    session = ortkit.Engine({"sdk": Sdk()}).session(proto, provider=name)
+    feeds = {"x": np.float32([5, 6, 7]), "flag": np.array(True)}
+    with pytest.raises(ortkit.LimitError, match="index beyond its table 'table'"):
+        session.run(feeds | {"last": np.array(3, np.int64)})
+    assert session.run(feeds | {"last": np.array(2, np.int64)})["y"] == 7
+    assert session.placement()[name] >= 2
 
 
 def test_a_misdeclared_value_crosses_a_cut():

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from onnx import GraphProto, ModelProto, NodeProto, helper
 
-from ortkit.analysis.bounds import IntegerBounds
+from ortkit.analysis.bounds import Bounds, IntegerBounds
 from ortkit.analysis.limits import Limits
 from ortkit.errors import ModelError
 from ortkit.model import flow
@@ -69,10 +69,15 @@ class _Inserter:
         self._top_names = flow.defined_names(structure.graph)
         self._constants: set[str] = set()
         self._checked_tables: set[str] = set()
+        self._checked_ids: dict[str, Bounds] = {}
+        self._counted: set[str] = set()
         if checks.indices:
             graph = Graph(structure)
+            self._counted = _counted_by_loops(graph, self._values)
             if checks.feeds_are_checked:
-                self._checked_tables = Limits(graph, operators).checked_lookups()
+                limits = Limits(graph, operators)
+                self._checked_tables = limits.checked_lookups()
+                self._checked_ids = {n: (r.start, r.stop - 1) for n, r in limits.id_ranges.items()}
             self._constants = {
                 name
                 for node in graph.nodes
@@ -83,7 +88,8 @@ class _Inserter:
     def insert(self, model: ModelProto) -> int:
         """Returns how many guards it has put in."""
         self._count = 0
-        self._visit(model.graph, self._values, IntegerBounds(self._values, {}), frozenset())
+        bounds = IntegerBounds(self._values, self._checked_ids)
+        self._visit(model.graph, self._values, bounds, frozenset())
         if self._count and not self._opset:
             model.opset_import.append(helper.make_opsetid("", _ANY_OPSET))
         return self._count
@@ -101,8 +107,7 @@ class _Inserter:
             site = Site(node, values, bounds, proved)
             if node.op_type in self._op_types:
                 nodes += self._guard(site)
-            is_opaque = self._checks.compiled or plain_domain(node.domain)
-            replacement = [node] if is_opaque else self._visit_bodies(site)
+            replacement = [node] if plain_domain(node.domain) else self._visit_bodies(site)
             behind.update(dict.fromkeys(node.output, site.proved))
             nodes += replacement
         if self._count > before:
@@ -166,7 +171,18 @@ class _Inserter:
         if node.output[0] in self._checked_tables or indices in self._constants:
             return True
         # Indices that follow from shapes alone are made to fit a table that the model computes.
-        return indices in values and not values[indices].is_fed and table not in self._constants
+        is_fed = indices not in values or values[indices].is_fed or indices in self._counted
+        return not is_fed and table not in self._constants
+
+
+def _counted_by_loops(graph: Graph, values: Mapping[str, Value]) -> set[str]:
+    """The values that depend on how often a Loop runs, where the feeds decide that."""
+    counters = []
+    for node in graph.nodes:
+        trips = values.get(operand(node, 0))
+        if flow.operator_name(node) == "Loop" and (trips is None or trips.item is None):
+            counters += [value.name for body in flow.bodies(node) for value in body.input]
+    return graph.downstream(counters)
 
 
 def _infer(model: ModelProto, dims: Mapping[str, int], operators: Operators) -> Mapping[str, Value]:

@@ -113,8 +113,9 @@ class _Builder:
         refused = [
             (node.op_type, flow.node_name(node))
             for outer in cut.nodes
-            if lanes.of(outer) == CPU and not lanes.is_named(outer) and not is_guard(outer)
+            if lanes.of(outer) == CPU and not lanes.is_named(outer)
             for node in flow.all_nodes([outer])
+            if not is_guard(node)
         ]
         if loading.forbids_cpu(self._plan) and (refused or kernels):
             in_python = [(f"Python kernel {node.op_type}", node.name) for node in kernels]

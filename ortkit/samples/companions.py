@@ -17,7 +17,7 @@ from ortkit._util.text import printable
 from ortkit.errors import InputError
 from ortkit.model import wire
 from ortkit.model.source import HUB_SCHEME, ModelSource
-from ortkit.samples.files import reading_errors
+from ortkit.samples.refusals import file_errors
 
 TOKENIZER, TOKENIZER_SETTINGS = "tokenizer.json", "tokenizer_config.json"
 MODEL_SETTINGS = ("config.json", "generation_config.json")
@@ -78,7 +78,7 @@ def as_metadata(model: ModelSource, tokenizer: Path | None, *, takes_ids: bool) 
 
 
 def read_settings(path: Path) -> dict[str, Any]:
-    with reading_errors(printable(str(path))):
+    with file_errors(printable(str(path))):
         settings = json.loads(path.read_bytes())
         if not isinstance(settings, dict):
             raise ValueError("it is not a JSON object")

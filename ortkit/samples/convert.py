@@ -24,16 +24,16 @@ def to_array(value: Any, port: Port, where: str) -> NDArray[Any]:
     array = value if isinstance(value, np.ndarray) else _from_lists(value, where)
     if port.category == "text":
         return _to_text(array, where)
-    if array.dtype.kind == "O":
-        array = _to_numbers(array, port, where)
     if array.dtype.kind in "USMmc" or array.dtype.name.startswith("void"):
         raise InputError(f"{where}: the input takes {port.dtype}, not {array.dtype}.")
     if array.dtype == port.dtype:
         return np.asarray(array, order="C")
+    for item in array.flat if array.dtype.kind == "O" else ():
+        if not isinstance(item, int | float):
+            raise InputError(f"{where}: the input takes numbers, and {item!r:.40} is not one.")
     with np.errstate(all="ignore"):
-        wide = array if array.dtype.kind in "biu" else array.astype(np.float64)
-        _refuse_any(wide, _misfits(wide, port), port, where)
-        return wide.astype(port.dtype, order="C")
+        widen = _to_floats if port.category == "float" else _to_integers
+        return widen(array.ravel(), port, where).astype(port.dtype).reshape(array.shape)
 
 
 def _from_lists(value: Any, where: str) -> NDArray[Any]:
@@ -58,48 +58,31 @@ def _to_text(array: NDArray[Any], where: str) -> NDArray[Any]:
     return np.array(texts, object).reshape(array.shape)
 
 
-def _to_numbers(array: NDArray[Any], port: Port, where: str) -> NDArray[Any]:
-    items = array.ravel().tolist()
-    for item in items:
-        if not isinstance(item, int | float):
-            raise InputError(f"{where}: the input takes numbers, and {item!r:.40} is not one.")
-    if port.category != "float":
-        # Checked as Python's numbers, since no one numpy dtype holds them all exactly.
-        low, high = _bounds(port)
-        misfits = [not (low <= item <= high and item == int(item)) for item in items]
-        _refuse_any(array, np.array(misfits, bool).reshape(array.shape), port, where)
-        return np.array([int(item) for item in items], port.dtype).reshape(array.shape)
+def _to_floats(flat: NDArray[Any], port: Port, where: str) -> NDArray[Any]:
     try:
-        return array.astype(np.float64)
+        wide = flat.astype(np.float64)
     except OverflowError:
         raise InputError(f"{where}: a number is too large for {port.dtype}.") from None
+    # Just past the largest value still rounds to it, as "-3.4028235e38" must.
+    is_beyond = np.isfinite(wide) & (np.abs(wide) > float(port.limits.max) * (1 + 1e-7))
+    _refuse_any(wide[is_beyond][:1].tolist(), port, where, "Give smaller values.")
+    return wide
 
 
-def _misfits(array: NDArray[Any], port: Port) -> Any:
-    if port.category == "float":
-        largest = float(port.limits.max)
-        # Just past the largest value still rounds to it, as "-3.4028235e38" must.
-        return np.isfinite(array) & (np.abs(array.astype(np.float64)) > largest * (1 + 1e-7))
-    low, high = _bounds(port)
-    if array.dtype.kind == "f":
-        return ~((array >= float(low)) & (array < float(high + 1)) & (array == np.floor(array)))
-    extremes = (array.min(), array.max()) if array.size else ()
-    return np.isin(array, [each for each in extremes if not low <= int(each) <= high])
+def _to_integers(flat: NDArray[Any], port: Port, where: str) -> NDArray[Any]:
+    low, high = (0, 1) if port.category == "bool" else (int(port.limits.min), int(port.limits.max))
+    flat = flat if flat.dtype.kind in "biuO" else flat.astype(np.float64)
+    # Compared as Python's numbers, since no one numpy dtype holds them all exactly.
+    extremes = flat[[flat.argmin(), flat.argmax()]].tolist() if flat.size else []
+    misfits = flat[flat % 1 != 0][:1].tolist() + [n for n in extremes if not low <= n <= high]
+    _refuse_any(misfits, port, where, f"Give whole numbers from {low} to {high}.")
+    return flat.astype(np.int64 if low < 0 else np.uint64)
 
 
-def _bounds(port: Port) -> tuple[int, int]:
-    if port.category == "bool":
-        return 0, 1
-    return int(port.limits.min), int(port.limits.max)
-
-
-def _refuse_any(array: NDArray[Any], misfits: Any, port: Port, where: str) -> None:
-    if np.any(misfits):
-        first = array[misfits].tolist()[0]
-        fix = "Give smaller values."
-        if port.category != "float":
-            fix = "Give whole numbers from {} to {}.".format(*_bounds(port))
-        raise InputError(f"{where}: {first!r:.40} does not fit the input's {port.dtype}. {fix}")
+def _refuse_any(misfits: list[Any], port: Port, where: str, fix: str) -> None:
+    if misfits:
+        first = repr(misfits[0])[:40]
+        raise InputError(f"{where}: {first} does not fit the input's {port.dtype}. {fix}")
 
 
 def _to_map(value: Any, port: Port, where: str) -> dict[Any, Any]:

@@ -28,26 +28,25 @@ class InputFlags:
     dims: Sequence[str] = ()
     shapes: Sequence[str] = ()
     values: Sequence[str] = ()
-    path: Path | Mapping[str, Any] | None = None
-    """--inputs, or the values of one request that were read from there."""
+    path: Path | None = None
+    """--inputs."""
     seed: int = 0
     tokenizer: Path | None = None
     columns: Sequence[str] = ()
     save_to: Path | None = None
     """--save-inputs."""
+    stored: Mapping[str, Any] | None = None
+    """The values of one request, once they have been read from `path`."""
 
 
 def each_shape(flags: InputFlags) -> list[tuple[str, InputFlags]]:
     """The flags of each shape in --shape at each of the sizes in --dim, with a label."""
     choices = [_listed_sizes(text) for text in dict.fromkeys(flags.dims)]
-    if (count := math.prod(map(len, choices))) > _MOST_SHAPES:
-        raise InputError(
-            f"The sizes in --dim make {count:,} shapes, and the limit is {_MOST_SHAPES}. "
-            "List fewer."
-        )
     paired = list(_paired_shapes(flags.shapes))
-    if count * len(paired) > _MOST_SHAPES:
-        raise InputError(f"--shape and --dim give over {_MOST_SHAPES} shapes. List fewer.")
+    if (count := len(paired) * math.prod(map(len, choices))) > _MOST_SHAPES:
+        raise InputError(
+            f"--shape and --dim make {count:,} shapes, and the limit is {_MOST_SHAPES}. List fewer."
+        )
     found = []
     for (varied, shapes), dims in itertools.product(paired, itertools.product(*choices)):
         listed = (dim for dim, sizes in zip(dims, choices, strict=True) if len(set(sizes)) > 1)

@@ -17,7 +17,6 @@ from ortkit.analysis.signature import Input, InputSignature
 from ortkit.errors import InputError
 from ortkit.memory.spec import TensorSpec, shapes_conflict
 from ortkit.samples.convert import convert, to_array
-from ortkit.samples.files import read_inputs
 from ortkit.samples.flags import (
     InputFlags,
     parse_shape,
@@ -57,7 +56,7 @@ def read_overrides(
     by_name = {port.name: port for port in analysis.ports}
     shapes = split_assignments("--shape", flags.shapes, by_name, "INPUT=1x3x224x224", defaults)
     texts = split_assignments("--value", flags.values, by_name, "INPUT=0.6,1,0.8", defaults)
-    stored = read_inputs(flags.path, list(by_name), list(defaults)) if flags.path else {}
+    stored = flags.stored or {}
     named = {*shapes, *texts, *stored}
     by_name |= {p.name: p for p in fed_defaults(analysis, defaults, named, flags.dims)}
     overrides = Overrides(
@@ -70,7 +69,13 @@ def read_overrides(
         overrides.given[name] = convert(stored[name], by_name[name], f"--inputs, {name!r}")
         overrides.sources[name] = "from --inputs"
     for name, text in texts.items():
-        _add_value(overrides, by_name[name], text)
+        port, where = by_name[name], f"--value {printable(name)}"
+        value = parse_values(text, where, is_text=port.category == "text")
+        if isinstance(value, list | dict):
+            overrides.given[name] = convert(value, port, where)
+        else:
+            overrides.fills[name] = to_array(value, port, where)
+        overrides.sources[name] = "from --value"
     return list(by_name.values()), overrides
 
 
@@ -129,16 +134,6 @@ class _Pins:
         for index, (axis, size) in enumerate(zip(each.axes, shape, strict=True)):
             if isinstance(axis, Dim) and index != skip:
                 self.add(axis, size, where)
-
-
-def _add_value(overrides: Overrides, port: Port, text: str) -> None:
-    where = f"--value {printable(port.name)}"
-    value = parse_values(text, where, is_text=port.category == "text")
-    if isinstance(value, list | dict):
-        overrides.given[port.name] = convert(value, port, where)
-    else:
-        overrides.fills[port.name] = to_array(value, port, where)
-    overrides.sources[port.name] = "from --value"
 
 
 def _with_unit_dims(array: NDArray[Any], each: Input) -> NDArray[Any]:

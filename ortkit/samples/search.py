@@ -1,7 +1,5 @@
 """Finding inputs that the model accepts and can be timed on."""
 
-from __future__ import annotations
-
 import itertools
 import re
 import time
@@ -21,10 +19,10 @@ from ortkit.samples.explain import (
     describe_rejections,
 )
 from ortkit.samples.flags import InputFlags
-from ortkit.samples.memory import TooLarge
 from ortkit.samples.overrides import read_overrides
 from ortkit.samples.plan import Plan
-from ortkit.samples.trial import REJECTIONS, Trial
+from ortkit.samples.refusals import TooLarge
+from ortkit.samples.trial import REJECTIONS, checked_feeds, run_seconds
 from ortkit.samples.workload import Workload
 from ortkit.session import Session, analysis_of, model_of
 
@@ -45,10 +43,9 @@ def find_workload(session: Session, flags: InputFlags) -> Workload:
     """Inputs that `session` was seen to accept. Raises InputError if there are none."""
     analysis = analysis_of(session)
     attempts = plans(*read_overrides(flags, analysis, default_specs(session)), analysis)
-    trial = Trial(session, analysis.graph)
-    plan, seconds, rejections = _first_accepted(attempts, trial)
+    plan, seconds, rejections = _first_accepted(attempts, session)
     remarks = tuple(describe_rejections(rejections, plan))
-    return Workload(_shrink_if_slow(plan, seconds, trial), trial, seconds * 1000, remarks)
+    return Workload(_shrink_if_slow(plan, seconds, session), session, seconds * 1000, remarks)
 
 
 def default_specs(session: Session) -> dict[str, TensorSpec]:
@@ -57,12 +54,14 @@ def default_specs(session: Session) -> dict[str, TensorSpec]:
     return {n: replace(spec, optional=True) for n, spec in feedable if n not in session.inputs}
 
 
-def _first_accepted(attempts: Iterator[Plan], trial: Trial) -> tuple[Plan, float, list[Rejection]]:
+def _first_accepted(
+    attempts: Iterator[Plan], session: Session
+) -> tuple[Plan, float, list[Rejection]]:
     rejections: list[Rejection] = []
     deadline = time.monotonic() + MOST_SEARCH_SECONDS
     for plan in _in_order(attempts, rejections):
         try:
-            return plan, trial.seconds(trial.feeds(plan)), rejections
+            return plan, run_seconds(session, checked_feeds(session, plan)), rejections
         except REJECTIONS as error:
             # Shrinking the other dims to fit the user's sizes would time a different workload.
             has_set_sizes = plan.sizes.keys() != plan.reasons.keys()
@@ -109,18 +108,18 @@ def _hinted(rejections: list[Rejection]) -> Iterator[Plan]:
                 pending.append(rejections[-1])
 
 
-def _shrink_if_slow(plan: Plan, seconds: float, trial: Trial) -> Plan:
+def _shrink_if_slow(plan: Plan, seconds: float, session: Session) -> Plan:
     """Halve the guessed sizes while a run takes too long and the model still accepts them."""
     batch = [plan.size(dim) for dim in plan.signature.of_kind(Kind.BATCH)]
     budget = MOST_SECONDS_PER_ITEM * max(batch) if batch else MOST_SECONDS_PER_CALL
     while seconds > budget and (sizes := _smaller_sizes(plan)):
         # A first run pays for warming up, so one that is only a little slow is repeated.
-        if seconds < 10 * budget and (seconds := trial.seconds(plan.feeds())) <= budget:
+        if seconds < 10 * budget and (seconds := run_seconds(session, plan.feeds())) <= budget:
             break
         reason = f"halved, as a run took {seconds:.1f} s (set it with --dim to compare machines)"
         smaller = plan.resized(sizes, reason)
         try:
-            plan, seconds = smaller, trial.seconds(smaller.feeds())
+            plan, seconds = smaller, run_seconds(session, smaller.feeds())
         except REJECTIONS:
             break
     return plan

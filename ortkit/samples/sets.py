@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,12 +16,12 @@ from ortkit.memory.spec import TensorSpec
 from ortkit.model.source import ModelSource
 from ortkit.samples.attempts import plans
 from ortkit.samples.convert import convert
-from ortkit.samples.files import reading_errors
 from ortkit.samples.flags import InputFlags
 from ortkit.samples.overrides import bind, read_overrides
 from ortkit.samples.plan import Plan
 from ortkit.samples.readers import choose_reader
-from ortkit.samples.readers.base import Entry, Reading, SampleConsumer, Values
+from ortkit.samples.readers.base import Reading, SampleConsumer, Values
+from ortkit.samples.refusals import file_errors
 
 
 class Sample(NamedTuple):
@@ -50,9 +50,6 @@ class SampleSet:
     def __len__(self) -> int:
         return self._count
 
-    def __iter__(self) -> Iterator[Sample]:
-        return self.spread(self._count)
-
     @property
     def description(self) -> str:
         """`how_read`, and which data had to be generated."""
@@ -74,20 +71,23 @@ class SampleSet:
             return self._target.settings("config.json")
         return {}
 
-    def spread(self, most: int) -> Iterator[Sample]:
-        """Up to `most` samples, evenly spaced through the set. The others are not decoded."""
-        return (Sample(label, plan.feeds()) for label, plan in self.plans(most))
-
     def plans(self, most: int) -> Iterator[tuple[str, Plan]]:
-        """As `spread`, with the plan that makes each sample's feeds."""
+        """Up to `most` samples, evenly spaced through the set. The others are not decoded."""
         most = min(most, self._count)
-        with reading_errors(self._where):
-            for index, entry in enumerate(self._reading.entries()):
+        with file_errors(self._where):
+            for index, (label, item) in enumerate(self._reading.items()):
                 if index * most % self._count < most:
-                    values, base = _load(entry, self._where), self._base
-                    with self.naming(entry.label):
+                    with file_errors(f"{self._where}, {label}"):
+                        values, base = self._reading.load(item), self._base
+                    with self.naming(label):
                         plan = _replanned(base, values) or self._guess(values)
-                    yield entry.label, plan
+                    yield label, plan
+
+    def __iter__(self) -> Iterator[Sample]:
+        return self.spread(self._count)
+
+    def spread(self, most: int) -> Iterator[Sample]:
+        return (Sample(label, plan.feeds()) for label, plan in self.plans(most))
 
     def completed_as(self, accepted: Plan) -> "SampleSet":
         """The set with the guesses that the model was seen to accept."""
@@ -101,7 +101,7 @@ class SampleSet:
         named = {text.rpartition("=")[0].strip() for text in flags.dims} & signature.dims.keys()
         kinds |= {signature.dims[name].kind for name in named}
         is_set = flags.shapes or self.whole is not None or kinds & {Kind.PAST, Kind.TOTAL}
-        return replace(flags, path=values, dims=(*flags.dims, *([] if is_set else pasts)))
+        return replace(flags, stored=values, dims=(*flags.dims, *([] if is_set else pasts)))
 
     @contextmanager
     def naming(self, label: str) -> Iterator[None]:
@@ -138,7 +138,7 @@ def read_samples(
     """
     where, flags = f"--inputs {printable(str(path))}", flags or InputFlags()
     target = SampleConsumer(model, analysis, tokenizer, defaults or {}, flags)
-    with reading_errors(where):
+    with file_errors(where):
         reading = choose_reader(path.expanduser(), target)
     return _sample_set(reading, target, where, printable(path.name or str(path)))
 
@@ -158,28 +158,26 @@ def given_samples(
             raise ValueError(f"the model has no input {unknown[0]!r}. {suggest(unknown[0], specs)}")
         return values
 
-    def entries() -> Iterator[Entry]:
-        return (Entry(f"sample {n}", partial(checked, each)) for n, each in enumerate(feeds, 1))
-
     target = SampleConsumer(model, analysis, None, defaults)
-    reading = Reading(entries, "feeds, as they are")
+    reading = Reading(
+        lambda: ((f"sample {n}", each) for n, each in enumerate(feeds, 1)),
+        checked,
+        "feeds, as they are",
+    )
     return _sample_set(reading, target, "samples", "Python")
 
 
 def _sample_set(reading: Reading, target: SampleConsumer, where: str, source: str) -> SampleSet:
-    with reading_errors(where):
-        entries = reading.entries()
-        if (entry := next(entries, None)) is None:
-            raise InputError(f"{where} holds no inputs.")
-        first = Sample(entry.label, _load(entry, where))
-        count = 1 + sum(1 for _ in entries)
+    with file_errors(where):
+        items = iter(reading.items())
+        label, item = next(items, (None, None))
+        if label is None:
+            raise ValueError("it holds no inputs")
+        with file_errors(f"{where}, {label}"):
+            first = Sample(label, reading.load(item))
+        count = 1 + sum(1 for _ in items)
     description = f"Read {count:,} sample{'s' * (count > 1)} from {source}: {reading.how}."
     return SampleSet(description, first, where, reading, target, count)
-
-
-def _load(entry: Entry, where: str) -> Values:
-    with reading_errors(f"{where}, {entry.label}"):
-        return entry.load()
 
 
 def _replanned(base: Plan, values: Values) -> Plan | None:

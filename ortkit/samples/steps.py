@@ -1,17 +1,13 @@
 """Feeds for the steps of a model that keeps state: a prompt, and then one token at a time."""
 
-from __future__ import annotations
-
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ortkit.analysis.dims import Dim, Kind
 from ortkit.analysis.roles import Role
+from ortkit.analysis.state import StateLayout
 from ortkit.samples.overrides import Overrides
 from ortkit.samples.plan import Plan
-
-if TYPE_CHECKING:
-    from ortkit.analysis.state import StateLayout
 
 
 class StepFeeds:

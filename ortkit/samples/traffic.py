@@ -1,7 +1,5 @@
 """The requests that a command runs: the user's samples, or else those of each shape asked for."""
 
-from __future__ import annotations
-
 import itertools
 import math
 import random
@@ -89,7 +87,7 @@ def find_mix(model: ModelSource, session: Session, flags: InputFlags) -> Mix:
 
 
 def open_samples(model: ModelSource, session: Session, flags: InputFlags) -> SampleSet | None:
-    if not isinstance(flags.path, Path):
+    if flags.path is None:
         return None
     analysis, defaults = analysis_of(session), default_specs(session)
     return read_samples(
@@ -99,7 +97,7 @@ def open_samples(model: ModelSource, session: Session, flags: InputFlags) -> Sam
 
 def mix_shapes(session: Session, flags: InputFlags, samples: SampleSet | None) -> Mix:
     """Each of the shapes in --shape at each of the sizes in --dim. `samples` is one request."""
-    shapes = each_shape(replace(flags, path=samples.whole) if samples else flags)
+    shapes = each_shape(replace(flags, stored=samples.whole) if samples else flags)
     workloads = {label: find_workload(session, one) for label, one in dict(shapes).items()}
     if samples:
         for workload in workloads.values():

@@ -1,12 +1,9 @@
 """Trying feeds on the model, unless they cannot fit in memory."""
 
-from __future__ import annotations
-
 import math
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 
 from onnx import NodeProto
 
@@ -16,13 +13,11 @@ from ortkit.model import flow
 from ortkit.model.graph import Graph, operand
 from ortkit.ops import Trait
 from ortkit.samples.explain import describe_shapes
-from ortkit.samples.memory import require_memory
 from ortkit.samples.plan import Plan
+from ortkit.samples.refusals import require_memory
+from ortkit.session import Session, analysis_of
 from ortkit.shapes import Operators
 from ortkit.shapes.graph import infer_if_possible
-
-if TYPE_CHECKING:
-    from ortkit.session import Session
 
 # What a trial raises when the model, or the machine, will not take the feeds.
 REJECTIONS = (RunError, InputError)
@@ -31,23 +26,19 @@ _GENERATING_BYTES = 8  # for each element, while it is drawn and not yet in its 
 _TEXT_BYTES = 512
 
 
-@dataclass(frozen=True)
-class Trial:
-    session: Session
-    graph: Graph | None
+def checked_feeds(session: Session, plan: Plan) -> dict[str, Any]:
+    """The plan's feeds. Raises TooLarge first if they, or a run on them, cannot fit."""
+    what, fix = describe_shapes(plan), "Choose smaller sizes."
+    require_memory(_input_bytes(plan), what, fix)
+    if graph := analysis_of(session).graph:
+        require_memory(largest_step_bytes(graph, plan.shapes()), f"a run on {what}", fix)
+    return plan.feeds()
 
-    def feeds(self, plan: Plan) -> dict[str, Any]:
-        """The plan's feeds. Raises TooLarge first if they, or a run on them, cannot fit."""
-        what, fix = describe_shapes(plan), "Choose smaller sizes."
-        require_memory(_input_bytes(plan), what, fix)
-        if self.graph:
-            require_memory(largest_step_bytes(self.graph, plan.shapes()), f"a run on {what}", fix)
-        return plan.feeds()
 
-    def seconds(self, feeds: dict[str, Any]) -> float:
-        started = time.perf_counter()
-        self.session.run(feeds)
-        return time.perf_counter() - started
+def run_seconds(session: Session, feeds: dict[str, Any]) -> float:
+    started = time.perf_counter()
+    session.run(feeds)
+    return time.perf_counter() - started
 
 
 def _input_bytes(plan: Plan) -> int:

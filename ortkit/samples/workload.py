@@ -1,7 +1,9 @@
 """Inputs that a model is known to accept, at any batch size that the benchmark asks for."""
 
 import hashlib
+import io
 import json
+import zipfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -12,6 +14,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ortkit._util.files import write_atomically
 from ortkit._util.json_values import plain
 from ortkit._util.text import printable
 from ortkit.analysis.dims import EXTENTS, Kind
@@ -20,10 +23,11 @@ from ortkit.analysis.signature import Input
 from ortkit.errors import InputError, OrtkitError
 from ortkit.samples.attempts import halved
 from ortkit.samples.explain import describe_sizes
-from ortkit.samples.files import write_inputs
 from ortkit.samples.padding import Padding, find_padding
 from ortkit.samples.plan import Plan
-from ortkit.samples.trial import REJECTIONS, Trial
+from ortkit.samples.refusals import file_errors
+from ortkit.samples.trial import REJECTIONS, checked_feeds, run_seconds
+from ortkit.session import Session
 
 # Inputs whose values state the size of another input.
 _MEASURES = (Role.LENGTH, Role.LAST_POSITION, Role.PAST_LENGTH, Role.OFFSETS, Role.SHAPE)
@@ -51,10 +55,10 @@ class Workload:
     """Inputs for a model, at any batch size. Only `feeds()` is known to run."""
 
     def __init__(
-        self, plan: Plan, trial: Trial, first_run_ms: float, remarks: tuple[str, ...]
+        self, plan: Plan, session: Session, first_run_ms: float, remarks: tuple[str, ...]
     ) -> None:
         inputs = plan.signature.inputs
-        self.plan, self._trial = plan, trial
+        self.plan, self._session = plan, session
         self.first_run_ms = first_run_ms
         """How long the first accepted run took."""
         self.notes = tuple(_note(plan, each) for each in inputs)
@@ -76,7 +80,7 @@ class Workload:
     def of_samples(self, label: str, alike: Sequence[Plan], remarks: Sequence[str]) -> "Workload":
         """The workload of the first of some samples of one shape. The others fill its batches."""
         plan, overrides = alike[0], alike[0].overrides
-        seconds = self._trial.seconds(self._trial.feeds(plan))
+        seconds = run_seconds(self._session, checked_feeds(self._session, plan))
         rows = {
             each.name: np.concatenate([other.feed(each) for other in alike], each.batch_axis)
             for each in plan.signature.inputs
@@ -85,7 +89,7 @@ class Workload:
         sources = overrides.sources | dict.fromkeys(overrides.from_file, f"from --inputs, {label}")
         overrides = replace(overrides, given=overrides.given | rows, sources=sources)
         first_run_ms = max(seconds * 1000, self.first_run_ms * (plan.sizes == self.plan.sizes))
-        workload = Workload(replace(plan, overrides=overrides), self._trial, first_run_ms, ())
+        workload = Workload(replace(plan, overrides=overrides), self._session, first_run_ms, ())
         filling = ["batches hold samples of one shape, repeated if there are too few"] * bool(rows)
         workload.guesses = (*remarks, *describe_sizes(plan), *filling)
         return workload
@@ -106,7 +110,7 @@ class Workload:
             raise InputError(f"A batch holds 1 item or more, not {items}.")
         if not self.batch_axes:
             raise NotApplicable("the model has no free batch dim")
-        return self._trial.feeds(_with_items(self.plan, items))
+        return checked_feeds(self._session, _with_items(self.plan, items))
 
     def request(self, number: int) -> dict[str, Any]:
         """Make the feeds of request `number`: values of its own, or one row of --inputs."""
@@ -164,13 +168,19 @@ class Workload:
         arrays = {name: value for name, value in feeds if isinstance(value, np.ndarray)}
         if not arrays:
             raise InputError("--save-inputs: the model has no tensor inputs to save.")
-        write_inputs(path, arrays)
+        # Not np.savez, whose own argument names would clash with an input called "file".
+        with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
+            for name, array in arrays.items():
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    np.save(member, _storable(array), allow_pickle=False)
+        with file_errors(f"--save-inputs: cannot write {printable(str(path))}"):
+            write_atomically(path, buffer.getvalue())
 
     @cached_property
     def _shorter(self) -> dict[str, int] | None:
         for sizes in _shorter_sizes(self.plan):
             try:
-                self._trial.seconds(_cut(self.plan, self.feeds(), sizes))
+                run_seconds(self._session, _cut(self.plan, self.feeds(), sizes))
             except REJECTIONS:
                 continue
             return sizes
@@ -186,6 +196,13 @@ def _note(plan: Plan, each: Input) -> InputNote:
     values = plan.feed(each)
     shape = (len(values), *(values[0].shape if values and each.port.kind == "sequence" else ()))
     return InputNote(each.name, shape, f"{each.port.kind} of {dtype}", *origin)
+
+
+def _storable(array: NDArray[Any]) -> NDArray[Any]:
+    if array.dtype.kind == "O":
+        return array.astype(str)
+    # .npy has no name for bfloat16 and the like, but float32 holds them all exactly.
+    return array if array.dtype.type.__module__ == "numpy" else array.astype(np.float32)
 
 
 def _digest(values: Any) -> str:

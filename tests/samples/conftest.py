@@ -3,7 +3,7 @@ import pytest
 
 from graphs import model, node, save, tensor
 from ortkit.model.source import locate
-from ortkit.samples import InputFlags, find_workload
+from ortkit.samples import InputFlags, find_mix
 from ortkit.samples.sets import read_samples
 from ortkit.session import analysis_of
 
@@ -14,7 +14,7 @@ def workload(engine):
 
     def find(proto, **flags):
         source = locate(proto)
-        return find_workload(engine.session(source), InputFlags(**flags))
+        return find_mix(source, engine.session(source), InputFlags(**flags)).first
 
     return find
 

@@ -7,10 +7,9 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from ortkit.samples.files import FORMS
 from ortkit.samples.readers.arrays import read_array_sets, read_arrays
 from ortkit.samples.readers.audio import SOUND_SUFFIXES, read_sounds
-from ortkit.samples.readers.base import Reading, SampleConsumer, in_order
+from ortkit.samples.readers.base import FORMS, Reading, SampleConsumer, in_order
 from ortkit.samples.readers.delimited import is_table, read_delimited
 from ortkit.samples.readers.images import IMAGE_SUFFIXES, read_images
 from ortkit.samples.readers.records import read_json, read_json_lines, read_parquet
@@ -38,15 +37,15 @@ _LINES_LOOKED_AT, _CHARACTERS_LOOKED_AT = 20, 100_000
 
 
 def choose_reader(path: Path, target: SampleConsumer) -> Reading:
-    if path.is_dir():
-        target.refuse_columns()
-        return _read_folder(path, target)
     suffix = path.suffix.lower()
+    if path.is_dir() or suffix in (*IMAGE_SUFFIXES, *SOUND_SUFFIXES):
+        target.refuse_columns()
+    if path.is_dir():
+        return _read_folder(path, target)
     if path.exists() and not path.is_file():
         return read_arrays(path, target)  # a pipe can be read only once
     for suffixes, read in _MEDIA:
         if suffix in suffixes:
-            target.refuse_columns()
             return read([path], path.parent, target)
     if suffix in _NOT_READ:
         raise ValueError(f"{suffix} files are not read. {FORMS}")

@@ -10,14 +10,7 @@ import numpy as np
 from ortkit.analysis.roles import Role
 from ortkit.analysis.signature import Input
 from ortkit.memory.dtypes import Array
-from ortkit.samples.readers.base import (
-    Reading,
-    SampleConsumer,
-    Values,
-    as_request,
-    file_entries,
-    library,
-)
+from ortkit.samples.readers.base import Reading, SampleConsumer, Values, as_request, library
 from ortkit.samples.readers.processor import Processor, find_processor
 
 # Slaney's mel scale is linear up to 1 kHz, which is 15 mels, and logarithmic above.
@@ -74,7 +67,7 @@ def read_sounds(paths: Sequence[Path], folder: Path, target: SampleConsumer) -> 
         load, how = _log_mels(processor, rate, features)
     else:
         load, how = _waveforms(processor, rate, target)
-    return Reading(file_entries(paths, folder, load), how)
+    return Reading.of_files(paths, folder, load, how)
 
 
 def _log_mels(processor: Processor, rate: int, features: Input) -> _Loader:

@@ -2,11 +2,11 @@
 
 import importlib
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 
@@ -26,22 +26,30 @@ Values: TypeAlias = dict[str, Any]
 """What one sample gives, by input name. It need not give every input."""
 
 
-class Entry(NamedTuple):
-    """A sample that was found. Nothing is decoded until `load` is called."""
-
-    label: str
-    load: Callable[[], Values]
+FORMS = (
+    "Give arrays (.npz, .npy or .pb), JSON, JSON Lines, CSV, .xlsx, Parquet, text, an image or "
+    "sound, or a folder of arrays, images or sound"
+)
 
 
 @dataclass(frozen=True)
 class Reading:
     """Readers and loaders raise ValueError, with the cause and the fix."""
 
-    entries: Callable[[], Iterator[Entry]]
+    items: Callable[[], Iterable[tuple[str, Any]]]
+    """Each sample's label, such as "line 12", with what `load` needs to decode it."""
+    load: Callable[[Any], Values]
     how: str
     """How the samples are prepared, to follow "Read 3 samples from FILE:"."""
     whole: Values | None = None
     """If the file is itself one request, whose rows are the samples: that request."""
+
+    @classmethod
+    def of_files(
+        cls, paths: Sequence[Path], folder: Path, load: Callable[[Path], Values], how: str
+    ) -> Self:
+        labels = [printable(path.relative_to(folder).as_posix()) for path in paths]
+        return cls(lambda: zip(labels, paths, strict=True), load, how)
 
 
 @dataclass(frozen=True)
@@ -146,11 +154,3 @@ def in_order(paths: Iterable[Path], folder: Path) -> list[Path]:
 
     shown = (p for p in paths if not any(n.startswith(".") for n in p.relative_to(folder).parts))
     return sorted(shown, key=key)
-
-
-def file_entries(
-    paths: Sequence[Path], folder: Path, load: Callable[[Path], Values]
-) -> Callable[[], Iterator[Entry]]:
-    return lambda: (
-        Entry(printable(path.relative_to(folder).as_posix()), partial(load, path)) for path in paths
-    )

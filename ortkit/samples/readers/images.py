@@ -12,14 +12,7 @@ from ortkit.analysis.dims import Dim, Kind
 from ortkit.analysis.roles import Role
 from ortkit.analysis.signature import Input
 from ortkit.memory.dtypes import Array
-from ortkit.samples.readers.base import (
-    Reading,
-    SampleConsumer,
-    Values,
-    as_request,
-    file_entries,
-    library,
-)
+from ortkit.samples.readers.base import Reading, SampleConsumer, Values, as_request, library
 from ortkit.samples.readers.processor import find_processor
 from ortkit.samples.readers.recipe import IMAGENET, Recipe, Size, read_recipe
 
@@ -70,7 +63,7 @@ def read_images(paths: Sequence[Path], folder: Path, target: SampleConsumer) -> 
         source = f"by default, as the model has no {processor.file}"
     colours = "grey" if channels == 1 else "BGR" if recipe.is_bgr else _MODES[channels]
     how = f"images, prepared {source}: {', '.join([colours, *recipe.describe()])}"
-    return Reading(file_entries(paths, folder, load), how)
+    return Reading.of_files(paths, folder, load, how)
 
 
 def _masks(target: SampleConsumer, recipe: Recipe, shades: Array) -> Values:

@@ -3,44 +3,39 @@
 import itertools
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from decimal import Decimal
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from ortkit._util.text import format_names
-from ortkit.samples.files import without_repeats
-from ortkit.samples.memory import require_memory
-from ortkit.samples.readers.arrays import read_arrays
-from ortkit.samples.readers.base import Entry, Reading, SampleConsumer, Values, library
+from ortkit.samples.readers.arrays import read_arrays, without_repeats
+from ortkit.samples.readers.base import Reading, SampleConsumer, Values, library
 from ortkit.samples.readers.columns import Columns
 from ortkit.samples.readers.names import mentions_text
 from ortkit.samples.readers.textfile import LONGEST_LINE, TextFile
+from ortkit.samples.refusals import require_memory
 
 LONGEST_LINE_OF_NUMBERS = 256_000_000
 
 _HEAD_RECORDS = 20
-_Records = Callable[[], Iterator[tuple[str, Callable[[], Any]]]]
+_Records = Callable[[], Iterable[tuple[str, Any]]]
 _BATCH_BYTES, _MOST_BATCH_ROWS = 4 << 20, 4096
 
 
 def read_json_lines(file: TextFile, target: SampleConsumer) -> Reading:
     """A JSON list is read too, since files of either kind get either suffix."""
-    is_list = re.match(r"\[\s*(\{|$)", next(_lines(file, target), (0, ""))[1])
+    is_list = re.match(r"\[\s*(\{|$)", next(_lines(file, target), ("", ""))[1])
     return read_json(file, target) if is_list else _read_lines(file, target)
 
 
-def _lines(file: TextFile, target: SampleConsumer) -> Iterator[tuple[int, str]]:
+def _lines(file: TextFile, target: SampleConsumer) -> Iterator[tuple[str, str]]:
     takes_only_text = target.takes_text and len(target.payloads) == 1
     return file.lines(LONGEST_LINE if takes_only_text else LONGEST_LINE_OF_NUMBERS)
 
 
 def _read_lines(file: TextFile, target: SampleConsumer) -> Reading:
-    def records() -> Iterator[tuple[str, Callable[[], Any]]]:
-        return ((f"line {n}", partial(_parse_line, line)) for n, line in _lines(file, target))
-
-    return read_records(records, target, "key")
+    return _read_records(lambda: _lines(file, target), _parse_line, target, "key")
 
 
 def read_json(file: TextFile, target: SampleConsumer) -> Reading:
@@ -55,12 +50,8 @@ def read_json(file: TextFile, target: SampleConsumer) -> Reading:
         document = [document]
     if not (isinstance(document, list) and _holds_records(document, target)):
         return read_arrays(file.path, target, document)
-
-    def records() -> Iterator[tuple[str, Callable[[], Any]]]:
-        indices = range(len(document))
-        return ((f"item {index + 1}", partial(document.__getitem__, index)) for index in indices)
-
-    return read_records(records, target, "key")
+    labelled = [(f"item {number}", item) for number, item in enumerate(document, 1)]
+    return _read_records(lambda: labelled, lambda item: item, target, "key")
 
 
 def _holds_text(value: Any, target: SampleConsumer) -> bool:
@@ -89,17 +80,25 @@ def _parse_line(line: str) -> Any:
         ) from error
 
 
-def read_records(records: _Records, target: SampleConsumer, noun: str) -> Reading:
-    if not (head := list(_head(records, target))):
-        return Reading(lambda: iter(()), "")
+def _read_records(
+    records: _Records, parse: Callable[[Any], Any], target: SampleConsumer, noun: str
+) -> Reading:
+    head = []
+    for label, item in itertools.islice(records(), _HEAD_RECORDS):
+        try:
+            head.append(_start(_as_record(parse(item), target)))
+        except ValueError as error:
+            raise ValueError(f"{label}: {error}") from error
+    if not head:
+        raise ValueError("it holds no inputs")
     # A later record may set an input that the first left to be generated.
     optional = (target.ports.keys() - head[0].keys()) | target.defaults.keys()
     names = list(dict.fromkeys(key for record in head for key in record if key not in optional))
     columns = Columns(target, names, [[each.get(name) for name in names] for each in head], noun)
     is_chosen = bool(target.flags.columns)
 
-    def load(parse: Callable[[], Any]) -> Values:
-        record = _as_record(parse(), target)
+    def load(item: Any) -> Values:
+        record = _as_record(parse(item), target)
         if lacking := [names[i] for i in columns.used if names[i] not in record]:
             raise ValueError(f"it lacks {format_names(lacking)}, which another record has")
         new = record.keys() - names - optional
@@ -111,20 +110,11 @@ def read_records(records: _Records, target: SampleConsumer, noun: str) -> Readin
         values = columns.values([record.get(name) for name in names])
         return {key: record[key] for key in record if key in optional} | values
 
-    return Reading(lambda: (Entry(label, partial(load, p)) for label, p in records()), columns.how)
-
-
-def _head(records: _Records, target: SampleConsumer) -> Iterator[dict[str, Any]]:
-    """The first records, with only as much of each value as shows its kind."""
-    for label, parse in itertools.islice(records(), _HEAD_RECORDS):
-        try:
-            record = _as_record(parse(), target)
-        except ValueError as error:
-            raise ValueError(f"{label}: {error}") from error
-        yield {key: _start(value) for key, value in record.items()}
+    return Reading(records, load, columns.how)
 
 
 def _start(value: Any) -> Any:
+    """Only as much of a value as shows its kind."""
     if isinstance(value, list):
         return [_start(item) for item in value[:1]]
     if isinstance(value, dict):
@@ -162,14 +152,15 @@ def read_parquet(path: Path, target: SampleConsumer) -> Reading:
                 rows = max(1, min(_MOST_BATCH_ROWS, _BATCH_BYTES // max(1, size)))
                 yield from file.iter_batches(rows, [index], use_threads=False)
 
-    def records() -> Iterator[tuple[str, Callable[[], Any]]]:
+    def records() -> Iterator[tuple[str, Any]]:
         rows = ((batch, index) for batch in batches() for index in range(batch.num_rows))
-        return ((f"row {number}", partial(_record, *row)) for number, row in enumerate(rows, 1))
+        return ((f"row {number}", row) for number, row in enumerate(rows, 1))
 
-    return read_records(records, target, "column")
+    return _read_records(records, _parse_row, target, "column")
 
 
-def _record(batch: Any, index: int) -> dict[str, Any]:
+def _parse_row(row: tuple[Any, int]) -> dict[str, Any]:
+    batch, index = row
     [record] = batch.slice(index, 1).to_pylist()
     return {name: _plain(value) for name, value in record.items()}
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from ortkit._util.text import format_names
 from ortkit.samples.readers import names as usual
-from ortkit.samples.readers.base import Entry, Reading, SampleConsumer, Values
+from ortkit.samples.readers.base import Reading, SampleConsumer, Values
 from ortkit.samples.readers.columns import Columns
 from ortkit.samples.readers.numbers import decimal_marks, is_value, parse_cell, stand_in
 
@@ -36,7 +36,7 @@ def read_rows(
 ) -> Reading:
     """`noun` is what a row is called, and `marks` the decimal marks to expect if no cell tells."""
     if not (top := head_of(rows())):
-        return Reading(lambda: iter(()), "")
+        raise ValueError("it holds no inputs")
     titles, header, head = _divide(top, target, noun)
     if not head:
         raise ValueError("it has a header and no rows")
@@ -72,7 +72,7 @@ def read_rows(
     first_cells = ((row.number, str(row.cells[0])) for row in body())
     if total := next((each for each in first_cells if _TOTAL.fullmatch(each[1])), None):
         how += f"; {noun} {total[0]} is read as a sample, though it starts with {total[1]!r}"
-    return Reading(lambda: (Entry(f"{noun} {r.number}", partial(load, r)) for r in body()), how)
+    return Reading(lambda: ((f"{noun} {row.number}", row) for row in body()), load, how)
 
 
 def head_of(rows: Iterable[Row]) -> list[Row]:

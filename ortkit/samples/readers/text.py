@@ -3,7 +3,6 @@
 import itertools
 import json
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,14 +12,7 @@ from ortkit.analysis.roles import Role
 from ortkit.analysis.signature import Input
 from ortkit.errors import InputError
 from ortkit.samples.companions import TOKENIZER, TOKENIZER_SETTINGS, read_tokenizer
-from ortkit.samples.readers.base import (
-    Entry,
-    Reading,
-    SampleConsumer,
-    Values,
-    as_request,
-    library,
-)
+from ortkit.samples.readers.base import Reading, SampleConsumer, Values, as_request, library
 from ortkit.samples.readers.textfile import TextFile
 
 _NO_LIMIT = 1_000_000  # transformers writes 1e30 for a model without one
@@ -37,9 +29,7 @@ def read_text(file: TextFile, target: SampleConsumer) -> Reading:
         cut = sum(encoder.is_cut(line) for _, line in itertools.islice(lines, _LINES_COUNTED))
         among = f" of the first {_LINES_COUNTED:,}" if next(lines, None) else ""
         how += f", which {cut or 'none'}{among} exceeded"
-    return Reading(
-        lambda: (Entry(f"line {n}", partial(encoder.encode, line)) for n, line in file.lines()), how
-    )
+    return Reading(file.lines, encoder.encode, how)
 
 
 class TextEncoder:

@@ -40,8 +40,8 @@ class TextFile:
                     )
                 yield line
 
-    def lines(self, longest: int = LONGEST_LINE) -> Iterator[tuple[int, str]]:
-        """The lines that are not blank, stripped, with their numbers."""
+    def lines(self, longest: int = LONGEST_LINE) -> Iterator[tuple[str, str]]:
+        """The lines that are not blank, stripped, each after its label."""
         for number, line in enumerate(self.whole_lines(longest), 1):
             if text := line.strip():
-                yield number, text
+                yield f"line {number}", text

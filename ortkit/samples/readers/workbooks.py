@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from ortkit._util.text import format_bytes, format_names, suggest
-from ortkit.samples.memory import require_memory
 from ortkit.samples.readers.base import Reading, SampleConsumer, library
 from ortkit.samples.readers.numbers import is_value
 from ortkit.samples.readers.table import Row, read_rows
+from ortkit.samples.refusals import require_memory
 
 MOST_UNPACKED_BYTES = 512 << 20
 

@@ -58,10 +58,11 @@ def _first_accepted(
     attempts: Iterator[Plan], session: Session
 ) -> tuple[Plan, float, list[Rejection]]:
     rejections: list[Rejection] = []
+    graph = analysis_of(session).graph
     deadline = time.monotonic() + MOST_SEARCH_SECONDS
     for plan in _in_order(attempts, rejections):
         try:
-            return plan, run_seconds(session, checked_feeds(session, plan)), rejections
+            return plan, run_seconds(session, checked_feeds(plan, graph)), rejections
         except REJECTIONS as error:
             # Shrinking the other dims to fit the user's sizes would time a different workload.
             has_set_sizes = plan.sizes.keys() != plan.reasons.keys()

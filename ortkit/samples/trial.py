@@ -15,7 +15,7 @@ from ortkit.ops import Trait
 from ortkit.samples.explain import describe_shapes
 from ortkit.samples.plan import Plan
 from ortkit.samples.refusals import require_memory
-from ortkit.session import Session, analysis_of
+from ortkit.session import Session
 from ortkit.shapes import Operators
 from ortkit.shapes.graph import infer_if_possible
 
@@ -26,11 +26,11 @@ _GENERATING_BYTES = 8  # for each element, while it is drawn and not yet in its 
 _TEXT_BYTES = 512
 
 
-def checked_feeds(session: Session, plan: Plan) -> dict[str, Any]:
+def checked_feeds(plan: Plan, graph: Graph | None) -> dict[str, Any]:
     """The plan's feeds. Raises TooLarge first if they, or a run on them, cannot fit."""
     what, fix = describe_shapes(plan), "Choose smaller sizes."
     require_memory(_input_bytes(plan), what, fix)
-    if graph := analysis_of(session).graph:
+    if graph:
         require_memory(largest_step_bytes(graph, plan.shapes()), f"a run on {what}", fix)
     return plan.feeds()
 

@@ -27,7 +27,7 @@ from ortkit.samples.padding import Padding, find_padding
 from ortkit.samples.plan import Plan
 from ortkit.samples.refusals import file_errors
 from ortkit.samples.trial import REJECTIONS, checked_feeds, run_seconds
-from ortkit.session import Session
+from ortkit.session import Session, analysis_of
 
 # Inputs whose values state the size of another input.
 _MEASURES = (Role.LENGTH, Role.LAST_POSITION, Role.PAST_LENGTH, Role.OFFSETS, Role.SHAPE)
@@ -59,6 +59,7 @@ class Workload:
     ) -> None:
         inputs = plan.signature.inputs
         self.plan, self._session = plan, session
+        self._graph = analysis_of(session).graph  # feeds are still made once the session is closed
         self.first_run_ms = first_run_ms
         """How long the first accepted run took."""
         self.notes = tuple(_note(plan, each) for each in inputs)
@@ -80,7 +81,7 @@ class Workload:
     def of_samples(self, label: str, alike: Sequence[Plan], remarks: Sequence[str]) -> "Workload":
         """The workload of the first of some samples of one shape. The others fill its batches."""
         plan, overrides = alike[0], alike[0].overrides
-        seconds = run_seconds(self._session, checked_feeds(self._session, plan))
+        seconds = run_seconds(self._session, checked_feeds(plan, self._graph))
         rows = {
             each.name: np.concatenate([other.feed(each) for other in alike], each.batch_axis)
             for each in plan.signature.inputs
@@ -110,7 +111,7 @@ class Workload:
             raise InputError(f"A batch holds 1 item or more, not {items}.")
         if not self.batch_axes:
             raise NotApplicable("the model has no free batch dim")
-        return checked_feeds(self._session, _with_items(self.plan, items))
+        return checked_feeds(_with_items(self.plan, items), self._graph)
 
     def request(self, number: int) -> dict[str, Any]:
         """Make the feeds of request `number`: values of its own, or one row of --inputs."""

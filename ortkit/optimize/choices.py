@@ -13,6 +13,7 @@ from ortkit.report.formats.optimize import Speedup
 from ortkit.rewrite.passes import InapplicableError, Pass, Rewrite
 from ortkit.rewrite.working import WorkingModel
 
+ORIGINAL = "original"
 _ASKED = "--keep-float names it"
 _COSTS_ACCURACY = "among those that cost the most accuracy"
 
@@ -21,7 +22,7 @@ _COSTS_ACCURACY = "among those that cost the most accuracy"
 class Version:
     model: WorkingModel
     passes: tuple[Pass, ...] = ()
-    name: str = "original"
+    name: str = ORIGINAL
     left_alone: Mapping[str, str] = field(default_factory=dict)
     judged: Judgement | None = None
     gain: Speedup | None = None

@@ -3,23 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from itertools import pairwise
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from ortkit._util.text import format_names
 from ortkit.analysis.state import StateLayout
-from ortkit.errors import InputError, ModelError
-from ortkit.measure.samples import Player, Sample, Values
+from ortkit.errors import InputError, ModelError, RunError
+from ortkit.measure.samples import Values
 from ortkit.session import Session, states_of
 
 LOGITS, MOST_TOKENS = "logits", 128
 
+_Texts: TypeAlias = Sequence[Sequence[int]]
+
+_MASK = "encoder_attention_mask"
 _IDS = ("input_ids", "decoder_input_ids")
 _FROM_ENCODER = {
     "encoder_hidden_states": "last_hidden_state",
-    "encoder_attention_mask": "attention_mask",
+    _MASK: "attention_mask",
 }
 _POSITION_LIMITS = ("max_target_positions", "max_position_embeddings")
 
@@ -98,7 +102,7 @@ class Decoder:
                 f"The decoder has to take {_IDS[0]!r} and give {LOGITS!r}. "
                 "Optimize each file by itself, on feeds that you have recorded."
             )
-        made = {*self._step([0], 0, 1), *(link.input for link in self._layout.links)}
+        made = {*self._step([[0]], 0, 1), *(link.input for link in self._layout.links)}
         self._from_encoder = [name for name in original.inputs if name not in made]
 
     def context(self, feeds: Values, outputs: Values) -> Values:
@@ -112,35 +116,60 @@ class Decoder:
             )
         return found
 
-    def generate(self, session: Session, context: Values, rules: Generation) -> list[int]:
-        """The tokens, from the start token to the end token."""
-        tokens = [rules.start]
-        for _, outputs in self.steps(session, context, tokens, range(1, MOST_TOKENS + 1)):
-            tokens.append(rules.choose(outputs[LOGITS][0, -1], len(tokens)))
-            if rules.is_finished(tokens):
-                break
-        return tokens
+    def generate(
+        self, session: Session, contexts: Sequence[Values], rules: Generation
+    ) -> list[list[int]]:
+        """The tokens for each context, from the start token to the end token.
+
+        Reading the weights takes most of a step, so a batch costs little more than one text.
+        """
+        if len(contexts) > 1:
+            with suppress(InputError, RunError, ValueError, IndexError):  # it may take no batch
+                return self._generate(session, _stacked(contexts), len(contexts), rules)
+        return [self._generate(session, dict(each), 1, rules)[0] for each in contexts]
 
     def steps(
         self, session: Session, context: Values, tokens: Sequence[int], ends: Iterable[int]
     ) -> Iterator[tuple[Values, Values]]:
         """The feeds and outputs of a run up to each of `ends`, after the cache if there is one."""
-        player = Player(session.run, self._layout.links)
-        for start, end in pairwise([0, *ends]):
-            feeds = {**context, **self._step(tokens, start if self.has_cache else 0, end)}
-            state = None if start else self._empty_state(feeds)
-            yield from player.steps(Sample("", [feeds], empty_state=state))
+        held = dict(context)
+        return (self._run(session, held, [tokens], *span) for span in pairwise([0, *ends]))
 
     @property
     def has_cache(self) -> bool:
         return bool(self._layout.links)
 
-    def _step(self, tokens: Sequence[int], start: int, end: int) -> Values:
+    def _generate(
+        self, session: Session, held: dict[str, Any], count: int, rules: Generation
+    ) -> list[list[int]]:
+        texts = unfinished = [[rules.start] for _ in range(count)]
+        while unfinished:
+            end = len(unfinished[0])
+            _, outputs = self._run(session, held, unfinished, end - 1, end)
+            for tokens, scores in zip(unfinished, outputs[LOGITS], strict=True):
+                tokens.append(rules.choose(scores[-1], end))
+            rows = [row for row, tokens in enumerate(unfinished) if not rules.is_finished(tokens)]
+            if 0 < len(rows) < len(unfinished):
+                held = {name: value[rows] for name, value in held.items()}
+            unfinished = [unfinished[row] for row in rows]
+        return texts
+
+    def _run(
+        self, session: Session, held: dict[str, Any], texts: _Texts, start: int, end: int
+    ) -> tuple[Values, Values]:
+        """`held` has the context, and takes in the new cache."""
+        feeds = {**held, **self._step(texts, start if self.has_cache else 0, end)}
+        feeds |= {} if start else self._empty_state(feeds)
+        outputs, links = session.run(feeds), self._layout.links
+        held |= {k.input: outputs[k.output] for k in links if not (start and k.is_constant)}
+        return feeds, outputs
+
+    def _step(self, texts: _Texts, start: int, end: int) -> Values:
         flag, names = self._layout.flag, self._layout.tokens
         values: dict[str | None, Any] = {
-            self._ids: [tokens[start:end]],
-            names.mask or "decoder_attention_mask": np.ones((1, end)),
-            names.positions or "position_ids": [range(start, end)],
+            self._ids: [tokens[start:end] for tokens in texts],
+            names.mask or "decoder_attention_mask": np.ones((len(texts), end)),
+            names.positions or "position_ids": [range(start, end)] * len(texts),
             names.places or "cache_position": range(start, end),
         }
         if flag:
@@ -159,3 +188,17 @@ class Decoder:
             )
             for link in layout.links
         }
+
+
+def _stacked(contexts: Sequence[Values]) -> dict[str, Any]:
+    """As one batch. Where a mask hides them, zeros make up the shorter ones' positions."""
+
+    def padded(array: Any, length: int) -> Any:
+        widths = [(0, (length - size) * (axis == 1)) for axis, size in enumerate(array.shape)]
+        return np.pad(array, widths) if _MASK in contexts[0] else array
+
+    by_name = {name: [each[name] for each in contexts] for name in contexts[0]}
+    return {
+        name: np.concatenate([padded(each, max(a.shape[1] for a in arrays)) for each in arrays])
+        for name, arrays in by_name.items()
+    }

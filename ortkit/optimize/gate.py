@@ -65,7 +65,8 @@ class Gate:
         # At random, since files are often sorted.
         self.calibration = random.Random(0).sample(requests.streams, len(requests.streams))
         self.judged = list[Stream]()
-        self.timed = self._timed_feeds(original)
+        # A folder's parts are timed by gates of their own.
+        self.timed = self._timed_feeds(original, 2 if requests.are_decoded else _MOST_TIMED)
         """Whole feeds. Those of a decoder are single tokens, which is where its time goes."""
         changing = random_outputs(original.run, [(e, original.run(e)) for e in self.timed[:2]])
         judged = requests.outputs or original.outputs
@@ -163,10 +164,10 @@ class Gate:
     def close(self) -> None:
         self._answers.close()
 
-    def _timed_feeds(self, original: Session) -> list[Values]:
+    def _timed_feeds(self, original: Session, most: int = _MOST_TIMED) -> list[Values]:
         player, spool = self._player(original), self._requests.spool
         streams, feeds, size = [*self.judged, *reversed(self.calibration)], [], 0
-        for index in islice(chain.from_iterable(streams), _MOST_TIMED):
+        for index in islice(chain.from_iterable(streams), most):
             feeds.append(naming(spool[index], player.last_feeds))
             if (size := size + len(pickle.dumps(feeds[-1]))) > _MOST_TIMED_BYTES:
                 break

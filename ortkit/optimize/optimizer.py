@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import errno
 import tempfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from functools import partial
@@ -19,22 +19,23 @@ from ortkit._util.spool import Spool
 from ortkit._util.text import fold_names, format_names, printable
 from ortkit.analysis.roles import Role
 from ortkit.engine import Engine
-from ortkit.errors import InputError, ModelError, OptionsError
+from ortkit.errors import InputError, ModelError, OptionsError, OrtkitError
 from ortkit.measure.metric import Metric
 from ortkit.measure.samples import Sample
 from ortkit.model.external import weight_files
 from ortkit.optimize import keep_float, outcome, providers, speed
+from ortkit.optimize.budget import Budget, share_of
 from ortkit.optimize.export import Export
 from ortkit.optimize.gate import Gate
 from ortkit.optimize.goal import OptimizeGoal
 from ortkit.optimize.outcome import Searched
 from ortkit.optimize.parts import Parts
 from ortkit.optimize.pipeline import Pipeline, most_samples
-from ortkit.optimize.providers import Route, RouteSearch
+from ortkit.optimize.providers import Route
 from ortkit.optimize.requests import Requests, read_requests
 from ortkit.optimize.search import PassSearch, ProgressCallback, Setup
 from ortkit.options import Options
-from ortkit.report.formats.optimize import Optimization, Speedup
+from ortkit.report.formats.optimize import Attempt, Optimization, Speedup
 from ortkit.rewrite.passes import Pass
 from ortkit.rewrite.saving import save
 from ortkit.rewrite.working import WorkingModel
@@ -42,7 +43,7 @@ from ortkit.samples import InputFlags
 from ortkit.samples.companions import as_metadata
 from ortkit.session import Session, analysis_of
 
-_LEAST_SHARE = 1 / 3  # of the budget, for a lower precision
+_ROUTE_SHARE = 1 / 2  # of the time that is left, for each route but the last
 _ONLY_EXACT = "Only passes that keep the precision were tried."
 _NO_CALIBRATION = "needs a sample to calibrate on and a different one to judge on. Give more."
 
@@ -69,6 +70,7 @@ class Optimizer:
     ) -> None:
         """The samples are `feeds`, or else what `flags` say. `folder` must last until `write`."""
         goal, started, self._export = self._goal, monotonic(), export
+        budget = Budget(goal.budget_s)
         passes = goal.passes(has_samples=feeds is not None or bool(flags.path))
         self._check_output(export, [flags.path, flags.tokenizer])
         self._progress("loading the model")
@@ -84,18 +86,11 @@ class Optimizer:
             gate = Gate(original, graphs[-1], requests, goal.limits, metric, calibrates=calibrates)
             stack.enter_context(closing(gate))
             parts.drop_unlike(gate.first_runs(original), gate.judge.standard.rounding)
-            options, deadline = self._options_for(original), started + goal.budget_s
-            setup = Setup(
-                engine, options, original, gate, kept, goal.budget_s, deadline, self._progress
-            )
+            options = self._options_for(original)
+            setup = Setup(engine, options, original, gate, kept, budget, budget.end, self._progress)
             passes, warnings = _possible(passes, gate)
             self._report = report = outcome.begin(export, setup, requests, warnings)
-            search = (
-                partial(self._search_pipeline, pipeline, parts, passes)
-                if pipeline
-                else partial(self._search_part, parts, parts.main, passes)
-            )
-            route, speedup = self._search_routes(search, parts, setup)
+            route, speedup = self._search_routes(setup, parts, pipeline, passes)
             if route:
                 report = replace(report, provider=outcome.describe(route.device))
             why = gate.why_only_exact if goal.precision != "float32" else None
@@ -117,11 +112,13 @@ class Optimizer:
             else:
                 [model], weights = new.values(), weight_files(export.main)
                 size = save(model, path, external=bool(weights), in_use=weights)
+            saved = providers.save_beside(
+                path, self._winning_options, is_needed=self._needs_options
+            )
         except OSError as error:
             cause = error.strerror or error
             raise OptionsError(f"Cannot write {printable(str(path))}: {cause}.") from error
         report = replace(report, output=str(path), output_bytes=size)
-        saved = providers.save_beside(path, self._winning_options, is_needed=self._needs_options)
         return outcome.with_options(report, saved) if self._needs_options else report
 
     def stopped(self, reason: str) -> Optimization | None:
@@ -150,77 +147,87 @@ class Optimizer:
         if not all(each.is_exact for each in passes):
             _refuse_generated(requests)
         if pipeline:
-            requests = pipeline.decode(requests, partial(self._progress, "decoding the samples"))
+            requests = pipeline.decode(
+                requests, goal, partial(self._progress, "decoding the samples")
+            )
         return requests, pipeline
 
     def _search_routes(
-        self, search: Callable[[Setup, Route | None], Speedup | None], parts: Parts, setup: Setup
+        self, setup: Setup, parts: Parts, pipeline: Pipeline | None, passes: Sequence[Pass]
     ) -> tuple[Route | None, Speedup | None]:
         """Searches where the original runs. Another route wins only if it is clearly faster."""
         goal, first = self._goal, setup.original.device
-        best, fastest, winners = None, search(setup, None), parts.winners
         devices = providers.ready_devices(setup.engine) if self._tries_all else [first]
         # A provider's own precision applies to every node, so it cannot keep some in float32.
         may_lower = goal.precision == "auto" and not (goal.keep_float or setup.gate.why_only_exact)
-        for route in providers.routes(first, devices, setup.options, may_lower=may_lower):
-            # Each provider has the whole budget, and its lower precisions have what is left.
-            least_s = goal.budget_s * (_LEAST_SHARE if route.lowers_precision else 1)
-            setup = replace(setup, deadline=max(setup.deadline, monotonic() + least_s))
+        others = list(providers.routes(first, devices, setup.options, may_lower=may_lower))
+        own = replace(setup, deadline=share_of(setup.deadline, _ROUTE_SHARE if others else 1))
+        best, fastest = None, self._search_parts(own, parts, pipeline, passes)
+        winners = parts.winners
+        for route in others:
+            deadline = share_of(setup.deadline, 1 if route is others[-1] else _ROUTE_SHARE)
+            progress = partial(_about, setup.progress, route.name)
+            own = replace(setup, route=route, deadline=deadline, progress=progress)
             parts.start_again(partial(setup.engine.session, options=route.options))
-            named = replace(setup, progress=partial(_about, setup.progress, route.name))
-            if (speedup := search(named, route)) and speed.beats(speedup, fastest):
+            # A provider's own precision does the work of a pass to 16 bits.
+            useful = [each for each in passes if not (route.lowers_precision and each.bits == 16)]
+            try:
+                speedup = self._search_parts(own, parts, pipeline, useful)
+            except OrtkitError as error:  # which must not cost the result of the other routes
+                search = self._searched[-1].search
+                search.attempts.append(
+                    Attempt(name=search.best.name, status="failed", reason=str(error))
+                )
+                continue
+            if speedup and speed.beats(speedup, fastest):
                 best, fastest, winners = route, speedup, parts.winners
         parts.winners, self._winning_options = winners, best.options if best else setup.options
         self._needs_options = best is not None or devices[0] is not first
         return best, fastest
 
-    def _search_part(
-        self, parts: Parts, part: str, passes: Sequence[Pass], setup: Setup, route: Route | None
+    def _search_parts(
+        self, setup: Setup, parts: Parts, pipeline: Pipeline | None, passes: Sequence[Pass]
     ) -> Speedup | None:
-        model, label = parts.copies[part], part * (len(parts.copies) > 1)
-        search = RouteSearch(setup, model, route) if route else PassSearch(setup, model)
-        self._searched.append(Searched(label, search, setup.gate.judge, route))
-        with closing(search):
-            speedup = search.run(passes)
-        if speedup:
-            parts.winners[part] = search.best.model
-        return speedup
-
-    def _search_pipeline(
-        self,
-        pipeline: Pipeline,
-        parts: Parts,
-        passes: Sequence[Pass],
-        setup: Setup,
-        route: Route | None,
-    ) -> Speedup | None:
-        """The encoder, and then the decoder after it. Returns the speed of the two together."""
-        runner = replace(setup, options=route.options) if route else setup
-        share, best = pipeline.encoders_share, list[Session]()
+        """On one route: the model, or the encoder and then the decoder. None if nothing changes."""
+        best = list[Session]()
         with ExitStack() as stack:
-            for part, original in parts.originals.items():
-                gate = setup.gate.for_part(
-                    original,
-                    pipeline.decoder_players(best[0]) if best else pipeline.encoder_player,
-                    self._metric(parts, part),
-                    1 if best else share,
+            for part, model in parts.copies.items():
+                own = self._for_part(setup, parts, part, pipeline, *best) if pipeline else setup
+                search = stack.enter_context(closing(PassSearch(own, model)))
+                self._searched.append(
+                    Searched(part * bool(pipeline), search, own.gate.judge, own.route)
                 )
-                now = monotonic()
-                own = replace(
-                    setup,
-                    original=original,
-                    gate=gate,
-                    deadline=now + (setup.deadline - now) * (1 if best else share),
-                    progress=partial(_about, setup.progress, "decoder" if best else "encoder"),
-                )
-                if not self._search_part(parts, part, passes, own, route) and route:
-                    return None  # both parts are loaded with the same Options
-                winner = parts.winners.get(part)
-                best.append(stack.enter_context(runner.open(winner)) if winner else original)
+                if own.route and not search.admits_route(is_alone=not pipeline):
+                    return None  # every part is loaded with the same Options
+                search.run(passes)
+                if search.best.judged:
+                    parts.winners[part] = search.best.model
+                best.append(search.best_session)
             if not parts.winners:
                 return None
+            if not pipeline:  # the timings that chose it would flatter it
+                return setup.time("the result again", setup.original, *best)
             setup.progress("timing the encoder and the decoder together")
             return pipeline.speedup(*best)
+
+    def _for_part(
+        self,
+        setup: Setup,
+        parts: Parts,
+        part: str,
+        pipeline: Pipeline,
+        encoder: Session | None = None,
+    ) -> Setup:
+        """For the encoder, or for the decoder after this version of the `encoder`."""
+        original, share = parts.originals[part], 1 if encoder else pipeline.encoders_share
+        players = pipeline.decoder_players(encoder) if encoder else pipeline.encoder_player
+        return replace(
+            setup,
+            original=original,
+            gate=setup.gate.for_part(original, players, self._metric(parts, part), share),
+            deadline=share_of(setup.deadline, share),
+            progress=partial(_about, setup.progress, "decoder" if encoder else "encoder"),
+        )
 
     def _metric(self, parts: Parts, part: str) -> Metric | None:
         metric = self._goal.metric

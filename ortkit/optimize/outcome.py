@@ -14,7 +14,7 @@ from ortkit.model.external import weight_files
 from ortkit.optimize import speed, tradeoffs
 from ortkit.optimize.choices import Version
 from ortkit.optimize.export import Export
-from ortkit.optimize.providers import Route, RouteSearch
+from ortkit.optimize.providers import Route
 from ortkit.optimize.requests import Requests
 from ortkit.optimize.search import PassSearch, Setup
 from ortkit.report.environment import describe_environment
@@ -29,7 +29,7 @@ _UNSTEADY = "The machine was too busy for steady timings, so the speed-up is rou
 class Searched(NamedTuple):
     part: str
     """Empty if there is only one."""
-    search: PassSearch | RouteSearch
+    search: PassSearch
     judge: Judge
     route: Route | None
     """None where the versions run as the original does."""
@@ -92,9 +92,8 @@ def conclude(
     names = tuple(dict.fromkeys(each.name for _, best in changed for each in best.passes))
     passes = won[0].named(" and ".join(names) or "no change")
     if speedup is None:
-        summary = "No pass both kept to the limits and was faster, so nothing was written."
         why = why_only_exact or tradeoffs.why_nothing(report.attempts, versions)
-        return replace(report, summary=f"{summary} {why}".strip())
+        return replace(report, summary=f"Nothing was written. {why}".strip())
     if not is_gain:
         summary = f"Timed again, {passes} gave only {speedup}, so nothing was written."
         return replace(report, summary=f"{summary} {tradeoffs.what_else(speedup)}")

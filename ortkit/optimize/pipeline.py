@@ -6,13 +6,16 @@ scores can be compared with the original's at each step.
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import random
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
-from time import perf_counter
+from statistics import median_high
+from time import monotonic, perf_counter
 from types import SimpleNamespace
 from typing import Any, TypeAlias, cast
 
@@ -26,8 +29,8 @@ from ortkit.measure.samples import Player, Sample, Values
 from ortkit.optimize import speed
 from ortkit.optimize.decoding import LOGITS, MOST_TOKENS, Decoder, Generation
 from ortkit.optimize.export import Export
-from ortkit.optimize.goal import DEFAULT_BUDGET_S
-from ortkit.optimize.requests import Requests
+from ortkit.optimize.goal import DEFAULT_BUDGET_S, OptimizeGoal
+from ortkit.optimize.requests import MORE_WITH_BUDGET, Requests
 from ortkit.report.formats.optimize import Speedup
 from ortkit.samples.companions import MODEL_SETTINGS, read_companion
 from ortkit.session import Session, analysis_of, model_of
@@ -35,6 +38,12 @@ from ortkit.session import Session, analysis_of, model_of
 _Context: TypeAlias = Callable[[Sample], Values]
 
 _USUAL_SAMPLES = 132  # which support any of the usual limits
+_FEWEST_SAMPLES, _FEWEST_CHOICES = 64, 300  # which support the default limits, with some to spare
+_DECODING_SHARE = 1 / 8  # of the budget. The rest of the search takes several times as long
+_LARGEST_BATCH, _BATCH_BYTES = (
+    16,
+    10 << 20,
+)  # of the encoder's outputs: the cache is many times that
 _ONE_WHOLE_IN, _TIMING_S = 4, 6
 
 
@@ -48,6 +57,8 @@ class _Decoded(Sample):
     """Its one step is the encoder's feeds."""
 
     number: int = 0
+    tokens: Sequence[int] = ()
+    """Those that the decoder was fed."""
 
 
 class Pipeline:
@@ -60,44 +71,56 @@ class Pipeline:
         self.rules = Generation(
             *(read_companion(export.main, name) or {} for name in MODEL_SETTINGS)
         )
-        self.tokens: list[list[int]] = []
-        """Those that the decoder was fed, for each sample."""
         self.encoders_share = 0.0
         """Of the time, in quarters. It gets as much of the budget and of the accuracy to lose."""
-        self.takes_whole_texts = True
+        self.takes_whole_texts = False
         """Whether one run of the decoder on a whole text gives the scores that its steps do."""
         self._spools = ExitStack()
         self._samples = self._spools.enter_context(closing(Spool[Sample]()))
         self._original_context = self._remembered(encoder)
 
-    def decode(self, requests: Requests, progress: Callable[[float], object]) -> Requests:
-        """From the encoder's requests to those that a Gate judges the decoder's scores on."""
-        seconds = np.zeros(2)
+    def decode(
+        self, requests: Requests, goal: OptimizeGoal, progress: Callable[[float], object]
+    ) -> Requests:
+        """From the encoder's requests to those that a Gate judges the decoder's scores on.
+
+        They are taken at random, so that a slow model can stop early and have a fair selection.
+        """
+        spool, lengths = requests.spool, list[int]()
+        rows = _rows(
+            spool[index] for index in random.Random(0).sample(range(len(spool)), len(spool))
+        )
+        most, size = most_samples(goal.budget_s), 1
+        until = monotonic() + goal.budget_s * _DECODING_SHARE
         progress(0)
-        for done, given in enumerate(requests.spool):
-            for sample in _rows(given, len(self._samples)):
-                started = perf_counter()
-                context = naming(sample, self._original_context)
-                encoded = perf_counter()
-                self.tokens.append(self.feeding.generate(self._decoder, context, self.rules)[:-1])
-                seconds += encoded - started, perf_counter() - encoded
-                self._samples.append(sample)
-            progress((done + 1) / len(requests.spool))
-        self.encoders_share = float(np.clip(round(4 * seconds[0] / seconds.sum()), 1, 3) / 4)
-        self.takes_whole_texts = not self.feeding.has_cache or self._whole_equals_steps()
-        remark = (
-            f"The original decoded them greedily, in {sum(map(len, self.tokens)):,} steps in all "
-            f"and at most {MOST_TOKENS} for each."
-        )
-        remark += " A larger --budget allows more samples." * (
-            len(requests.spool) >= _USUAL_SAMPLES
-        )
+        while batch := list(islice(rows, min(size, most - len(lengths)))):
+            contexts = [naming(sample, self._original_context) for sample in batch]
+            texts = self.feeding.generate(self._decoder, contexts, self.rules)
+            for sample, tokens in zip(batch, texts, strict=True):
+                self._samples.append(replace(sample, tokens=tokens[:-1]))
+                lengths.append(len(tokens) - 1)
+            progress(len(lengths) / max(len(spool), len(lengths)))
+            row_bytes = sum(each.nbytes for each in contexts[0].values())
+            size = min(max(_BATCH_BYTES // max(row_bytes, 1), 1), _LARGEST_BATCH)
+            choices = sum(lengths) - len(lengths) * len(self.rules.forced)
+            has_enough = len(lengths) >= _FEWEST_SAMPLES and choices >= _FEWEST_CHOICES
+            if has_enough and not goal.limits and monotonic() > until:
+                break
+        self._study(self._samples[lengths.index(median_high(lengths))])
+        remarks = [
+            requests.description,
+            f"The original decoded them greedily, in {sum(lengths):,} steps in all "
+            f"and at most {MOST_TOKENS} for each.",
+        ]
+        if next(rows, None):
+            remarks.append(f"It stopped after {len(lengths):,} samples, drawn at random.")
+            remarks += [MORE_WITH_BUDGET] * (MORE_WITH_BUDGET not in requests.description)
         return replace(
             requests,
             spool=self._samples,
             streams=[(index,) for index in range(len(self._samples))],
-            description=f"{requests.description} {remark}",
-            timed=f"a whole sample, with {len(self.tokens_of(self._typical()))} tokens decoded",
+            description=" ".join(remarks),
+            timed=f"a whole sample, with {median_high(lengths)} tokens decoded",
             outputs=[LOGITS],
             are_decoded=True,
             player=partial(_Decoding, self, self._original_context, 1),
@@ -114,7 +137,7 @@ class Pipeline:
 
     def speedup(self, encoder: Session, decoder: Session) -> Speedup:
         """Over the originals, for all the runs of one translation or transcript."""
-        sample = self._typical()
+        sample = self._typical
 
         def whole(encoder: Session, decoder: Session) -> Session:
             def run(_: Values) -> None:
@@ -133,7 +156,7 @@ class Pipeline:
         self, decoder: Session, context: Values, sample: Sample, first: int | None = None
     ) -> Iterator[tuple[Values, Values]]:
         """A run of the prompt or of the `first` tokens, and then of each of the other tokens."""
-        tokens = self.tokens_of(sample)
+        tokens = _decoded(sample).tokens
         first = min(first or self.rules.prompt_length, len(tokens))
         return self.feeding.steps(decoder, context, tokens, range(first, len(tokens) + 1))
 
@@ -144,49 +167,53 @@ class Pipeline:
         forced = self.rules.forced
         return scores[:, [len(forced.get(n + 1, ())) != 1 for n in range(scores.shape[1])]]
 
-    def tokens_of(self, sample: Sample) -> Sequence[int]:
-        assert isinstance(sample, _Decoded)
-        return self.tokens[sample.number]
-
     def close(self) -> None:
         self._spools.close()
 
-    def _whole_equals_steps(self) -> bool:
-        sample = self._typical()
-        scores = partial(self.scores, self._decoder, self._original_context(sample), sample)
+    def _study(self, typical: Sample) -> None:
+        """Learns from the sample with the median number of tokens."""
+        self._typical, started = typical, perf_counter()
+        context, encoded = self.context(self._encoder, typical), perf_counter()
+        scores = partial(self.scores, self._decoder, context, typical)
+        in_steps = scores(None)
+        share = (encoded - started) / (perf_counter() - started)
+        self.encoders_share = min(max(round(4 * share), 1), 3) / 4
         rounding = ROUNDING.at(
             model_of(self._decoder).config.precision, analysis_of(self._decoder).precision
         )
         with suppress(InputError, RunError):
-            return not difference(scores(None), scores(MOST_TOKENS), rounding)
-        return False
-
-    def _typical(self) -> Sample:
-        """The sample with the median number of tokens."""
-        order = sorted(range(len(self.tokens)), key=lambda number: len(self.tokens[number]))
-        return self._samples[order[len(order) // 2]]
+            self.takes_whole_texts = not difference(in_steps, scores(MOST_TOKENS), rounding)
+        self.takes_whole_texts |= not self.feeding.has_cache
 
     def _remembered(self, encoder: Session) -> _Context:
         """The encoder runs once for each sample, and its outputs are kept on disk."""
         kept, places = self._spools.enter_context(closing(Spool[Values]())), dict[int, int]()
 
         def context(sample: Sample) -> Values:
-            assert isinstance(sample, _Decoded)
-            if sample.number not in places:
-                places[sample.number] = kept.append(self.context(encoder, sample))
-            return kept[places[sample.number]]
+            if (number := _decoded(sample).number) not in places:
+                places[number] = kept.append(self.context(encoder, sample))
+            return kept[places[number]]
 
         return context
 
 
-def _rows(sample: Sample, number: int) -> Iterator[_Decoded]:
-    """Each row of a batch is decoded by itself, since each ends at a different step."""
-    [feeds] = sample.steps
-    count = max(len(each) for each in feeds.values() if np.ndim(each))
-    for row in range(count):
-        own = {n: v[row : row + 1] if np.shape(v)[:1] == (count,) else v for n, v in feeds.items()}
-        label = sample.label + f", row {row + 1}" * (count > 1)
-        yield _Decoded(label, [own], number=number + row)
+def _decoded(sample: Sample) -> _Decoded:
+    assert isinstance(sample, _Decoded)
+    return sample
+
+
+def _rows(samples: Iterable[Sample]) -> Iterator[_Decoded]:
+    """Each row of a batch is a sample of its own, since each ends at a different step."""
+    numbers = itertools.count()
+    for sample in samples:
+        [feeds] = sample.steps
+        count = max(len(each) for each in feeds.values() if np.ndim(each))
+        for row in range(count):
+            own = {
+                n: v[row : row + 1] if np.shape(v)[:1] == (count,) else v for n, v in feeds.items()
+            }
+            label = sample.label + f", row {row + 1}" * (count > 1)
+            yield _Decoded(label, [own], number=next(numbers))
 
 
 class _Decoding(Player):
@@ -213,14 +240,13 @@ class _Decoding(Player):
     def last_feeds(self, sample: Sample) -> Values:
         """Those of a step in the middle of the text."""
         pipeline = self._pipeline
-        first = len(pipeline.tokens_of(sample)) // 2 * pipeline.takes_whole_texts
+        first = len(_decoded(sample).tokens) // 2 * pipeline.takes_whole_texts
         runs = pipeline.steps(self._decoder, self._context(sample), sample, first)
         return list(islice(runs, 2))[-1][0]
 
     def answer(self, sample: Sample) -> dict[str, Any]:
-        assert isinstance(sample, _Decoded)
         pipeline = self._pipeline
-        is_due = not (pipeline.feeding.has_cache and sample.number % self._one_whole_in)
+        is_due = not (pipeline.feeding.has_cache and _decoded(sample).number % self._one_whole_in)
         first = MOST_TOKENS if is_due and pipeline.takes_whole_texts else None
         return {LOGITS: pipeline.scores(self._decoder, self._context(sample), sample, first)}
 

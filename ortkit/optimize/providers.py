@@ -1,30 +1,21 @@
-"""Searching other ways to run a model: on other providers, and in their own lower precisions."""
+"""Other ways to run a model: on other providers, and in their own lower precisions."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from contextlib import closing, suppress
-from dataclasses import replace
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from ortkit._util.files import write_atomically
 from ortkit.device import Device, provider_of
 from ortkit.engine import Engine, parts_of
-from ortkit.errors import ModelError, OptionsError, ProviderError, RunError
-from ortkit.optimize import speed
-from ortkit.optimize.choices import Version
-from ortkit.optimize.search import PassSearch, Setup
+from ortkit.errors import OptionsError, ProviderError
 from ortkit.options import Options
-from ortkit.report.formats.optimize import Attempt, Speedup, Status
-from ortkit.rewrite.passes import Pass
-from ortkit.rewrite.working import WorkingModel
 from ortkit.runtime import CPU_RUNTIME_NAME, short_name
-from ortkit.session import Session
 
 ALL = "all"
 _HEADING = b"# `ortkit optimize` wrote this, and replaces it when it writes the model again.\n"
-_HOPELESS = 1 / 4  # of the original's speed, which no pass makes up for
 
 
 class Route(NamedTuple):
@@ -100,58 +91,3 @@ def routes(
                 changes = {k: v for k, v in choice.changes.items() if k != "provider_options"} | own
                 words = ", ".join(f"{key}={value}" for key, value in changes.items())
                 yield Route(f"{device.name} ({words})", device, choice.applied_to(plain), True)
-
-
-class RouteSearch:
-    """As PassSearch, where even the unchanged model is a version to be timed and judged."""
-
-    def __init__(self, setup: Setup, model: WorkingModel, route: Route) -> None:
-        """`setup` is that of the original."""
-        self._setup, self._route = setup, route
-        self._own = replace(setup, options=route.options, reference=setup.options)
-        self.best, self.tried = Version(model), list[Version]()
-        self.attempts: list[Attempt] = []
-
-    def run(self, passes: Sequence[Pass]) -> Speedup | None:
-        """Returns the best version's speed over the original's, or None if none is accurate."""
-        try:
-            with self._own.open(self.best.model) as session:
-                if not self._passes_unchanged(session):
-                    return None
-                if self._route.lowers_precision:  # which does the work of a pass to 16 bits
-                    passes = [each for each in passes if each.bits != 16]
-                self._search(session, passes)
-            with self._own.open(self.best.model) as session:
-                return self._setup.time("the result again", self._setup.original, session)
-        except (ModelError, OptionsError, ProviderError, RunError) as error:
-            self.attempts.append(Attempt(name=self.best.name, status="failed", reason=str(error)))
-            return None
-
-    def close(self) -> None:
-        """It keeps no session open."""
-
-    def _passes_unchanged(self, session: Session) -> bool:
-        setup, name = self._setup, self.best.name
-        gain = setup.time(name, setup.original, session)
-        status: Status = "not faster"
-        if speed.is_faster(gain) or (gain.value > _HOPELESS and not self._route.lowers_precision):
-            stage = f"checking the accuracy of {name}"
-            setup.progress(stage)
-            judged = setup.gate.check(session, lambda done: setup.progress(stage, done))
-            self.best = replace(self.best, judged=judged, gain=gain, speedup=gain)
-            self.tried.append(self.best)
-            status = "inaccurate" if judged.failure else "kept"
-        reason = self.best.failure or ""
-        self.attempts.append(Attempt(name=name, status=status, reason=reason, speedup=gain))
-        return status == "kept"
-
-    def _search(self, session: Session, passes: Sequence[Pass]) -> None:
-        unchanged = self.best
-        with closing(PassSearch(replace(self._own, original=session), unchanged.model)) as search:
-            search.run(passes)
-        self.attempts += search.attempts
-        for version in search.tried:
-            speedup = version.speedup and speed.compound(unchanged.speedup, version.speedup)
-            self.tried.append(replace(version, speedup=speedup))
-            if version is search.best:
-                self.best = self.tried[-1]

@@ -15,8 +15,10 @@ from ortkit._util.heap import release_free_memory
 from ortkit.engine import Engine
 from ortkit.errors import LimitError, ModelError, ProviderError, RunError
 from ortkit.optimize import keep_float, layer_times, layers, sensitivity, speed
-from ortkit.optimize.choices import Choices, Version
+from ortkit.optimize.budget import Budget, share_of
+from ortkit.optimize.choices import ORIGINAL, Choices, Version
 from ortkit.optimize.gate import Gate
+from ortkit.optimize.providers import Route
 from ortkit.options import Options
 from ortkit.report.formats.optimize import Attempt, Speedup
 from ortkit.rewrite.fusion import NotFusedError
@@ -30,6 +32,8 @@ from ortkit.session.variants import rewrite_target
 _TIMING_SHARE = 1 / 50  # of the budget, for each pair of versions
 _PROBING_SHARE = 1 / 30  # of the budget
 _REFINING_SHARE = 0.4  # of the search's time, after which a version that passes is good enough
+_HOPELESS = 1 / 4  # of the original's speed, which no pass makes up for
+_NOT_TRIED = "There was no time left to try it. Raise --budget."
 _NONE_PASSED = "No choice of layers passed."
 _OUT_OF_TIME = "The time ran out before a choice of layers passed. Raise --budget."
 
@@ -44,35 +48,42 @@ class Setup:
 
     engine: Engine
     options: Options
+    """Those of the original."""
     original: Session
     gate: Gate
     keep_float: Collection[str]
     """Nodes of the original, by `layer_name`."""
-    budget_s: float
+    budget: Budget
     deadline: float
+    """The end of this search's share of the budget."""
     progress: ProgressCallback
-    reference: Options | None = None
-    """Those of the original, if `options` name another provider or precision."""
+    route: Route | None = None
+    """Where the versions run, if that is not as the original does."""
+
+    @property
+    def version_options(self) -> Options:
+        return self.route.options if self.route else self.options
 
     def open(self, model: WorkingModel) -> Session:
         release_free_memory()  # that of the versions before it
         with warnings.catch_warnings():  # the timings will show what a provider leaves to the CPU
             warnings.simplefilter("ignore", RuntimeWarning)
-            return self.engine.session(model.source, self.options)
+            return self.engine.session(model.source, self.version_options)
 
     def open_to_study(self, model: WorkingModel) -> Session:
         """For looking at a model's values, which a provider's own rounding would blur."""
-        return replace(self, options=self.reference or self.options).open(model)
+        return replace(self, route=None).open(model)
 
     def target(self, model: WorkingModel) -> Target:
-        plan = plan_load(model.source, self.original.device, self.options, strict=False)
+        device = (self.route or self.original).device
+        plan = plan_load(model.source, device, self.version_options, strict=False)
         if plan.provider.compiles:
             raise NotFusedError("the provider compiles the graph, and fuses what it can itself")
         return rewrite_target(plan)
 
     def time(self, what: str, before: Session, after: Session, *, rough: bool = False) -> Speedup:
         self.progress(f"timing {what}")
-        seconds = self.budget_s * _TIMING_SHARE
+        seconds = self.budget.seconds * _TIMING_SHARE
         return speed.measure(before, after, self.gate.timed, seconds, rough=rough)
 
 
@@ -81,48 +92,76 @@ class _RefusedError(Exception):
 
 
 class PassSearch:
+    """The search on one route, for one model or one part of a folder."""
+
     def __init__(self, setup: Setup, model: WorkingModel) -> None:
-        self._setup = setup
-        self.best = self._original = self._exact = Version(model)
+        self._setup, self._model = setup, model
+        self.best = self._exact = Version(model)
         self.attempts: list[Attempt] = []
         self.tried: list[Version] = []
         """Those that were judged."""
-        self._best_session = setup.original
-        self._refine_until = monotonic() + (setup.deadline - monotonic()) * _REFINING_SHARE
-        self._may_widen = True
+        self._sessions: dict[WorkingModel, Session] = {}
+        self._refine_until = share_of(setup.deadline, _REFINING_SHARE)
+        self._may_widen, self._trial_s = False, 0.0
 
-    def run(self, passes: Sequence[Pass]) -> Speedup | None:
-        """Returns the best version's speed over the original's, or None if that is the best."""
+    @property
+    def best_session(self) -> Session:
+        return self._open(self.best)
+
+    def admits_route(self, *, is_alone: bool) -> bool:
+        """Times and judges the unchanged model on the route. False if no pass can save it."""
+        setup, name = self._setup, self.best.name
+        assert setup.route is not None
+        if not setup.budget.allows(name):
+            self.attempts.append(Attempt(name=name, status="unfinished", reason=_NOT_TRIED))
+            return False
+        gain = setup.time(name, setup.original, self.best_session, rough=True)
+        attempt = Attempt(name=name, status="not faster", speedup=gain)
+        # One part of a folder may have to bear a precision from which only the other gains.
+        may_gain = gain.value > _HOPELESS and not (setup.route.lowers_precision and is_alone)
+        if speed.is_faster(gain) or may_gain:
+            self.best = self._exact = self._judged(replace(self.best, gain=gain, speedup=gain))
+            self.tried.append(self.best)
+            if self.best.failure:
+                attempt = replace(attempt, status="inaccurate", reason=self.best.failure)
+            elif speed.is_faster(gain):
+                attempt = replace(attempt, status="kept")
+        self.attempts.append(attempt)
+        return bool(self.tried) and not self.best.failure
+
+    def run(self, passes: Sequence[Pass]) -> None:
+        """Afterwards, `best` has been judged unless it is the original where that runs."""
+        start, attempts, tried = self.best, [*self.attempts], [*self.tried]
         for each in passes:
             self._attempt(each)
         # An exact pass is judged by itself only if it wins, or may be why the others failed.
-        exact = self.best if self.best.passes or not self.tried else self._exact
+        exact = self.best if self.best.passes or len(self.tried) == len(tried) else self._exact
         if exact.passes and exact.judged is None:
             self._may_widen = False
-            with self._setup.open(exact.model) as session:
-                self.tried.append(exact := self._judged(exact, session))
-            if exact.failure:
-                return self._run_without(exact, passes)
+            self.tried.append(exact := self._judged(exact))
             self.best = exact if self.best.passes else self.best
-        if not self.best.passes:
-            return None
-        # The timings that chose it would flatter it.
-        return self._setup.time("the result again", self._setup.original, self._best_session)
+            if reason := exact.failure:  # so the passes after it had no fair trial
+                self.best = self._exact = start
+                wrong = (
+                    Attempt(name=e.name, status="inaccurate", reason=reason) for e in exact.passes
+                )
+                self.attempts, self.tried = [*attempts, *wrong], [*tried, exact]
+                self.run([each for each in passes if not each.is_exact])
 
-    def close(self) -> None:
-        if self._best_session is not self._setup.original:
-            self._best_session.close()
+    def close(self, *kept: WorkingModel) -> None:
+        """Closes the sessions of all but the `kept` models."""
+        for model in self._sessions.keys() - kept:
+            self._sessions.pop(model).close()
 
-    def _run_without(self, wrong: Version, passes: Sequence[Pass]) -> Speedup | None:
-        """Starts again, since the passes after an inaccurate exact one had no fair trial."""
-        self.close()
-        self.best = self._exact = self._original
-        self._best_session, self.tried = self._setup.original, [wrong]
-        self.attempts = [
-            Attempt(name=each.name, status="inaccurate", reason=wrong.failure or "")
-            for each in wrong.passes
-        ]
-        return self.run([each for each in passes if not each.is_exact])
+    def _open(self, version: Version) -> Session:
+        """It stays open for as long as it is the best version, or the one on trial."""
+        model = version.model
+        if model is self._model and not self._setup.route:
+            return self._setup.original
+        if model not in self._sessions:
+            self.close(self.best.model)
+            self._sessions[model] = self._setup.open(model)
+        return self._sessions[model]
 
     def _attempt(self, pass_: Pass) -> None:
         first, self._may_widen = len(self.tried), True
@@ -136,22 +175,26 @@ class PassSearch:
             attempt = Attempt(name=pass_.name, status="inapplicable", reason=str(refusal))
         except (ModelError, ProviderError, RunError) as error:  # as when a kernel is missing
             attempt = Attempt(name=pass_.name, status="failed", reason=str(error))
-        in_use = {each.name for each in self.best.passes}
-        self.attempts = [_updated(each, in_use) for each in (*self.attempts, attempt)]
+        self.close(self.best.model)
+        self.attempts = [_updated(each, self.best) for each in (*self.attempts, attempt)]
 
     def _search(self, pass_: Pass) -> Attempt:
-        setup, base, name = self._setup, self._exact, pass_.name
+        setup, base, name, started = self._setup, self._exact, pass_.name, monotonic()
+        if setup.route and not setup.budget.allows((self._model, name)):
+            return Attempt(name=name, status="unfinished", reason=_NOT_TRIED)
         setup.progress(f"preparing {name}")
-        kept = keep_float.to_leave(setup.keep_float, self._original.model.graph, base.model.graph)
-        config = model_of(setup.original).config
-        job = Job(base.model, partial(setup.target, base.model), self._calibrate, kept, config)
+        kept = keep_float.to_leave(setup.keep_float, self._model.graph, base.model.graph)
+        loaded, target = model_of(self.best_session), partial(setup.target, base.model)
+        on_cpu = loaded.native.only_on_cpu
+        job = Job(base.model, target, self._calibrate, kept, loaded.config, on_cpu)
         choices = Choices(pass_.prepare(job), (*base.passes, pass_), kept)
         whole = self._timed(choices.version())
         if pass_.is_exact:
             # The others start from it unless it is slower, as its gain may show only beneath them.
             self._exact = whole if whole.gain and not speed.is_slower(whole.gain) else base
             return self._keep_if_faster(whole)
-        times = self._layer_times(choices, whole)
+        # On a device, the profiler sees only how long it takes to queue the work.
+        times = self._layer_times(choices, whole) if whole.gain and on_cpu else {}
         if slower := layer_times.slower(_computing(base.model, choices.blocks), times):
             fewer = choices.without(slower)
             other = self._timed(fewer.version())
@@ -159,11 +202,12 @@ class PassSearch:
                 choices, whole = fewer, other
         if whole.gain and not speed.is_faster(whole.gain):
             return self._keep_if_faster(whole, layer_times.explain(name, times))
-        if whole.speedup and base is not self.best and not speed.beats(whole.speedup, base.speedup):
+        is_base_unkept = len(base.passes) > len(self.best.passes)
+        if whole.gain and is_base_unkept and not speed.beats(whole.gain, base.gain):
             reason = f"It is no faster than {base.name} alone."
             return Attempt(name=name, status="not faster", reason=reason, speedup=whole.gain)
-        with setup.open(whole.model) as session:
-            self.tried.append(whole := self._judged(whole, session))
+        self.tried.append(whole := self._judged(whole))
+        setup.budget.costs[self._model, name] = monotonic() - started
         if not whole.failure:  # fewer layers would gain less
             return self._keep_if_faster(whole)
         first, work = len(self.tried), {n: choices.rewrite.layers[n] for n in choices.layers}
@@ -176,35 +220,31 @@ class PassSearch:
         return Attempt(name=name, status="unfinished", reason=f"{why} {_OUT_OF_TIME}")
 
     def _layer_times(self, choices: Choices, whole: Version) -> dict[str, layer_times.Times]:
-        """Empty on a device, where the profiler sees only how long it takes to queue the work."""
         setup, base, names = self._setup, self._exact.model, list(choices.rewrite.layers)
-        if not (whole.gain and model_of(self._best_session).native.only_on_cpu):
-            return {}
         setup.progress(f"timing each layer in {choices.name}")
-        time = partial(layer_times.measure, setup.engine, setup.options, setup.gate.timed[0], names)
+        options, feeds = setup.version_options, setup.gate.timed[0]
+        time = partial(layer_times.measure, setup.engine, options, feeds, names)
         before, after = time(base, base), time(base, whole.model)
         return {name: layer_times.Times(before[name], after[name]) for name in choices.layers}
 
     def _try_finer(self, choices: Choices, whole: Version, savings: Mapping[str, float]) -> bool:
         """Gives the most harmful layers finer forms, or leaves them. False if time runs out."""
-        setup, trial_s = self._setup, 0.0
+        setup = self._setup
 
         def excess_after(count: int) -> float:
-            nonlocal trial_s
-            started, version = monotonic(), choices.version(steps[:count])
-            with setup.open(version.model) as session:
-                version = self._judged(version, session, may_stop=True)
-                judged = version.judged
-                assert judged is not None
-                self.tried.append(self._raced(version, session) if judged.is_whole else version)
-            trial_s = max(trial_s, monotonic() - started)
+            version = self._judged(choices.version(steps[:count]), may_stop=True)
+            judged = version.judged
+            assert judged is not None
+            self.tried.append(self._timed(version) if judged.is_whole else version)
             return judged.excess
 
         def has_time(has_passed: bool) -> bool:
-            return monotonic() + trial_s < (self._refine_until if has_passed else setup.deadline)
+            until = self._refine_until if has_passed else setup.deadline
+            return monotonic() + self._trial_s < until
 
         if not (whole.judged and has_time(False)):
             return False
+        self.close(self.best.model)
         setup.progress(f"finding the layers that lose accuracy in {choices.name}")
         forms = {name: choices.rewrite.forms(name) for name in choices.layers}
         matter = self._sensitivity({name: each[0].noise for name, each in forms.items()})
@@ -217,25 +257,23 @@ class PassSearch:
             judged = [
                 name for name in judge.outputs.keys() - judge.state if name in session.outputs
             ]
-            until = monotonic() + setup.budget_s * _PROBING_SHARE
+            until = monotonic() + setup.budget.seconds * _PROBING_SHARE
             outputs = judged or list(session.outputs)  # an encoder is judged through its decoder
             return sensitivity.measure(session, noise, setup.gate.timed, outputs, until)
 
     def _timed(self, version: Version) -> Version:
-        with self._setup.open(version.model) as session:
-            return self._raced(version, session)
-
-    def _raced(self, version: Version, session: Session) -> Version:
         with suppress(LimitError):  # which the gate will meet too, and name
-            gain = self._setup.time(version.name, self._best_session, session, rough=True)
+            sides = self.best_session, self._open(version)
+            gain = self._setup.time(version.name, *sides, rough=True)
             return replace(version, gain=gain, speedup=speed.compound(self.best.speedup, gain))
         return version
 
-    def _judged(self, version: Version, session: Session, *, may_stop: bool = False) -> Version:
-        gate = self._setup.gate
+    def _judged(self, version: Version, *, may_stop: bool = False) -> Version:
+        gate, started = self._setup.gate, monotonic()
         progress = partial(self._setup.progress, f"checking the accuracy of {version.name}")
         progress()
-        judged = gate.check(session, progress, may_stop=may_stop)
+        judged = gate.check(session := self._open(version), progress, may_stop=may_stop)
+        self._trial_s = max(self._trial_s, monotonic() - started)
         if judged.refuses and self._may_widen:
             self._may_widen = False
             gate.calibrate_on_refused(session)
@@ -258,9 +296,7 @@ class PassSearch:
         if not speed.is_faster(gain):
             reason = speed.TOO_NOISY if speed.is_unsteady(gain) else why_not
             return Attempt(name=name, status="not faster", reason=reason, speedup=gain)
-        session = self._setup.open(version.model)
-        self.close()
-        self.best, self._best_session = version, session
+        self.best = version
         return Attempt(name=name, status="kept", speedup=gain)
 
     def _calibrate(self, model: WorkingModel) -> Iterator[Mapping[str, Any]]:
@@ -271,11 +307,12 @@ class PassSearch:
             yield from gate.calibrate(session) if gate.calibration else map(session.run, gate.timed)
 
 
-def _updated(attempt: Attempt, in_use: Collection[str]) -> Attempt:
+def _updated(attempt: Attempt, best: Version) -> Attempt:
     """A later pass may take an earlier one's place, or build on one that gained little alone."""
-    if attempt.name in in_use:
+    if any(each.name == attempt.name for each in best.passes):
         return attempt if attempt.status == "kept" else replace(attempt, status="kept", reason="")
-    return replace(attempt, status="replaced") if attempt.status == "kept" else attempt
+    is_replaced = attempt.status == "kept" and attempt.name != ORIGINAL
+    return replace(attempt, status="replaced") if is_replaced else attempt
 
 
 def _computing(model: WorkingModel, blocks: Sequence[layers.Block]) -> list[layers.Block]:

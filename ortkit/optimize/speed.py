@@ -32,7 +32,7 @@ def measure(
 ) -> Speedup:
     """Takes about `seconds`. If the answer is not steady by then, it repeats with longer rounds.
 
-    With `rough`, a gain that is beyond doubt need not be steady.
+    With `rough`, it takes half as long, and a gain that is beyond doubt need not be steady.
     """
     pace, new_pace = (
         _Side(each, requests[:1]).time(2 * _FEWEST_PASSES) for each in (before, after)
@@ -40,10 +40,11 @@ def measure(
     question = replace(_QUESTION, drops_losers=new_pace > _FAR_SLOWER * pace)
     requests = requests[: math.ceil(_PASS_SECONDS / pace)]
     passes = min(max(_FEWEST_PASSES, int(_ROUND_SECONDS / pace / len(requests))), _MOST_PASSES)
+    seconds = max(seconds, _LEAST_SECONDS) / (2 if rough else 1)
     sides = [_Side(session, requests) for session in (before, after)]
     for longer in (2**number for number in range(_MOST_RACES)):
         race = Race([partial(side.time, passes * longer) for side in sides], lambda time: [time])
-        race.run(question, monotonic() + max(seconds, _LEAST_SECONDS) * longer)
+        race.run(question, monotonic() + seconds * longer)
         [ratio], (old, new) = race.ratios(), race.by_side()
         at_best = sides[1].best / sides[0].best
         agrees = 1 / _QUESTION.widest < ratio.value / at_best < _QUESTION.widest

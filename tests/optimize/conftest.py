@@ -5,6 +5,7 @@ import pytest
 
 from ortkit.optimize import Speedup, layer_times, speed
 from ortkit.optimize.search import PassSearch, Setup
+from ortkit.rewrite.passes import float16
 
 COSTS = {"MatMul": 10, "Softmax": 5, "MatMulIntegerToFloat": 1}
 
@@ -33,6 +34,7 @@ def costs(monkeypatch):
         graphs[setup.original] = model.proto.graph
         really_start(search, setup, model)
 
+    monkeypatch.setattr(float16, "_IS_X86", False)  # these costs are those of any processor
     monkeypatch.setattr(Setup, "open", open_and_note)
     monkeypatch.setattr(speed, "measure", measure)
     monkeypatch.setattr(layer_times, "measure", lambda *_: defaultdict(float))

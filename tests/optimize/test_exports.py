@@ -15,7 +15,7 @@ from networks import mlp, samples
 from ortkit.cli import main
 from ortkit.model.source import locate
 from ortkit.optimize import Speedup, optimize, speed
-from ortkit.optimize.decoding import Generation
+from ortkit.optimize.decoding import Decoder, Generation
 from ortkit.optimize.export import find_export
 from ortkit.samples.companions import read_companion
 from tokenizer import save_tokenizer
@@ -202,6 +202,41 @@ def test_tokens_are_chosen_by_the_models_settings(settings, tokens):
     while not rules.is_finished(chosen):
         chosen.append(rules.choose(np.arange(10.0), len(chosen)))
     assert chosen == tokens
+
+
+@pytest.mark.parametrize("takes_batches", [True, False])
+@pytest.mark.parametrize("stem", [MERGED, FIRST])
+def test_a_batch_of_unequal_texts_is_decoded_as_each_is_alone(engine, stem, takes_batches):
+    proto = translators.merged() if stem == MERGED else translators.decoder(gives_cache=False)
+    for each in () if takes_batches else proto.graph.input[:2]:
+        each.type.tensor_type.shape.dim[0].dim_value = 1
+    encoder, session = (engine.session(e, provider="cpu") for e in (translators.encoder(), proto))
+    decoder, random = Decoder(session, None), np.random.default_rng(0)
+    texts = [random.integers(50, size=(1, length)) for length in range(2, 14)]
+    feeds = [{"input_ids": ids, "attention_mask": np.ones_like(ids)} for ids in texts]
+    contexts = [decoder.context(each, encoder.run(each)) for each in feeds]
+    settings = {"decoder_start_token_id": START, "eos_token_id": list(range(0, 50, 4))}
+    rules = Generation({"max_position_embeddings": 9}, settings)
+    alone = [decoder.generate(session, [each], rules)[0] for each in contexts]
+    assert len(set(map(len, alone))) > 1
+    assert decoder.generate(session, contexts, rules) == alone
+
+
+@pytest.mark.parametrize(
+    ("keywords", "count", "is_cut"),
+    [
+        ({}, 132, True),
+        ({"budget": 600}, 150, False),
+        ({"budget": 1e-6}, 65, True),
+        ({"budget": 1e-6, "min_cosine": 0.9}, 132, True),
+    ],
+)
+def test_the_budget_bounds_the_rows_that_are_decoded(run, tmp_path, keywords, count, is_cut):
+    old = translators.save(tmp_path / "old", ALL[:2])
+    given = [{"input_ids": np.random.default_rng(0).integers(50, size=(150, 6))}]
+    report = run(old, given=given, precision="float32", min_kept=None, **keywords)
+    assert report.judged_samples == count
+    assert ("A larger --budget" in report.samples) == is_cut
 
 
 def test_a_file_that_cannot_be_copied_is_named_before_the_search(run, tmp_path, monkeypatch):

@@ -15,6 +15,7 @@ from ortkit.cli import main
 from ortkit.optimize import Speedup, layer_times, optimize, providers, speed
 from ortkit.optimize.pipeline import Pipeline
 from ortkit.plugin import ProviderInfo, SessionConfig, TuningChoice, hookimpl
+from ortkit.rewrite.passes import float16
 from ortkit.session import model_of
 
 
@@ -161,6 +162,67 @@ def test_a_folder_moves_as_a_whole_and_its_metric_runs_there(tmp_path, monkeypat
     assert seen == {frozenset(["cpu"]), frozenset(["chip"])}
     assert report.options_file == str(tmp_path / "fast.toml")
     assert ortkit.Options.load(report.options_file).provider == "chip"
+
+
+def test_the_budget_bounds_all_the_providers_together(run):
+    report = run(Chip("qdq"), budget=1e-6)
+    assert (report.passes, report.options_file) == (("int8",), None)
+    others = {(each.status, each.reason) for each in report.attempts if " on chip" in each.name}
+    assert others == {("unfinished", "There was no time left to try it. Raise --budget.")}
+
+
+def test_a_provider_that_is_slower_until_int8_is_not_said_to_be_kept(run, costs):
+    costs |= {"chip": 1.5, "lowered": 1}
+    statuses = {each.name: each.status for each in run(Chip("qdq")).attempts}
+    assert (statuses["original on chip"], statuses["int8"]) == ("not faster", "kept")
+
+
+def test_float16_is_not_tried_on_a_processor_without_its_kernels(run, monkeypatch):
+    monkeypatch.setattr(float16, "_IS_X86", True)
+    statuses = {each.name: each.status for each in run(Chip()).attempts}
+    assert (statuses["float16"], statuses["float16 on chip"]) == ("inapplicable", "not faster")
+
+
+@pytest.fixture
+def run_folder(tmp_path):
+    def run(chip, **keywords):
+        old = translators.save(tmp_path / "old", [translators.ENCODER, translators.FIRST])
+        given = [{"input_ids": np.random.default_rng(0).integers(50, size=(12, 6))}]
+        with ortkit.Engine({"chip": chip}) as engine:
+            keywords |= {
+                "metric": len,
+                "engine": engine,
+                "options": ortkit.Options(intra_threads=1),
+            }
+            return optimize(old, given, tmp_path / "fast", provider="all", **keywords)
+
+    return run
+
+
+def test_a_provider_that_fails_on_a_folder_does_not_cost_the_cpus_result(run_folder, monkeypatch):
+    def race(pipeline, encoder, decoder):
+        if encoder.provider == "chip":
+            raise ortkit.RunError("The chip is out of memory.")
+        return Speedup(2, 1.9, 2.1, 2, 1)
+
+    monkeypatch.setattr(Pipeline, "speedup", race)
+    report = run_folder(Chip(), precision="int8")
+    assert (report.passes, report.options_file) == (("int8",), None)
+    assert (report.attempts[-1].status, report.attempts[-1].reason) == (
+        "failed",
+        "The chip is out of memory.",
+    )
+
+
+def test_a_folder_takes_a_precision_from_which_only_one_part_gains(run_folder, monkeypatch):
+    def race(before, after, *_, **__):
+        gain = 3 if after.options.provider_options and "logits" not in after.outputs else 1
+        return Speedup(gain, gain, gain, gain, 1)
+
+    monkeypatch.setattr(speed, "measure", race)
+    monkeypatch.setattr(Pipeline, "speedup", lambda _, encoder, __: race(None, encoder))
+    options = ortkit.Options.load(run_folder(Chip()).options_file)
+    assert options.provider_options == {"noise": 1e-3}
 
 
 def test_one_providers_options_cannot_be_given_to_all(run):

@@ -26,6 +26,8 @@ class Job:
     """The nodes that must stay in float32, by `layer_name`."""
     config: SessionConfig
     """That of the provider which will run the result."""
+    on_cpu: bool = False
+    """Whether the runtime's own CPU kernels will run all of it."""
 
 
 class Rewrite(Protocol):

@@ -7,6 +7,7 @@ Masks and positions do not follow a layer, so they are still computed in float32
 from __future__ import annotations
 
 import math
+import platform
 from collections.abc import Collection, Iterator
 from functools import cached_property
 from itertools import islice
@@ -23,11 +24,12 @@ from ortkit.model.skim import MOST_VALUES_KEPT
 from ortkit.ops import Trait
 from ortkit.rewrite.editing import Editor
 from ortkit.rewrite.int8.calibration import RunSamples
-from ortkit.rewrite.passes import Pass
+from ortkit.rewrite.passes import InapplicableError, Job, Pass
 from ortkit.rewrite.precision import Form, layer_name, weighted_layers
 from ortkit.rewrite.showing import arrays_of, showing
 from ortkit.rewrite.working import WorkingModel
 
+_IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
 _HALF = np.finfo(np.float16)
 _MASK_SIZE = np.float32(30_000)  # two such masks and a score still add up to a finite number
 _LEAST_MASK = 1e8
@@ -216,4 +218,10 @@ def _find_slots(model: WorkingModel, node: NodeProto, given: Collection[int]) ->
     return _Slots(*([i for i, v in side.items() if v.type_str in types] for side in (takes, gives)))
 
 
-PASS = Pass("float16", 16, lambda job: Float16(job.model, job.kept, job.run_samples))
+def _prepare(job: Job) -> Float16:
+    if job.on_cpu and _IS_X86:  # where the runtime converts each value back to float32
+        raise InapplicableError("The runtime has no float16 kernels for this processor.")
+    return Float16(job.model, job.kept, job.run_samples)
+
+
+PASS = Pass("float16", 16, _prepare)

@@ -17,7 +17,6 @@ from ortkit.errors import ModelError
 from ortkit.memory.spec import TensorSpec
 from ortkit.model.external import weight_files
 from ortkit.model.outline import Outline, outline_if_any
-from ortkit.model.skim import without_weights
 from ortkit.model.source import ModelSource
 
 if TYPE_CHECKING:
@@ -68,7 +67,7 @@ class Model:
     @cached_property
     def outline(self) -> Outline | None:
         """None for an .ort or a damaged file."""
-        return outline_if_any(self._copy)
+        return outline_if_any(self.source)
 
     @cached_property
     def graph(self) -> Graph | None:
@@ -92,10 +91,9 @@ def _small_copy(source: ModelSource) -> bytes:
     """Empty for an .ort file, and for a damaged one, which loading it will explain."""
     if source.is_ort_format:
         return b""
-    with suppress(ValueError, RecursionError, ModelError), source.encoded() as data:
-        if len(data) <= _LARGEST_MODEL_KEPT_WHOLE:
-            return source.data or data.read(0, len(data))
-        return without_weights(data)
+    with suppress(ValueError, ModelError), source.open() as file:
+        start = file.read(_LARGEST_MODEL_KEPT_WHOLE)
+        return source.skimmed() if file.read(1) else source.data or start
     return b""
 
 

@@ -5,7 +5,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from ortkit.model.hub_cache import cache_holding
 from ortkit.model.skim import external_locations
 from ortkit.model.source import ModelSource, file_digests
 
@@ -30,8 +29,7 @@ class ExternalWeights(NamedTuple):
 
 def external_files(source: ModelSource) -> list[str]:
     """Their names, relative to the model's folder. Raises wire.MalformedError."""
-    with source.encoded() as data:
-        return external_locations(data)
+    return external_locations(source.skimmed())
 
 
 def external_names(source: ModelSource) -> list[str]:
@@ -65,6 +63,8 @@ def external_weights(source: ModelSource) -> ExternalWeights:
 
 def reachable(names: Iterable[str], home: Path, model: Path | None) -> ExternalWeights:
     """The files of these names in `home`, for `model` if it is a file. Raises UnreachableError."""
+    from ortkit.model.hub_cache import cache_holding  # most sessions have no external weights
+
     files = {name: home / name for name in names}
     if all(file.is_file() for file in files.values()):
         targets = {name: file.resolve() for name, file in files.items()}

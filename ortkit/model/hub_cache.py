@@ -15,7 +15,7 @@ from ortkit._util.scratch import scratch_path
 from ortkit._util.text import printable, warn_caller
 from ortkit.errors import OrtkitError
 from ortkit.model import wire
-from ortkit.model.skim import external_locations
+from ortkit.model.skim import external_locations, without_weights
 from ortkit.runtime.loader import version
 
 _FIRST_TO_FOLLOW_LINKS = (1, 32)
@@ -36,7 +36,7 @@ def weights_named_by(model: Path) -> list[str]:
     """The files of a model's external weights."""
     # An .ort file has none, and loading explains any other that cannot be read.
     with suppress(wire.MalformedError, OSError), model.open("rb") as file:
-        return external_locations(wire.Data(file))
+        return external_locations(without_weights(file))
     return []
 
 

@@ -1,7 +1,4 @@
-"""A few facts about an ONNX file, cheap enough for every session.
-
-They are read from the encoding: the onnx package takes longer to import than the runtime does.
-"""
+"""A few facts about an ONNX file, cheap enough for every session: they are read without onnx."""
 
 from __future__ import annotations
 
@@ -13,7 +10,6 @@ from ortkit.model.source import ModelSource
 # Field numbers are those of onnx.proto.
 _GRAPH, _OPSET_IMPORT, _FUNCTIONS = 7, 8, 25
 _INPUT, _OUTPUT = 11, 12
-_PATH_TO_SHAPE = (2, 1, 2)  # type, tensor_type, shape
 
 _Dims = tuple[int | str | None, ...]
 
@@ -34,21 +30,12 @@ class Outline(NamedTuple):
 
 def read_outline(source: ModelSource) -> Outline | None:
     """None for a well-formed message that is not a whole model. Raises wire.MalformedError."""
-    with source.encoded() as data:
-        model = (0, len(data))
-        opsets = {
-            wire.text(data, entry, 1) or "ai.onnx": wire.integer(data, entry, 2) or 0
-            for entry in wire.children(data, model, _OPSET_IMPORT)
-        }
-        graph = next(wire.children(data, model, _GRAPH), None)
-        if graph is None or not opsets:
-            return None
-        shapes: dict[int, dict[str, _Dims | None]] = {_INPUT: {}, _OUTPUT: {}}
-        for number, wire_type, value in wire.fields(data, graph):
-            if number in shapes and wire_type == wire.NESTED:
-                shapes[number][wire.text(data, value, 1)] = _declared_shape(data, value)
-        has_functions = any(wire.children(data, model, _FUNCTIONS))
-    return Outline(opsets, shapes[_INPUT], shapes[_OUTPUT], has_functions)
+    model = wire.Message(source.skimmed())
+    opsets = {each.text(1) or "ai.onnx": each.integer(2) for each in model.messages(_OPSET_IMPORT)}
+    if _GRAPH not in model or not opsets:
+        return None
+    graph = model.message(_GRAPH)
+    return Outline(opsets, _shapes(graph, _INPUT), _shapes(graph, _OUTPUT), _FUNCTIONS in model)
 
 
 def outline_if_any(source: ModelSource) -> Outline | None:
@@ -59,15 +46,14 @@ def outline_if_any(source: ModelSource) -> Outline | None:
         return None
 
 
-def _declared_shape(data: wire.Data, value: wire.Span) -> _Dims | None:
-    shape = next(wire.children(data, value, *_PATH_TO_SHAPE), None)
-    if shape is None:
-        return None
-    return tuple(_dim(data, dim) for dim in wire.children(data, shape, 1))
+def _shapes(graph: wire.Message, ports: int) -> dict[str, _Dims | None]:
+    tensor_types = {each.text(1): each.message(2).message(1) for each in graph.messages(ports)}
+    return {
+        name: tuple(map(_dim, each.message(2).messages(1))) if 2 in each else None
+        for name, each in tensor_types.items()
+    }
 
 
-def _dim(data: wire.Data, dim: wire.Span) -> int | str | None:
-    size = wire.integer(data, dim, 1)
-    if size is not None and size >= 0:  # a negative size is a free dim
-        return size
-    return wire.text(data, dim, 2) or None
+def _dim(dim: wire.Message) -> int | str | None:
+    is_fixed = 1 in dim and dim.integer(1) >= 0  # a negative size is a free dim
+    return dim.integer(1) if is_fixed else dim.text(2) or None

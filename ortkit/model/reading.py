@@ -19,7 +19,7 @@ from ortkit.memory.dtypes import BY_CODE, STRING
 from ortkit.model import flow
 from ortkit.model.functions import inline
 from ortkit.model.names import name_is_not_text
-from ortkit.model.skim import MOST_VALUES_KEPT, without_weights
+from ortkit.model.skim import MOST_VALUES_KEPT
 from ortkit.model.source import ModelSource
 from ortkit.model.wire import MalformedError
 
@@ -33,8 +33,7 @@ class NameEncodingError(ModelError):
 
 def skim_model(source: ModelSource) -> ModelProto:
     """The model without its large tensors' values. Raises MalformedError or DecodeError."""
-    with source.encoded() as data:
-        return onnx.load_model_from_string(without_weights(data))
+    return onnx.load_model_from_string(source.skimmed())
 
 
 def read_structure(source: ModelSource) -> ModelProto:
@@ -44,7 +43,7 @@ def read_structure(source: ModelSource) -> ModelProto:
         raise ModelError(f"{label} is in ORT format. Infer shapes from the original .onnx file.")
     try:
         model = skim_model(source)
-    except (DecodeError, MalformedError, RecursionError) as error:
+    except (DecodeError, MalformedError) as error:
         raise ModelError(
             f"{label} cannot be read: it is damaged, is not an ONNX model, or nests its bodies "
             "deeper than protobuf allows, which is about 30 levels."

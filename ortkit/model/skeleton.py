@@ -6,7 +6,7 @@ It answers only enough to tell whether a model is worth a closer look. What it c
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -15,8 +15,8 @@ import numpy as np
 from ortkit.memory.dtypes import BY_CODE
 from ortkit.model import wire
 from ortkit.model.names import CONVERSIONS, plain_domain
+from ortkit.model.skim import MOST_VALUES_KEPT
 
-_MOST_VALUES_READ = 1024
 _KEEPS_TYPE = frozenset(
     """Abs Add AveragePool BatchNormalization Clip Concat Conv ConvTranspose CumSum Div Einsum Erf
     Exp Expand Flatten Gather GatherElements GatherND Gelu Gemm GlobalAveragePool HardSigmoid
@@ -30,7 +30,6 @@ _GRAPH, _FUNCTIONS, _FUNCTION_NODE = 7, 25, 7
 _NODE, _INITIALIZER, _INPUT, _OUTPUT, _VALUE_INFO = 1, 5, 11, 12, 13
 _RAW_INTEGERS = {6: "<i4", 7: "<i8"}
 _INT64 = 7
-_LONGEST_HEAD = 1024
 
 
 class Constant(NamedTuple):
@@ -41,25 +40,10 @@ class Constant(NamedTuple):
 
 
 class Node:
-    """One node, which can be asked about for as long as the model's data is open."""
-
-    def __init__(self, data: wire.Data, span: wire.Span, scope: Scope) -> None:
-        self.op_type, self.domain, self.scope = "", "", scope
-        self.input: list[str] = []
-        self.output: list[str] = []
-        self._data = data
-        self._attributes: list[wire.Span] = []
-        for number, start, end, text in _fields(data, span):
-            if number == 1:
-                self.input.append(text.decode(errors="replace"))
-            elif number == 2:
-                self.output.append(text.decode(errors="replace"))
-            elif number == 4:
-                self.op_type = text.decode(errors="replace")
-            elif number == 5:
-                self._attributes.append((start, end))
-            elif number == 7:
-                self.domain = plain_domain(text.decode(errors="replace"))
+    def __init__(self, fields: wire.Message, scope: Scope) -> None:
+        self.input, self.output = fields.texts(1), fields.texts(2)
+        self.op_type, self.domain = fields.text(4), plain_domain(fields.text(7))
+        self.scope, self._fields = scope, fields
 
     def operand(self, slot: int) -> str:
         return self.input[slot] if slot < len(self.input) else ""
@@ -68,30 +52,24 @@ class Node:
     def attributes(self) -> dict[str, int | tuple[int, ...]]:
         """Those that are whole numbers, or lists of them."""
         found: dict[str, int | tuple[int, ...]] = {}
-        for span in self._attributes:
-            name = wire.text(self._data, span, 1)
-            if numbers := wire.integers(self._data, span, 3):
-                found[name] = numbers[0]
-            elif numbers := wire.integers(self._data, span, 8):
-                found[name] = numbers
+        for each in self._fields.messages(5):
+            if 3 in each or 8 in each:
+                found[each.text(1)] = each.integer(3) if 3 in each else each.integers(8)
         return found
 
-    def nested(self, number: int) -> Iterator[wire.Span]:
+    def nested(self, number: int) -> Iterator[wire.Message]:
         """One field of each of its attributes."""
-        for span in self._attributes:
-            yield from wire.children(self._data, span, number)
+        return (each.message(number) for each in self._fields.messages(5) if number in each)
 
 
 class Scope:
-    """The values that the nodes of one graph or function can read."""
+    """The nodes of one graph or function, and the values that they can read."""
 
-    def __init__(self, data: wire.Data, outer: Scope | None = None) -> None:
-        self._data = data
-        self.nodes: list[Node] = []
-        self.weights: list[wire.Span] = []
-        self.ports: list[wire.Span] = []
-        self.inputs: list[wire.Span] = []
-        self._outer = outer
+    def __init__(
+        self, nodes: Iterable[wire.Message], graph: wire.Message, outer: Scope | None = None
+    ) -> None:
+        self.nodes = [Node(each, self) for each in nodes]
+        self._graph, self._outer = graph, outer
 
     def producer(self, value: str) -> Node | None:
         found = self.sources.get(value)
@@ -101,11 +79,11 @@ class Scope:
         """An initializer that no feed can replace, or a Constant."""
         source = self.sources.get(value)
         if not isinstance(source, Node):
-            return _tensor(self._data, source) if source and value not in self.fed else None
+            return _tensor(source) if source and value not in self.fed else None
         if source.op_type != "Constant":
             return None
-        if span := next(source.nested(5), None):
-            return _tensor(self._data, span)
+        if tensor := next(source.nested(5), None):
+            return _tensor(tensor)
         for numbers in source.attributes.values():
             is_list = isinstance(numbers, tuple)
             items = numbers if isinstance(numbers, tuple) else (numbers,)
@@ -115,8 +93,8 @@ class Scope:
     def constant_shape(self, value: str) -> tuple[int, ...] | None:
         """The shape of a weight, even one that is cast or dequantised first."""
         for name in self.lineage(value, CONVERSIONS):
-            if isinstance(source := self.sources.get(name), tuple):
-                return _tensor(self._data, source).shape
+            if isinstance(source := self.sources.get(name), wire.Message):
+                return _tensor(source).shape
             if found := self.constant(name):
                 return found.shape
         return None
@@ -155,79 +133,48 @@ class Scope:
         if constant := self.constant(value):
             return constant.element
         port = self.declared.get(value)
-        tensor_type = next(wire.children(self._data, port, 2, 1), None) if port else None
-        return (wire.integer(self._data, tensor_type, 1) or 0) if tensor_type else 0
+        return port.message(2).message(1).integer(1) if port else 0
 
     @cached_property
-    def sources(self) -> dict[str, Node | wire.Span | None]:
-        own: dict[str, Node | wire.Span | None] = dict.fromkeys(self.fed)
-        own |= {wire.text(self._data, span, 8): span for span in self.weights}
+    def sources(self) -> dict[str, Node | wire.Message | None]:
+        own: dict[str, Node | wire.Message | None] = dict.fromkeys(self.fed)
+        own |= {tensor.text(8): tensor for tensor in self._graph.messages(_INITIALIZER)}
         own |= {name: node for node in self.nodes for name in node.output if name}
         return self._outer.sources | own if self._outer else own
 
     @cached_property
-    def declared(self) -> dict[str, wire.Span]:
-        own = {wire.text(self._data, span, 1): span for span in (*self.ports, *self.inputs)}
+    def declared(self) -> dict[str, wire.Message]:
+        lists = map(self._graph.messages, (_OUTPUT, _VALUE_INFO, _INPUT))
+        own = {value.text(1): value for values in lists for value in values}
         return self._outer.declared | own if self._outer else own
 
     @cached_property
     def fed(self) -> set[str]:
-        own = {wire.text(self._data, span, 1) for span in self.inputs}
+        own = {value.text(1) for value in self._graph.messages(_INPUT)}
         return own | self._outer.fed if self._outer else own
 
 
-def _fields(data: wire.Data, node: wire.Span) -> list[tuple[int, int, int, bytes]]:
-    """Each field of a node, with where it lies and, unless it is an attribute, its bytes."""
-    # Every load pays for this on every node, and short fields need little of `wire.fields`.
-    found, index, (first, last) = [], 0, node
-    head = data.read(first, min(last, first + _LONGEST_HEAD))
-    while index + 1 < len(head):
-        tag, size = head[index], head[index + 1]
-        start, end = index + 2, index + 2 + size
-        if (tag | size) >= 0x80 or tag & 7 != wire.NESTED or end > len(head):
-            break
-        found.append((tag >> 3, first + start, first + end, head[start:end]))
-        index = end
-    for number, _, span in wire.fields(data, (first + index, last)) if first + index < last else ():
-        found.append((number, *span, b"" if number == 5 else data.read(*span)))
-    return found
-
-
-def read_nodes(data: wire.Data) -> list[Node]:
-    """Every node, in bodies and functions too. Raises wire.MalformedError."""
-    model, nodes = (0, len(data)), []
-    for function in wire.children(data, model, _FUNCTIONS):
-        scope = Scope(data)
-        scope.nodes = [Node(data, n, scope) for n in wire.children(data, function, _FUNCTION_NODE)]
-        nodes += scope.nodes
-    for graph in wire.children(data, model, _GRAPH):
-        nodes += _read_graph(data, graph, None)
+def read_nodes(data: bytes) -> list[Node]:
+    """Every node of a model, in bodies and functions too. Raises wire.MalformedError."""
+    model = wire.Message(data)
+    graph = model.message(_GRAPH)
+    nodes = [*Scope(graph.messages(_NODE), graph).nodes]
+    for function in model.messages(_FUNCTIONS):
+        nodes += Scope(function.messages(_FUNCTION_NODE), wire.Message(b"")).nodes
     for node in nodes:  # which reaches those that it adds
         if node.op_type in ("If", "Loop", "Scan", "SequenceMap"):
             for body in node.nested(6):
-                nodes += _read_graph(data, body, node.scope)
+                nodes += Scope(body.messages(_NODE), body, node.scope).nodes
     return nodes
 
 
-def _read_graph(data: wire.Data, graph: wire.Span, outer: Scope | None) -> list[Node]:
-    scope = Scope(data, outer)
-    lists = {_INITIALIZER: scope.weights, _INPUT: scope.inputs}
-    lists |= dict.fromkeys((_OUTPUT, _VALUE_INFO), scope.ports)
-    for number, wire_type, span in wire.fields(data, graph):
-        if wire_type == wire.NESTED and number == _NODE:
-            scope.nodes.append(Node(data, span, scope))
-        elif wire_type == wire.NESTED and number in lists:
-            lists[number].append(span)
-    return scope.nodes
-
-
-def _tensor(data: wire.Data, span: wire.Span) -> Constant:
-    element, shape = wire.integer(data, span, 2) or 0, wire.integers(data, span, 1)
+def _tensor(tensor: wire.Message) -> Constant:
+    element, shape = tensor.integer(2), tensor.integers(1)
     count = math.prod(shape)
-    if element not in _RAW_INTEGERS or not 0 <= count <= _MOST_VALUES_READ:
+    if element not in _RAW_INTEGERS or not 0 <= count <= MOST_VALUES_KEPT:
         return Constant(element, shape)
-    dtype, raw = np.dtype(_RAW_INTEGERS[element]), next(wire.children(data, span, 9), None)
-    if raw and raw[1] - raw[0] == count * dtype.itemsize:
-        return Constant(element, shape, tuple(np.frombuffer(data.read(*raw), dtype).tolist()))
-    items = wire.integers(data, span, 7 if element == _INT64 else 5)
+    dtype, raw = np.dtype(_RAW_INTEGERS[element]), tensor.raw(9)
+    if len(raw) == count * dtype.itemsize:
+        return Constant(element, shape, tuple(np.frombuffer(raw, dtype).tolist()))
+    items = tensor.integers(7 if element == _INT64 else 5)
     return Constant(element, shape, items if len(items) == count else None)

@@ -3,11 +3,12 @@
 Parsing a whole model beside a loaded session would treble the memory that the process needs.
 """
 
+from io import BufferedIOBase
+
 from ortkit.model import wire
 
 MOST_VALUES_KEPT = 1024  # shapes, axes and ranges are needed by value; anything larger is a weight
 _LARGEST_FIELD_KEPT = MOST_VALUES_KEPT * 16  # no number takes more than 16 bytes
-_LARGEST_SEARCHED = 4096
 
 # For each kind of message, the fields that lead to tensors. The numbers are those of onnx.proto.
 _PATHS = {
@@ -20,50 +21,46 @@ _PATHS = {
     "sparse": {1: "tensor", 2: "tensor"},
     "tensor": {13: "entry"} | dict.fromkeys((4, 5, 6, 7, 9, 10, 11), "values"),
 }
-_IS_EXTERNAL = wire.encode(14, wire.VARINT, b"\x01")
+_IS_EXTERNAL = b"\x70\x01"  # a tensor's data_location
 
 
-def without_weights(data: wire.Data) -> bytes:
+def without_weights(file: BufferedIOBase) -> bytes:
     """The model, in which large tensors keep their names and shapes and count as external.
 
     Raises wire.MalformedError.
     """
-    return _stripped(data, (0, len(data)), "model")
+    try:
+        return _stripped(file, wire.whole(file), "model")
+    except RecursionError:  # protobuf itself allows far less nesting
+        raise wire.MalformedError from None
 
 
-def _stripped(data: wire.Data, span: wire.Span, kind: str) -> bytes:
+def _stripped(file: BufferedIOBase, span: wire.Span, kind: str) -> bytes:
     parts, paths, dropped = [], _PATHS[kind], False
     kept_from = kept_to = span[0]
-    for number, _, (start, end) in wire.fields(data, span):
+    for number, (start, end) in wire.fields(file, span):
         if end - start > _LARGEST_FIELD_KEPT and (inner := paths.get(number, "entry")) != "entry":
-            parts.append(data.read(kept_from, kept_to))
+            parts.append(wire.read(file, (kept_from, kept_to)))
             if inner == "values":
                 dropped = True
             else:
-                parts.append(wire.encode(number, wire.NESTED, _stripped(data, (start, end), inner)))
+                parts.append(wire.nested(number, _stripped(file, (start, end), inner)))
             kept_from = end
         kept_to = end
     # Of two values for one field, the later counts.
-    return b"".join([*parts, data.read(kept_from, kept_to), _IS_EXTERNAL * dropped])
+    return b"".join([*parts, wire.read(file, (kept_from, kept_to)), _IS_EXTERNAL * dropped])
 
 
-def external_locations(data: wire.Data) -> list[str]:
+def external_locations(model: bytes) -> list[str]:
     """The files that hold external weights, relative to the model. Raises wire.MalformedError."""
-    locations, pending = set(), [("model", (0, len(data)))]
+    locations, pending = set(), [("model", model)]
     while pending:
-        kind, span = pending.pop()
-        if kind == "entry":
-            if wire.text(data, span, 1) == "location":
-                locations.add(wire.text(data, span, 2))
+        kind, data = pending.pop()
+        if kind == "values" or b"location" not in data:  # searching is much quicker than parsing
             continue
-        paths = _PATHS[kind]
-        for number, wire_type, child in wire.fields(data, span):
-            inner = paths.get(number, "values")
-            if inner != "values" and wire_type == wire.NESTED and _may_name_a_file(data, child):
-                pending.append((inner, child))
+        message = wire.Message(data)
+        if kind == "entry" and message.text(1) == "location":
+            locations.add(message.text(2))
+        for number, inner in _PATHS.get(kind, {}).items():
+            pending += [(inner, each) for each in message.payloads.get(number, ())]
     return sorted(locations)
-
-
-def _may_name_a_file(data: wire.Data, span: wire.Span) -> bool:
-    """Searching a small message is much quicker than walking it."""
-    return span[1] - span[0] > _LARGEST_SEARCHED or b"location" in data.read(*span)

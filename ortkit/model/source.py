@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, TypeAlias
 from ortkit._util.files import version_of
 from ortkit._util.text import format_names, printable, suggest
 from ortkit.errors import ModelError
-from ortkit.model import wire
 from ortkit.model.names import SUFFIXES, USUAL_PLACES
+from ortkit.model.skim import without_weights
 
 if TYPE_CHECKING:
     import onnx
@@ -42,6 +42,9 @@ class ModelSource:
     """For bytes that were made from a file, where their external weights are."""
     is_temporary: bool = False
     """Whether it is only on trial, so that what is compiled from it is not worth keeping."""
+    _skimmed: dict[object, bytes] = field(
+        default_factory=dict, init=False, repr=False, compare=False
+    )
 
     @contextmanager
     def open(self) -> Iterator[io.BufferedIOBase]:
@@ -61,11 +64,17 @@ class ModelSource:
             reason = error.strerror or error
             raise ModelError(f"Cannot read {printable(self.label)}: {reason}.") from error
 
-    @contextmanager
-    def encoded(self) -> Iterator[wire.Data]:
-        """As `open`, for walking the model's fields."""
-        with self.open() as file:
-            yield wire.Data(file)
+    def skimmed(self) -> bytes:
+        """The model without its large tensors' values. Raises wire.MalformedError.
+
+        A load asks several times, so the answer is kept for as long as the file stays the same.
+        """
+        if (found := self._skimmed.get(version := version_of(self.path))) is None:
+            with self.open() as file:
+                found = without_weights(file)
+            self._skimmed.clear()
+            self._skimmed[version] = self.data if found == self.data else found
+        return found
 
     def head(self) -> bytes:
         """The first bytes, enough to tell what kind of file this is."""

@@ -24,8 +24,8 @@ def survey(source: ModelSource, checks: Checks) -> Survey:
     if source.is_ort_format:
         return Survey()
     op_types = checks.op_types()
-    with suppress(ValueError, LookupError, TypeError), source.encoded() as data:
-        nodes = read_nodes(data)
+    with suppress(ValueError, LookupError, TypeError):
+        nodes = read_nodes(source.skimmed())
         tables = (table for node in nodes for table in tables_of(node.scope, node))
         return Survey(
             any(node.op_type in op_types and _may_be_at_risk(node, checks) for node in nodes)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import cached_property
+from io import BufferedIOBase
 
 from onnx import TensorProto, numpy_helper
 
@@ -29,8 +31,8 @@ class StoredWeights:
         """None if there is no such weight, or its file is out of reach. Raises ModelError."""
         if name not in self._places:
             return None
-        with self._source.encoded() as data:
-            tensor = TensorProto.FromString(data.read(*self._places[name]))
+        with self._source.open() as file:
+            tensor = TensorProto.FromString(wire.read(file, self._places[name]))
         with suppress(UnreachableError, OSError, ValueError):
             if tensor.data_location == TensorProto.EXTERNAL:
                 for entry in (each for each in tensor.external_data if each.key == "location"):
@@ -45,14 +47,22 @@ class StoredWeights:
 
     @cached_property
     def _places(self) -> dict[str, wire.Span]:
-        with self._source.encoded() as data:
-            model = (0, len(data))
-            places = {
-                wire.text(data, tensor, _TENSOR_NAME): tensor
-                for tensor in wire.children(data, model, _GRAPH, _INITIALIZER)
-            }
-            for node in wire.children(data, model, _GRAPH, _NODE):
-                if wire.text(data, node, _NODE_OP_TYPE) == "Constant":
-                    for tensor in wire.children(data, node, *_PATH_TO_NODE_TENSOR):
-                        places[wire.text(data, node, _NODE_OUTPUT)] = tensor
+        with self._source.open() as file:
+            tensors = _children(file, wire.whole(file), _GRAPH, _INITIALIZER)
+            places = {_text(file, tensor, _TENSOR_NAME): tensor for tensor in tensors}
+            for node in _children(file, wire.whole(file), _GRAPH, _NODE):
+                if _text(file, node, _NODE_OP_TYPE) == "Constant":
+                    for tensor in _children(file, node, *_PATH_TO_NODE_TENSOR):
+                        places[_text(file, node, _NODE_OUTPUT)] = tensor
         return places
+
+
+def _children(file: BufferedIOBase, span: wire.Span, *path: int) -> Iterator[wire.Span]:
+    """The fields at the end of a path of field numbers."""
+    for number, child in wire.fields(file, span):
+        if number == path[0]:
+            yield from _children(file, child, *path[1:]) if path[1:] else (child,)
+
+
+def _text(file: BufferedIOBase, span: wire.Span, number: int) -> str:
+    return wire.read(file, next(_children(file, span, number), (0, 0))).decode(errors="replace")

@@ -1,4 +1,4 @@
-"""Reading a model a block at a time, while its file may be replaced."""
+"""Reading a model while its file may be replaced."""
 
 import os
 
@@ -79,13 +79,9 @@ def test_a_file_that_has_gone_is_an_error(path, read):
         read(source)
 
 
-@pytest.mark.parametrize("size", [1, 7, 64])
-def test_fields_may_cross_blocks(tmp_path, monkeypatch, size):
-    monkeypatch.setattr(wire, "_BLOCK_BYTES", size)
-    proto = chain(20)
+def test_a_source_follows_its_file(path):
+    source, proto = locate(path), chain(20)
+    assert (list(read_outline(source).outputs), external_files(source)) == (["h1500"], [])
     assert skim_model(locate(proto)) == proto
-    assert read_outline(locate(proto)).outputs == {"h20": ("n",)}
-    onnx.save(
-        proto, tmp_path / "m.onnx", save_as_external_data=True, location="w", size_threshold=0
-    )
-    assert external_files(locate(tmp_path / "m.onnx")) == ["w"]
+    onnx.save(proto, path, save_as_external_data=True, location="w", size_threshold=0)
+    assert (read_outline(source).outputs, external_files(source)) == ({"h20": ("n",)}, ["w"])

@@ -23,9 +23,8 @@ from ortkit.engine import Engine, resolve
 from ortkit.errors import InputError, ModelError, OrtkitError, RunError
 from ortkit.memory.dtypes import Array
 from ortkit.memory.spec import TensorSpec
-from ortkit.model.external import external_files
+from ortkit.model.external import external_names
 from ortkit.model.source import ModelLike, ModelSource, locate
-from ortkit.model.wire import MalformedError
 from ortkit.options import Options
 from ortkit.serving.batching.plans import prove_rows
 from ortkit.session import Session, model_of
@@ -86,7 +85,10 @@ class Predictor:
                 name for name in self._outputs if _is_free(self.session.outputs[name])
             }
             self._varying = self._vary_for_one_input_shape(source) if is_in_ray_data else set()
-            self._rows = _RowsPerRun(self.session, source, self._outputs, verify=verify)
+            leading = [spec.shape[0] for spec in self.session.inputs.values() if spec.shape]
+            self._fixed_rows = next((dim for dim in leading if isinstance(dim, int)), None)
+            needs_proof = verify and self._fixed_rows != 1
+            self._conditions = self._prove_rows(source) if needs_proof else Conditions()
         self._keep = None if keep is None else [keep] if isinstance(keep, str) else list(keep)
         if is_in_ray_data:
             ray_batches.wrap_conversions()
@@ -103,6 +105,18 @@ class Predictor:
             f"A batch is a dict of arrays or an Arrow table, not {type(batch).__name__}. "
             'Pass batch_format="numpy" or "pyarrow" to map_batches.'
         )
+
+    def _prove_rows(self, source: ModelSource) -> Conditions | None:
+        """Ray chooses which rows share a batch. They share a run if they meet these conditions."""
+        proved = prove_rows(self.session, self.session.inputs, self._outputs)
+        if not isinstance(proved, str):
+            return proved
+        warn_caller(
+            f"The rows of {printable(source.label)} will run one at a time, since they are not "
+            f"proved to be independent: {proved}. If you know that they are, pass "
+            "batching=ortkit.Batching(verify=False)."
+        )
+        return None
 
     def _vary_for_one_input_shape(self, source: ModelSource) -> set[str]:
         """The outputs in which a row's shape depends on values, or on the number of rows."""
@@ -145,7 +159,8 @@ class Predictor:
         return {name: _column(batch, name, f"{name!r} in keep") for name in names}
 
     def _run(self, feeds: Mapping[str, Array], rows: int) -> dict[str, Array]:
-        most, fixed = self._rows.most(feeds) or rows, self._rows.fixed
+        fixed = self._fixed_rows
+        most = 1 if self._conditions is None or self._conditions.unmet(feeds) else fixed or rows
         if not rows or (rows <= most and fixed in (None, rows)):
             return self._run_once(feeds, rows)
         parts = []
@@ -184,30 +199,6 @@ class Predictor:
         spec = self.session.outputs[name]
         is_dense = not _is_free(spec) and len({np.shape(cell) for cell in cells}) == 1
         return np.array(list(cells), spec.dtype) if is_dense else cells
-
-
-class _RowsPerRun:
-    """Ray chooses which rows share a batch, so they share a run only if that changes no answer."""
-
-    def __init__(
-        self, session: Session, source: ModelSource, outputs: Sequence[str], *, verify: bool
-    ) -> None:
-        leading = [spec.shape[0] for spec in session.inputs.values() if spec.shape]
-        self.fixed = next((dim for dim in leading if isinstance(dim, int)), None)
-        """The only number of rows that the model takes, if it has one."""
-        self._proved: Conditions | str = Conditions()
-        if verify and self.fixed != 1:
-            self._proved = prove_rows(source, model_of(session).signature, session.inputs, outputs)
-        if isinstance(self._proved, str):
-            warn_caller(
-                f"The rows of {printable(source.label)} will run one at a time, since they are not "
-                f"proved to be independent: {self._proved}. If you know that they are, pass "
-                "batching=ortkit.Batching(verify=False)."
-            )
-
-    def most(self, feeds: Mapping[str, Array]) -> int | None:
-        """None if any number may share a run."""
-        return 1 if isinstance(self._proved, str) or self._proved.unmet(feeds) else self.fixed
 
 
 def _joined(parts: Sequence[Array]) -> Array:
@@ -252,10 +243,7 @@ def _within_reservation(options: Options) -> Options:
 
 
 def _weight_files(source: ModelSource, folder: Path) -> list[str]:
-    try:
-        names = [] if source.is_ort_format else external_files(source)
-    except MalformedError:
-        return []  # loading explains it
+    names = external_names(source)
     for name in names:
         where = f"{printable(source.label)} keeps weights in {name!r}"
         if Path(name).anchor or os.pardir in Path(name).parts:

@@ -8,6 +8,7 @@ import numpy as np
 
 from ortkit.analysis.coupling import Proof
 from ortkit.session.loaded import LoadedModel
+from ortkit.shapes.algebra import for_real_sizes
 
 
 def wait_until(condition):
@@ -82,10 +83,11 @@ def clear_every_graph(monkeypatch):
 
     def prove(analysis, _, padding):
         dims = {dim for axes in padding.values() for dim, _ in axes.values()}
-        axes = {
-            name: {0: None} | {i: dim for dim in dims for i in analysis.axes_along(name, [dim])}
-            for name in analysis.graph.outputs
-        }
+        axes = {name: {0: None} for name in analysis.graph.outputs}
+        for name, found in axes.items():
+            for axis, size in enumerate(analysis.shapes[name].shape or ()):
+                if size is not None and (dim := str(for_real_sizes(size))) in dims:
+                    found[axis] = dim
         return Proof(axes=axes)
 
     monkeypatch.setattr("ortkit.serving.batching.plans.prove", prove)

@@ -2,27 +2,36 @@
 
 from __future__ import annotations
 
+import logging
 import threading
 import weakref
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from numbers import Real
-from typing import TYPE_CHECKING, Any
+from time import perf_counter
+from typing import Any, TypeAlias
 
 from ortkit._util.closing import Closeable
 from ortkit.errors import ClosedError, InputError
-from ortkit.model.source import ModelLike, ModelSource, unchanged
+from ortkit.model.source import ModelLike, ModelSource, locate, unchanged
 from ortkit.options import Options
-from ortkit.serving.stats import Histogram, Meter, PoolStats
+from ortkit.serving import compatibility
+from ortkit.serving.future import PoolFuture
+from ortkit.serving.pool_model import PoolModel
+from ortkit.serving.request import Request
+from ortkit.serving.stats import Histogram, PoolStats
 from ortkit.serving.waiting import takes_pool_locks, wait_unless_deadlocked
-from ortkit.session import Session, model_of
+from ortkit.serving.workers import Workers
+from ortkit.session import Session
 from ortkit.session.feeds import Feeds
 
-if TYPE_CHECKING:
-    from ortkit.serving.future import PoolFuture
-    from ortkit.serving.pool_model import SessionOpener
-    from ortkit.serving.request import Request
+SessionOpener: TypeAlias = Callable[[ModelSource, ExitStack], Sequence[Session]]
+"""Loads a session for each worker, and enters each in the stack."""
+
+_log = logging.getLogger(__name__)
+# With no handler at all, Python would print warnings until the program sets up its logging.
+_log.addHandler(logging.NullHandler())
 
 takes_pool_locks(__name__)
 
@@ -38,17 +47,10 @@ class Pool(Closeable):
     """
 
     def __init__(self, source: ModelSource, open_sessions: SessionOpener) -> None:
-        # These are slow to import, and a session needs none of them.
-        from ortkit.serving.pool_model import PoolModel
-        from ortkit.serving.workers import Workers
-
         self._open_sessions = open_sessions
-        self._meter = Meter()
         self._changing = threading.RLock()  # one warm-up or reload at a time
         with ExitStack() as undo:
-            with unchanged(source.label, [source.path]):  # or the proof could be of another graph
-                model = PoolModel(open_sessions(source, undo), source, self._meter)
-            self._workers = Workers(model, self._meter)
+            self._workers = Workers(self._load(source, undo))
             undo.pop_all()
         weakref.finalize(self, self._workers.stop).atexit = False
 
@@ -132,7 +134,7 @@ class Pool(Closeable):
         self._check_open()
         if isinstance(requests, Mapping) or not _is_iterable(requests):
             raise InputError(f"map takes an iterable of feeds, not one {type(requests).__name__}.")
-        names = model_of(self.sessions[0]).signature.select(outputs)
+        names = self._workers.model.signature.select(outputs)
         return self._map(requests, None if outputs is None else names, _checked(timeout))
 
     def warmup(
@@ -151,7 +153,7 @@ class Pool(Closeable):
             InputError: A sample is not valid, or none could be made.
             RunError: The model failed on a sample or a bucket.
         """
-        from ortkit.serving.warmup import warm_up
+        from ortkit.serving.warmup import warm_up  # imports onnx
 
         self._check_can_change(samples)
         with self._changing:
@@ -177,11 +179,25 @@ class Pool(Closeable):
             ModelError: It cannot be loaded, takes other inputs or lacks an output.
             ProviderError: It cannot be loaded on the pool's devices.
         """
-        from ortkit.serving.reloading import reload
+        from ortkit.serving.warmup import warm_up  # imports onnx
 
         self._check_can_change(samples)
         with self._changing:
-            reload(self._workers, self._meter, self._open_sessions, model, samples, outputs)
+            old, started, undo = self._workers.model, perf_counter(), ExitStack()
+            try:
+                new = self._load(locate(model), undo, old)
+                names = new.signature.select(outputs)
+                sample = warm_up(new, samples, names, lambda: self.closed)
+                compatibility.check_outputs(old, new, sample, names)
+                self._workers.replace_model(new)
+            except BaseException as error:
+                if self._workers.model is old:  # Ctrl-C may come just after the swap
+                    undo.close()
+                    kind = type(error).__name__  # its message may quote a sample's values
+                    _log.warning("%s goes on serving: a reload raised %s", old.label, kind)
+                raise
+        seconds = perf_counter() - started
+        _log.info("Reloaded: %s replaced %s in %.2f s", new.label, old.label, seconds)
 
     def stats(self) -> PoolStats:
         """What the pool has done so far. A closed pool still answers."""
@@ -197,6 +213,19 @@ class Pool(Closeable):
 
     def __exit__(self, *exception: object) -> None:
         self.close(cancel=isinstance(exception[1], KeyboardInterrupt))
+
+    def _load(
+        self, source: ModelSource, undo: ExitStack, replacing: PoolModel | None = None
+    ) -> PoolModel:
+        with unchanged(source.label, [source.path]):  # or the proof could be of another graph
+            model = PoolModel(self._open_sessions(source, undo))
+            if replacing:
+                compatibility.check_declared(replacing, model)
+            if not (batching := model.options.batching):
+                return model
+            from ortkit.serving.batching import with_batching  # imports onnx
+
+            return with_batching(model.sessions, batching)
 
     def _check_can_change(self, samples: object) -> None:
         self._workers.check_not_forked()
@@ -228,7 +257,7 @@ class Pool(Closeable):
 
 def times_of(pool: Pool) -> Mapping[str, Histogram]:
     """The "queue", "compute" and "latency" times of completed requests, for ortkit.metrics."""
-    return pool._meter.read_times()
+    return pool._workers.meter.read_times()
 
 
 def _checked(timeout: float | None) -> float | None:

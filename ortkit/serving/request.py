@@ -15,7 +15,7 @@ from ortkit.session import Session, model_of, runner_of
 from ortkit.session.feeds import Feeds
 
 if TYPE_CHECKING:
-    from ortkit.serving.batch_key import BatchKey
+    from ortkit.serving.batch_key import BatchKey  # imports onnx
 
 Outputs: TypeAlias = dict[str, Any]
 Answer: TypeAlias = Outputs | BaseException
@@ -34,32 +34,14 @@ class Scheduler(Protocol):
 class Responder(Protocol):
     """What the queue and the workers need of the model that answers a request."""
 
-    @property
-    def grouping(self) -> Scheduler | None: ...
+    sessions: tuple[Session, ...]
+    grouping: Scheduler | None
 
-    def serve(self, requests: Sequence[Request], worker: int) -> None: ...
+    def serve(self, requests: Sequence[Request], session: Session) -> None: ...
 
 
 class Request:
     """One call to a pool. Only `submit` pays for a Future, which is slow to use."""
-
-    __slots__ = (
-        "__weakref__",
-        "_answer",
-        "_ended",
-        "_started",
-        "add_chunk",
-        "arrived",
-        "done",
-        "feeds",
-        "future",
-        "key",
-        "meter",
-        "model",
-        "outputs",
-        "run",
-        "timeout",
-    )
 
     model: Responder
     """The one that answers it: the pool's model at the time that it was queued."""

@@ -46,13 +46,13 @@ class Deadlines:
         self._queue = queue
         self._lock = threading.Lock()
         self._wake_ups: SimpleQueue[None] = SimpleQueue()
-        self._heap: list[tuple[float, int, float, weakref.ref[Request]]] = []
+        self._heap: list[tuple[float, int, weakref.ref[Request]]] = []
         self._tie_breaks = itertools.count()
         self._sweep_at = _FEWEST_SWEPT
         self._closed = False
 
     def watch(self, request: Request, timeout: float) -> None:
-        entry = request.arrived + timeout, next(self._tie_breaks), timeout, weakref.ref(request)
+        entry = request.arrived + timeout, next(self._tie_breaks), weakref.ref(request)
         with self._lock:
             if len(self._heap) >= self._sweep_at:
                 self._sweep()
@@ -71,33 +71,31 @@ class Deadlines:
         self._sweep_at = max(_FEWEST_SWEPT, 2 * len(self._heap))
 
     def _work(self) -> None:
-        while due := self._next_due():
-            timeout, reference = due
-            if (request := reference()) and not request.done:
-                self._queue.withdraw(request)
-                late = f"This request had no answer within its timeout of {timeout:g} s."
-                request.end(DeadlineError(late), "timed_out")
-            del request
-        self.stopped.set()
-
-    def _next_due(self) -> tuple[float, weakref.ref[Request]] | None:
         while not self._closed:
             with self._lock:
                 left = self._heap[0][0] - perf_counter() if self._heap else threading.TIMEOUT_MAX
-                if left <= 0:
-                    return heapq.heappop(self._heap)[2:]
-            with suppress(Empty):
-                self._wake_ups.get(timeout=min(left, threading.TIMEOUT_MAX))
-        return None
+                due = heapq.heappop(self._heap)[-1] if left <= 0 else None
+            if due:
+                self._expire(due())
+            else:
+                with suppress(Empty):
+                    self._wake_ups.get(timeout=min(left, threading.TIMEOUT_MAX))
+        self.stopped.set()
+
+    def _expire(self, request: Request | None) -> None:
+        if request and not request.done:
+            self._queue.withdraw(request)
+            late = f"This request had no answer within its timeout of {request.timeout:g} s."
+            request.end(DeadlineError(late), "timed_out")
 
 
 class Workers:
     """One thread per session entry, all taking from one queue."""
 
-    def __init__(self, model: PoolModel, meter: Meter) -> None:
+    def __init__(self, model: PoolModel) -> None:
         self._pid = os.getpid()
         self._closes_sessions = False
-        self._meter = meter
+        self.meter = Meter()
         self._queue = RequestQueue(model.options.queue_size, model)
         self._deadlines = Deadlines(self._queue)
         self._all_done = Latch()
@@ -134,9 +132,9 @@ class Workers:
         """Queue a request without blocking. If there is no room yet, the latch says when."""
         self.check_not_forked()
         model = request.model = self._queue.model
-        if model.batcher and not self.stopping:
+        if not self._queue.closed:
             try:
-                model.batcher.prepare(request)
+                model.prepare(request)
             except Exception as error:  # it fails where it would have without batching
                 request.claim()
                 request.answer(detached(error))
@@ -163,7 +161,7 @@ class Workers:
         if outputs is not None and isinstance(outputs, Iterable) and not isinstance(outputs, str):
             outputs = tuple(outputs)
         feeds = snapshot(feeds, self._queue.model.reader) if copy else feeds
-        return Request(feeds, outputs, timeout, self._meter)
+        return Request(feeds, outputs, timeout, self.meter)
 
     def new_future(self, request: Request) -> PoolFuture:
         reference = weakref.ref(request)  # a future that is kept must not keep the feeds
@@ -187,7 +185,7 @@ class Workers:
 
     def stats(self) -> PoolStats:
         self.check_not_forked()
-        return self._meter.read(len(self._queue), self.model.solo_reason)
+        return self.meter.read(len(self._queue), self.model.solo_reason)
 
     def stop(self, *, cancel: bool = False) -> None:
         """Take no more requests. Those already taken are served, unless `cancel`."""
@@ -269,7 +267,7 @@ class Workers:
             del requests  # or their feeds and results would live until the next ones
             if self._queue.old_models:
                 self._close_old_models()
-        with self._meter.lock:
+        with self.meter.lock:
             self.threads[worker].finished = True
             is_last = all(thread.finished for thread in self.threads)
         if is_last:
@@ -279,7 +277,8 @@ class Workers:
 
     def _serve(self, requests: Sequence[Request], worker: int) -> None:
         try:
-            requests[0].model.serve(requests, worker)
+            model = requests[0].model
+            model.serve(requests, model.sessions[worker])
         except BaseException as error:  # such as a MemoryError; the worker must live on
             for request in requests:
                 request.answer(RunError(f"The Pool could not serve this request: {error!r}."))

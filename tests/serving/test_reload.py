@@ -65,8 +65,7 @@ def test_the_old_model_answers_what_was_queued_and_is_then_freed(engine):
 
 def test_a_request_prepared_during_the_swap_goes_to_the_new_model(engine):
     pool = engine.pool(times(2), batching=Batching())
-    batcher = pool._workers.model.batcher
-    batcher.prepare = lambda _: pool.reload(times(3))
+    pool._workers.model.prepare = lambda _: pool.reload(times(3))
     assert pool.run(ONES)["y"][0, 0] == 3
 
 

@@ -13,7 +13,7 @@ from ortkit.analysis.coupling import OutputAxes
 from ortkit.memory.dtypes import Array
 from ortkit.memory.spec import Shape
 from ortkit.serving.batching.keys import contents
-from ortkit.serving.batching.layout import Layout, Stacked
+from ortkit.serving.batching.layout import Layout
 from ortkit.serving.request import Outputs, Request
 
 Cuts: TypeAlias = dict[str, list[tuple[slice, ...]]]
@@ -42,7 +42,7 @@ class Batch:
         self.padded = [index for index, key in enumerate(keys) if key.sizes != self.sizes]
         """The requests that were padded, by index."""
         self.feeds: dict[str, Array] = {
-            name: self._stack(name, layout.stacked[name]) if name in layout.stacked else value
+            name: self._stack(name) if name in layout.axes else value
             for name, value in requests[0].feeds.items()
         }
         if self.rows > self.own_rows:
@@ -76,30 +76,26 @@ class Batch:
     def row_contents(self, index: int) -> tuple[Hashable, ...]:
         """For each row of a request, a value that only rows with the same data share."""
         feeds, key = self.requests[index].feeds, self.keys[index]
-        parts = [
-            feeds[name].swapaxes(0, stacked.axis)
-            for name, stacked in self.layout.stacked.items()
-            if name in feeds
-        ]
+        axes = self.layout.axes.items()
+        parts = [feeds[name].swapaxes(0, axis) for name, axis in axes if name in feeds]
         return tuple(
             (key.sizes, *(contents(part[row : row + 1]) for part in parts))
             for row in range(key.rows)
         )
 
-    def _stack(self, name: str, stacked: Stacked) -> Array:
+    def _stack(self, name: str) -> Array:
         arrays: list[Array] = [request.feeds[name] for request in self.requests]
-        if not (self.padded and stacked.padded):
-            return np.concatenate(arrays, stacked.axis)
-        shape = list(arrays[0].shape)
-        shape[stacked.axis] = self.own_rows
-        for axis, dim in stacked.padded.items():
-            shape[axis] = self.sizes[dim]
+        batch_axis, padding = self.layout.axes[name], self.layout.padding[name]
+        if not (self.padded and padding):
+            return np.concatenate(arrays, batch_axis)
+        shape = self.layout.resized(name, arrays[0].shape, self.sizes)
+        shape[batch_axis] = self.own_rows
         merged = np.empty(shape, arrays[0].dtype)
         for array, place in zip(arrays, self.places, strict=True):
             where = [slice(size) for size in array.shape]
-            where[stacked.axis] = place
+            where[batch_axis] = place
             merged[tuple(where)] = array
-            for axis, fill in stacked.fills.items():
+            for axis, (_, fill) in padding.items():
                 where[axis] = slice(array.shape[axis], None)
                 merged[tuple(where)] = fill
                 where[axis] = slice(None)  # the next axis's padding takes in the corner

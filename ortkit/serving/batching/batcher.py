@@ -19,35 +19,34 @@ from ortkit.serving.batching.grouping import Grouping
 from ortkit.serving.batching.keys import KeyReader
 from ortkit.serving.batching.layout import Layout, round_up
 from ortkit.serving.batching.verifier import MismatchError, Verifier
+from ortkit.serving.pool_model import PoolModel
 from ortkit.serving.request import Answer, Outputs, Request, run_for, serve_alone
-from ortkit.serving.stats import Meter
 from ortkit.session import Session, model_of
 
 _log = logging.getLogger(__name__)
 
+_BATCHES_SORTED = 4  # how many `map` keeps queued, so that some are alike in length
 
-class Batcher:
-    def __init__(
-        self,
-        batching: Batching,
-        layout: Layout,
-        sessions: Sequence[Session],
-        label: str,
-        meter: Meter,
-    ) -> None:
-        self.layout, plans = layout, layout.plans
-        self._batching = batching
+
+class Batcher(PoolModel):
+    grouping: Grouping
+
+    def __init__(self, sessions: Sequence[Session], batching: Batching, layout: Layout) -> None:
+        super().__init__(sessions)
+        self.layout, plans, label = layout, layout.plans, self.label
+        self._batching, self._has_buckets = batching, layout.has_buckets
         name, obstacle = next(iter(plans.obstacles.items()), ("", None))
         self._backoff = Backoff(label, obstacle or plans.unpadded)
-        self._keys = KeyReader(layout, sessions[0], self._backoff, verify=batching.verify)
-        self.verifier = Verifier(batching, layout.precision)
-        self.grouping = Grouping(batching, layout.buckets, len(sessions), meter, self._backoff)
-        self._has_buckets = bool(layout.buckets)
+        self._keys = KeyReader(layout, sessions[0], self._backoff)
+        self.verifier = Verifier(compares=batching.verify)
+        self.grouping = Grouping(batching, layout, len(sessions), self._backoff)
+        ahead = self.prefetch_depth * layout.most_rows * (_BATCHES_SORTED if batching.pad else 1)
+        self.prefetch_depth = min(ahead, self.options.queue_size + len(sessions))
         # A thread's own time leaves out its waits for a core, but Windows counts it too coarsely.
         on_host = os.name != "nt" and all(model_of(each).native.only_on_cpu for each in sessions)
         self._clock = thread_time if on_host else perf_counter
         if plans.allowed:
-            padded, rows = format_names(plans.allowed[0].dims) or "no dim", layout.buckets.most_rows
+            padded, rows = format_names(plans.allowed[0].dims) or "no dim", layout.most_rows
             _log.info("%s: requests merge up to %d rows, padded along %s", label, rows, padded)
         if obstacle:
             which = f"Requests for {name!r}" if plans.allowed else "Requests"
@@ -60,7 +59,6 @@ class Batcher:
         return self._backoff.solo_reason
 
     def prepare(self, request: Request) -> None:
-        """Check a request and give it its key, on its caller's thread."""
         request.feeds, request.key = self._keys.read(request.feeds, request.outputs)
 
     def serve(self, requests: Sequence[Request], session: Session) -> None:
@@ -75,12 +73,11 @@ class Batcher:
 
     def chunks_of(self, request: Request) -> Chunks | None:
         """For a prepared request that is to be split, and has not been yet."""
-        key, size = request.key, self.layout.buckets.most_rows
+        key, size = request.key, self.layout.most_rows
         may_split = self._batching.split and self._backoff.merges and not request.add_chunk
         if not (may_split and key and key.plan and key.rows > size):
             return None
-        tolerance = self.verifier.tolerance if self._batching.verify else None
-        return Chunks(request, self.layout.axes, size, tolerance, self._pause)
+        return Chunks(request, self.layout.axes, size, self._pause)
 
     def _pause(self, fault: str, *, only_padding: bool = False) -> None:
         self.verifier.spot_checks.distrust(only_padding=only_padding)
@@ -94,7 +91,7 @@ class Batcher:
         each = [key.bucketed for key in keys] if backoff.pads else [key.sizes for key in keys]
         sizes = tuple(map(max, each[0], *each))
         rows = sum([key.rows for key in keys])
-        bucket = round_up(rows, self.layout.buckets.rows)
+        bucket = round_up(rows, self.layout.row_buckets)
         if bucket * math.prod(sizes) * keys[0].items <= backoff.most_items:
             rows = bucket
         if len(requests) == 1 and (rows, sizes) == (keys[0].rows, keys[0].sizes):

@@ -10,8 +10,9 @@ import numpy as np
 
 from ortkit.accuracy.tolerance import Tolerance, difference
 from ortkit.serving.batching.batch import shape_of, take_rows
+from ortkit.serving.batching.verifier import tolerance_on
 from ortkit.serving.request import Answer, Outputs, Request, run_for
-from ortkit.session import Session, model_of
+from ortkit.session import Session
 from ortkit.session.feeds import Feeds
 
 
@@ -26,7 +27,6 @@ class Chunks:
         request: It must have a key.
         axes: The feeds to cut, each with its batch axis.
         size: The rows in a chunk.
-        tolerance: How far the first row may be from its check. None skips the comparison.
         on_fault: Told why the outputs cannot be joined. If it returns an error, the request ends
             with that. Otherwise it runs whole.
         fills: Whether every run must have `size` rows. The last is filled with copies of its own.
@@ -37,7 +37,6 @@ class Chunks:
         request: Request,
         axes: Mapping[str, int],
         size: int,
-        tolerance: Tolerance | None,
         on_fault: Callable[[str], Exception | None],
         *,
         fills: bool = False,
@@ -45,7 +44,7 @@ class Chunks:
         assert request.key is not None
         self._feeds, self._key = request.feeds, request.key
         self._axes, self._size, self._fills = axes, size, fills
-        self._tolerance = tolerance
+        self._tolerance: Tolerance | None = None
         self._on_fault = on_fault
         self._done = 0
         self._is_whole = False
@@ -60,6 +59,7 @@ class Chunks:
         others and, without a proof, where the outputs have their rows. If it fails, the request
         runs whole.
         """
+        self._tolerance = tolerance_on(session)
         check_rows = [0] if self._size > 1 else [0, 1]
         if self._fills:
             check_rows = [0] * self._size if self._tolerance and self._size > 1 else []
@@ -70,8 +70,6 @@ class Chunks:
                 self._check = len(check_rows), outputs
             elif not self._fills:
                 return
-        if self._tolerance:
-            self._tolerance = self._tolerance.at(model_of(session).config.precision)
         request.add_chunk = self._add
         self._advance(request)
 

@@ -11,12 +11,10 @@ from typing import TypeAlias
 from ortkit.options import Batching
 from ortkit.serving.batch_key import BatchKey
 from ortkit.serving.batching.backoff import Backoff
-from ortkit.serving.batching.layout import Buckets, round_up
+from ortkit.serving.batching.layout import Layout, round_up
 from ortkit.serving.request import Request
-from ortkit.serving.stats import Meter
 
 _BATCHES_SEARCHED = 8  # how far down the queue to look for requests to merge
-_BATCHES_SORTED = 4  # how many `map` keeps queued, so that some are alike in length
 _MOST_WASTE = 0.5
 _LEAST_SPREAD = 4  # the times of runs closer in size than this factor differ mostly by noise
 _UNLIMITED = 1e12
@@ -48,16 +46,11 @@ class RunCosts:
 class Grouping:
     """Every run starts from the oldest request, so none starves, whatever its length."""
 
-    def __init__(
-        self, batching: Batching, buckets: Buckets, workers: int, meter: Meter, backoff: Backoff
-    ) -> None:
+    def __init__(self, batching: Batching, layout: Layout, workers: int, backoff: Backoff) -> None:
         self.costs = RunCosts()
-        self.reach = buckets.most_rows * (_BATCHES_SORTED if batching.pad else 1)
-        """How many waiting requests a worker needs in order to choose well."""
-        self._most_rows, self._row_buckets = buckets.most_rows, buckets.rows
+        self._most_rows, self._row_buckets = layout.most_rows, layout.row_buckets
         self._delay = batching.max_delay_ms / 1000
-        self._workers = workers
-        self._meter, self._backoff = meter, backoff
+        self._workers, self._backoff = workers, backoff
 
     def patience(self, waiting: Collection[Request]) -> float:
         if len(waiting) >= self._most_rows:
@@ -73,7 +66,7 @@ class Grouping:
         if len(waiting) == 1 or not (first := next(alike, None)):
             return (next(iter(waiting)),)
         # One worker that took everything would leave the others idle.
-        share = math.ceil((len(waiting) + self._meter.running) / self._workers)
+        share = math.ceil((len(waiting) + first[0].meter.running) / self._workers)
         chosen = (self._nearest if first[1].sizes else self._oldest)(*first, alike, share)
         return self._cheapest_start(chosen) if self._row_buckets else chosen
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -12,6 +11,7 @@ import numpy as np
 from ortkit._util.text import suggest
 from ortkit.analysis import ModelAnalysis
 from ortkit.analysis.batch import find_batch_axes
+from ortkit.analysis.coupling import Padding
 from ortkit.analysis.dims import Basis, Kind
 from ortkit.errors import ModelError, OptionsError
 from ortkit.memory.spec import TensorSpec
@@ -23,87 +23,36 @@ from ortkit.session.signature import Signature
 
 
 @dataclass(frozen=True)
-class Buckets:
-    rows: Sequence[int]
-    """Those of the batch dim, in ascending order."""
-    sizes: Sequence[Sequence[int]]
-    """The same for each dim in `Batching.pad`."""
+class Layout:
+    axes: Mapping[str, int]
+    """The batch axis of each input that has one. Requests merge only if they agree on the rest."""
+    padding: Padding
+    """For the same inputs, each axis that may be padded, with its dim and the value to pad with."""
+    dims: tuple[str, ...]
+    """The dims that may be padded. Every tuple of sizes has this order."""
+    renamed: Mapping[str, str]
+    """The inputs that may have the batch dim under another name, each with that name."""
+    plans: Plans
+    row_buckets: Sequence[int]
+    size_buckets: Sequence[Sequence[int]]
     most_rows: int
     """How many of its requests' rows a merged run may hold."""
 
-    def __bool__(self) -> bool:
-        return bool(self.rows) or any(self.sizes)
+    @property
+    def has_buckets(self) -> bool:
+        return bool(self.row_buckets) or any(self.size_buckets)
+
+    def resized(self, name: str, shape: Sequence[int], sizes: Sequence[int]) -> list[int]:
+        """An input's shape with its padded dims at these sizes."""
+        resized = list(shape)
+        for axis, (dim, _) in self.padding.get(name, {}).items():
+            resized[axis] = sizes[self.dims.index(dim)]
+        return resized
 
 
 def round_up(size: int, buckets: Sequence[int]) -> int:
     """The smallest bucket that holds `size`. A size beyond them all stays as it is."""
     return next((bucket for bucket in buckets if bucket >= size), size)
-
-
-def find_buckets(
-    analysis: ModelAnalysis, batch_axes: Mapping[str, int], batching: Batching
-) -> Buckets:
-    """Raises OptionsError for a dim that cannot be padded, or a size that the model cannot take."""
-    ports = analysis.ports
-    batch_dims = {port.dim_name(batch_axes[port.name]) for port in ports if port.name in batch_axes}
-    named = {dim for port in ports for dim in port.shape or () if isinstance(dim, str)}
-    # A placeholder such as "dynamic" is no name to the analysis, but it is what the user sees.
-    declared = {shape[i] for name, i in batch_axes.items() if (shape := analysis.specs[name].shape)}
-    rows: set[int] = set()
-    for dim, sizes in batching.buckets.items():
-        if dim in batch_dims or dim in declared:
-            rows.update(sizes)
-        elif dim not in named:
-            known = sorted(named | batch_dims)
-            raise OptionsError(
-                f"buckets names {dim!r}, which is no free dim. {suggest(dim, known)}"
-            )
-        elif dim not in batching.pad:
-            raise OptionsError(
-                f"buckets names {dim!r}, so pad must say what fills it. Add pad={{{dim!r}: 0}}."
-            )
-        elif sizes[-1] > (most := _longest(analysis, dim) or sizes[-1]):
-            raise OptionsError(
-                f"buckets pads {dim!r} to {sizes[-1]}, and the model has positions for {most}. "
-                "List no larger size."
-            )
-    padded = [batching.buckets.get(dim, ()) for dim in batching.pad]
-    return Buckets(sorted(rows), padded, min(batching.max_batch, max(rows or [batching.max_batch])))
-
-
-def _longest(analysis: ModelAnalysis, dim: str) -> int | None:
-    known = analysis.signature.dims.get(dim)
-    return analysis.max_length if known and known.kind is Kind.TOKENS else None
-
-
-@dataclass(frozen=True)
-class Stacked:
-    """An input that has the batch dim. Merged requests lie one after another along `axis`."""
-
-    axis: int
-    padded: Mapping[int, int]
-    """Each axis that may be padded, with the index of its dim in `Layout.dims`."""
-    fills: Mapping[int, Any]
-    """The value that pads each of those axes."""
-
-
-@dataclass(frozen=True)
-class Layout:
-    stacked: Mapping[str, Stacked]
-    """The other inputs are shared: requests merge only if they agree on them."""
-    dims: tuple[str, ...]
-    """The dims that may be padded."""
-    plans: Plans
-    renamed: Mapping[str, str]
-    """The inputs that may have the batch dim under another name, each with that name."""
-    precision: str
-    """The float in which the graph computes."""
-    buckets: Buckets
-
-    @cached_property
-    def axes(self) -> Mapping[str, int]:
-        """The batch axis of each stacked input."""
-        return {name: each.axis for name, each in self.stacked.items()}
 
 
 def find_layout(analysis: ModelAnalysis, signature: Signature, batching: Batching) -> Layout | None:
@@ -123,25 +72,27 @@ def find_layout(analysis: ModelAnalysis, signature: Signature, batching: Batchin
             return None
         listed = "; ".join(f"{name!r} is {spec}" for name, spec in inputs.items())
         raise _refusal(f"no input has a free batch dim ({listed or 'it has no inputs'})")
-    stacked = {}
-    for name, axis in batch.axes.items():
+    padding = {}
+    for name in batch.axes:
         spec, shape = inputs[name], inputs[name].shape or ()
         if batch.name and shape.count(batch.name) > 1:
             raise _refusal(f"its input {name!r} has the batch dim {batch.name!r} twice")
-        padded = {i: dims.index(dim) for i, dim in enumerate(shape) if dim in dims}
-        fills = {i: _fill(name, spec, dims[dim], pad[dims[dim]]) for i, dim in padded.items()}
-        stacked[name] = Stacked(axis, padded, fills)
-    for index, dim in enumerate(dims):
-        if not any(index in each.padded.values() for each in stacked.values()):
+        padded = {axis: str(dim) for axis, dim in enumerate(shape) if dim in dims}
+        padding[name] = {i: (dim, _fill(name, spec, dim, pad[dim])) for i, dim in padded.items()}
+    for dim in dims:
+        if not any(dim in (inputs[name].shape or ()) for name in batch.axes):
             raise OptionsError(f"pad names {dim!r}, which no input with a batch dim has.")
-    shared = _shared_dims(signature, stacked)
+    shared = _shared_dims(signature, batch.axes)
     rowless = {n: why for n, spec in outputs.items() if (why := _why_rowless(n, spec, shared))}
     if len(rowless) == len(outputs):
         raise _refusal(next(iter(rowless.values())))
-    buckets = find_buckets(analysis, batch.axes, batching)
-    plans = _plans(analysis, stacked, [name for name in outputs if name not in rowless], batching)
+    rows = _row_buckets(analysis, batch.axes, batching)
+    sizes = [batching.buckets.get(dim, ()) for dim in dims]
+    most_rows = min(batching.max_batch, max(rows, default=batching.max_batch))
+    with_rows = [name for name in outputs if name not in rowless]
+    plans = _plans(analysis, batch.axes, padding, with_rows, batching)
     plans = replace(plans, obstacles={**plans.obstacles, **rowless})
-    return Layout(stacked, dims, plans, batch.renamed, analysis.precision, buckets)
+    return Layout(batch.axes, padding, dims, batch.renamed, plans, rows, sizes, most_rows)
 
 
 def _check_pad(dims: Collection[str], analysis: ModelAnalysis) -> None:
@@ -153,10 +104,41 @@ def _check_pad(dims: Collection[str], analysis: ModelAnalysis) -> None:
             raise OptionsError(f"pad names {dim!r}, the dim along which requests merge. Remove it.")
 
 
+def _row_buckets(analysis: ModelAnalysis, axes: Mapping[str, int], batching: Batching) -> list[int]:
+    """Raises OptionsError for buckets of a dim that is not padded, or beyond the model's limit."""
+    ports = analysis.ports
+    batch_dims = {port.dim_name(axes[port.name]) for port in ports if port.name in axes}
+    named = {dim for port in ports for dim in port.shape or () if isinstance(dim, str)} | batch_dims
+    # A placeholder such as "dynamic" is no name to the analysis, but it is what the user sees.
+    declared = {shape[i] for name, i in axes.items() if (shape := analysis.specs[name].shape)}
+    rows: set[int] = set()
+    for dim, sizes in batching.buckets.items():
+        known = analysis.signature.dims.get(dim)
+        most = analysis.max_length if known and known.kind is Kind.TOKENS else None
+        if dim in batch_dims or dim in declared:
+            rows.update(sizes)
+        elif dim not in named:
+            advice = suggest(dim, sorted(named))
+            raise OptionsError(f"buckets names {dim!r}, which is no free dim. {advice}")
+        elif dim not in batching.pad:
+            raise OptionsError(
+                f"buckets names {dim!r}, so pad must say what fills it. Add pad={{{dim!r}: 0}}."
+            )
+        elif most and sizes[-1] > most:
+            raise OptionsError(
+                f"buckets pads {dim!r} to {sizes[-1]}, and the model has positions for {most}. "
+                "List no larger size."
+            )
+    return sorted(rows)
+
+
 def _plans(
-    analysis: ModelAnalysis, stacked: Mapping[str, Stacked], outputs: list[str], batching: Batching
+    analysis: ModelAnalysis,
+    axes: Mapping[str, int],
+    padding: Padding,
+    outputs: list[str],
+    batching: Batching,
 ) -> Plans:
-    axes, dims = {name: each.axis for name, each in stacked.items()}, tuple(batching.pad)
     for port in analysis.ports:
         if (axis := axes.get(port.name, -1)) in port.usage.layout.time_axes:
             reason = (
@@ -165,13 +147,7 @@ def _plans(
             )
             return Plans([], dict.fromkeys(outputs, reason))
     if not batching.verify:
-        return Plans([MergePlan(dims, outputs)])
-    # A shared feed is never padded, so neither is any dim that it has.
-    held = {dim for n, spec in analysis.specs.items() if n not in axes for dim in spec.shape or ()}
-    padding = {
-        name: {i: (dims[d], each.fills[i]) for i, d in each.padded.items() if dims[d] not in held}
-        for name, each in stacked.items()
-    }
+        return Plans([MergePlan(tuple(batching.pad), outputs)])
     return find_plans(analysis, axes, padding, outputs)
 
 

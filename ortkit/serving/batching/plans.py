@@ -12,7 +12,7 @@ from ortkit.lazy_model import Model
 from ortkit.model.reading import read_structure
 from ortkit.model.source import ModelSource
 from ortkit.serving.batch_key import MergePlan
-from ortkit.session.signature import Signature
+from ortkit.session import Session, model_of
 
 _ROWS = "rows of a request"  # the name of the batch dim while the proof treats it as free
 
@@ -38,7 +38,12 @@ def find_plans(
     mergeable = [name for name in outputs if name not in obstacles]
     if not mergeable:
         return Plans([], obstacles)
-    dims = list(dict.fromkeys(dim for axes in padding.values() for dim, _ in axes.values()))
+    # A feed with no batch dim is never padded, so neither is any dim that it has.
+    held = {
+        d for n, spec in analysis.specs.items() if n not in batch_axes for d in spec.shape or ()
+    }
+    named = (dim for axes in padding.values() for dim, _ in axes.values())
+    dims = [dim for dim in dict.fromkeys(named) if dim not in held]
     allowed, unpadded = [], None
     for chosen in [dims, *([dim] for dim in dims if len(dims) > 1)] if dims else ():
         padded = {
@@ -63,9 +68,10 @@ def find_plans(
 
 
 def prove_rows(
-    source: ModelSource, signature: Signature, inputs: Collection[str], outputs: Sequence[str]
+    session: Session, inputs: Collection[str], outputs: Sequence[str]
 ) -> Conditions | str:
     """What feeds must meet for the rows of `inputs` to be independent, or a clause on why not."""
+    source, signature = model_of(session).original.source, model_of(session).signature
     if source.is_ort_format:
         return "the graph of an .ort file cannot be read"
     if name := next((name for name in inputs if not signature.inputs[name].shape), None):

@@ -109,7 +109,7 @@ def _batch_traits(batch: Batch, device: str) -> _Traits:
     for name, array in batch.feeds.items():
         for axis, size in enumerate(array.shape):
             traits[name, axis], traits[name, axis, size.bit_length()] = size, 0
-        if name not in batch.layout.stacked and array.size <= _LARGEST_SWITCH:
+        if name not in batch.layout.axes and array.size <= _LARGEST_SWITCH:
             traits[name, contents(array), bool(batch.padded)] = 0
         else:
             traits |= _float_range(name, array)
@@ -123,7 +123,7 @@ def _padding_traits(batch: Batch, index: int) -> _Traits:
             traits[dim, "shortness"], traits[dim, "length", size.bit_length()] = -size, 0
             traits[dim, "padding"], traits[dim, "padding", added.bit_length()] = added, 0
     for name, array in batch.requests[index].feeds.items():
-        if (stacked := batch.layout.stacked.get(name)) and stacked.padded:
+        if batch.layout.padding.get(name):
             traits |= _float_range((name, "padded"), array)
     return traits
 

@@ -8,11 +8,10 @@ from typing import Any
 from ortkit._util.text import format_shape
 from ortkit.accuracy.tolerance import Tolerance, difference, scale_of
 from ortkit.analysis.coupling import OutputAxes
-from ortkit.options import Batching
 from ortkit.serving.batching.batch import Batch, Cuts, part, shape_of
 from ortkit.serving.batching.spot_checks import Check, SpotChecks
 from ortkit.serving.request import Outputs, run_for
-from ortkit.session import Session, model_of
+from ortkit.session import Session, analysis_of, model_of
 
 _MOST_SHAPES_KEPT = 4096
 
@@ -29,10 +28,9 @@ class MismatchError(Exception):
 
 
 class Verifier:
-    def __init__(self, batching: Batching, precision: str) -> None:
+    def __init__(self, *, compares: bool) -> None:
         self.spot_checks = SpotChecks()
-        self.tolerance = Tolerance(batching.tolerance).at(precision)
-        self._compares = batching.verify
+        self._compares = compares
         self._observed = ObservedAxes()
         self._scales: dict[str, float] = {}
 
@@ -68,14 +66,14 @@ class Verifier:
 
     def _difference(self, merged: Outputs, solo: Outputs, session: Session) -> str | None:
         """How the first output that has another shape, or is out of tolerance, differs."""
-        tolerance = self.tolerance.at(model_of(session).config.precision)
+        tolerance = tolerance_on(session)
         for name, alone in solo.items():
             if (shape := shape_of(merged[name])) != shape_of(alone):
                 return (
                     f"output {name!r} cannot be split: a request's part is {format_shape(shape)}, "
                     f"and {format_shape(shape_of(alone))} alone"
                 )
-            if self._compares:
+            if tolerance:
                 self._scales[name] = scale = max(self._scales.get(name, 0), scale_of(alone))
                 if change := difference(alone, merged[name], tolerance, scale):
                     return f"output {name!r} {change} when its request is merged with others"
@@ -104,6 +102,14 @@ class Verifier:
                 raise MismatchError(fault, batch, index)
             solos[index] = by_contents[held] = solo
         return solos
+
+
+def tolerance_on(session: Session) -> Tolerance | None:
+    """How far a merged or split run may be from a solo run. None if they are not compared."""
+    if not (batching := session.options.batching) or not batching.verify:
+        return None
+    precisions = analysis_of(session).precision, model_of(session).config.precision
+    return Tolerance(batching.tolerance).at(*precisions)
 
 
 def _cuts(batch: Batch, name: str, result: object, axes: OutputAxes) -> list[tuple[slice, ...]]:

@@ -1,74 +1,39 @@
-"""Replacing a pool's model, once the new one is known to be able to answer its callers."""
+"""Whether a new model can answer the callers of the one that a pool serves."""
 
 from __future__ import annotations
 
-import logging
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import ExitStack
-from time import perf_counter
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from ortkit._util.text import format_names, format_shape, printable
+from ortkit._util.text import format_names, format_shape
 from ortkit.errors import InputError, ModelError, ProviderError, RunError
 from ortkit.memory.spec import Shape, TensorSpec, shapes_conflict
 from ortkit.model.names import meaningful_name
-from ortkit.model.source import ModelLike, locate, unchanged
-from ortkit.serving.pool_model import PoolModel, SessionOpener
+from ortkit.serving.pool_model import PoolModel
 from ortkit.serving.request import once_runner
-from ortkit.serving.stats import Meter
-from ortkit.serving.warmup import warm_up
-from ortkit.serving.workers import Workers
-from ortkit.session import Session, model_of
+from ortkit.session import model_of
 from ortkit.session.feeds import Feeds
 from ortkit.session.hints import ShapesKey
 from ortkit.session.signature import Signature
 
-_log = logging.getLogger(__name__)
-# With no handler at all, Python would print warnings until the program sets up its logging.
-_log.addHandler(logging.NullHandler())
-
 _PROBE_STEP = 96  # free dims are tried at multiples of this, which suit most strides
 
 
-def reload(
-    workers: Workers,
-    meter: Meter,
-    open_sessions: SessionOpener,
-    model: ModelLike,
-    samples: Iterable[Feeds] | None,
-    outputs: Iterable[str] | None,
-) -> None:
-    old, started, undo = workers.model, perf_counter(), ExitStack()
-    try:
-        source = locate(model)
-        with unchanged(source.label, [source.path]):
-            sessions = open_sessions(source, undo)
-            _check_can_replace(old, sessions, printable(source.label))
-            new = PoolModel(sessions, source, meter)
-        names = new.signature.select(outputs)
-        sample = warm_up(new, samples, names, lambda: workers.stopping)
-        _refuse(_shape_change(old, new, sample, names), new.label)
-        workers.replace_model(new)
-    except BaseException as error:
-        if workers.model is old:  # Ctrl-C may come just after the swap
-            undo.close()
-            # The message is left to the caller, as it may quote a sample's values.
-            _log.warning("%s goes on serving: a reload raised %s", old.label, type(error).__name__)
-        raise
-    _log.info("Reloaded: %s replaced %s in %.2f s", new.label, old.label, perf_counter() - started)
-
-
-def _check_can_replace(old: PoolModel, sessions: Sequence[Session], label: str) -> None:
-    _refuse(_declared_change(old.signature, model_of(sessions[0]).signature), label)
+def check_declared(old: PoolModel, new: PoolModel) -> None:
+    _refuse(_declared_change(old.signature, new.signature), new.label)
     # A device with no room for both models must not move the service to the CPU unnoticed.
-    for before, after in zip(old.sessions, sessions, strict=True):
+    for before, after in zip(old.sessions, new.sessions, strict=True):
         if after.device.name != before.device.name:
             reasons = " ".join(after.fallbacks.values())
             raise ProviderError(
-                f"{label} would run on {after.device.name}, and this Pool runs on "
+                f"{new.label} would run on {after.device.name}, and this Pool runs on "
                 f"{before.device.name}. Make a new Pool for it. {reasons}".rstrip()
             )
+
+
+def check_outputs(old: PoolModel, new: PoolModel, sample: Feeds, outputs: Sequence[str]) -> None:
+    _refuse(_shape_change(old, new, sample, outputs), new.label)
 
 
 def _refuse(change: str | None, label: str) -> None:

@@ -99,10 +99,10 @@ def _without_paths(settings: dict[str, Any]) -> dict[str, Any]:
 
 def _held_by(model: ModelSource) -> dict[str, Any]:
     """Nothing for an .ort file, or if what it holds is damaged."""
-    with suppress(ValueError, zlib.error, RecursionError), model.encoded() as data:
-        for entry in wire.children(data, (0, len(data)), _METADATA_FIELD):
-            if wire.text(data, entry, 1) == _KEY:
-                packed = base64.b64decode(wire.text(data, entry, 2))
+    with suppress(ValueError, zlib.error, RecursionError):
+        for entry in wire.Message(model.skimmed()).messages(_METADATA_FIELD):
+            if entry.text(1) == _KEY:
+                packed = base64.b64decode(entry.text(2))
                 found = json.loads(zlib.decompressobj().decompress(packed, _MOST_BYTES))
                 if isinstance(found, dict):
                     return {name: each for name, each in found.items() if isinstance(each, dict)}

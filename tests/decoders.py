@@ -318,7 +318,7 @@ def check(state, session, steps, initial, tolerance=1e-4):
 
 def live(state, name):
     """The buffer that a state's steps use, of which `tensors` gives only a copy."""
-    return state._state._contents.buffers[name]
+    return state._state.store.contents.buffers[name]
 
 
 def frames(count, shape, name="x"):

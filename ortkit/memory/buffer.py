@@ -28,8 +28,8 @@ class Buffer:
     """
 
     __slots__ = (
-        "_address", "_value", "access", "check_owner", "element", "memory", "shape", "shared",
-        "storage",
+        "__weakref__", "_address", "_value", "access", "check_owner", "element", "memory", "shape",
+        "shared", "storage",
     )  # fmt: skip
 
     def __init__(

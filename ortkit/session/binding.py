@@ -3,26 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ortkit._util.closing import Closeable
-from ortkit._util.text import format_shape
 from ortkit.device import Tensor
 from ortkit.errors import InputError, RunError, TensorError
 from ortkit.memory import dlpack, host
 from ortkit.memory.buffer import Buffer
 from ortkit.memory.dtypes import Array
 from ortkit.memory.pointer import watch
-from ortkit.memory.spec import Shape, TensorSpec
 from ortkit.runtime import NativeBinding, values
-from ortkit.session.bound_run import BoundRun, shapes_of
-from ortkit.session.feeds import Feeds, check_dtype, check_tensor
+from ortkit.session.feeds import Feeds, check_dtype, check_tensor, shapes_of
 from ortkit.session.handle import Handle
-from ortkit.session.hints import ShapeHints
 from ortkit.session.loaded import LoadedModel
+from ortkit.session.reused_outputs import ReusedOutputs
 from ortkit.session.signature import is_numeric_tensor
 
 
@@ -100,49 +96,40 @@ class _State:
             if each.buffer.check_owner
         ]
         self._inputs = {name: self._on_device(given) for name, given in self._given_inputs.items()}
-        self._outputs = {
-            name: self._on_device(given) for name, given in self._given_outputs.items()
-        }
+        given = {name: self._on_device(each) for name, each in self._given_outputs.items()}
+        self._outputs = ReusedOutputs(model, model.signature.output_names, given, None)
         self._staging = model.new_buffer_cache()
         self._written = False
         self.settled: NativeBinding | None = None
         """The runtime's binding, once a run needs nothing else."""
-
-        names = model.signature.output_names
-        hints, shapes = ShapeHints(model.signature, names, model.inferred), shapes_of(self._inputs)
-        places = dict.fromkeys(names, model.device.memory_info)
-        self._bound = BoundRun(model, places, hints, fixed=True)
-        self._check_given_shapes(hints.declared(shapes))
-        for name, shape in hints.predict(shapes, sized=self._outputs).items():
-            with suppress(TensorError):  # a hint that is too large to allocate is likely wrong
-                self._outputs[name] = self._allocate(shape, name)
+        self._outputs.check_given(self._inputs, self._upload)
+        self._outputs.foresee(shapes_of(self._inputs))
 
     def run(self) -> None:
-        model = self._model
+        model, bound = self._model, self._outputs.bound
         self._written = False
         copied = self._upload()
         with model.exclusive():
-            others = self._bound.run(self._inputs, self._outputs)
-            self._collect(others)
+            copied |= not self._outputs.run(self._inputs)
         copied |= self._download()
         self._written = True
         # Elsewhere the runtime copies some inputs when they are bound, so each run must bind anew.
         is_repeatable = model.native.only_on_cpu and not model.guard.reads_values
-        if is_repeatable and not (copied or others or self._bound.replay_control):
-            self.settled = self._bound.native
+        if is_repeatable and not (copied or bound.replay_control):
+            self.settled = bound.native
 
     def discard(self) -> None:
-        self.settled = self._bound.native = None
+        self.settled = self._outputs.bound.native = None
 
     def tensors(self) -> dict[str, Tensor]:
         names = self._model.signature.output_names
         if not self._written and len(self._given_outputs) < len(names):
             raise RunError("This binding has no outputs yet. They come with a successful run().")
-        return {name: Tensor(self._model.device, self._outputs[name]) for name in names}
+        return {name: Tensor(self._model.device, self._outputs.buffers[name]) for name in names}
 
     def _upload(self) -> bool:
         model = self._model
-        model.wait_for([*self._inputs.values(), *self._outputs.values()])
+        model.wait_for([*self._inputs.values(), *self._outputs.buffers.values()])
         staged = {n: g.current() for n, g in self._given_inputs.items() if self._is_staged(g)}
         if model.guard.is_needed:
             model.guard.check(self._inputs | staged)
@@ -150,23 +137,14 @@ class _State:
             model.provider.copy(buffer, self._inputs[name], model.stream)
         return bool(staged)
 
-    def _collect(self, results: Mapping[str, Buffer]) -> None:
-        """Copy outputs that the runtime allocated into the binding's own buffers."""
-        for name in results.keys() & self._given_outputs.keys():
-            _check_fits(name, self._outputs[name].shape, results[name].shape)
-        for name, result in results.items():
-            if name not in self._outputs or self._outputs[name].shape != result.shape:
-                self._outputs[name] = self._allocate(result.shape, name)
-            self._model.provider.copy(result, self._outputs[name], self._model.stream)
-
     def _download(self) -> bool:
         model = self._model
         staged = [item for item in self._given_outputs.items() if self._is_staged(item[1])]
         for name, given in staged:
-            result = self._outputs[name]
+            result = on_device = self._outputs.buffers[name]
             if model.options.pinned and not given.buffer.memory.pinned:
                 result = self._staging.carve(name, result.spec)
-                model.provider.copy(self._outputs[name], result, model.stream)
+                model.provider.copy(on_device, result, model.stream)
             model.provider.copy(result, given.buffer, model.stream)
             if given.array is not None:
                 np.copyto(given.array, given.buffer.read())
@@ -181,37 +159,6 @@ class _State:
         if not self._is_staged(given):
             return given.buffer
         return self._model.provider.allocate(self._model.device_id, given.buffer.spec)
-
-    def _allocate(self, shape: Shape, name: str) -> Buffer:
-        spec = TensorSpec(shape, self._model.signature.outputs[name].dtype)
-        return self._model.provider.allocate(self._model.device_id, spec)
-
-    def _check_given_shapes(self, declared: Mapping[str, Shape]) -> None:
-        """Refuse an `out` of the wrong shape. A declared shape can be wrong, so a run decides."""
-        specs = self._model.signature.outputs
-        doubted = {
-            name: buffer.shape
-            for name, buffer in self._outputs.items()
-            if declared.get(name, buffer.shape) != buffer.shape
-            or not specs[name].admits(buffer.shape)
-        }
-        if not doubted:
-            return
-        try:
-            self._upload()
-            actual = dict(shapes_of(self._bound.run(self._inputs, {})))
-        except RunError:
-            actual = {}
-        for name, shape in doubted.items():
-            _check_fits(name, shape, actual.get(name, declared.get(name, specs[name].shape)))
-
-
-def _check_fits(name: str, given: Shape, needed: tuple[int | str | None, ...] | None) -> None:
-    if given != needed:
-        raise InputError(
-            f"Output {name!r} has shape {format_shape(needed)}, and its buffer has "
-            f"{format_shape(given)}. Pass one that fits, or leave it out of `out`."
-        )
 
 
 def _read_buffers(

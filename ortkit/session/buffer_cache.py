@@ -47,7 +47,7 @@ class BufferCache:
 
     def drop(self, name: str) -> None:
         self._bounds = None
-        del self._blocks[name]
+        self._blocks.pop(name, None)
 
     def holds(self, array: Array) -> bool:
         """Whether this is a view of one of the blocks."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Set
 from numbers import Integral, Real
 from typing import Any, TypeAlias
 
@@ -22,6 +22,8 @@ from ortkit.session.signature import Signature
 Feeds: TypeAlias = Mapping[str, Any]
 """Values by input name: arrays, Tensors or DLPack producers."""
 Checked: TypeAlias = Buffer | list[Any] | dict[Any, Any]
+Buffers: TypeAlias = Mapping[str, Buffer]
+ShapesKey: TypeAlias = tuple[tuple[str, Shape], ...]
 
 
 class FeedReader:
@@ -33,9 +35,11 @@ class FeedReader:
         self._provider = provider
         self._stream = stream
 
-    def read(self, feeds: Feeds) -> dict[str, Checked]:
-        """Every feed, checked against the model. Empty optionals are left out."""
-        self._signature.check_names(feeds)
+    def read(
+        self, feeds: Feeds, required: Set[str] | None = None, hidden: Collection[str] = ()
+    ) -> dict[str, Checked]:
+        """Every feed, checked as `check_names` does and more. Empty optionals are left out."""
+        self._signature.check_names(feeds, required, hidden)
         checked = {}
         for name, value in feeds.items():
             spec = self._signature.feedable[name]
@@ -97,6 +101,10 @@ class FeedReader:
         if not buffer.element.in_numpy:
             raise InputError(f"{what} is {buffer.dtype}, which the runtime takes in no sequence.")
         return np.asarray(Tensor(self._device, buffer))
+
+
+def shapes_of(tensors: Mapping[str, Buffer | Array]) -> ShapesKey:
+    return tuple([(name, tensor.shape) for name, tensor in tensors.items()])
 
 
 def tensor_shapes(feeds: Mapping[str, Any], but: Collection[str] = ()) -> dict[str, Shape]:

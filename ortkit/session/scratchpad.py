@@ -3,21 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any, cast
 
 import numpy as np
 
 from ortkit._util.closing import Closeable
-from ortkit.errors import TensorError
 from ortkit.memory.buffer import Buffer
-from ortkit.memory.spec import HOST_MEMORY, Shape, TensorSpec
 from ortkit.runtime import RunControl
-from ortkit.session.bound_run import BoundRun, shapes_of
-from ortkit.session.feeds import Feeds
+from ortkit.session.feeds import Feeds, ShapesKey, shapes_of
 from ortkit.session.handle import Handle
-from ortkit.session.hints import ShapeHints, ShapesKey
 from ortkit.session.loaded import LoadedModel, Runner
+from ortkit.session.reused_outputs import ReusedOutputs
 from ortkit.session.signature import is_numeric_tensor
 
 
@@ -52,48 +49,42 @@ class PadRunner:
         self, model: LoadedModel, names: Sequence[str], replays: Runner | None = None
     ) -> None:
         signature = model.signature
-        self._replays = replays
-        self._model = model
-        self._names = names
-        self._hints = ShapeHints(signature, names, model.inferred)
-        self._bound = BoundRun(model, dict.fromkeys(names, HOST_MEMORY), self._hints)
-        self._bindable = all(map(is_numeric_tensor, signature.feedable.values())) and all(
-            is_numeric_tensor(signature.outputs[name]) for name in names
-        )
-        self.staging, self._outputs = model.new_buffer_cache(), model.new_buffer_cache()
-        self._targets: dict[str, Buffer] = {}
+        self._model, self._names, self._replays = model, names, replays
+        specs = [*signature.feedable.values(), *(signature.outputs[name] for name in names)]
+        self._bindable = all(map(is_numeric_tensor, specs))
+        self.staging, self._cache = model.new_buffer_cache(), model.new_buffer_cache()
+        self._outputs = ReusedOutputs(model, names, {}, self._cache)
         self._sized_for: ShapesKey | None = None
         self._repeatable = False
 
     @property
     def nbytes(self) -> int:
-        return self.staging.nbytes + self._outputs.nbytes
+        return self.staging.nbytes + self._cache.nbytes
 
     def run(self, feeds: Feeds, control: RunControl = None) -> dict[str, Any]:
         if not self._bindable:
             return self._model.run(feeds, self._names, control)
         if self._replays is not None:
-            for name, result in self._replays.run(feeds, self._names, control).items():
-                self._targets[name] = self._carve(name, result.shape)
-                self._model.provider.copy(Buffer.from_array(result), self._targets[name])
+            results = self._replays.run(feeds, self._names, control)
+            self._outputs.store({name: Buffer.from_array(each) for name, each in results.items()})
         elif not self._repeat(feeds, control):
             with self._model.exclusive():
                 self._run_afresh(feeds, control)
-        return {name: self._targets[name].read() for name in self._names}
+        return {name: self._outputs.buffers[name].read() for name in self._names}
 
     def _repeat(self, feeds: Feeds, control: RunControl) -> bool:
         """The steady state: plain arrays of the last run's shapes. False if that did not do."""
-        native = self._bound.native
+        native = self._outputs.bound.native
         if not (native and self._repeatable and self._model.signature.is_plain(feeds)):
             return False
-        if shapes_of(feeds) != self._sized_for or any(map(self._outputs.holds, feeds.values())):
+        if shapes_of(feeds) != self._sized_for or any(map(self._cache.holds, feeds.values())):
             return False
         try:
             if self._model.guard.reads_values:
                 self._model.guard.check(feeds)
             native.run_on_arrays(feeds, control)
         except Exception:
-            self._bound.native = None  # running afresh finds out what went wrong
+            self._outputs.bound.native = None  # running afresh finds out what went wrong
             return False
         return True
 
@@ -104,31 +95,19 @@ class PadRunner:
         inputs = cast("dict[str, Buffer]", self.staging.stage(checked))
         for name, buffer in inputs.items():
             # One of the last outputs, as recurrent state is, would be overwritten as it is read.
-            if buffer.storage is not None and self._outputs.holds(buffer.storage):
+            if buffer.storage is not None and self._cache.holds(buffer.storage):
                 inputs[name] = Buffer.from_array(buffer.read().copy())
-        shapes, held = shapes_of(inputs), self._outputs.nbytes
+        shapes = shapes_of(inputs)
         if model.options.capture_graph:
             model.plain_runs.count(shapes)
         if shapes != self._sized_for:
-            self._sized_for = None
-            self._targets = {}
-            for name, shape in self._hints.predict(shapes).items():
-                with suppress(TensorError):  # a hint that is too large to allocate is likely wrong
-                    self._targets[name] = self._carve(name, shape)
+            self._sized_for = None  # in case sizing is interrupted
+            self._outputs.foresee(shapes)
             self._sized_for = shapes
-        grown = self._outputs.nbytes > held
-        others = self._bound.run(inputs, self._targets, control)
-        for name, result in others.items():
-            if grown and name in self._targets and self._targets[name].shape != result.shape:
-                self._outputs.drop(name)  # it was sized by a wrong hint
-            self._targets[name] = self._carve(name, result.shape)
-            model.provider.copy(result, self._targets[name])
-        self._bound.release_inputs()
-        self._repeatable = model.native.unguarded and not (others or model.options.pinned)
-
-    def _carve(self, name: str, shape: Shape) -> Buffer:
-        dtype = self._model.signature.outputs[name].dtype
-        return self._outputs.carve(name, TensorSpec(shape, dtype))
+        is_direct = self._outputs.run(inputs, control)
+        if native := self._outputs.bound.native:
+            native.clear_inputs()
+        self._repeatable = is_direct and model.native.unguarded and not model.options.pinned
 
 
 class PinnedRunner:

@@ -128,9 +128,7 @@ class Session(Closeable):
 
         self._check_open()
         states = states_of(self)
-        layout = states.layout(links)
-        stepper = Stepper(self._model, self._runner, states, layout, max_length)
-        return self._adopt(State(self._adopt, stepper))
+        return self._adopt(State(self._adopt, Stepper(states, states.layout(links), max_length)))
 
     @property
     def metadata(self) -> Mapping[str, str]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence, Set
 from typing import Any
 
 import numpy as np
@@ -61,17 +61,22 @@ class Signature:
                 return False
         return True
 
-    def check_names(self, feeds: object) -> None:
+    def check_names(
+        self, feeds: object, required: Set[str] | None = None, hidden: Collection[str] = ()
+    ) -> None:
+        """A State fills some inputs itself. It says which are `required`, and which to hide."""
+        required = self.required if required is None else required
+        offered = (name for name in self.inputs if name not in hidden)
         if not isinstance(feeds, Mapping):
             raise InputError(
                 f"Feeds are a dict from input names to values, not {type(feeds).__name__}. "
-                f"The inputs are {format_names(self.inputs)}."
+                f"The inputs are {format_names(offered)}."
             )
         for name in feeds:
             if name not in self.feedable:
-                raise InputError(f"The model has no input {name!r}. {suggest(name, self.inputs)}")
-        if not self.required <= feeds.keys():
-            name = next(name for name in self.inputs if name in self.required and name not in feeds)
+                raise InputError(f"The model has no input {name!r}. {suggest(name, [*offered])}")
+        if not required <= feeds.keys():
+            name = next(name for name in self.inputs if name in required and name not in feeds)
             raise InputError(f"Input {name!r} is missing. It must be {self.inputs[name]}.")
 
     def select(self, outputs: Iterable[str] | None) -> Sequence[str]:

@@ -278,7 +278,7 @@ def test_a_cache_is_reordered_and_copied_on_the_device(gpus, open_session):
     twin = state.copy()
     twin.run({"input_ids": np.int64([[4], [5]])})
     assert {each.shape for each in twin.tensors.values()} == {(2, 2, 4, 16)}
-    assert not any(graph.native.cpu_nodes for graph in state._state._mover._graphs.values())
+    assert not any(graph.native.cpu_nodes for graph in state._state.store.mover._graphs.values())
 
 
 def test_no_replay_uploads_the_pointers_of_another_run(gpus, engine):

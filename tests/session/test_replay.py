@@ -69,7 +69,7 @@ def test_shapes_that_recur_are_replayed_beside_others(session):
         for rows in (2, 10 + x, 5):
             check(session.run, rows, x)
     equal(kept[-1]["y"], 12 * 11)
-    assert len(session._runner._nothing_resident.graphs) == 2
+    assert len(session._runner._graphs) == 2
 
 
 def test_scratchpads_and_chosen_outputs_are_replayed(session):
@@ -87,7 +87,7 @@ def test_a_pool_replays_for_callers_that_come_and_go(engine, provider):
             with ThreadPoolExecutor(4) as callers:
                 list(callers.map(lambda x: check(pool.run, 2 + x % 2, x), range(20)))
         assert sum(map(replayed_runs, set(pool.sessions))) > 40
-        assert all(len(each._runner._nothing_resident.graphs) <= 2 for each in pool.sessions)
+        assert all(len(each._runner._graphs) <= 2 for each in pool.sessions)
 
 
 @pytest.mark.parametrize(("limit", "value"), [("MOST_GRAPHS", 2), ("MOST_BUFFER_BYTES", 64 * 3)])
@@ -96,7 +96,7 @@ def test_graphs_and_their_memory_are_bounded(session, monkeypatch, limit, value)
     for x in range(4):
         for rows in range(1, 6):
             check(session.run, rows, x)
-    assert len(session._runner._nothing_resident.graphs) == 2
+    assert len(session._runner._graphs) == 2
 
 
 @pytest.mark.parametrize("capture_graph", [True, "all"])

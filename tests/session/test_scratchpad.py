@@ -76,7 +76,7 @@ def test_what_it_remembers_is_bounded(engine):
     for count in range(1, 600):
         pad.run({"x": rows(count)})
     assert pad.nbytes <= 1.5 * rows(600).nbytes
-    assert len(pad._state._hints._seen) <= 256
+    assert len(pad._state._outputs._seen) <= 256
 
 
 def test_a_wrong_hint_does_not_leave_a_large_buffer(engine):

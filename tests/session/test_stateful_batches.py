@@ -406,5 +406,5 @@ def test_a_cache_never_visits_the_host(engine, monkeypatch):
     state.run(ids([4, 5]))
     state.reorder([0, 0])
     state.copy().rewind(2)
-    for graph in state._state._mover._graphs.values():
+    for graph in state._state.store.mover._graphs.values():
         assert not graph.native.cpu_nodes

@@ -2,28 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
 
 from ortkit.errors import TensorError
 from ortkit.memory.buffer import Buffer
 from ortkit.memory.dtypes import Array
 from ortkit.memory.spec import TensorSpec
-from ortkit.session.bound_run import BoundRun
+from ortkit.session.bound_run import bind
+from ortkit.session.feeds import Buffers
 from ortkit.session.loaded import LoadedModel
 from ortkit.session.replay.checks import Arrays, Checks
-
-
-@dataclass(frozen=True)
-class Resident:
-    """Inputs and outputs that stay in buffers on the device, and the graphs captured on those."""
-
-    inputs: Mapping[str, Buffer]
-    outputs: Mapping[str, Buffer]
-    graphs: dict[Hashable, CapturedGraph | None] = field(default_factory=dict)
-    token: Hashable = field(default_factory=object)
-    """Stands for it in keys, which must not keep the buffers alive."""
 
 
 class _Slot:
@@ -42,8 +30,9 @@ class CapturedGraph:
     """Captured from `feeds`, whose plain run gave `outputs`. Only one thread may use it."""
 
     def __init__(
-        self, model: LoadedModel, feeds: Arrays, outputs: Arrays, resident: Resident
+        self, model: LoadedModel, feeds: Arrays, outputs: Arrays, state: Buffers, targets: Buffers
     ) -> None:
+        """`state` and `targets` are more inputs and outputs, which stay on the device."""
         self._model = model
         self._inputs = {name: _Slot(model, array) for name, array in feeds.items()}
         self._outputs = {name: _Slot(model, array) for name, array in outputs.items()}
@@ -54,10 +43,9 @@ class CapturedGraph:
         entries = model.provider.binding_config(model.device_id, model.options)
         self._control = model.native.new_control(entries)
         self._upload(feeds)
-        inputs = {name: slot.device for name, slot in self._inputs.items()} | {**resident.inputs}
-        targets = {name: slot.device for name, slot in self._outputs.items()} | {**resident.outputs}
-        bound = BoundRun(model, dict.fromkeys(targets, model.device.memory_info))
-        self._binding = bound.bind(inputs, targets)
+        inputs = {name: slot.device for name, slot in self._inputs.items()} | {**state}
+        results = {name: slot.device for name, slot in self._outputs.items()}
+        self._binding = bind(model, inputs, {**results, **targets})
         with model.exclusive(), model.capturing():
             self._binding.run(self._control)
 

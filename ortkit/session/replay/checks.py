@@ -13,6 +13,7 @@ from ortkit.errors import RunError
 from ortkit.memory.buffer import Buffer
 from ortkit.memory.dtypes import Array
 from ortkit.runtime import NativeBinding, RunControl
+from ortkit.session.feeds import Buffers
 from ortkit.session.loaded import LoadedModel, PlainRuns
 
 Arrays = Mapping[str, Array]
@@ -47,9 +48,6 @@ class Checks:
             del self._unchanged[name]
         self._epoch = self._plain_runs.epoch
 
-    def expire(self) -> None:
-        self._epoch = None
-
     def _changed(self, feeds: Arrays) -> list[str]:
         return [
             name
@@ -77,9 +75,7 @@ class BoundReplay:
         self._runs = 0
         self._is_dropped = False
 
-    def run(
-        self, native: NativeBinding, inputs: Mapping[str, Buffer], outputs: Mapping[str, Buffer]
-    ) -> None:
+    def run(self, native: NativeBinding, inputs: Buffers, outputs: Buffers) -> None:
         model = self._model
         if self._is_dropped:
             model.plain_runs.count(id(self))
@@ -101,7 +97,7 @@ class BoundReplay:
         if checks.are_due(feeds := self._read(inputs, watched)) and self._agrees(native, outputs):
             checks.passed(feeds)
 
-    def _agrees(self, native: NativeBinding, outputs: Mapping[str, Buffer]) -> bool:
+    def _agrees(self, native: NativeBinding, outputs: Buffers) -> bool:
         """Call it after a replay. Either way, the outputs are left with the right values."""
         before = self._read(outputs, outputs)
         native.run()
@@ -113,7 +109,7 @@ class BoundReplay:
             warn_caller(f"This binding's runs are not replayed: {error}.")
         return not error
 
-    def _read(self, buffers: Mapping[str, Buffer], names: Iterable[str]) -> Arrays:
+    def _read(self, buffers: Buffers, names: Iterable[str]) -> Arrays:
         model, arrays = self._model, {}
         for name in names:
             on_host = Buffer.allocate(buffers[name].spec)

@@ -5,7 +5,9 @@ from __future__ import annotations
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 from queue import SimpleQueue
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
@@ -13,9 +15,9 @@ from ortkit import runtime
 from ortkit._util.text import format_shape, warn_caller
 from ortkit.errors import ClosedError
 from ortkit.runtime import RunControl
-from ortkit.session.feeds import Feeds
+from ortkit.session.feeds import Buffers, Feeds
 from ortkit.session.loaded import LoadedModel, Runner
-from ortkit.session.replay.captured import CapturedGraph, Resident
+from ortkit.session.replay.captured import CapturedGraph
 from ortkit.session.replay.checks import Arrays, mismatch
 
 # The runtime cannot free a graph, so one that is dropped still counts.
@@ -27,11 +29,17 @@ _Reply: TypeAlias = tuple[Any, BaseException | None]
 _Jobs: TypeAlias = SimpleQueue[tuple[Callable[[], Any], SimpleQueue[_Reply]] | None]
 
 
+Graphs: TypeAlias = dict[Hashable, CapturedGraph | None]
+"""The graphs of a session's runs, or of a state's steps. None stands for one that was dropped."""
+
+
 class _Call(NamedTuple):
-    key: Hashable
+    graphs: Graphs
     feeds: Arrays
-    resident: Resident
+    names: Sequence[str]
     run_plainly: Callable[[], dict[str, Any]]
+    state: Buffers
+    targets: Buffers
 
 
 class ReplayRunner:
@@ -42,7 +50,7 @@ class ReplayRunner:
         """How many runs were answered by a replay alone."""
         self._model, self._plain = model, plain
         self._thread = OwnThread()
-        self._nothing_resident = Resident({}, {})
+        self._graphs: Graphs = {}
         self._captures = 0
         self._buffer_bytes = 0
         self._warnings: list[str] = []
@@ -54,110 +62,101 @@ class ReplayRunner:
         names = signature.select(outputs)
         if self._model.options.capture_graph != "all" or not signature.is_plain(feeds):
             return self.run_once(feeds, names, control)
-        return self.run_on(
-            self._nothing_resident, feeds, names, lambda: self._plain.run(feeds, names, control)
-        )
+        run_plainly = partial(self._plain.run, feeds, names, control)
+        return self._submit(_Call(self._graphs, feeds, names, run_plainly, {}, {}))
 
     def run_once(
         self, feeds: Feeds, outputs: Iterable[str] | None = None, control: RunControl = None
     ) -> dict[str, Any]:
         """As `run`, for a shape that is not worth one of the session's graphs."""
         is_plain = self._model.signature.is_plain(feeds)
-        self.count_plain_run(_shapes(feeds) if is_plain else None)
+        self._model.plain_runs.count(_shapes(feeds) if is_plain else None)
         return self._plain.run(feeds, outputs, control)
 
     def run_tensors(self, feeds: Feeds, outputs: Iterable[str] | None) -> dict[str, Any]:
-        self.count_plain_run()
+        self._model.plain_runs.count()
         return self._plain.run_tensors(feeds, outputs)
 
-    def run_on(
+    def run_step(
         self,
-        resident: Resident,
-        feeds: Arrays,
+        graphs: Graphs,
+        feeds: Buffers,
+        state: Buffers,
+        targets: Buffers,
         names: Sequence[str],
         run_plainly: Callable[[], dict[str, Any]],
     ) -> dict[str, Any]:
-        """Captures and checks execute the run several times, so repeating it must be harmless."""
+        """A run whose `state` and `targets` stay where they are. Repeating it must be harmless."""
+        arrays = {
+            name: buffer.storage
+            for name, buffer in feeds.items()
+            if buffer.storage is not None and buffer.element.in_numpy
+        }
+        state = {name: buffer for name, buffer in {**feeds, **state}.items() if name not in arrays}
+        return self._submit(_Call(graphs, arrays, names, run_plainly, state, targets))
+
+    def _submit(self, call: _Call) -> dict[str, Any]:
         if sys.is_finalizing():
-            return run_plainly()
+            return call.run_plainly()
         self._model.native.check_usable()  # in a forked child, the thread is gone
-        call = _Call((resident.token, tuple(names), _shapes(feeds)), feeds, resident, run_plainly)
         try:
             results = self._thread.call(lambda: self._run(call))
         except SystemExit:  # at exit, only the exiting thread may enter the runtime
-            return run_plainly()
+            return call.run_plainly()
         while self._warnings:
             warn_caller(self._warnings.pop())
         return results
 
     def _run(self, call: _Call) -> dict[str, Any]:
-        key, feeds, resident, run_plainly = call
-        if graph := resident.graphs.get(key):
-            if not resident.inputs:  # otherwise the caller has checked them all together
+        graphs, feeds, names, run_plainly, state, targets = call
+        # Runs are counted by their keys, which therefore must not keep the buffers alive.
+        places = map(weakref.ref, (*state.values(), *targets.values()))
+        key = (tuple(names), _shapes(feeds), *places)
+        replays = []
+        if graph := graphs.get(key):
+            if not state:  # otherwise the caller has checked them all together
                 self._model.guard.check(feeds)
-            replayed = self._attempt(call, graph)
-            if replayed is not None and not graph.checks.are_due(feeds):
+            with self._dropping(call, key):
+                replays.append(graph.replay(feeds))
+            if replays and not graph.checks.are_due(feeds):
                 self.replayed += 1
-                return replayed
-            expected = run_plainly()
-            if replayed is None:
-                return expected
-            self._check(call, expected, graph, replayed)
-        else:
-            expected = run_plainly()
-            if not (self.count_plain_run(key) > 1 and self._reserve(call, expected)):
-                return expected
-            self._capture(call, expected)
-        # A graph that was dropped has written the resident outputs last.
-        return run_plainly() if resident.outputs and not resident.graphs[key] else expected
+                return replays[0]
+        expected = run_plainly()
+        if not (replays if graph else self._reserve(call, key, expected)):
+            return expected
+        with self._dropping(call, key):
+            if graph is None:
+                graphs[key] = graph = CapturedGraph(self._model, feeds, expected, state, targets)
+            # The plain run can itself spoil the graph or mend it, so replays on both sides count.
+            if error := mismatch(expected, *replays, graph.replay(feeds)):
+                raise error
+            if replays or not state:  # a state's values are not watched, and differ next time
+                graph.checks.passed(feeds)
+        # A graph that was dropped has written the targets last.
+        return run_plainly() if targets and not graphs[key] else expected
 
-    def count_plain_run(self, key: Hashable = None) -> int:
-        return self._model.plain_runs.count(key)
-
-    def _reserve(self, call: _Call, outputs: Arrays) -> bool:
-        sizes = [array.nbytes for array in (*call.feeds.values(), *outputs.values())]
-        if call.key in call.resident.graphs or self._captures >= MOST_GRAPHS:
+    def _reserve(self, call: _Call, key: Hashable, outputs: Arrays) -> bool:
+        """Counts a plain run. Returns whether it has recurred, and there is room to capture it."""
+        size = sum(array.nbytes for array in (*call.feeds.values(), *outputs.values()))
+        if self._model.plain_runs.count(key) < 2 or key in call.graphs:
             return False
-        if self._buffer_bytes + sum(sizes) > MOST_BUFFER_BYTES:
+        if self._captures >= MOST_GRAPHS or self._buffer_bytes + size > MOST_BUFFER_BYTES:
             return False
-        call.resident.graphs[call.key] = None
         self._captures += 1
-        self._buffer_bytes += sum(sizes)
+        self._buffer_bytes += size
         return True
 
-    def _capture(self, call: _Call, expected: Arrays) -> None:
+    @contextmanager
+    def _dropping(self, call: _Call, key: Hashable) -> Iterator[None]:
+        """If the block fails, the call's graph is dropped with a warning."""
         try:
-            graph = CapturedGraph(self._model, call.feeds, expected, call.resident)
+            yield
+        except ClosedError:
+            raise
         except Exception as error:
-            self._drop(call, error)
-        else:
-            call.resident.graphs[call.key] = graph
-            self._check(call, expected, graph)
-            if call.resident.inputs:  # their values are not watched, and will differ next time
-                graph.checks.expire()
-
-    def _attempt(self, call: _Call, graph: CapturedGraph) -> dict[str, Any] | None:
-        try:
-            return graph.replay(call.feeds)
-        except Exception as error:
-            self._drop(call, error)
-            return None
-
-    def _check(self, call: _Call, expected: Arrays, graph: CapturedGraph, *before: Arrays) -> None:
-        """The plain run can itself spoil the graph or mend it, so replays on both sides count."""
-        if (after := self._attempt(call, graph)) is None:
-            return
-        if error := mismatch(expected, *before, after):
-            self._drop(call, error)
-        else:
-            graph.checks.passed(call.feeds)
-
-    def _drop(self, call: _Call, error: Exception) -> None:
-        if isinstance(error, ClosedError):
-            raise error
-        call.resident.graphs[call.key] = None
-        shapes = ", ".join(f"{name} {format_shape(a.shape)}" for name, a in call.feeds.items())
-        self._warnings.append(f"Runs of {shapes} are not replayed: {runtime.explain(error)}.")
+            call.graphs[key] = None
+            shapes = ", ".join(f"{name} {format_shape(a.shape)}" for name, a in call.feeds.items())
+            self._warnings.append(f"Runs of {shapes} are not replayed: {runtime.explain(error)}.")
 
 
 def _shapes(feeds: Arrays) -> Hashable:

@@ -1,4 +1,4 @@
-"""What the states of one session share: their layouts, and what moves and replays them."""
+"""What the states of one session share: their layouts, and what runs and moves them."""
 
 from __future__ import annotations
 
@@ -9,7 +9,6 @@ from ortkit._util.text import format_names, suggest
 from ortkit.analysis.state import FoundLinks, StateLayout, describe_state, find_links, may_continue
 from ortkit.errors import InputError
 from ortkit.session.loaded import LoadedModel, Runner
-from ortkit.session.replay import ReplayRunner
 from ortkit.session.signature import is_numeric_tensor
 from ortkit.session.stateful.storage import Mover
 
@@ -21,16 +20,14 @@ class StateCatalog:
     """The graph is analysed once for each set of links, however many states there are."""
 
     def __init__(self, model: LoadedModel, runner: Runner) -> None:
-        self._model = model
+        self.model, self.runner, self.mover = model, runner, Mover(model)
         self._layouts: dict[tuple[tuple[str, str], ...], StateLayout] = {}
-        self.mover = Mover(model)
-        self.replays = runner if isinstance(runner, ReplayRunner) else None
 
     @cached_property
     def found(self) -> FoundLinks:
-        signature = self._model.signature
+        signature = self.model.signature
         defaults = signature.feedable.keys() - signature.inputs.keys()
-        graph, operators = self._model.guard.graph, self._model.original.operators()
+        graph, operators = self.model.guard.graph, self.model.original.operators()
         return find_links(graph, signature.feedable, signature.outputs, defaults, operators)
 
     def layout(self, links: Mapping[str, str] | None = None) -> StateLayout:
@@ -38,9 +35,9 @@ class StateCatalog:
         links = self._certain_links() if links is None else links
         self._check(links)
         if (key := tuple(links.items())) not in self._layouts:
-            signature = self._model.signature
+            signature = self.model.signature
             inputs = signature.inputs | {name: signature.feedable[name] for name in links.values()}
-            graph, operators = self._model.guard.graph, self._model.original.operators()
+            graph, operators = self.model.guard.graph, self.model.original.operators()
             self._layouts[key] = describe_state(graph, inputs, signature.outputs, links, operators)
         return self._layouts[key]
 
@@ -59,7 +56,7 @@ class StateCatalog:
     def _check(self, links: object) -> None:
         if not (isinstance(links, Mapping) and links):
             raise InputError(f"links is a dict from outputs to inputs, not {links!r:.60}.")
-        inputs, outputs = self._model.signature.feedable, self._model.signature.outputs
+        inputs, outputs = self.model.signature.feedable, self.model.signature.outputs
         sources: dict[str, str] = {}
         for output, name in links.items():
             if output not in outputs:

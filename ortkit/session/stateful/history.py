@@ -49,6 +49,9 @@ class History(NamedTuple):
         return self._replace(length=length, real=_if_padded(real))
 
 
+NO_HISTORY = History()
+
+
 class TokenFeeds:
     """Makes the inputs that say where a step's tokens stand, and checks those of the caller."""
 

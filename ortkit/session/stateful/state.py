@@ -21,8 +21,7 @@ class State(Handle[Stepper]):
     def __init__(self, adopt: Callable[[State], State], stepper: Stepper) -> None:
         super().__init__(adopt, stepper)  # `adopt` is a method of the session, and keeps it alive
         self._adopt = adopt
-        links = {link.output: link.input for link in stepper.layout.links}
-        self.links: Mapping[str, str] = MappingProxyType(links)
+        self.links: Mapping[str, str] = MappingProxyType(stepper.links)
         """The input that each linked output is fed back to."""
 
     def run(self, feeds: Feeds, outputs: Iterable[str] | None = None) -> dict[str, Any]:
@@ -68,7 +67,7 @@ class State(Handle[Stepper]):
             InputError: The state has no such row. It is then unchanged.
         """
         with self._lock:
-            self._open_state().reorder(rows)
+            self._open_state().store.reorder(rows)
 
     def rewind(self, count: int) -> None:
         """Forget the last `count` tokens of every row, padding included.
@@ -78,7 +77,7 @@ class State(Handle[Stepper]):
                 sliding window that has moved cannot. It is then unchanged.
         """
         with self._lock:
-            self._open_state().rewind(count)
+            self._open_state().store.rewind(count)
 
     def copy(self) -> State:
         """An independent State with the same past."""
@@ -90,9 +89,9 @@ class State(Handle[Stepper]):
     def tensors(self) -> dict[str, Tensor]:
         """A copy of the state on the device, by input name, which later steps leave alone."""
         with self._lock:
-            return self._open_state().tensors()
+            return self._open_state().store.tensors()
 
     @property
     def length(self) -> int:
         """The tokens seen, padding included. For a model that takes no tokens, the steps."""
-        return self._open_state().length
+        return self._open_state().store.contents.history.length

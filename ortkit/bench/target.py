@@ -43,6 +43,11 @@ class BenchTarget:
         run, feeds = self.run, islice(cycle(requests), first % len(requests), None)
         return lambda: run(next(feeds))
 
+    def solo_reason(self) -> str | None:
+        """Why a pool that was asked to merge requests does not."""
+        reason = self.pool.stats().solo_reason if self.pool and self.options.batching else None
+        return reason and reason.rstrip(".")
+
     def replayed_runs(self) -> int | None:
         """How many runs and steps a captured graph has answered. None without `capture_graph`."""
         if not self.options.capture_graph:

@@ -14,7 +14,7 @@ from ortkit.report.formats.tune import Timings
 from ortkit.timing.rounds import Round
 from ortkit.tools.tune import worker_tasks
 from ortkit.tools.tune.goal import Goal
-from ortkit.tools.tune.reference import ReferenceData
+from ortkit.tools.tune.reference import Reference
 
 _T = TypeVar("_T")
 
@@ -32,7 +32,7 @@ class SearchContext:
     """What all candidates share."""
 
     goal: Goal
-    reference: ReferenceData
+    reference: Reference
     workers: WorkerProcesses
     deadline: float
 
@@ -55,24 +55,23 @@ class LoadedCandidate:
     """Each method raises TaskFailed on an error, a crash, a hang or the end of the budget."""
 
     def __init__(self, context: SearchContext, options: Options, callers: int) -> None:
-        self.options, self.callers = options, callers
+        self._context, self.options, self.callers = context, options, callers
         self.unapplied: Mapping[str, str] = {}
-        self._rounds: list[Round] = []
-        self._latest: list[Round] = []
-        self.seconds_per_request = 0.0
-        self.seconds_to_start = 0.0
-        self._context = context
-        self._began = monotonic()
-        self._worker = context.workers.take()
+        self.solo_reason: str | None = None
+        self.has_failed = False
+        """Running out of time is not a failure of its own."""
+        self.seconds_per_request = self.seconds_to_start = 0.0
+        self._counted: list[Round] = []
+        self._reported: tuple[list[Round], int] | None = None  # with the callers that they had
 
     @property
     def timings(self) -> Timings | None:
         """From all its timed rounds, or from its warm-up if it has none."""
-        rounds = self._rounds or self._latest
-        return summarize(rounds, self.callers) if rounds else None
+        return summarize(*self._reported) if self._reported else None
 
     def start(self) -> None:
         """Get ready to be timed, for Options that are known to work."""
+        self.has_failed = False
         self.load()
         self.check(with_variations=False)
         self.probe()
@@ -81,20 +80,18 @@ class LoadedCandidate:
     def load(self) -> None:
         """Afterwards, `options` is what took effect."""
         context = self._context
+        self._began, self._worker = monotonic(), context.workers.take()
         task = partial(worker_tasks.load, context.reference, self.options, self.callers)
         timeout = max(context.timeout, _LOAD_TIMEOUT_FACTOR * context.reference.load_seconds)
         # A first load may have to fuse or compile the model, which is slow but no hang.
-        self.options, self.unapplied = self._worker.call(
-            task, "loading the model", timeout, context.deadline, extension=context.timeout
-        )
+        self.options, self.unapplied = self._call(task, "loading the model", timeout, compiles=True)
 
     def check(self, *, with_variations: bool) -> None:
-        context = self._context
-        task = partial(worker_tasks.check, context.goal.standard, with_variations=with_variations)
-        # Some providers compile on the first run of each shape, and not at load.
-        self._worker.call(
-            task, "running the model", context.timeout, context.deadline, extension=context.timeout
+        task = partial(
+            worker_tasks.check, self._context.goal.standard, with_variations=with_variations
         )
+        # Some providers compile on the first run of each shape, and not at load.
+        self._call(task, "running the model", compiles=True)
 
     def probe(self) -> float:
         """Time one request for each caller, as a first estimate. Returns the milliseconds taken."""
@@ -116,14 +113,12 @@ class LoadedCandidate:
 
     def set_callers(self, callers: int) -> None:
         """Also forgets its rounds, which had another number of callers."""
-        self.callers, self._rounds, self._latest = callers, [], []
-
-    def why_not_merging(self) -> str | None:
-        return self._call(worker_tasks.why_not_merging, "running the model")
+        self.callers, self._counted = callers, []
 
     def run_round(self, number: int, count: int) -> Round:
-        self._rounds.append(self._time(number * count, count))
-        return self._rounds[-1]
+        self._counted.append(self._time(number * count, count))
+        self._reported = self._counted, self.callers
+        return self._counted[-1]
 
     def close(self) -> None:
         """Frees the model's memory, and the worker for another candidate."""
@@ -134,16 +129,24 @@ class LoadedCandidate:
 
     def _time(self, first: int, count: int) -> Round:
         expected = _ROUND_TIMEOUT_FACTOR * count * self.seconds_per_request
-        timeout = max(expected, _SHORTEST_TIMEOUT) if expected else None
+        timeout = max(expected, _SHORTEST_TIMEOUT) if expected else 0
         task = partial(worker_tasks.time_round, first, count, self.callers)
-        round_ = self._call(task, "being timed", timeout)
+        round_, self.solo_reason = self._call(task, "being timed", timeout)
         self.seconds_per_request = max(round_.wall_ms_per_call / 1000, 1e-9)
-        self._latest = [round_]
+        self._reported = [round_], self.callers
         return round_
 
-    def _call(self, task: Callable[[], _T], stage: str, timeout: float | None = None) -> _T:
-        context = self._context
-        return self._worker.call(task, stage, timeout or context.timeout, context.deadline)
+    def _call(
+        self, task: Callable[[], _T], stage: str, timeout: float = 0, *, compiles: bool = False
+    ) -> _T:
+        usual, deadline = self._context.timeout, self._context.deadline
+        try:
+            return self._worker.call(
+                task, stage, timeout or usual, deadline, extension=usual * compiles
+            )
+        except TaskFailed as failure:
+            self.has_failed = failure.status != "unfinished"
+            raise
 
 
 def summarize(rounds: Sequence[Round], callers: int) -> Timings:

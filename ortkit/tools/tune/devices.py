@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from ortkit._util.workers import TaskFailed
 from ortkit.device import provider_of
 from ortkit.device.selection import AUTO
 from ortkit.engine import Engine, parts_of
@@ -14,7 +15,7 @@ from ortkit.plugin.registry import Registry
 
 @dataclass(frozen=True)
 class DeviceKind:
-    devices: Sequence[str]
+    devices: list[str]
     """Devices of one make. Only the first is searched alone."""
     choices: Sequence[TuningChoice]
     compiles: bool = False
@@ -30,24 +31,22 @@ def providers_to_search(default: Options) -> dict[str, bool]:
     return dict.fromkeys(Registry({}).names(), False) | named
 
 
-def is_installed(name: str) -> bool:
-    return parts_of(Engine()).selector.is_installed(name)
-
-
 def find_device_kinds(name: str, *, named: bool) -> list[DeviceKind]:
+    """Raises TaskFailed. Its status is "absent" for a provider that nobody installed or named."""
     engine = Engine()
-    first = parts_of(engine).selector.named(name, hardware_only=not named)
+    selector = parts_of(engine).selector
+    try:
+        first = selector.named(name, hardware_only=not named)
+    except ProviderError as error:
+        status = "failed" if named or selector.is_installed(name) else "absent"
+        raise TaskFailed(status, str(error)) from None
     provider = provider_of(first)
     infos = [first.info] if ":" in name else provider.probe()
-    if isinstance(infos, Unavailable):
-        raise ProviderError(str(infos))
-    kinds: dict[str, list[str]] = {}
+    assert not isinstance(infos, Unavailable)
+    kinds: dict[str, DeviceKind] = {}
     for info in infos:
         if info is first.info or not info.software:
+            kind = DeviceKind([], provider.tuning_choices(info.device_id), provider.compiles)
             device = engine.device(f"{provider.name}:{info.device_id}")
-            kinds.setdefault(info.name, []).append(device.name)
-    ids = (engine.device(devices[0]).info.device_id for devices in kinds.values())
-    return [
-        DeviceKind(devices, provider.tuning_choices(device_id), provider.compiles)
-        for devices, device_id in zip(kinds.values(), ids, strict=True)
-    ]
+            kinds.setdefault(info.name, kind).devices.append(device.name)
+    return list(kinds.values())

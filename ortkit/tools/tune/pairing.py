@@ -20,14 +20,6 @@ _CONFIRMING = Question(fewest_rounds=40, most_rounds=40)
 _MUCH_NEARER = 1.25  # a p99 is too noisy for a smaller gap to mean anything
 
 
-class BaselineFailed(Exception):
-    """The baseline failed while it was timed, which says nothing about the candidate."""
-
-    def __init__(self, failure: TaskFailed) -> None:
-        super().__init__(str(failure))
-        self.failure = failure
-
-
 class PairedTiming:
     def __init__(
         self, context: SearchContext, baseline: LoadedCandidate, candidate: LoadedCandidate
@@ -77,16 +69,8 @@ class PairedTiming:
     def _start_race(self) -> Race[Round]:
         context, count = self._context, self._context.round_size(*self._sides)
         cost = partial(context.goal.cost, one_shape=context.reference.period == 1)
-        sides = [partial(self._time_side, side, count) for side in (0, 1)]
+        sides = [partial(side.run_round, count=count) for side in self._sides]
         return Race(sides, lambda round_: [cost(round_)])
-
-    def _time_side(self, side: int, count: int, number: int) -> Round:
-        try:
-            return self._sides[side].run_round(number, count)
-        except TaskFailed as failure:
-            if side == 0 and failure.status != "unfinished":
-                raise BaselineFailed(failure) from None
-            raise
 
     def _next_round(self, question: Question, until: float) -> bool:
         """Runs one more round, unless the race is spent."""

@@ -1,9 +1,9 @@
 """The requests that every candidate gets, and the default's outputs. Made in a worker."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from time import perf_counter
 from typing import Any, NamedTuple
 
@@ -30,87 +30,41 @@ class Example(NamedTuple):
     outputs: Mapping[str, Any]
 
 
-@dataclass(frozen=True, kw_only=True)
-class ReferenceData:
-    model: ModelSource
-    requests: Sequence[Feeds]
-    period: int
-    """Any this many consecutive requests hold each shape in its proportion."""
-    examples: Sequence[Example]
-    """The first few requests, with their outputs."""
-    variations: Sequence[Example]
-    """Other shapes and masks that the default accepts, and which are never timed."""
-    random: frozenset[str]
-    """The outputs in which the default differs from itself."""
-    judge: Judge
-    """It has studied the examples."""
-    precision: str
-    """That in which the default's provider computes."""
-    load_seconds: float
-    """What the default's first load took."""
-    named_dims: Sequence[tuple[str, int, str]]
-    """An input, an axis of it, and the name of that dim."""
-
-    def variations_within(self, dims: Mapping[str, int]) -> list[Example]:
-        """Those that a model with these dims fixed is still meant to accept."""
-        return [
-            example
-            for example in self.variations
-            if all(
-                example.feeds[name].shape[axis] == dims[dim]
-                for name, axis, dim in self.named_dims
-                if dim in dims and example.feeds.get(name) is not None
-            )
-        ]
-
-
-@dataclass(frozen=True, kw_only=True)
-class ModelTraits:
+class Reference:
     """What the search has to know of the model and its traffic."""
 
-    reference: ReferenceData
-    report: Tuning
-    """So far it has only the goal, the model and its inputs."""
-    seconds_per_request: float
-    can_batch: bool
-    sizes: Mapping[str, frozenset[int]]
-    """The sizes that each named dim has in the requests."""
-    batch_dims: frozenset[str]
-
-
-def collect_model_info(
-    model: ModelSource, default: Options, flags: InputFlags, goal: Goal
-) -> ModelTraits:
-    with Engine() as engine:
-        start = perf_counter()
-        session = engine.session(model, default)
-        load_seconds = perf_counter() - start
-        mix = find_mix(model, session, flags)
-        is_set = isinstance(mix, SampleMix)
-        requests = mix.requests() if goal.serves_many or is_set else _whole_feeds(mix)
-        shares = ("",) if is_set else mix.shares  # a set's requests are in no order
-        start = perf_counter()
-        examples = list(_answer(session, requests, len(shares), goal.budget_s))
-        seconds_per_request = (perf_counter() - start) / len(examples)
-        random = random_outputs(session.run, examples)
-        steady = {name: spec for name, spec in session.outputs.items() if name not in random}
-        graph = model_of(session).original.graph
-        judge = Judge(describe_outputs(session.inputs, steady, graph), Standard())
-        judge.study(Answer(example.outputs) for example in examples)
-        reference = ReferenceData(
-            model=model,
-            requests=requests,
-            period=len(shares),
-            examples=examples,
-            variations=list(_vary(session, mix)),
-            random=random,
-            judge=judge,
-            precision=model_of(session).config.precision,
-            load_seconds=load_seconds,
-            named_dims=list(_named_dims(session)),
-        )
+    def __init__(self, model: ModelSource, default: Options, flags: InputFlags, goal: Goal) -> None:
+        self.model = model
+        with Engine() as engine:
+            start = perf_counter()
+            session = engine.session(model, default)
+            self.load_seconds = perf_counter() - start
+            mix = find_mix(model, session, flags)
+            is_set = isinstance(mix, SampleMix)
+            shares = ("",) if is_set else mix.shares  # a set's requests are in no order
+            self.period = len(shares)
+            """Any this many consecutive requests hold each shape in its proportion."""
+            self.requests = mix.requests() if goal.serves_many or is_set else _whole_feeds(mix)
+            start = perf_counter()
+            self.examples = list(_answer(session, self.requests, self.period, goal.budget_s))
+            """The first few requests, with their outputs."""
+            self.seconds_per_request = (perf_counter() - start) / len(self.examples)
+            self.variations = list(_vary(session, mix))
+            """Other shapes and masks that the default accepts, and which are never timed."""
+            self.random = random_outputs(session.run, self.examples)
+            """The outputs in which the default differs from itself."""
+            steady = {
+                name: spec for name, spec in session.outputs.items() if name not in self.random
+            }
+            graph = model_of(session).original.graph
+            self.judge = Judge(describe_outputs(session.inputs, steady, graph), Standard())
+            self.judge.study(Answer(example.outputs) for example in self.examples)
+            self.precision = model_of(session).config.precision
+            self._named_dims = list(_named_dims(session))
         axes = mix.first.batch_axes
-        report = Tuning(
+        self.can_batch = bool(axes)
+        self.batch_dims = {dim for name, axis, dim in self._named_dims if axes.get(name) == axis}
+        self.report = Tuning(
             environment=describe_environment(),
             model=ModelFacts.of(model),
             objective=goal.objective,
@@ -120,16 +74,22 @@ def collect_model_info(
             shapes=tuple(filter(None, shares)),
             guesses=mix.guesses,
         )
-        return ModelTraits(
-            reference=reference,
-            report=report,
-            seconds_per_request=seconds_per_request,
-            can_batch=bool(axes),
-            sizes=_sizes(session, requests),
-            batch_dims=frozenset(
-                dim for name, axis, dim in reference.named_dims if axes.get(name) == axis
-            ),
-        )
+
+    def sizes(self, requests: Sequence[Feeds]) -> dict[str, set[int]]:
+        """The sizes that each named dim has in these requests."""
+        sizes = defaultdict[str, set[int]](set)
+        for name, axis, dim in self._named_dims:
+            sizes[dim] |= {
+                each[name].shape[axis] for each in requests if each.get(name) is not None
+            }
+        return sizes
+
+    def variations_within(self, dims: Mapping[str, int]) -> Iterator[Example]:
+        """Those that a model with these dims fixed is still meant to accept."""
+        for example in self.variations:
+            sizes = self.sizes([example.feeds])
+            if all(sizes[dim] <= {dims[dim]} for dim in dims.keys() & sizes.keys()):
+                yield example
 
 
 def _whole_feeds(mix: Mix) -> list[Feeds]:
@@ -163,11 +123,3 @@ def _named_dims(session: Session) -> Iterator[tuple[str, int, str]]:
         for axis, dim in enumerate(spec.shape or ()):
             if spec.kind == "tensor" and isinstance(dim, str):
                 yield name, axis, dim
-
-
-def _sizes(session: Session, requests: Sequence[Feeds]) -> dict[str, frozenset[int]]:
-    sizes: dict[str, frozenset[int]] = {}
-    for name, axis, dim in _named_dims(session):
-        seen = {feeds[name].shape[axis] for feeds in requests if feeds.get(name) is not None}
-        sizes[dim] = sizes.get(dim, frozenset()) | seen
-    return sizes

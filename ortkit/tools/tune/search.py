@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from time import monotonic
 from typing import cast
 
@@ -13,24 +13,14 @@ from ortkit.options import Options
 from ortkit.report.formats.tune import Candidate, Status
 from ortkit.timing.cpu_load import CpuLoad
 from ortkit.tools.tune.candidate import LoadedCandidate, SearchContext
-from ortkit.tools.tune.pairing import BaselineFailed, PairedTiming
+from ortkit.tools.tune.pairing import PairedTiming
 from ortkit.tools.tune.space import Space, alters_arithmetic, describe_change, describe_difference
-from ortkit.tools.tune.worker_tasks import CandidateFailed
 
 _MOST_TRIES = 2  # a change that lost may win on top of a later one
 _FAR_SLOWER = 5
 _RELIABLE_PROBE_MS = 100
 _TIME_SHARES = 2  # most comparisons end early, which leaves their time to the close ones
 _CONFIRMING_SHARE, _MOST_CONFIRMING_SHARE, _CONFIRMING_ROUNDS = 0.2, 0.5, 12
-
-
-@dataclass(frozen=True)
-class Best:
-    """A candidate that was the best for a time."""
-
-    index: int
-    loaded: LoadedCandidate
-    speedup: float
 
 
 class Search:
@@ -44,18 +34,27 @@ class Search:
         self._context, self._space, self._progress = context, space, progress
         self._end = self._stop_by = context.deadline
         self._default = default
-        self._bests = [Best(0, default, 1.0)]
+        self._bests = [default]
         self._seen = {default.options}
         # An estimate for the next candidate. The best's own start may have had to fill a cache.
         self._seconds_to_start = default.seconds_to_start
         self._tries: Counter[str] = Counter()
         self.cpu_load = CpuLoad()
-        self.candidates: tuple[Candidate, ...] = ()
-        """Replaced whole, so that another thread can read it."""
+        self._records: dict[LoadedCandidate, Candidate] = {}
         self._record(default, "default", speedup=1.0)
 
     @property
-    def best(self) -> Best:
+    def candidates(self) -> tuple[Candidate, ...]:
+        """Safe from any thread."""
+        records = list(self._records.items())
+        return tuple(replace(record, timings=loaded.timings) for loaded, record in records)
+
+    @property
+    def best_index(self) -> int:
+        return list(self._records).index(self.best)
+
+    @property
+    def best(self) -> LoadedCandidate:
         return self._bests[-1]
 
     @property
@@ -68,7 +67,7 @@ class Search:
             while pending := self._pending():
                 self._stop_by = self._end - self._time_to_confirm()
                 # Until there is something to confirm, stopping early would gain nothing.
-                self._context.deadline = self._stop_by if self.best.index else self._end
+                self._context.deadline = self._stop_by if self.best_index else self._end
                 left = self._context.deadline - monotonic()
                 if left < self._seconds_to_start:
                     return
@@ -84,14 +83,14 @@ class Search:
     def _pending(self) -> list[tuple[str, Options]]:
         changes = {
             describe_change(change): options
-            for change, options in self._space.neighbours(self.best.loaded.options)
+            for change, options in self._space.neighbours(self.best.options)
             if options not in self._seen
         }
         allowed = (item for item in changes.items() if self._tries[item[0]] < _MOST_TRIES)
         return sorted(allowed, key=lambda item: self._tries[item[0]])
 
     def _time_to_confirm(self) -> float:
-        budget, sides = self._context.goal.budget_s, (self._default, self.best.loaded)
+        budget, sides = self._context.goal.budget_s, (self._default, self.best)
         pace = max(side.seconds_per_request for side in sides)
         round_s = pace * self._context.round_size(*sides)
         starts = self._default.seconds_to_start + self._seconds_to_start
@@ -106,15 +105,14 @@ class Search:
             if self._prepare(candidate):
                 self._compare(candidate, seconds)
         except TaskFailed as failure:
-            advice = " Raise --budget." if failure.status == "unfinished" else ""
-            self._record(candidate, failure.status, f"{failure}{advice}")
-            return False
-        except BaselineFailed as error:
+            if not self.best.has_failed:
+                self._record(candidate, failure.status, with_advice(failure))
+                return False
             self._record(candidate, "unfinished", "The candidate that it was compared with failed.")
             self._seen -= {options, candidate.options}
-            self._replace_best(error.failure)
+            self._replace_best(failure)
         finally:
-            if candidate is not self.best.loaded:
+            if candidate is not self.best:
                 candidate.close()
         return True
 
@@ -126,9 +124,7 @@ class Search:
         for name, reason in candidate.unapplied.items():
             if name not in self._default.unapplied:
                 candidate.options = wanted
-                raise CandidateFailed(
-                    "inapplicable", f"{name} was not applied: {reason.rstrip('.')}."
-                )
+                raise TaskFailed("inapplicable", f"{name} was not applied: {reason.rstrip('.')}.")
         if candidate.options in seen:
             return False
         self._seen.add(candidate.options)
@@ -143,45 +139,44 @@ class Search:
         """A short probe mostly measures cold caches and waking threads, so it drops nothing."""
         for _ in range(2):  # a first run can be slow for once-only reasons
             probe_ms = candidate.probe()
-            slowdown = candidate.seconds_per_request / self.best.loaded.seconds_per_request
+            slowdown = candidate.seconds_per_request / self.best.seconds_per_request
             if slowdown < _FAR_SLOWER or probe_ms < _RELIABLE_PROBE_MS:
                 return
-        raise CandidateFailed(
+        raise TaskFailed(
             "dropped", f"It took {slowdown:.0f} times as long as the best while warming up."
         )
 
     def _compare(self, candidate: LoadedCandidate, seconds: float) -> None:
         baseline = self.best
-        paired = PairedTiming(self._context, baseline.loaded, candidate)
+        paired = PairedTiming(self._context, baseline, candidate)
         # Fusing only removes work, but often less than a short timing on a noisy machine can show.
-        fuses = candidate.options.fuse and not baseline.loaded.options.fuse
+        fuses = candidate.options.fuse and not baseline.options.fuse
         with self.cpu_load.measuring():
             wins = paired.screen(min(monotonic() + seconds, self._stop_by), favoured=fuses)
         _require_merging(candidate)
-        speedup, timings = baseline.speedup / paired.ratio().value, paired.timings()[1]
+        speedup = (self._records[baseline].speedup or 1) / paired.ratio().value
+        timings = paired.timings()[1]
         over = f"Its p99 was {format_number(timings.p99_ms)} ms, over the limit."
         reason = None if self._context.goal.allows(timings) else over
         self._record(candidate, "kept" if wins else "dropped", reason, speedup)
-        self._amend(baseline.index, timings=baseline.loaded.timings)
-        self._seconds_to_start = min(self._seconds_to_start, candidate.seconds_to_start)
-        if wins:
+        if wins or candidate.seconds_to_start < self._seconds_to_start:
             self._seconds_to_start = candidate.seconds_to_start
-            self._bests.append(Best(len(self.candidates) - 1, candidate, speedup))
-            baseline.loaded.close()
+        if wins:
+            self._bests.append(candidate)
+            baseline.close()
 
     def _replace_best(self, failure: TaskFailed) -> None:
         """The best has failed: go back to the one before it."""
-        while self.best.index and failure.status != "unfinished":
-            self._amend(self._bests.pop().index, status=failure.status, reason=str(failure))
-            before = self.best.loaded
-            again = LoadedCandidate(self._context, before.options, before.callers)
+        while self.best_index and failure.status != "unfinished":
+            failed, status = self._bests.pop(), cast("Status", failure.status)
+            self._records[failed] = replace(
+                self._records[failed], status=status, reason=str(failure)
+            )
+            failed.close()
             try:
-                again.start()
+                return self.best.start()
             except TaskFailed as next_failure:
                 failure = next_failure
-            else:
-                self._bests[-1] = replace(self.best, loaded=again)
-                return
         raise failure
 
     def _record(
@@ -191,26 +186,21 @@ class Search:
         reason: str | None = None,
         speedup: float | None = None,
     ) -> None:
-        record = Candidate(
+        self._records[loaded] = Candidate(
             label=describe_difference(loaded.options, self._default.options) or "default",
-            against=self.best.index if self.candidates else None,
-            change=describe_difference(loaded.options, self.best.loaded.options),
+            against=self.best_index if self._records else None,
+            change=describe_difference(loaded.options, self.best.options),
             options=plain(loaded.options),
             status=cast("Status", status),
             reason=reason,
-            timings=loaded.timings,
             speedup=speedup,
         )
-        self.candidates += (record,)
 
-    def _amend(self, index: int, **changes: object) -> None:
-        amended = list(self.candidates)
-        amended[index] = replace(amended[index], **changes)  # type: ignore[arg-type]
-        self.candidates = tuple(amended)
+
+def with_advice(failure: TaskFailed) -> str:
+    return f"{failure} Raise --budget." if failure.status == "unfinished" else str(failure)
 
 
 def _require_merging(loaded: LoadedCandidate) -> None:
-    if loaded.options.batching and (reason := loaded.why_not_merging()):
-        raise CandidateFailed(
-            "inapplicable", f"The pool would not merge requests: {reason.rstrip('.')}."
-        )
+    if reason := loaded.solo_reason:
+        raise TaskFailed("inapplicable", f"The pool would not merge requests: {reason}.")

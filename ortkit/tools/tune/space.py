@@ -13,7 +13,7 @@ from ortkit.plugin.records import TuningChoice
 from ortkit.report.wording import format_options
 from ortkit.tools.tune.devices import DeviceKind
 from ortkit.tools.tune.goal import Goal
-from ortkit.tools.tune.reference import ModelTraits
+from ortkit.tools.tune.reference import Reference
 
 Change: TypeAlias = Mapping[str, Any]
 """Fields of Options."""
@@ -40,7 +40,7 @@ def alters_arithmetic(options: Options, default: Options) -> bool:
 @dataclass(frozen=True)
 class Space:
     goal: Goal
-    info: ModelTraits
+    reference: Reference
     kinds: Sequence[DeviceKind]
     callers: int
 
@@ -70,7 +70,7 @@ class Space:
 
     def _can_be_checked(self, options: Options, best: Options) -> bool:
         """Random outputs cannot show that another way to compute them is right."""
-        return not self.info.reference.random or not (
+        return not self.reference.random or not (
             alters_arithmetic(options, best) or options.batching != best.batching
         )
 
@@ -90,16 +90,16 @@ class Space:
 
     def _batching(self, best: Options) -> Iterator[Change]:
         share = self.callers // best.pool_size  # no worker can gather more
+        batch_dims = self.reference.batch_dims
         if batching := best.batching:
             for size in _MAX_BATCHES:
                 if size <= share:
                     yield {"batching": replace(batching, max_batch=size)}
             yield from ({"batching": replace(batching, max_delay_ms=ms)} for ms in _DELAYS_MS)
             yield {"batching": None}
-        elif share > 1 and self.info.can_batch and not self.info.batch_dims & best.dims.keys():
-            sizes = self.info.sizes
-            ragged = [dim for dim in sizes if len(sizes[dim]) > 1]
-            pad = {dim: 0 for dim in ragged if dim not in self.info.batch_dims}
+        elif share > 1 and self.reference.can_batch and not batch_dims & best.dims.keys():
+            sizes = self.reference.sizes(self.reference.requests)
+            pad = {dim: 0 for dim in sizes if len(sizes[dim]) > 1 and dim not in batch_dims}
             yield {"batching": Batching(pad=pad)}
             yield {"batching": Batching()}
 
@@ -111,10 +111,10 @@ class Space:
                     yield choice.changes
 
     def _fixed_dims(self, best: Options) -> Iterator[Change]:
-        free = self.info.batch_dims if best.batching else frozenset()
+        free = self.reference.batch_dims if best.batching else frozenset()
         steady = {
             dim: min(sizes)
-            for dim, sizes in self.info.sizes.items()
+            for dim, sizes in self.reference.sizes(self.reference.requests).items()
             if len(sizes) == 1 and min(sizes) > 0 and dim not in free
         }
         if self.goal.fix_dims and steady:

@@ -1,11 +1,9 @@
 """One tuning from end to end: learn the model's traffic, search, and confirm the best."""
 
-from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
 from time import monotonic
-from typing import Any
 
 from ortkit._util.machine import usable_cores
 from ortkit._util.workers import TaskFailed, WorkerProcesses
@@ -19,16 +17,11 @@ from ortkit.samples import InputFlags
 from ortkit.timing.cpu_load import CpuLoad
 from ortkit.tools.tune import conclusion, worker_tasks
 from ortkit.tools.tune.candidate import LoadedCandidate, SearchContext
-from ortkit.tools.tune.devices import (
-    DeviceKind,
-    find_device_kinds,
-    is_installed,
-    providers_to_search,
-)
+from ortkit.tools.tune.devices import DeviceKind, find_device_kinds, providers_to_search
 from ortkit.tools.tune.goal import Goal
-from ortkit.tools.tune.pairing import BaselineFailed, PairedTiming
-from ortkit.tools.tune.reference import ModelTraits, collect_model_info
-from ortkit.tools.tune.search import Best, Search
+from ortkit.tools.tune.pairing import PairedTiming
+from ortkit.tools.tune.reference import Reference
+from ortkit.tools.tune.search import Search, with_advice
 from ortkit.tools.tune.space import Space
 
 _USUAL_CALLERS, _CALLERS_PER_CORE = 32, 4
@@ -46,25 +39,23 @@ class Tuner:
     progress: Progress = lambda stage, done: None
 
     def __post_init__(self) -> None:
-        self._workers: WorkerProcesses | None = None
-        self._start = 0.0
         self.winner = self.default
+        """The Options to save, once `run` has returned."""
+        self._workers: WorkerProcesses | None = None
+        self._search: Search | None = None
         self._confirming_load = CpuLoad()
-        self._begun: tuple[Tuning, Search] | None = None
 
     def run(self, model: ModelSource) -> Tuning:
-        self._workers = workers = WorkerProcesses(worker_tasks.prepare)
-        self._start = monotonic()
+        self._workers, self._start = WorkerProcesses(worker_tasks.prepare), monotonic()
         try:
-            return self._run(model, workers)
+            with closing(self._workers) as workers:
+                return self._run(model, workers)
         except TaskFailed as failure:
             raise self._default_failed(failure) from None
-        finally:
-            workers.close()
 
     def stopped(self, reason: str) -> Tuning | None:
         """Ends the workers. Gives what was tried, or None until the default has been timed."""
-        report = self._so_far() if self._begun else None
+        report = self._so_far(self._search) if self._search else None
         if self._workers:
             self._workers.close()
         return report and replace(report, stop_reason=reason)
@@ -74,65 +65,47 @@ class Tuner:
         spare = min(_SPARE_SHARE * goal.budget_s, _MOST_SPARE_SECONDS)
         deadline = self._start + goal.budget_s - spare
         self._show("finding inputs")
-        task = partial(collect_model_info, model, self.default, self.inputs, goal)
-        info = workers.call(task, "finding inputs", goal.budget_s, deadline)
+        task = partial(Reference, model, self.default, self.inputs, goal)
+        reference = workers.call(task, "finding inputs", goal.budget_s, deadline)
+        context, self._report = SearchContext(goal, reference, workers, deadline), reference.report
+        kinds = self._ask_providers(context)  # now, while the worker that has started is free
 
-        context = SearchContext(goal, info.reference, workers, deadline)
-        # Ask now, while the worker that has already started is free.
-        self._show("asking the providers")
-        kinds, passed_over, absent = self._ask_providers(context)
         self._show("timing the default")
-        default = LoadedCandidate(context, self.default, _choose_callers(goal, info))
-        callers = default.callers
+        space = Space(goal, reference, kinds, _choose_callers(goal, reference))
+        default = LoadedCandidate(context, self.default, space.callers)
         default.start()
-        search = Search(context, Space(goal, info, kinds, callers), default, self._show)
-        warnings = conclusion.caveats(info.reference.random, default.unapplied)
-        begun = replace(info.report, passed_over=passed_over, not_installed=absent)
-        self._begun = replace(begun, warnings=warnings), search
+        self._warn(*conclusion.caveats(reference.random, default.unapplied))
+        self._search = search = Search(context, space, default, self._show)
         search.run()
 
         context.deadline = deadline
-        best = search.best
-        report, winner = (
-            self._confirm(context, default, best) if best.index else (self._so_far(), 0)
-        )
-        report = conclusion.conclude(replace(report, untried=tuple(search.untried)), winner)
-        self.winner = (best.loaded if winner else default).options
-        return report
+        wins = search.best is not default and self._confirm(context, default, search)
+        self.winner = (search.best if wins else default).options
+        report = replace(self._so_far(search), untried=tuple(search.untried))
+        return conclusion.conclude(report, search.best_index if wins else 0)
 
-    def _ask_providers(
-        self, context: SearchContext
-    ) -> tuple[list[DeviceKind], dict[str, str], tuple[str, ...]]:
-        """The devices found, why other providers have none, and which were never installed."""
+    def _ask_providers(self, context: SearchContext) -> list[DeviceKind]:
+        """The devices found. The report says why other providers have none."""
+        self._show("asking the providers")
         kinds, passed_over, absent = [], {}, []
-
-        def call(task: Callable[[], Any]) -> Any:
-            return context.workers.call(
-                task, "looking for devices", context.timeout, context.deadline
-            )
-
+        limits = context.timeout, context.deadline
         for name, named in providers_to_search(self.default).items():
             task = partial(find_device_kinds, name, named=named)
             try:
-                kinds += call(task)
+                kinds += context.workers.call(task, "looking for devices", *limits)
             except TaskFailed as failure:
                 passed_over[name] = str(failure)
-                with suppress(TaskFailed):
-                    if not named and not call(partial(is_installed, name)):
-                        absent.append(name)
-        return kinds, passed_over, tuple(absent)
+                if failure.status == "absent":
+                    absent.append(name)
+        self._report = replace(self._report, passed_over=passed_over, not_installed=tuple(absent))
+        return kinds
 
-    def _confirm(
-        self, context: SearchContext, default: LoadedCandidate, best: Best
-    ) -> tuple[Tuning, int]:
-        """Time the best again, since picking it from noisy timings overstates its gain.
-
-        Returns the report and the winner's index.
-        """
+    def _confirm(self, context: SearchContext, default: LoadedCandidate, search: Search) -> bool:
+        """Whether the best wins again. Picking it from noisy timings overstates its gain."""
         self._show("confirming the best")
         context.workers.stop_all()
         sides = [
-            LoadedCandidate(context, each.options, each.callers) for each in (default, best.loaded)
+            LoadedCandidate(context, old.options, old.callers) for old in (default, search.best)
         ]
         try:
             for side in sides:
@@ -140,25 +113,25 @@ class Tuner:
             paired = PairedTiming(context, *sides)
             with self._confirming_load.measuring():
                 wins = paired.confirm(until=context.deadline)
-        except (TaskFailed, BaselineFailed) as error:
-            is_late = isinstance(error, TaskFailed) and error.status == "unfinished"
-            advice = " Raise --budget." if is_late else ""
-            warning = f"The best candidate could not be confirmed. {error}{advice}"
-            report = self._so_far()
-            return replace(report, warnings=(*report.warnings, warning)), 0
+        except TaskFailed as failure:
+            self._warn(f"The best candidate could not be confirmed. {with_advice(failure)}")
+            return False
         timings = paired.timings()
         confirmation = Confirmation(
-            candidate=best.index,
+            candidate=search.best_index,
             default=timings[0],
             challenger=timings[1],
             ratio=paired.ratio(),
             rounds=paired.rounds,
         )
-        return replace(self._so_far(), confirmation=confirmation), best.index if wins else 0
+        self._report = replace(self._report, confirmation=confirmation)
+        return wins
 
-    def _so_far(self) -> Tuning:
-        assert self._begun is not None
-        report, search = self._begun
+    def _warn(self, *warnings: str) -> None:
+        self._report = replace(self._report, warnings=(*self._report.warnings, *warnings))
+
+    def _so_far(self, search: Search) -> Tuning:
+        report = self._report
         if busy := self._confirming_load.warning() or search.cpu_load.warning():
             report = replace(report, warnings=(*report.warnings, busy))
         return replace(report, candidates=search.candidates, elapsed_s=monotonic() - self._start)
@@ -182,13 +155,13 @@ class Tuner:
         )
 
 
-def _choose_callers(goal: Goal, info: ModelTraits) -> int:
+def _choose_callers(goal: Goal, reference: Reference) -> int:
     """Enough to fill batches on every core, unless a slow model would use up the budget."""
     if goal.callers or not goal.serves_many:
         return goal.callers or 1
     callers, fewest = max(_USUAL_CALLERS, _CALLERS_PER_CORE * usable_cores()), usable_cores()
     while callers >= 2 * max(fewest, 2) and (
-        callers * info.seconds_per_request > _WAVE_SHARE * goal.budget_s
+        callers * reference.seconds_per_request > _WAVE_SHARE * goal.budget_s
     ):
         callers //= 2
     return callers

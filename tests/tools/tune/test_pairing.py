@@ -6,11 +6,11 @@ from types import SimpleNamespace
 
 import pytest
 
+from ortkit._util.workers import TaskFailed
 from ortkit.timing.rounds import Round
 from ortkit.tools.tune.candidate import SearchContext
 from ortkit.tools.tune.goal import Goal
 from ortkit.tools.tune.pairing import PairedTiming
-from ortkit.tools.tune.worker_tasks import CandidateFailed
 
 
 def side(*round_ms, spike_ms=None, order=None):
@@ -135,13 +135,13 @@ def test_a_confirmation_that_the_deadline_cuts_short_keeps_its_whole_rounds():
 
         def run_round(number, count):
             if number == rounds:
-                raise CandidateFailed("unfinished", "The time ran out.")
+                raise TaskFailed("unfinished", "The time ran out.")
             return quick.run_round(number, count)
 
         return paired(side(10), SimpleNamespace(**vars(quick) | {"run_round": run_round}))
 
     assert cut_after(3).confirm(math.inf)
-    with pytest.raises(CandidateFailed):
+    with pytest.raises(TaskFailed):
         cut_after(2).confirm(math.inf)
 
 

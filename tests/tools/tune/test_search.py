@@ -26,7 +26,7 @@ class FakeWorker:
             return task.args[1], {}
         if task.func is worker_tasks.time_round:
             samples = (self.cold_ms, *[self.ms] * (task.args[1] - 1))
-            return Round(samples, sum(samples))
+            return Round(samples, sum(samples)), None
         return None
 
 

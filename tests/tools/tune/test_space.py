@@ -1,7 +1,5 @@
 """What is searched, and what is checked, for real models."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 
@@ -9,6 +7,7 @@ import graphs
 import ortkit
 import plugins
 from graphs import node, tensor
+from ortkit._util.workers import TaskFailed
 from ortkit.bench.demo import demo_model
 from ortkit.measure.judge import Standard
 from ortkit.model.source import locate
@@ -17,9 +16,8 @@ from ortkit.samples import InputFlags
 from ortkit.tools.tune import space, worker_tasks
 from ortkit.tools.tune.devices import DeviceKind, find_device_kinds, providers_to_search
 from ortkit.tools.tune.goal import Goal
-from ortkit.tools.tune.reference import Example, collect_model_info
+from ortkit.tools.tune.reference import Example, Reference
 from ortkit.tools.tune.space import describe_change
-from ortkit.tools.tune.worker_tasks import CandidateFailed
 
 CPU = ortkit.Options(provider="cpu", intra_threads=8, inter_threads=1)
 THROUGHPUT = Goal(objective="throughput")
@@ -31,16 +29,16 @@ def _eight_cores(monkeypatch):
     monkeypatch.setattr(space, "usable_cores", lambda: 8)
 
 
-def model_info(model=None, goal=None, flags=None):
+def reference_of(model=None, goal=None, flags=None):
     source = locate(model) if model else demo_model()
-    return collect_model_info(
-        source, ortkit.Options(provider="cpu"), flags or InputFlags(), goal or Goal()
-    )
+    return Reference(source, ortkit.Options(provider="cpu"), flags or InputFlags(), goal or Goal())
 
 
 def neighbours(goal=None, best=CPU, kinds=(), model=None, flags=None):
     goal = goal or Goal()
-    found = space.Space(goal, model_info(model, goal, flags), kinds, 32 if goal.serves_many else 1)
+    found = space.Space(
+        goal, reference_of(model, goal, flags), kinds, 32 if goal.serves_many else 1
+    )
     return {describe_change(change): options for change, options in found.neighbours(best)}
 
 
@@ -89,7 +87,7 @@ def test_each_provider_gets_its_own_choices_and_none_of_the_last_ones():
 def test_a_random_model_is_tuned_only_in_ways_that_cannot_change_its_answers():
     noise = [node("RandomNormalLike", ["x"], ["y"])]
     model = graphs.model(noise, [tensor("x", ["n", 4])], [tensor("y", ["n", 4])])
-    assert model_info(model).reference.random == {"y"}
+    assert reference_of(model).random == {"y"}
     found = neighbours(THROUGHPUT, model=model, kinds=[DeviceKind(["gpu"], [])])
     assert {"pool_size=8", "spin=off"} <= found.keys()
     assert not any(name.startswith(("fuse", "provider", "optim", "max_batch")) for name in found)
@@ -112,12 +110,12 @@ def test_a_fault_that_only_padding_shows_is_found():
             nodes, inputs, [tensor("y", ["batch", "length"])], {"one": np.float32(1)}
         )
 
-    reference = model_info(scaled_by("mask")).reference
-    ignores_its_mask = type(reference)(**vars(reference) | {"model": locate(scaled_by("one"))})
-    worker_tasks.load(ignores_its_mask, ortkit.Options(provider="cpu"), 1)
+    reference = reference_of(scaled_by("mask"))
+    reference.model = locate(scaled_by("one"))  # which ignores its mask
+    worker_tasks.load(reference, ortkit.Options(provider="cpu"), 1)
     try:
         worker_tasks.check(Standard(is_exact=True), with_variations=False)
-        with pytest.raises(CandidateFailed, match=r"on other shapes or masks.* 'y' differs"):
+        with pytest.raises(TaskFailed, match=r"on other shapes or masks.* 'y' differs"):
             worker_tasks.check(Standard(is_exact=True), with_variations=True)
     finally:
         worker_tasks.unload()
@@ -150,17 +148,17 @@ def test_a_bad_choice_is_blamed_on_its_plugin(choices, message):
 
 
 def test_fixed_dims_excuse_a_candidate_only_from_the_sizes_that_they_rule_out():
-    reference = model_info().reference
+    reference = reference_of()
     fixed = ortkit.Options(provider="cpu", dims={"batch_size": 1, "sequence_length": 32})
     worker_tasks.load(reference, fixed, 1)
     worker_tasks.check(Standard(is_exact=True), with_variations=True)
     worker_tasks.unload()
 
-    wrong = [
+    reference.variations = [
         Example(feeds, {name: value + 1 for name, value in outputs.items()})
         for feeds, outputs in reference.variations
     ]
-    worker_tasks.load(replace(reference, variations=wrong), fixed, 1)
-    with pytest.raises(CandidateFailed, match=r"on other shapes or masks"):
+    worker_tasks.load(reference, fixed, 1)
+    with pytest.raises(TaskFailed, match=r"on other shapes or masks"):
         worker_tasks.check(Standard(is_exact=True), with_variations=True)
     worker_tasks.unload()

@@ -11,7 +11,7 @@ import graphs
 import ortkit
 from ortkit._util.json_values import plain
 from ortkit.bench.demo import demo_model
-from ortkit.tools.tune import candidate, pairing
+from ortkit.tools.tune import candidate
 from ortkit.tools.tune.space import Space
 
 PATIENCE = 60  # a guard against hanging, not a measure of speed
@@ -21,7 +21,7 @@ PATIENCE = 60  # a guard against hanging, not a measure of speed
 def short_rounds(monkeypatch):
     monkeypatch.setattr(candidate, "_LONGEST_ROUND_SECONDS", 0.01)
     for name in ("_SCREENING", "_CONFIRMING"):
-        monkeypatch.setattr(pairing, name, replace(getattr(pairing, name), most_rounds=3))
+        monkeypatch.setattr(candidate, name, replace(getattr(candidate, name), most_rounds=3))
 
 
 @pytest.fixture

@@ -10,14 +10,8 @@ from typing import Any, Literal
 from ortkit._util.machine import cpu_quota, memory_limit, usable_cores
 from ortkit._util.text import format_bytes
 from ortkit.plugin.discovery import ENTRY_POINT_GROUP
-from ortkit.tools.doctor import wheels
-from ortkit.tools.doctor.providers import (
-    ProviderReport,
-    load_runtime,
-    probe_others,
-    probe_providers,
-    run_tasks,
-)
+from ortkit.tools.doctor import providers, wheels
+from ortkit.tools.doctor.providers import ProviderReport
 
 
 @dataclass(frozen=True)
@@ -32,12 +26,12 @@ class Diagnosis:
 def examine(timeout: float, telemetry_switch: str | None) -> list[Diagnosis]:
     """`telemetry_switch` is ORT_DISABLE_TELEMETRY as the user has it."""
     installed = wheels.installed_wheels()
-    (loaded,) = run_tasks([load_runtime], timeout)
+    (loaded,) = providers.run_tasks([providers.load_runtime], timeout)
     checks = [_check_wheels(installed), _check_runtime(loaded, installed)]
-    if loaded["failure"] is None:  # or else every provider would only repeat it
-        plugins = probe_providers(timeout, run_model=True)
+    if "reason" not in loaded:  # or else every provider would only repeat it
+        plugins = providers.probe_providers(timeout, run_model=True)
         checks += _check_providers(plugins, loaded["built_with"])
-        others = probe_others(plugins, timeout, run_model=True)
+        others = providers.probe_others(plugins, timeout, run_model=True)
         checks += [_check_provider(report, ()) for report in others]
     return [*checks, _check_limits(), _check_telemetry(telemetry_switch)]
 
@@ -63,14 +57,14 @@ def _check_wheels(installed: Sequence[wheels.Wheel]) -> Diagnosis:
 
 
 def _check_runtime(loaded: dict[str, Any], installed: Sequence[wheels.Wheel]) -> Diagnosis:
-    if loaded["failure"] is None:
+    if "reason" not in loaded:
         return Diagnosis("runtime", "ok", f"ONNX Runtime {loaded['version']} loads.")
     used = wheels.in_use(installed)
     if installed and not used:
         return Diagnosis(
             "runtime", "failed", f"{wheels.package_location()} is not a working runtime."
         )
-    return Diagnosis("runtime", "failed", loaded["failure"], wheels.reinstall_commands(used))
+    return Diagnosis("runtime", "failed", loaded["reason"], wheels.reinstall_commands(used))
 
 
 def _check_providers(

@@ -6,7 +6,7 @@ A task notes what it finds as it goes, in case its process dies.
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from time import monotonic
 from typing import Any, Literal
@@ -37,18 +37,18 @@ check (float[2, 4] x) => (float[2, 4] y) <float two = {2}, float one = {1}> {
 _OPTIONS_TO_TRY = {"arena_limit": 2**30, "arena_extend": "exact", "capture_graph": True}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ProviderReport:
     name: str
     distribution: str
-    status: Literal["ready", "unavailable", "broken"]
-    reason: str | None
+    status: Literal["ready", "unavailable", "broken"] = "ready"
+    reason: str | None = None
     """Why it is not ready."""
-    runtime_name: str | None
-    devices: list[dict[str, Any]]
-    abilities: dict[str, bool]
+    runtime_name: str | None = None
+    devices: list[dict[str, Any]] = field(default_factory=list)
+    abilities: dict[str, bool] = field(default_factory=dict)
     has_plugin: bool
-    memory_from: str | None
+    memory_from: str | None = None
 
 
 def probe_providers(timeout: float, *, run_model: bool = False) -> list[ProviderReport]:
@@ -73,31 +73,15 @@ def probe_others(
 def _probe(
     origins: Mapping[str, str], timeout: float, *, run_model: bool, has_plugin: bool
 ) -> list[ProviderReport]:
-    found = run_tasks(
-        [partial(probe_provider, name, run_model=run_model) for name in origins], timeout
-    )
-    return list(map(partial(_report, has_plugin=has_plugin), origins, origins.values(), found))
-
-
-def _report(
-    name: str, distribution: str, facts: dict[str, Any], *, has_plugin: bool
-) -> ProviderReport:
-    failure, unavailable = facts["failure"], facts.get("unavailable")
-    return ProviderReport(
-        name=name,
-        distribution=distribution,
-        status="broken" if failure else "unavailable" if unavailable else "ready",
-        reason=failure or unavailable,
-        runtime_name=facts.get("runtime_name"),
-        devices=facts.get("devices", []),
-        abilities=facts.get("abilities", {}),
-        has_plugin=has_plugin,
-        memory_from=facts.get("memory_from"),
-    )
+    tasks = [partial(probe_provider, name, run_model=run_model) for name in origins]
+    return [
+        ProviderReport(name=name, distribution=origins[name], has_plugin=has_plugin, **notes)
+        for name, notes in zip(origins, run_tasks(tasks, timeout), strict=True)
+    ]
 
 
 def run_tasks(tasks: Sequence[Callable[[], object]], timeout: float) -> list[dict[str, Any]]:
-    """Run the tasks side by side. Returns each one's notes, with its "failure" or None."""
+    """Run the tasks side by side. Returns each one's notes, with a "reason" if it failed."""
     with ThreadPoolExecutor(len(tasks) or 1) as threads, closing(WorkerProcesses()) as workers:
         return list(threads.map(lambda task: _run(workers.take(), task, timeout), tasks))
 
@@ -105,7 +89,7 @@ def run_tasks(tasks: Sequence[Callable[[], object]], timeout: float) -> list[dic
 def _run(worker: Worker, task: Callable[[], object], timeout: float) -> dict[str, Any]:
     deadline, failures = monotonic() + timeout, []
     try:
-        worker.call(task, "starting", timeout)
+        worker.call(task, "being imported", timeout)
     except TaskFailed as failure:
         failures.append(failure)
     try:
@@ -113,23 +97,23 @@ def _run(worker: Worker, task: Callable[[], object], timeout: float) -> dict[str
             worker.exit(max(deadline - monotonic(), 0))
     except TaskFailed as failure:
         failures.append(failure)
-    return worker.notes | {"failure": " ".join(map(str, failures)) or None}
+    notes = {key: value for key, value in worker.notes.items() if key != "stage"}
+    return (
+        notes | {"status": "broken", "reason": " ".join(map(str, failures))} if failures else notes
+    )
 
 
 def load_runtime() -> None:
-    note(stage="being imported")
     onnxruntime = runtime.load()
     note(version=onnxruntime.__version__, built_with=onnxruntime.get_available_providers())
 
 
 def list_runtime_providers() -> None:
-    note(stage="being imported")
     note(origins={name: found.origin() for name, found in runtime_providers.find().items()})
 
 
 def probe_provider(name: str, *, run_model: bool) -> None:
     engine = Engine()
-    note(stage="being imported")
     registry = parts_of(engine).registry
     registry.add_from_runtime(name)  # `resolve` would import every plugin, and one may crash
     provider = registry.get(name)
@@ -138,12 +122,12 @@ def probe_provider(name: str, *, run_model: bool) -> None:
     try:
         runtime.load()
     except ProviderError as error:
-        note(unavailable=str(error))
+        note(status="unavailable", reason=str(error))
         return
     note(stage="looking for devices")
     found = provider.probe()
     if isinstance(found, Unavailable):
-        note(unavailable=str(found))
+        note(status="unavailable", reason=str(found))
         return
     note(stage="describing its devices")
     devices = [engine.device(f"{name}:{info.device_id}") for info in found]

@@ -12,15 +12,17 @@ from typing import Literal, cast
 from onnx import GraphProto, NodeProto
 
 from ortkit.engine import Engine, open_session
+from ortkit.errors import OrtkitError
 from ortkit.model import flow
 from ortkit.model.reading import skim_model
 from ortkit.model.source import ModelSource
+from ortkit.model.wire import MalformedError
 from ortkit.options import Options
-from ortkit.report.formats.profile import Copy
+from ortkit.report.formats.profile import Copy, Profile
 from ortkit.runtime.profiler import SavingSession
 from ortkit.session import model_of
 from ortkit.session.plan import Instruments
-from ortkit.tools.profile.timeline import Site, Total
+from ortkit.tools.profile.timeline import Run, Site, calls_by_site, own_ms
 
 _DIRECTIONS: Mapping[str, Literal["to_device", "to_host"]] = {
     "MemcpyFromHost": "to_device",
@@ -28,32 +30,38 @@ _DIRECTIONS: Mapping[str, Literal["to_device", "to_host"]] = {
 }
 
 
-def find_copies(totals: Mapping[Site, Total]) -> dict[Site, Copy]:
-    return {
-        site: Copy(
-            name=site.name,
-            inside=site.inside,
-            direction=_DIRECTIONS[site.op_type],
-            bytes=total.output_bytes,
-            ms=total.ms,
-        )
-        for site, total in totals.items()
-        if site.op_type in _DIRECTIONS
-    }
+def find_copies(runs: Sequence[Run], graphs: Sequence[GraphProto] = ()) -> Iterator[Copy]:
+    """With the optimised graph of each piece, it also names the values that are copied."""
+    for site, calls in calls_by_site(runs).items():
+        if direction := _DIRECTIONS.get(site.op_type):
+            size = round(sum(call.node.output_bytes for call in calls) / len(runs))
+            ms = own_ms(calls) / len(runs)
+            copy = Copy(name=site.name, inside=site.inside, direction=direction, bytes=size, ms=ms)
+            yield _with_ends(copy, site, graphs[site.piece]) if graphs else copy
 
 
-def optimized_graphs(
-    engine: Engine, model: ModelSource, options: Options, folder: Path
-) -> list[GraphProto]:
-    """One for each piece of the model."""
+def named(
+    profile: Profile,
+    runs: Sequence[Run],
+    engine: Engine,
+    model: ModelSource,
+    options: Options,
+    folder: Path,
+) -> Profile:
+    """`profile` with the values of its copies, or with a warning if they cannot be known."""
     saving = Instruments()
     saving.open_native = partial(SavingSession, folder)
-    with open_session(engine, model, options, saving) as session:
-        files = [cast("SavingSession", piece).graph_file for piece in model_of(session).pieces]
-    return [skim_model(ModelSource(model.label, file)).graph for file in files]
+    try:
+        with open_session(engine, model, options, saving) as session:
+            files = [cast("SavingSession", piece).graph_file for piece in model_of(session).pieces]
+        graphs = [skim_model(ModelSource(model.label, file)).graph for file in files]
+    except (OrtkitError, OSError, MalformedError) as error:
+        warning = f"The copies' values are unknown, as the graph cannot be saved. {error}"
+        return replace(profile, warnings=(*profile.warnings, warning))
+    return replace(profile, copies=tuple(find_copies(runs, graphs)))
 
 
-def with_ends(copy: Copy, site: Site, graph: GraphProto) -> Copy:
+def _with_ends(copy: Copy, site: Site, graph: GraphProto) -> Copy:
     """The copy with its value and the nodes at its ends, unless `graph` leaves room for doubt."""
     found = [
         (body, node)

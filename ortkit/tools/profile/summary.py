@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from statistics import fmean
 
@@ -13,9 +13,8 @@ from ortkit.runtime.profiler import MOST_EVENTS
 from ortkit.session import Session
 from ortkit.timing.ratio import paired_ratio
 from ortkit.tools.profile.copies import find_copies
-from ortkit.tools.profile.paired_runs import SpanPair
-from ortkit.tools.profile.recording import CPU
-from ortkit.tools.profile.timeline import Interval, Run, Site, Total, totals_by_site
+from ortkit.tools.profile.recording import CPU, SpanPair
+from ortkit.tools.profile.timeline import Interval, Run, calls_by_site, own_ms
 
 _MISLEADING_SLOWDOWN = 1.25
 # Nothing marks a compiled subgraph, but providers number the operator types that they make up.
@@ -32,8 +31,7 @@ def summed_up(profile: Profile, rounds: Sequence[SpanPair], runs: Sequence[Run])
         )
     # Once it is full, the profiler costs less.
     recorded = [each for each in rounds if each.profiled[0].start_ns <= runs[-1].span.start_ns]
-    by_site = totals_by_site(runs)
-    nodes = _node_times(by_site, fallback=None if profile.provider == CPU else CPU)
+    nodes = _node_times(runs, fallback=None if profile.provider == CPU else CPU)
     profile = replace(
         profile,
         runs=len(runs),
@@ -46,7 +44,7 @@ def summed_up(profile: Profile, rounds: Sequence[SpanPair], runs: Sequence[Run])
         accounted=_accounted(runs),
         operators=_operator_times(nodes),
         nodes=nodes,
-        copies=tuple(find_copies(by_site).values()),
+        copies=tuple(find_copies(runs)),
     )
     timed = sum(len(each.profiled) for each in rounds)
     return replace(profile, warnings=(*profile.warnings, *_warnings(profile, timed)))
@@ -87,9 +85,9 @@ def _warnings(profile: Profile, timed: int) -> Iterator[str]:
         yield "The profiler adds time to every call, so small nodes and loops look too slow."
 
 
-def _node_times(totals: Mapping[Site, Total], fallback: str | None) -> tuple[NodeTime, ...]:
+def _node_times(runs: Sequence[Run], fallback: str | None) -> tuple[NodeTime, ...]:
     """`fallback` is the provider that has the nodes which the session's own would not take."""
-    all_ms = sum(total.ms for total in totals.values())
+    all_ms = sum(own_ms(run.calls) for run in runs)
     return tuple(
         NodeTime(
             name=site.name,
@@ -97,12 +95,12 @@ def _node_times(totals: Mapping[Site, Total], fallback: str | None) -> tuple[Nod
             op_type=site.op_type,
             provider=site.provider,
             fell_back=site.provider == fallback,
-            calls=total.calls,
-            ms=total.ms,
-            share=total.ms / all_ms if all_ms else 0.0,
-            input_shapes=total.input_shapes,
+            calls=len(calls) / len(runs),
+            ms=own_ms(calls) / len(runs),
+            share=own_ms(calls) / all_ms if all_ms else 0.0,
+            input_shapes=calls[0].node.input_shapes,
         )
-        for site, total in totals.items()
+        for site, calls in calls_by_site(runs).items()
     )
 
 

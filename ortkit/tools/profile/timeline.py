@@ -1,4 +1,4 @@
-"""The timed runs, each call of a node within them, and each node's totals."""
+"""The timed runs, each call of a node within them, and the time that it took."""
 
 from bisect import bisect_right
 from collections import defaultdict
@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ortkit.runtime.profiler import Event
+from ortkit.runtime.profiler import Event, NodeCall
 
 
 class Interval(NamedTuple):
@@ -43,8 +43,7 @@ class TimedCall:
     end_ns: int
     own_ns: int
     """Without the calls in the node's bodies."""
-    input_shapes: tuple[tuple[int, ...], ...]
-    output_bytes: int
+    node: NodeCall
 
 
 class Run(NamedTuple):
@@ -52,43 +51,29 @@ class Run(NamedTuple):
     calls: list[TimedCall]
 
 
-class PieceEvents(NamedTuple):
-    """The events of one piece of the model. Most models are one piece."""
-
-    events: Iterable[Event]
-    label: str | None = None
-
-
 def whole_runs(
-    spans: Sequence[Interval], pieces: Iterable[PieceEvents], providers: Mapping[str, str]
+    spans: Sequence[Interval],
+    pieces: Iterable[tuple[Iterable[Event], str | None]],
+    providers: Mapping[str, str],
 ) -> list[Run]:
     """The runs in `spans` whose end every piece recorded. Other events are left out.
 
-    `providers` maps the runtime's names to the ones to show.
+    Args:
+        pieces: The events and the label of each piece of the model. Most models are one piece.
+        providers: From the runtime's names to the ones to show.
     """
-    runs = {span: Run(span, []) for span in spans}
+    runs, starts = {span: Run(span, []) for span in spans}, [span.start_ns for span in spans]
     for piece, (events, label) in enumerate(pieces):
-        by_span = _by_span(events, spans)
-        runs = {span: run for span, run in runs.items() if _has_ended(by_span[span])}
+        by_span = defaultdict(list)
+        for event in events:
+            index = bisect_right(starts, event.start_ns) - 1
+            if index >= 0 and event.start_ns <= spans[index].end_ns:
+                by_span[spans[index]].append(event)
+        # An event without a node marks the end of a run.
+        runs = {span: run for span, run in runs.items() if not all(e.node for e in by_span[span])}
         for span, run in runs.items():
             run.calls.extend(_nested(by_span.pop(span), piece, label, providers))
     return list(runs.values())
-
-
-def _by_span(
-    events: Iterable[Event], spans: Sequence[Interval]
-) -> defaultdict[Interval, list[Event]]:
-    starts = [span.start_ns for span in spans]
-    found = defaultdict(list)
-    for event in events:
-        index = bisect_right(starts, event.start_ns) - 1
-        if index >= 0 and event.start_ns <= spans[index].end_ns:
-            found[spans[index]].append(event)
-    return found
-
-
-def _has_ended(events: Iterable[Event]) -> bool:
-    return any(event.node is None for event in events)
 
 
 def _nested(
@@ -109,36 +94,19 @@ def _nested(
         names = tuple(owner.site.name for owner in owners)
         provider = providers.get(node.provider, node.provider)
         site = Site(piece, label, names, node.name, node.position, node.op_type, provider)
-        owners.append(
-            TimedCall(site, thread, start, end, end - start, node.input_shapes, node.output_bytes)
-        )
+        owners.append(TimedCall(site, thread, start, end, end - start, node))
         calls.append(owners[-1])
     return calls
 
 
-class Total(NamedTuple):
-    """One node's means per run, and its shapes at its first call."""
-
-    calls: float
-    ms: float
-    output_bytes: int
-    input_shapes: tuple[tuple[int, ...], ...]
-
-
-def totals_by_site(runs: Sequence[Run]) -> dict[Site, Total]:
-    """The slowest first."""
+def calls_by_site(runs: Sequence[Run]) -> dict[Site, list[TimedCall]]:
+    """The slowest node first."""
     grouped = defaultdict(list)
     for run in runs:
         for call in run.calls:
             grouped[call.site].append(call)
-    totals = {site: _total(calls, len(runs)) for site, calls in grouped.items()}
-    return dict(sorted(totals.items(), key=lambda item: -item[1].ms))
+    return dict(sorted(grouped.items(), key=lambda item: -own_ms(item[1])))
 
 
-def _total(calls: Sequence[TimedCall], runs: int) -> Total:
-    return Total(
-        len(calls) / runs,
-        sum(call.own_ns for call in calls) / 1e6 / runs,
-        round(sum(call.output_bytes for call in calls) / runs),
-        calls[0].input_shapes,
-    )
+def own_ms(calls: Iterable[TimedCall]) -> float:
+    return sum(call.own_ns for call in calls) / 1e6

@@ -40,8 +40,8 @@ def _node_slice(call: TimedCall, track: int, shift_ns: int) -> dict[str, Any]:
     details = {
         "node": site.name,
         "provider": site.provider,
-        "input_shapes": " ".join(map(format_shape, call.input_shapes)),
-        "output_bytes": call.output_bytes,
+        "input_shapes": " ".join(map(format_shape, call.node.input_shapes)),
+        "output_bytes": call.node.output_bytes,
     }
     return _slice(site.op_type, site.provider, track, start, end) | {"args": details}
 

@@ -12,8 +12,7 @@ from ortkit._util.workers import TaskFailed
 from ortkit.options import Options
 from ortkit.report.formats.tune import Candidate, Status
 from ortkit.timing.cpu_load import CpuLoad
-from ortkit.tools.tune.candidate import LoadedCandidate, SearchContext
-from ortkit.tools.tune.pairing import PairedTiming
+from ortkit.tools.tune.candidate import LoadedCandidate, PairedTiming, SearchContext
 from ortkit.tools.tune.space import Space, alters_arithmetic, describe_change, describe_difference
 
 _MOST_TRIES = 2  # a change that lost may win on top of a later one

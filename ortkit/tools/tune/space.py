@@ -1,4 +1,4 @@
-"""The changes that are worth trying on the best Options so far, and their names in the report."""
+"""What is worth trying: each provider's devices, and the changes to the best Options so far."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -8,12 +8,17 @@ import psutil
 
 from ortkit._util.json_values import plain
 from ortkit._util.machine import usable_cores
+from ortkit._util.workers import TaskFailed
+from ortkit.device import provider_of
+from ortkit.device.selection import AUTO
+from ortkit.engine import Engine, parts_of
+from ortkit.errors import ProviderError
 from ortkit.options import MOST_THREADS, MOST_WORKERS, Batching, Options
-from ortkit.plugin.records import TuningChoice
+from ortkit.plugin.records import TuningChoice, Unavailable
+from ortkit.plugin.registry import Registry
 from ortkit.report.wording import format_options
-from ortkit.tools.tune.devices import DeviceKind
 from ortkit.tools.tune.goal import Goal
-from ortkit.tools.tune.reference import Reference
+from ortkit.tools.tune.worker_tasks import Reference
 
 Change: TypeAlias = Mapping[str, Any]
 """Fields of Options."""
@@ -30,6 +35,48 @@ _OF_THE_DEVICE = (
 _OF_THE_ARITHMETIC = ("provider", "provider_options", "fuse", "optimization")
 _MAX_BATCHES = (16, 4, 32, 64)
 _DELAYS_MS = (0.0, 8.0)
+
+
+@dataclass(frozen=True)
+class DeviceKind:
+    devices: list[str]
+    """Devices of one make. Only the first is searched alone."""
+    choices: Sequence[TuningChoice]
+    compiles: bool = False
+    """Whether its provider's own SDK runs the graph, so that the runtime's settings do nothing."""
+
+
+def providers_to_search(default: Options) -> dict[str, bool]:
+    """Each provider, and whether the user named it."""
+    listed = [default.provider] if isinstance(default.provider, str) else default.provider
+    named = dict.fromkeys(default.devices or (name for name in listed if name != AUTO), True)
+    if AUTO not in listed or default.devices:
+        return named
+    return dict.fromkeys(Registry({}).names(), False) | named
+
+
+def find_device_kinds(name: str, *, named: bool) -> list[DeviceKind]:
+    """For a worker, as a probe may crash.
+
+    Raises TaskFailed. Its status is "absent" for a provider that nobody installed or named.
+    """
+    engine = Engine()
+    selector = parts_of(engine).selector
+    try:
+        first = selector.named(name, hardware_only=not named)
+    except ProviderError as error:
+        status = "failed" if named or selector.is_installed(name) else "absent"
+        raise TaskFailed(status, str(error)) from None
+    provider = provider_of(first)
+    infos = [first.info] if ":" in name else provider.probe()
+    assert not isinstance(infos, Unavailable)
+    kinds: dict[str, DeviceKind] = {}
+    for info in infos:
+        if info is first.info or not info.software:
+            kind = DeviceKind([], provider.tuning_choices(info.device_id), provider.compiles)
+            device = engine.device(f"{provider.name}:{info.device_id}")
+            kinds.setdefault(info.name, kind).devices.append(device.name)
+    return list(kinds.values())
 
 
 def alters_arithmetic(options: Options, default: Options) -> bool:

@@ -16,13 +16,11 @@ from ortkit.report.formats.tune import Confirmation, Tuning
 from ortkit.samples import InputFlags
 from ortkit.timing.cpu_load import CpuLoad
 from ortkit.tools.tune import conclusion, worker_tasks
-from ortkit.tools.tune.candidate import LoadedCandidate, SearchContext
-from ortkit.tools.tune.devices import DeviceKind, find_device_kinds, providers_to_search
+from ortkit.tools.tune.candidate import LoadedCandidate, PairedTiming, SearchContext
 from ortkit.tools.tune.goal import Goal
-from ortkit.tools.tune.pairing import PairedTiming
-from ortkit.tools.tune.reference import Reference
 from ortkit.tools.tune.search import Search, with_advice
-from ortkit.tools.tune.space import Space
+from ortkit.tools.tune.space import DeviceKind, Space, find_device_kinds, providers_to_search
+from ortkit.tools.tune.worker_tasks import Reference
 
 _USUAL_CALLERS, _CALLERS_PER_CORE = 32, 4
 _WAVE_SHARE = 1 / 150  # of the budget, for each caller to be answered once

@@ -17,10 +17,10 @@ from ortkit.model.source import locate
 from ortkit.runtime import NativeSession
 from ortkit.runtime.profiler import Event, NodeCall
 from ortkit.samples import InputFlags
-from ortkit.tools.profile.paired_runs import SpanPair
+from ortkit.tools.profile.recording import SpanPair
 from ortkit.tools.profile.runner import Profiler
 from ortkit.tools.profile.summary import summed_up
-from ortkit.tools.profile.timeline import Interval, PieceEvents, whole_runs
+from ortkit.tools.profile.timeline import Interval, whole_runs
 from ortkit.tools.profile.trace import trace_json
 from plugins import installer
 from profiles import X, Y, chain, loop, looping
@@ -174,7 +174,7 @@ def test_a_compiled_subgraph_is_pointed_out(profile, op_type, is_compiled):
     """The types are those that DirectML and OpenVINO really give."""
     begun = replace(profile(graphs.double()), provider="device", warnings=())
     run, call = Interval(0, 100), NodeCall("node", 0, op_type, "device", (), 0)
-    runs = whole_runs([run], [PieceEvents([Event(10, 90, 1, call), Event(5, 95, 1, None)])], {})
+    runs = whole_runs([run], [([Event(10, 90, 1, call), Event(5, 95, 1, None)], None)], {})
     report = summed_up(begun, [SpanPair([run], [run])], runs)
     assert report.accounted == pytest.approx(0.8)
     assert [op_type in warning for warning in report.warnings] == [True] * is_compiled

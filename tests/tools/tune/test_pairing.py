@@ -8,9 +8,8 @@ import pytest
 
 from ortkit._util.workers import TaskFailed
 from ortkit.timing.rounds import Round
-from ortkit.tools.tune.candidate import SearchContext
+from ortkit.tools.tune.candidate import PairedTiming, SearchContext
 from ortkit.tools.tune.goal import Goal
-from ortkit.tools.tune.pairing import PairedTiming
 
 
 def side(*round_ms, spike_ms=None, order=None):
@@ -113,7 +112,7 @@ def test_a_restart_gives_the_comparison_its_time_again(monkeypatch):
             clock.now += 1
             return Round((self.ms * self.callers,), (5, 20)[number % 2])
 
-    monkeypatch.setattr("ortkit.tools.tune.pairing.monotonic", lambda: clock.now)
+    monkeypatch.setattr("ortkit.tools.tune.candidate.monotonic", lambda: clock.now)
     monkeypatch.setattr("ortkit.measure.race.monotonic", lambda: clock.now)
     rounds = []
     for callers in (16, 21):

@@ -14,10 +14,14 @@ from ortkit.model.source import locate
 from ortkit.plugin import TuningChoice
 from ortkit.samples import InputFlags
 from ortkit.tools.tune import space, worker_tasks
-from ortkit.tools.tune.devices import DeviceKind, find_device_kinds, providers_to_search
 from ortkit.tools.tune.goal import Goal
-from ortkit.tools.tune.reference import Example, Reference
-from ortkit.tools.tune.space import describe_change
+from ortkit.tools.tune.space import (
+    DeviceKind,
+    describe_change,
+    find_device_kinds,
+    providers_to_search,
+)
+from ortkit.tools.tune.worker_tasks import Example, Reference
 
 CPU = ortkit.Options(provider="cpu", intra_threads=8, inter_threads=1)
 THROUGHPUT = Goal(objective="throughput")

@@ -15,7 +15,7 @@ import plugins
 from ortkit.model.source import locate
 from ortkit.samples import InputFlags
 from ortkit.timing import cpu_load
-from ortkit.tools.tune import candidate, pairing
+from ortkit.tools.tune import candidate
 from ortkit.tools.tune.goal import Goal
 from ortkit.tools.tune.search import Search
 from ortkit.tools.tune.space import Space
@@ -33,7 +33,7 @@ def tune(tmp_path, monkeypatch):
     monkeypatch.setattr(Space, "_changes", Space._provider_choices)
     monkeypatch.setattr(candidate, "_LONGEST_ROUND_SECONDS", 0.03)
     for name in ("_SCREENING", "_CONFIRMING"):
-        monkeypatch.setattr(pairing, name, replace(getattr(pairing, name), most_rounds=6))
+        monkeypatch.setattr(candidate, name, replace(getattr(candidate, name), most_rounds=6))
     (scratch := tmp_path / "scratch").mkdir()
     monkeypatch.setattr(tempfile, "tempdir", str(scratch))
     before = set(psutil.Process().children())

@@ -13,14 +13,14 @@ _TAIL_BYTES = 200
 _WINDOWS_EXCEPTIONS = 0xC0000000
 
 
-def python_command(module: str, *arguments: str) -> list[str]:
+def python_command(module: str) -> list[str]:
     """A command that calls the module's `main`, with this process's import path."""
     code = (
         "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "
-        f"from {module} import main; main(*sys.argv[2:])"
+        f"from {module} import main; main()"
     )
     path = json.dumps([os.fspath(entry) for entry in sys.path])
-    return [sys.executable, "-P", "-c", code, path, *arguments]
+    return [sys.executable, "-P", "-c", code, path]
 
 
 def shell_line(words: list[str]) -> str:

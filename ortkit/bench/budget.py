@@ -3,7 +3,6 @@
 import math
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
 from time import perf_counter
 
 import psutil
@@ -38,13 +37,6 @@ class Clock:
         return now + max(_FEWEST_SCENARIO_SECONDS, (self._end - now) / left)
 
 
-@dataclass(frozen=True)
-class _Probe:
-    items: int
-    seconds: float
-    grown_bytes: int
-
-
 class Budget:
     """Says whether a number of items is affordable, taking cost to grow in step with it.
 
@@ -54,12 +46,11 @@ class Budget:
     def __init__(
         self, run: Callable[[int], object], items: int, first_run_ms: float, workers: int = 1
     ) -> None:
-        self._run = run
-        self._workers = workers
-        self._first_items = items
-        self._probe = _Probe(items, first_run_ms / 1000, 0)
+        self._run, self._workers, self._first_items = run, workers, items
+        # The latest probe, and how far all of them have grown the memory.
+        self._probe_items, self._probe_seconds, self._grown_bytes = items, first_run_ms / 1000, 0
         # The best seen, since some providers compile in the first run of each new shape.
-        self._seconds_per_item = self._probe.seconds / items
+        self._seconds_per_item = self._probe_seconds / items
         self._repeated = False
 
     def excess_time(
@@ -69,20 +60,21 @@ class Budget:
         calls = 1 + callers + max(FEWEST_SAMPLES, callers)  # a trial, the warm-up, the samples
         items = items_per_round * calls
         allowed = min(_MOST_SCENARIO_SECONDS, deadline - perf_counter())
-        if self._seconds(items) > allowed and not self._repeated:
-            self._measure(self._probe.items)  # so far every run has been a first one
+        if items * self._seconds_per_item > allowed and not self._repeated:
+            self._measure(self._probe_items)  # so far every run has been a first one
             self._repeated = True
-        if self._seconds(items) <= allowed:
+        if (seconds := items * self._seconds_per_item) <= allowed:
             return None
-        return f"it would take about {_duration(self._seconds(items))}"
+        duration = f"{seconds:.0f} seconds" if seconds < 120 else f"{seconds / 60:.0f} minutes"
+        return f"it would take about {duration}"
 
     def excess_memory(self, items: int, *, asked_for: bool) -> str | None:
         """Why a call with so many items needs too much memory, if it does."""
         limit = free_memory_bytes() * (1 if asked_for else _DEFAULT_SHARE_OF_MEMORY)
-        if self._probe.items == self._first_items < items:
+        if self._probe_items == self._first_items < items:
             self._measure(min(items, 2 * self._first_items))
         while self._in_doubt(items, limit):
-            self._measure(min(items, _PROBE_GROWTH * self._probe.items))
+            self._measure(min(items, _PROBE_GROWTH * self._probe_items))
         if self._bytes(items) <= limit:
             return None
         return (
@@ -90,19 +82,16 @@ class Budget:
             f"memory, and {format_bytes(free_memory_bytes())} is free"
         )
 
-    def _seconds(self, items: int) -> float:
-        return self._seconds_per_item * items
-
     def _bytes(self, items: int, unseen: int = 0) -> float:
-        added = max(1, self._probe.items - self._first_items)
-        return (self._probe.grown_bytes + unseen) / added * items * self._workers
+        added = max(1, self._probe_items - self._first_items)
+        return (self._grown_bytes + unseen) / added * items * self._workers
 
     def _in_doubt(self, items: int, limit: float) -> bool:
         """Whether a larger probe could change the answer, and is cheap enough to run."""
         return (
-            self._probe.items < items
-            and self._probe.grown_bytes < _MEASURABLE_BYTES
-            and self._probe.seconds < _SLOWEST_PROBE_SECONDS
+            self._probe_items < items
+            and self._grown_bytes < _MEASURABLE_BYTES
+            and self._probe_seconds < _SLOWEST_PROBE_SECONDS
             and self._bytes(items, unseen=_MEASURABLE_BYTES) > limit
         )
 
@@ -112,12 +101,9 @@ class Budget:
         seconds = perf_counter() - start
         # An arena keeps what the run took. Without one, only a new peak shows it.
         reached = peak_rss_bytes() if peak_rss_bytes() > peak else rss_bytes()
-        self._probe = _Probe(items, seconds, self._probe.grown_bytes + max(0, reached - rss))
+        self._probe_items, self._probe_seconds = items, seconds
+        self._grown_bytes += max(0, reached - rss)
         self._seconds_per_item = min(self._seconds_per_item, seconds / items)
-
-
-def _duration(seconds: float) -> str:
-    return f"{seconds:.0f} seconds" if seconds < 120 else f"{seconds / 60:.0f} minutes"
 
 
 def rss_bytes() -> int:

@@ -59,35 +59,23 @@ def spread(result: Result) -> float:
 
 def timing_warnings(results: Sequence[Result], callers: int) -> list[str]:
     """At most one warning of each kind, however many cases it concerns."""
-    found = (_unstable(results), _too_few(results), _idle_callers(results, callers))
-    return [warning for warning in found if warning]
-
-
-def _unstable(results: Sequence[Result]) -> str | None:
-    unstable = [result for result in results if spread(result) > _UNSTABLE_SPREAD]
-    if not unstable:
-        return None
-    worst = max(unstable, key=spread)
-    return (
-        f"Timings are unstable in {len(unstable)} of {len(results)} cases: rounds differ by up to "
-        f"{spread(worst):.0%} ({worst.scenario}: {worst.case}). Is the machine busy?"
-    )
-
-
-def _too_few(results: Sequence[Result]) -> str | None:
-    short = [result.iterations for result in results if result.iterations < SAMPLES_NEEDED["p99"]]
-    if not short:
-        return None
-    needs = (
-        f"{name} needs {count}" for name, count in SAMPLES_NEEDED.items() if min(short) < count
-    )
-    return (
-        f"Too few samples in {len(short)} of {len(results)} cases: {', '.join(needs)}. "
-        "Raise --iterations."
-    )
-
-
-def _idle_callers(results: Sequence[Result], callers: int) -> str | None:
-    if all(result.iterations >= callers for result in results):
-        return None
-    return f"With fewer --iterations than the {callers} callers, some callers never called."
+    warnings = []
+    if unstable := [result for result in results if spread(result) > _UNSTABLE_SPREAD]:
+        worst = max(unstable, key=spread)
+        warnings.append(
+            f"Timings are unstable in {len(unstable)} of {len(results)} cases: rounds differ by up "
+            f"to {spread(worst):.0%} ({worst.scenario}: {worst.case}). Is the machine busy?"
+        )
+    if short := [each.iterations for each in results if each.iterations < SAMPLES_NEEDED["p99"]]:
+        needs = (
+            f"{name} needs {count}" for name, count in SAMPLES_NEEDED.items() if min(short) < count
+        )
+        warnings.append(
+            f"Too few samples in {len(short)} of {len(results)} cases: {', '.join(needs)}. "
+            "Raise --iterations."
+        )
+    if any(result.iterations < callers for result in results):
+        warnings.append(
+            f"With fewer --iterations than the {callers} callers, some callers never called."
+        )
+    return warnings

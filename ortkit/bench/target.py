@@ -31,8 +31,8 @@ class BenchTarget:
     options: Options
     callers: int
     load_ms: float
-    pool: Pool | None = None
-    not_installed: Sequence[str] = ()
+    pool: Pool | None
+    not_installed: Sequence[str]
 
     @property
     def session(self) -> Session:
@@ -83,25 +83,16 @@ def open_target(
     engine.device(options.provider)  # importing the runtime and the plugin is no part of loading
     alone = options.pool_size == callers == 1 and not (options.devices or options.batching)
     start = perf_counter()
-    if alone and not with_pool:
-        session = engine.session(model, options)
-        load_ms = _ms_since(start)
-        absent = _not_installed(engine, options, session)
-        return BenchTarget(session.run, [session], session.options, callers, load_ms, None, absent)
-    pool = engine.pool(model, options)
-    load_ms = _ms_since(start)
-    absent = _not_installed(engine, options, pool.sessions[0])
-    run = pool.sessions[0].run if alone else pool.run
-    return BenchTarget(run, pool.sessions[:callers], pool.options, callers, load_ms, pool, absent)
-
-
-def _not_installed(engine: Engine, asked: Options, session: Session) -> list[str]:
-    """Of the providers that were passed over, those that nobody installed or asked for."""
-    named = [asked.provider] if isinstance(asked.provider, str) else asked.provider
-    selector = parts_of(engine).selector
-    return [
-        name for name in session.fallbacks if not (name in named or selector.is_installed(name))
-    ]
+    pool = None if alone and not with_pool else engine.pool(model, options)
+    sessions = pool.sessions if pool else [engine.session(model, options)]
+    load_ms = (perf_counter() - start) * 1000
+    # Of the providers that were passed over, those that nobody installed or asked for.
+    named = [options.provider] if isinstance(options.provider, str) else options.provider
+    is_installed = parts_of(engine).selector.is_installed
+    absent = [name for name in sessions[0].fallbacks if not (name in named or is_installed(name))]
+    run = pool.run if pool and not alone else sessions[0].run
+    applied = (pool or sessions[0]).options
+    return BenchTarget(run, sessions[:callers], applied, callers, load_ms, pool, absent)
 
 
 def on_a_free_worker(calls: Sequence[Call], callers: int) -> Call:
@@ -141,7 +132,3 @@ class _FairQueue:
                 self._waiting.popleft().put(call)
             else:
                 self._idle.append(call)
-
-
-def _ms_since(start: float) -> float:
-    return (perf_counter() - start) * 1000

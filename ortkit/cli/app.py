@@ -19,11 +19,8 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-app.command()(expand_groups(bench.bench))
-app.command()(expand_groups(compare.compare))
-app.command()(expand_groups(optimize.optimize))
-app.command()(expand_groups(tune.tune))
-app.command()(expand_groups(profile.profile))
+for _command in (bench.bench, compare.compare, optimize.optimize, tune.tune, profile.profile):
+    app.command()(expand_groups(_command))
 app.command()(inspect.inspect)
 app.command()(providers.providers)
 app.command()(doctor.doctor)
@@ -47,9 +44,11 @@ def _root(
 
 def run(arguments: list[str]) -> int:
     prepare_streams()
+    arguments = arguments or ["--help"]
+    command = shell_line(["ortkit", *arguments])
     try:
         with stop_signals_as_ctrl_c():
-            status = _dispatch(arguments or ["--help"])
+            status = app(arguments, prog_name="ortkit", standalone_mode=False, obj=command) or 0
     except Exception as error:
         status, message = exit_status(error), describe(error)
         with suppress(OSError):  # the terminal may have closed
@@ -60,8 +59,3 @@ def run(arguments: list[str]) -> int:
                 print_json({"error": message})
     leave_if_work_is_stuck(status)
     return status
-
-
-def _dispatch(arguments: list[str]) -> int:
-    command = shell_line(["ortkit", *arguments])
-    return app(arguments, prog_name="ortkit", standalone_mode=False, obj=command) or 0

@@ -48,7 +48,12 @@ class Delivery:
         """The exit status so far."""
         given = {"--output": self.output, "--html": self.html, **self.also_writes}
         self._outputs = {flag: path for flag, path in given.items() if path}
-        _check_outputs(self._outputs)
+        earlier: list[FileInUse] = []
+        for flag, path in self._outputs.items():
+            if problem := why_unwritable(path):
+                raise OptionsError(f"Cannot write {flag} {path}: {problem}. Give another path.")
+            _check_unused({flag: path}, earlier)
+            earlier.append((path, f"the one that {flag} writes"))
         if self.html:
             from ortkit.report.html import require_libraries
 
@@ -157,16 +162,6 @@ def find_model(name: str | None, progress: Progress) -> ModelSource:
     if name.startswith("hf://"):
         progress("fetching the model")
     return locate(name)
-
-
-def _check_outputs(outputs: Mapping[str, Path]) -> None:
-    """Refuses paths, given by flag, that cannot be written or that name one file twice."""
-    earlier: list[FileInUse] = []
-    for flag, path in outputs.items():
-        if problem := why_unwritable(path):
-            raise OptionsError(f"Cannot write {flag} {path}: {problem}. Give another path.")
-        _check_unused({flag: path}, earlier)
-        earlier.append((path, f"the one that {flag} writes"))
 
 
 def _check_unused(outputs: Mapping[str, Path], in_use: Iterable[FileInUse]) -> None:

@@ -3,8 +3,8 @@ import os
 import subprocess
 import sys
 
+from installations import Site
 from ortkit.tools.doctor.wheels import pip_command
-from tools.doctor.installations import Site
 
 
 def test_this_installation_is_healthy_and_its_telemetry_switch_is_the_users():

@@ -1,4 +1,4 @@
-from tools.doctor.installations import Site
+from installations import Site
 
 
 def test_the_built_ins_are_listed_as_json(cli):

@@ -46,18 +46,11 @@ class Load:
     def served(self) -> NDArray[np.bool_]:
         return np.asarray(np.isfinite(self.answered))
 
-    def send_on_schedule(self, due: Times, callers: int, progress: Callable[[float], None]) -> None:
-        """No request waits for another's answer, so a slow pool cannot lower the rate."""
-        self.due[:] = due
-        self._send_all(self._send_when_due, callers, progress)
+    def send(self, due: Times | None, callers: int, progress: Callable[[float], None]) -> None:
+        """With `due`, no request waits for another's answer, so a slow pool cannot lower the rate.
 
-    def send_in_turn(self, callers: int, progress: Callable[[float], None]) -> None:
-        """Each caller sends its next request as soon as its last one is answered."""
-        self._send_all(self._send_and_wait, callers, progress)
-
-    def _send_all(
-        self, send: Callable[[int], None], callers: int, progress: Callable[[float], None]
-    ) -> None:
+        Without it, each caller sends its next request as soon as its last one is answered.
+        """
         count = len(self._requests)
         step = max(1, count // _PROGRESS_STEPS)
         barrier = threading.Barrier(callers, action=self._start_clock)
@@ -68,7 +61,7 @@ class Load:
                 if self._error:
                     self._settled.release()
                     continue
-                send(index)
+                self._send_one(index, due)
                 if index % step == 0:
                     progress(index / count)
 
@@ -82,14 +75,11 @@ class Load:
         if self._error:
             raise self._error
 
-    def _send_when_due(self, index: int) -> None:
+    def _send_one(self, index: int, due: Times | None) -> None:
+        self.due[index] = self._now() if due is None else due[index]
         while (early_ms := self.due[index] - self._now()) > 0:
             sleep(early_ms / 1000)
-        self._submit(index)
-
-    def _send_and_wait(self, index: int) -> None:
-        self.due[index] = self._now()
-        if future := self._submit(index):
+        if (future := self._submit(index)) and due is None:
             future.exception()
 
     def _submit(self, index: int) -> Future[Any] | None:

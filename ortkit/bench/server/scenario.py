@@ -61,18 +61,12 @@ def _serve(
     load = Load(context.pool, [requests[index] for index in order])
 
     before = context.pool.stats()
-    if rate:
-        case = f"rate={rate:.15g}"
-        load.send_on_schedule(poisson_arrivals(rate, count, random), callers, context.on_progress)
-    else:
-        case = f"callers={callers}"
-        load.send_in_turn(callers, context.on_progress)
-    return _judge(context, case, rate, load, before)
+    load.send(poisson_arrivals(rate, count, random) if rate else None, callers, context.on_progress)
+    return _judge(context, rate, load, before)
 
 
-def _judge(
-    context: Context, case: str, rate: float | None, load: Load, before: PoolStats
-) -> Outcome:
+def _judge(context: Context, rate: float | None, load: Load, before: PoolStats) -> Outcome:
+    case = f"rate={rate:.15g}" if rate else f"callers={context.callers}"
     served = load.served
     lag = load.sent - load.due
     wall_ms = max(float(load.answered[served].max()), 1000 * len(served) / rate if rate else 0)

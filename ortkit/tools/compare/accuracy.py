@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -156,9 +157,9 @@ class Assessment:
         )
 
     def _accuracies(self, case: str) -> Iterator[Accuracy]:
-        samples = self._summaries[case].samples
+        accuracy = partial(Accuracy, case=case, samples=self._summaries[case].samples)
         for name in self._a.specs:
-            base = Accuracy(name=name, case=case, agreement="differs", samples=samples)
+            base = accuracy(name=name, agreement="differs")
             if name not in self._partners:
                 yield replace(base, note="B has no such output")
                 continue
@@ -167,13 +168,7 @@ class Assessment:
             yield replace(found, note="; ".join(filter(None, (found.note, renamed))))
         for name in self._b.specs:
             if name not in self._partners.values():
-                yield Accuracy(
-                    name=name,
-                    case=case,
-                    agreement="unpaired",
-                    samples=samples,
-                    note="only B has it",
-                )
+                yield accuracy(name=name, agreement="unpaired", note="only B has it")
 
     def _random_in(self, name: str) -> str:
         sides = ("A", name in self._a.random), ("B", self._partners[name] in self._b.random)

@@ -56,20 +56,15 @@ class OutputCheck:
                     raise InputError("--inputs changed while it was being read. Run again.")
                 samples = [each for each, _ in held]
                 if not assessment:
-                    graph = model_of(target.session).original.graph
-                    inputs, seen_in_a = (
-                        target.session.inputs,
-                        self._observe(a, target, samples, dict),
-                    )
+                    inputs, graph = target.session.inputs, model_of(target.session).original.graph
+                    seen_in_a = self._observe(a, target, samples, dict)
             with b.loaded(self.engine, self.callers) as target:
                 answers = list(self._serve(target, of_b, samples, adapt))
                 if not assessment:
+                    seen_in_b = self._observe(b, target, samples, adapt)
                     config = self.cases.samples.model_config if self.cases.samples else {}
                     outputs = describe_outputs(inputs, seen_in_a.specs, graph, config)
-                    seen_in_b, state = (
-                        self._observe(b, target, samples, adapt),
-                        [k.output for k in links],
-                    )
+                    state = [link.output for link in links]
                     assessment = Assessment(seen_in_a, seen_in_b, outputs, self.standard, state)
             # The first few decide what kind each output is, and files are often sorted.
             assessment.judge.study(answer for _, answer in random.Random(0).sample(held, len(held)))

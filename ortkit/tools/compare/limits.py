@@ -1,11 +1,11 @@
 """The limits that B must keep to, and which of them it broke."""
 
-from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from math import inf
 
 from ortkit.measure.judge import Standard
 from ortkit.measure.limits import Limits
-from ortkit.report.formats.compare import Comparison, Row
+from ortkit.report.formats.compare import Comparison
 from ortkit.report.wording import format_interval
 from ortkit.timing.ratio import Ratio
 
@@ -28,43 +28,29 @@ class PassCriteria:
         given = Limits(self.tolerance, self.min_cosine, self.min_agreement, min_kept)
         return Standard(given, has_defaults=min_kept is not None)
 
-    def is_too_slow(self, ratio: Ratio) -> bool:
-        return self.fail_above is not None and (ratio.low or 0) > 1 + self.fail_above
-
-    def is_in_doubt(self, ratio: Ratio) -> bool:
-        """Whether the interval lies on both sides of `fail_above`."""
-        if self.fail_above is None or self.is_too_slow(ratio):
-            return False
-        return ratio.high is None or ratio.high > 1 + self.fail_above
-
     def applied_to(self, comparison: Comparison) -> Comparison:
         """With the verdict of `fail_above`. The outputs have been judged already."""
-        return replace(
-            comparison,
-            failures=(*self._slowdowns(comparison.rows), *comparison.failures),
-            warnings=(*comparison.warnings, *self._unchecked(comparison)),
-        )
-
-    @property
-    def _flag(self) -> str:
-        return f"--fail-above {100 * (self.fail_above or 0):g}%"
-
-    def _slowdowns(self, rows: Sequence[Row]) -> Iterator[str]:
-        for row in rows:
-            if self.is_too_slow(row.ratio):
-                yield (
-                    f"{row.name}: B takes {row.ratio.value:.2f} times as long as A "
-                    f"({format_interval(row.ratio)}), which is beyond {self._flag}."
-                )
-
-    def _unchecked(self, comparison: Comparison) -> Iterator[str]:
-        rows = comparison.rows
-        if doubtful := [row.name for row in rows if self.is_in_doubt(row.ratio)]:
+        if self.fail_above is None:
+            return comparison
+        flag, bar = f"--fail-above {100 * self.fail_above:g}%", 1 + self.fail_above
+        rows, warnings = comparison.rows, comparison.warnings
+        slowdowns = [
+            f"{row.name}: B takes {row.ratio.value:.2f} times as long as A "
+            f"({format_interval(row.ratio)}), which is beyond {flag}."
+            for row in rows
+            if (row.ratio.low or 0) > bar
+        ]
+        if doubtful := [row.name for row in rows if _may_be_at(row.ratio, bar)]:
             where = doubtful[0] if len(doubtful) == 1 else f"{len(doubtful)} of {len(rows)} cases"
-            yield (
-                f"The timings cannot tell whether B keeps to {self._flag} ({where}), "
-                f"which counts as a pass. {_how_to_narrow(comparison)}"
+            warnings += (
+                f"The timings cannot tell whether B keeps to {flag} ({where}), "
+                f"which counts as a pass. {_how_to_narrow(comparison)}",
             )
+        return replace(comparison, failures=(*slowdowns, *comparison.failures), warnings=warnings)
+
+
+def _may_be_at(ratio: Ratio, bar: float) -> bool:
+    return (ratio.low or 0) <= bar < (ratio.high or inf)
 
 
 def _how_to_narrow(comparison: Comparison) -> str:

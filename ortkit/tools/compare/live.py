@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from statistics import fmean
 from time import monotonic
 
 from ortkit._util.json_values import plain
@@ -15,7 +16,7 @@ from ortkit.engine import Engine
 from ortkit.measure.metric import Metric
 from ortkit.measure.race import Question, Race
 from ortkit.measure.samples import Stepping
-from ortkit.report.formats.compare import Comparison, Measure, Row
+from ortkit.report.formats.compare import Comparison, Row
 from ortkit.samples import InputFlags
 from ortkit.session import Session
 from ortkit.timing.ratio import CONFIDENCE
@@ -25,8 +26,7 @@ from ortkit.tools.compare.cases import Cases, SpeedCase, find_cases
 from ortkit.tools.compare.feeding import Adapter
 from ortkit.tools.compare.limits import PassCriteria
 from ortkit.tools.compare.locating import locate
-from ortkit.tools.compare.schedule import Schedule
-from ortkit.tools.compare.sides import SideSpec, SideTimer
+from ortkit.tools.compare.sides import SideSpec, SideTimer, calls_in_a_round, split_iterations
 
 _MERGING_WARMUP = 10  # a new pool checks its first merged runs against solo ones
 _USUAL_SECONDS, _SECONDS_WITH_LIMIT = 10, 30
@@ -65,7 +65,7 @@ class LiveComparison:
             if self.locate_in:
                 self._untimed = report = locate(report, check, a, b, self.locate_in, self.save_case)
             if not self.locate_in or self.settings.iterations or self.limits.fail_above is not None:
-                self._time(first, second, report.measure)
+                self._time(first, second)
         return self._with_timings(report, stop_reason=None)
 
     def stopped(self, reason: str) -> Comparison | None:
@@ -95,11 +95,7 @@ class LiveComparison:
         requests = [[*map(adapter.adapt, case.requests)] for case in cases.timed]
         with b.loaded(engine, callers) as target:
             second = new_timer(b, target, requests)
-        settings = {
-            **self.settings.for_report(callers, self.inputs.seed),
-            "check_outputs": self.check_outputs,
-            **plain(self.limits),
-        }
+        settings = self.settings.for_report(callers, self.inputs.seed)
         report = Comparison(
             environment=first.facts.environment,
             a=first.facts,
@@ -107,7 +103,7 @@ class LiveComparison:
             paired=True,
             measure="latency" if callers == 1 else "throughput",
             confidence=CONFIDENCE,
-            settings=settings,
+            settings=settings | {"check_outputs": self.check_outputs} | plain(self.limits),
             inputs=mix.first.notes,
             guesses=(*mix.guesses, *stepping.describe()),
             warnings=(*adapter.remarks(), *_warnings(first, second)),
@@ -133,20 +129,27 @@ class LiveComparison:
             result = self.metric.compare(original, target.session)
         return replace(report, metric=result, failures=(result.failure,) if result.failure else ())
 
-    def _time(self, a: SideTimer, b: SideTimer, measure: Measure) -> None:
-        paces = [(first + second) / 2 for first, second in zip(a.paces_ms, b.paces_ms, strict=True)]
-        schedule = Schedule(paces, (a.load_ms + b.load_ms) / 2, a.callers, self.settings.iterations)
-        self._race = race = Race(
-            [lambda n: a.time_cases(schedule.calls(n)), lambda n: b.time_cases(schedule.calls(n))],
-            lambda cases: [
-                r.median_ms if measure == "latency" else r.wall_ms_per_call for r in cases
-            ],
-        )
-        if schedule.rounds:
-            for number in range(schedule.rounds):
-                self.progress("timing", number / schedule.rounds)
-                race.run_round()
-            return
+    def _time(self, a: SideTimer, b: SideTimer) -> None:
+        callers, iterations = a.callers, self.settings.iterations
+        load_ms = (a.load_ms + b.load_ms) / 2
+        paces = list(map(fmean, zip(a.paces_ms, b.paces_ms, strict=True)))
+        usual = [calls_in_a_round(pace, load_ms / len(paces), callers) for pace in paces]
+        sizes = split_iterations(iterations, load_ms, callers) if iterations else []
+
+        def time_side(side: SideTimer, number: int) -> list[Round]:
+            return side.time_cases([sizes[number]] * len(paces) if sizes else usual)
+
+        def costs(cases: list[Round]) -> list[float]:
+            return [each.median_ms if callers == 1 else each.wall_ms_per_call for each in cases]
+
+        self._race = race = Race([partial(time_side, a), partial(time_side, b)], costs)
+        for number in range(len(sizes)):
+            self.progress("timing", number / len(sizes))
+            race.run_round()
+        if not sizes:
+            self._race_by_the_clock(race)
+
+    def _race_by_the_clock(self, race: Race[list[Round]]) -> None:
         start, limit = monotonic(), self.limits.fail_above
         self.progress("timing", 0)
         race.run_round()

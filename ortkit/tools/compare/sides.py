@@ -15,7 +15,12 @@ from ortkit.errors import OrtkitError, ProviderError
 from ortkit.model.source import ModelSource
 from ortkit.options import Options
 from ortkit.report.formats.compare import Side
-from ortkit.timing.rounds import Round, RunRound, warm_up
+from ortkit.timing.rounds import Round, RunRound, split_calls, warm_up
+
+# A machine's speed wanders, so short rounds pair best. But loading should not take all the time.
+_SHORTEST_ROUND_MS, _LONGEST_ROUND_MS = 10, 1000
+_STEADY_CALLS, _MOST_CALLS = 10, 100  # by each caller in a round
+_FEWEST_ROUNDS, _MOST_ROUNDS, _MOST_LOADING_MS = 6, 400, 10_000
 
 
 @dataclass(frozen=True)
@@ -63,8 +68,7 @@ class SideTimer:
             warm_up(run_round, target.sending(each), warmup or None, self.callers)
             for each in requests
         ]
-        merging = target.pool if spec.options.batching else None
-        self._solo_reason = merging.stats().solo_reason if merging else None
+        self._solo_reason = target.solo_reason()
         self.facts = Side(label=spec.label, **target.describe(spec.model))
 
     def time_cases(self, counts: Sequence[int]) -> list[Round]:
@@ -88,7 +92,7 @@ class SideTimer:
         if side.device.software:
             yield "ran on a software adapter: its timings say nothing about a GPU."
         if self._solo_reason:
-            yield f"does not merge requests: {self._solo_reason.rstrip('.')}."
+            yield f"does not merge requests: {self._solo_reason}."
         elif asked.batching and self.callers == 1:
             yield "has no requests to merge, with one caller. Raise --callers."
 
@@ -100,3 +104,18 @@ class SideTimer:
         if self._warmup is None and len(requests) > 1:  # a shape's first run is slower
             self._run_round(target.sending(requests, first), count)
         return self._run_round(target.sending(requests, first), count)
+
+
+def split_iterations(iterations: int, load_ms: float, callers: int) -> list[int]:
+    """The timed calls of each round, if --iterations was given."""
+    waves = max(1, iterations // callers)
+    affordable = int(_MOST_LOADING_MS / max(2 * load_ms, 1))
+    useful = min(waves // _STEADY_CALLS, affordable, _MOST_ROUNDS)
+    return split_calls(iterations, min(waves, max(_FEWEST_ROUNDS, useful - useful % 2)), callers)
+
+
+def calls_in_a_round(pace_ms: float, load_ms: float, callers: int) -> int:
+    """For a case whose calls take `pace_ms` of wall time each, if --iterations was not given."""
+    wave_ms = max(pace_ms * callers, 1e-6)
+    waves = max(max(_SHORTEST_ROUND_MS, load_ms) / wave_ms, _STEADY_CALLS if callers > 1 else 0)
+    return max(1, int(min(waves, _LONGEST_ROUND_MS / wave_ms, _MOST_CALLS))) * callers

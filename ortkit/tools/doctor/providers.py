@@ -89,7 +89,7 @@ def run_tasks(tasks: Sequence[Callable[[], object]], timeout: float) -> list[dic
 def _run(worker: Worker, task: Callable[[], object], timeout: float) -> dict[str, Any]:
     deadline, failures = monotonic() + timeout, []
     try:
-        worker.call(task, "being imported", timeout)
+        worker.call(task, "starting", timeout)
     except TaskFailed as failure:
         failures.append(failure)
     try:
@@ -104,16 +104,19 @@ def _run(worker: Worker, task: Callable[[], object], timeout: float) -> dict[str
 
 
 def load_runtime() -> None:
+    note(stage="being imported")
     onnxruntime = runtime.load()
     note(version=onnxruntime.__version__, built_with=onnxruntime.get_available_providers())
 
 
 def list_runtime_providers() -> None:
+    note(stage="being imported")
     note(origins={name: found.origin() for name, found in runtime_providers.find().items()})
 
 
 def probe_provider(name: str, *, run_model: bool) -> None:
     engine = Engine()
+    note(stage="being imported")
     registry = parts_of(engine).registry
     registry.add_from_runtime(name)  # `resolve` would import every plugin, and one may crash
     provider = registry.get(name)

@@ -1,6 +1,6 @@
 import pytest
 
-from tools.doctor.installations import Site
+from installations import Site
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from time import monotonic
-from typing import Generic, TypeVar
+from typing import TypeVar
 
 from ortkit.timing.alternation import Alternation
 from ortkit.timing.ratio import CONFIDENCE, FEWEST_ROUNDS, Ratio, paired_ratio, shared_among
@@ -47,7 +47,7 @@ class Question:
         return bool(ratio.low and ratio.high and ratio.high <= ratio.low * self.widest)
 
 
-class Race(Generic[_T]):
+class Race(Alternation[_T]):
     """Its rounds can be read from another thread at any moment.
 
     Args:
@@ -58,19 +58,13 @@ class Race(Generic[_T]):
     def __init__(
         self, sides: Sequence[Callable[[int], _T]], times: Callable[[_T], Sequence[float]]
     ) -> None:
-        self._timings, self._times = Alternation(sides), times
+        super().__init__(sides)
+        self._times = times
         self.longest_round_s = 0.0
-
-    @property
-    def rounds(self) -> int:
-        return self._timings.rounds
-
-    def by_side(self) -> list[list[_T]]:
-        return self._timings.by_side()
 
     def run_round(self) -> None:
         start = monotonic()
-        self._timings.run_round()
+        super().run_round()
         self.longest_round_s = max(self.longest_round_s, monotonic() - start)
 
     def ratios(self, confidence: float = CONFIDENCE) -> list[Ratio]:

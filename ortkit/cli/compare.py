@@ -133,6 +133,7 @@ def compare(
     for each in options:
         delivery.protect_inputs(each, live.inputs, session.options_file)
     delivery.protect((side.options_file, "an Options file") for side in (a, b))
+    delivery.protect_metric(metric)
     # This thread owns the folder, so Ctrl-C leaves no copy of the weights behind.
     with working_folder() if locate else nullcontext() as live.locate_in:
         comparison = delivery.attempt(work, live.stopped, timeout=timeout)

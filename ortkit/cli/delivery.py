@@ -86,6 +86,10 @@ class Delivery:
         if isinstance(inputs.path, Path):
             self.protect((file, "the data of --inputs") for file in _input_files(inputs.path))
 
+    def protect_metric(self, address: str | None) -> None:
+        if address and (place := address.rpartition(":")[0]).endswith(".py"):
+            self.protect([(Path(place).expanduser(), "the code of --metric")])
+
     def attempt(
         self,
         work: Callable[[], _T],
@@ -175,9 +179,13 @@ def _check_unused(outputs: Mapping[str, Path], in_use: Iterable[FileInUse]) -> N
 
 
 def _input_files(inputs: Path) -> Iterator[Path]:
-    """The file, or the arrays and tensors in the folder. Other files may be written there."""
+    """The file, or the samples in the folder. Other files may be written there."""
+    from ortkit.samples.readers.audio import SOUND_SUFFIXES
+    from ortkit.samples.readers.images import IMAGE_SUFFIXES
+
+    suffixes = (".npy", ".npz", ".pb", *IMAGE_SUFFIXES, *SOUND_SUFFIXES)
     yield (path := Path(os.path.expanduser(inputs)))  # noqa: PTH111 - Path's can raise
     with suppress(OSError):  # reading the inputs will explain
         # rglob does not enter a link to a folder.
         files = chain(path.rglob("*"), path.glob("test_data_set_0/*"))
-        yield from (file for file in files if file.suffix.lower() in (".npy", ".pb"))
+        yield from (file for file in files if file.suffix.lower() in suffixes)

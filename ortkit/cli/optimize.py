@@ -91,6 +91,7 @@ def optimize(
             optimizer.search(engine, export, folder, samples)
 
     delivery.protect_inputs(options, samples, options_file)
+    delivery.protect_metric(metric)
     # This thread owns the folder and the writing, so Ctrl-C leaves no file behind.
     with working_folder() as folder:
         if kept := delivery.attempt(work, optimizer.stopped, lambda kept: kept and kept.attempts):

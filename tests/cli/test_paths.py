@@ -78,6 +78,20 @@ def test_no_output_replaces_what_is_read(refusal, command, arguments, cause):
     assert cause in refusal(f"{command} {arguments}")
 
 
+@pytest.mark.parametrize("name", ["0.npz", "cat.JPG", "word.wav"])
+def test_no_output_replaces_a_sample_in_a_folder(refusal, name):
+    Path("samples").mkdir()
+    shutil.copy("inputs.npz", Path("samples", name))
+    assert "--inputs" in refusal(f"bench a --inputs samples --save-inputs samples/{name}")
+
+
+@pytest.mark.parametrize("command", ["compare b a --output", "optimize a --output fast --html"])
+def test_no_output_replaces_the_metric(refusal, monkeypatch, command):
+    monkeypatch.setattr(sys, "path", [*sys.path])  # loading a metric adds its folder
+    Path("mine.py").write_text("def score(session): return 1")
+    assert "--metric" in refusal(f"{command} mine.py --metric mine.py:score")
+
+
 @pytest.mark.parametrize("command", [each for each in EVERY_OUTPUT if each != "tune a --output"])
 def test_no_output_replaces_the_options(refusal, command):
     assert "options file" in refusal(f"{command} options.toml --options options.toml").lower()

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
@@ -22,7 +22,6 @@ from ortkit.plugin.operators import OperatorCatalog
 from ortkit.plugin.registry import Registry
 from ortkit.runtime import unlocked_after_fork
 from ortkit.session import Session, variants
-from ortkit.session.fallback import check_fallback
 from ortkit.session.plan import NO_INSTRUMENTS, Instruments, plan_load
 
 if TYPE_CHECKING:
@@ -100,7 +99,7 @@ class Engine(Closeable):
         self._check_open()
         options = resolve(options, overrides)
         options = options.replace(pool_size=max(options.pool_size, len(options.devices or ())))
-        return self._adopt(Pool(locate(model), partial(self._open_for_pool, options)))
+        return self._adopt(Pool(locate(model), partial(self._open_all, options)))
 
     def infer_shapes(
         self,
@@ -143,9 +142,14 @@ class Engine(Closeable):
             else:
                 child.close(cancel=cancel)
 
-    @contextmanager
-    def _loading(self, source: ModelSource, options: Options) -> Iterator[Model]:
-        """The model to load. Its bytes are held only within the block, as sessions need none."""
+    def _open_all(
+        self,
+        options: Options,
+        source: ModelSource,
+        undo: ExitStack,
+        instruments: Instruments = NO_INSTRUMENTS,
+    ) -> list[Session]:
+        """A session for each worker. Those on one device share one, where its provider allows."""
         known = self._operators
         # Plugins are imported only for a model that may use their operators.
         operators = known.with_plugins if options.op_libraries else known.without_plugins
@@ -153,15 +157,26 @@ class Engine(Closeable):
             from ortkit.rewrite.inner_outputs import with_inner_outputs  # imports onnx
 
             source = with_inner_outputs(source, options.inner_outputs, operators())
-        yield Model(source, operators)
+        model, sessions = Model(source, operators), []
+        places: Sequence[str | Sequence[str]] = options.devices or [options.provider]
+        for index, wanted in enumerate(places):
+            workers = len(range(index, options.pool_size, len(places)))
+            open_on = partial(self._open, model, options, workers, instruments)
+            sessions.append(first := undo.enter_context(open_on(wanted)))
+            is_shared = _shares_sessions(first.device, first.options)
+            # Asked for as the first was, so that the others find what it compiled.
+            same = wanted if is_named(wanted) else [first.device.name]
+            for _ in range(workers - 1):
+                sessions.append(first if is_shared else undo.enter_context(open_on(same)))
+        return sessions
 
     def _open(
         self,
         model: Model,
         options: Options,
-        wanted: str | Sequence[str],
         workers: int,
-        instruments: Instruments = NO_INSTRUMENTS,
+        instruments: Instruments,
+        wanted: str | Sequence[str],
     ) -> Session:
         """A session on the first provider that works, for `workers` of the pool's workers."""
 
@@ -171,36 +186,12 @@ class Engine(Closeable):
             plan = plan_load(model, device, fitted, strict=strict, instruments=instruments)
             loaded = variants.load(plan, self._operators)
             if not loaded.native.only_on_cpu:
+                from ortkit.session.fallback import check_fallback
+
                 check_fallback(plan, loaded, cpu_is_allowed=self._selector.allows_cpu(wanted))
             return Session(loaded, passed_over)
 
         return self._selector.first_that_works(wanted, open_on)
-
-    def _open_for_pool(
-        self, options: Options, source: ModelSource, undo: ExitStack
-    ) -> list[Session]:
-        places: Sequence[str | Sequence[str]] = options.devices or [options.provider]
-        sessions = []
-        with self._loading(source, options) as model:
-            for index, wanted in enumerate(places):
-                workers = len(range(index, options.pool_size, len(places)))
-                for session in self._open_for_each(model, options, wanted, workers):
-                    sessions.append(undo.enter_context(session))
-        return sessions
-
-    def _open_for_each(
-        self, model: Model, options: Options, wanted: str | Sequence[str], workers: int
-    ) -> Iterator[Session]:
-        """A session for each worker on one device: the same one, where the provider allows."""
-        first = self._open(model, options, wanted, workers)
-        if _shares_sessions(first.device, first.options):
-            yield from [first] * workers
-        else:
-            yield first
-            # Asked for as the first was, so that they find what it compiled.
-            same = wanted if is_named(wanted) else [first.device.name]
-            for _ in range(workers - 1):
-                yield self._open(model, options, same, workers)
 
     def _adopt(self, child: _Child) -> _Child:
         with self._lock:
@@ -228,9 +219,8 @@ def open_session(
 ) -> Session:
     """`Engine.session`, for a caller that may watch the model through `instruments`."""
     wanted = options.devices[0] if options.devices else options.provider
-    options = options.replace(pool_size=1, devices=None, batching=None)
-    with engine._loading(locate(model), options) as found:
-        return engine._adopt(engine._open(found, options, wanted, 1, instruments))
+    options = options.replace(provider=wanted, pool_size=1, devices=None, batching=None)
+    return engine._adopt(engine._open_all(options, locate(model), ExitStack(), instruments)[0])
 
 
 def resolve(options: Options | None, overrides: Mapping[str, Any]) -> Options:

@@ -1,16 +1,17 @@
-"""The drop-in class's providers: the many forms of the runtime's argument, and starting them."""
+"""The drop-in class's providers: reading their argument, starting them, and their locks."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from ortkit import runtime
 from ortkit._util.text import warn_caller
 from ortkit.device import Device
 from ortkit.device.selection import DeviceSelector
+from ortkit.engine import Engine, parts_of
 from ortkit.errors import OptionsError, ProviderError
-from ortkit.runtime import CPU_RUNTIME_NAME
+from ortkit.runtime import CPU_RUNTIME_NAME, NO_LOCK, DeviceLock
 from ortkit.session.plan import LoadPlan
 
 Listed = dict[str, dict[Any, Any]]
@@ -101,6 +102,23 @@ def load_on_first(
         problem = f"Provider {name!r} cannot load the model, so {plan.device.name!r} is used"
         warn_caller(f"{problem}. It said: {runtime.explain(error)}.")
     return plan
+
+
+def locks_of(runtime_names: Collection[str]) -> list[DeviceLock]:
+    """The very locks that ortkit's own sessions on these providers hold."""
+    if set(runtime_names) <= {CPU_RUNTIME_NAME}:
+        return []
+    plugins = parts_of(Engine()).registry.ranked()[0]
+    locks = {each.info.runtime_name: each.process_lock for each in plugins}
+    named = (locks.get(name, NO_LOCK) for name in sorted(set(runtime_names)))
+    return [lock for lock in named if lock is not NO_LOCK]
+
+
+def holding(locks: Sequence[DeviceLock], call: Callable[[], Any]) -> Any:
+    if not locks:
+        return call()
+    with locks[0]:  # not in an ExitStack, where Ctrl-C could leave it held
+        return holding(locks[1:], call)
 
 
 def _failing(listed: Listed) -> list[str]:

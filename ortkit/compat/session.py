@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
 from functools import partial, wraps
 from pathlib import Path
 from types import MappingProxyType
@@ -15,8 +14,7 @@ from numpy import ndarray
 from ortkit import runtime
 from ortkit._util.machine import usable_cores
 from ortkit._util.text import printable, warn_caller
-from ortkit.compat.locked import LockedSession
-from ortkit.compat.providers import Listed, load_on_first, read_arguments, start
+from ortkit.compat.providers import Listed, holding, load_on_first, locks_of, read_arguments, start
 from ortkit.compat.settings import (
     GivenSettings,
     attach_once,
@@ -28,30 +26,29 @@ from ortkit.device import Device, provider_of
 from ortkit.device.selection import AUTO
 from ortkit.engine import Engine, parts_of
 from ortkit.errors import LimitError, ModelError, OptionsError, ProviderError
-from ortkit.model.external import WEIGHTS_FOLDER
 from ortkit.model.guards import refusal_in
 from ortkit.model.source import ModelSource, locate
 from ortkit.model.survey import Survey, survey
 from ortkit.options import Options
-from ortkit.rewrite.guarded import Guarded, find_guarded
-from ortkit.runtime import CPU_RUNTIME_NAME
+from ortkit.rewrite.guarded import find_guarded
+from ortkit.runtime import CPU_RUNTIME_NAME, DeviceLock
 from ortkit.runtime.fatal import Checks
 from ortkit.session import loading, variants
-from ortkit.session.fallback import describe_layers_on_cpu, layers_among
+from ortkit.session.fallback import describe_layers_on_cpu, layers_among, left_to_cpu
 from ortkit.session.guard import recurrent_in_ort_file, refuse_empty
-from ortkit.session.hook_context import HookContext
+from ortkit.session.hook_context import HookContext, weights_entry
 from ortkit.session.plan import LoadPlan, plan_load
-from ortkit.session.settings import put_entries
+from ortkit.session.settings import prepare, put_entries
 from ortkit.session.weights import own_weights
 
 _OPTIONS_VARIABLE = "ORTKIT_OPTIONS"
 _FOR_POOLS = ("pool_size", "devices", "queue_size", "overload", "batching")
-_Base: Any = LockedSession
+_Base: Any = runtime.session_class()
 _default_options: Options | None = None
 
 
-def _raising_refusals(run: Callable[..., Any]) -> Callable[..., Any]:
-    """The runtime's method, with a guard's failure as a LimitError. Other errors are unchanged."""
+def _made_safe(run: Callable[..., Any]) -> Callable[..., Any]:
+    """The runtime's method, under its providers' locks, with a guard's failure as a LimitError."""
 
     @wraps(run)
     def method(self: InferenceSession, *arguments: Any, **keywords: Any) -> Any:
@@ -60,6 +57,8 @@ def _raising_refusals(run: Callable[..., Any]) -> Callable[..., Any]:
             arrays = {name: each for name, each in feeds.items() if isinstance(each, ndarray)}
             refuse_empty(arrays, self._unguarded[0])
         try:
+            if locks := self._locks:
+                return holding(locks, partial(run, self, *arguments, **keywords))
             return run(self, *arguments, **keywords)
         except Exception as error:
             if refusal := refusal_in(runtime.message_of(error)):
@@ -89,6 +88,8 @@ class InferenceSession(_Base):  # type: ignore[misc]
     unapplied: Mapping[str, str]
     """The options that were set and have no effect, each with why."""
     _model_path: Any
+    _started: Sequence[str] = ()
+    _locks: Sequence[DeviceLock] = ()  # of the providers that two threads must not enter at once
     _unguarded: Sequence[str] = ()  # the operators of an .ort file that die of an empty batch
 
     def __init__(
@@ -169,23 +170,22 @@ class InferenceSession(_Base):  # type: ignore[misc]
         given, is_auto = self._given, options.provider == AUTO
         plan = _plan(source, device, options, given.original or runtime.load().SessionOptions())
         if options.fuse:
-            plan, source = _fuse(plan, listed if is_auto else {}, given.original)
+            plan = _fuse(plan, listed if is_auto else {}, given.original)
         self._is_fused = plan.options.fuse
         self._checks = Checks(named=plan.checks.named)
-        self._unprepared = runtime.model_argument(loading.model_to_open(source))
-        weights = {key: value for key, value in plan.entries.items() if key == WEIGHTS_FOLDER}
+        self._unprepared = runtime.model_argument(loading.model_to_open(plan.source))
 
         def attempt(context: HookContext) -> LoadPlan:
             settings = given.new()
             mode = settings.execution_mode
-            settled, prepared = loading.prepare(plan, context, settings)
+            settled, prepared = prepare(plan, context, settings)
             if not options.inter_threads:
                 settings.execution_mode = mode
-            if loading.forbids_cpu(settled):
+            if settled.forbids_cpu:
                 runtime.record_placement(settings)
-            model = runtime.model_argument(loading.model_to_open(source, prepared))
+            model = runtime.model_argument(str(prepared)) if prepared else self._unprepared
             own_entries = for_this_model(settled)
-            self._entries = dict.fromkeys(own_entries, "") | weights
+            self._entries = dict.fromkeys(own_entries, "") | weights_entry(plan.source)
             try:
                 if is_auto:
                     self._start(model, settings, listed)
@@ -198,9 +198,9 @@ class InferenceSession(_Base):  # type: ignore[misc]
             return settled
 
         # No key can cover the caller's settings, as their dims and weights cannot be read back.
-        loaded = loading.open_in_context(plan, source, attempt, cached=given.original is None)
-        if loading.forbids_cpu(loaded) and (nodes := runtime.nodes_on_cpu(self)):
-            raise loading.left_to_cpu(loaded, nodes)
+        loaded = loading.open_in_context(plan, plan.source, attempt, cached=given.original is None)
+        if loaded.forbids_cpu and (nodes := runtime.nodes_on_cpu(self)):
+            raise left_to_cpu(loaded, nodes)
         return loaded
 
     def _start(
@@ -217,33 +217,32 @@ class InferenceSession(_Base):  # type: ignore[misc]
 
     def _open(self, model: Any, load: Callable[[Any, Any], None], providers: Any) -> list[str]:
         """Call `load` with a model or its guarded form. Returns the providers that started."""
-        if isinstance(model, bytes):
-            source = ModelSource("<bytes>", data=model)
-        elif isinstance(model, str | os.PathLike) and _is_readable(model):
-            source = ModelSource(os.fsdecode(model), Path(os.fsdecode(model)))
-        else:
-            load(model, providers)  # the runtime has its own errors for the rest
-            return list(self.get_providers())
         settings = self._settings
+        # The runtime does not say which providers are on the settings.
+        attached = runtime.load().get_available_providers() if settings.has_providers() else []
+        locks = locks_of([*attached, *self._started, *dict(providers or ())])
 
-        def attempt(form: Guarded | None) -> None:
-            opened = ModelSource(source.label, data=form.model) if form else source
-            entries = form.entries if form else {}
+        def attempt(form: ModelSource) -> None:
+            entries = weights_entry(form)
             before = {key: runtime.config_entry(settings, key) or "" for key in entries}
-            with ExitStack() as stack:
-                put_entries(settings, entries)
-                stack.callback(put_entries, settings, before)
-                stack.enter_context(
-                    own_weights(opened, settings, leave_mapped=self._maps_weights, may_lend=False)
-                )
-                load(form.model if form else model, providers)
+            put_entries(settings, entries)
+            try:
+                with own_weights(form, settings, leave_mapped=self._maps_weights, may_lend=False):
+                    holding(locks, partial(load, form.data or model, providers))
+            finally:
+                put_entries(settings, before)
 
-        # A fused graph has its guards already. Indices are left to the provider, as in the runtime.
-        found = Survey() if self._is_fused else survey(source, self._checks)
-        loading.open_guarded(attempt, find_guarded(source, found, self._checks, {}), source.label)
-        self._unguarded = recurrent_in_ort_file(source)
-        self._point_to(model)
-        return list(self.get_providers())
+        if source := _as_source(model):
+            # A fused graph has its guards. Indices are left to the provider, as in the runtime.
+            found = Survey() if self._is_fused else survey(source, self._checks)
+            loading.open_guarded(attempt, source, find_guarded(source, found, self._checks, {}))
+            self._unguarded = recurrent_in_ort_file(source)
+            self._point_to(model)
+        else:
+            holding(locks, partial(load, model, providers))  # the runtime has its own errors
+        self._started = started = list(self.get_providers())
+        self._locks = locks_of(started)
+        return started
 
     def _point_to(self, model: Any) -> None:
         is_path = isinstance(model, str | os.PathLike)
@@ -265,8 +264,8 @@ class InferenceSession(_Base):  # type: ignore[misc]
         self.options = self.options.replace(provider=name)
 
 
-for _name in ("run", "run_with_ort_values", "run_with_iobinding"):
-    setattr(InferenceSession, _name, _raising_refusals(getattr(_Base, _name)))
+for _name in ("run", "run_with_ort_values", "run_with_iobinding", "run_with_ortvaluevector"):
+    setattr(InferenceSession, _name, _made_safe(getattr(_Base, _name)))
 
 
 def set_default_options(options: Options | str | os.PathLike[str] | None) -> None:
@@ -274,8 +273,14 @@ def set_default_options(options: Options | str | os.PathLike[str] | None) -> Non
     _default_options = _read(options)
 
 
-def _is_readable(path: str | os.PathLike[str]) -> bool:
-    return os.path.isfile(path) and os.access(path, os.R_OK)  # noqa: PTH113 - Path's may raise
+def _as_source(model: Any) -> ModelSource | None:
+    """None unless it is bytes, or a file that can be read."""
+    if isinstance(model, bytes):
+        return ModelSource("<bytes>", data=model)
+    is_file = isinstance(model, str | os.PathLike) and os.path.isfile(model)  # noqa: PTH113 - Path's may raise
+    if is_file and os.access(model, os.R_OK):
+        return ModelSource(os.fsdecode(model), Path(os.fsdecode(model)))
+    return None
 
 
 def _read(given: Options | str | os.PathLike[str] | None) -> Options | None:
@@ -325,7 +330,7 @@ def _plan(source: ModelSource, device: Device, options: Options, settings: Any) 
     return plan.without("pinned", "the drop-in class's transfers are the runtime's own")
 
 
-def _fuse(plan: LoadPlan, listed: Listed, given: Any) -> tuple[LoadPlan, ModelSource]:
+def _fuse(plan: LoadPlan, listed: Listed, given: Any) -> LoadPlan:
     """The graph fused for the first of `listed` that this runtime has, or else for the plan's."""
     from ortkit.rewrite.fusion import NotFusedError
 
@@ -335,14 +340,13 @@ def _fuse(plan: LoadPlan, listed: Listed, given: Any) -> tuple[LoadPlan, ModelSo
             device = Engine().device(first)
             target = plan_load(plan.model, device, plan.options, strict=False)
         fused = variants.fused_graph(target)
-        source = ModelSource(plan.source.label, data=fused.model)
-        if given is not None and replaces_fused_weights(given, plan.source, source):
+        if given is not None and replaces_fused_weights(given, plan.source, fused):
             raise NotFusedError("the sess_options may replace weights that fusion would copy")
     except (NotFusedError, ProviderError) as refusal:
         reason = str(refusal).rstrip(".")
         warn_caller(f"{printable(plan.source.label)} is not fused: {reason}.")
-        return plan.without("fuse", reason), plan.source
-    return plan.with_entries(fused.entries), source
+        return plan.without("fuse", reason)
+    return plan._replace(source=fused)
 
 
 def _check_names(session: Any) -> None:

@@ -15,14 +15,12 @@ from ortkit import runtime
 from ortkit._util.machine import usable_cores
 from ortkit.compat.providers import Listed
 from ortkit.errors import OptionsError
-from ortkit.model.external import WEIGHTS_FOLDER
 from ortkit.model.source import ModelSource
 from ortkit.options import Options
 from ortkit.rewrite import cache
-from ortkit.session import loading
-from ortkit.session.hook_context import HookContext
+from ortkit.session.hook_context import HookContext, weights_entry
 from ortkit.session.plan import LoadPlan
-from ortkit.session.settings import put_entries
+from ortkit.session.settings import attach, put_entries
 
 # The runtime ignores a key that it does not know.
 _ATTACHED, _APPLIED = "ortkit.attached", "ortkit.options"
@@ -70,7 +68,7 @@ class GivenSettings:
 
 def for_this_model(plan: LoadPlan) -> list[str]:
     """The keys of the config entries that would be wrong for another model."""
-    keys = [WEIGHTS_FOLDER] if WEIGHTS_FOLDER in plan.entries else []
+    keys = list(weights_entry(plan.source))
     for link in plan.links:
         if link.provider.configures_each_model:
             keys += link.config.entries
@@ -84,13 +82,13 @@ def clear_entries(settings: Any, keys: Iterable[str]) -> None:
 def attach_once(plan: LoadPlan, context: HookContext, settings: Any) -> Listed:
     """The providers to ask for by name. The runtime refuses one that is attached a second time."""
     if not any(link.provider.attaches_itself for link in plan.links):
-        return dict(loading.attach(plan, context, settings) or ())
+        return dict(attach(plan, context, settings) or ())
     wanted = cache.key(
         [(link.device.name, dict(link.config.provider_options)) for link in plan.links]
     )
     attached = runtime.config_entry(settings, _ATTACHED)
     if attached is None:
-        loading.attach(plan, context, settings)
+        attach(plan, context, settings)
         is_reusable = not any(link.provider.attaches_each_model for link in plan.links)
         put_entries(settings, {_ATTACHED: wanted if is_reusable else "for one model"})
     elif attached != wanted:

@@ -1,18 +1,18 @@
-"""What a provider has left to the CPU: saying so, or leaving it the whole model."""
+"""What a provider has left to the CPU: a refusal, a warning, or the whole model on the CPU."""
 
 from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cache
 
 from ortkit._util.text import format_names, printable, warn_caller
 from ortkit.device.selection import SlowerError
+from ortkit.errors import ProviderError
 from ortkit.runtime import CPU_RUNTIME_NAME
 from ortkit.session.loaded import PYTHON, LoadedModel
-from ortkit.session.loading import on_free_dims
-from ortkit.session.plan import LoadPlan
+from ortkit.session.plan import LoadPlan, has_one_shape
 
 SHAPE_ARITHMETIC = {
     *("Shape", "Size", "Range", "ConstantOfShape", "Cast", "Identity", "Where", "If", "Loop"),
@@ -31,7 +31,7 @@ def check_fallback(plan: LoadPlan, model: LoadedModel, *, cpu_is_allowed: bool) 
         SlowerError: The CPU computes most of the layers, and may have the whole model. That saves
             copying each layer's values from the device and back. The model is then closed.
     """
-    if plan.provider.info.runtime_name == CPU_RUNTIME_NAME:
+    if plan.is_on_cpu:
         return
     name, label = plan.provider.name, printable(plan.source.label)
     layers = layers_among(model.native.cpu_nodes)
@@ -49,10 +49,28 @@ def check_fallback(plan: LoadPlan, model: LoadedModel, *, cpu_is_allowed: bool) 
     elif model.native.cpu_nodes and model.native.placement.keys() <= {CPU_RUNTIME_NAME, PYTHON}:
         warn_caller(
             f"Provider {name!r} supports none of the nodes of {label}, so all of them run on the "
-            f"CPU.{on_free_dims(plan)}"
+            f"CPU.{_on_free_dims(plan)}"
         )
     elif layers:
-        warn_caller(f"{problem}, which is slow.{on_free_dims(plan)}")
+        warn_caller(f"{problem}, which is slow.{_on_free_dims(plan)}")
+
+
+def left_to_cpu(plan: LoadPlan, nodes: Sequence[tuple[str, str]]) -> ProviderError:
+    named = format_names(f"{op_type} {name}".strip() for op_type, name in nodes)
+    return ProviderError(
+        f"Provider {plan.provider.name!r} leaves nodes of {printable(plan.source.label)} to the "
+        f"CPU, and cpu_fallback is off: {named}. Replace them, or turn it on.{_on_free_dims(plan)}"
+    )
+
+
+def _on_free_dims(plan: LoadPlan) -> str:
+    """A sentence to add, if free dims may be why the provider refused nodes."""
+    outline = plan.model.outline if plan.provider.info.static_shapes else None
+    if outline is None or has_one_shape(outline, plan.options.dims):
+        return ""
+    free = [name for name in outline.dim_names if name not in plan.options.dims]
+    fix = f"Give {format_names(free)} a size in dims" if free else "Export the model with those"
+    return f" It takes only fixed dims. {fix}."
 
 
 def layers_among(nodes: Iterable[tuple[str, str]]) -> Counter[str]:

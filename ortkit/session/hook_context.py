@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from ortkit import runtime
 from ortkit._util.machine import processor_name
 from ortkit.device import Device, provider_of
+from ortkit.model.external import WEIGHTS_FOLDER
 from ortkit.model.source import ModelSource, file_digests
 from ortkit.options import Options
 from ortkit.plugin.model_info import ModelArguments, ModelInfo
@@ -37,7 +38,8 @@ class HookContext(ExitStack):
         """Unless it is `cached`, hooks get a folder that lasts only for this load."""
         super().__init__()
         self.source = source
-        self._device, self._options, self._entries, self._cached = device, options, entries, cached
+        self.entries = {**entries, **weights_entry(source)}
+        self._device, self._options, self._cached = device, options, cached
         self._model = self._describe()
         self._folder: Folder | None = None
 
@@ -51,7 +53,7 @@ class HookContext(ExitStack):
 
     def _describe(self) -> ModelInfo:
         options = self._options
-        entries = {**self._entries, **{k: str(v) for k, v in options.runtime_config.items()}}
+        entries = {**self.entries, **{k: str(v) for k, v in options.runtime_config.items()}}
         return ModelInfo(self.source, options.dims, entries, self._scratch)
 
     def _scratch(self) -> Path:
@@ -78,8 +80,13 @@ class HookContext(ExitStack):
             return compiled.scratch()
         digest = self._model.digest
         # The entries' values follow from the model and the options, or are only paths.
-        key = cache.key(digest, sorted(self._entries), _identity(self._device, self._options))
+        key = cache.key(digest, sorted(self.entries), _identity(self._device, self._options))
         return compiled.using(key, lambda: self._describe().digest == digest)
+
+
+def weights_entry(source: ModelSource) -> dict[str, str]:
+    """The session config entry that leads the runtime to the external weights of bytes, if any."""
+    return {WEIGHTS_FOLDER: str(source.folder)} if source.folder else {}
 
 
 def _identity(device: Device, options: Options) -> list[object]:

@@ -97,7 +97,9 @@ class LoadedModel:
         self.options, self.config, self.unapplied = plan.options, plan.config, plan.unapplied
         self.stream = plan.config.stream
         self.provider = plan.provider.prebound()
-        self.provider_names = plan.provider_names
+        providers = [*(link.provider for link in plan.links), plan.provider]
+        self.provider_names = {each.info.runtime_name: each.name for each in providers}
+        """What users call each provider that may take nodes, by the runtime's name for it."""
         self.plain_runs = PlainRuns()
         self.reader = FeedReader(signature, plan.device, self.provider, self.stream)
         copy = partial(self.provider.copy, stream=self.stream)

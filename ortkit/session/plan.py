@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from types import MappingProxyType
+from typing import Any, NamedTuple
 
 from ortkit._util.text import suggest
 from ortkit.device import Device, provider_of
 from ortkit.errors import OptionsError, ProviderError
 from ortkit.lazy_model import Model
-from ortkit.model.external import WEIGHTS_FOLDER
+from ortkit.model.outline import Outline
 from ortkit.model.source import ModelSource
 from ortkit.options import DEFAULTS, Options
 from ortkit.plugin.model_info import ModelArguments
@@ -41,8 +40,7 @@ class Instruments:
 NO_INSTRUMENTS = Instruments()
 
 
-@dataclass(frozen=True)
-class LoadPlan:
+class LoadPlan(NamedTuple):
     model: Model
     """The model as the caller gave it."""
     source: ModelSource
@@ -57,8 +55,8 @@ class LoadPlan:
     instruments: Instruments = NO_INSTRUMENTS
     strict: bool = False
     """Whether an option that the provider cannot honour is an error."""
-    entries: Mapping[str, str] = field(default_factory=dict)
-    """Session config entries that this form of the model needs. The provider's own win."""
+    entries: Mapping[str, str] = MappingProxyType({})
+    """Session config entries that a piece of the model needs. The provider's own win."""
     links: Sequence[chain.ChainMember] = ()
     """The providers that share the nodes. Known only to a plan from `for_graph`."""
     then: Sequence[chain.ChainMember] = ()
@@ -67,12 +65,19 @@ class LoadPlan:
     """Whether this form of the model already has the guards that it needs."""
 
     @property
+    def is_on_cpu(self) -> bool:
+        return self.provider.info.runtime_name == CPU_RUNTIME_NAME
+
+    @property
+    def forbids_cpu(self) -> bool:
+        return not (self.options.cpu_fallback or self.is_on_cpu)
+
+    @property
     def checks(self) -> Checks:
-        # The nodes of a captured graph are all on the device.
-        is_on_cpu = self.provider.info.runtime_name == CPU_RUNTIME_NAME
         return Checks(
-            indices=not is_on_cpu,
-            integers=is_on_cpu or not self.options.capture_graph,
+            indices=not self.is_on_cpu,
+            # The nodes of a captured graph are all on the device.
+            integers=self.is_on_cpu or not self.options.capture_graph,
             compiled=self.provider.compiles,
             named=tuple(sorted(self.provider.info.named_operators)),
         )
@@ -81,12 +86,6 @@ class LoadPlan:
     def provider(self) -> Provider:
         return provider_of(self.device)
 
-    @property
-    def provider_names(self) -> dict[str, str]:
-        """What users call each provider that may take nodes, by the runtime's name for it."""
-        providers = [*(link.provider for link in self.links), self.provider]
-        return {provider.info.runtime_name: provider.name for provider in providers}
-
     def for_graph(self, context: HookContext) -> LoadPlan:
         """This plan with the settings that depend on what is loaded, and with its whole chain."""
         plan = self
@@ -94,11 +93,11 @@ class LoadPlan:
             plan = _configured(self, context.arguments(self.device, self.options))
         first = chain.ChainMember(plan.device, plan.options, plan.config)
         links = chain.follow([first, *self.then], context)
-        return dataclasses.replace(plan, links=links, config=chain.combined(links))
+        return plan._replace(links=links, config=chain.combined(links))
 
     def on(self, device: Device, options: Options) -> LoadPlan:
         """A plan for the part of this model that another provider takes."""
-        plan = dataclasses.replace(self, device=device, options=options, strict=False)
+        plan = self._replace(device=device, options=options, strict=False)
         return plan if plan.provider.configures_each_model else _configured(plan, None)
 
     def without(self, option: str, reason: str) -> LoadPlan:
@@ -107,12 +106,7 @@ class LoadPlan:
         if getattr(self.options, option) == default:
             return self
         options = self.options.replace(**{option: default})
-        return dataclasses.replace(
-            self, options=options, unapplied={**self.unapplied, option: reason}
-        )
-
-    def with_entries(self, entries: Mapping[str, str]) -> LoadPlan:
-        return dataclasses.replace(self, entries={**entries, **self.entries})
+        return self._replace(options=options, unapplied={**self.unapplied, option: reason})
 
 
 def plan_load(
@@ -140,9 +134,14 @@ def plan_load(
         _check_dims(model, [*options.dims, *options.dim_ranges])
     config = SessionConfig.from_options(options)
     plan = LoadPlan(model, source, device, options, config, unapplied, instruments, strict)
-    if source.folder:
-        plan = plan.with_entries({WEIGHTS_FOLDER: str(source.folder)})
     return plan if provider.configures_each_model else _configured(plan, None)
+
+
+def has_one_shape(outline: Outline | None, dims: Mapping[str, int]) -> bool:
+    return outline is not None and all(
+        shape is not None and all(isinstance(dim, int) or dim in dims for dim in shape)
+        for shape in outline.inputs.values()
+    )
 
 
 def _configured(plan: LoadPlan, about: ModelArguments | None) -> LoadPlan:
@@ -158,7 +157,7 @@ def _configured(plan: LoadPlan, about: ModelArguments | None) -> LoadPlan:
     for name in ("intra_threads", "inter_threads", "spin", "mem_arena"):
         changes[name] = getattr(config, name)
     effective = options.replace(**changes | {"provider": plan.device.name})
-    return dataclasses.replace(plan, options=effective, config=config, unapplied=unapplied)
+    return plan._replace(options=effective, config=config, unapplied=unapplied)
 
 
 def _refuse(provider: Provider, unapplied: Mapping[str, str]) -> None:

@@ -23,7 +23,6 @@ from ortkit.session.loaded import LoadedModel
 from ortkit.session.plan import LoadPlan
 
 if TYPE_CHECKING:
-    from ortkit.rewrite.fusion import Fused
     from ortkit.shapes import Operator
 
 _RUNTIME_DOMAINS = {"ai.onnx", "ai.onnx.ml", "com.microsoft"}
@@ -51,7 +50,7 @@ def _load(plan: LoadPlan, catalog: OperatorCatalog) -> LoadedModel:
         if model := _in_pieces(plan, catalog, is_custom=is_custom):
             return model
     try:
-        return _fused_if_possible(plan) if plan.options.fuse else loading.load(plan)
+        return _fused_if_possible(plan) if plan.options.fuse else loading.load(plan)[1]
     except (ModelError, ProviderError) as error:
         from ortkit.model.diagnosis import lacks_operator
 
@@ -63,7 +62,7 @@ def _load(plan: LoadPlan, catalog: OperatorCatalog) -> LoadedModel:
         raise type(error)("\n".join([str(error), *catalog.set_aside()])) from error.__cause__
 
 
-def fused_graph(plan: LoadPlan) -> Fused:
+def fused_graph(plan: LoadPlan) -> ModelSource:
     """The graph to run in place of the plan's, with its guards. Raises NotFusedError."""
     from ortkit.rewrite import fusion
 
@@ -90,21 +89,16 @@ def _fused_if_possible(plan: LoadPlan) -> LoadedModel:
     from ortkit.rewrite.fusion import NotFusedError
 
     try:
-        fused = fused_graph(plan)
+        fused = plan._replace(source=fused_graph(plan), is_guarded=True)
     except NotFusedError as refusal:
         reason = str(refusal)
     else:
-        source = ModelSource(plan.source.label, data=fused.model)
         try:
-            return loading.load(
-                dataclasses.replace(plan, source=source, is_guarded=True).with_entries(
-                    fused.entries
-                )
-            )
+            return loading.load(fused)[1]
         except (ModelError, ProviderError) as error:
             # If the fault is the original's, loading that will explain it.
             reason = f"the fused graph does not load: {runtime.explain(error.__cause__ or error)}"
-    return loading.load(plan.without("fuse", reason))
+    return loading.load(plan.without("fuse", reason))[1]
 
 
 def _in_pieces(plan: LoadPlan, catalog: OperatorCatalog, *, is_custom: bool) -> LoadedModel | None:
@@ -112,7 +106,7 @@ def _in_pieces(plan: LoadPlan, catalog: OperatorCatalog, *, is_custom: bool) -> 
     from ortkit.session import pieces  # imports onnx
 
     if is_custom:  # until now the load knew only the engine's own operators, and not its plugins'
-        plan = dataclasses.replace(plan, model=Model(plan.source, catalog.with_plugins))
+        plan = plan._replace(model=Model(plan.source, catalog.with_plugins))
     return pieces.load(plan)
 
 

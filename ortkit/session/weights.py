@@ -6,7 +6,6 @@ or end the process with SIGBUS.
 
 from __future__ import annotations
 
-import mmap
 import os
 import threading
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,7 +14,6 @@ from pathlib import Path
 from typing import Any
 
 from ortkit import runtime
-from ortkit._util import mappings
 from ortkit._util.text import printable
 from ortkit.errors import ModelError
 from ortkit.model.external import WEIGHTS_FOLDER, UnreachableError, external_names, reachable
@@ -39,6 +37,8 @@ def own_weights(
     if not (names := external_names(source)):
         yield
         return
+    from ortkit._util import mappings  # slow to import, and most models never need it
+
     named = runtime.config_entry(settings, WEIGHTS_FOLDER)
     # Runtimes differ in which of the two they read. For bytes, the last is the working folder.
     folders = [*([Path(named)] if named else []), source.path.parent if source.path else Path()]
@@ -58,6 +58,8 @@ def own_weights(
 @contextmanager
 def _detaching(files: Sequence[Path], label: str) -> Iterator[None]:
     """Copy only what stays mapped: most weights have been repacked, or sent to a device."""
+    from ortkit._util import mappings
+
     before = mappings.private_mappings(files)
     yield
     try:
@@ -81,6 +83,8 @@ def _files_to_lend(names: Sequence[str], folder: Path, source: ModelSource) -> d
 
 def _lend(settings: Any, files: Mapping[str, Path], stack: ExitStack) -> None:
     """The runtime copies the weights out of files that it is given in memory."""
+    import mmap
+
     views = []
     for path in files.values():
         with path.open("rb") as file:

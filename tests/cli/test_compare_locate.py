@@ -387,7 +387,7 @@ def test_webgpus_attention_kernel_is_found_where_it_is_wrong(cli, engine, tmp_pa
     plan = plan_load(
         find_model(encoders.encoder()), engine.device("cpu"), ortkit.Options(), strict=True
     )
-    (file := tmp_path / "fused.onnx").write_bytes(fused_graph(plan).model)
+    (file := tmp_path / "fused.onnx").write_bytes(fused_graph(plan).data)
     sides = ("--provider-a=cpu", "--provider-b=webgpu", "--dim=tokens=40")
     report = cli("compare", file, *sides, *QUICK, "--json").json
     if report["outputs"][0]["agreement"] == "same":

@@ -130,7 +130,7 @@ def test_cpu_fallback_off_names_the_nodes():
 @pytest.mark.parametrize("step", ["load", "run", "set_providers"])
 def test_it_takes_turns_on_a_provider_that_is_not_thread_safe(monkeypatch, step):
     engine = ortkit.Engine({"mine": plugin(runtime_name=AZURE, concurrency="process")})
-    monkeypatch.setattr(compat.locked, "Engine", lambda: engine)
+    monkeypatch.setattr(compat.providers, "Engine", lambda: engine)
     session, on_cpu = (compat.InferenceSession(MODEL, providers=each) for each in ([AZURE], None))
     on_cpu.set_providers(["CPUExecutionProvider"])
     steps = {

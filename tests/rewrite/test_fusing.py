@@ -54,7 +54,7 @@ def fused_graph(session, model):
     found = variants.fused_graph(
         plan_load(locate(model), session.device, session.options, strict=True)
     )
-    return onnx.load_model_from_string(found.model).graph
+    return onnx.load_model_from_string(found.data).graph
 
 
 def count(graph, op_type):
@@ -382,7 +382,7 @@ def test_a_custom_operators_shapes_let_the_attention_after_it_be_fused():
     with pytest.raises(fusion.NotFusedError, match="no float32 attention"):
         fusion.find(locate(model), target, Checks(), Operators())
     found = fusion.find(locate(model), target, Checks(), Operators([mine]))
-    assert count(onnx.load_model_from_string(found.model).graph, FUSED) == 1
+    assert count(onnx.load_model_from_string(found.data).graph, FUSED) == 1
 
 
 def test_python_kernels_are_left_alone():

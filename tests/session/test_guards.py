@@ -309,7 +309,7 @@ def parsed(text):
 def guards_of(model, checks, dims=None):
     source = locate(model)
     guarded = find_guarded(source, survey(source, checks), checks, dims or {})
-    nodes = flow.model_nodes(onnx.load_model_from_string(guarded.model)) if guarded else ()
+    nodes = flow.model_nodes(onnx.load_model_from_string(guarded.data))
     return [message for node in nodes if (message := refusal_in(node.name))]
 
 

@@ -17,7 +17,6 @@ from ortkit._util import mappings
 from ortkit.compat import InferenceSession
 from ortkit.lazy_model import Model
 from ortkit.model.source import ChangedError, locate
-from ortkit.rewrite.guarded import Guarded
 from ortkit.runtime import NativeSession
 from ortkit.session import loading, weights
 
@@ -169,12 +168,14 @@ def test_weights_that_change_during_the_load_are_an_error(tmp_path, monkeypatch)
 
 
 def test_a_change_during_the_load_does_not_cost_a_model_its_guards():
+    original, guarded = locate(b"original"), locate(b"guarded")
+
     def attempt(form):
-        assert form is not None
+        assert form is guarded
         raise ChangedError("changed")
 
     with pytest.raises(ChangedError):
-        loading.open_guarded(attempt, Guarded(b"", {}), "model")
+        loading.open_guarded(attempt, original, guarded)
 
 
 def test_state_is_found_as_before_once_the_file_has_gone(tmp_path):

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from ortkit.model.external import UnreachableError, external_weights
 from ortkit.model.outline import outline_if_any
@@ -18,17 +17,11 @@ from ortkit.runtime.fatal import Checks
 if TYPE_CHECKING:
     from ortkit.shapes import Operators
 
-RECIPE_VERSION = 8
+RECIPE_VERSION = 9
 """Raise it with any change to how graphs are fused or guarded, so that old entries are unused."""
 
 
-class Fused(NamedTuple):
-    model: bytes
-    entries: Mapping[str, str]
-    """The session config entries with which it must be loaded."""
-
-
-def find(source: ModelSource, target: Target, checks: Checks, operators: Operators) -> Fused:
+def find(source: ModelSource, target: Target, checks: Checks, operators: Operators) -> ModelSource:
     """The graph to run on `target` in place of `source`, with its guards. Raises NotFusedError."""
     if outline_if_any(source) is None:
         raise NotFusedError("only an .onnx file's graph can be rewritten")
@@ -43,7 +36,9 @@ def find(source: ModelSource, target: Target, checks: Checks, operators: Operato
                 cache.write(key, entry)
         if isinstance(entry, str):
             raise NotFusedError(entry)
-        return Fused(entry, external_weights(source).entries)
+        external = external_weights(source)
+        folder = external.folder if external.locations else None
+        return ModelSource(source.label, data=entry, folder=folder)
     except UnreachableError as error:
         raise NotFusedError(str(error)) from error
 
@@ -56,8 +51,7 @@ def _make(source: ModelSource, target: Target, checks: Checks, operators: Operat
     except NothingToFuseError as refusal:
         return str(refusal)
     fused = ModelSource(source.label, data=model)
-    guarded = find_guarded(fused, survey(fused, checks), checks, {}, lambda: operators)
-    return guarded.model if guarded else model
+    return find_guarded(fused, survey(fused, checks), checks, {}, lambda: operators).data or model
 
 
 def _key(source: ModelSource, target: Target, checks: Checks, operators: Operators) -> str:

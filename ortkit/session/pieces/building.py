@@ -23,18 +23,14 @@ from ortkit.memory.spec import TensorSpec
 from ortkit.model import flow
 from ortkit.model.cutting import ALONE, CPU, Cut, Piece
 from ortkit.model.diagnosis import diagnose
-from ortkit.model.external import (
-    WEIGHTS_FOLDER,
-    ExternalWeights,
-    UnreachableError,
-    external_weights,
-)
+from ortkit.model.external import UnreachableError, external_weights
 from ortkit.model.reading import LARGEST_FILE, read_structure, read_whole
 from ortkit.model.source import ModelSource
 from ortkit.model.survey import survey
 from ortkit.options import MOST_THREADS
 from ortkit.runtime import NativeSession, RunControl, bridge
 from ortkit.session import chain, loading
+from ortkit.session.fallback import left_to_cpu
 from ortkit.session.loaded import PYTHON, LoadedModel
 from ortkit.session.pieces import compiled
 from ortkit.session.pieces.kernel import Kernel
@@ -71,7 +67,7 @@ def load(plan: LoadPlan) -> LoadedModel | None:
     why = "an SDK compiles the graph" if compiles else "the model is cut into pieces"
     builder = _Builder(plan.without("fuse", why), source, lanes)
     settled, native = builder.whole(structure) if is_whole else builder.in_pieces()
-    settled = dataclasses.replace(settled, options=settled.options.replace(dims=plan.options.dims))
+    settled = settled._replace(options=settled.options.replace(dims=plan.options.dims))
     return StagedModel(native, native.signature, settled, plan.model, survey(source, plan.checks))
 
 
@@ -81,7 +77,7 @@ class _Builder:
     def __init__(self, plan: LoadPlan, source: ModelSource, lanes: Lanes) -> None:
         """`source` is the plan's model, with any guards that must be cut out of it."""
         self._plan, self._source, self._lanes = plan, source, lanes
-        self._external = _external_weights(source, plan)
+        self._folder, self._locations = _external_weights(source, plan)
         self._plans: dict[int, LoadPlan] = {}
         self._settled: dict[int, LoadPlan] = {}
         self._natives: list[NativeSession] = []
@@ -93,7 +89,6 @@ class _Builder:
         plan, source = self._plan, self._source
         if original.functions or plan.options.dims:
             model = self._read()
-            plan = plan.with_entries(self._external.entries)
             source = self._source_of(model)
         else:
             model = original
@@ -117,9 +112,9 @@ class _Builder:
             for node in flow.all_nodes([outer])
             if not is_guard(node)
         ]
-        if loading.forbids_cpu(self._plan) and (refused or kernels):
+        if self._plan.forbids_cpu and (refused or kernels):
             in_python = [(f"Python kernel {node.op_type}", node.name) for node in kernels]
-            raise loading.left_to_cpu(self._plan, refused + in_python)
+            raise left_to_cpu(self._plan, refused + in_python)
         for lane in {CPU, *(piece.lane for piece in cut.pieces)} - {ALONE}:
             self._plans[lane] = self._plan_for(lane, len(cut.pieces) - len(kernels))
 
@@ -147,7 +142,7 @@ class _Builder:
 
     def _read(self) -> ModelProto:
         """The model with `dims` fixed. External weights stay in their files."""
-        model = self._lanes.expanded(read_whole(self._source, self._external.locations))
+        model = self._lanes.expanded(read_whole(self._source, self._locations))
         graph, dims = model.graph, self._plan.options.dims
         for value in (*graph.input, *graph.output, *graph.value_info):
             for dim in value.type.tensor_type.shape.dim:
@@ -162,8 +157,7 @@ class _Builder:
         return model
 
     def _source_of(self, model: ModelProto) -> ModelSource:
-        folder = self._external.folder if self._external.entries else None
-        return ModelSource(self._source.label, data=model.SerializeToString(), folder=folder)
+        return ModelSource(self._source.label, data=model.SerializeToString(), folder=self._folder)
 
     def _plan_for(self, lane: int, pieces: int) -> LoadPlan:
         plan = self._lanes.plan(lane)
@@ -177,9 +171,8 @@ class _Builder:
         # The dims are already fixed in the graph.
         options = plan.options.replace(dims={}, fuse=False, intra_threads=min(intra, most))
         config = dataclasses.replace(plan.config, intra_threads=min(intra, most))
-        plan = dataclasses.replace(plan, options=options, config=config)
         # A piece's threads must not spin while the next piece works.
-        return plan.with_entries({_STOP_SPINNING: "1", **self._external.entries})
+        return plan._replace(options=options, config=config, entries={_STOP_SPINNING: "1"})
 
     def _as_loaded(self) -> LoadPlan:
         """The whole model's plan, with what the providers decided when they saw their pieces."""
@@ -188,7 +181,7 @@ class _Builder:
         links += [link for lane, own in self._settled.items() if lane > 0 for link in own.links]
         unapplied = {**self._plan.unapplied, **plan.unapplied}
         config = chain.combined(links)
-        return dataclasses.replace(plan, links=links, config=config, unapplied=unapplied)
+        return plan._replace(links=links, config=config, unapplied=unapplied)
 
     def _step(self, cut: Cut, piece: Piece) -> Step:
         if piece.lane == ALONE:
@@ -204,7 +197,7 @@ class _Builder:
         if self._plans[piece.lane].provider.compiles:
             return self._compiled_step(cut, piece, model)
         internal = set(piece.inputs) - cut.inputs.keys()
-        plan, loaded = loading.load_graph(self._plans[piece.lane], self._source_of(model), internal)
+        plan, loaded = loading.load(self._plans[piece.lane], self._source_of(model), internal)
         for name, type_name, _ in loaded.native.outputs:
             spec = loaded.signature.outputs[name]
             self._known.setdefault(name, _confirmed(name, spec, type_name, self._lanes.shapes))
@@ -242,7 +235,7 @@ class _Builder:
     def _kernel_step(self, cut: Cut, piece: Piece) -> Step:
         (node,), operator = piece.nodes, self._lanes.kernel(piece.nodes[0])
         assert operator is not None
-        _read_external_attributes(node, self._source, self._external.folder)
+        _read_external_attributes(node, self._source, self._folder)
         declared = {n: cut.declared[n].type for n in node.output if n in cut.declared}
         edges = {name: declared_edge(self._known[name].type) for name in piece.inputs}
         is_fixed = self._constants.keys() - cut.overridable
@@ -289,23 +282,24 @@ def _metadata(model: ModelProto) -> dict[str, str]:
     return {entry.key: entry.value for entry in model.metadata_props}
 
 
-def _external_weights(source: ModelSource, plan: LoadPlan) -> ExternalWeights:
+def _external_weights(source: ModelSource, plan: LoadPlan) -> tuple[Path | None, Mapping[str, str]]:
+    """Their folder, and each file's real place within it."""
     try:
-        return external_weights(source)
+        external = external_weights(source)
     except UnreachableError as error:
         # The runtime refuses a piece whose weights are missing or out of bounds. An SDK may not.
         if plan.provider.compiles and source.path:
             problem = f"{printable(source.label)} cannot be loaded: {error}."
             raise diagnose(source, error) or ModelError(problem) from error
-        folder = source.path.parent if source.path else Path()
-        return ExternalWeights(folder, {}, {WEIGHTS_FOLDER: str(folder)} if source.path else {})
+        return source.path.parent if source.path else source.folder, {}
+    return external.folder if external.locations else None, external.locations
 
 
-def _read_external_attributes(node: NodeProto, source: ModelSource, folder: Path) -> None:
+def _read_external_attributes(node: NodeProto, source: ModelSource, folder: Path | None) -> None:
     for tensor in (t for attribute in node.attribute for t in (attribute.t, *attribute.tensors)):
         if tensor.data_location == tensor.EXTERNAL:
             try:
-                if source.path is None and source.folder is None:
+                if folder is None:
                     raise ValueError("the model has no folder")
                 load_external_data_for_tensor(tensor, str(folder))
             except (TypeError, ValueError, OSError, onnx.checker.ValidationError) as error:

@@ -44,7 +44,7 @@ def load(
         files = unchanged(source.label, [source.path, *weight_files(source)])
         with files, plan.provider.loading(device_id), own.config.guard or NO_LOCK:
             function = plan.provider.compile(device_id, settled.options, about)
-        return dataclasses.replace(settled, links=[own], config=own.config), function
+        return settled._replace(links=[own], config=own.config), function
 
     plan, function = loading.open_in_context(plan, source, compile_in)
     native = StandInSession(ports, {}, *chain.locks(plan.links, plan.config))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Sequence
 from functools import cached_property
 
@@ -31,7 +30,6 @@ class Lanes:
         self._plan, self._operators = plan, plan.model.operators()
         self._opsets = flow.opset_versions(*structure.functions, structure)
         self._named = frozenset(plan.options.cpu_nodes)
-        self._is_on_cpu = plan.provider.info.runtime_name == CPU_RUNTIME_NAME
         self._structure = self.expanded(structure)
         _check_names(self._structure, plan.options.cpu_nodes)
         self._chain = _chain(plan) if plan.provider.compiles else [plan]
@@ -73,7 +71,7 @@ class Lanes:
         return any(not self._named.isdisjoint(_names(each)) for each in flow.all_nodes([node]))
 
     def plan(self, lane: int) -> LoadPlan:
-        if lane != CPU or self._is_on_cpu:
+        if lane != CPU or self._plan.is_on_cpu:
             return self._chain[max(lane, 0)]
         cpu = DeviceSelector(self._plan.provider.registry).named(short_name(CPU_RUNTIME_NAME))
         return self._plan.on(cpu, self._plan.options.replace(provider_options={}))
@@ -82,7 +80,7 @@ class Lanes:
         nodes = list(flow.all_nodes([node]))
         if any(map(self.kernel, nodes)):
             return ALONE
-        if self.is_named(node) and not self._is_on_cpu:
+        if self.is_named(node) and not self._plan.is_on_cpu:
             return CPU
         for lane, plan in enumerate(self._chain):
             if all(self._takes(plan, each) for each in nodes):
@@ -120,7 +118,7 @@ def _chain(plan: LoadPlan) -> list[LoadPlan]:
     for position, link in enumerate(links[1:], 1):
         plans.append(plan.on(link.device, link.options))
         if not link.provider.compiles:
-            plans[-1] = dataclasses.replace(plans[-1], then=links[position + 1 :])
+            plans[-1] = plans[-1]._replace(then=links[position + 1 :])
             break
     return plans
 

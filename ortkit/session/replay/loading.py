@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Callable
 
 from ortkit import runtime
@@ -40,7 +39,7 @@ def load_capturing(plan: LoadPlan, load: Callable[[LoadPlan], LoadedModel]) -> L
         plan.model, plan.device, options, strict=plan.strict, instruments=plan.instruments
     )
     unapplied = {**plan.unapplied, **plain.unapplied, "capture_graph": reason}
-    return load(dataclasses.replace(plain, unapplied=unapplied))
+    return load(plain._replace(unapplied=unapplied))
 
 
 def _why_cut(config: SessionConfig, graph: Graph | None, model: Model) -> str | None:

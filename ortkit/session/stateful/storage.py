@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from functools import partial
 from itertools import accumulate
 
@@ -94,7 +93,7 @@ class Mover:
             options = Options(provider_options=model.options.provider_options, intra_threads=1)
             plan = plan_load(data, model.device, options, strict=False)
             # The rows have been checked, so the Gather needs no guard.
-            self._graphs[key] = load(replace(plan, is_guarded=True))
+            self._graphs[key] = load(plan._replace(is_guarded=True))[1]
         extra = [0 if i == axis else shape[i] - front[i] for i in range(rank)]
         feeds = {
             "state": Tensor(model.device, source),

@@ -74,17 +74,10 @@ def real_values(a: Any, b: Any, spec: TensorSpec, padding: Sequence[Padding]) ->
     if not (isinstance(a, np.ndarray) and isinstance(b, np.ndarray) and a.shape == b.shape):
         return None
     real = np.ones(a.shape, bool)
-    for each, axis in _padded_axes(a.shape, spec, padding):
-        others = [other for other in range(1, a.ndim) if other != axis]
-        real &= np.expand_dims(each.real, others)
-    return None if real.all() else real
-
-
-def _padded_axes(
-    shape: tuple[int, ...], spec: TensorSpec, padding: Sequence[Padding]
-) -> list[tuple[Padding, int]]:
-    """A mask that matches an axis by its dim's name overrules those that match only by length."""
-    found = [(each, axis) for each in padding for axis in each.axes_in(shape, spec.shape)]
+    found = [(each, axis) for each in padding for axis in each.axes_in(a.shape, spec.shape)]
+    # A mask that matches an axis by its dim's name overrules those that match only by length.
     dims = dict(enumerate(spec.shape or ()))
     named = [(each, axis) for each, axis in found if each.dim and dims.get(axis) == each.dim]
-    return named or found
+    for each, axis in named or found:
+        real &= np.expand_dims(each.real, [other for other in range(1, a.ndim) if other != axis])
+    return None if real.all() else real

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
-from functools import cached_property
+from copy import copy
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -30,22 +30,25 @@ class Sample(NamedTuple):
     feeds: dict[str, Any]
 
 
-@dataclass(frozen=True)
 class SampleSet:
     """Each iteration reads the files again, and holds one sample at a time.
 
     The inputs that a sample lacks are made to match it.
     """
 
-    how_read: str
-    """How many samples were read, and how they were prepared."""
-    first: Sample
-    """With only the values that the user gave."""
-    _where: str
-    _reading: Reading
-    _target: SampleConsumer
-    _count: int
-    _accepted: Plan | None = None
+    def __init__(self, reading: Reading, target: SampleConsumer, where: str, source: str) -> None:
+        self._reading, self._target, self._where = reading, target, where
+        self._base: Plan | None = None
+        items = iter(reading.items())
+        if (first := next(items, None)) is None:
+            raise InputError(f"{where} holds no inputs.")
+        self.first = self._load(*first)
+        """With only the values that the user gave."""
+        self._count = count = 1 + sum(1 for _ in items)
+        self.how_read = f"Read {count:,} sample{'s' * (count > 1)} from {source}: {reading.how}."
+        """How many samples were read, and how they were prepared."""
+        self.whole = reading.whole
+        """If the file is itself one request, whose rows are the samples: that request."""
 
     def __len__(self) -> int:
         return self._count
@@ -60,11 +63,6 @@ class SampleSet:
         return f"{self.how_read} They lack {format_names(lacking)}, which got generated values."
 
     @property
-    def whole(self) -> Values | None:
-        """If the file is itself one request, whose rows are the samples: that request."""
-        return self._reading.whole
-
-    @property
     def model_config(self) -> Values:
         """The model's config.json. It is only evidence, so one that cannot be read is empty."""
         with suppress(InputError):
@@ -74,11 +72,12 @@ class SampleSet:
     def plans(self, most: int) -> Iterator[tuple[str, Plan]]:
         """Up to `most` samples, evenly spaced through the set. The others are not decoded."""
         most = min(most, self._count)
+        with self.naming(self.first.label):
+            base = self._base or self._guess(self.first.feeds)
         with file_errors(self._where):
             for index, (label, item) in enumerate(self._reading.items()):
                 if index * most % self._count < most:
-                    with file_errors(f"{self._where}, {label}"):
-                        values, base = self._reading.load(item), self._base
+                    values = self._load(label, item).feeds
                     with self.naming(label):
                         plan = _replanned(base, values) or self._guess(values)
                     yield label, plan
@@ -91,7 +90,9 @@ class SampleSet:
 
     def completed_as(self, accepted: Plan) -> "SampleSet":
         """The set with the guesses that the model was seen to accept."""
-        return replace(self, _accepted=accepted)
+        other = copy(self)
+        other._base = accepted  # noqa: SLF001
+        return other
 
     def flags_for(self, values: Values) -> InputFlags:
         """The flags that stand for one sample. A decoder reads it from the start, with no past."""
@@ -112,10 +113,9 @@ class SampleSet:
             error.args = (f"{self._where}, {label}: {str(error).removeprefix('--inputs, ')}",)
             raise
 
-    @cached_property
-    def _base(self) -> Plan:
-        with self.naming(self.first.label):
-            return self._accepted or self._guess(self.first.feeds)
+    def _load(self, label: str, item: Any) -> Sample:
+        with file_errors(f"{self._where}, {label}"):
+            return Sample(label, self._reading.load(item))
 
     def _guess(self, values: Values) -> Plan:
         analysis, defaults = self._target.analysis, self._target.defaults
@@ -140,7 +140,7 @@ def read_samples(
     target = SampleConsumer(model, analysis, tokenizer, defaults or {}, flags)
     with file_errors(where):
         reading = choose_reader(path.expanduser(), target)
-    return _sample_set(reading, target, where, printable(path.name or str(path)))
+        return SampleSet(reading, target, where, printable(path.name or str(path)))
 
 
 def given_samples(
@@ -158,26 +158,11 @@ def given_samples(
             raise ValueError(f"the model has no input {unknown[0]!r}. {suggest(unknown[0], specs)}")
         return values
 
+    def items() -> Iterator[tuple[str, Values]]:
+        return ((f"sample {number}", each) for number, each in enumerate(feeds, 1))
+
     target = SampleConsumer(model, analysis, None, defaults)
-    reading = Reading(
-        lambda: ((f"sample {n}", each) for n, each in enumerate(feeds, 1)),
-        checked,
-        "feeds, as they are",
-    )
-    return _sample_set(reading, target, "samples", "Python")
-
-
-def _sample_set(reading: Reading, target: SampleConsumer, where: str, source: str) -> SampleSet:
-    with file_errors(where):
-        items = iter(reading.items())
-        label, item = next(items, (None, None))
-        if label is None:
-            raise ValueError("it holds no inputs")
-        with file_errors(f"{where}, {label}"):
-            first = Sample(label, reading.load(item))
-        count = 1 + sum(1 for _ in items)
-    description = f"Read {count:,} sample{'s' * (count > 1)} from {source}: {reading.how}."
-    return SampleSet(description, first, where, reading, target, count)
+    return SampleSet(Reading(items, checked, "feeds, as they are"), target, "samples", "Python")
 
 
 def _replanned(base: Plan, values: Values) -> Plan | None:

@@ -47,9 +47,9 @@ def read_images(paths: Sequence[Path], folder: Path, target: SampleConsumer) -> 
         shades = np.atleast_3d(np.asarray(recipe.resized(image)))
         if image.mode == "F":
             keeps_depth = not is_float and white > 1 and each.port.dtype.itemsize > 1
-            shades = _spread(
-                shades.clip(0, white) / white * (white if keeps_depth else 255), channels
-            )
+            grey = shades.clip(0, white) / white * (white if keeps_depth else 255)
+            shades = np.repeat(grey, channels, -1)
+            shades[..., 3:] = 255  # opaque
             if not is_float:
                 shades = shades.round()
                 _check_shades(shades.max(), f"the model's {each.port.dtype}")
@@ -87,10 +87,8 @@ def _layout(each: Input) -> tuple[int | None, int, Size | None] | None:
     kinds = [axis.kind if isinstance(axis, Dim) else None for axis in each.axes]
     found = [a for a in (-3, -1) if kinds[a] is not Kind.BATCH and sizes[a] in _MODES]
     found += [axis for axis in (-3, -1) if kinds[axis] is Kind.CHANNELS]
-    if not found and kinds[0] is not Kind.BATCH and len(sizes) == 3:
-        return None
-    if not found and len(sizes) == 4:
-        return None
+    if not found and (kinds[0] is not Kind.BATCH or len(sizes) == 4):
+        return None  # without an axis of channels, only a batch of grey images fits
     height, width = sizes[-3:-1] if found[:1] == [-1] else sizes[-2:]
     fixed = (width, height) if width and height else None
     return (found[0], sizes[found[0]] or 3, fixed) if found else (None, 1, fixed)
@@ -150,12 +148,6 @@ def _check_shades(brightest: float, held_in: str) -> None:
             f"it has more than 8 bits, and is so dark that only {int(brightest) + 1} shades "
             f"would be left in {held_in}. {_AS_ARRAYS}"
         )
-
-
-def _spread(grey: Array, channels: int) -> Array:
-    shades = np.repeat(grey, channels, -1)
-    shades[..., 3:] = 255
-    return shades
 
 
 def _pillow(module: str) -> Any:

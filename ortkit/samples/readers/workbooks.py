@@ -51,10 +51,8 @@ def _read_sheet(path: Path, name: str, takes_text: bool) -> tuple[str, list[Row]
         name = name or _only_sheet(results, takes_text)
         if name not in results.sheetnames:
             raise ValueError(f"it has no sheet {name!r}. {suggest(name, results.sheetnames)}")
-        rows = []
-        for number, pair in enumerate(
-            zip(_cells(results[name]), _cells(formulas[name]), strict=True), 1
-        ):
+        rows, pairs = [], zip(_cells(results[name]), _cells(formulas[name]), strict=True)
+        for number, pair in enumerate(pairs, 1):
             cells = [_value(*each) for each in zip(*pair, strict=True)]
             while cells and cells[-1] == "":
                 cells.pop()

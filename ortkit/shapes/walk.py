@@ -112,20 +112,17 @@ class Scope:
 
     def _visit(self, node: onnx.NodeProto) -> None:
         inputs = [self.values.get(name, Value()) if name else None for name in node.input]
-        reason, kind = None, Stop
+        outputs, failure = [], None
         try:
             outputs = list(self._infer(node, inputs))
-        except RejectedError as error:
-            outputs, reason, kind = [], str(error), Rejection
-        except UndecidedError as error:
-            outputs, reason = [], str(error)
         except ShapeError as error:
-            if self.shared.strict or isinstance(error, TooComplexError):
+            is_mistake = self.shared.strict and not isinstance(error, UndecidedError)
+            if is_mistake or isinstance(error, TooComplexError):
                 raise
-            outputs, reason = [], str(error)
+            failure = error
         outputs += [Value()] * (len(node.output) - len(outputs))
         named = {name: value for name, value in zip(node.output, outputs, strict=False) if name}
-        self._record(node, inputs, named, reason, kind)
+        self._record(node, inputs, named, failure)
 
     def _infer(self, node: onnx.NodeProto, inputs: list[Value | None]) -> Sequence[Value]:
         if passes_through(node):
@@ -176,8 +173,7 @@ class Scope:
         node: onnx.NodeProto,
         inputs: list[Value | None],
         outputs: Mapping[str, Value],
-        reason: str | None,
-        kind: type[Stop],
+        failure: ShapeError | None,
     ) -> None:
         given = [value for value in inputs if value]
         is_open = any(_is_open(value, given) for value in outputs.values())
@@ -194,23 +190,21 @@ class Scope:
                 varies=(varies or value.varies) and not value.is_exact,
             )
             self._set(name, value)
-        if is_open and (why := self._why_open(node, given, reason, by_values)):
-            kind = kind if why is reason else Stop
-            stop = kind(flow.node_name(node), flow.operator_name(node), why)
+        if is_open and (why := self._why_open(node, given, failure, by_values)):
+            kind = Rejection if isinstance(why, RejectedError) else Stop
+            stop = kind(flow.node_name(node), flow.operator_name(node), str(why))
             self.shared.stops.setdefault((stop.node, stop.op_type), stop)
 
     def _why_open(
-        self, node: onnx.NodeProto, given: list[Value], reason: str | None, by_values: bool
-    ) -> str | None:
+        self, node: onnx.NodeProto, given: list[Value], failure: ShapeError | None, by_values: bool
+    ) -> ShapeError | str | None:
         """Why an output is unknown, or None if that is reported elsewhere."""
         if names := self.shared.inputs_without_rank.intersection(node.input):
             return f"the model does not declare the rank of {min(names)!r}; give its shape"
         if any(value.lacks_rank for value in given):
             return None
-        if reason:
-            return reason
-        if self.shared.functions.called_by(node):
-            return None
+        if failure or self.shared.functions.called_by(node):
+            return failure
         if by_values:
             return "the shape of its output depends on values that are known only in a run"
         return "the shape of its output does not follow from what is known of its inputs"

@@ -55,70 +55,58 @@ class Proof:
     """Where those other outputs hold each request's answer."""
 
 
-def prove(analysis: ModelAnalysis, batch_axes: Mapping[str, int], padding: Padding) -> Proof:
-    """Judge stacking requests along `batch_axes`, and padding them. `analysis` needs a graph."""
-    graph = analysis.graph
-    assert graph is not None
-    try:
-        return _prove(analysis, batch_axes, padding, None)
-    except WeakMaskError:
-        magnitudes = Magnitudes(graph, analysis.values, StoredWeights(analysis.model.source))
-        return _prove(analysis, batch_axes, padding, magnitudes)
-
-
-def _prove(
+def prove(
     analysis: ModelAnalysis,
     batch_axes: Mapping[str, int],
     padding: Padding,
-    magnitudes: Magnitudes | None,
+    magnitudes: Magnitudes | None = None,
 ) -> Proof:
-    graph, conditions = analysis.graph, Conditions()
+    """Judge stacking requests along `batch_axes`, and padding them. `analysis` needs a graph.
+
+    If a mask turns out to be weak, the proof starts again with `magnitudes` from the weights.
+    """
+    graph = analysis.graph
     assert graph is not None
     rows: dict[str, None] = {}
     padded: dict[str, str] = {}
     sources = {}
+    always_fed = {n for n, s in analysis.specs.items() if s.kind == "tensor" and not s.optional}
     for port in analysis.ports:
         if port.name in batch_axes:
             rows[port.dim_name(batch_axes[port.name])] = None
         padded |= {port.dim_name(i): dim for i, (dim, _) in padding.get(port.name, {}).items()}
-        for axis in range(port.rank if _is_always_fed(analysis, port) else 0):
+        for axis in range(port.rank if port.name in always_fed else 0):
             sources[port.dim_name(axis)] = Measurement(port.name, "size", axis)
     sources |= {dim: sources[name] for name, dim in padded.items() if name in sources}
-    dims = Sizes(rows, padded, sources, conditions)
+    dims = Sizes(rows, padded, sources)
     found: Findings = {name: Fact() for name in graph.inputs}
     for port in analysis.ports:
-        found[port.name] = _of_input(analysis, port, batch_axes, padding, dims)
-    opset = flow.opset_versions(graph.model).get("", 1)
-    walk = Walk(analysis.values, opset, dims, conditions, magnitudes)
-    faults, axes = {}, {}
-    for name, finding in zip(graph.outputs, walk.run(graph.model.graph, found), strict=True):
-        if isinstance(result := _output_axes(name, finding, dims), str):
-            faults[name] = result
-        else:
-            axes[name] = result
-    return Proof(faults, conditions, axes)
-
-
-def _is_always_fed(analysis: ModelAnalysis, port: Port) -> bool:
-    return port.kind == "tensor" and not analysis.specs[port.name].optional
+        fills = {axis: fill for axis, (_, fill) in padding.get(port.name, {}).items()}
+        batch_axis = batch_axes.get(port.name)
+        found[port.name] = _of_input(port, batch_axis, fills, port.name in always_fed, dims)
+    walk = Walk(analysis.values, flow.opset_versions(graph.model).get("", 1), dims, magnitudes)
+    try:
+        findings = zip(graph.outputs, walk.run(graph.model.graph, found), strict=True)
+    except WeakMaskError:
+        magnitudes = Magnitudes(graph, analysis.values, StoredWeights(analysis.model.source))
+        return prove(analysis, batch_axes, padding, magnitudes)
+    results = {name: _output_axes(name, finding, dims) for name, finding in findings}
+    faults = {name: each for name, each in results.items() if isinstance(each, str)}
+    axes = {name: each for name, each in results.items() if not isinstance(each, str)}
+    return Proof(faults, dims.conditions, axes)
 
 
 def _of_input(
-    analysis: ModelAnalysis,
-    port: Port,
-    batch_axes: Mapping[str, int],
-    padding: Padding,
-    dims: Sizes,
+    port: Port, batch_axis: int | None, fills: Mapping[int, Any], is_always_fed: bool, dims: Sizes
 ) -> Fact | str:
-    fills = {axis: fill for axis, (_, fill) in padding.get(port.name, {}).items()}
     free = [axis for axis, dim in enumerate(port.shape or ()) if not isinstance(dim, int)]
     shape = {axis: dims.simplified(symbol(port.dim_name(axis))) for axis in free}
     axes = {axis: dims.axis(dim) for axis, dim in shape.items() if dims.changes(dim)}
-    if axes.keys() != {*fills, batch_axes.get(port.name)} - {None}:
+    if axes.keys() != {*fills, batch_axis} - {None}:
         return f"its input {port.name!r} has a merged dim on an axis that is not merged"
     if len(fills) > MOST_PADDED_AXES:
         return f"its input {port.name!r} has more than {MOST_PADDED_AXES} padded axes"
-    is_readable = port.dtype.kind in "biuf" and _is_always_fed(analysis, port)
+    is_readable = port.dtype.kind in "biuf" and is_always_fed
     low, high = (0, 1) if port.dtype.kind == "b" else (-np.inf, np.inf)
 
     def interval_at(where: Region) -> Interval:

@@ -16,10 +16,6 @@ class UnprovenError(Exception):
     """Merging may change a value. The message completes a sentence about the node."""
 
 
-class CouplingError(UnprovenError):
-    """The node is known to mix the rows of a batch."""
-
-
 class Conditions:
     """Intervals that must lie within bounds. Once they are all added, any thread may test feeds."""
 

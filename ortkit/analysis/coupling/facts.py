@@ -11,7 +11,8 @@ from typing import TypeAlias
 
 from onnx import NodeProto
 
-from ortkit.analysis.coupling.conditions import Conditions, UnprovenError
+from ortkit._util.text import printable
+from ortkit.analysis.coupling.conditions import UnprovenError
 from ortkit.analysis.coupling.intervals import (
     COMPUTED,
     LARGEST,
@@ -52,6 +53,12 @@ Axes: TypeAlias = Mapping[int, Axis]
 Placement: TypeAlias = Mapping[int, int]
 """Where the axes of an input go."""
 OWN: Region = frozenset()
+
+
+def blame(node: NodeProto, reason: object) -> str:
+    """A clause about a model, in which `reason` says what this node does."""
+    label = f"{node.op_type} node {printable(node.name)!r}" if node.name else node.op_type
+    return f"its {label} {reason}"
 
 
 def region(part: Part, axes: Iterable[int]) -> Region:
@@ -109,11 +116,9 @@ class Step(Call):
 
     op: Op
     op_type: str
-    label: str
     facts: Sequence[Fact]
     results: Sequence[Value]
     dims: Sizes
-    conditions: Conditions
     node: NodeProto
     magnitudes: Magnitudes | None
     """None as long as every mask is too strong for the layers' sizes to matter."""
@@ -200,9 +205,13 @@ class Step(Call):
     def require(self, interval: Interval, low: float, high: float, axis: Axis) -> None:
         """The padding of `axis` is harmless if `interval` lies within these bounds."""
         dims = self.dims.describe(*axis.factors)
-        reason = f"its {self.label} could reach the padding of {dims}, given their masks or values"
-        if axis.rows or not self.conditions.require(interval, low, high, reason):
+        reason = f"could reach the padding of {dims}, given their masks or values"
+        if axis.rows or not self.holds(interval, low, high, reason):
             raise self.refusal(axis)
+
+    def holds(self, interval: Interval, low: float, high: float, reason: str) -> bool:
+        """Hold back the requests for which `interval` leaves these bounds. False if all would."""
+        return self.dims.conditions.require(interval, low, high, blame(self.node, reason))
 
     def require_masked(
         self, axes: Axes, index: int, score_at: Callable[[Region], Interval]

@@ -36,27 +36,22 @@ class Axis:
 
 
 class Sizes:
-    """The dims of one proof.
+    """The dims of one proof, and the conditions that it has assumed so far.
 
     Args:
         rows: The names that the inputs give to the batch dim. The first stands for all.
         padded: The names of the padded dims, each with the one that stands for it.
         sources: Where a request shows the size of each named dim.
-        conditions: Takes what is assumed of sizes.
     """
 
     def __init__(
-        self,
-        rows: Collection[str],
-        padded: Mapping[str, str],
-        sources: Mapping[str, Measurement],
-        conditions: Conditions,
+        self, rows: Collection[str], padded: Mapping[str, str], sources: Mapping[str, Measurement]
     ) -> None:
         self._rows = next(iter(rows))
         self._names = {**padded, **dict.fromkeys(rows, self._rows)}
         self.padded = frozenset(padded.values())
         self.merged = self.padded | {self._rows}
-        self._sources, self._conditions = sources, conditions
+        self._sources, self.conditions = sources, Conditions()
         self._not_negative: list[Dim] = []
         self._ones: set[Dim] = set()
         self._simplified: dict[Dim, Dim] = {}
@@ -104,7 +99,7 @@ class Sizes:
             raise UnprovenError(NOT_FOLLOWED)
         reason = f"the graph keeps requests apart only where {small} <= {large}"
         interval = self.interval(substitute(gap, {self._rows: 1}))
-        if not self._conditions.require(interval, 0, math.inf, reason):
+        if not self.conditions.require(interval, 0, math.inf, reason):
             raise UnprovenError(NOT_FOLLOWED)
         self._not_negative.append(gap)
         self._simplified.clear()
@@ -115,7 +110,7 @@ class Sizes:
             return False
         name = self._sources[atom.text].input
         reason = f"input {name!r} is broadcast to other requests only where {atom.text!r} is 1"
-        self._conditions.require(self.interval(dim), 1, 1, reason)
+        self.conditions.require(self.interval(dim), 1, 1, reason)
         self._ones.add(dim)
         self._simplified.clear()
         return True

@@ -11,10 +11,9 @@ from dataclasses import dataclass
 from onnx import GraphProto, NodeProto, TensorProto
 
 from ortkit import ops
-from ortkit._util.text import printable
-from ortkit.analysis.coupling.conditions import Conditions, CouplingError, UnprovenError
+from ortkit.analysis.coupling.conditions import UnprovenError
 from ortkit.analysis.coupling.counters import Counters, read_own_rows
-from ortkit.analysis.coupling.facts import OWN, Fact, Outcome, Step, paddings, regions
+from ortkit.analysis.coupling.facts import OWN, Fact, Outcome, Step, blame, paddings, regions
 from ortkit.analysis.coupling.intervals import NAN, capped, either, interval_of
 from ortkit.analysis.coupling.magnitudes import Magnitudes
 from ortkit.analysis.coupling.rules import find_rule
@@ -44,7 +43,6 @@ class Walk:
     values: Mapping[str, Value]
     opset: int
     dims: Sizes
-    conditions: Conditions
     magnitudes: Magnitudes | None
 
     def __post_init__(self) -> None:
@@ -61,27 +59,27 @@ class Walk:
         return [found.get(value.name, "an output has no source") for value in graph.output]
 
     def _visit(self, node: NodeProto, found: Findings) -> Sequence[Fact | str]:
-        label = f"{node.op_type} node {printable(node.name)!r}" if node.name else node.op_type
         with suppress(UnprovenError, *_MALFORMED):
-            if isinstance(fact := self._by_counters(node, label, found), Fact):
+            if isinstance(fact := self._by_counters(node, found), Fact):
                 return [fact]
         names = filter(None, node.input) if node.op_type == "If" else flow.reads(node)
-        read = [found.get(name, f"its {label} reads a value with no source") for name in names]
+        read = [found.get(name) or blame(node, "reads a value with no source") for name in names]
         if reason := next((each for each in read if isinstance(each, str)), None):
             return [reason] * len(node.output)
         is_merged = any(isinstance(each, Fact) and (each.axes or each.is_size) for each in read)
+        has_rows = any(isinstance(each, Fact) and each.axes for each in read)
+        if has_rows and (reason := ops.of(node).couples_rows):
+            return [Coupling(blame(node, reason))] * len(node.output)
         outcomes: Sequence[Outcome]
         try:
             if node.op_type == "If" and not is_merged:
-                return self._branches(node, label, found)
-            outcomes = self._prove(node, label, found, is_merged)
-        except CouplingError as error:
-            return [Coupling(f"its {label} {error}")] * len(node.output)
+                return self._branches(node, found)
+            outcomes = self._prove(node, found, is_merged)
         except UnprovenError as error:
             outcomes = [error] * len(node.output)
         except _MALFORMED:
             outcomes = [UnprovenError(NOT_FOLLOWED)] * len(node.output)
-        return [each if isinstance(each, Fact) else f"its {label} {each}" for each in outcomes]
+        return [each if isinstance(each, Fact) else blame(node, each) for each in outcomes]
 
     def _bound(self, node: NodeProto, found: Findings, magnitudes: Magnitudes) -> None:
         """Narrow the intervals of a node's first output to what the weights allow."""
@@ -93,7 +91,7 @@ class Walk:
             intervals = {where: capped(fact.at(where), limit) for where in regions(fact.axes)}
             found[node.output[0]] = Fact(fact.axes, intervals) if limit < math.inf else fact
 
-    def _by_counters(self, node: NodeProto, label: str, found: Findings) -> Outcome | None:
+    def _by_counters(self, node: NodeProto, found: Findings) -> Outcome | None:
         """Indices that merging changes can still pick each row's own values."""
         self._counters.follow(node)
         if node.op_type == "Shape" and node.input[0] in self._counters.known:
@@ -104,17 +102,15 @@ class Walk:
         counters = self._counters.known.get(indices)
         if not (counters and isinstance(found[data], Fact) and isinstance(found[indices], str)):
             return None
-        step = self._step(node, label, ChainMap({indices: Fact()}, found))
+        step = self._step(node, ChainMap({indices: Fact()}, found))
         return self._checked(node.output[0], read_own_rows(step, counters))
 
-    def _prove(
-        self, node: NodeProto, label: str, found: Findings, is_merged: bool
-    ) -> Sequence[Outcome]:
+    def _prove(self, node: NodeProto, found: Findings, is_merged: bool) -> Sequence[Outcome]:
         if any(ops.is_random(each, self._constant) for each in flow.all_nodes([node])):
             raise UnprovenError("draws random numbers, so merged results cannot be checked")
         if not is_merged:
-            return self._without_merged_inputs(node, label, found)
-        step = self._step(node, label, found)
+            return self._without_merged_inputs(node, found)
+        step = self._step(node, found)
         op, rule = step.op, find_rule(step.op)
         has_data = any(fact.axes for fact in step.facts) and not op.has(Trait.READS_SHAPE)
         if not has_data and (sizes := self._sizes(node)):
@@ -126,8 +122,7 @@ class Walk:
             if fact.axes and rule and slot not in op.batched:
                 raise step.refusal(next(iter(fact.axes.values())))
         if rule is None:
-            refusal = CouplingError if op.couples_rows else UnprovenError
-            raise refusal(op.couples_rows or "is not known to keep requests apart")
+            raise UnprovenError("is not known to keep requests apart")
         # A dim that inference lost might follow one of these sizes.
         if any(f.is_size for f in step.facts) and not all(v.is_exact for v in step.results):
             raise UnprovenError(NOT_FOLLOWED)
@@ -138,12 +133,12 @@ class Walk:
             outcomes = list(map(_with_nan_padding, outcomes))
         return [self._checked(*each) for each in zip(node.output, outcomes, strict=False)]
 
-    def _without_merged_inputs(self, node: NodeProto, label: str, found: Findings) -> list[Fact]:
+    def _without_merged_inputs(self, node: NodeProto, found: Findings) -> list[Fact]:
         """Merging cannot change such a node's result, so its rule only bounds the values."""
         rule, is_constant = find_rule(ops.of(node)), self._constant(node.output[0]) is not None
         if rule and self.dims.padded and not is_constant and len(node.output) == 1:
             with suppress(UnprovenError, *_MALFORMED):
-                if isinstance(fact := rule(self._step(node, label, found)), Fact):
+                if isinstance(fact := rule(self._step(node, found)), Fact):
                     return [Fact(intervals={OWN: fact.at(OWN)})]
         return [self._unchanged(name) for name in node.output]
 
@@ -180,26 +175,26 @@ class Walk:
         is_followed = value.shape is not None and changing == expected
         return outcome if is_followed else UnprovenError(NOT_FOLLOWED)
 
-    def _branches(self, node: NodeProto, label: str, found: Findings) -> list[Fact | str]:
+    def _branches(self, node: NodeProto, found: Findings) -> list[Fact | str]:
         """An If whose condition is the same in every run."""
         bodies = [attribute(node, "then_branch"), attribute(node, "else_branch")]
         if (condition := self._constant(node.input[0])) is not None:
             bodies = [bodies[not condition.item()]]
         results = [self.run(body, ChainMap({}, found)) for body in bodies]
-        joined: list[Fact | str] = []
-        for name, *cases in zip(node.output, *results, strict=True):
-            reasons = [each for each in cases if isinstance(each, str)]
-            facts = [each for each in cases if isinstance(each, Fact)]
-            outcome: Outcome = UnprovenError(NOT_FOLLOWED)
-            if not reasons and all(f.axes == facts[0].axes and not f.is_size for f in facts):
-                axes = facts[0].axes
-                outcome = Fact(axes, {r: either(*(f.at(r) for f in facts)) for r in regions(axes)})
-                outcome = self._checked(name, outcome) if axes else outcome
-            reason = reasons[0] if reasons else f"its {label} {NOT_FOLLOWED}"
-            joined.append(outcome if isinstance(outcome, Fact) else reason)
-        return joined
+        return [self._joined(node, *each) for each in zip(node.output, *results, strict=True)]
 
-    def _step(self, node: NodeProto, label: str, found: Findings) -> Step:
+    def _joined(self, node: NodeProto, name: str, *cases: Fact | str) -> Fact | str:
+        facts = [each for each in cases if isinstance(each, Fact)]
+        if len(facts) < len(cases):
+            return next(each for each in cases if isinstance(each, str))
+        axes = facts[0].axes
+        if all(each.axes == axes and not each.is_size for each in facts):
+            fact = Fact(axes, {r: either(*(f.at(r) for f in facts)) for r in regions(axes)})
+            if not axes or self._checked(name, fact) is fact:
+                return fact
+        return blame(node, NOT_FOLLOWED)
+
+    def _step(self, node: NodeProto, found: Findings) -> Step:
         facts = [found[name] if name else Fact() for name in node.input]
         return Step(
             inputs=[self._simplified(name) if name else None for name in node.input],
@@ -209,11 +204,9 @@ class Walk:
             sizes={},
             op=ops.of(node),
             op_type=node.op_type,
-            label=label,
             facts=[each for each in facts if isinstance(each, Fact)],
             results=[self._value(name) for name in node.output],
             dims=self.dims,
-            conditions=self.conditions,
             node=node,
             magnitudes=self.magnitudes,
         )

@@ -180,7 +180,7 @@ def _require_step_or_prompt(step: Step) -> None:
         total = step.facts[_TOTAL].at(OWN) if known is None else step.dims.interval(known)
         must_be_zero = apply("Mul", must_be_zero, apply("Sub", total, new))
         reason += ", or with no past"
-    if not step.conditions.require(must_be_zero, 0, 0, f"its {step.label} {reason}"):
+    if not step.holds(must_be_zero, 0, 0, reason):
         raise UnprovenError(reason)
 
 

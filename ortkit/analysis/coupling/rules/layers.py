@@ -6,20 +6,15 @@ import math
 from collections.abc import Iterable, Sequence
 from functools import partial
 
-import numpy as np
-
 from ortkit.analysis.coupling.conditions import UnprovenError
 from ortkit.analysis.coupling.facts import (
     OWN,
     Axes,
     Fact,
     Outcome,
-    Part,
     Step,
-    paddings,
-    region,
 )
-from ortkit.analysis.coupling.intervals import COMPUTED, ZERO, apply, point
+from ortkit.analysis.coupling.intervals import COMPUTED, apply, point
 from ortkit.shapes.rules.windows import pads_to_fit, windows_of
 
 
@@ -57,7 +52,7 @@ def windows(step: Step) -> Sequence[Outcome]:
     if step.get("channels_last") or not any(index > 1 for index in data.axes):
         return [_windowed(step, step.align({0: {0: 0}}))]
     sides = windows_of(step, step.get("kernel_shape") or step.shape(step.op.weight)[2:])
-    axes, is_inside, is_same = step.align({0: step.in_place(but=[1])}), True, pads_to_fit(step)
+    axes, is_same = step.align({0: step.in_place(but=[1])}), pads_to_fit(step)
     for index, axis in ((index, axis) for index, axis in data.axes.items() if index > 1):
         window = sides[index - 2]
         step.require_plain(axis)
@@ -68,29 +63,16 @@ def windows(step: Step) -> Sequence[Outcome]:
             if step.op_type not in ("Conv", "FusedConv"):
                 raise step.refusal(axis)
             step.require_zero_padding(axis)
-        is_inside &= not (is_same or window.after)
         if not is_same:
             step.dims.assume(window.reach - window.before - window.after, axis.size)
         axes[index] = step.dims.axis(step.result()[index])
-    zeros = [i for i in axes if i > 1 and is_inside and _gives_zero_padding(step, i)]
-    intervals = {region(Part.PADDING, [index]): ZERO for index in zeros}
-    return [Fact(axes, {**_windowed(step, axes).intervals, **intervals})]
+    return [_windowed(step, axes)]
 
 
 def _windowed(step: Step, axes: Axes) -> Fact:
     if step.op_type == "Conv":
         return step.layer(axes, step.gain(), bias=2)
     return step.layer(axes, point(1) if step.op_type in ("AveragePool", "MaxPool") else COMPUTED)
-
-
-def _gives_zero_padding(step: Step, index: int) -> bool:
-    """Whether a Conv gives 0 past a request's end.
-
-    The first window there has only its last tap in the padding, so its other weights must be 0.
-    """
-    weights = step.input(1).constant if step.op_type == "Conv" and not step.has(2) else None
-    is_zero = all(step.facts[0].at(where).is_zero for where in paddings(step.facts[0].axes))
-    return is_zero and weights is not None and not np.delete(weights, -1, index).any()
 
 
 def recurrent(step: Step) -> Sequence[Outcome]:

@@ -1,10 +1,9 @@
 """Inputs that have a default: an initializer of the same name, which a feed may replace."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Collection, Mapping, Sequence
 
 from ortkit.analysis.model import ModelAnalysis
-from ortkit.analysis.ports import Port, read_port, tensor_specs
+from ortkit.analysis.ports import Port, follow_ports, read_port, tensor_specs
 from ortkit.analysis.roles import Role, find_role
 from ortkit.memory.spec import TensorSpec
 from ortkit.model.graph import Graph
@@ -24,29 +23,32 @@ def fed_defaults(
     defaults: Mapping[str, TensorSpec],
     names: Collection[str],
     dim_flags: Sequence[str],
-) -> Iterator[Port]:
-    """Those of `defaults` that are in `names`, or have a dim of their own that --dim sets."""
+) -> list[Port]:
+    """Those of `defaults` that are in `names`, or have a dim of their own that --dim sets.
+
+    A free dim that no required input has keeps the size of the default.
+    """
+    graph = analysis.graph
     shared = {dim for port in analysis.ports for dim in port.shape or () if isinstance(dim, str)}
     dims = {text.rpartition("=")[0].strip() for text in dim_flags} - shared
     # The runtime does not tell a scalar from an unknown rank.
-    declared = default_specs(analysis.graph) if analysis.graph and defaults else {}
-    for name, given in defaults.items():
-        spec = declared.get(name, given)
-        bare = read_port(name, spec, None)
-        if name in names or any(bare.dim_name(axis) in dims for axis in range(bare.rank)):
-            yield _read_port(name, spec, analysis.graph, shared)
+    declared = default_specs(graph) if graph and defaults else {}
+    bare = (read_port(name, declared.get(name, spec), None) for name, spec in defaults.items())
+    fed = (p.name for p in bare if p.name in names or dims & set(map(p.dim_name, range(p.rank))))
+    ports = [read_port(name, declared.get(name, defaults[name]), graph) for name in fed]
+    if graph and ports:
+        follow_ports(graph, ports, analysis.model.operators())
+        for port in ports:
+            _size_as_default(port, graph.constant_shape(port.name), shared)
+    return ports
 
 
-def _read_port(name: str, spec: TensorSpec, graph: Graph | None, shared: set[str]) -> Port:
-    """As `read_port`. A free dim that no required input has keeps the size of the default."""
-    port = read_port(name, spec, graph)
-    default = graph.constant_shape(name) if graph else None
+def _size_as_default(port: Port, default: tuple[int, ...] | None, shared: set[str]) -> None:
     if default is None or (port.shape is not None and len(default) != port.rank):
-        return port
-    layout = replace(port.usage.layout, rank=len(default))
-    port = replace(port, usage=replace(port.usage, layout=layout))
+        return
+    layout = port.usage.layout
+    layout.rank = len(default)
     if find_role(port) in (Role.NUMBERS, Role.PIXELS, Role.WEIGHTS):
         dims = port.shape or (None,) * len(default)
         layout.is_weights |= shared.isdisjoint(dims)
         layout.sizes |= {i: (n,) for i, n in enumerate(default) if n and dims[i] not in shared}
-    return port

@@ -2,30 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from typing import TypeAlias
 
-from onnx import ModelProto, NodeProto
+from onnx import NodeProto
 
 from ortkit import ops
-from ortkit.analysis.usage import position_limits
-from ortkit.analysis.usage.axes import FILTERS, time_axis
-from ortkit.errors import ShapeError
 from ortkit.memory.spec import TensorSpec
 from ortkit.model.graph import Graph, attribute, operand
 from ortkit.model.names import dim_label
 from ortkit.ops import Trait
+from ortkit.ops.record import ML
 from ortkit.shapes import Edge, Formula, Operators
 from ortkit.shapes.algebra import for_real_sizes
 from ortkit.shapes.formula import Dim, symbol, terms
-from ortkit.shapes.graph import infer_if_possible
+from ortkit.shapes.graph import infer_as_given
 
 _Shape: TypeAlias = "Sequence[Dim | None]"
 _Pairs: TypeAlias = "Iterable[tuple[Dim | None, Dim | None]]"
 
-_PROBE_LENGTH = 3  # shorter than any table of positions
+FILTERS = Trait.CONVOLUTION | Trait.TRANSPOSED_CONVOLUTION
 
 
 class EqualDims:
@@ -33,63 +31,80 @@ class EqualDims:
 
     Args:
         graph: The graph.
-        inputs: The shapes of the tensors that are fed, with a name for each free dim.
+        inputs: The shapes of the tensors that are fed, with a name for each free dim. They replace
+            what the model declares.
         operators: The custom operators that the graph may use.
     """
 
     def __init__(
-        self,
-        graph: Graph,
-        inputs: Mapping[str, Sequence[int | str]],
-        operators: Operators | None = None,
+        self, graph: Graph, inputs: Mapping[str, Sequence[int | str]], operators: Operators
     ) -> None:
-        self._graph, model = graph, _without_defaults(graph, inputs)
-        self._edges, _ = infer_if_possible(model, operators or Operators(), inputs)
+        self._graph, self._edges = graph, infer_as_given(graph.model, operators, inputs)
 
     @cached_property
     def equations(self) -> list[Formula]:
         """Formulas that come to 0 if the sizes fit each other, with no dim broadcast."""
-        pairs = dict.fromkeys(pair for node in self._graph.nodes for pair in self._pairs(node))
         gaps = (
             for_real_sizes(a, broadcasts=False) - for_real_sizes(b, broadcasts=False)
-            for a, b in pairs
-            if a is not None and b is not None and a != b
+            for a, b in self._unequal
         )
         return [gap for gap in dict.fromkeys(gaps) if isinstance(gap, Formula)]
+
+    def demanded_sizes(self) -> list[tuple[Formula, int]]:
+        """The formulas that have to come to a fixed number, each with that number."""
+        pairs = (pair for a, b in self._unequal for pair in ((a, b), (b, a)))
+        return [(a, b) for a, b in pairs if isinstance(a, Formula) and isinstance(b, int)]
 
     def summed(self) -> set[str]:
         """The dims that a matrix product sums over."""
         products = (node for node in self._graph.nodes if ops.has(node, Trait.PRODUCT))
-        dims = (dim for node in products for dim in next(iter(self._pairs(node)), ()))
+        dims = (dim for node in products for dim in self.features(node))
         return {name for dim in dims if isinstance(dim, Formula) for name in dim.names}
 
-    def length_limits(self, lengths: Collection[str], pasts: Collection[str]) -> dict[str, int]:
-        """The most that each of `lengths` can be, if a table has a position for each step."""
-        limits: dict[str, int] = {}
-        for value, positions in position_limits(self._graph):
-            for count in self.shape(value):
-                if isinstance(count, Formula) and len(names := count.names & {*lengths}) == 1:
-                    [name] = names
-                    if (extra := _extra_steps(count, name, pasts)) is not None:
-                        limits[name] = min(limits.get(name, positions), positions - extra)
-        return limits
+    def features(self, node: NodeProto) -> tuple[Dim | None, Dim | None]:
+        """How many features or channels a layer is given, and how many its weights take."""
+        op, data = ops.of(node), self.shape(operand(node, 0))
+        weights = self.shape(operand(node, op.weight))
+        with suppress(IndexError):  # a rank is unknown, or is one that the runtime will refuse
+            if op.has(Trait.PRODUCT):
+                is_last = attribute(node, "transB") or len(weights) == 1
+                return data[-2 if attribute(node, "transA") else -1], weights[-1 if is_last else -2]
+            if op.has(FILTERS):
+                return data[1], _channels(node, weights)[0]
+            if op.has(Trait.LAYER_NORM) and op.has(Trait.SAME_SHAPE) and weights[-1] != 1:
+                return data[-1], weights[-1]
+            if op.has(Trait.PACKED_PRODUCT) and attribute(node, "transB", 1):
+                return data[-1], attribute(node, "K")
+            if op.domain == ML:
+                return data[-1], _columns(node)
+        return None, None
 
     def shape(self, value: str) -> _Shape:
         """A value's dims, or none if its rank is not known."""
         return self._edges.get(value, Edge()).shape or ()
+
+    @cached_property
+    def _unequal(self) -> list[tuple[Dim, Dim]]:
+        pairs = dict.fromkeys(pair for node in self._graph.nodes for pair in self._pairs(node))
+        return [(a, b) for a, b in pairs if a is not None and b is not None and a != b]
 
     def _pairs(self, node: NodeProto) -> _Pairs:
         def shape(slot: int) -> _Shape:
             return self.shape(operand(node, slot))
 
         op, shapes = ops.of(node), [self.shape(name) for name in node.input]
-        with suppress(IndexError):  # a rank is unknown, or is one that the runtime will refuse
+        yield self.features(node)
+        with suppress(IndexError):
             if op.has(Trait.BROADCASTS):
                 yield from _broadcast(shapes)
             elif op.has(Trait.PRODUCT):
-                yield from _product(node, shape)
+                yield from _broadcast([shape(0)[:-2], shape(op.weight)[:-2]])
+                added = shape(2) if node.op_type == "Gemm" else ()
+                yield from _broadcast([self.shape(node.output[0]), added])
             elif op.has(FILTERS):
-                yield from _convolution(node, shape)
+                filters, bias = shape(op.weight), shape(op.bias) if op.bias else ()
+                yield from zip(filters[2:], attribute(node, "kernel_shape", ()), strict=False)
+                yield bias[0], _channels(node, filters)[1]
             elif op.gates:
                 yield from _recurrent(node, shape)
             elif node.op_type == "GroupQueryAttention":
@@ -131,27 +146,9 @@ def head_size(node: NodeProto, query: _Shape) -> Dim | None:
     return query[2] // heads if is_plain and len(query) == 3 and query[2] else None
 
 
-def _without_defaults(graph: Graph, fed: Collection[str]) -> ModelProto:
-    """The model without the initializers that feeds replace."""
-    if all(name in graph.inputs for name in fed):
-        return graph.model
-    model = ModelProto()
-    model.CopyFrom(graph.model)
-    del model.graph.initializer[:]
-    model.graph.initializer.extend(t for t in graph.model.graph.initializer if t.name not in fed)
-    return model
-
-
-def _extra_steps(count: Formula, name: str, pasts: Collection[str]) -> int | None:
-    """How far `count` is above the dim `name`, if the two grow together."""
-    others = {other: int(other not in pasts) for other in count.names}
-    with suppress(ShapeError):
-        first, *rest = (
-            count.evaluate(others | {name: size}) - size
-            for size in range(_PROBE_LENGTH, _PROBE_LENGTH + 3)
-        )
-        return first if rest == [first, first] else None
-    return None
+def time_axis(recurrent: NodeProto) -> int:
+    """The time axis of a recurrent layer's data: 0 or 1. The other of the two is the batch."""
+    return 1 if attribute(recurrent, "layout") else 0
 
 
 def _broadcast(shapes: Sequence[_Shape]) -> _Pairs:
@@ -160,26 +157,19 @@ def _broadcast(shapes: Sequence[_Shape]) -> _Pairs:
         yield from ((dims[0], other) for other in dims[1:])
 
 
-def _product(node: NodeProto, shape: Callable[[int], _Shape]) -> _Pairs:
-    left, right = list(shape(0)), list(shape(ops.of(node).weight))
-    for dims, flag in ((left, "transA"), (right, "transB")):
-        if attribute(node, flag):
-            dims[-2:] = dims[-2:][::-1]
-    yield left[-1], right[-2 if len(right) > 1 else 0]  # first, for `EqualDims.summed`
-    yield from _broadcast([left[:-2], right[:-2]])
-    if node.op_type == "Gemm":
-        yield from _broadcast([(left[0], right[1]), shape(2)])
+def _channels(node: NodeProto, filters: _Shape) -> tuple[Dim | None, Dim | None]:
+    """How many channels a convolution takes, and how many it gives."""
+    grouped = filters[1] and filters[1] * attribute(node, "group", 1)
+    return (grouped, filters[0]) if ops.has(node, Trait.CONVOLUTION) else (filters[0], grouped)
 
 
-def _convolution(node: NodeProto, shape: Callable[[int], _Shape]) -> _Pairs:
-    filters, groups = shape(ops.of(node).weight), attribute(node, "group", 1)
-    taken, given = None if filters[1] is None else filters[1] * groups, filters[0]
-    if node.op_type == "ConvTranspose":
-        taken, given = given, taken
-    yield from zip(filters[2:], attribute(node, "kernel_shape", ()), strict=False)
-    yield shape(0)[1], taken
-    if bias := ops.of(node).bias:
-        yield shape(bias)[0], given
+def _columns(node: NodeProto) -> int | None:
+    """How many columns a classical model reads."""
+    if node.op_type in ("LinearClassifier", "LinearRegressor"):
+        return len(attribute(node, "coefficients", ())) // len(attribute(node, "intercepts") or [0])
+    if features := attribute(node, "nodes_featureids"):
+        return int(max(features)) + 1
+    return count if (count := len(attribute(node, "scale", ()))) > 1 else None
 
 
 def _recurrent(node: NodeProto, shape: Callable[[int], _Shape]) -> _Pairs:
@@ -194,5 +184,7 @@ def _recurrent(node: NodeProto, shape: Callable[[int], _Shape]) -> _Pairs:
         6: state,
         7: (ways, 3 * hidden),
     }
+    if node.op_type == "DynamicQuantizeLSTM":  # its weights are transposed
+        wanted |= {1: (ways, data[2], gates * hidden), 2: (ways, hidden, gates * hidden)}
     for slot, dims in wanted.items() if hidden else ():
         yield from zip(shape(slot), dims, strict=False)

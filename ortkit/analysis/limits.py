@@ -15,6 +15,7 @@ from functools import cached_property
 from onnx import GraphProto, NodeProto, TensorProto
 
 from ortkit import ops
+from ortkit.analysis.equal_dims import EqualDims
 from ortkit.analysis.usage.values import table_rows, trace_contents
 from ortkit.errors import ShapeError
 from ortkit.memory.dtypes import Array
@@ -32,6 +33,8 @@ from ortkit.shapes.results import Rejection
 from ortkit.shapes.value import Value
 
 _BAD_INDEX = re.compile(r"idx=(-?\d+) must be within the inclusive range \[-?\d+,(\d+)\]")
+_FEWEST_POSITIONS = 8  # anything shorter is a shape or a list of pads, not a table of positions
+_PROBE_LENGTHS = (3, 4, 5)  # shorter than any table of positions
 
 
 class Limits:
@@ -279,3 +282,31 @@ def _counts(table: Table, count: Value) -> Sequence[object]:
     if table.is_item:
         return () if count.contents is None else list(count.contents.flat)
     return count.shape or ()
+
+
+def position_limits(graph: Graph) -> Iterator[tuple[str, int]]:
+    """Each value that seems to be read from a table of positions, and its most steps."""
+    for table in (table for node in graph.nodes for table in tables_of(graph, node)):
+        data, limit = table.node.input[0], table.rows - table.skipped
+        # A vector that is sliced is a filter or a window, unless it counts up from 0.
+        is_vector = table.node.op_type == "Slice" and len(graph.constant_shape(data) or ()) == 1
+        is_filter = is_vector and graph.integers(data) != tuple(range(table.rows))
+        if limit >= _FEWEST_POSITIONS and not (table.is_fed or is_filter):
+            yield table.node.output[0], limit
+
+
+def length_limits(
+    graph: Graph, found: EqualDims, lengths: set[str], pasts: set[str]
+) -> dict[str, int]:
+    """The most that each of `lengths` can be, if a table has a position for each of its steps."""
+    limits: dict[str, int] = {}
+    for value, positions in position_limits(graph):
+        for count in found.shape(value):
+            if isinstance(count, Formula) and len(names := count.names & lengths) == 1:
+                [name] = names
+                others = {other: int(other not in pasts) for other in count.names}
+                with suppress(ShapeError):
+                    extras = {count.evaluate(others | {name: n}) - n for n in _PROBE_LENGTHS}
+                    if len(extras) == 1:  # the two grow together
+                        limits[name] = min(limits.get(name, positions), positions - extras.pop())
+    return limits

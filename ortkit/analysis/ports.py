@@ -12,13 +12,16 @@ import numpy as np
 from onnx import TypeProto, ValueInfoProto
 from onnx.shape_inference import infer_shapes
 
-from ortkit.analysis.usage import Usage, find_usage
+from ortkit.analysis.usage import Usage
+from ortkit.analysis.usage.axes import find_layout, follow_axes
+from ortkit.analysis.usage.values import trace_contents
 from ortkit.errors import ModelError
 from ortkit.memory.spec import TensorSpec
 from ortkit.model.graph import Graph
 from ortkit.model.names import dim_label, without_placeholder
 from ortkit.model.reading import read_structure
 from ortkit.model.source import ModelSource
+from ortkit.shapes import Operators
 from ortkit.shapes.protos import declared_dims, declared_edge, tensor_types
 
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
@@ -83,12 +86,19 @@ def read_port(name: str, spec: TensorSpec, graph: Graph | None) -> Port:
     if shape is not None:
         shape = tuple(_dim(dim) for dim in shape)
     rank = None if shape is None else len(shape)
-    usage = find_usage(graph, name, rank) if graph else Usage()
+    usage = Usage(find_layout(graph, name, rank), trace_contents(graph, name)) if graph else Usage()
     # An input that the graph expands may be smaller than other inputs with the same dim names.
     if shape and usage.layout.is_broadcast:
         shape = tuple(dim if isinstance(dim, int) else None for dim in shape)
     has_text_keys = spec.key_dtype is None or spec.key_dtype.kind == "O"
     return Port(name, spec.dtype, shape, spec.kind, usage, has_text_keys)
+
+
+def follow_ports(graph: Graph, ports: Iterable[Port], operators: Operators) -> None:
+    """Complete the ports' layouts, with one inference for all of them."""
+    tensors = [p for p in ports if p.kind == "tensor" and not p.usage.layout.is_broadcast]
+    layouts = {port.name: port.usage.layout for port in tensors}
+    follow_axes(graph, layouts, {port.name: port.shape or () for port in tensors}, operators)
 
 
 def input_specs(graph: Graph) -> dict[str, TensorSpec]:

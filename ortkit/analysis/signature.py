@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from ortkit.analysis.dims import EXTENTS, Basis, Dim, Kind, describe_axes
 from ortkit.analysis.equal_dims import EqualDims, solve
+from ortkit.analysis.limits import length_limits
 from ortkit.analysis.ports import Port, mentions, words
 from ortkit.analysis.roles import COMPANIONS, PAYLOADS, Role, find_role
 from ortkit.analysis.usage import AxisUse
@@ -83,11 +84,10 @@ class InputSignature:
         """The most that each length can be, with any past, if a table of positions bounds it."""
         lengths = [dim.name for dim in self.of_kind(Kind.TOKENS, Kind.FRAMES)]
         if graph:
-            equal_dims = EqualDims(graph, self.shapes(), operators)
+            equal_dims = EqualDims(graph, self.shapes(), operators or Operators())
             self.equations = equal_dims.equations
-            self.limits = equal_dims.length_limits(
-                lengths, [d.name for d in self.of_kind(Kind.PAST)]
-            )
+            pasts = {dim.name for dim in self.of_kind(Kind.PAST)}
+            self.limits = length_limits(graph, equal_dims, set(lengths), pasts)
             self._correct_batch_guesses(equal_dims.summed())
         if max_length and not self.limits:
             self.limits = dict.fromkeys(self._likeliest_positioned(lengths), max_length)

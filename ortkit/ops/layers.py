@@ -73,6 +73,7 @@ OPS = [
     _recurrent(
         "DynamicQuantizeLSTM",
         domain=CONTRIB,
+        gates=4,
         state={1: 5, 2: 6},
         shape="contrib.quantized_lstm",
         dtype=0,

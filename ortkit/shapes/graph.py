@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import TypeAlias
 
 import onnx
+from onnx.helper import make_tensor_type_proto
 
 from ortkit._util.text import format_shape, suggest
 from ortkit.errors import InputError, OrtkitError
@@ -48,7 +49,9 @@ def infer(
     `fixed_weights`, an initializer is a constant even if a feed could replace it.
     """
     model = read_structure(model) if isinstance(model, ModelSource) else model
-    return _infer(model, operators, inputs, dims, strict, fixed_weights)[0]
+    fed = _fed(model, fixed_weights)
+    start = input_values(fed, {} if inputs is None else inputs, {} if dims is None else dims)
+    return _infer(model, operators, start, strict)[0]
 
 
 def infer_if_possible(
@@ -56,23 +59,34 @@ def infer_if_possible(
 ) -> tuple[Shapes, Mapping[str, Value]]:
     """The shapes, and the values behind them, which have contents too. Empty if that fails."""
     with suppress(OrtkitError):
-        return _infer(model, operators, inputs, None, False, fixed_weights)
+        return _infer(model, operators, input_values(_fed(model, fixed_weights), inputs, {}), False)
     return Shapes({}, (), (), (), frozenset()), {}
 
 
+def infer_as_given(
+    model: onnx.ModelProto, operators: Operators, inputs: InputShapes
+) -> Mapping[str, Edge]:
+    """As `infer_if_possible`, but `inputs` replace the shapes and defaults that the model gives."""
+    elements = {each.name: each.type.tensor_type.elem_type for each in model.graph.input}
+    given = {name: shape for name, shape in inputs.items() if elements.get(name)}  # the tensors
+    fed = {name: make_tensor_type_proto(elements[name], None) for name in given}
+    with suppress(OrtkitError):
+        return _infer(model, operators, input_values(_fed(model, True) | fed, given, {}), False)[0]
+    return {}
+
+
+def _fed(model: onnx.ModelProto, fixed_weights: bool) -> dict[str, onnx.TypeProto]:
+    """The types of the inputs that are not taken for constants."""
+    weights = {each.name for each in model.graph.initializer}
+    can_override = model.ir_version >= _OVERRIDABLE_SINCE and not fixed_weights
+    return {v.name: v.type for v in model.graph.input if can_override or v.name not in weights}
+
+
 def _infer(
-    model: onnx.ModelProto,
-    operators: Operators,
-    inputs: InputShapes | None,
-    dims: Mapping[str, int] | None,
-    strict: bool,
-    fixed_weights: bool,
+    model: onnx.ModelProto, operators: Operators, start: Mapping[str, Value], strict: bool
 ) -> tuple[Shapes, Mapping[str, Value]]:
     graph = model.graph
     weights = {each.name for each in graph.initializer}
-    can_override = model.ir_version >= _OVERRIDABLE_SINCE and not fixed_weights
-    fed = {each.name: each.type for each in graph.input if can_override or each.name not in weights}
-    start = input_values(fed, {} if inputs is None else inputs, {} if dims is None else dims)
     without_rank = frozenset(name for name, value in start.items() if value.lacks_rank)
     most_visits = _VISITS_PER_NODE * sum(1 for _ in flow.model_nodes(model)) + _SPARE_VISITS
     shared = Pass(operators, Functions(model), strict, most_visits, without_rank)
@@ -82,7 +96,7 @@ def _infer(
     values = {**dict.fromkeys(outputs, Value()), **shared.inner_values, **scope.values}
     shapes = Shapes(
         {name: _reported(value) for name, value in values.items()},
-        inputs=tuple(name for name in fed if name not in weights),
+        inputs=tuple(name for name in start if name not in weights),
         outputs=outputs,
         stops=tuple(shared.stops.values()),
         value_dependent=frozenset(name for name, value in values.items() if value.varies),

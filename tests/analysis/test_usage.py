@@ -4,7 +4,9 @@ import pytest
 from onnx import TensorProto, helper, numpy_helper
 
 from graphs import model, node, save, tensor
-from ortkit.analysis.usage import AxisUse, ValueUse, find_max_length, find_usage
+from ortkit.analysis.signature import InputSignature
+from ortkit.analysis.usage import AxisUse, ValueUse
+from ortkit.lazy_model import Model
 from ortkit.model.graph import read_graph
 from ortkit.model.reading import skim_model
 from ortkit.model.source import locate
@@ -19,18 +21,22 @@ def ints(*values):
     return np.array(values, np.int64)
 
 
-def graph_of(nodes, weights, shape=("b", "n"), dtype=np.int64):
-    """The graph of nodes that lead from the input x to the output y."""
+def analysis_of(nodes, weights, shape=("b", "n"), dtype=np.int64):
+    """That of nodes that lead from the input x to the output y."""
     proto = model(nodes, [tensor("x", shape, dtype)], [tensor("y", None)], weights)
-    return read_graph(locate(proto))
+    return Model(locate(proto)).analysis()
+
+
+def graph_of(*arguments, **keywords):
+    return analysis_of(*arguments, **keywords).graph
 
 
 def contents(nodes, **weights):
-    return find_usage(graph_of(nodes, weights), "x", 2).contents
+    return analysis_of(nodes, weights).ports[0].usage.contents
 
 
 def layout(nodes, rank, **weights):
-    return find_usage(graph_of(nodes, weights, None, np.float32), "x", rank).layout
+    return analysis_of(nodes, weights, rank and [None] * rank, np.float32).ports[0].usage.layout
 
 
 def body(nodes, inputs=()):
@@ -80,7 +86,7 @@ def test_a_table_inside_a_function_is_found():
     x, y = tensor("x", ["n"], np.int64), tensor("y", None)
     proto = model([call], [x], [y], {"table": zeros(900, 8)}, domains=["local"])
     proto.functions.append(helper.make_function("local", "Embed", ["t", "i"], ["o"], inner, opsets))
-    assert find_usage(read_graph(locate(proto)), "x", 1).contents.indices == range(900)
+    assert Model(locate(proto)).analysis().ports[0].usage.contents.indices == range(900)
 
 
 @pytest.mark.parametrize(
@@ -114,7 +120,7 @@ def test_what_values_are_used_for(nodes, use):
 )
 def test_the_longest_sequence(nodes, expected):
     weights = {"table": zeros(50, 4), "zero": ints(0), "one": ints(1), "window": np.hanning(20)}
-    assert find_max_length(graph_of(nodes, weights)) == expected
+    assert analysis_of(nodes, weights).max_length == expected
 
 
 def test_branches_that_use_one_name_for_different_values():
@@ -125,7 +131,7 @@ def test_branches_that_use_one_name_for_different_values():
 
     for pair in ((branch(0, "count"), branch(2, "x")), (branch(2, "x"), branch(0, "count"))):
         choice = node("If", ["c"], ["y"], then_branch=pair[0], else_branch=pair[1])
-        assert find_max_length(graph_of([choice], {"table": zeros(50, 4), "one": ints(1)})) == 50
+        assert analysis_of([choice], {"table": zeros(50, 4), "one": ints(1)}).max_length == 50
 
 
 def test_channels_last_is_seen_through_a_transpose():
@@ -142,7 +148,8 @@ def test_a_one_channel_convolution_takes_sound():
 
 
 def test_a_recurrent_layer_puts_time_first():
-    found = layout([node("GRU", ["x", "w", "r"], ["y"])], 3, w=zeros(1, 12, 5), r=zeros(1, 12, 4))
+    gru = node("GRU", ["x", "w", "r"], ["y"], hidden_size=4)
+    found = layout([gru], 3, w=zeros(1, 12, 5), r=zeros(1, 12, 4))
     assert found.uses == {0: AxisUse.TIME, 1: AxisUse.BATCH, 2: AxisUse.FEATURES}
     assert found.sizes == {2: (5,)}
 
@@ -151,10 +158,30 @@ def test_a_table_of_positions_settles_the_image_size():
     nodes = [
         node("Conv", ["x", "w"], ["patches"], strides=[16, 16]),
         node("Reshape", ["patches", "shape"], ["flat"]),
-        node("Add", ["flat", "positions"], ["y"]),
+        node("Transpose", ["flat"], ["cells"], perm=[0, 2, 1]),
+        node("Concat", ["first", "cells"], ["tokens"], axis=1),
+        node("Add", ["tokens", "positions"], ["y"]),
     ]
-    found = layout(nodes, 4, w=zeros(8, 3, 16, 16), positions=zeros(1, 13 * 13 + 1, 8))
+    weights = {"w": zeros(8, 3, 16, 16), "shape": ints(0, 8, -1), "first": zeros(1, 1, 8)}
+    found = layout(nodes, 4, **weights, positions=zeros(1, 13 * 13 + 1, 8))
     assert found.sizes[2] == found.sizes[3] == (208,)
+
+
+@pytest.mark.parametrize(("rows", "sizes"), [(8 * 7 * 7, {2: (28,), 3: (28,)}), (8, {})])
+def test_a_reshape_into_rows_settles_the_size_unless_a_row_is_one_cell(rows, sizes):
+    nodes = [
+        node("Conv", ["x", "w"], ["c"], strides=[4, 4]),
+        node("ReduceMax", ["c"], ["side branch"]),
+        node("Reshape", ["c", "rows"], ["y"]),
+    ]
+    found = layout(nodes, 4, w=zeros(8, 1, 4, 4), rows=ints(-1, rows))
+    assert found.sizes == {1: (1,), **sizes}
+
+
+def test_a_quantised_lstm_has_its_weights_transposed():
+    operands = ["x", "w", "r", "", "", "", "", "", "s", "z", "s", "z"]
+    lstm = node("DynamicQuantizeLSTM", operands, ["y"], domain="com.microsoft", hidden_size=3)
+    assert layout([lstm], 3, w=zeros(1, 5, 12), r=zeros(1, 3, 12)).sizes == {2: (5,)}
 
 
 def test_a_dense_layer_over_each_row_leaves_the_length_free():
@@ -165,6 +192,17 @@ def test_a_dense_layer_over_each_row_leaves_the_length_free():
     ]
     found = layout(nodes, 4, w=zeros(8, 1, 3, 3), rows=ints(0, -1, 128), dense=zeros(128, 2))
     assert found.sizes == {1: (1,)}
+
+
+def test_an_optional_input_does_not_hide_what_the_others_need():
+    floats = helper.make_tensor_type_proto(TensorProto.FLOAT, ["n", 4])
+    maybe = helper.make_value_info("maybe", helper.make_optional_type_proto(floats))
+    nodes, inputs = [node("MatMul", ["x", "w"], ["y"])], [tensor("x", ["n", "k"]), maybe]
+    analysis = Model(
+        locate(model(nodes, inputs, [tensor("y", None)], {"w": zeros(5, 2)}))
+    ).analysis()
+    assert analysis.signature.dims["k"].demanded == (5,)
+    assert InputSignature(analysis.ports, None, analysis.graph).equations == ["k - 5"]
 
 
 def test_the_footprint_counts_what_a_node_reads_and_writes():

@@ -8,8 +8,8 @@ from typing import NamedTuple
 from onnx import NodeProto
 
 from ortkit import ops
+from ortkit.analysis import tracing
 from ortkit.analysis.equal_dims import EqualDims, head_size
-from ortkit.analysis.state import tracing
 from ortkit.memory.spec import TensorSpec
 from ortkit.model.graph import Graph, attribute, operand
 from ortkit.ops import Trait

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from onnx import ModelProto
 from onnx.helper import make_node
 
-from ortkit.analysis.state import tracing
+from ortkit.analysis import tracing
 from ortkit.memory.spec import TensorSpec
 from ortkit.model import flow
 from ortkit.model.graph import Graph, attribute

@@ -8,9 +8,10 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TypeAlias
 
+from ortkit.analysis import tracing
 from ortkit.analysis.equal_dims import EqualDims, named_shapes, solve
 from ortkit.analysis.ports import mentions
-from ortkit.analysis.state import attention, branch, names, tracing
+from ortkit.analysis.state import attention, branch, names
 from ortkit.analysis.state.tokens import TokenInputs, find_token_inputs
 from ortkit.errors import ShapeError
 from ortkit.memory.spec import Shape, TensorSpec

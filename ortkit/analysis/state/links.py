@@ -9,8 +9,9 @@ from functools import cache, cached_property, partial
 from typing import Literal, TypeAlias
 
 from ortkit._util.text import format_names
+from ortkit.analysis import tracing
 from ortkit.analysis.equal_dims import EqualDims, named_shapes
-from ortkit.analysis.state import names, tracing
+from ortkit.analysis.state import names
 from ortkit.memory.spec import TensorSpec, shapes_conflict
 from ortkit.model.graph import Graph
 from ortkit.shapes import Operators

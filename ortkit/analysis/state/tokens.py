@@ -8,8 +8,8 @@ from typing import NamedTuple, TypeAlias
 from onnx import TensorProto
 
 from ortkit import ops
+from ortkit.analysis import tracing
 from ortkit.analysis.ports import mentions
-from ortkit.analysis.state import tracing
 from ortkit.memory.spec import TensorSpec
 from ortkit.model.graph import Graph, attribute, operand
 from ortkit.ops import Trait

@@ -1,23 +1,35 @@
-"""What each axis of an input is for, and whether the input is itself a weight.
+"""What each axis of an input is for, and whether the input is itself a weight or a state.
 
-Both are found by following the input to the first layer with weights.
+Shapes are inferred with a name for every axis, fixed ones included. An axis takes its use from the
+first layer in whose operands that name turns up.
 """
 
-from collections.abc import Callable, Iterator
+from __future__ import annotations
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from functools import cache
 
 from onnx import NodeProto
 
 from ortkit import ops
-from ortkit.analysis.usage.grid import fitting_sides
+from ortkit.analysis import tracing
+from ortkit.analysis.equal_dims import FILTERS, EqualDims, time_axis
+from ortkit.errors import ShapeError
 from ortkit.model.graph import Graph, attribute, operand
+from ortkit.model.names import dim_label
 from ortkit.ops import Trait
+from ortkit.shapes import Operators
+from ortkit.shapes.algebra import for_real_sizes
+from ortkit.shapes.formula import Dim, Formula, product
 
-# For each axis of a value, the axis of the input that it still is, or None.
-Axes = tuple[int | None, ...]
-
-FILTERS = Trait.CONVOLUTION | Trait.TRANSPOSED_CONVOLUTION
+# A formula that equals a dim at every real size often has other text, such as "max(n, m)". So it is
+# evaluated with that dim at these two sizes, and the other free dims at the third.
+_PROBE_SIZES, _OTHER_SIZE = (96, 160), 64
+_SIDES = range(2**20)
 
 
 class AxisUse(Enum):
@@ -29,6 +41,9 @@ class AxisUse(Enum):
     KERNEL = auto()  # it is a side of a convolution's filters
 
 
+_SLIDING = (AxisUse.SPACE, AxisUse.SAMPLES)
+
+
 @dataclass
 class AxisUsage:
     """How the graph uses the axes of one input."""
@@ -36,87 +51,150 @@ class AxisUsage:
     rank: int | None = None
     uses: dict[int, AxisUse] = field(default_factory=dict)
     sizes: dict[int, tuple[int, ...]] = field(default_factory=dict)  # that fit the weights
-    # Axes that a recurrent layer steps along, at any depth. `ModelAnalysis` fills this in.
-    time_axes: set[int] = field(default_factory=set)
+    time_axes: set[int] = field(default_factory=set)  # free ones, that set a recurrence's length
     is_state: bool = False
     is_weights: bool = False
     is_broadcast: bool = False  # the graph expands it to whatever shape it needs
 
 
-@dataclass(frozen=True)
-class _Finding:
-    axis: int | None
-    use: AxisUse | None = None
-    sizes: tuple[int, ...] = ()
-    is_state: bool = False
-
-
-_Place = tuple[str, Axes]
-_Distances = dict[_Finding, int]  # in nodes, the nearest first
-
-
-def trace_layout(graph: Graph, name: str, rank: int | None) -> AxisUsage:
-    layout = AxisUsage(_demanded_rank(graph, name) if rank is None else rank)
-    start: Axes = tuple(range(layout.rank or 0))
-    if len(start) > 3 and {(n.op_type, slot) for n, slot in graph.readers(name)} == {("Expand", 0)}:
-        return AxisUsage(
-            layout.rank, sizes=dict.fromkeys(range(len(start)), (1,)), is_broadcast=True
-        )
-    for finding in graph.fold((name, start), _next_places, _nearest_findings):
-        layout.is_state |= finding.is_state
-        if finding.axis is not None and finding.use:
-            layout.uses.setdefault(finding.axis, finding.use)
-        if finding.axis is not None and finding.sizes:
-            layout.sizes.setdefault(finding.axis, finding.sizes)
+def find_layout(graph: Graph, name: str, rank: int | None) -> AxisUsage:
+    """What the nearest readers of an input show. `follow_axes` adds the rest."""
+    if rank is None:
+        readers = tracing.readers_through(graph, name, _keeps_shape)
+        rank = next((r for n, slot in readers if not slot and (r := _rank_taken(graph, n))), None)
+    axes = range(rank or 0)
+    if len(axes) > 3 and {(n.op_type, slot) for n, slot in graph.readers(name)} == {("Expand", 0)}:
+        return AxisUsage(rank, sizes=dict.fromkeys(axes, (1,)), is_broadcast=True)
+    readers = tracing.readers_through(graph, name, _prepares)
+    uses = [(n, slot) for n, slot in readers if not _prepares(n, slot) and n.op_type != "Shape"]
+    if not uses or not all(_takes_weights(graph, *use, len(axes)) for use in uses):
+        return AxisUsage(rank)
+    layout = AxisUsage(rank, is_weights=True)
+    for node, slot in graph.readers(name):
+        if ops.has(node, FILTERS) and slot == ops.of(node).weight:
+            layout.uses |= dict.fromkeys(axes[2:], AxisUse.KERNEL)
+            if (groups := attribute(node, "group", 1)) > 1:
+                layout.sizes |= {0: (groups,), 1: (1,)}
     return layout
 
 
-def _next_places(graph: Graph, place: _Place) -> Iterator[_Place]:
-    value, axes = place
-    for node, slot in graph.readers(value):
-        moved = _move(graph, node, slot, axes)
-        if any(axis is not None for axis in moved):
-            yield node.output[0], moved
+def follow_axes(
+    graph: Graph,
+    layouts: Mapping[str, AxisUsage],
+    declared: Mapping[str, Sequence[object]],
+    operators: Operators,
+) -> None:
+    """Add to the inputs' `layouts` what the layers do with each axis, and what size they need."""
+    labels = {n: [dim_label(n, i) for i in range(e.rank)] for n, e in layouts.items() if e.rank}
+    found = EqualDims(graph, labels, operators)
+    axes = _Axes({name: each for name, each in layouts.items() if not each.is_weights}, declared)
+    for node in graph.nodes:
+        for slot in ops.of(node).state.values() if ops.has(node, Trait.RECURRENT) else ():
+            for name in labels.keys() & tracing.blended(graph, operand(node, slot)):
+                layouts[name].is_state = len(labels[name]) > 1
+        for dim, use in _uses(found, node):
+            axes.note_use(dim, use)
+    for dim, size in found.demanded_sizes():
+        axes.note_size(dim, size)
+    for dim, size in (*found.demanded_sizes(), *_flattened(graph, found)):
+        axes.note_grid(dim, size)
 
 
-def _nearest_findings(graph: Graph, place: _Place, known: dict[_Place, _Distances]) -> _Distances:
-    """The findings that no nearer layer overrules."""
-    value, axes = place
-    found: list[tuple[_Finding, int]] = []
-    for node, slot in graph.readers(value):
-        found += [(finding, 0) for finding in _findings(graph, node, slot, axes)]
-        if ops.has(node, Trait.RECURRENT) and slot in (5, 6):
-            found.append((_Finding(None, is_state=True), 0))
-    for later in _next_places(graph, place):
-        found += [(finding, distance + 1) for finding, distance in known.get(later, {}).items()]
-    nearest: dict[object, tuple[_Finding, int]] = {}
-    for finding, distance in sorted(found, key=lambda each: each[1]):
-        subject = finding.axis, bool(finding.use), bool(finding.sizes), finding.is_state
-        nearest.setdefault(subject, (finding, distance))
-    return dict(nearest.values())
+class _Axes:
+    """The inputs' axes, by the names that inference knows them by. The first finding counts."""
+
+    def __init__(
+        self, layouts: Mapping[str, AxisUsage], declared: Mapping[str, Sequence[object]]
+    ) -> None:
+        self._axes = {
+            dim_label(n, i): (e, i) for n, e in layouts.items() for i in range(e.rank or 0)
+        }
+        sizes = ((dim_label(n, i), size) for n in layouts for i, size in enumerate(declared[n]))
+        self._fixed = {label: size for label, size in sizes if isinstance(size, int)}
+        self._sources = cache(self._find_sources)
+
+    def note_use(self, dim: Dim | None, use: AxisUse) -> None:
+        for label, is_exact in (sources := self._sources(dim)).items():
+            layout, axis = self._axes[label]
+            if is_exact or (use in _SLIDING and len(sources) == 1):  # a side may be padded first
+                layout.uses.setdefault(axis, use)
+            if use is AxisUse.TIME and label not in self._fixed:
+                layout.time_axes.add(axis)
+
+    def note_size(self, dim: Formula, size: int) -> None:
+        for layout, axis in (self._axes[n] for n, exact in self._sources(dim).items() if exact):
+            layout.sizes.setdefault(axis, (size,))
+
+    def note_grid(self, dim: Formula, size: int) -> None:
+        """Exports often leave height and width free, though a later layer takes one size only."""
+        sides = {n: self._axes[n] for n in self._sources(dim) if n not in self._fixed}
+        others = {name: self._fixed.get(name, 1) for name in dim.names}
+
+        def size_at(side: int) -> int:
+            return dim.evaluate(others | dict.fromkeys(sides, side))
+
+        is_open = all(e.uses.get(i) in _SLIDING and i not in e.sizes for e, i in sides.values())
+        if is_open and 0 < len(sides) <= 2:
+            with suppress(ShapeError):
+                first, end = (
+                    find(_SIDES, size, key=size_at) for find in (bisect_left, bisect_right)
+                )
+                # A wide range of fitting sizes says little.
+                for layout, axis in sides.values() if first < end <= 2 * first else ():
+                    layout.sizes[axis] = (max(range(first, end), key=_roundness),)
+
+    def _find_sources(self, dim: Dim | None) -> dict[str, bool]:
+        """The axes that `dim` changes with, each with whether it is just as long."""
+        found: dict[str, bool] = {}
+        if dim is not None and isinstance(dim := for_real_sizes(dim), Formula):
+            others = {name: self._fixed.get(name, _OTHER_SIZE) for name in dim.names}
+            for name in dim.names & self._axes.keys():
+                with suppress(ShapeError):  # a formula can divide by zero
+                    first, second = (dim.evaluate(others | {name: size}) for size in _PROBE_SIZES)
+                    if first != second:
+                        found[name] = (first, second) == _PROBE_SIZES
+        return found
 
 
-def time_axis(recurrent: NodeProto) -> int:
-    """The time axis of a recurrent layer's data: 0 or 1. The other of the two is the batch."""
-    return 1 if attribute(recurrent, "layout") else 0
+def _uses(found: EqualDims, node: NodeProto) -> Iterator[tuple[Dim | None, AxisUse]]:
+    """The dims of a layer's operands, each with what the layer takes it for."""
+    op, data = ops.of(node), found.shape(operand(node, 0))
+    features, taken = found.features(node)
+    if op.has(Trait.RECURRENT):
+        for slot in (0, *op.state.values()):
+            uses = [AxisUse.BATCH, AxisUse.FEATURES]
+            uses.insert(time_axis(node), AxisUse.FEATURES if slot else AxisUse.TIME)
+            yield from zip(found.shape(operand(node, slot)), uses, strict=False)
+    elif op.has(FILTERS | Trait.POOL) and len(data) > 2:
+        # Some exporters write a 1-D convolution as a 2-D one, over an axis added for the purpose.
+        sides = [dim for dim in data[2:] if dim != 1]
+        is_sound = len(sides) == 1 and taken in (1, 2)
+        yield from ((data[0], AxisUse.BATCH), (data[1], AxisUse.FEATURES))
+        yield from ((side, AxisUse.SAMPLES if is_sound else AxisUse.SPACE) for side in sides)
+    elif node.op_type == "STFT" and len(data) > 1:
+        yield data[1], AxisUse.SAMPLES
+    elif isinstance(taken, int):
+        yield features, AxisUse.FEATURES
 
 
-def _demanded_rank(graph: Graph, name: str) -> int | None:
-    readers = _readers_behind(graph, name, _keeps_shape)
-    return next((rank for n, slot in readers if not slot and (rank := _rank_taken(graph, n))), None)
+def _flattened(graph: Graph, found: EqualDims) -> Iterator[tuple[Formula, int]]:
+    """Where a Reshape makes rows of a fixed length, each holds one cell or one whole item."""
+    for node in (node for node in graph.nodes if node.op_type == "Reshape"):
+        before, after = found.shape(node.input[0]), found.shape(node.output[0])
+        item = product(dim or 0 for dim in before[1:])
+        row = after[1] if len(after) == 2 else None
+        one_cell = product(dim for dim in before[1:] if isinstance(dim, int))
+        if isinstance(item, Formula) and isinstance(row, int) and row != one_cell:
+            yield item, row
 
 
-def _readers_behind(
-    graph: Graph, name: str, passes_on: Callable[[NodeProto, int], bool]
-) -> Iterator[tuple[NodeProto, int]]:
-    """The readers of a value, and in turn those of each reader that `passes_on` accepts."""
-    pending, seen = [name], {name}
-    while pending:
-        for node, slot in graph.readers(pending.pop()):
-            yield node, slot
-            if passes_on(node, slot) and node.output[0] not in seen:
-                seen.add(node.output[0])
-                pending.append(node.output[0])
+def _roundness(size: int) -> int:
+    """The largest power of two that divides it."""
+    return size & -size
+
+
+def _keeps_shape(node: NodeProto, slot: int) -> bool:
+    return ops.has(node, Trait.BROADCASTS if slot else Trait.SAME_SHAPE)
 
 
 def _rank_taken(graph: Graph, node: NodeProto) -> int | None:
@@ -125,160 +203,6 @@ def _rank_taken(graph: Graph, node: NodeProto) -> int | None:
     if node.op_type == "Transpose":
         return len(attribute(node, "perm", ()))
     return 3 if ops.has(node, Trait.RECURRENT) else 2 if node.op_type == "Gemm" else None
-
-
-def _keeps_shape(node: NodeProto, slot: int) -> bool:
-    return ops.has(node, Trait.BROADCASTS if slot else Trait.SAME_SHAPE)
-
-
-def _findings(graph: Graph, node: NodeProto, slot: int, axes: Axes) -> Iterator[_Finding]:
-    op = node.op_type
-    if not axes:
-        return
-    if ops.has(node, Trait.RECURRENT) and len(axes) == 3:
-        yield from _recurrent(graph, node, slot, axes)
-    elif op in ("Add", "Sub", "Mul", "Div"):
-        shape = graph.constant_shape(node.input[1 - slot]) or ()
-        aligned = zip(axes[::-1], shape[::-1], strict=False)
-        yield from (_Finding(axis, sizes=(size,)) for axis, size in aligned if size > 1)
-    elif slot > 0:
-        return
-    elif ops.has(node, FILTERS | Trait.POOL) and len(axes) > 2:
-        yield from _sliding(graph, node, axes)
-    elif op == "STFT" and len(axes) > 1:
-        yield _Finding(axes[1], AxisUse.SAMPLES)
-    elif size := _features_taken(graph, node):
-        yield _Finding(axes[-1], AxisUse.FEATURES, (size,))
-
-
-def _features_taken(graph: Graph, node: NodeProto) -> int | None:
-    weights = graph.constant_shape(operand(node, ops.of(node).weight)) or ()
-    if ops.has(node, Trait.PRODUCT) and len(weights) == 2 and not attribute(node, "transA"):
-        return weights[attribute(node, "transB", 0)]
-    if ops.has(node, Trait.LAYER_NORM) and _keeps_shape(node, 0) and len(weights) == 1:
-        return weights[0]
-    if ops.has(node, Trait.PACKED_PRODUCT) and attribute(node, "transB", 1):
-        return int(attribute(node, "K"))
-    if node.op_type == "Scaler" and len(attribute(node, "scale", ())) > 1:
-        return len(attribute(node, "scale"))
-    if node.op_type in ("LinearClassifier", "LinearRegressor"):
-        return len(attribute(node, "coefficients")) // len(attribute(node, "intercepts") or [0])
-    if features := node.op_type.startswith("TreeEnsemble") and attribute(node, "nodes_featureids"):
-        return int(max(features)) + 1
-    return None
-
-
-def _sliding(graph: Graph, node: NodeProto, axes: Axes) -> Iterator[_Finding]:
-    weights = graph.constant_shape(operand(node, ops.of(node).weight)) or ()
-    channels: tuple[int, ...] = ()
-    if len(weights) == len(axes):
-        transposed = node.op_type == "ConvTranspose"
-        channels = (weights[0] if transposed else weights[1] * attribute(node, "group", 1),)
-    yield _Finding(axes[0], AxisUse.BATCH)
-    yield _Finding(axes[1], AxisUse.FEATURES, channels)
-    # Some exporters write a 1-D convolution as a 2-D one, over an axis added for the purpose.
-    is_line = len(axes) == 3 or (
-        len(axes) == 4 and (None, 1) in zip(axes[2:], weights[2:], strict=False)
-    )
-    is_sound = is_line and channels in ((1,), (2,))
-    sides = fitting_sides(graph, node, len(axes) - 2)
-    for axis in axes[2:]:
-        yield _Finding(axis, AxisUse.SAMPLES if is_sound else AxisUse.SPACE, sides)
-
-
-def _recurrent(graph: Graph, node: NodeProto, slot: int, axes: Axes) -> Iterator[_Finding]:
-    outer, batch, features = axes
-    if time_axis(node):
-        outer, batch = batch, outer
-    weights = graph.constant_shape(node.input[1 if slot == 0 else 2]) or ()
-    if node.op_type == "DynamicQuantizeLSTM" and len(weights) == 3:  # its weights are transposed
-        weights = (weights[0], weights[2], weights[1])
-    if slot in (0, 5, 6):
-        yield _Finding(batch, AxisUse.BATCH)
-        yield _Finding(features, AxisUse.FEATURES, weights[2:])
-    if slot == 0:
-        yield _Finding(outer, AxisUse.TIME)
-    elif slot in (5, 6):
-        yield _Finding(outer, AxisUse.FEATURES, weights[:1])
-
-
-def _move(graph: Graph, node: NodeProto, slot: int, axes: Axes) -> Axes:
-    """Where the axes are in the node's first output. Empty if they cannot be followed."""
-    op = node.op_type
-    if op in ("Gather", "GatherBlockQuantized") and slot == 1:  # an embedding adds features
-        table = graph.constant_shape(node.input[0])
-        return (*axes, *[None] * (len(table) - 1)) if table else ()
-    if _keeps_shape(node, slot):
-        shapes = [graph.constant_shape(name) for name in node.input]
-        if len(axes) == 1 and shapes.count(None) > 1:
-            return ()  # it may be broadcast to any rank
-        return (*[None] * max(len(shape or ()) - len(axes) for shape in shapes), *axes)
-    if op == "Concat":
-        return _forget(axes, (attribute(node, "axis", 0),))
-    if op == "Reshape" and slot == 0:
-        return _with_unit_axes(axes, _target_shape(graph, node))
-    return _rearrange(graph, node, axes) if slot == 0 and axes else ()
-
-
-def _rearrange(graph: Graph, node: NodeProto, axes: Axes) -> Axes:
-    op, rank = node.op_type, len(axes)
-    listed = attribute(node, "axes") or graph.integers(operand(node, 3 if op == "Slice" else 1))
-    if op == "Transpose":
-        order = attribute(node, "perm", range(rank)[::-1])
-        return tuple(axes[index] for index in order) if len(order) == rank else ()
-    if op == "Unsqueeze" and listed:
-        added, old = {index % (rank + len(listed)) for index in listed}, iter(axes)
-        return tuple(None if i in added else next(old) for i in range(rank + len(added)))
-    if op == "Squeeze" and listed:
-        return _remove(axes, listed)
-    if op == "Gather" and graph.constant_shape(node.input[1]) == ():
-        return _remove(axes, (attribute(node, "axis", 0),))
-    if op == "Slice" and listed:
-        return _forget(axes, listed)
-    if ops.has(node, Trait.PRODUCT):
-        return _forget(axes, (-1,))
-    return axes if op == "Pad" else ()
-
-
-def _target_shape(graph: Graph, reshape: NodeProto) -> list[int | None]:
-    """The sizes that a Reshape asks for, with None for those that are computed at run time."""
-    target = operand(reshape, 1)
-    if not (joined := graph.producer(target, "Concat")):
-        return list(graph.integers(target) or ())
-    return [size for piece in joined.input for size in graph.integers(piece) or (None,)]
-
-
-def _with_unit_axes(axes: Axes, target: list[int | None]) -> Axes:
-    """`axes` after a reshape, if all that it does is add axes of size 1."""
-    kept, old = [size for size in target if size != 1], iter(axes)
-    if not len(axes) == len(kept) < len(target) or any(size and size > 1 for size in kept):
-        return ()
-    return tuple(None if size == 1 else next(old) for size in target)
-
-
-def _remove(axes: Axes, indices: tuple[int, ...]) -> Axes:
-    gone = {index % len(axes) for index in indices}
-    return tuple(axis for index, axis in enumerate(axes) if index not in gone)
-
-
-def _forget(axes: Axes, indices: tuple[int, ...]) -> Axes:
-    """`axes` with None for those whose size the node changes."""
-    return tuple(
-        None if index in indices or index - len(axes) in indices else axis
-        for index, axis in enumerate(axes)
-    )
-
-
-def mark_weights(graph: Graph, name: str, layout: AxisUsage) -> None:
-    """Note in `layout` if every node that uses the input takes it as weights."""
-    readers, rank = _readers_behind(graph, name, _prepares), layout.rank or 0
-    uses = [(n, slot) for n, slot in readers if not _prepares(n, slot) and n.op_type != "Shape"]
-    layout.is_weights = bool(uses) and all(_takes_weights(graph, *use, rank) for use in uses)
-    for node, slot in graph.readers(name) if layout.is_weights else ():
-        if ops.has(node, FILTERS) and slot == ops.of(node).weight:
-            layout.uses |= dict.fromkeys(range(2, rank), AxisUse.KERNEL)
-            if (groups := attribute(node, "group", 1)) > 1:
-                layout.sizes |= {0: (groups,), 1: (1,)}
 
 
 def _prepares(node: NodeProto, slot: int) -> bool:

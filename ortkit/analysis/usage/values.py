@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from heapq import heappop, heappush
 from typing import Any
 
 from onnx import NodeProto, TensorProto
@@ -13,7 +14,6 @@ from ortkit.ops import Trait, ValueUse
 
 # Operators whose first input's values reach the output unchanged, though perhaps rearranged.
 _REARRANGING = ops.names(Trait.MOVES) | {"Cast", "CastLike", "Pad", "BodyInput", "ReduceMax", "Abs"}
-_Destinations = dict[tuple[int, int], tuple[NodeProto, int, int]]
 
 
 @dataclass
@@ -28,8 +28,7 @@ class Contents:
 
 def trace_contents(graph: Graph, name: str) -> Contents:
     contents = Contents()
-    destinations = graph.fold(name, lambda _, value: dict(_carriers(graph, value)), _destinations)
-    for node, slot, offset in destinations.values():
+    for node, slot, offset in _readers(graph, name):
         if use := _use(graph, node, slot):
             contents.uses.add(use)
         if rows := table_rows(graph, node, slot):
@@ -56,30 +55,19 @@ def table_rows(graph: Graph, node: NodeProto, slot: int) -> int | None:
     return None
 
 
-def _carriers(graph: Graph, value: str) -> Iterator[tuple[str, int]]:
-    """The values that hold this one's items one node later, each with the constant added."""
-    for node, slot in graph.readers(value):
-        added = 0 if _keeps_values(node, slot) else added_constant(graph, node, slot)
-        if added is not None:
-            yield from ((output, added) for output in node.output if output)
-
-
-def _destinations(graph: Graph, value: str, known: dict[str, _Destinations]) -> _Destinations:
-    """Each node that demands something of the items, with the slot and the constant added."""
-    found = {
-        (id(node), slot): (node, slot, 0)
-        for node, slot in graph.readers(value)
-        if _use(graph, node, slot)
-        or table_rows(graph, node, slot)
-        or node.op_type == "Equal"
-        or _categories(node)
-    }
-    for later, added in _carriers(graph, value):
-        for key, (node, slot, offset) in known.get(later, {}).items():
-            # Of two ways to a node, the one that shifts more is for wrapping negative indices.
-            if key not in found or abs(offset + added) < abs(found[key][2]):
-                found[key] = node, slot, offset + added
-    return found
+def _readers(graph: Graph, name: str) -> Iterator[tuple[NodeProto, int, int]]:
+    """Each node that reads an input's items, with the slot and the constant added on the way."""
+    # Of two ways to a value, the one that shifts more is for wrapping negative indices.
+    pending, seen = [(0, 0, name)], {""}
+    while pending:
+        _, offset, value = heappop(pending)
+        for node, slot in () if value in seen else graph.readers(value):
+            yield node, slot, offset
+            added = 0 if _keeps_values(node, slot) else added_constant(graph, node, slot)
+            if added is not None:
+                for output in node.output:
+                    heappush(pending, (abs(offset + added), offset + added, output))
+        seen.add(value)
 
 
 def _keeps_values(node: NodeProto, slot: int) -> bool:

@@ -1,8 +1,8 @@
-"""Following an output back through a graph, to the inputs whose contents it carries on."""
+"""Following a value through a graph: back to the inputs behind it, or on to its readers."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from functools import reduce
 from operator import or_
 from typing import NamedTuple
@@ -132,29 +132,33 @@ def gated(graph: Graph, output: str) -> set[str]:
     return set(blended(graph, output)).difference(unscaled)
 
 
+def readers_through(
+    graph: Graph, value: str, passes_on: Callable[[NodeProto, int], bool]
+) -> Iterator[tuple[NodeProto, int]]:
+    """The readers of a value, and in turn those of each reader that `passes_on` accepts."""
+    pending, seen = [value], {value, ""}
+    while pending:
+        for node, slot in graph.readers(pending.pop()):
+            yield node, slot
+            if passes_on(node, slot):
+                pending += [name for name in node.output if name not in seen]
+                seen.update(node.output)
+
+
 def is_convolved(graph: Graph, value: str) -> bool:
     """Whether a value is, or becomes a part of, the data of a convolution or a pooling."""
-    return any(
-        (slot == 0 and ("Conv" in node.op_type or "Pool" in node.op_type))
-        or (node.op_type in _MOVING and is_convolved(graph, node.output[0]))
-        for node, slot in graph.readers(value)
-    )
+    readers = readers_through(graph, value, lambda node, _: node.op_type in _MOVING)
+    return any(not slot and ("Conv" in n.op_type or "Pool" in n.op_type) for n, slot in readers)
 
 
 def is_attended(graph: Graph, value: str) -> bool:
     """Whether a value is multiplied by something other than a weight, as keys and values are."""
-    seen, pending = {value}, [value]
-    while pending:
-        for node, _ in graph.readers(pending.pop()):
-            if ops.has(node, Trait.ATTENTION):
-                return True
-            factors = operand(node, 0), operand(node, ops.of(node).weight)
-            are_computed = (graph.fold((n, False), _operands, _sources) for n in factors if n)
-            if flow.operator_name(node) in _PRODUCTS and all(are_computed):
-                return True
-            if node.op_type in _BEFORE_ATTENTION:
-                pending += set(node.output) - seen
-                seen.update(node.output)
+    for node, _ in readers_through(graph, value, lambda n, _: n.op_type in _BEFORE_ATTENTION):
+        factors = filter(None, (operand(node, 0), operand(node, ops.of(node).weight)))
+        are_computed = (graph.fold((name, False), _operands, _sources) for name in factors)
+        is_product = flow.operator_name(node) in _PRODUCTS
+        if ops.has(node, Trait.ATTENTION) or (is_product and all(are_computed)):
+            return True
     return False
 
 

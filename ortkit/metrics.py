@@ -5,19 +5,21 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Mapping
 from importlib.util import find_spec
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, get_args
 
 from ortkit.errors import OptionsError, OrtkitError
-from ortkit.serving import Pool, PoolStats, times_of
+from ortkit.serving import Pool, times_of
+from ortkit.serving.stats import Outcome
 
 if TYPE_CHECKING:
     from prometheus_client import Metric
 
 __all__ = ["PoolCollector"]
 
-_OUTCOMES = ("completed", "failed", "cancelled", "timed_out", "rejected")
 _SECONDS = [*(float(f"{n}e{power}") for power in range(-4, 2) for n in (1, 2.5, 5)), math.inf]
 _ROWS = [*(2**power for power in range(11)), math.inf]
+_REQUESTS = "Requests, by how they ended."
+_HELD_BACK = "1 while some requests are not merged or padded."
 _TIMES = {
     "queue": "From a completed request's call until a worker took it.",
     "compute": "From then until its answer.",
@@ -57,52 +59,32 @@ class PoolCollector:
         """The metrics as they are now. The registry calls this."""
         from prometheus_client import core
 
-        pools = dict(self._pools)
-        stats = {name: pool.stats() for name, pool in pools.items()}
-        yield from _counts(stats)
-        yield _batch_sizes(stats)
-        times = {name: times_of(pool) for name, pool in pools.items()}
-        for kind, text in _TIMES.items():
-            family = core.HistogramMetricFamily(
-                f"ortkit_pool_{kind}_seconds", text, labels=["pool"]
-            )
-            for name, each in times.items():
-                counts = [(_bound(end), each[kind].count_up_to(end)) for end in _SECONDS]
-                family.add_metric([name], counts, each[kind].total)
-            yield family
+        counter, gauge = core.CounterMetricFamily, core.GaugeMetricFamily
+        histogram = core.HistogramMetricFamily
+        families: dict[str, Any] = {}
 
+        def add(kind: type[Any], name: str, text: str, *values: object, **labels: str) -> None:
+            if name not in families:
+                families[name] = kind(f"ortkit_pool_{name}", text, labels=list(labels))
+            families[name].add_metric(list(labels.values()), *values)
 
-def _counts(stats: Mapping[str, PoolStats]) -> Iterator[Metric]:
-    from prometheus_client import core
-
-    requests = core.CounterMetricFamily(
-        "ortkit_pool_requests", "Requests, by how they ended.", labels=["pool", "outcome"]
-    )
-    held = core.GaugeMetricFamily(
-        "ortkit_pool_held_back", "1 while some requests are not merged or padded.", labels=["pool"]
-    )
-    for name, each in stats.items():
-        held.add_metric([name], each.solo_reason is not None)
-        for outcome in _OUTCOMES:
-            requests.add_metric([name, outcome], getattr(each, outcome))
-    yield from (requests, held)
-    for field, text in {**_COUNTERS, **_GAUGES}.items():
-        kind = core.CounterMetricFamily if field in _COUNTERS else core.GaugeMetricFamily
-        family = kind(f"ortkit_pool_{field}", text, labels=["pool"])
-        for name, each in stats.items():
-            family.add_metric([name], getattr(each, field))
-        yield family
-
-
-def _batch_sizes(stats: Mapping[str, PoolStats]) -> Metric:
-    from prometheus_client import core
-
-    family = core.HistogramMetricFamily("ortkit_pool_batch_size", "Rows in a run.", labels=["pool"])
-    for name, each in stats.items():
-        sizes = each.batch_sizes.items()
-        counts = [(_bound(end), sum(n for rows, n in sizes if rows <= end)) for end in _ROWS]
-        family.add_metric([name], counts, sum(rows * runs for rows, runs in sizes))
-    return family
+        for label, pool in dict(self._pools).items():
+            stats = pool.stats()
+            for outcome in get_args(Outcome):
+                count = getattr(stats, outcome)
+                add(counter, "requests", _REQUESTS, count, pool=label, outcome=outcome)
+            add(gauge, "held_back", _HELD_BACK, stats.solo_reason is not None, pool=label)
+            for kind, fields in ((counter, _COUNTERS), (gauge, _GAUGES)):
+                for field, text in fields.items():
+                    add(kind, field, text, getattr(stats, field), pool=label)
+            sizes = stats.batch_sizes.items()
+            counts = [(_bound(end), sum(n for rows, n in sizes if rows <= end)) for end in _ROWS]
+            total = sum(rows * runs for rows, runs in sizes)
+            add(histogram, "batch_size", "Rows in a run.", counts, total, pool=label)
+            for name, times in times_of(pool).items():
+                counts = [(_bound(end), times.count_up_to(end)) for end in _SECONDS]
+                add(histogram, f"{name}_seconds", _TIMES[name], counts, times.total, pool=label)
+        yield from families.values()
 
 
 def _bound(end: float) -> str:

@@ -30,13 +30,18 @@ class ModelInfo:
     ) -> None:
         self._source, self._dims, self._entries, self._scratch = source, dims, entries, scratch
 
-    @property
+    @cached_property
     def source(self) -> Path | bytes:
         """Its file, or its bytes if it has none, which then hold its external weights too.
 
         If those bytes would be over 2 GB, it is a temporary file that lasts until the load ends.
         """
-        return self._source.path or self._data
+        folder = self._entries.get(WEIGHTS_FOLDER)
+        if self._source.path or not folder or self._source.is_ort_format:
+            return self._source.path or self._source.data or b""
+        from ortkit.model.reading import with_own_weights  # imports onnx
+
+        return with_own_weights(self._source, Path(folder), self._scratch)
 
     @property
     def inputs(self) -> Mapping[str, TensorSpec]:
@@ -48,10 +53,13 @@ class ModelInfo:
         """Its declared outputs, likewise."""
         return self._declared[1]
 
-    @property
+    @cached_property
     def digest(self) -> str:
         """A SHA-256 in hex, which changes with its graph and weights, external ones included."""
-        return self._digest
+        import hashlib  # loads OpenSSL, which most sessions never need
+
+        own, *weights = self._source.sha256(), *weight_digests(self._source, self._entries)
+        return hashlib.sha256("".join([own, *weights]).encode()).hexdigest() if weights else own
 
     @property
     def structure(self) -> ModelProto | None:
@@ -66,26 +74,8 @@ class ModelInfo:
     @property
     def is_compiled(self) -> bool:
         """Whether it is an EPContext file, which the runtime refuses to compile again."""
-        from ortkit.model.reading import read_structure  # imports onnx
-
-        nodes = () if self._source.is_ort_format else read_structure(self._source).graph.node
+        nodes = model.graph.node if (model := self.structure) else ()
         return any(node.op_type == "EPContext" for node in nodes)
-
-    @cached_property
-    def _data(self) -> bytes | Path:
-        folder = self._entries.get(WEIGHTS_FOLDER)
-        if not folder or self._source.is_ort_format:
-            return self._source.data or b""
-        from ortkit.model.reading import with_own_weights  # imports onnx
-
-        return with_own_weights(self._source, Path(folder), self._scratch)
-
-    @cached_property
-    def _digest(self) -> str:
-        import hashlib  # loads OpenSSL, which most sessions never need
-
-        own, *weights = self._source.sha256(), *weight_digests(self._source, self._entries)
-        return hashlib.sha256("".join([own, *weights]).encode()).hexdigest() if weights else own
 
     @cached_property
     def _declared(self) -> tuple[dict[str, TensorSpec], dict[str, TensorSpec]]:

@@ -31,7 +31,7 @@ class KeyReader:
 
     def read(self, feeds: Feeds, outputs: Any) -> tuple[Feeds, BatchKey | None]:
         """The feeds as checked host arrays, and their key. Feeds on a device have none."""
-        names = tuple(self._signature.select(outputs))
+        names = None if outputs is None else tuple(self._signature.select(outputs))
         if keys := self._known.get(_cache_key(feeds, names)):
             arrays = dict(feeds)
         elif isinstance(feeds, Mapping) and any(map(lies_on_a_device, feeds.values())):
@@ -39,7 +39,7 @@ class KeyReader:
         else:
             checked = self._reader.read(feeds).items()
             arrays = {name: value.read() for name, value in checked if isinstance(value, Buffer)}
-            keys = self._measure(arrays, names)
+            keys = self._measure(arrays, self._signature.select(names))
             if len(self._known) >= _MOST_KEYS_KEPT:
                 self._known.clear()
             # Strings are checked every time, since any item of an object array might not be text.
@@ -96,8 +96,8 @@ class KeyReader:
         has_integers = any(array.dtype.kind in "biu" for array in replaced)
         keys = []
         for plan, cleared in self._plans:
-            is_void = plan.axes is not None and (has_integers or (replaced and plan.dims))
-            if cleared.issuperset(outputs) and not is_void:
+            voids_proof = plan.axes is not None and (has_integers or (replaced and plan.dims))
+            if cleared.issuperset(outputs) and not voids_proof:
                 pads = [dim in plan.dims and dim not in held for dim in layout.dims]
                 pinned = [size for size, padded in zip(lengths, pads, strict=True) if not padded]
                 group = plan, *fixed.items(), *pinned

@@ -355,6 +355,20 @@ def test_only_the_outputs_and_dims_that_are_cleared_are_padded(engine):
     assert largest_batch(pool) == 4
 
 
+@pytest.mark.parametrize(
+    ("dtype", "verify", "largest"),
+    [(np.int64, True, 1), (np.float32, True, 4), (np.int64, False, 8)],
+)
+def test_a_feed_that_replaces_a_weight_is_not_covered_by_the_proof(engine, dtype, verify, largest):
+    inputs = [tensor("x", SEQUENCES), tensor("gain", [1], dtype)]
+    nodes = [node("Cast", ["gain"], ["by"], to=1), node("Mul", ["x", "by"], ["y"])]
+    proto = model(nodes, inputs, [tensor("y", SEQUENCES)], {"gain": np.ones(1, dtype)})
+    pool = engine.pool(proto, batching=Batching(pad={"length": 0}, verify=verify))
+    requests = [{**feeds, "gain": np.full(1, 3, dtype)} for feeds in sequences([30, 31] * 4)]
+    assert_as_if_alone(pool, requests)
+    assert largest_batch(pool) == largest
+
+
 def sum_of_two(first, second):
     inputs = [tensor("x", [first, 4]), tensor("z", [second, 4])]
     return model([node("Add", ["x", "z"], ["y"])], inputs, [tensor("y", [first, 4])])

@@ -11,7 +11,7 @@ import numpy as np
 
 from ortkit.memory.buffer import Buffer
 from ortkit.memory.dtypes import Array
-from ortkit.serving.batch_key import BatchKey
+from ortkit.serving.batch_key import BatchKey, MergePlan
 from ortkit.serving.batching.backoff import Backoff
 from ortkit.serving.batching.layout import Layout, round_up
 from ortkit.serving.snapshot import lies_on_a_device
@@ -101,14 +101,17 @@ class KeyReader:
                 pads = [dim in plan.dims and dim not in held for dim in layout.dims]
                 pinned = [size for size, padded in zip(lengths, pads, strict=True) if not padded]
                 group = plan, *fixed.items(), *pinned
-                dims = zip(lengths, layout.size_buckets, pads, strict=True)
-                rounded = tuple(round_up(n, each) if padded else n for n, each, padded in dims)
-                shapes = {n: layout.resized(n, each.shape, rounded) for n, each in arrays.items()}
-                bucketed = (
-                    rounded if rounded == lengths or plan.conditions.admits(shapes) else lengths
-                )
+                bucketed = self._bucketed(arrays, plan, lengths, pads)
                 keys.append(replace(alone, group=group, plan=plan, bucketed=bucketed))
         return [*keys, alone]
+
+    def _bucketed(
+        self, arrays: Mapping[str, Array], plan: MergePlan, sizes: tuple[int, ...], pads: list[bool]
+    ) -> tuple[int, ...]:
+        dims = zip(sizes, self._layout.size_buckets, pads, strict=True)
+        rounded = tuple(round_up(size, each) if padded else size for size, each, padded in dims)
+        shapes = {name: self._layout.resized(name, a.shape, rounded) for name, a in arrays.items()}
+        return rounded if rounded == sizes or plan.conditions.admits(shapes) else sizes
 
     def _check_renamed(self, arrays: Mapping[str, Array], rows: set[int]) -> None:
         if not self._backoff:

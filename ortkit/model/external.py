@@ -19,8 +19,6 @@ class ExternalWeights(NamedTuple):
     folder: Path
     locations: Mapping[str, str]
     """Each file as the original names it, and its real place within `folder`."""
-    entries: Mapping[str, str]
-    """The session config entries that lead the runtime to `folder`."""
 
     def digests(self) -> dict[str, str]:
         files = {name: self.folder / name for name in self.locations.values()}
@@ -54,7 +52,7 @@ def external_weights(source: ModelSource) -> ExternalWeights:
     except ValueError as error:
         raise UnreachableError("the model is damaged") from error
     if not names:
-        return ExternalWeights(Path(), {}, {})
+        return ExternalWeights(Path(), {})
     home = source.path.parent if source.path else source.folder
     if home is None:
         raise UnreachableError("its weights are in other files, and it was not given by path")
@@ -72,7 +70,7 @@ def reachable(names: Iterable[str], home: Path, model: Path | None) -> ExternalW
         for folder in (home.resolve(), *linked):
             if folder and all(target.is_relative_to(folder) for target in targets.values()):
                 within = {n: t.relative_to(folder).as_posix() for n, t in targets.items()}
-                return ExternalWeights(folder, within, {WEIGHTS_FOLDER: str(folder)})
+                return ExternalWeights(folder, within)
     raise UnreachableError("its weights are not all files in its folder")
 
 

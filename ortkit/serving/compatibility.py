@@ -13,8 +13,7 @@ from ortkit.model.names import meaningful_name
 from ortkit.serving.pool_model import PoolModel
 from ortkit.serving.request import once_runner
 from ortkit.session import model_of
-from ortkit.session.feeds import Feeds
-from ortkit.session.hints import ShapesKey
+from ortkit.session.feeds import Feeds, ShapesKey
 from ortkit.session.signature import Signature
 
 _PROBE_STEP = 96  # free dims are tried at multiples of this, which suit most strides

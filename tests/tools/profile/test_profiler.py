@@ -1,5 +1,6 @@
 import json
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +18,7 @@ from ortkit.model.source import locate
 from ortkit.runtime import NativeSession
 from ortkit.runtime.profiler import Event, NodeCall
 from ortkit.samples import InputFlags
+from ortkit.tools.profile import copies
 from ortkit.tools.profile.recording import SpanPair
 from ortkit.tools.profile.runner import Profiler
 from ortkit.tools.profile.summary import summed_up
@@ -178,6 +180,25 @@ def test_a_compiled_subgraph_is_pointed_out(profile, op_type, is_compiled):
     report = summed_up(begun, [SpanPair([run], [run])], runs)
     assert report.accounted == pytest.approx(0.8)
     assert [op_type in warning for warning in report.warnings] == [True] * is_compiled
+
+
+def test_a_copy_is_averaged_over_the_runs_and_named_from_the_graph(profile, engine, tmp_path):
+    """The CPU makes no copies, so their events are written down."""
+    spans, call = (
+        [Interval(0, 100), Interval(200, 300)],
+        NodeCall("move", 0, "MemcpyToHost", "device", (), 192),
+    )
+    events = [Event(at + 10, at + 90, 1, each) for at, _ in spans for each in (call, None)]
+    runs = whole_runs(spans, [(events, None)], {})
+    model = chain(("Abs", "before"), ("MemcpyToHost", "move"), ("Neg", ""))
+    [copy] = copies.find_copies(runs, [model.graph])
+    assert (copy.direction, copy.bytes, copy.ms) == ("to_host", 192, pytest.approx(80e-6))
+    assert (copy.value, copy.producer, copy.consumers) == ("v2", "before", ("unnamed Neg",))
+
+    report, options = profile(graphs.double()), ortkit.Options(provider="cpu")
+    named = partial(copies.named, report, runs, engine, locate(graphs.double()), options)
+    assert [each.value for each in named(tmp_path).copies] == [None]  # its graph has no such node
+    assert "values are unknown" in named(tmp_path / "missing").warnings[-1]
 
 
 def test_later_sessions_are_not_profiled(profile, engine):

@@ -217,4 +217,5 @@ class Gate:
         return (
             f"The limits need {needed:,} samples to judge on, and have only "
             f"{self.judge.samples:,}. Give at least {total:,} different samples in all."
+            + self._requests.how_to_get_more
         )

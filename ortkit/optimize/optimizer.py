@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import errno
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from time import monotonic
-from typing import Any
+from typing import Any, NamedTuple
 
 from onnx import helper
 
@@ -20,7 +20,6 @@ from ortkit._util.text import fold_names, format_names, printable
 from ortkit.analysis.roles import Role
 from ortkit.engine import Engine
 from ortkit.errors import InputError, ModelError, OptionsError, OrtkitError
-from ortkit.measure.metric import Metric
 from ortkit.measure.samples import Sample
 from ortkit.model.external import weight_files
 from ortkit.optimize import keep_float, outcome, providers, speed
@@ -28,14 +27,13 @@ from ortkit.optimize.budget import Budget, share_of
 from ortkit.optimize.export import Export
 from ortkit.optimize.gate import Gate
 from ortkit.optimize.goal import OptimizeGoal
-from ortkit.optimize.outcome import Searched
-from ortkit.optimize.parts import Parts
+from ortkit.optimize.parts import Parts, Versions
 from ortkit.optimize.pipeline import Pipeline, most_samples
 from ortkit.optimize.providers import Route
 from ortkit.optimize.requests import Requests, read_requests
 from ortkit.optimize.search import PassSearch, ProgressCallback, Setup
 from ortkit.options import Options
-from ortkit.report.formats.optimize import Attempt, Optimization, Speedup
+from ortkit.report.formats.optimize import Optimization, Speedup
 from ortkit.rewrite.passes import Pass
 from ortkit.rewrite.saving import save
 from ortkit.rewrite.working import WorkingModel
@@ -46,6 +44,17 @@ from ortkit.session import Session, analysis_of
 _ROUTE_SHARE = 1 / 2  # of the time that is left, for each route but the last
 _ONLY_EXACT = "Only passes that keep the precision were tried."
 _NO_CALIBRATION = "needs a sample to calibrate on and a different one to judge on. Give more."
+
+
+class _Result(NamedTuple):
+    """What the search on one route gave."""
+
+    route: Route | None
+    speedup: Speedup | None
+    winners: Versions
+
+
+_NOTHING = _Result(None, None, {})
 
 
 class Optimizer:
@@ -61,7 +70,7 @@ class Optimizer:
         self._goal, self._output, self._progress = goal, output, progress
         self._report: Optimization | None = None
         self._export: Export | None = None
-        self._searched: list[Searched] = []
+        self._searched: list[PassSearch] = []
         self._new_files: dict[str, WorkingModel] = {}
         self._winning_options, self._needs_options = options, False
 
@@ -75,13 +84,25 @@ class Optimizer:
         self._check_output(export, [flags.path, flags.tokenizer])
         self._progress("loading the model")
         with _naming_full_disk(), ExitStack() as stack:
-            parts = Parts(export, folder, lambda source: engine.session(source, self._options))
-            stack.enter_context(closing(parts)).load()
+            open_ = partial(engine.session, options=self._options)
+            parts = Parts(export, folder, open_, stack)
             graphs = [each.graph for each in parts.copies.values()]
             kept = keep_float.matching(graphs, goal.keep_float)
-            requests, pipeline = self._read(export, parts, flags, feeds, passes, stack)
+            self._progress("reading the samples")
+            pipeline = Pipeline(parts, goal.links, stack) if export.encoder else None
+            first, spool = next(iter(parts.originals.values())), Spool[Sample]()
+            stack.callback(spool.close)
+            links, most = (None, most_samples(goal.budget_s)) if pipeline else (goal.links, None)
+            source = export.encoder or export.main
+            requests = read_requests(source, first, flags, feeds, links, spool, most)
+            if not all(each.is_exact for each in passes):
+                _refuse_generated(requests)
+            if pipeline:
+                progress = partial(self._progress, "decoding the samples")
+                requests = pipeline.decode(requests, goal, progress)
             self._progress("running the original on the samples")
-            original, metric = parts.originals[parts.main], self._metric(parts, parts.main)
+            original = parts.originals[parts.main]
+            metric = parts.metric(goal.metric, parts.main, {}, open_)
             calibrates = any(each.calibrates for each in passes)
             gate = Gate(original, graphs[-1], requests, goal.limits, metric, calibrates=calibrates)
             stack.enter_context(closing(gate))
@@ -90,14 +111,12 @@ class Optimizer:
             setup = Setup(engine, options, original, gate, kept, budget, budget.end, self._progress)
             passes, warnings = _possible(passes, gate)
             self._report = report = outcome.begin(export, setup, requests, warnings)
-            route, speedup = self._search_routes(setup, parts, pipeline, passes)
-            if route:
-                report = replace(report, provider=outcome.describe(route.device))
+            route, speedup, winners = self._search_routes(setup, parts, pipeline, passes)
             why = gate.why_only_exact if goal.precision != "float32" else None
             report = outcome.conclude(report, self._searched, route, speedup, self._output, why)
-            self._new_files = parts.files(parts.winners) if report.speedup else {}
+            self._new_files = parts.files(winners) if report.speedup else {}
             if self._new_files and (flags.tokenizer or not export.folder):
-                _keep_companions(self._new_files, export, parts, flags.tokenizer)
+                _keep_companions(self._new_files, parts, flags.tokenizer)
         self._report = replace(report, complete=True, elapsed_s=monotonic() - started)
 
     def write(self) -> Optimization:
@@ -126,35 +145,9 @@ class Optimizer:
         attempts = outcome.attempts(self._searched)
         return self._report and replace(self._report, attempts=attempts, stop_reason=reason)
 
-    def _read(
-        self,
-        export: Export,
-        parts: Parts,
-        flags: InputFlags,
-        feeds: Any,
-        passes: Sequence[Pass],
-        stack: ExitStack,
-    ) -> tuple[Requests, Pipeline | None]:
-        self._progress("reading the samples")
-        goal, spool = self._goal, stack.enter_context(closing(Spool[Sample]()))
-        first, *others = parts.originals.values()
-        pipeline = Pipeline(export, first, others[0], goal.links) if others else None
-        links, most = (None, most_samples(goal.budget_s)) if pipeline else (goal.links, None)
-        source = export.encoder or export.main
-        if pipeline:
-            stack.enter_context(closing(pipeline))
-        requests = read_requests(source, first, flags, feeds, links, spool, most)
-        if not all(each.is_exact for each in passes):
-            _refuse_generated(requests)
-        if pipeline:
-            requests = pipeline.decode(
-                requests, goal, partial(self._progress, "decoding the samples")
-            )
-        return requests, pipeline
-
     def _search_routes(
         self, setup: Setup, parts: Parts, pipeline: Pipeline | None, passes: Sequence[Pass]
-    ) -> tuple[Route | None, Speedup | None]:
+    ) -> _Result:
         """Searches where the original runs. Another route wins only if it is clearly faster."""
         goal, first = self._goal, setup.original.device
         devices = providers.ready_devices(setup.engine) if self._tries_all else [first]
@@ -162,78 +155,61 @@ class Optimizer:
         may_lower = goal.precision == "auto" and not (goal.keep_float or setup.gate.why_only_exact)
         others = list(providers.routes(first, devices, setup.options, may_lower=may_lower))
         own = replace(setup, deadline=share_of(setup.deadline, _ROUTE_SHARE if others else 1))
-        best, fastest = None, self._search_parts(own, parts, pipeline, passes)
-        winners = parts.winners
+        best = self._search_parts(own, parts, pipeline, passes)
         for route in others:
             deadline = share_of(setup.deadline, 1 if route is others[-1] else _ROUTE_SHARE)
             progress = partial(_about, setup.progress, route.name)
             own = replace(setup, route=route, deadline=deadline, progress=progress)
-            parts.start_again(partial(setup.engine.session, options=route.options))
             # A provider's own precision does the work of a pass to 16 bits.
             useful = [each for each in passes if not (route.lowers_precision and each.bits == 16)]
             try:
-                speedup = self._search_parts(own, parts, pipeline, useful)
+                result = self._search_parts(own, parts, pipeline, useful)
             except OrtkitError as error:  # which must not cost the result of the other routes
-                search = self._searched[-1].search
-                search.attempts.append(
-                    Attempt(name=search.best.name, status="failed", reason=str(error))
+                self._searched[-1].fail(error)
+            else:
+                best = (
+                    result if result.speedup and speed.beats(result.speedup, best.speedup) else best
                 )
-                continue
-            if speedup and speed.beats(speedup, fastest):
-                best, fastest, winners = route, speedup, parts.winners
-        parts.winners, self._winning_options = winners, best.options if best else setup.options
-        self._needs_options = best is not None or devices[0] is not first
-        return best, fastest
+        self._winning_options = best.route.options if best.route else setup.options
+        self._needs_options = best.route is not None or devices[0] is not first
+        return best
 
     def _search_parts(
-        self, setup: Setup, parts: Parts, pipeline: Pipeline | None, passes: Sequence[Pass]
-    ) -> Speedup | None:
-        """On one route: the model, or the encoder and then the decoder. None if nothing changes."""
-        best = list[Session]()
+        self, whole: Setup, parts: Parts, pipeline: Pipeline | None, passes: Sequence[Pass]
+    ) -> _Result:
+        """On one route: the model, or the encoder and then the decoder after it."""
+        sessions, winners, setup = list[Session](), dict[str, WorkingModel](), whole
+        open_ = partial(whole.engine.session, options=whole.version_options)
         with ExitStack() as stack:
-            for part, model in parts.copies.items():
-                own = self._for_part(setup, parts, part, pipeline, *best) if pipeline else setup
-                search = stack.enter_context(closing(PassSearch(own, model)))
-                self._searched.append(
-                    Searched(part * bool(pipeline), search, own.gate.judge, own.route)
-                )
-                if own.route and not search.admits_route(is_alone=not pipeline):
-                    return None  # every part is loaded with the same Options
+            for part, original in parts.originals.items():
+                if pipeline:
+                    name, players, share = pipeline.next_part(*sessions)
+                    metric = parts.metric(self._goal.metric, part, dict(winners), open_)
+                    setup = replace(
+                        whole,
+                        part=part,
+                        original=original,
+                        gate=whole.gate.for_part(original, players, metric, share),
+                        deadline=share_of(whole.deadline, share),
+                        progress=partial(_about, whole.progress, name),
+                    )
+                    stack.callback(setup.gate.timed.clear)  # which the report would keep in memory
+                search = stack.enter_context(closing(PassSearch(setup, parts.copies[part])))
+                self._searched.append(search)
+                if setup.route and not search.admits_route():
+                    return _NOTHING  # every part is loaded with the same Options
                 search.run(passes)
+                sessions.append(search.best_session)
                 if search.best.judged:
-                    parts.winners[part] = search.best.model
-                best.append(search.best_session)
-            if not parts.winners:
-                return None
-            if not pipeline:  # the timings that chose it would flatter it
-                return setup.time("the result again", setup.original, *best)
-            setup.progress("timing the encoder and the decoder together")
-            return pipeline.speedup(*best)
-
-    def _for_part(
-        self,
-        setup: Setup,
-        parts: Parts,
-        part: str,
-        pipeline: Pipeline,
-        encoder: Session | None = None,
-    ) -> Setup:
-        """For the encoder, or for the decoder after this version of the `encoder`."""
-        original, share = parts.originals[part], 1 if encoder else pipeline.encoders_share
-        players = pipeline.decoder_players(encoder) if encoder else pipeline.encoder_player
-        return replace(
-            setup,
-            original=original,
-            gate=setup.gate.for_part(original, players, self._metric(parts, part), share),
-            deadline=share_of(setup.deadline, share),
-            progress=partial(_about, setup.progress, "decoder" if encoder else "encoder"),
-        )
-
-    def _metric(self, parts: Parts, part: str) -> Metric | None:
-        metric = self._goal.metric
-        if metric and self._export and len(self._export.models) > 1:
-            return metric.through(partial(parts.sessions, part))
-        return metric
+                    winners[part] = search.best.model
+            if not winners:
+                return _NOTHING
+            # The timings that chose the versions would flatter them.
+            if pipeline:
+                whole.progress("timing the encoder and the decoder together")
+                return _Result(whole.route, pipeline.speedup(*sessions), winners)
+            speedup = whole.time("the result again", whole.original, *sessions)
+            return _Result(whole.route, speedup, winners)
 
     def _options_for(self, original: Session) -> Options:
         """Every version runs where the original does, or fails: none falls back to another."""
@@ -258,13 +234,12 @@ class Optimizer:
             )
 
 
-def _keep_companions(
-    new: Mapping[str, WorkingModel], export: Export, parts: Parts, tokenizer: Path | None
-) -> None:
+def _keep_companions(new: Versions, parts: Parts, tokenizer: Path | None) -> None:
     """Puts the tokenizer and the settings that samples are prepared by into the first model."""
     part, original = next(iter(parts.originals.items()))
     takes_ids = any(each.role is Role.IDS for each in analysis_of(original).signature.inputs)
-    if part in new and (held := as_metadata(export.models[part], tokenizer, takes_ids=takes_ids)):
+    source = parts.export.models[part]
+    if part in new and (held := as_metadata(source, tokenizer, takes_ids=takes_ids)):
         proto = new[part].proto
         helper.set_model_props(proto, {e.key: e.value for e in proto.metadata_props} | held)
 

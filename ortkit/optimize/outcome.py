@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
 
 from ortkit._util.text import printable
 from ortkit.device import Device
-from ortkit.measure.judge import Judge
 from ortkit.model.external import weight_files
 from ortkit.optimize import speed, tradeoffs
 from ortkit.optimize.choices import Version
@@ -26,18 +24,6 @@ from ortkit.report.wording import SOFTWARE_WARNING
 _UNSTEADY = "The machine was too busy for steady timings, so the speed-up is rough."
 
 
-class Searched(NamedTuple):
-    part: str
-    """Empty if there is only one."""
-    search: PassSearch
-    judge: Judge
-    route: Route | None
-    """None where the versions run as the original does."""
-
-    def named(self, name: str) -> str:
-        return f"{name} on {self.route.name}" if self.route else name
-
-
 def begin(export: Export, setup: Setup, requests: Requests, warnings: list[str]) -> Optimization:
     device, gate = setup.original.device, setup.gate
     calibrated, judged = sum(map(len, gate.calibration)), gate.judge.samples
@@ -48,9 +34,9 @@ def begin(export: Export, setup: Setup, requests: Requests, warnings: list[str])
     return Optimization(
         environment=describe_environment(),
         model=ModelFacts.of(export.main),
-        provider=describe(device),
+        provider=_describe(device),
         original_bytes=len(export.main.data or b"") + sum(file.stat().st_size for file in files),
-        samples=requests.description,
+        samples=requests.description + requests.how_to_get_more,
         calibration_samples=calibrated,
         judged_samples=judged,
         timed=requests.timed,
@@ -59,25 +45,29 @@ def begin(export: Export, setup: Setup, requests: Requests, warnings: list[str])
     )
 
 
-def describe(device: Device) -> str:
+def _describe(device: Device) -> str:
     return f"{device.name} ({device.info.name})"
 
 
-def attempts(searched: Sequence[Searched], lost: Collection[Searched] = ()) -> tuple[Attempt, ...]:
+def attempts(
+    searched: Sequence[PassSearch], lost: Collection[PassSearch] = ()
+) -> tuple[Attempt, ...]:
     """Those on a route that lost were kept only until the winner took their place."""
-    found = []
-    for each in searched:
-        for attempt in each.search.attempts:
-            status = "replaced" if attempt.status == "kept" and each in lost else attempt.status
-            found.append(
-                replace(attempt, name=each.named(attempt.name), part=each.part, status=status)
-            )
-    return tuple(found)
+    return tuple(
+        replace(
+            attempt,
+            name=each.setup.named(attempt.name),
+            part=each.setup.part,
+            status="replaced" if attempt.status == "kept" and each in lost else attempt.status,
+        )
+        for each in searched
+        for attempt in each.attempts
+    )
 
 
 def conclude(
     report: Optimization,
-    searched: Sequence[Searched],
+    searched: Sequence[PassSearch],
     route: Route | None,
     speedup: Speedup | None,
     output: Path,
@@ -85,12 +75,14 @@ def conclude(
 ) -> Optimization:
     """The report has a `speedup` only if the result, which is that of `route`, is to be written."""
     is_gain = speedup is not None and speed.is_faster(speedup)
-    won, lost = ([e for e in searched if (e.route is route) == side] for side in (True, False))
-    versions = _versions(searched, [each.search.best for each in won if is_gain])
+    won, lost = (
+        [e for e in searched if (e.setup.route is route) == side] for side in (True, False)
+    )
+    versions = tuple(_versions(searched, [each.best for each in won if is_gain]))
     report = replace(report, attempts=attempts(searched, lost), versions=versions)
-    changed = [(each.part, each.search.best) for each in won if each.search.best.judged]
+    changed = [(each.setup.part, each.best) for each in won if each.best.judged]
     names = tuple(dict.fromkeys(each.name for _, best in changed for each in best.passes))
-    passes = won[0].named(" and ".join(names) or "no change")
+    passes = won[0].setup.named(" and ".join(names) or "no change")
     if speedup is None:
         why = why_only_exact or tradeoffs.why_nothing(report.attempts, versions)
         return replace(report, summary=f"Nothing was written. {why}".strip())
@@ -105,6 +97,7 @@ def conclude(
     return replace(
         report,
         summary=f"Wrote {printable(str(output))} with {passes}: {speedup} as fast{timed}.",
+        provider=_describe(route.device) if route else report.provider,
         passes=names,
         speedup=speedup,
         outputs=tuple(Accuracy.of(each, case, report.limits[each.name]) for each in outputs),
@@ -134,15 +127,10 @@ def with_options(report: Optimization, path: Path) -> Optimization:
     return replace(report, options_file=str(path), summary=summary)
 
 
-def _versions(searched: Sequence[Searched], written: Sequence[Version]) -> tuple[TriedVersion, ...]:
+def _versions(searched: Sequence[PassSearch], written: Sequence[Version]) -> Iterator[TriedVersion]:
     """Only the last part is held to the limits as they were given, so only it has flags."""
-    versions = []
-    for each in searched:
-        for tried in each.search.tried:
-            is_best = any(tried is best for best in written)
-            version = tradeoffs.describe(tried, each.judge, is_written=is_best)
-            flags = version.flags * (each.part == searched[-1].part)
-            versions.append(
-                replace(version, name=each.named(version.name), part=each.part, flags=flags)
-            )
-    return tuple(versions)
+    for setup, tried in ((each.setup, tried) for each in searched for tried in each.tried):
+        is_best = any(tried is best for best in written)
+        version = tradeoffs.describe(tried, setup.gate.judge, is_written=is_best)
+        flags = version.flags * (setup.part == searched[-1].setup.part)
+        yield replace(version, name=setup.named(version.name), part=setup.part, flags=flags)

@@ -28,13 +28,14 @@ from ortkit.measure.answers import naming
 from ortkit.measure.samples import Player, Sample, Values
 from ortkit.optimize import speed
 from ortkit.optimize.decoding import LOGITS, MOST_TOKENS, Decoder, Generation
-from ortkit.optimize.export import Export
 from ortkit.optimize.goal import DEFAULT_BUDGET_S, OptimizeGoal
-from ortkit.optimize.requests import MORE_WITH_BUDGET, Requests
+from ortkit.optimize.parts import Parts
+from ortkit.optimize.requests import Requests
 from ortkit.report.formats.optimize import Speedup
 from ortkit.samples.companions import MODEL_SETTINGS, read_companion
 from ortkit.session import Session, analysis_of, model_of
 
+_Players: TypeAlias = Callable[[Session], Player]
 _Context: TypeAlias = Callable[[Sample], Values]
 
 _USUAL_SAMPLES = 132  # which support any of the usual limits
@@ -64,19 +65,18 @@ class _Decoded(Sample):
 class Pipeline:
     """The original encoder and decoder, and what they made of the samples."""
 
-    def __init__(
-        self, export: Export, encoder: Session, decoder: Session, links: Mapping[str, str] | None
-    ) -> None:
+    def __init__(self, parts: Parts, links: Mapping[str, str] | None, stack: ExitStack) -> None:
+        encoder, decoder = parts.originals.values()
         self._encoder, self._decoder, self.feeding = encoder, decoder, Decoder(decoder, links)
         self.rules = Generation(
-            *(read_companion(export.main, name) or {} for name in MODEL_SETTINGS)
+            *(read_companion(parts.export.main, name) or {} for name in MODEL_SETTINGS)
         )
-        self.encoders_share = 0.0
+        self._encoders_share = 0.0
         """Of the time, in quarters. It gets as much of the budget and of the accuracy to lose."""
         self.takes_whole_texts = False
         """Whether one run of the decoder on a whole text gives the scores that its steps do."""
-        self._spools = ExitStack()
-        self._samples = self._spools.enter_context(closing(Spool[Sample]()))
+        self._spools = stack
+        self._samples = stack.enter_context(closing(Spool[Sample]()))
         self._original_context = self._remembered(encoder)
 
     def decode(
@@ -107,33 +107,30 @@ class Pipeline:
             if has_enough and not goal.limits and monotonic() > until:
                 break
         self._study(self._samples[lengths.index(median_high(lengths))])
-        remarks = [
-            requests.description,
-            f"The original decoded them greedily, in {sum(lengths):,} steps in all "
-            f"and at most {MOST_TOKENS} for each.",
-        ]
-        if next(rows, None):
-            remarks.append(f"It stopped after {len(lengths):,} samples, drawn at random.")
-            remarks += [MORE_WITH_BUDGET] * (MORE_WITH_BUDGET not in requests.description)
+        is_cut = next(rows, None) is not None
+        remark = (
+            f"The original decoded {f'{len(lengths):,} of ' * is_cut}them greedily, in "
+            f"{sum(lengths):,} steps in all and at most {MOST_TOKENS} for each."
+        )
         return replace(
             requests,
             spool=self._samples,
             streams=[(index,) for index in range(len(self._samples))],
-            description=" ".join(remarks),
+            description=f"{requests.description} {remark}",
+            is_cut_by_budget=is_cut or requests.is_cut_by_budget,
             timed=f"a whole sample, with {median_high(lengths)} tokens decoded",
             outputs=[LOGITS],
             are_decoded=True,
             player=partial(_Decoding, self, self._original_context, 1),
         )
 
-    def encoder_player(self, encoder: Session) -> Player:
-        return _Encoding(self, encoder, self._decoder)
-
-    def decoder_players(self, encoder: Session) -> Callable[[Session], Player]:
-        """For versions of the decoder that come after `encoder`."""
+    def next_part(self, encoder: Session | None = None) -> tuple[str, _Players, float]:
+        """The encoder, or the decoder after an `encoder`: its name, its players and its share."""
+        if encoder is None:
+            return "encoder", partial(_Encoding, self, self._decoder), self._encoders_share
         is_original = encoder is self._encoder
         context = self._original_context if is_original else self._remembered(encoder)
-        return partial(_Decoding, self, context, _ONE_WHOLE_IN)
+        return "decoder", partial(_Decoding, self, context, _ONE_WHOLE_IN), 1
 
     def speedup(self, encoder: Session, decoder: Session) -> Speedup:
         """Over the originals, for all the runs of one translation or transcript."""
@@ -167,9 +164,6 @@ class Pipeline:
         forced = self.rules.forced
         return scores[:, [len(forced.get(n + 1, ())) != 1 for n in range(scores.shape[1])]]
 
-    def close(self) -> None:
-        self._spools.close()
-
     def _study(self, typical: Sample) -> None:
         """Learns from the sample with the median number of tokens."""
         self._typical, started = typical, perf_counter()
@@ -177,7 +171,7 @@ class Pipeline:
         scores = partial(self.scores, self._decoder, context, typical)
         in_steps = scores(None)
         share = (encoded - started) / (perf_counter() - started)
-        self.encoders_share = min(max(round(4 * share), 1), 3) / 4
+        self._encoders_share = min(max(round(4 * share), 1), 3) / 4
         rounding = ROUNDING.at(
             model_of(self._decoder).config.precision, analysis_of(self._decoder).precision
         )
@@ -254,7 +248,7 @@ class _Decoding(Player):
 class _Encoding(Player):
     """A version of the encoder. The original decoder scores its whole text in one run."""
 
-    def __init__(self, pipeline: Pipeline, encoder: Session, decoder: Session) -> None:
+    def __init__(self, pipeline: Pipeline, decoder: Session, encoder: Session) -> None:
         super().__init__(encoder.run)
         self._decoding = _Decoding(pipeline, partial(pipeline.context, encoder), 1, decoder)
 

@@ -26,7 +26,6 @@ from ortkit.samples.traffic import mix_shapes, open_samples
 from ortkit.samples.trial import REJECTIONS
 from ortkit.session import Session, analysis_of
 
-MORE_WITH_BUDGET = "A larger --budget allows more samples."
 _MOST_SAMPLES, _MOST_BYTES = 10_000, 2 << 30
 _FEWEST_STREAMS = 3  # one to calibrate on, and two to judge on
 _EXAMPLE = "Give an iterable of feeds, such as [{'x': array}, {'x': another}]."
@@ -51,6 +50,11 @@ class Requests:
     """Those that are judged, if not all are."""
     are_decoded: bool = False
     """Whether each is an encoder's input, with all the steps of its decoder."""
+    is_cut_by_budget: bool = False
+
+    @property
+    def how_to_get_more(self) -> str:
+        return " A larger --budget allows more samples." * self.is_cut_by_budget
 
 
 def read_requests(
@@ -86,7 +90,6 @@ def read_requests(
     if len(into) + len(repeats) < len(samples) and samples.whole is None:
         which = "from the start" if stepping.has_streams else "spread evenly"
         remarks.append(f"{len(into):,} of them were kept, {which}.")
-        remarks += [MORE_WITH_BUDGET] * (len(into) + len(repeats) == most < _MOST_SAMPLES)
     if with_nan := list(_holding_nan(into)):
         remarks.append(f"Samples that hold a NaN: {len(with_nan):,}, first {with_nan[0]}.")
     generated = stepping.generated(first[1])
@@ -100,6 +103,7 @@ def read_requests(
         "a step of decoding" if stepping.decodes else "a sample",
         generated,
         samples.model_config,
+        is_cut_by_budget=len(into) + len(repeats) == most < min(len(samples), _MOST_SAMPLES),
     )
 
 

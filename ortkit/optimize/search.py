@@ -59,10 +59,15 @@ class Setup:
     progress: ProgressCallback
     route: Route | None = None
     """Where the versions run, if that is not as the original does."""
+    part: str = ""
+    """The stem of its file, if the export has several parts."""
 
     @property
     def version_options(self) -> Options:
         return self.route.options if self.route else self.options
+
+    def named(self, name: str) -> str:
+        return f"{name} on {self.route.name}" if self.route else name
 
     def open(self, model: WorkingModel) -> Session:
         release_free_memory()  # that of the versions before it
@@ -95,7 +100,7 @@ class PassSearch:
     """The search on one route, for one model or one part of a folder."""
 
     def __init__(self, setup: Setup, model: WorkingModel) -> None:
-        self._setup, self._model = setup, model
+        self.setup, self._model = setup, model
         self.best = self._exact = Version(model)
         self.attempts: list[Attempt] = []
         self.tried: list[Version] = []
@@ -108,9 +113,9 @@ class PassSearch:
     def best_session(self) -> Session:
         return self._open(self.best)
 
-    def admits_route(self, *, is_alone: bool) -> bool:
+    def admits_route(self) -> bool:
         """Times and judges the unchanged model on the route. False if no pass can save it."""
-        setup, name = self._setup, self.best.name
+        setup, name = self.setup, self.best.name
         assert setup.route is not None
         if not setup.budget.allows(name):
             self.attempts.append(Attempt(name=name, status="unfinished", reason=_NOT_TRIED))
@@ -118,7 +123,7 @@ class PassSearch:
         gain = setup.time(name, setup.original, self.best_session, rough=True)
         attempt = Attempt(name=name, status="not faster", speedup=gain)
         # One part of a folder may have to bear a precision from which only the other gains.
-        may_gain = gain.value > _HOPELESS and not (setup.route.lowers_precision and is_alone)
+        may_gain = gain.value > _HOPELESS and (setup.part or not setup.route.lowers_precision)
         if speed.is_faster(gain) or may_gain:
             self.best = self._exact = self._judged(replace(self.best, gain=gain, speedup=gain))
             self.tried.append(self.best)
@@ -128,6 +133,9 @@ class PassSearch:
                 attempt = replace(attempt, status="kept")
         self.attempts.append(attempt)
         return bool(self.tried) and not self.best.failure
+
+    def fail(self, error: Exception) -> None:
+        self.attempts.append(Attempt(name=self.best.name, status="failed", reason=str(error)))
 
     def run(self, passes: Sequence[Pass]) -> None:
         """Afterwards, `best` has been judged unless it is the original where that runs."""
@@ -156,11 +164,11 @@ class PassSearch:
     def _open(self, version: Version) -> Session:
         """It stays open for as long as it is the best version, or the one on trial."""
         model = version.model
-        if model is self._model and not self._setup.route:
-            return self._setup.original
+        if model is self._model and not self.setup.route:
+            return self.setup.original
         if model not in self._sessions:
             self.close(self.best.model)
-            self._sessions[model] = self._setup.open(model)
+            self._sessions[model] = self.setup.open(model)
         return self._sessions[model]
 
     def _attempt(self, pass_: Pass) -> None:
@@ -179,7 +187,7 @@ class PassSearch:
         self.attempts = [_updated(each, self.best) for each in (*self.attempts, attempt)]
 
     def _search(self, pass_: Pass) -> Attempt:
-        setup, base, name, started = self._setup, self._exact, pass_.name, monotonic()
+        setup, base, name, started = self.setup, self._exact, pass_.name, monotonic()
         if setup.route and not setup.budget.allows((self._model, name)):
             return Attempt(name=name, status="unfinished", reason=_NOT_TRIED)
         setup.progress(f"preparing {name}")
@@ -202,8 +210,10 @@ class PassSearch:
                 choices, whole = fewer, other
         if whole.gain and not speed.is_faster(whole.gain):
             return self._keep_if_faster(whole, layer_times.explain(name, times))
-        is_base_unkept = len(base.passes) > len(self.best.passes)
-        if whole.gain and is_base_unkept and not speed.beats(whole.gain, base.gain):
+        # A small gain may be all that of an exact pass, whose own race was too close to call.
+        is_doubtful = len(base.passes) > len(self.best.passes)
+        gain = whole.gain
+        if gain and is_doubtful and speed.is_marginal(gain) and not speed.beats(gain, base.gain):
             reason = f"It is no faster than {base.name} alone."
             return Attempt(name=name, status="not faster", reason=reason, speedup=whole.gain)
         self.tried.append(whole := self._judged(whole))
@@ -220,7 +230,7 @@ class PassSearch:
         return Attempt(name=name, status="unfinished", reason=f"{why} {_OUT_OF_TIME}")
 
     def _layer_times(self, choices: Choices, whole: Version) -> dict[str, layer_times.Times]:
-        setup, base, names = self._setup, self._exact.model, list(choices.rewrite.layers)
+        setup, base, names = self.setup, self._exact.model, list(choices.rewrite.layers)
         setup.progress(f"timing each layer in {choices.name}")
         options, feeds = setup.version_options, setup.gate.timed[0]
         time = partial(layer_times.measure, setup.engine, options, feeds, names)
@@ -229,7 +239,7 @@ class PassSearch:
 
     def _try_finer(self, choices: Choices, whole: Version, savings: Mapping[str, float]) -> bool:
         """Gives the most harmful layers finer forms, or leaves them. False if time runs out."""
-        setup = self._setup
+        setup = self.setup
 
         def excess_after(count: int) -> float:
             version = self._judged(choices.version(steps[:count]), may_stop=True)
@@ -252,7 +262,7 @@ class PassSearch:
         return layers.close_in(steps, whole.judged.excess, excess_after, has_time)
 
     def _sensitivity(self, noise: Mapping[str, float]) -> dict[str, float]:
-        setup, judge = self._setup, self._setup.gate.judge
+        setup, judge = self.setup, self.setup.gate.judge
         with setup.open_to_study(sensitivity.with_noise(self._exact.model, noise)) as session:
             judged = [
                 name for name in judge.outputs.keys() - judge.state if name in session.outputs
@@ -264,13 +274,13 @@ class PassSearch:
     def _timed(self, version: Version) -> Version:
         with suppress(LimitError):  # which the gate will meet too, and name
             sides = self.best_session, self._open(version)
-            gain = self._setup.time(version.name, *sides, rough=True)
+            gain = self.setup.time(version.name, *sides, rough=True)
             return replace(version, gain=gain, speedup=speed.compound(self.best.speedup, gain))
         return version
 
     def _judged(self, version: Version, *, may_stop: bool = False) -> Version:
-        gate, started = self._setup.gate, monotonic()
-        progress = partial(self._setup.progress, f"checking the accuracy of {version.name}")
+        gate, started = self.setup.gate, monotonic()
+        progress = partial(self.setup.progress, f"checking the accuracy of {version.name}")
         progress()
         judged = gate.check(session := self._open(version), progress, may_stop=may_stop)
         self._trial_s = max(self._trial_s, monotonic() - started)
@@ -301,9 +311,9 @@ class PassSearch:
 
     def _calibrate(self, model: WorkingModel) -> Iterator[Mapping[str, Any]]:
         """Where no samples were set aside, a pass can still look at the few that are timed."""
-        gate = self._setup.gate
-        self._setup.progress("calibrating")
-        with self._setup.open_to_study(model) as session:
+        gate = self.setup.gate
+        self.setup.progress("calibrating")
+        with self.setup.open_to_study(model) as session:
             yield from gate.calibrate(session) if gate.calibration else map(session.run, gate.timed)
 
 

@@ -42,7 +42,7 @@ def measure(
     passes = min(max(_FEWEST_PASSES, int(_ROUND_SECONDS / pace / len(requests))), _MOST_PASSES)
     seconds = max(seconds, _LEAST_SECONDS) / (2 if rough else 1)
     sides = [_Side(session, requests) for session in (before, after)]
-    for longer in (2**number for number in range(_MOST_RACES)):
+    for longer in (2**number for number in range(_MOST_RACES - rough)):
         race = Race([partial(side.time, passes * longer) for side in sides], lambda time: [time])
         race.run(question, monotonic() + seconds * longer)
         [ratio], (old, new) = race.ratios(), race.by_side()
@@ -50,8 +50,8 @@ def measure(
         agrees = 1 / _QUESTION.widest < ratio.value / at_best < _QUESTION.widest
         # Noise alone widens an interval, so that is no reason to time two equal sides for longer.
         may_gain = 1 / min(ratio.high or ratio.value, at_best) > _LEAST_GAIN
-        is_clear = rough and 1 / (ratio.high or ratio.value) > _QUESTION.widest
-        if not may_gain or (agrees and (is_clear or _QUESTION.is_steady(ratio))):
+        is_clear = rough and 1 / max(ratio.high or ratio.value, at_best) > _LEAST_GAIN
+        if not may_gain or is_clear or (agrees and _QUESTION.is_steady(ratio)):
             break
     low, high = 1 / (ratio.high or ratio.value), 1 / (ratio.low or ratio.value)
     return Speedup(1 / ratio.value, low, high, median(old) * 1e3, median(new) * 1e3)
@@ -77,6 +77,10 @@ def beats(new: Speedup, old: Speedup | None) -> bool:
     gain = new.value / old.value
     margin = math.exp(math.hypot(math.log(new.value / new.low), math.log(old.high / old.value)))
     return is_faster(replace(new, value=gain, low=gain / margin, high=gain * margin))
+
+
+def is_marginal(speedup: Speedup) -> bool:
+    return speedup.low < _LEAST_GAIN
 
 
 def is_slower(speedup: Speedup) -> bool:

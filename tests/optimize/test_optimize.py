@@ -453,6 +453,13 @@ def test_a_pass_that_adds_nothing_to_its_base_is_not_judged(run, costs):
     )
 
 
+def test_a_clear_gain_is_not_lost_to_a_noisy_race_of_its_base(run, monkeypatch):
+    races = itertools.chain([(1.31, 0.8, 2.14)], itertools.repeat((1.64, 1.38, 1.95)))
+    monkeypatch.setattr(speed, "measure", lambda *_, **__: Speedup(*next(races), 2, 1))
+    report = run(encoders.encoder(width=64), networks.sentences(60), precision="int8")
+    assert report.passes == ("fusion", "int8")
+
+
 def test_a_wrong_exact_pass_is_dropped_and_the_others_start_again(run, monkeypatch):
     def spoil(model):
         editor = Editor(model, "wrong")

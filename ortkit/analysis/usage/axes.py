@@ -179,13 +179,13 @@ def _uses(found: EqualDims, node: NodeProto) -> Iterator[tuple[Dim | None, AxisU
 
 def _flattened(graph: Graph, found: EqualDims) -> Iterator[tuple[Formula, int]]:
     """Where a Reshape makes rows of a fixed length, each holds one cell or one whole item."""
-    for node in (node for node in graph.nodes if node.op_type == "Reshape"):
-        before, after = found.shape(node.input[0]), found.shape(node.output[0])
-        item = product(dim or 0 for dim in before[1:])
-        row = after[1] if len(after) == 2 else None
-        one_cell = product(dim for dim in before[1:] if isinstance(dim, int))
-        if isinstance(item, Formula) and isinstance(row, int) and row != one_cell:
-            yield item, row
+    for node in (node for node in graph.nodes if node.op_type == "Reshape" and node.output):
+        with suppress(ShapeError, ValueError):  # a formula is too long, or it makes no rows
+            (_, *item), (_, row) = found.shape(operand(node, 0)), found.shape(node.output[0])
+            size = product(dim or 0 for dim in item)
+            one_cell = product(dim for dim in item if isinstance(dim, int))
+            if isinstance(size, Formula) and isinstance(row, int) and row != one_cell:
+                yield size, row
 
 
 def _roundness(size: int) -> int:

@@ -76,8 +76,7 @@ class FeedGuard:
             return
         if self._recurrent:
             refuse_empty(feeds, self._recurrent[0], self._internal)
-        may_exceed = self.reads_values or self._has_long_axis(feeds)
-        if may_exceed and (limits := self._limits_for(feeds)):
+        if self._may_exceed(feeds) and (limits := self._limits_for(feeds)):
             excess = self._id_beyond_table(feeds, limits)
             if excess := excess or self._length_beyond_table(feeds, limits):
                 raise LimitError(excess)
@@ -87,8 +86,7 @@ class FeedGuard:
 
         None if those need the whole of `check`, as their valid length depends on their values.
         """
-        may_exceed = self.reads_values or self._has_long_axis(feeds)
-        if not (may_exceed and (limits := self._limits_for(feeds))):
+        if not (self._may_exceed(feeds) and (limits := self._limits_for(feeds))):
             return {}
         if not limits.fits(tensor_shapes(feeds)):
             return None
@@ -96,23 +94,17 @@ class FeedGuard:
 
     def explain(self, feeds: Mapping[str, Any], error: BaseException) -> None:
         """After a failed run: raise an InputError if the feeds are why it failed."""
-        self._explain_by_limits(feeds, error)
-        self._signature.check_shared_dims(tensor_shapes(feeds))
-
-    def _explain_by_limits(self, feeds: Mapping[str, Any], error: BaseException) -> None:
-        excess, failure = None, message_of(error)
-        if refusal := refusal_in(failure):
-            cause = _describe_empty(feeds, self._internal) if GOT_EMPTY in refusal else ""
-            raise LimitError(cause + refusal) from error
-        if not self._may_have_tables or _STOPPED in failure:
-            return
-        # Whatever goes wrong here, the run's own error is the one to give.
-        with suppress(Exception):
-            if limits := self._limits_for(feeds):
-                excess = self._id_beyond_table(feeds, limits)
-                excess = excess or self._excess_behind(failure, feeds, limits)
+        failure = message_of(error)
+        if (excess := refusal_in(failure)) and GOT_EMPTY in excess:
+            excess = _describe_empty(feeds, self._internal) + excess
+        if not excess and self._may_have_tables and _STOPPED not in failure:
+            with suppress(Exception):  # whatever goes wrong here, the run's own error is given
+                if limits := self._limits_for(feeds):
+                    excess = self._id_beyond_table(feeds, limits)
+                    excess = excess or self._excess_behind(failure, feeds, limits)
         if excess:
             raise LimitError(excess) from error
+        self._signature.check_shared_dims(tensor_shapes(feeds))
 
     def close(self) -> None:
         """Let go of the graph. A run that is still to be checked finds the session closed."""
@@ -131,14 +123,14 @@ class FeedGuard:
 
         return Limits(graph, self._model.operators()) if (graph := self.graph) else None
 
-    def _has_long_axis(self, feeds: Mapping[str, Any]) -> bool:
-        """If none is long, a request that fails costs no more than a valid one, so it may run."""
+    def _may_exceed(self, feeds: Mapping[str, Any]) -> bool:
+        """On the CPU, feeds with no long axis may run, as a failure costs no more than a run."""
         longest = self._longest_unchecked
         for feed in feeds.values():
             for size in getattr(feed, "shape", ()):
                 if size > longest:
                     return True
-        return False
+        return self.reads_values
 
     def _limits_for(self, feeds: Mapping[str, Any]) -> Limits | None:
         # A feed that replaces a weight may be a table of another size.

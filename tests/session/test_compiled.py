@@ -80,6 +80,22 @@ def test_bad_feeds_never_reach_it(proto, feeds, error):
     assert not calls
 
 
+@pytest.mark.parametrize(
+    ("lookup", "index", "expected"),
+    [
+        (node("Gather", ["x", "index"], ["y"], axis=-1), 3, [-4, 7]),
+        (node("Gather", ["x", "index"], ["y"], axis=1), [1, -4], [[-2, 1], [5, 0]]),
+        (node("GatherND", ["x", "index"], ["y"]), [[1, 3]], [7]),
+    ],
+)
+def test_a_constant_index_beyond_a_free_axis_never_reaches_it(lookup, index, expected):
+    ports = [tensor("x", ["n", "m"])], [tensor("y", [None] * np.ndim(expected))]
+    session = load(graphs.model([lookup], *ports, {"index": np.array(index, np.int64)}))
+    assert_array_equal(session.run({"x": X})["y"], expected)
+    with pytest.raises(ortkit.RunError, match=r"index (3|-4) along an axis of size 3"):
+        session.run({"x": X[:, :3]})
+
+
 def test_feeds_are_checked_again_when_their_layout_changes():
     seen = []
     session = load(

@@ -70,11 +70,10 @@ class Site:
             return nodes.add("And", is_empty, nodes.is_nonzero(nodes.add("Size", other)))
 
         def write(nodes: Nodes, value: str) -> None:
-            if (pattern := self._pattern(hazard, shape)) is None:
-                nodes.pass_on(value, nodes.fail_if(test(nodes), message))
-            elif shape is not None:
+            pattern = self._pattern(hazard, shape)
+            if pattern and shape is not None:
                 nodes.reshape_or_fail(value, nodes.constant(pattern), message)
-            elif nodes.opset >= _MIN_OF_INTEGERS_SINCE:
+            elif pattern and nodes.opset >= _MIN_OF_INTEGERS_SINCE:
                 wrong = f"{self._subject} takes {len(pattern)} axes, and {name!r} has not."
                 nodes.reshape_or_fail(value, nodes.for_rank(value, pattern, wrong), message)
             else:

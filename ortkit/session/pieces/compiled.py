@@ -21,7 +21,7 @@ from ortkit.model.external import weight_files
 from ortkit.model.source import ModelSource, unchanged
 from ortkit.runtime import NO_LOCK, RunControl
 from ortkit.session import chain, loading
-from ortkit.session.hints import ShapesKey
+from ortkit.session.feeds import ShapesKey
 from ortkit.session.hook_context import HookContext
 from ortkit.session.pieces.sizes import Sizes
 from ortkit.session.pieces.staged import Ports, StandInSession, read_only

@@ -35,8 +35,8 @@ from ortkit.runtime import CPU_RUNTIME_NAME, DeviceLock
 from ortkit.runtime.fatal import Checks
 from ortkit.session import loading, variants
 from ortkit.session.fallback import describe_layers_on_cpu, layers_among, left_to_cpu
-from ortkit.session.guard import recurrent_in_ort_file, refuse_empty
 from ortkit.session.hook_context import HookContext, weights_entry
+from ortkit.session.limits import recurrent_in_ort_file, refuse_empty
 from ortkit.session.plan import LoadPlan, plan_load
 from ortkit.session.settings import prepare, put_entries
 from ortkit.session.weights import own_weights

@@ -114,7 +114,7 @@ class _State:
         copied |= self._download()
         self._written = True
         # Elsewhere the runtime copies some inputs when they are bound, so each run must bind anew.
-        is_repeatable = model.native.only_on_cpu and not model.guard.reads_values
+        is_repeatable = model.native.only_on_cpu and not model.limits.reads_values
         if is_repeatable and not (copied or bound.replay_control):
             self.settled = bound.native
 
@@ -131,8 +131,8 @@ class _State:
         model = self._model
         model.wait_for([*self._inputs.values(), *self._outputs.buffers.values()])
         staged = {n: g.current() for n, g in self._given_inputs.items() if self._is_staged(g)}
-        if model.guard.is_needed:
-            model.guard.check(self._inputs | staged)
+        if model.limits.is_needed:
+            model.limits.check(self._inputs | staged)
         for name, buffer in self._staging.stage(staged).items():
             model.provider.copy(buffer, self._inputs[name], model.stream)
         return bool(staged)

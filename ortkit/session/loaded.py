@@ -22,8 +22,8 @@ from ortkit.model.survey import Survey
 from ortkit.runtime import NO_LOCK, DeviceLock, NativeSession, NativeValue, Place, RunControl
 from ortkit.session.buffer_cache import BufferCache, Uploader
 from ortkit.session.feeds import Checked, FeedReader, Feeds
-from ortkit.session.guard import FeedGuard
 from ortkit.session.hints import InferredShapes
+from ortkit.session.limits import FeedLimits
 from ortkit.session.plan import LoadPlan
 from ortkit.session.signature import Signature, is_beyond_numpy, is_numeric_tensor
 
@@ -103,8 +103,8 @@ class LoadedModel:
         self.plain_runs = PlainRuns()
         self.reader = FeedReader(signature, plan.device, self.provider, self.stream)
         copy = partial(self.provider.copy, stream=self.stream)
-        self.guard = FeedGuard(form, native, signature, found.fewest_positions, copy, internal)
-        self._is_guarded = self.guard.is_needed
+        self.limits = FeedLimits(form, native, signature, found.fewest_positions, copy, internal)
+        self._has_limits = self.limits.is_needed
 
         if native.lock is NO_LOCK and self.binds and not plan.device.memory_info.host_readable:
             numeric = {name for name, spec in signature.feedable.items() if is_numeric_tensor(spec)}
@@ -124,8 +124,8 @@ class LoadedModel:
         started = perf_counter()
         if self._numpy_outputs and signature.is_plain(feeds):
             try:
-                if self._is_guarded:
-                    self.guard.check(feeds)
+                if self._has_limits:
+                    self.limits.check(feeds)
                 results = self.native.run(names, feeds, control)
             except Exception as error:
                 # Reading the feeds raises if one of their shapes was the trouble.
@@ -156,7 +156,7 @@ class LoadedModel:
         if memory.host_readable or not (self.binds and all(are_numeric)):
             return {name: self._as_tensors(item) for name, item in self.run(feeds, names).items()}
         checked = self.reader.read(feeds)
-        self.guard.check(checked)
+        self.limits.check(checked)
         if staging is not None:
             checked = staging.stage(checked)
         with self.exclusive():
@@ -180,7 +180,7 @@ class LoadedModel:
             with suppress(ClosedError):
                 self.native.shrink([Place()])
         self.native.close()
-        self.guard.close()
+        self.limits.close()
         self.original, self.inferred = NO_MODEL, InferredShapes(NO_MODEL, self.signature)
 
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
@@ -198,7 +198,7 @@ class LoadedModel:
         runtime.end_thread_if_exiting()
         if isinstance(error, OrtkitError):
             raise error
-        self.guard.explain(feeds, error)
+        self.limits.explain(feeds, error)
         raise RunError(f"The model failed {_as_clause(runtime.explain(error))}.") from error
 
     def wait_for(self, buffers: Sequence[Buffer]) -> None:
@@ -225,7 +225,7 @@ class LoadedModel:
         self, names: Sequence[str], checked: Mapping[str, Checked], control: RunControl
     ) -> list[Any]:
         outputs = self.signature.outputs
-        self.guard.check(checked)
+        self.limits.check(checked)
         try:
             if self._numpy_outputs or not any(is_beyond_numpy(outputs[name]) for name in names):
                 feeds = {name: _native_feed(value) for name, value in checked.items()}

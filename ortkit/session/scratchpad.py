@@ -80,8 +80,8 @@ class PadRunner:
         if shapes_of(feeds) != self._sized_for or any(map(self._cache.holds, feeds.values())):
             return False
         try:
-            if self._model.guard.reads_values:
-                self._model.guard.check(feeds)
+            if self._model.limits.reads_values:
+                self._model.limits.check(feeds)
             native.run_on_arrays(feeds, control)
         except Exception:
             self._outputs.bound.native = None  # running afresh finds out what went wrong
@@ -91,7 +91,7 @@ class PadRunner:
     def _run_afresh(self, feeds: Feeds, control: RunControl) -> None:
         model, self._repeatable = self._model, False
         checked = model.reader.read(feeds)
-        model.guard.check(checked)
+        model.limits.check(checked)
         inputs = cast("dict[str, Buffer]", self.staging.stage(checked))
         for name, buffer in inputs.items():
             # One of the last outputs, as recurrent state is, would be overwritten as it is read.

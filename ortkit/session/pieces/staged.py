@@ -163,17 +163,17 @@ class StagedModel(LoadedModel):
                 id_ranges = None
         if id_ranges is None:
             feeds = self.reader.read(feeds)
-            self.guard.check(feeds)
+            self.limits.check(feeds)
             if self.signature.is_plain(values) and all(
                 f.flags.c_contiguous for f in values.values()
             ):
-                self._accepted[layout] = self.guard.ids_to_check(values)
+                self._accepted[layout] = self.limits.ids_to_check(values)
             values = {name: self._unwrapped(feed) for name, feed in feeds.items()}
         try:
             return dict(zip(names, self.native.run(names, values, control), strict=True))
         except RunError as error:
             # Only the whole graph shows which input a piece has failed on.
-            self.guard.explain(feeds, error.__cause__ or error)
+            self.limits.explain(feeds, error.__cause__ or error)
             raise
 
     @property

@@ -115,7 +115,7 @@ class ReplayRunner:
         replays = []
         if graph := graphs.get(key):
             if not state:  # otherwise the caller has checked them all together
-                self._model.guard.check(feeds)
+                self._model.limits.check(feeds)
             with self._dropping(call, key):
                 replays.append(graph.replay(feeds))
             if replays and not graph.checks.are_due(feeds):

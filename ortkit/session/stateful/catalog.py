@@ -27,7 +27,7 @@ class StateCatalog:
     def found(self) -> FoundLinks:
         signature = self.model.signature
         defaults = signature.feedable.keys() - signature.inputs.keys()
-        graph, operators = self.model.guard.graph, self.model.original.operators()
+        graph, operators = self.model.limits.graph, self.model.original.operators()
         return find_links(graph, signature.feedable, signature.outputs, defaults, operators)
 
     def layout(self, links: Mapping[str, str] | None = None) -> StateLayout:
@@ -37,7 +37,7 @@ class StateCatalog:
         if (key := tuple(links.items())) not in self._layouts:
             signature = self.model.signature
             inputs = signature.inputs | {name: signature.feedable[name] for name in links.values()}
-            graph, operators = self.model.guard.graph, self.model.original.operators()
+            graph, operators = self.model.limits.graph, self.model.original.operators()
             self._layouts[key] = describe_state(graph, inputs, signature.outputs, links, operators)
         return self._layouts[key]
 

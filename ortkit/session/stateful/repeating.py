@@ -68,7 +68,7 @@ class RepeatedStep:
         capacity = runner.cache.capacity if runner.cache else math.inf
         self._most_tokens = min(capacity, runner.max_length or math.inf)
         inputs, specs = runner.layout.tokens, store.model.signature.feedable
-        self._mask, self._guard = inputs.mask, store.model.guard
+        self._mask, self._limits = inputs.mask, store.model.limits
         self._ones = np.ones(0, specs[inputs.mask].dtype if inputs.mask else bool)
         self._feeds = {name: array.copy() for name, array in feeds.items()}
         own, self._positions = dict(self._feeds), None
@@ -96,7 +96,7 @@ class RepeatedStep:
                 return None
             array[...] = value
         masks = self._advance(history, total)
-        if self._guard.is_needed:
+        if self._limits.is_needed:
             runner.check({**self._inputs, **masks}, state, before.runs)
         slot = self._free_slot()
         if not runner.cache:

@@ -73,11 +73,11 @@ class StepRunner:
         self._bound: dict[int, tuple[Hashable, BoundRun]] = {}
 
     def check(self, fed: Mapping[str, Any], state: Buffers, number: int) -> None:
-        guard = self._model.guard
-        if guard.is_needed:
+        limits = self._model.limits
+        if limits.is_needed:
             # A cache in place has the shape of its storage, which says nothing of its length.
             is_in_place = self.cache and number and not self.alternating
-            guard.check(fed if is_in_place and not guard.reads_values else {**fed, **state})
+            limits.check(fed if is_in_place and not limits.reads_values else {**fed, **state})
 
     def length_in(self, fed: Mapping[str, Any]) -> int:
         """The length that the feeds give a cache in place, if no input is known to be tokens."""

@@ -32,7 +32,7 @@ _READS_A_TABLE = re.compile("Gather|Embed|Slice|EPContext")  # a compiled graph 
 _STOPPED = "terminate flag"
 
 
-class FeedGuard:
+class FeedLimits:
     """Refuses the feeds that are beyond a limit of the model, and explains the runs that fail.
 
     Feeds here are arrays, or what a FeedReader has checked.
@@ -125,12 +125,14 @@ class FeedGuard:
 
     def _may_exceed(self, feeds: Mapping[str, Any]) -> bool:
         """On the CPU, feeds with no long axis may run, as a failure costs no more than a run."""
+        if self.reads_values:
+            return True
         longest = self._longest_unchecked
         for feed in feeds.values():
             for size in getattr(feed, "shape", ()):
                 if size > longest:
                     return True
-        return self.reads_values
+        return False
 
     def _limits_for(self, feeds: Mapping[str, Any]) -> Limits | None:
         # A feed that replaces a weight may be a table of another size.

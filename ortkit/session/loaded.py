@@ -22,7 +22,7 @@ from ortkit.model.survey import Survey
 from ortkit.runtime import NO_LOCK, DeviceLock, NativeSession, NativeValue, Place, RunControl
 from ortkit.session.buffer_cache import BufferCache, Uploader
 from ortkit.session.feeds import Checked, FeedReader, Feeds
-from ortkit.session.hints import InferredShapes
+from ortkit.session.inferred_shapes import InferredShapes
 from ortkit.session.limits import FeedLimits
 from ortkit.session.plan import LoadPlan
 from ortkit.session.signature import Signature, is_beyond_numpy, is_numeric_tensor

@@ -16,7 +16,7 @@ from ortkit.model.graph import Graph
 from ortkit.model.names import dim_label, plain_domain
 from ortkit.runtime.fatal import Call, Checks, Index
 from ortkit.session.feeds import ShapesKey
-from ortkit.session.hints import InferredShapes
+from ortkit.session.inferred_shapes import InferredShapes
 from ortkit.session.signature import Signature
 from ortkit.shapes import Edge, Formula, Operators, Shapes
 from ortkit.shapes.graph import infer_if_possible

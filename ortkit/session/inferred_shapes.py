@@ -10,7 +10,7 @@ from ortkit._util.memo import Memo
 from ortkit.errors import ShapeError
 from ortkit.lazy_model import NO_MODEL, Model
 from ortkit.memory.spec import Shape
-from ortkit.session.feeds import ShapesKey as ShapesKey
+from ortkit.session.feeds import ShapesKey
 from ortkit.session.signature import Signature
 
 if TYPE_CHECKING:

@@ -15,7 +15,8 @@ from ortkit.rewrite.int8.calibration import Activation, RunSamples, observe
 from ortkit.rewrite.int8.products import Products
 from ortkit.rewrite.int8.signals import Signals
 from ortkit.rewrite.int8.tables import Tables
-from ortkit.rewrite.precision import Form, layer_name, weighted_layers
+from ortkit.rewrite.int8.windows import Windows, original_name
+from ortkit.rewrite.precision import Form, weighted_layers
 from ortkit.rewrite.working import WorkingModel
 
 _ROWS_TO_READ_A_WEIGHT = 8  # fetching it from memory takes as long as multiplying about so many
@@ -28,10 +29,11 @@ class Int8:
     def __init__(self, model: WorkingModel, run: RunSamples) -> None:
         self.layers: dict[str, float] = {}
         self.skipped: dict[str, str] = {}
-        nodes = []
+        self._windows = Windows(model)
+        model, nodes = self._windows.model, []
         for node, reason in weighted_layers(model):
-            if reason := reason or _why_not(model, node):
-                self.skipped[layer_name(node)] = reason
+            if reason := reason or self._windows.why_not(node) or _why_not(model, node):
+                self.skipped[original_name(node)] = reason
             else:
                 nodes.append(node)
         found = [matrices.Product(model, node) for node in nodes if node.op_type != "Conv"]
@@ -50,9 +52,9 @@ class Int8:
             if all(each in seen for each in activations) and seen[activations[0]].peaks.any():
                 rows = seen[activations[-1]].rows_seen / seen[activations[-1]].runs
                 weights = math.prod(model.weight_shape(node.input[1]) or ())
-                self.layers[layer_name(node)] = weights * (rows + _ROWS_TO_READ_A_WEIGHT)
+                self.layers[original_name(node)] = weights * (rows + _ROWS_TO_READ_A_WEIGHT)
             else:
-                self.skipped[layer_name(node)] = _NOT_CALIBRATED
+                self.skipped[original_name(node)] = _NOT_CALIBRATED
         found = [each for each in found if each.layer in self.layers]
         outputs = [step.output for step in steps if step.output in signals.followers]
         loudness = signals.needed_loudness(outputs[-1], run) if outputs else None
@@ -73,6 +75,7 @@ class Int8:
         return [Form("fixed", self._convolutions.noise(layer))]
 
     def apply(self, layers: Mapping[str, int]) -> WorkingModel:
+        self._windows.restore(self._editor, layers)
         self._convolutions.write(layers)
         self._tables.write(layers, self._products.write(layers))
         return self._editor.finish()

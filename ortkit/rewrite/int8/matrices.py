@@ -14,7 +14,7 @@ from ortkit.model import flow
 from ortkit.model.graph import attribute, operand
 from ortkit.rewrite.editing import CONTRIB_DOMAIN, sole_reader
 from ortkit.rewrite.int8.calibration import Activation, Floats
-from ortkit.rewrite.precision import layer_name
+from ortkit.rewrite.int8.windows import original_name
 from ortkit.rewrite.working import WorkingModel
 
 OPERATORS = ("MatMul", "Gemm", f"{CONTRIB_DOMAIN}.Attention")
@@ -46,7 +46,7 @@ class Product:
 
     @property
     def layer(self) -> str:
-        return layer_name(self.node)
+        return original_name(self.node)
 
     @property
     def input(self) -> Activation:

@@ -10,13 +10,13 @@ from ortkit.memory.spec import TensorSpec
 class Trial:
     """`a` and `b` have an array for each output, whose rows are the samples."""
 
-    def __init__(self, a, b, graph=None, config=None, padding=()):
+    def __init__(self, a, b, graph=None, config=None, padding=(), inputs=None):
         def sample(arrays, index):
             return {name: np.asarray(each[index])[None] for name, each in arrays.items()}
 
         count = len(next(iter(a.values())))
         specs = {name: TensorSpec(shape=None, dtype=np.dtype("f")) for name in a}
-        self.judge = Judge(describe_outputs({}, specs, graph, config), Standard())
+        self.judge = Judge(describe_outputs(inputs or {}, specs, graph, config), Standard())
         self.judge.study(Answer(sample(a, index), padding) for index in range(count))
         self.summary = self.judge.summary()
         for index in range(count):

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ortkit.accuracy import metrics
-from ortkit.measure import classes
+from ortkit.measure import classes, ctc
 from ortkit.measure.classes import Origin, Scores
 from ortkit.measure.spread import Spread
 from ortkit.memory.dtypes import Array
@@ -51,7 +51,7 @@ class Output:
         """Whether each row of a batch has a single number."""
         self.rows = self.positions = 0
         """How many rows of batches were studied, and how many tokens, pixels or rows in all."""
-        self._picks = Counter[Any]()
+        self._picks, self._changes = Counter[Any](), 0
         self._filler: tuple[float, float] | None = None
 
     @property
@@ -85,6 +85,17 @@ class Output:
             return False
         return len(self._picks) > 1
 
+    @property
+    def blank(self) -> int | None:
+        """That of CTC scores, which are batch by frames by symbols, or by symbols by frames."""
+        if not (self.acts_as_classes and self.spread and len(self.spread.shape) == 3):
+            return None
+        # A tagger's tokens and a detector's fixed list of boxes are each an answer of their own.
+        takes_signal = all(each.dtype.kind == "f" for each in list(self._inputs)[:1])
+        has_frames = self.axis in (1, 2) and self.spread.axes == [self.axis]
+        is_fit = takes_signal and has_frames and self.positions > self.rows
+        return ctc.find_blank(self._picks, self._changes, self.channels) if is_fit else None
+
     def unstudied(self) -> Output:
         return Output(self.name, self.spec, self._origin, self._inputs)
 
@@ -114,6 +125,7 @@ class Output:
         self.positions += (array.size if real is None else int(real.sum())) // self._width(array)
         picks = self._pick(array, real)
         if picks is not None and len(self._picks) < _MOST_LABELS_COUNTED:
+            self._changes += int((picks[1:] != picks[:-1]).sum())
             found, counts = np.unique(picks, return_counts=True)
             self._picks.update(dict(zip(found.tolist(), counts.tolist(), strict=True)))
 
@@ -140,6 +152,8 @@ class Output:
             return None
         if not self.scores or self._class_axis(a) is None:
             return Decisions(old, new, np.ones(old.shape), np.asarray(old == new, np.float64))
+        if (blank := self.blank) is not None:
+            new = ctc.retimed(old, new, blank)
         first = self._probabilities(self._rows(a, real))
         return Decisions(old, new, *(first[np.arange(len(first)), picks] for picks in (old, new)))
 

@@ -100,13 +100,13 @@ class Spread:
         return ChannelErrors(_finite(median), _finite(np.nanmax(ratios[worst])), where)
 
     def worst_position(
-        self, values: Array, errors: Array, axis: int | None, *, near_ties: bool
+        self, values: Array, errors: Array, axis: int | None, *, near_ties: bool, by_row: bool
     ) -> float | None:
         """The error of the worst vector along `axis`, such as one token or one row.
 
         A vector that lies further from the mean than the spread is measured against that distance.
         With `near_ties`, a probability is measured against its whole range: one on the edge of a
-        decision moves a long way for a small cause.
+        decision moves a long way for a small cause. With `by_row`, the vectors of a row are one.
         """
         scale = self._scale(axis, near_ties=near_ties)
         if np.isnan(scale).all():
@@ -116,7 +116,9 @@ class Spread:
             wrong = _mean_square(errors * weights, axis)
             away = (values - self.mean.astype(errors.dtype)) * weights
             usual = _mean_square(np.where(np.isfinite(away), away, 0), axis)
-            return _finite(math.sqrt(np.fmax.reduce(wrong / np.fmax(usual, 1), None, initial=0)))
+            ratios = wrong / np.fmax(usual, 1)
+            ratios = ratios.mean(-1) if by_row else ratios
+            return _finite(math.sqrt(np.fmax.reduce(ratios, None, initial=0)))
 
     def _along(self, axis: int | None, array: Array, by: np.ufunc = np.add) -> Array:
         others = tuple(each for each in range(array.ndim) if each != axis)

@@ -130,8 +130,10 @@ class OutputSummary:
             squares, count = squares + spread.pool(self._squares), count + spread.pool(self._count)
         self._squares, self._count = squares, count
         near_ties = output.scores is not None or a.ndim > 2
-        values = output.without_filler(a)
-        worst = spread.worst_position(values, errors, output.axis, near_ties=near_ties)
+        values, is_ctc = output.without_filler(a), output.blank is not None
+        worst = spread.worst_position(
+            values, errors, output.axis, near_ties=near_ties, by_row=is_ctc
+        )
         self.position.add(worst, label)
         if output.is_one_number:
             self._numbers.add(*((a, b) if real is None else (a[real], b[real])))

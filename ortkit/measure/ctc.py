@@ -1,0 +1,40 @@
+"""Scores for CTC, as speech and text recognisers give: in each frame, a symbol or a blank.
+
+The answer is the transcript, which is what is left once repeats and then blanks are dropped.
+The frame in which a symbol appears is no part of it, and the smallest change can move that.
+"""
+
+from collections import Counter
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+
+from ortkit.memory.dtypes import Array
+
+_FEWEST_SYMBOLS, _LEAST_BLANK_SHARE, _MOST_FRAMES_OF_A_SYMBOL = 20, 0.3, 3
+
+
+def find_blank(picks: Counter[Any], changes: int, classes: int) -> int | None:
+    """The blank, if the top classes are brief symbols of an alphabet with one class between them.
+
+    `changes` is how often the top class differed from that of the frame before.
+    """
+    [(blank, count)] = picks.most_common(1)
+    are_brief = 2 * (picks.total() - count) <= _MOST_FRAMES_OF_A_SYMBOL * changes
+    is_common = count >= _LEAST_BLANK_SHARE * picks.total()
+    return blank if classes >= _FEWEST_SYMBOLS and is_common and are_brief else None
+
+
+def retimed(old: Array, new: Array, blank: int) -> Array:
+    """The picks `new`, with the timing of `old` wherever the two spell the same."""
+
+    def spelt(picks: Array) -> list[int]:
+        return [symbol for symbol, _ in groupby(picks.tolist()) if symbol != blank]
+
+    result = new.copy()
+    for start, end in np.flatnonzero(np.diff(old != new, prepend=0, append=0)).reshape(-1, 2):
+        around = slice(max(start - 1, 0), end + 1)
+        if spelt(old[around]) == spelt(new[around]):
+            result[around] = old[around]
+    return result

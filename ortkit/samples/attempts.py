@@ -43,7 +43,7 @@ SMALLEST_REALISTIC = {
     Kind.SIDE: 64,
     Kind.GRID: 16,
 }
-_STREAMING_CHUNK = 512  # a model that carries state is fed sound a few milliseconds at a time
+STREAMING_CHUNK = 512  # a model that carries state is fed sound a few milliseconds at a time
 
 
 def plans(ports: Sequence[Port], overrides: Overrides, analysis: ModelAnalysis) -> Iterator[Plan]:
@@ -211,7 +211,7 @@ def _usual(dim: Dim, signature: InputSignature) -> tuple[int, ...]:
         leading = (each.axes[0] for each in signature.inputs if len(each.axes) > 1)
         return (first, *(size for size in leading if isinstance(size, int) and size), *rest)
     if dim.kind is Kind.SAMPLES and signature.has(Role.STATE):
-        return (_STREAMING_CHUNK, first, *rest)
+        return (STREAMING_CHUNK, first, *rest)
     if dim.kind is Kind.TOKENS and signature.has(Role.CACHE):  # many take one new token only
         return (first, 1, *rest)
     return (first, *rest)

@@ -195,6 +195,15 @@ def test_long_sound_is_read_only_as_far_as_the_model_listens(read, tmp_path):
     assert peak < 20 << 20  # all of it would take 440 MiB
 
 
+def test_a_model_with_state_hears_each_recording_whole_in_chunks(read, tmp_path):
+    ramp = np.arange(1200) / 2048
+    pytest.importorskip("soundfile").write(tmp_path / "a.wav", ramp, 16000)
+    samples = list(read("a.wav", None, WAVEFORM, tensor("state", [2, "batch", 8])))
+    assert [each.label for each in samples] == [f"a.wav at 0.0{n} s" for n in (0, 3, 6)]
+    heard = np.concatenate([each.feeds["input_values"][0] for each in samples])
+    np.testing.assert_array_equal(heard, np.pad(ramp, (0, 3 * 512 - 1200)))
+
+
 def test_sound_is_padded_as_the_extractor_says(read, tmp_path):
     pytest.importorskip("soundfile").write(tmp_path / "a.wav", [0.5, 0.5], 16000)
     configure(tmp_path, padding_side="left", padding_value=-1)

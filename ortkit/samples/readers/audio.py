@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +11,10 @@ import numpy as np
 from ortkit.analysis.roles import Role
 from ortkit.analysis.signature import Input
 from ortkit.memory.dtypes import Array
+from ortkit.samples.attempts import STREAMING_CHUNK
 from ortkit.samples.readers.base import Reading, SampleConsumer, Values, as_request, library
 from ortkit.samples.readers.processor import Processor, find_processor
+from ortkit.samples.refusals import file_errors
 
 # Slaney's mel scale is linear up to 1 kHz, which is 15 mels, and logarithmic above.
 _KNEE_HZ, _KNEE_MELS, _MELS_PER_LOG = 1000, 15, 27 / np.log(6.4)
@@ -64,10 +67,8 @@ def read_sounds(paths: Sequence[Path], folder: Path, target: SampleConsumer) -> 
     rate = int(processor.settings.get("sampling_rate") or _USUAL_RATE)
     features = next((e for e in target.payloads if len(e.axes) == 3), None)
     if features and processor.family == "Whisper":
-        load, how = _log_mels(processor, rate, features)
-    else:
-        load, how = _waveforms(processor, rate, target)
-    return Reading.of_files(paths, folder, load, how)
+        return Reading.of_files(paths, folder, *_log_mels(processor, rate, features))
+    return _waveforms(partial(Reading.of_files, paths, folder), processor, rate, target)
 
 
 def _log_mels(processor: Processor, rate: int, features: Input) -> _Loader:
@@ -83,7 +84,9 @@ def _log_mels(processor: Processor, rate: int, features: Input) -> _Loader:
     return load, f"sound, as {how}, as {processor.file} says"
 
 
-def _waveforms(processor: Processor, rate: int, target: SampleConsumer) -> _Loader:
+def _waveforms(
+    of_files: Callable[..., Reading], processor: Processor, rate: int, target: SampleConsumer
+) -> Reading:
     config = processor.settings
     is_left = config.get("padding_side") == "left"
     if config.get("feature_size", 1) != 1:
@@ -101,8 +104,7 @@ def _waveforms(processor: Processor, rate: int, target: SampleConsumer) -> _Load
     normalises = bool(config.get("do_normalize", processor.family == "Wav2Vec2")) and not is_integer
     filler = config.get("padding_value") or 0
 
-    def load(path: Path) -> Values:
-        sound = _open(path, rate, length)
+    def prepare(sound: Array) -> Values:
         values = {e.name: np.array([rate]) for e in target.with_role(Role.SAMPLE_RATE)}
         if normalises:
             sound = (sound - sound.mean()) / np.sqrt(sound.var() + 1e-7)
@@ -120,7 +122,22 @@ def _waveforms(processor: Processor, rate: int, target: SampleConsumer) -> _Load
     source = f"as {processor.file} says" if "sampling_rate" in config else "by default"
     values = "normalised" if normalises else "as 16-bit integers" if is_integer else "from -1 to 1"
     how = f"sound, in mono at {rate:,} Hz {source}, {values}"
-    return load, how + f", cut or padded to {length} samples" * bool(length)
+    fitted = how + f", cut or padded to {length} samples" * bool(length)
+    files = of_files(lambda path: prepare(_open(path, rate, length)), fitted)
+    if not target.with_role(Role.STATE):
+        return files
+    size = length or STREAMING_CHUNK
+    chunks = partial(_chunks, files, rate, size)
+    return Reading(chunks, prepare, f"{how}, in chunks of {size} samples")
+
+
+def _chunks(files: Reading, rate: int, size: int) -> Iterator[tuple[str, Array]]:
+    """A model that carries state hears a recording a little at a time."""
+    for label, path in files.items():
+        with file_errors(label):
+            sound = _open(path, rate, None)
+        for index, chunk in enumerate(np.pad(sound, (0, -len(sound) % size)).reshape(-1, size)):
+            yield f"{label} at {index * size / rate:.2f} s", chunk
 
 
 def _open(path: Path, rate: int, length: int | None) -> Array:

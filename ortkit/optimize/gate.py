@@ -210,7 +210,10 @@ class Gate:
             return "There are no samples to judge on. Give some with --inputs."
         if has_limits and changing:
             names = format_names(sorted(changing))
-            return f"No limit can be checked on a random output, such as {names}. Give a --metric."
+            return (
+                f"The random output {names} cannot be compared with the original's. Give "
+                "samples that turn the model's noise off, or judge it by your own --metric."
+            )
         if (needed := self.judge.samples_needed) <= self.judge.samples:
             return None
         total = needed + min(-(-needed // 2), _ENOUGH_FOR_CALIBRATION) * calibrates

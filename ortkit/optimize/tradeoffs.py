@@ -15,7 +15,7 @@ from ortkit.report.formats.optimize import Attempt, Speedup, TriedVersion
 from ortkit.rewrite.passes import all_passes
 
 _FLAGS = ("min_kept", "min_agreement", "min_cosine", "tolerance")
-_FINEST_GAP = 1e-6
+_FINEST_GAP, _TOO_QUICK_MS = 1e-6, 0.3
 _NEARNESS = {"unfinished": 4, "inaccurate": 3, "not faster": 2, "failed": 1}
 _TUNE = "Other threads or larger batches may still gain, and `ortkit tune` finds those."
 
@@ -51,24 +51,26 @@ def why_nothing(attempts: Sequence[Attempt], versions: Sequence[TriedVersion]) -
     nearest = max(reversed(attempts), key=lambda each: _NEARNESS.get(each.status, 0), default=None)
     if nearest is None:
         return ""
-    name, failed = nearest.name, [each for each in versions if each.failure and each.speedup]
-    if failed:
-        best = max(failed, key=lambda each: each.speedup.value if each.speedup else 0)
-        assert best.speedup is not None
-        advice = ["Raise --budget"] * (nearest.status == "unfinished")
-        advice += [f"accept it with {best.flags}"] * bool(best.flags)
+    name, failed = nearest.name, [each for each in versions if each.failure]
+    gains = [(e.speedup.value, e) for e in failed if e.speedup and speed.is_faster(e.speedup)]
+    if nearest.status == "unfinished":
+        return f"The time ran out before {name} was made accurate enough. Raise --budget."
+    if gains:  # a version that refused a sample has no figures, and so no flags
+        gain, best = max(gains, key=lambda each: (bool(each[1].flags), each[0]))
+        words = f"With {name} it would be {gain:.1f}x as fast, but"
+        if not best.samples:
+            return f"{words} it would refuse some inputs. Give more samples, of every kind."
+        advice = [f"accept that with {best.flags}"] * bool(best.flags)
         advice += ["judge it by your own --metric"] * (best.metric is None)
         ways = ", or ".join(advice or ["lower --min-kept"])
-        return (
-            f"As {best.name} it would be {best.speedup.value:.1f}x as fast, but too inaccurate. "
-            f"{best.failure} {ways[0].upper()}{ways[1:]}."
-        )
+        return f"{words} its answers would change too much. You can {ways}."
     if nearest.status == "not faster" and nearest.speedup:
-        words = f"With {name} it runs at {nearest.speedup.value:.2f}x the speed."
-        other = what_else(nearest.speedup)
-        if any(each.failure for each in versions):  # whose long story the page has told
-            return f"{words} Versions with more layers in {name} were too inaccurate. {other}"
-        return " ".join(filter(None, dict.fromkeys([words, nearest.reason, other])))
+        if failed:
+            return f"Too few layers are accurate enough in {name} to make it faster. {_TUNE}"
+        if nearest.speedup.before_ms < _TOO_QUICK_MS:
+            took = f"A run takes only {nearest.speedup.before_ms:.2g} ms"
+            return f"{took}, which is too little work for {name} to speed up. {_TUNE}"
+        return f"With {name} it is not clearly faster. {what_else(nearest.speedup)}"
     if not nearest.reason:
         return f"It has nothing to fuse. {_TUNE}"
     return f"It cannot use {name}. {nearest.reason} {_TUNE}"

@@ -122,7 +122,7 @@ def test_nothing_is_written_unless_it_passes_and_is_faster(
     report = run(mlp(), samples(150), precision="int8", **keywords)
     assert (report.output, statuses(report)["int8"]) == (None, status)
     assert (tmp_path / "fast.onnx").read_text() == "earlier"
-    advice = {"unfinished": "Raise --budget", "inaccurate": "Accept it", "not faster": "tune"}
+    advice = {"unfinished": "Raise --budget", "inaccurate": "accept that", "not faster": "tune"}
     assert advice[status] in report.summary
 
 
@@ -403,7 +403,7 @@ def test_a_version_that_cannot_pass_is_dropped_early_and_gets_no_figures(run):
     assert (whole.samples, whole.worst_channel > 0) == (100, True)
     assert {(e.samples, e.worst_channel, e.flags) for e in others} == {(16, None, "")}
     assert "(16 samples judged)" in others[0].failure
-    assert f"too inaccurate. {whole.failure} Accept it with {whole.flags}" in report.summary
+    assert f"would change too much. You can accept that with {whole.flags}," in report.summary
 
 
 @pytest.mark.parametrize(("cost", "left"), [(50, {"product1": "it is slower in int8"}), (1, {})])

@@ -29,10 +29,6 @@ def distance(a: Any, b: Any, tolerance: Tolerance = ROUNDING) -> Distance:
         return Distance(True, note="empty")
     if metrics.is_text(a):
         return Distance(not (note := _count_unequal(a, b)), note=note)
-    return _between_numbers(a, b, tolerance)
-
-
-def _between_numbers(a: Array, b: Array, tolerance: Tolerance) -> Distance:
     notes = [] if a.dtype == b.dtype else [f"A gives {a.dtype} and B {b.dtype}"]
     finite_a, finite_b, unlike = metrics.finite_parts(a, b)
     cosine = metrics.cosine(finite_a, finite_b)

@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from ortkit.errors import OptionsError
-from ortkit.measure.estimates import Share
 from ortkit.measure.outputs import Output
 from ortkit.measure.summary import OutputSummary
 
@@ -108,35 +107,25 @@ def breaches(limits: Limits, found: OutputSummary, *, for_new_data: bool) -> Ite
 
     With `for_new_data`, a limit is also broken if new samples of the same kind may break it.
     """
-    if not limits:
+    unmeasured = found.mismatch
+    if found.output.is_labels and not _may_change(limits) and found.error.value is None:
+        unmeasured = unmeasured or next(iter(found.worst), None)  # text has no error
+    if limits and unmeasured:
+        yield f"differs at {unmeasured.label}: {unmeasured.note}"
         return
-    if found.mismatch:
-        yield f"differs at {found.mismatch.label}: {found.mismatch.note}"
-        return
-    may_change = limits.min_agreement is not None or limits.min_kept is not None
-    if found.output.is_labels and not may_change and found.error.value is None and found.worst:
-        yield f"differs at {found.worst[0].label}: {found.worst[0].note}"  # text has no error
-        return
-    for name, limit in vars(_applying(limits, found)).items():
-        if limit is None:
-            continue
+    for name, limit in _applying(limits, found).items():
         sign = -1 if name.startswith("min_") else 1
-        against = f"{'below' if sign < 0 else 'beyond'} {_name_of(name)} {limit:g}"
+        flag = "the limit of" if name.startswith("max_") else f"--{name.replace('_', '-')}"
+        against = f"{'below' if sign < 0 else 'beyond'} {flag} {limit:g}"
         for seen, bound, words, _ in figures(name, found):
-            # 99 of 100 must pass 0.99.
-            if seen is not None and sign * (seen - limit) > 1e-12 * (sign < 0):
-                yield f"{words.format(_format(name, seen))}, {against}"
+            if seen is None:
+                continue
+            phrase = words.format(_format(name, seen))
+            if sign * (seen - limit) > _TINY * (sign < 0):  # 99 of 100 must pass 0.99
+                yield f"{phrase}, {against}"
                 break
-            if (
-                for_new_data
-                and seen is not None
-                and bound is not None
-                and sign * (bound - limit) > 1e-12
-            ):
-                yield (
-                    f"{words.format(_format(name, seen))}, and new samples may give "
-                    f"{_format(name, bound)}, {against}"
-                )
+            if for_new_data and bound is not None and sign * (bound - limit) > _TINY:
+                yield f"{phrase}, and new samples may give {_format(name, bound)}, {against}"
                 break
 
 
@@ -146,8 +135,8 @@ def excess(limits: Limits, found: OutputSummary, share: float = 1) -> float:
     If `found` holds only a `share` of the samples, it is the least that all of them could give.
     """
     ratios = [0.0]
-    for name, limit in vars(_applying(limits, found)).items():
-        for seen, bound, _, is_worst_case in figures(name, found) if limit is not None else ():
+    for name, limit in _applying(limits, found).items():
+        for seen, bound, _, is_worst_case in figures(name, found):
             figure, weight = (seen, 1.0) if is_worst_case and share < 1 else (bound, share)
             if figure is not None and name.startswith("min_"):
                 ratios.append(weight * (1 - figure) / max(1 - limit, _TINY))
@@ -157,11 +146,15 @@ def excess(limits: Limits, found: OutputSummary, share: float = 1) -> float:
     return math.inf if limits and found.mismatch else max(ratios)
 
 
-def _applying(limits: Limits, found: OutputSummary) -> Limits:
-    """Labels that may change have no error to measure."""
-    may_change = limits.min_agreement is not None or limits.min_kept is not None
-    is_lifted = found.output.is_labels and may_change
-    return replace(limits, tolerance=None, min_cosine=None) if is_lifted else limits
+def _applying(limits: Limits, found: OutputSummary) -> dict[str, float]:
+    """The limits that are set, by name. Labels that may change have no error to measure."""
+    if found.output.is_labels and _may_change(limits):
+        limits = replace(limits, tolerance=None, min_cosine=None)
+    return {name: limit for name, limit in vars(limits).items() if limit is not None}
+
+
+def _may_change(limits: Limits) -> bool:
+    return limits.min_agreement is not None or limits.min_kept is not None
 
 
 def figures(limit: str, found: OutputSummary) -> list[_Figure]:
@@ -181,25 +174,21 @@ def figures(limit: str, found: OutputSummary) -> list[_Figure]:
         return []
     is_median = limit == "max_median_channel"
     error = channels.median if is_median else channels.worst
-    where = (
-        "" if not channels.where else " in the median channel" if is_median else _at(channels.where)
-    )
-    return [_Figure(error, error * _CHANNEL_MARGIN, f"is off by {{}} of its spread{where}")]
+    where = " in the median channel" if is_median else _at(channels.where)
+    words = f"is off by {{}} of its spread{where if channels.where else ''}"
+    return [_Figure(error, error * _CHANNEL_MARGIN, words)]
 
 
 def _of_classes(limit: str, found: OutputSummary) -> list[_Figure]:
-    def of(share: Share, words: str) -> _Figure:
-        return _Figure(share.value, share.bound, words)
-
     away = "away from its commonest class"
     if limit == "min_kept":
         words = "keeps {} of its accuracy"
-        return [of(found.kept, words), of(found.kept_away, f"{words} {away}")]
-    words = f"keeps its {'label' if found.output.is_labels else 'top class'} in {{}} of the"
-    return [
-        of(found.agreement, f"{words} samples"),
-        of(found.agreement_away, f"{words} positions {away}"),
-    ]
+        shares = {words: found.kept, f"{words} {away}": found.kept_away}
+    else:
+        words = f"keeps its {'label' if found.output.is_labels else 'top class'} in {{}} of the"
+        shares = {f"{words} samples": found.agreement}
+        shares[f"{words} positions {away}"] = found.agreement_away
+    return [_Figure(share.value, share.bound, words) for words, share in shares.items()]
 
 
 def _of_cosines(found: OutputSummary) -> list[_Figure]:
@@ -217,10 +206,6 @@ def _at(label: str) -> str:
     return f" at {label}".replace("{", "{{").replace("}", "}}")
 
 
-def _name_of(limit: str) -> str:
-    return "the limit of" if limit.startswith("max_") else f"--{limit.replace('_', '-')}"
-
-
 def _format(limit: str, figure: float) -> str:
     if limit in ("min_agreement", "min_kept"):
         return format_share(figure)
@@ -232,9 +217,9 @@ def round_down(value: float, places: int) -> float:
     return float(math.floor(round(value * 10**places, 4)) / 10**places)
 
 
-def format_cosine(cosine: float) -> str:
-    return f"{round_down(cosine, 6):.6f}"
+def format_cosine(cosine: float | None) -> str:
+    return "-" if cosine is None else f"{round_down(cosine, 6):.6f}"
 
 
-def format_share(share: float) -> str:
-    return f"{round_down(share * 100, 1):g}%"
+def format_share(share: float | None) -> str:
+    return "-" if share is None else f"{round_down(share * 100, 1):g}%"

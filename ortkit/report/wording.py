@@ -2,12 +2,9 @@
 
 from collections.abc import Mapping
 
-from ortkit.measure import limits
 from ortkit.timing.ratio import Ratio
 
 SOFTWARE_WARNING = "The device is a software adapter: these timings say nothing about a GPU."
-
-_NONE = "-"
 
 
 def format_options(options: Mapping[str, object]) -> str:
@@ -28,15 +25,7 @@ def format_interval(ratio: Ratio) -> str:
 
 
 def format_error(error: float | None, digits: int = 3) -> str:
-    return _NONE if error is None else f"{error:.{digits}g}"
-
-
-def format_cosine(cosine: float | None) -> str:
-    return _NONE if cosine is None else limits.format_cosine(cosine)
-
-
-def format_share(share: float | None) -> str:
-    return _NONE if share is None else limits.format_share(share)
+    return "-" if error is None else f"{error:.{digits}g}"
 
 
 def format_ratio(ratio: float) -> str:

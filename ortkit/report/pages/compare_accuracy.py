@@ -5,10 +5,11 @@ from dataclasses import replace
 from typing import Any
 
 from ortkit._util.text import fold_groups
+from ortkit.measure.limits import format_cosine, format_share
 from ortkit.measure.metric import MetricResult
 from ortkit.report.blocks import Column, LabelledText, Note, Section, Stat, Table, View, numbers
 from ortkit.report.formats.compare import Accuracy, BatchEffect, Comparison
-from ortkit.report.wording import format_cosine, format_error, format_share
+from ortkit.report.wording import format_error
 
 _LIMITS = ("tolerance", "min_cosine", "min_agreement", "min_kept")
 _WORST_OF: dict[str, Any] = {

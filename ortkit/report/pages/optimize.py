@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from ortkit._util.text import fold_names, format_bytes, format_names, format_number
-from ortkit.measure.limits import Limits
+from ortkit.measure.limits import Limits, format_cosine, format_share
 from ortkit.report import charts
 from ortkit.report.blocks import (
     Chart,
@@ -20,7 +20,7 @@ from ortkit.report.blocks import (
 )
 from ortkit.report.formats.optimize import Attempt, Optimization, TriedVersion
 from ortkit.report.pages import common, compare_accuracy
-from ortkit.report.wording import format_cosine, format_error, format_share
+from ortkit.report.wording import format_error
 from ortkit.timing.ratio import Ratio
 
 _LAYERS_IN_TEXT = 3

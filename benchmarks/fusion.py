@@ -1,6 +1,10 @@
-"""What `fuse=True` gains on MiniLM over the default bare runtime, and what it costs at load."""
+"""What `fuse=True` gains on MiniLM over the default bare runtime, and what it costs at load.
+
+python benchmarks/fusion.py [another export of MiniLM]
+"""
 
 import os
+import sys
 import tempfile
 import time
 from functools import partial
@@ -36,7 +40,8 @@ def speed_up(bare, fused: ortkit.Session, tokens: int) -> tuple[float, str]:
 
 
 def main() -> None:
-    path, engine, targets = str(locate(MINILM).path), ortkit.Engine(), Targets()
+    model = sys.argv[1] if sys.argv[1:] else MINILM
+    path, engine, targets = str(locate(model).path), ortkit.Engine(), Targets()
     bare = runtime.load().InferenceSession(path, providers=[runtime.CPU_RUNTIME_NAME])
     for work, fuse in (("plain", False), ("fusing", True), ("from the cache", True)):
         print(f"Load, {work}: {seconds_to_load(engine, path, fuse=fuse):.2f} s")

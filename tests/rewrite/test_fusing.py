@@ -12,7 +12,7 @@ import graphs
 import operators
 import ortkit
 import plugins
-from encoders import VOCABULARY, awkward_mask, encoder, tokens
+from encoders import VOCABULARY, WIDTH, awkward_mask, encoder, tokens
 from ortkit import compat, runtime
 from ortkit.bench.demo import demo_model
 from ortkit.model import flow
@@ -20,6 +20,7 @@ from ortkit.model.source import locate
 from ortkit.plugin import SessionConfig
 from ortkit.rewrite import fusion
 from ortkit.rewrite.target import Target
+from ortkit.runtime import CPU_RUNTIME_NAME
 from ortkit.runtime.fatal import Checks
 from ortkit.runtime.loader import version
 from ortkit.session import variants
@@ -61,6 +62,10 @@ def count(graph, op_type):
     return sum(node.op_type == op_type for node in flow.all_nodes(graph.node))
 
 
+def readers(model, node):
+    return {each.op_type for each in model.graph.node if node.output[0] in each.input}
+
+
 def assert_alike(fused, plain, feeds):
     found, expected = fused.run(feeds), plain.run(feeds)
     assert list(found) == list(expected)
@@ -97,6 +102,28 @@ def test_the_fused_graph_is_what_runs(engine):
     assert (count(graph, FUSED), count(graph, "Softmax"), count(graph, "Expand")) == (2, 0, 1)
     assert fused.placement()["cpu"] < plain.placement()["cpu"] - 10
     assert (fused.inputs, fused.outputs) == (plain.inputs, plain.outputs)
+
+
+def test_the_runtime_finds_no_residual_for_its_slow_skip_norm(engine, tmp_path):
+    model = onnx.shape_inference.infer_shapes(encoder())
+    for node in model.graph.node:  # as torch's newer exporter declares them
+        if node.op_type == "Add" and "LayerNormalization" in readers(model, node):
+            declared = (graphs.tensor(name, ["b", "s", WIDTH]) for name in node.input)
+            others = [each for each in model.graph.value_info if each.name not in node.input]
+            model.graph.ClearField("value_info")
+            model.graph.value_info.extend([*others, *declared])
+    fused, plain = both(engine, model)
+    assert_alike(fused, plain, tokens())
+
+    def skip_norms(graph):
+        settings = runtime.load().SessionOptions()
+        settings.optimized_model_filepath = str(tmp_path / "run.onnx")
+        whole = onnx.helper.make_model(graph, opset_imports=opsets, ir_version=model.ir_version)
+        runtime.load().InferenceSession(whole.SerializeToString(), settings, [CPU_RUNTIME_NAME])
+        return count(onnx.load(tmp_path / "run.onnx").graph, "SkipLayerNormalization")
+
+    opsets = [*model.opset_import, onnx.helper.make_opsetid("com.microsoft", 1)]
+    assert skip_norms(model.graph) - skip_norms(fused_graph(fused, model)) == 2
 
 
 def test_the_demo_is_fused(engine):

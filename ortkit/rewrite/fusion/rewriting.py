@@ -1,6 +1,6 @@
 """Making a fused graph.
 
-All but its attention stays as the user's exporter wrote it: inputs, outputs, metadata, weights,
+All but its attention and its residual sums stays as the user's exporter wrote it: inputs, outputs, metadata, weights,
 masks and functions.
 """
 
@@ -10,9 +10,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache, partial
 
-from onnx import ModelProto, NodeProto
+from onnx import ModelProto, NodeProto, helper
 
 from ortkit import ops, runtime
+from ortkit.model import flow
 from ortkit.model.external import UnreachableError, external_weights
 from ortkit.model.graph import Graph, make_names_unique
 from ortkit.model.reading import read_structure, read_whole
@@ -21,7 +22,7 @@ from ortkit.ops import Trait
 from ortkit.rewrite import bodies
 from ortkit.rewrite.editing import Editor, rebuild
 from ortkit.rewrite.fusion import kernels
-from ortkit.rewrite.fusion.layouts import Layouts
+from ortkit.rewrite.fusion.layouts import Layouts, are_equal
 from ortkit.rewrite.fusion.matching import Matcher
 from ortkit.rewrite.fusion.outcome import NotFusedError, NothingToFuseError
 from ortkit.rewrite.fusion.reshapes import simpler_reshapes
@@ -84,4 +85,23 @@ def _fused_nodes(model: ModelProto, target: Target, operators: Operators) -> lis
             writer.write(block, scope_of[block.output])
     if not writer.nodes:
         raise NothingToFuseError("the provider has no working kernel for fused attention")
-    return [*simpler_reshapes(layouts), *writer.nodes]  # a later node for a value wins
+    is_on_cpu = target.runtime_name == runtime.CPU_RUNTIME_NAME
+    sums = _residuals_as_sums(layouts, blocks[0].output) if is_on_cpu else ()
+    return [*sums, *simpler_reshapes(layouts), *writer.nodes]  # a later node for a value wins
+
+
+def _residuals_as_sums(layouts: Layouts, first: str) -> Iterator[NodeProto]:
+    """A Sum for each Add after the value `first` whose result is only normalised.
+
+    The runtime would make one SkipLayerNormalization of an Add and its norm. On the CPU, that takes
+    seven times as long as the two do in 1.32. It leaves a Sum alone.
+    """
+    graph = layouts.graph
+    later = graph.downstream([first])
+    for node in graph.nodes:
+        if flow.operator_name(node) == "Add" and node.output[0] in later:
+            readers = {each.op_type for each, _ in graph.readers(node.output[0])}
+            left, right = map(layouts.shape, node.input)
+            is_residual = len(left) == len(right) > 0 and all(map(are_equal, left, right))
+            if is_residual and readers in ({"LayerNormalization"}, {"ReduceMean", "Sub"}):
+                yield helper.make_node("Sum", node.input, node.output, node.name)

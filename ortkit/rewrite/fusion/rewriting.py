@@ -1,7 +1,7 @@
 """Making a fused graph.
 
-All but its attention and its residual sums stays as the user's exporter wrote it: inputs, outputs, metadata, weights,
-masks and functions.
+All but its attention and its residual sums stays as the user's exporter wrote it: inputs,
+outputs, metadata, weights, masks and functions.
 """
 
 from __future__ import annotations

@@ -17,10 +17,11 @@ import numpy as np
 import onnx
 from harness import MINILM, Targets, in_turn, median_ratio
 
+import large_graphs
+import real_shapes
+from node_cases import node_cases
 from ortkit.model.source import locate
 from ortkit.shapes.protos import declared_edge
-from shapes import large, truth
-from shapes.node_cases import node_cases
 
 PIPER = "hf://rhasspy/piper-voices/en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
 VERDICTS = ("right", "unknown", "wrong", "crash")
@@ -54,7 +55,7 @@ ENGINES = {  # each with the module that it needs
     "onnx.shape_inference": (with_onnx, "onnx"),
     "onnxruntime's symbolic tool": (with_runtime_tool, "sympy"),
     "onnx-shape-inference": (with_onnx_shape_inference, "onnx_shape_inference"),
-    "ortkit": (truth.infer, "ortkit"),
+    "ortkit": (real_shapes.infer, "ortkit"),
 }
 
 
@@ -64,7 +65,7 @@ def judge(engine, case):
         with contextlib.redirect_stdout(io.StringIO()):
             edges = engine(copy.deepcopy(case.model))
         found = [
-            truth.verdict(edges[name], shape, outputs_of(case.model)[name].dtype)
+            real_shapes.verdict(edges[name], shape, outputs_of(case.model)[name].dtype)
             for name, shape in case.expected.items()
         ]
     except Exception:
@@ -90,11 +91,15 @@ def node_tests(targets):
 
 def compare(model, requests):
     """Counts of values by verdict. Each request is checked symbolically, then at its sizes."""
-    run, symbolic, counts = truth.observer(model), truth.infer(model), collections.Counter()
+    run, symbolic, counts = (
+        real_shapes.observer(model),
+        real_shapes.infer(model),
+        collections.Counter(),
+    )
     for feeds in requests:
         values, concrete = run(feeds), {name: array.shape for name, array in feeds.items()}
-        for shapes in (symbolic, truth.infer(model, concrete)):
-            found = truth.verdicts(shapes, values, truth.sizes_in(model, feeds))
+        for shapes in (symbolic, real_shapes.infer(model, concrete)):
+            found = real_shapes.verdicts(shapes, values, real_shapes.sizes_in(model, feeds))
             counts.update({verdict: len(names) for verdict, names in found.items()})
     return counts, f"{counts['right'] / counts.total():.0%} of {len(values)} values known"
 
@@ -109,7 +114,10 @@ def minilm(targets, folder):
             {each.name: np.ones(shape, np.int64) for each in model.graph.input}
             for shape in ((1, 1), (3, 17))
         ]
-        forms = {label: model, f"{label}, optimised": truth.optimised(model, folder / "m.onnx")}
+        forms = {
+            label: model,
+            f"{label}, optimised": real_shapes.optimised(model, folder / "m.onnx"),
+        }
         for name, form in forms.items():
             counts, note = compare(form, requests)
             missed = counts["unknown"] + counts["wrong"]
@@ -137,8 +145,8 @@ def piper_and_magika(targets):
 
 
 def growth(targets):
-    small, big = (large.with_blocks(count).SerializeToString() for count in (200, 2000))
-    sides = {"small": lambda: truth.infer(small), "big": lambda: truth.infer(big)}
+    small, big = (large_graphs.with_blocks(count).SerializeToString() for count in (200, 2000))
+    sides = {"small": lambda: real_shapes.infer(small), "big": lambda: real_shapes.infer(big)}
     seconds = in_turn(sides, rounds=3)
     note = f"{min(seconds['big']):.2f} s for 10,000 nodes"
     targets.at_most(
@@ -147,9 +155,9 @@ def growth(targets):
 
 
 def huge_weights(targets, folder):
-    path = large.with_huge_weights(folder)
+    path = large_graphs.with_huge_weights(folder)
     tracemalloc.start()
-    shapes = truth.infer(path)
+    shapes = real_shapes.infer(path)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert shapes["y"].shape == ("n", 16384)

@@ -8,9 +8,9 @@ import pytest
 from onnx.helper import make_tensor_value_info, tensor_dtype_to_np_dtype
 from onnxruntime.capi import onnxruntime_pybind11_state as runtime
 
-from shapes.node_cases import node_cases
-from shapes.random_graphs import RandomGraph
-from shapes.truth import infer, observer, optimised, sizes_in, verdict, verdicts
+from node_cases import node_cases
+from random_graphs import RandomGraph
+from real_shapes import infer, observer, optimised, sizes_in, verdict, verdicts
 
 REFUSALS = (runtime.Fail, runtime.InvalidArgument, runtime.RuntimeException)
 

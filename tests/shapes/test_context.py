@@ -8,7 +8,7 @@ import graphs
 import ortkit
 from ortkit.shapes import Operator, Operators
 from ortkit.shapes.custom import OperatorNode
-from shapes.truth import infer
+from real_shapes import infer
 
 FLOATS = helper.make_tensor_type_proto(1, [2])
 

@@ -6,7 +6,7 @@ import graphs
 import ortkit
 from graphs import node, tensor
 from ortkit.shapes import Operator
-from shapes.truth import infer, observer, verdicts
+from real_shapes import infer, observer, verdicts
 
 X = tensor("x", ["n", 4])
 

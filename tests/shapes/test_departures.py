@@ -6,7 +6,7 @@ import pytest
 import graphs
 from graphs import node
 from ortkit import runtime
-from shapes.truth import infer, observer, sizes_in, verdicts
+from real_shapes import infer, observer, sizes_in, verdicts
 
 FEEDS = {"x": np.ones((1, 4, 6, 1), np.float32), "length": np.array(10, np.int64)}
 WEIGHTS = {

@@ -6,9 +6,9 @@ from onnx import ValueInfoProto, helper
 import graphs
 import ortkit
 from graphs import node, tensor
+from large_graphs import with_huge_weights
 from ortkit.shapes import Operator
-from shapes.large import with_huge_weights
-from shapes.truth import infer, observer, sizes_in, verdicts
+from real_shapes import infer, observer, sizes_in, verdicts
 
 
 def build(nodes, inputs, weights=None, **options):

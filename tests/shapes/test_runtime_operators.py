@@ -7,7 +7,7 @@ from onnxruntime import quantization
 
 import graphs
 from graphs import node
-from shapes.truth import Level, infer, observer, optimised, sizes_in, verdicts
+from real_shapes import Level, infer, observer, optimised, sizes_in, verdicts
 
 SIZES = {"n": 2, "s": 3, "t": 5, "h": 13, "w": 10}
 TEXT = ["n", "s", 32]

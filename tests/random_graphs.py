@@ -6,7 +6,7 @@ import numpy as np
 from onnx import ValueInfoProto, helper
 
 import graphs
-from shapes.truth import observer
+from real_shapes import observer
 
 NAMES = ("a", "b", "c")
 HUGE = 2**63 - 1

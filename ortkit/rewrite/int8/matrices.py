@@ -24,13 +24,13 @@ _PAST = 4
 
 
 def why_not(model: WorkingModel, node: NodeProto) -> str | None:
-    shape = model.weight_shape(node.input[1]) or ()
+    shape = Product(model, node).shape
     if len(shape) != 2:
         return "its weight is not a matrix"
     if math.prod(shape) < _FEWEST_WEIGHTS:
         return "it is too small to gain"
-    bias = operand(node, 2)
-    if attribute(node, "transA") or (bias and not _is_bias(model, bias, _width(model, node))):
+    bias, rows = operand(node, 2), ((), (1,), shape[1:], (1, shape[1]))
+    if attribute(node, "transA") or (bias and model.weight_shape(bias) not in rows):
         return "its input is transposed, or its bias is not a constant row"
     if node.op_type == "Attention" and not _is_plain_attention(node):
         return "it has a cache, rotary positions or projections of different sizes"
@@ -55,11 +55,10 @@ class Product:
     @cached_property
     def _add(self) -> tuple[str, str] | None:
         """The bias and the output of that Add."""
-        if self.node.op_type == "MatMul":
-            add = sole_reader(self.model, self.node.output[0], "Add")
-            for name in add.input if add else ():
-                shape = self.model.weight_shape(name)  # more axes would change the output's rank
-                if add and shape == (_width(self.model, self.node),):
+        add = sole_reader(self.model, self.node.output[0], "Add")
+        if add and self.node.op_type == "MatMul":
+            for name in add.input:
+                if self.model.weight_shape(name) == self.shape[1:]:  # more axes may add to the rank
                     return name, add.output[0]
         return None
 
@@ -90,15 +89,6 @@ class Product:
 
 def digest_of(matrix: Floats) -> bytes:
     return hashlib.sha256(repr(matrix.shape).encode() + matrix.tobytes()).digest()
-
-
-def _width(model: WorkingModel, node: NodeProto) -> int:
-    rows, columns = model.weight_shape(node.input[1]) or (0, 0)
-    return rows if attribute(node, "transB") else columns
-
-
-def _is_bias(model: WorkingModel, value: str, width: int) -> bool:
-    return model.weight_shape(value) in ((), (1,), (width,), (1, width))
 
 
 def _is_plain_attention(node: NodeProto) -> bool:

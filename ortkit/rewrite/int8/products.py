@@ -68,16 +68,12 @@ class Products:
         self._editor, self._seen, self._tied = editor, seen, tied
         self._rows = RowWriter(editor, seen, signals)
         self._blocks, self._sources = _blocks(products), {each.output: each for each in products}
-        self._block_of = {each.layer: block for block in self._blocks for each in block}
+        self._place = {p.layer: (block, p.input) for block in self._blocks for p in block}
+        self.blocks = [[each.layer for each in block] for block in self._blocks]
         self._forms, self._stored = cache(self._choose_forms), cache(self._store)
 
-    @property
-    def blocks(self) -> list[list[str]]:
-        return [[each.layer for each in block] for block in self._blocks]
-
     def forms(self, layer: str) -> list[Form]:
-        block = self._block_of[layer]
-        activation = next(each.input for each in block if each.layer == layer)
+        block, activation = self._place[layer]
         chosen = [form[activation] for form in self._forms(block)]
         least = chosen[0].cost
         return [
@@ -178,7 +174,9 @@ class Products:
             centres = add("Mul", [rows.shares, columns("centre", stored.centre)], named("centres"))
             terms.append(("Add", centres))
         if stored.bias.any():
-            terms.append(("Add", columns("bias", stored.bias)))
+            # With a bias of one axis, the runtime would make a BiasGelu, which is slower.
+            has_rows = editor.model.analysis.rank(product.input.value) > 1
+            terms.append(("Add", columns("bias", stored.bias[None] if has_rows else stored.bias)))
         names = [*(named(f"term/{index}") for index in range(len(terms))), output]
         multiply(operands, names[0])
         for (op_type, term), (before, after) in zip(terms, pairwise(names), strict=True):

@@ -115,9 +115,11 @@ class RowWriter:
         def over_rows(op_type: str, value: str) -> str:
             return reduce(editor, op_type, value, [last], editor.name(value, op_type))
 
-        sizes = add("Abs", [rows], named("sizes")) if encoding.peak == "size" else rows
-        peaks = over_rows("ReduceMax", sizes)
-        if encoding.peak == "span":
+        peaks = over_rows("ReduceMax", rows)
+        if encoding.peak == "size":  # an Abs would write a copy of the rows
+            depths = add("Neg", [over_rows("ReduceMin", rows)], named("depths"))
+            peaks = add("Max", [peaks, depths], named("sizes"))
+        elif encoding.peak == "span":
             bottom = over_rows("ReduceMin", rows)
             span = add("Sub", [peaks, bottom], named("span"))
             peaks = add("Mul", [span, constant(np.float32(1 / SPAN_STEPS))], named("step"))

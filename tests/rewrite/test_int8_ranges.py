@@ -9,6 +9,7 @@ import pytest
 import ortkit
 from ortkit import runtime
 from ortkit.errors import LimitError
+from ortkit.rewrite.showing import showing
 
 MLP = """(float[n, 64] x) => (float[n, 64] y) {{
     a = MatMul(x, A)  b = {0}(a)  c = MatMul(b, B)  d = {0}(c)  y = MatMul(d, C) }}"""
@@ -297,3 +298,54 @@ def test_a_pool_merges_and_pads_and_refuses_only_the_request_at_fault(
         np.testing.assert_allclose(future.result()["y"], alone.run(each)["y"], atol=1e-4)
     list(pool.map(feeds))
     assert (pool.stats().solo_reason, pool.stats().padded_cells > 0) == (None, True)
+
+
+MEANS = {
+    "imagenet": ([0.485, 0.456, 0.406], [0.229, 0.224, 0.225]),
+    "from -1 to 1": ([0.5] * 3, [0.5] * 3),
+    "from 0 to 255": ([0] * 3, [1 / 255] * 3),
+    "negative": ([1, 0.9, 0.8], [1] * 3),
+    "grey": ([0.13], [0.31]),
+}
+
+
+def pixels(mean, deviation, seed):
+    levels = np.random.default_rng(seed).integers(256, size=(1, 24, 24, len(mean)))
+    return np.float32((levels / 255 - mean) / deviation).transpose(0, 3, 1, 2)
+
+
+@pytest.mark.parametrize("scaling", MEANS.values(), ids=list(MEANS))
+def test_a_picture_keeps_its_own_bytes_and_its_padding(lower, engine, answers, scaling):
+    count = len(scaling[0])
+    text = f"(float[n, {count}, h, w] x) => (float[] y) {{ y = Conv<pads = [1, 1, 1, 1]>(x, A) }}"
+    proto = build(text, {"A": (16, count, 3, 3)})
+    calibration, x = [{"x": pixels(*scaling, seed)} for seed in range(8)], pixels(*scaling, 9)
+    shown = showing(lower(proto, calibration)[1], ["x/int8/bytes"])
+    held = engine.session(shown.source, provider="cpu").run({"x": x})["x/int8/bytes"]
+    np.testing.assert_array_equal(held[:, :count], pixels([0] * count, 1 / 255, 9).round())
+    old, new = answers(proto, calibration)
+    for part in (np.s_[:], np.s_[..., 0]):
+        assert error(old(x)[part], new(x)[part]) < 0.045
+    for each in (x * 1.5, changed(x, np.nan)):
+        with pytest.raises(LimitError):
+            new(each)
+
+
+def test_the_finer_form_holds_the_first_output_twice_whichever_layers_are_lowered(lower, engine):
+    proto = build(PICTURE, PICTURE_SHAPES, bias=np.full(16, 5, np.float32))
+    given = [{"x": pixels(*MEANS["from -1 to 1"], seed)} for seed in range(8)]
+    lowering, _ = lower(proto, given)
+    assert [len(lowering.forms(each)) for each in "acy"] == [1, 2, 1]
+
+    def first_output(layers):
+        version = showing(lowering.apply(layers), ["pooled/int8/bytes"])
+        found = engine.session(version.source, provider="cpu").run(given[0])
+        assert error(exact["y"], found["y"]) < 0.06
+        held = found["pooled/int8/bytes"][0].reshape(-1, 16, 21, 21).mean(0).reshape(16, -1)
+        wanted = exact["pooled"].reshape(16, -1)
+        gains = (held * wanted).sum(1, keepdims=True) / (held * held).sum(1, keepdims=True)
+        return error(wanted, held * gains)
+
+    exact = engine.session(proto, provider="cpu", inner_outputs=["pooled"]).run(given[0])
+    assert first_output({"c": 1}) < first_output({"c": 0}) * 0.6
+    assert first_output({"a": 0, "c": 1}) < first_output({"a": 0, "c": 0}) * 0.75

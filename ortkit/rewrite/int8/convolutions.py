@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -16,8 +16,9 @@ from ortkit.model import flow
 from ortkit.model.graph import attribute
 from ortkit.rewrite import affine
 from ortkit.rewrite.editing import CONTRIB_DOMAIN, Editor, sole_reader
-from ortkit.rewrite.int8 import scales
+from ortkit.rewrite.int8 import channels, scales
 from ortkit.rewrite.int8.calibration import Activation, Floats, Loudness, Observed
+from ortkit.rewrite.int8.channels import Layout
 from ortkit.rewrite.int8.checks import Checks
 from ortkit.rewrite.int8.operators import (
     FIRST_OPSET_POOLING_BYTES,
@@ -28,7 +29,7 @@ from ortkit.rewrite.int8.operators import (
 )
 from ortkit.rewrite.int8.scales import Scale
 from ortkit.rewrite.int8.signals import Signals
-from ortkit.rewrite.precision import layer_name
+from ortkit.rewrite.precision import Form, layer_name
 from ortkit.rewrite.working import WorkingModel
 
 # The fewer rows calibration saw, the further new values go beyond their range.
@@ -42,10 +43,12 @@ _SIGNAL_SLACK, _LAYER_SLACK = 8, 7 * 255
 _MOST_QUIETER, _FEWEST_STEPS = 3, {"peak": 24, "swing": 48}
 _MOST_CHECKPOINTS = 8
 _QUIET_CHANNELS, _LEAST_DIVISOR, _EVEN_ENOUGH = 0.5, 1e-2, 0.75
-_NEIGHBOUR_CORRELATION = 0.7
+_NEIGHBOUR_CORRELATION = 0.85
 _LARGEST_COVARIANCE = 1200
+_DOUBT = 0.1  # few rows show likenesses between channels that are only chance
 _LARGEST_BIAS = 2**30  # in steps; it is added in 32 bits
 _MOST_IN_A_BLOCK = 5
+_COST_OF_DOUBLING = 1  # as a Form has it: the first layer takes twice as long too
 
 
 def why_not(model: WorkingModel, node: NodeProto) -> str | None:
@@ -143,14 +146,19 @@ class Convolutions:
         self._made_by = {step.output: step for step in self._steps}
         self._groups = _sharing_channels(self._steps)
         self._group_divisor, self._scale = cache(self._choose_divisor), cache(self._choose_scale)
-        self._kernels: dict[str, _Kernel] = {}
+        self._plain, self._kernels = cache(self._choose_layout), dict[object, _Kernel]()
+        self._doubled = set[str]()
+        """The values that the version being written holds twice."""
         self._checked_steps: dict[str, str] = {}
         """For a value of the version being written, the copy of its step that awaits its checks."""
 
-    def write(self, layers: Collection[str]) -> None:
+    def write(self, layers: Mapping[str, int]) -> None:
         steps, self._checked_steps = list(self._lowered(layers)), {}
         checkpoints, in_bytes = self._checkpoints(steps), set[str]()
-        sums: dict[str, Floats] = {}
+        self._doubled, sums = set(), dict[str, Floats]()
+        for values, readers in self._doubling:
+            if all(layers.get(name) for name in readers):
+                self._doubled |= values
         for step in steps:
             for value in dict.fromkeys(v for v in step.inputs if v not in in_bytes):
                 if value in self._signals.reached(in_bytes):
@@ -162,26 +170,63 @@ class Convolutions:
             self._write_step(step, rows[0])
             counts = {self._seen[v].rows_seen for v in (*step.inputs, step.output)}
             if step.node.op_type == "Add" and len(counts) == 1:  # so the same rows were kept
-                sums[step.output] = self._rounded(step.output, rows[0] + rows[1])
+                sums[step.output] = self._layout(step.output).rounded(rows[0] + rows[1])
             if step.node.op_type == "MaxPool":  # which reads no step, so the wait is handed on
                 self._checked_steps[step.output] = self._bytes(step.inputs[0])[1]
             self._check_clipping(step.output, checkpoints)
-            self._write_dequantising(step.output)  # dropped if nothing reads it
+            if step.output not in self._doubled:
+                self._write_dequantising(step.output)  # dropped if nothing reads it
             in_bytes.add(step.output)
 
-    def noise(self, layer: str) -> float:
-        """What rounding its input, its weights and its output adds, as a `Form` gives it."""
+    def forms(self, layer: str) -> list[Form]:
+        """A value's rounding counts against the layers that read it, or else against its maker."""
         step = next(each for each in self._steps if layer_name(each.node) == layer)
         (value,), (kernel, _) = step.inputs, affine.folded(self._model, step.node)
-        rows, divisor = self._seen[value].rows, self._divisor(value)
-        by_position = np.moveaxis(kernel, 1, -1).reshape(len(kernel), -1, kernel.shape[1])
-        squares, by_output = np.square(by_position).sum(1), partial(_by_output, step.node, kernel)
-        of_input = squares * by_output(np.square(self._rounded(value) - rows).mean(0))
-        steps = scales.column_steps(_matrix(by_position, by_output(divisor)))
-        variances = by_output((rows / divisor).var(0)).sum(1) * by_position.shape[1]
-        of_output = np.square(self._scale(step.output).step * self._divisor(step.output))
-        error = of_input.sum() + (np.square(steps) * variances + of_output).sum() / 12
-        return float(error / max(squares.sum() * np.square(rows).mean(), scales.TINY))
+        rows, layout = self._seen[value].rows, self._plain(value)
+        by_output, held = partial(_by_output, step.node, kernel), layout.held(rows)
+        squares = np.square(kernel).reshape(*kernel.shape[:2], -1).sum(2)
+        errors = np.square(layout.restored(layout.rounded(held)) - rows).mean(0)
+        of_input = (squares * by_output(errors)).sum()
+        weights = _reading(step.node, kernel, layout)
+        variances = by_output(held.var(0)).sum(1) * weights.shape[1]
+        others = np.square(scales.column_steps(weights.reshape(len(kernel), -1).T)) * variances
+        if not any(each.node.op_type == "Conv" for each in self._readers(step.output)):
+            others += np.square(self._scale(step.output).step * self._divisor(step.output))
+        power = max(squares.sum() * np.square(rows).mean(), scales.TINY)
+        forms = [Form("fixed", float((of_input + others.sum() / 12) / power))]
+        if any(layer in readers for _, readers in self._doubling):
+            noise = float((of_input / 4 + others.sum() / 12) / power)
+            forms.append(Form("with 9-bit inputs", noise, _COST_OF_DOUBLING))
+        return forms
+
+    def _readers(self, value: str) -> Iterator[FusedLayer]:
+        """The steps that read a value, and those that read it after a pooling."""
+        for step in (each for each in self._steps if value in each.inputs):
+            yield step
+            if step.node.op_type == "MaxPool":
+                yield from self._readers(step.output)
+
+    def _may_widen(self, value: str) -> bool:
+        """Whether the steps that read a value can take it with more channels."""
+        nodes = [step.node for step in self._readers(value)]
+        return all(n.op_type != "Add" and attribute(n, "group", 1) == 1 for n in nodes)
+
+    @cached_property
+    def _doubling(self) -> list[tuple[set[str], set[str]]]:
+        """A first layer's output with its poolings, and the layers that alone read them.
+
+        Faint textures are only a few steps of that value, and it is narrow enough to hold twice.
+        """
+        found, graph = [], self._model.graph
+        for first in (step for step in self._steps if step.inputs[0] in self._signals.raw):
+            steps = list(self._readers(first.output))
+            values = {first.output, *(e.output for e in steps if e.node.op_type == "MaxPool")}
+            readers = {layer_name(node) for value in values for node, _ in graph.readers(value)}
+            is_private = readers == {layer_name(e.node) for e in steps}
+            is_dense = first.node.op_type == "Conv" and attribute(first.node, "group", 1) == 1
+            if is_private and is_dense and self._may_widen(first.output):
+                found.append((values, readers - values))
+        return [each for each in found if each[0].isdisjoint(graph.outputs)]
 
     def _lowered(self, layers: Collection[str]) -> Iterator[FusedLayer]:
         from_convolutions, in_bytes = set[str](), set[str]()
@@ -214,15 +259,18 @@ class Convolutions:
         )
 
     def _check_range(self, value: str) -> None:
-        (step, zero), seen = self._scale(value), self._seen[value]
+        layout, seen = self._plain(value), self._seen[value]
+        (step, zero), count = layout.scale, len(seen.low)
         slack = _SIGNAL_SLACK if value in self._signals.raw else _LAYER_SLACK
-        steps = step * self._divisor(value)
-        low, high = (steps * np.float32(end - int(zero)) for end in (-slack, 255 + slack))
+        gain, shift = layout.gain[:count], layout.shift[:count]
+        low, high = (
+            (step * np.float32(e - int(zero)) - shift) / gain for e in (-slack, 255 + slack)
+        )
         if (self._range(value)[0] > seen.low).any():  # its lowest values do not matter
             low = np.full_like(low, -np.inf)
         least = {}
         if measure := self._loudness:
-            most = _FEWEST_STEPS[measure] * float(step)
+            most = _FEWEST_STEPS[measure] * float(step / gain.min())
             least = {measure: min(seen.quietest[measure] / _MOST_QUIETER, most)}
         held = self._bytes(value)[1]
         self._checked_steps[value] = self._checks.range(held, value, seen.rank, low, high, least)
@@ -280,28 +328,39 @@ class Convolutions:
         ceiling = made_by.ceiling if made_by else math.inf
         return Scale.spanning(low * (1 + unseen), min(high * (1 + unseen), ceiling))
 
-    def _rounded(self, value: str, rows: Floats | None = None) -> Floats:
-        """What uint8 makes of these rows of a value, or of those that calibration kept."""
-        step, zero = self._scale(value)
-        steps, rows = step * self._divisor(value), self._seen[value].rows if rows is None else rows
-        return np.asarray(np.rint(rows / steps).clip(-int(zero), 255 - int(zero)) * steps)
+    def _choose_layout(self, value: str) -> Layout:
+        may_be_pixels = value in self._signals.raw and self._groups[value] == {value}
+        pixels = may_be_pixels and self._may_widen(value) and channels.of_pixels(self._seen[value])
+        return pixels or Layout.divided(self._scale(value), self._divisor(value))
+
+    def _layout(self, value: str) -> Layout:
+        return self._plain(value).doubled() if value in self._doubled else self._plain(value)
+
+    def _rounded(self, value: str) -> Floats:
+        """What the bytes hold of the rows that calibration kept."""
+        layout = self._layout(value)
+        return layout.rounded(layout.held(self._seen[value].rows))
 
     def _bytes(self, value: str) -> list[str]:
         """The value in uint8, its step and its zero, as quantised operators take them."""
-        step, zero = scale_inputs(self._editor, value, "bytes", self._scale(value))
+        step, zero = scale_inputs(self._editor, value, "bytes", self._plain(value).scale)
         return [self._editor.name(value, "bytes"), self._checked_steps.get(value, step), zero]
 
     def _by_channel(self, value: str, part: str, factors: Floats) -> str:
         after = (1,) * (self._seen[value].rank - 2)
-        return self._editor.weight(value, part, factors.reshape(-1, *after))
+        return self._editor.weight_by_contents(value, part, factors.reshape(-1, *after))
 
     def _write_quantising(self, value: str) -> None:
-        editor, divisor = self._editor, self._divisor(value)
+        editor, layout, held = self._editor, self._layout(value), value
+        if layout.back is not None:
+            picks = editor.weight(value, "picks", layout.picks)
+            held = editor.add("Gather", [held, picks], editor.name(value, "widened"), axis=1)
+        for op_type, numbers, neutral in (("Mul", layout.gain, 1), ("Add", layout.shift, 0)):
+            if (numbers != neutral).any():
+                operands = [held, self._by_channel(value, op_type, numbers)]
+                held = editor.add(op_type, operands, editor.name(value, f"after {op_type}"))
         output, *scale = self._bytes(value)
-        if (divisor != 1).any():
-            factor = self._by_channel(value, "divided/by", np.reciprocal(divisor))
-            value = editor.add("Mul", [value, factor], editor.name(value, "divided"))
-        quantise(editor, value, scale, output)
+        quantise(editor, held, scale, output)
 
     def _write_dequantising(self, value: str) -> None:
         editor, divisor = self._editor, self._divisor(value)
@@ -322,9 +381,10 @@ class Convolutions:
         elif step.node.op_type == "Add":
             self._editor.add("QLinearAdd", [*inputs, *scale], output, domain=CONTRIB_DOMAIN)
         else:
-            if step.output not in self._kernels:
-                self._kernels[step.output] = self._store(step)
-            names, bias_for = self._kernels[step.output]
+            key = step.output, step.inputs[0] in self._doubled, step.output in self._doubled
+            if key not in self._kernels:
+                self._kernels[key] = self._store(step)
+            names, bias_for = self._kernels[key]
             # The bias depends on which other layers are lowered.
             bias = self._editor.weight_by_contents(step.output, "bias", bias_for(rows.mean(0)))
             inputs += [*names, *scale, bias]
@@ -333,29 +393,27 @@ class Convolutions:
 
     def _store(self, step: FusedLayer) -> _Kernel:
         (value,), (kernel, bias) = step.inputs, affine.folded(self._model, step.node)
+        given, made, rows = self._layout(value), self._layout(step.output), self._seen[value].rows
+        kernel, bias = kernel[made.picks], bias[made.picks] + made.shift / made.gain
         count, by_output = len(kernel), partial(_by_output, step.node, kernel)
-        ordered = np.moveaxis(kernel, 1, -1)
-        divisor, input_step = self._divisor(value), self._scale(value).step
-        by_position = ordered.reshape(count, -1, kernel.shape[1])
-        matrix = _matrix(by_position, by_output(divisor))
+        weights, input_step = _reading(step.node, kernel, given), given.scale.step
         least_steps = np.asarray(np.abs(bias) / input_step / _LARGEST_BIAS, np.float32)
-        rows = self._seen[value].rows
-        rounded = scales.round_columns(
-            matrix, least_steps, _covariance(rows / divisor, kernel.shape)
-        )
-        sums, steps = rounded.weights.T.reshape(by_position.shape).sum(1), rounded.steps
-        wanted = (bias + (by_position.sum(1) * by_output(rows.mean(0))).sum(1)) / steps
+        whole, steps = _round(weights, kernel.shape[2:], given.held(rows), least_steps)
+        sums = whole.sum(1)
+        exact_sums = kernel.reshape(*kernel.shape[:2], -1).sum(2)
+        wanted = (bias + (exact_sums * by_output(rows.mean(0))).sum(1)) / steps
         stored = {
-            "kernel": np.moveaxis(rounded.weights.T.reshape(ordered.shape), -1, 1),
-            "steps": steps / self._divisor(step.output),
+            "kernel": np.moveaxis(whole.reshape(count, *kernel.shape[2:], -1), -1, 1),
+            "steps": steps * made.gain,
             "zeros": np.zeros(count, np.int8),
         }
 
         def bias_for(mean: Floats) -> NDArray[np.int32]:
-            found = (sums * by_output(mean / divisor)).sum(1)
+            found = (sums * by_output(mean)).sum(1)
             return np.asarray(np.rint((wanted - found) / input_step), np.int32)
 
-        return _Kernel([self._editor.weight(step.output, *e) for e in stored.items()], bias_for)
+        names = [self._editor.weight_by_contents(step.output, *each) for each in stored.items()]
+        return _Kernel(names, bias_for)
 
 
 def _by_output(node: NodeProto, kernel: Floats, channels: Floats) -> Floats:
@@ -364,22 +422,39 @@ def _by_output(node: NodeProto, kernel: Floats, channels: Floats) -> Floats:
     return np.repeat(channels.reshape(groups, -1), len(kernel) // groups, axis=0)
 
 
-def _matrix(by_position: Floats, divisors: Floats) -> Floats:
-    """The runtime multiplies by a matrix whose rows run through the channels at each position."""
-    return (by_position * divisors[:, None]).reshape(len(by_position), -1).T
+def _reading(node: NodeProto, kernel: Floats, layout: Layout) -> Floats:
+    """The weights for what the bytes hold, in the runtime's order: output, position, channel."""
+    weights = np.moveaxis(kernel, 1, -1).reshape(len(kernel), -1, kernel.shape[1])
+    if layout.back is None:
+        return weights / _by_output(node, kernel, layout.gain)[:, None]
+    return weights @ layout.back.T
 
 
-def _covariance(rows: Floats, kernel_shape: Sequence[int]) -> Floats | None:
-    """Of the inputs under a kernel: measured between channels, and assumed between positions."""
-    if math.prod(kernel_shape[1:]) > _LARGEST_COVARIANCE:
-        return None
-    channels, *sizes = kernel_shape[1:]
-    is_grouped = rows.shape[1] != channels
-    covariance = np.eye(channels) if is_grouped else np.atleast_2d(np.cov(rows.T, ddof=0))
+def _round(
+    weights: Floats, sizes: Sequence[int], rows: Floats, least_steps: Floats
+) -> tuple[NDArray[np.int8], Floats]:
+    """Rounds weights from `_reading`, so that the errors of those with like inputs cancel.
+
+    The likeness of the channels is measured on `rows`, and that of the positions is assumed.
+    """
+    count, positions, width = weights.shape
+    steps = np.maximum(scales.column_steps(weights.reshape(count, -1).T), least_steps)
+    covariance = np.eye(width)
+    if positions * width > _LARGEST_COVARIANCE:  # so in pairs, which `column_steps` needs whole
+        if width % 2 or positions > _LARGEST_COVARIANCE:
+            return np.rint(weights / steps[:, None, None]).astype(np.int8), steps
+        covariance = np.eye(2)
+    elif rows.shape[1] == width:
+        covariance = np.atleast_2d(np.cov(rows.T, ddof=0))
+        covariance += np.diag(covariance.diagonal()) * width / len(rows) * _DOUBT
+    part = len(covariance)
     for size in reversed(sizes):
         distances = np.abs(np.arange(size) - np.arange(size)[:, None])
         covariance = np.kron(_NEIGHBOUR_CORRELATION**distances, covariance)
-    return covariance.astype(np.float32)
+    parts = weights.reshape(count, positions, -1, part).swapaxes(1, 2)
+    matrix, repeated = parts.reshape(-1, positions * part).T, np.repeat(steps, width // part)
+    whole = scales.round_columns(matrix, repeated, covariance.astype(np.float32)).weights
+    return whole.T.reshape(parts.shape).swapaxes(1, 2).reshape(weights.shape), steps
 
 
 def _sharing_channels(steps: Sequence[FusedLayer]) -> dict[str, frozenset[str]]:

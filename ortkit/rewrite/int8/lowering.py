@@ -72,7 +72,7 @@ class Int8:
             return self._tables.forms(layer)
         if layer in self._product_layers:
             return self._products.forms(layer)
-        return [Form("fixed", self._convolutions.noise(layer))]
+        return self._convolutions.forms(layer)
 
     def apply(self, layers: Mapping[str, int]) -> WorkingModel:
         self._windows.restore(self._editor, layers)

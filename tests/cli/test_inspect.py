@@ -207,6 +207,15 @@ def test_what_is_not_a_model(cli, tmp_path, data, reason):
     assert reason in ran.err
 
 
+@pytest.mark.parametrize("op_type", ["Gather", "Add", "OneHot"])
+def test_a_node_that_lacks_an_operand_is_named(inspect, op_type):
+    ids = tensor("ids", ["n", "m"], np.int64)
+    ran = inspect(graphs.model([node(op_type, ["ids"], ["y"])], [ids], [tensor("y", None)]))
+    assert ran.status == 2
+    assert "is not a valid model" in ran.err
+    assert op_type in ran.err
+
+
 @pytest.mark.download
 def test_minilm(cli, hub_model):
     report = cli("inspect", hub_model(MINILM), "--json").json

@@ -55,7 +55,10 @@ def inspect_model(
 ) -> Contract:
     """Describe a model. `dim_flags` are the values of --dim. `loads` sees whether it can load."""
     model = Model(source, parts_of(engine).operators.with_plugins)
-    analysis = model.analysis()
+    try:
+        analysis = model.analysis()
+    except LookupError:  # a node lacks an operand, and the runtime's refusal will name it
+        return _from_session(engine, source, dim_flags)
     graph = analysis.graph
     if graph is None or not (graph.model.graph.output and graph.model.opset_import):
         return _from_session(engine, source, dim_flags)

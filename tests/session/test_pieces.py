@@ -213,6 +213,17 @@ def test_an_index_that_the_model_computes_is_checked_on_the_cpu():
         session.run({"x": np.float32([3])})
 
 
+def test_an_index_that_follows_from_another_inputs_shape_is_checked():
+    proto = parsed("""g (float[n] x, float[m] other) => (float[m] y)
+        <int64 zero = {0}, int64 one = {1}> {
+        count = Size(other)  ids = Range(zero, count, one)  y = Gather(x, ids)
+    }""")
+    session = load(proto, Sdk())
+    assert_array_equal(session.run({"x": X[0], "other": X[0, :2]})["y"], X[0, :2])
+    with pytest.raises(ortkit.LimitError, match="index beyond its table 'x'"):
+        session.run({"x": X[0, :2], "other": X[0]})
+
+
 def test_ids_that_both_branches_look_up_are_checked():
     proto = parsed("""g (int64[n] ids, bool flag) => (float[n] y) <float[3] table = {5, 6, 7}> {
         y = If(flag) <

@@ -171,8 +171,9 @@ class _Inserter:
         if node.output[0] in self._checked_tables or indices in self._constants:
             return True
         # Indices that follow from shapes alone are made to fit a table that the model computes.
+        # A guard on those would stop a GPU's replays, but it costs an SDK only a cut.
         is_fed = indices not in values or values[indices].is_fed or indices in self._counted
-        return not is_fed and table not in self._constants
+        return not is_fed and table not in self._constants and not self._checks.compiled
 
 
 def _counted_by_loops(graph: Graph, values: Mapping[str, Value]) -> set[str]:

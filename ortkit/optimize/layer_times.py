@@ -13,8 +13,6 @@ from functools import partial
 from time import monotonic
 from typing import Any, NamedTuple, cast
 
-from onnx import ModelProto
-
 from ortkit.engine import Engine, open_session
 from ortkit.model import flow
 from ortkit.options import Options
@@ -126,8 +124,7 @@ def _tagged(
 ) -> WorkingModel:
     """The version, with its layer's number in each node's name, which fused nodes mostly keep."""
     readers = {base.graph.made_by[name].input[0]: number for number, name in enumerate(layers)}
-    proto, known = ModelProto(), {*owners, *readers}
-    proto.CopyFrom(version.proto)
+    proto, known = version.draft(), {*owners, *readers}
     for index, node in enumerate(flow.all_nodes(proto.graph.node)):
         value = _served(layer_name(node), known)
         # A new node on a value that is unchanged prepares it for the layer that reads it.

@@ -87,9 +87,8 @@ class Pipeline:
         They are taken at random, so that a slow model can stop early and have a fair selection.
         """
         spool, lengths = requests.spool, list[int]()
-        rows = _rows(
-            spool[index] for index in random.Random(0).sample(range(len(spool)), len(spool))
-        )
+        order = random.Random(0).sample(range(len(spool)), len(spool))
+        rows = _rows(spool[index] for index in order)
         most, size = most_samples(goal.budget_s), 1
         until = monotonic() + goal.budget_s * _DECODING_SHARE
         progress(0)
@@ -108,8 +107,9 @@ class Pipeline:
                 break
         self._study(self._samples[lengths.index(median_high(lengths))])
         is_cut = next(rows, None) is not None
+        which = f"{len(lengths):,} of them" if is_cut else "them"
         remark = (
-            f"The original decoded {f'{len(lengths):,} of ' * is_cut}them greedily, in "
+            f"The original decoded {which} greedily, in "
             f"{sum(lengths):,} steps in all and at most {MOST_TOKENS} for each."
         )
         return replace(

@@ -64,8 +64,7 @@ class Editor:
 
     def finish(self) -> WorkingModel:
         """The model with the nodes added since the last call, less what it no longer needs."""
-        proto = ModelProto()
-        proto.CopyFrom(self.model.proto)
+        proto = self.model.draft()
         added, self._nodes = self._nodes, []
         rebuild(proto, added, list(self._weights.values()))
         return self.model.with_proto(proto)

@@ -9,7 +9,7 @@ from contextlib import ExitStack, suppress
 from itertools import chain
 from pathlib import Path
 
-from onnx import ModelProto, TensorProto
+from onnx import TensorProto
 from onnx.external_data_helper import ExternalDataInfo
 
 from ortkit._util.files import is_same_file, replacing, write_atomically
@@ -38,8 +38,7 @@ def save(
     from earlier saves are then removed, unless they are `in_use` or another model names them.
     In a new folder, the caller may name the file for the `weights` instead.
     """
-    proto = ModelProto()
-    proto.CopyFrom(model.proto)
+    proto = model.draft()
     tensors, is_replacing = external_tensors(proto), path.is_file()
     weights_size = sum(ExternalDataInfo(tensor).length or 0 for tensor in tensors)
     with ExitStack() as undo:

@@ -28,8 +28,7 @@ _FIRST_OPSET_CARRYING_SEQUENCES, _FIRST_OPSET_SCANNING_ONE_ROW = 13, 9
 
 def showing(model: WorkingModel, values: Iterable[str]) -> WorkingModel:
     """A version with these values as outputs too. Read them with `arrays_of`."""
-    proto, names = ModelProto(), sorted(set(values))
-    proto.CopyFrom(model.proto)
+    proto, names = model.draft(), sorted(set(values))
     has_inner = any(model.scope_of[name].outer for name in names)
     show(proto, names, model.analysis.shapes if has_inner else {})
     return model.with_proto(proto)

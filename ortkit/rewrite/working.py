@@ -9,11 +9,13 @@ from __future__ import annotations
 import hashlib
 import math
 import os
+from copy import deepcopy
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx
 from numpy.typing import NDArray
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
@@ -47,6 +49,10 @@ class WorkingModel:
     def with_proto(self, proto: ModelProto) -> WorkingModel:
         """Another version, whose external weights are in the same folder."""
         return WorkingModel(proto, self.folder, self.operators)
+
+    def draft(self) -> ModelProto:
+        """A copy of the graph to change, for `with_proto`."""
+        return deepcopy(self.proto)
 
     @classmethod
     def copy_of(
@@ -154,9 +160,7 @@ def _with_weights_in(folder: Path, proto: ModelProto) -> ModelProto:
             elif tensor.data_type in _FLOATS:
                 _place(tensor, numpy_helper.to_array(tensor).tobytes(), folder)
     # A message keeps the memory of its cleared fields, and a copy does not.
-    copy = ModelProto()
-    copy.ParseFromString(proto.SerializeToString())
-    return copy
+    return onnx.load_model_from_string(proto.SerializeToString())
 
 
 def _place(tensor: TensorProto, data: bytes, folder: Path) -> None:

@@ -17,6 +17,7 @@ from ortkit.model.source import locate
 from ortkit.optimize import Speedup, optimize, speed
 from ortkit.optimize.decoding import Decoder, Generation
 from ortkit.optimize.export import find_export
+from ortkit.report.pages import lay_out
 from ortkit.samples.companions import read_companion
 from tokenizer import save_tokenizer
 from translators import ENCODER, FIRST, LATER, MERGED, START
@@ -130,7 +131,10 @@ def test_a_metric_gets_every_file_with_the_new_encoder_before_the_new_decoder(ru
         seen.append(translators.scores(run, [FIRST, LATER], SOURCE, TARGET))
         return 1
 
-    assert run(old, given=FEW, metric=metric).metric.score == 1
+    report = run(old, given=FEW, metric=metric)
+    assert report.metric.score == 1
+    [limits] = (each for each in lay_out(report).sections[0].blocks if each.label == "Limits")
+    assert limits.text[0] == "metric: 90% of the original's score"
     for scores, folder in ((seen[0], old), (seen[-1], tmp_path / "fast")):
         np.testing.assert_allclose(scores, loaded(folder, [FIRST, LATER]), atol=1e-5)
 

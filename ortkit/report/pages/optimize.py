@@ -68,7 +68,8 @@ def _describe_samples(report: Optimization) -> list[str]:
 
 
 def _describe_limits(report: Optimization) -> Iterator[str]:
-    if metric := next((each.metric for each in report.versions if each.metric), None):
+    metrics = (each.metric for each in report.versions if each.metric)
+    if metric := min(metrics, key=lambda each: each.min_kept, default=None):  # not an encoder's
         yield f"{metric.name}: {format_share(metric.min_kept)} of the original's score"
     outputs = defaultdict(list)
     for name, limits in fold_names(report.limits):

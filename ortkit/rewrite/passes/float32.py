@@ -6,7 +6,7 @@ Fusion and int8 read only float32, so this is what lets them start.
 from __future__ import annotations
 
 import numpy as np
-from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper
+from onnx import GraphProto, NodeProto, TensorProto, helper
 
 from ortkit.model import flow
 from ortkit.model.graph import attribute
@@ -31,8 +31,7 @@ def _prepare(job: Job) -> Whole:
         raise InapplicableError("It takes or gives float16 in a sequence or an optional.")
     if any(value.name in halves for value in top.input):  # a Cast of one crashes older runtimes
         raise InapplicableError("A float16 weight is also an input, so a feed may replace it.")
-    proto = ModelProto()
-    proto.CopyFrom(model.proto)
+    proto = model.draft()
     for scope in bodies.scopes(proto.graph):
         graph = scope.graph
         declared = [*graph.value_info, *((*graph.input, *graph.output) if scope.outer else ())]

@@ -83,12 +83,9 @@ def conclude(
     changed = [(each.setup.part, each.best) for each in won if each.best.judged]
     names = tuple(dict.fromkeys(each.name for _, best in changed for each in best.passes))
     passes = won[0].setup.named(" and ".join(names) or "no change")
-    if speedup is None:
-        why = why_only_exact or tradeoffs.why_nothing(report.attempts, versions)
+    if speedup is None or not is_gain:
+        why = why_only_exact or tradeoffs.why_nothing(report.attempts, versions, speedup)
         return replace(report, summary=f"Nothing was written. {why}".strip())
-    if not is_gain:
-        summary = f"Timed again, {passes} gave only {speedup}, so nothing was written."
-        return replace(report, summary=f"{summary} {tradeoffs.what_else(speedup)}")
     judged = changed[-1][1].judged  # which was with the winners before it
     assert judged is not None
     count, outputs = judged.summary.samples, judged.summary.outputs.values()

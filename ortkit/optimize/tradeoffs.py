@@ -16,7 +16,8 @@ from ortkit.rewrite.passes import all_passes
 
 _FLAGS = ("min_kept", "min_agreement", "min_cosine", "tolerance")
 _FINEST_GAP, _TOO_QUICK_MS = 1e-6, 0.3
-_NEARNESS = {"unfinished": 4, "inaccurate": 3, "not faster": 2, "failed": 1}
+_NEARNESS = {"unfinished": 4, "inaccurate": 3, "kept": 2, "not faster": 2, "failed": 1}
+_NOTHING_TO_FUSE = "It has nothing to fuse."
 _TUNE = "Other threads or larger batches may still gain, and `ortkit tune` finds those."
 
 
@@ -46,39 +47,40 @@ def describe(version: Version, judge: Judge, *, is_written: bool) -> TriedVersio
     )
 
 
-def why_nothing(attempts: Sequence[Attempt], versions: Sequence[TriedVersion]) -> str:
+def why_nothing(
+    attempts: Sequence[Attempt], versions: Sequence[TriedVersion], timed_again: Speedup | None
+) -> str:
     """Why nothing gained, and what would. The pass that came nearest speaks for all."""
     nearest = max(reversed(attempts), key=lambda each: _NEARNESS.get(each.status, 0), default=None)
     if nearest is None:
         return ""
-    name, failed = nearest.name, [each for each in versions if each.failure]
-    gains = [(e.speedup.value, e) for e in failed if e.speedup and speed.is_faster(e.speedup)]
+    name, speedup = nearest.name, timed_again if nearest.status == "kept" else nearest.speedup
+    failed = [each for each in versions if each.failure]
     if nearest.status == "unfinished":
-        return f"The time ran out before {name} was made accurate enough. Raise --budget."
-    if gains:  # a version that refused a sample has no figures, and so no flags
+        return f"The time ran out before a version in {name} passed. Raise --budget."
+    if speedup and speed.is_unsteady(speedup):
+        return f"With {name} it may be {speedup.value:.1f}x as fast. {speed.TOO_NOISY}"
+    if gains := [(e.speedup.value, e) for e in failed if e.speedup and speed.is_faster(e.speedup)]:
         gain, best = max(gains, key=lambda each: (bool(each[1].flags), each[0]))
-        words = f"With {name} it would be {gain:.1f}x as fast, but"
-        if not best.samples:
-            return f"{words} it would refuse some inputs. Give more samples, of every kind."
-        advice = [f"accept that with {best.flags}"] * bool(best.flags)
-        advice += ["judge it by your own --metric"] * (best.metric is None)
-        ways = ", or ".join(advice or ["lower --min-kept"])
-        return f"{words} its answers would change too much. You can {ways}."
-    if nearest.status == "not faster" and nearest.speedup:
-        if failed:
-            return f"Too few layers are accurate enough in {name} to make it faster. {_TUNE}"
-        if nearest.speedup.before_ms < _TOO_QUICK_MS:
-            took = f"A run takes only {nearest.speedup.before_ms:.2g} ms"
-            return f"{took}, which is too little work for {name} to speed up. {_TUNE}"
-        return f"With {name} it is not clearly faster. {what_else(nearest.speedup)}"
-    if not nearest.reason:
-        return f"It has nothing to fuse. {_TUNE}"
-    return f"It cannot use {name}. {nearest.reason} {_TUNE}"
+        return f"With {name} it would be {gain:.1f}x as fast, but {_drawback(best)}"
+    if failed:
+        why = f"Too few layers are accurate enough in {name} to make it faster."
+    elif not speedup:
+        why = f"It cannot use {name}. {nearest.reason}" if nearest.reason else _NOTHING_TO_FUSE
+    elif speedup.before_ms < _TOO_QUICK_MS:
+        why = f"A run takes only {speedup.before_ms:.2g} ms, too little for {name} to gain."
+    else:
+        why = f"With {name} it is no faster."
+    return f"{why} {_TUNE}"
 
 
-def what_else(speedup: Speedup) -> str:
-    """What to try when a version is not clearly faster."""
-    return speed.TOO_NOISY if speed.is_unsteady(speedup) else _TUNE
+def _drawback(version: TriedVersion) -> str:
+    if not version.samples:  # it refused one, and so has no figures
+        return "it would refuse some inputs. Give more samples, of every kind."
+    advice = [f"accept that with {version.flags}"] * bool(version.flags)
+    advice += ["judge it by your own --metric"] * (version.metric is None)
+    ways = ", or ".join(advice or ["lower --min-kept"])
+    return f"its answers would change too much. You can {ways}."
 
 
 def _flags(version: Version, judge: Judge) -> str:

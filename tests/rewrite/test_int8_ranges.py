@@ -174,7 +174,7 @@ def test_the_finest_forms_are_right_at_any_size_and_pass_a_nan_on(lower, engine)
     proto, calibration = PRODUCTS["gelu"]
     lowering, _ = lower(proto, calibration)
     finest = lowering.apply({each: len(lowering.forms(each)) - 1 for each in lowering.layers})
-    assert "ReduceMin" in [node.op_type for node in finest.nodes]
+    assert "Floor" in [node.op_type for node in finest.nodes]
     old = engine.session(proto, provider="cpu")
     new = engine.pool(finest.source, provider="cpu", batching=ortkit.Batching())
     for x in unusual(calibration[0]["x"]):

@@ -9,6 +9,7 @@ import pytest
 
 from graphs import tensor
 from ortkit.errors import InputError
+from ortkit.samples import InputFlags
 
 PIXELS = tensor("pixel_values", ["batch", 3, "height", "width"])
 WAVEFORM = tensor("input_values", ["batch", "samples"])
@@ -202,6 +203,21 @@ def test_a_model_with_state_hears_each_recording_whole_in_chunks(read, tmp_path)
     assert [each.label for each in samples] == [f"a.wav at 0.0{n} s" for n in (0, 3, 6)]
     heard = np.concatenate([each.feeds["input_values"][0] for each in samples])
     np.testing.assert_array_equal(heard, np.pad(ramp, (0, 3 * 512 - 1200)))
+
+
+@pytest.mark.parametrize(
+    ("length", "flags"),
+    [
+        ("samples", InputFlags(dims=["samples=600"])),
+        (None, InputFlags(shapes=["input_values=1x600"])),
+        (600, InputFlags()),
+    ],
+)
+def test_a_flag_or_the_model_sets_the_length_of_a_chunk(read, tmp_path, length, flags):
+    pytest.importorskip("soundfile").write(tmp_path / "a.wav", np.zeros(1200), 16000)
+    inputs = tensor("input_values", ["batch", length]), tensor("state", [2, "batch", 8])
+    samples = read("a.wav", None, *inputs, flags=flags)
+    assert [each.feeds["input_values"].shape for each in samples] == [(1, 600)] * 2
 
 
 def test_sound_is_padded_as_the_extractor_says(read, tmp_path):

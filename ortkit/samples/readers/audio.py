@@ -1,4 +1,4 @@
-"""Sound: a sample for each file, as a mono waveform at the model's rate or as its features."""
+"""Sound: a sample for each file or chunk, as a mono waveform at the model's rate or as features."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -8,10 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from ortkit.analysis.dims import Dim
 from ortkit.analysis.roles import Role
 from ortkit.analysis.signature import Input
 from ortkit.memory.dtypes import Array
-from ortkit.samples.attempts import STREAMING_CHUNK
+from ortkit.samples.attempts import STREAMING_CHUNK, plans
+from ortkit.samples.overrides import read_overrides
 from ortkit.samples.readers.base import Reading, SampleConsumer, Values, as_request, library
 from ortkit.samples.readers.processor import Processor, find_processor
 from ortkit.samples.refusals import file_errors
@@ -126,9 +128,17 @@ def _waveforms(
     files = of_files(lambda path: prepare(_open(path, rate, length)), fitted)
     if not target.with_role(Role.STATE):
         return files
-    size = length or STREAMING_CHUNK
+    size = _chunk_size(each, target)
     chunks = partial(_chunks, files, rate, size)
     return Reading(chunks, prepare, f"{how}, in chunks of {size} samples")
+
+
+def _chunk_size(waveform: Input, target: SampleConsumer) -> int:
+    """The length that the model, --dim or --shape sets, or else the usual one."""
+    analysis = target.analysis
+    plan = next(plans(*read_overrides(target.flags, analysis, target.defaults), analysis))
+    is_free = isinstance(axis := waveform.axes[-1], Dim) and plan.is_guessed(axis)
+    return STREAMING_CHUNK if is_free else plan.shapes()[waveform.name][-1]
 
 
 def _chunks(files: Reading, rate: int, size: int) -> Iterator[tuple[str, Array]]:

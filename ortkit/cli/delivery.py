@@ -87,8 +87,9 @@ class Delivery:
             self.protect((file, "the data of --inputs") for file in _input_files(inputs.path))
 
     def protect_metric(self, address: str | None) -> None:
-        if address and (place := address.rpartition(":")[0]).endswith(".py"):
-            self.protect([(Path(place).expanduser(), "the code of --metric")])
+        if address and (place := address.rpartition(":")[0]):
+            file = place if place.endswith(".py") else f"{place.replace('.', '/')}.py"
+            self.protect([(Path(file).expanduser(), "the code of --metric")])
 
     def attempt(
         self,
@@ -183,9 +184,11 @@ def _input_files(inputs: Path) -> Iterator[Path]:
     from ortkit.samples.readers.audio import SOUND_SUFFIXES
     from ortkit.samples.readers.images import IMAGE_SUFFIXES
 
-    suffixes = (".npy", ".npz", ".pb", *IMAGE_SUFFIXES, *SOUND_SUFFIXES)
+    suffixes = (".npy", ".pb", *IMAGE_SUFFIXES, *SOUND_SUFFIXES)
     yield (path := Path(os.path.expanduser(inputs)))  # noqa: PTH111 - Path's can raise
     with suppress(OSError):  # reading the inputs will explain
         # rglob does not enter a link to a folder.
         files = chain(path.rglob("*"), path.glob("test_data_set_0/*"))
         yield from (file for file in files if file.suffix.lower() in suffixes)
+        # An archive in a subfolder is no sample, so --save-inputs may write there again.
+        yield from (file for file in path.iterdir() if file.suffix.lower() == ".npz")

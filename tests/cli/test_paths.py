@@ -85,11 +85,18 @@ def test_no_output_replaces_a_sample_in_a_folder(refusal, name):
     assert "--inputs" in refusal(f"bench a --inputs samples --save-inputs samples/{name}")
 
 
+def test_a_rerun_may_replace_what_is_no_sample_in_a_folder(cli):
+    command = f"{BENCH} --inputs . --output report.json --save-inputs b/saved.npz".split()
+    assert [cli(*command).status for _ in range(2)] == [0, 0]
+
+
+@pytest.mark.parametrize("place", ["guarded.py", "guarded"])
 @pytest.mark.parametrize("command", ["compare b a --output", "optimize a --output fast --html"])
-def test_no_output_replaces_the_metric(refusal, monkeypatch, command):
+def test_no_output_replaces_the_metric(refusal, monkeypatch, command, place):
     monkeypatch.setattr(sys, "path", [*sys.path])  # loading a metric adds its folder
-    Path("mine.py").write_text("def score(session): return 1")
-    assert "--metric" in refusal(f"{command} mine.py --metric mine.py:score")
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    Path("guarded.py").write_text("def score(session): return 1")
+    assert "--metric" in refusal(f"{command} guarded.py --metric {place}:score")
 
 
 @pytest.mark.parametrize("command", [each for each in EVERY_OUTPUT if each != "tune a --output"])

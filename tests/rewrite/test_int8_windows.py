@@ -29,7 +29,7 @@ def sound(frames=40, rows=1):
     ("attributes", "taps", "opset"),
     [
         ("", 1, 11),
-        ("<strides = [2]>", 1, 13),
+        ('<strides = [2], auto_pad = "VALID">', 1, 13),
         ("<strides = [2], pads = [1, 0]>", 3, 11),
         ("<dilations = [3], strides = [2], pads = [2, 5]>", 4, 21),
     ],

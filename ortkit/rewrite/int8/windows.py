@@ -67,7 +67,7 @@ def _can_unfold(model: WorkingModel, node: NodeProto) -> bool:
         model.opset >= _FIRST_OPSET_WITH_RANGE
         and min(outputs, inputs * taps) >= _NARROWEST
         and attribute(node, "group", 1) == 1
-        and attribute(node, "auto_pad", "NOTSET") in ("NOTSET", "VALID")
+        and attribute(node, "auto_pad", b"NOTSET") in (b"NOTSET", b"VALID")
         and affine.is_constant(model, node)
     )
 

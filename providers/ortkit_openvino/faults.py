@@ -18,6 +18,8 @@ _IGNORED: dict[str, dict[str, object]] = {
 }
 # These make a number of a NaN, which the runtime's CPU kernels pass on.
 _DROP_NAN = {"Relu", "Clip", "Max", "Min", "MaxPool", "HardSigmoid", "Exp", "Softmax", "LogSoftmax"}
+_DROP_NAN |= {"Celu", "ReduceLogSumExp"}
+_GIVE_NO_NAN = {"Shape", "Size", "IsNaN", "IsInf", "Equal"}
 _PEEPHOLES, _FEWEST_AXES_MIXED_UP = 7, 4
 
 
@@ -49,17 +51,23 @@ def _may_pool_nothing(given: Mapping[str, Any]) -> bool:
 
 def inputs_that_lose_nan(graph: GraphProto) -> set[str]:
     """The inputs in which a NaN may come out as a plausible number."""
-    origins = {each.name: {each.name} for each in graph.input}
+    origins = {each.name: {each.name} for each in graph.input}  # whose NaNs each value may hold
+    tested: dict[str, set[str]] = {}  # whose NaNs each condition finds
+    unmade = {name for node in graph.node for name in node.output if name}
     losing: set[str] = set()
     for node in graph.node:
+        # A body may read any value, and a node that is out of order reads one not yet followed.
+        if any(each.HasField("g") for each in node.attribute) or not unmade.isdisjoint(node.input):
+            return {each.name for each in graph.input}
         reaching = {origin for name in node.input for origin in origins.get(name, ())}
-        if node.op_type in ("Shape", "Size"):
-            reaching = set()
+        if node.op_type in ("IsNaN", "Equal") and len(set(node.input)) == 1:
+            tested[node.output[0]] = reaching
+        elif node.op_type in ("Not", "And", "Or", "Cast", "Expand"):
+            tested[node.output[0]] = {each for name in node.input for each in tested.get(name, ())}
         elif node.op_type == "Where":  # which is how a model fills in missing values itself
-            reaching -= origins.get(node.input[0], set())
+            reaching -= tested.get(node.input[0], set())
         elif node.op_type in _DROP_NAN:
             losing |= reaching
-        elif any(each.HasField("g") for each in node.attribute):  # a body may read any value
-            return {each.name for each in graph.input}
-        origins |= dict.fromkeys(node.output, reaching)
+        origins |= dict.fromkeys(node.output, set() if node.op_type in _GIVE_NO_NAN else reaching)
+        unmade.difference_update(node.output)
     return losing

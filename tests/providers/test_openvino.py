@@ -163,6 +163,12 @@ AS_THE_CPU = {
         missing = IsNaN(x)  whole = Where(missing, fill, x)  y = Relu(whole) }""",
         {"x": np.float32([np.nan, -1, 1])},
     ),
+    "a NaN that the model fills in and marks": (
+        """(float[n] x) => (float[n] y) <float fill = {7}> {
+        missing = IsNaN(x)  there = Not(missing)  whole = Where(there, x, fill)
+        mark = Cast<to = 1>(missing)  both = Add(whole, mark)  y = Relu(both) }""",
+        {"x": np.float32([np.nan, -1, 1])},
+    ),
     "an operator that it lacks": (
         "(float[2, 2] x) => (float y) { r = Relu(x)  y = Det(r) }",
         {"x": np.eye(2, dtype=np.float32)},
@@ -202,9 +208,18 @@ def test_an_int64_that_it_cannot_hold_is_refused_with_a_fix_that_works(engine):
         engine.session(parse(text), provider="openvino")
 
 
-@pytest.mark.parametrize("last", ["Relu(a)", "Exp(a)", "Max(a, one)", "Clip(a, one)", "Softmax(a)"])
+@pytest.mark.parametrize(
+    "last",
+    [
+        *(f"y = {each}(a)" for each in ("Relu", "Exp", "Softmax", "Celu")),
+        *(f"y = {each}(a, one)" for each in ("Max", "Clip")),
+        "y = Relu(later)  later = Neg(a)",
+        "is_large = Greater(x, one)  chosen = Where(is_large, x, a)  y = Relu(chosen)",
+        "is_one = Equal(x, one)  masked = Where(is_one, one, a)  y = Softmax(masked)",
+    ],
+)
 def test_a_nan_never_becomes_a_number(engine, last):
-    model = parse(f"(float[n] x) => (float[n] y) <float one = {{1}}> {{ a = Neg(x)  y = {last} }}")
+    model = parse(f"(float[n] x) => (float[n] y) <float one = {{1}}> {{ a = Neg(x)  {last} }}")
     for _ in range(2):  # from the cache too
         session = engine.session(model, provider="openvino")
         assert np.isfinite(session.run({"x": np.float32([1, 2])})["y"]).all()

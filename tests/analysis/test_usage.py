@@ -142,6 +142,31 @@ def test_channels_last_is_seen_through_a_transpose():
     assert found.sizes == {3: (3,)}
 
 
+def test_channels_are_found_after_a_mean_is_subtracted_from_each():
+    nodes = [
+        node("Sub", ["x", "mean"], ["centred"]),
+        node("Transpose", ["centred"], ["planes"], perm=[0, 3, 1, 2]),
+        node("Conv", ["planes", "w"], ["y"]),
+    ]
+    found = layout(nodes, 4, mean=zeros(3), w=zeros(8, 3, 1, 1))
+    assert (found.uses[3], found.sizes) == (AxisUse.FEATURES, {3: (3,)})
+
+
+def test_time_is_followed_through_a_branch_that_a_fixed_size_decides():
+    squeezed = body([node("Squeeze", ["x", "two"], ["out"])])
+    kept = body([node("Identity", ["x"], ["out"])])
+    nodes = [
+        node("Shape", ["x"], ["shape"]),
+        node("Gather", ["shape", "two"], ["size"]),
+        node("Equal", ["size", "one"], ["is_one"]),
+        node("If", ["is_one"], ["steps"], then_branch=squeezed, else_branch=kept),
+        node("GRU", ["steps", "w", "r"], ["y"], hidden_size=4),
+    ]
+    weights = {"one": ints(1), "two": ints(2), "w": zeros(1, 12, 5), "r": zeros(1, 12, 4)}
+    (port,) = analysis_of(nodes, weights, ("n", 1, 1, 5), np.float32).ports
+    assert port.usage.layout.time_axes == {0}
+
+
 def test_a_one_channel_convolution_takes_sound():
     nodes = [node("Unsqueeze", ["x", "one"], ["u"]), node("Conv", ["u", "w"], ["y"])]
     assert layout(nodes, 2, w=zeros(8, 1, 10), one=ints(1)).uses[1] is AxisUse.SAMPLES

@@ -94,6 +94,13 @@ def follow_axes(
                 layouts[name].is_state = len(labels[name]) > 1
         for dim, use in _uses(found, node):
             axes.note_use(dim, use)
+    if recurrent := [node for node in graph.nodes if ops.has(node, Trait.RECURRENT)]:
+        # Inference can lose its way without the fixed sizes, as in the If that torch writes for a
+        # squeeze. Requests must never be merged along an axis of time, so look again with them.
+        sized = {name: [axes.fixed.get(dim, dim) for dim in dims] for name, dims in labels.items()}
+        again = EqualDims(graph, sized, operators)
+        for dim, use in (each for node in recurrent for each in _uses(again, node)):
+            axes.note_use(dim, use)
     for dim, size in found.demanded_sizes():
         axes.note_size(dim, size)
     for dim, size in (*found.demanded_sizes(), *_flattened(graph, found)):
@@ -110,7 +117,7 @@ class _Axes:
             dim_label(n, i): (e, i) for n, e in layouts.items() for i in range(e.rank or 0)
         }
         sizes = ((dim_label(n, i), size) for n in layouts for i, size in enumerate(declared[n]))
-        self._fixed = {label: size for label, size in sizes if isinstance(size, int)}
+        self.fixed = {label: size for label, size in sizes if isinstance(size, int)}
         self._sources = cache(self._find_sources)
 
     def note_use(self, dim: Dim | None, use: AxisUse) -> None:
@@ -118,17 +125,21 @@ class _Axes:
             layout, axis = self._axes[label]
             if is_exact or (use in _SLIDING and len(sources) == 1):  # a side may be padded first
                 layout.uses.setdefault(axis, use)
-            if use is AxisUse.TIME and label not in self._fixed:
+            if use is AxisUse.TIME and label not in self.fixed:
                 layout.time_axes.add(axis)
 
     def note_size(self, dim: Formula, size: int) -> None:
         for layout, axis in (self._axes[n] for n, exact in self._sources(dim).items() if exact):
             layout.sizes.setdefault(axis, (size,))
+            # Once a mean for each channel is subtracted, layers see that axis as a plain number.
+            uses = set(layout.uses.values())
+            if AxisUse.FEATURES not in uses and uses & {*_SLIDING, AxisUse.TIME}:
+                layout.uses.setdefault(axis, AxisUse.FEATURES)
 
     def note_grid(self, dim: Formula, size: int) -> None:
         """Exports often leave height and width free, though a later layer takes one size only."""
-        sides = {n: self._axes[n] for n in self._sources(dim) if n not in self._fixed}
-        others = {name: self._fixed.get(name, 1) for name in dim.names}
+        sides = {n: self._axes[n] for n in self._sources(dim) if n not in self.fixed}
+        others = {name: self.fixed.get(name, 1) for name in dim.names}
 
         def size_at(side: int) -> int:
             return dim.evaluate(others | dict.fromkeys(sides, side))
@@ -147,7 +158,7 @@ class _Axes:
         """The axes that `dim` changes with, each with whether it is just as long."""
         found: dict[str, bool] = {}
         if dim is not None and isinstance(dim := for_real_sizes(dim), Formula):
-            others = {name: self._fixed.get(name, _OTHER_SIZE) for name in dim.names}
+            others = {name: self.fixed.get(name, _OTHER_SIZE) for name in dim.names}
             for name in dim.names & self._axes.keys():
                 with suppress(ShapeError):  # a formula can divide by zero
                     first, second = (dim.evaluate(others | {name: size}) for size in _PROBE_SIZES)

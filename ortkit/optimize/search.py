@@ -115,9 +115,9 @@ class PassSearch:
 
     def admits_route(self) -> bool:
         """Times and judges the unchanged model on the route. False if no pass can save it."""
-        setup, name = self.setup, self.best.name
+        setup, name, started = self.setup, ORIGINAL, monotonic()
         assert setup.route is not None
-        if not setup.budget.allows(name):
+        if not setup.budget.allows((self._model, name)):
             self.attempts.append(Attempt(name=name, status="unfinished", reason=_NOT_TRIED))
             return False
         gain = setup.time(name, setup.original, self.best_session, rough=True)
@@ -132,6 +132,7 @@ class PassSearch:
             elif speed.is_faster(gain):
                 attempt = replace(attempt, status="kept")
         self.attempts.append(attempt)
+        setup.budget.costs[self._model, name] = monotonic() - started
         return bool(self.tried) and not self.best.failure
 
     def fail(self, error: Exception) -> None:
@@ -188,7 +189,7 @@ class PassSearch:
 
     def _search(self, pass_: Pass) -> Attempt:
         setup, base, name, started = self.setup, self._exact, pass_.name, monotonic()
-        if setup.route and not setup.budget.allows((self._model, name)):
+        if setup.route and not (pass_.is_exact or setup.budget.allows((self._model, name))):
             return Attempt(name=name, status="unfinished", reason=_NOT_TRIED)
         setup.progress(f"preparing {name}")
         kept = keep_float.to_leave(setup.keep_float, self._model.graph, base.model.graph)

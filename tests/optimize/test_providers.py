@@ -1,6 +1,7 @@
 """Other providers and their own precisions, with real sessions and a made-up clock."""
 
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -12,9 +13,10 @@ import ortkit
 import translators
 from networks import mlp, samples
 from ortkit.cli import main
-from ortkit.optimize import Speedup, layer_times, optimize, providers, speed
+from ortkit.optimize import Speedup, budget, layer_times, optimize, providers, search, speed
 from ortkit.optimize.pipeline import Pipeline
 from ortkit.plugin import ProviderInfo, SessionConfig, TuningChoice, hookimpl
+from ortkit.rewrite.int8 import Int8
 from ortkit.rewrite.passes import float16
 from ortkit.session import model_of
 
@@ -169,6 +171,22 @@ def test_the_budget_bounds_all_the_providers_together(run):
     assert (report.passes, report.options_file) == (("int8",), None)
     others = {(each.status, each.reason) for each in report.attempts if " on chip" in each.name}
     assert others == {("unfinished", "There was no time left to try it. Raise --budget.")}
+
+
+def test_work_is_repeated_on_another_provider_only_if_it_will_end_in_time(run, monkeypatch):
+    clock, really_prepare = SimpleNamespace(now=0), Int8.__init__
+
+    def prepare(*arguments):
+        clock.now += 200
+        really_prepare(*arguments)
+
+    for module in (budget, search):
+        monkeypatch.setattr(module, "monotonic", lambda: clock.now)
+    monkeypatch.setattr(Int8, "__init__", prepare)
+    report = run(Chip("qdq"))
+    statuses = {each.name: each.status for each in report.attempts}
+    assert (statuses["original on chip"], statuses["int8 on chip"]) == ("replaced", "unfinished")
+    assert (clock.now, statuses["int8"]) == (200, "kept")
 
 
 def test_a_provider_that_is_slower_until_int8_is_not_said_to_be_kept(run, costs):

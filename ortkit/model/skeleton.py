@@ -69,7 +69,7 @@ class Scope:
         self, nodes: Iterable[wire.Message], graph: wire.Message, outer: Scope | None = None
     ) -> None:
         self.nodes = [Node(each, self) for each in nodes]
-        self._graph, self._outer = graph, outer
+        self._graph, self.outer = graph, outer
 
     def producer(self, value: str) -> Node | None:
         found = self.sources.get(value)
@@ -140,18 +140,18 @@ class Scope:
         own: dict[str, Node | wire.Message | None] = dict.fromkeys(self.fed)
         own |= {tensor.text(8): tensor for tensor in self._graph.messages(_INITIALIZER)}
         own |= {name: node for node in self.nodes for name in node.output if name}
-        return self._outer.sources | own if self._outer else own
+        return self.outer.sources | own if self.outer else own
 
     @cached_property
     def declared(self) -> dict[str, wire.Message]:
         lists = map(self._graph.messages, (_OUTPUT, _VALUE_INFO, _INPUT))
         own = {value.text(1): value for values in lists for value in values}
-        return self._outer.declared | own if self._outer else own
+        return self.outer.declared | own if self.outer else own
 
     @cached_property
     def fed(self) -> set[str]:
         own = {value.text(1) for value in self._graph.messages(_INPUT)}
-        return own | self._outer.fed if self._outer else own
+        return own | self.outer.fed if self.outer else own
 
 
 def read_nodes(data: bytes) -> list[Node]:

@@ -213,15 +213,62 @@ def test_an_index_that_the_model_computes_is_checked_on_the_cpu():
         session.run({"x": np.float32([3])})
 
 
-def test_an_index_that_follows_from_another_inputs_shape_is_checked():
-    proto = parsed("""g (float[n] x, float[m] other) => (float[m] y)
-        <int64 zero = {0}, int64 one = {1}> {
-        count = Size(other)  ids = Range(zero, count, one)  y = Gather(x, ids)
-    }""")
-    session = load(proto, Sdk())
-    assert_array_equal(session.run({"x": X[0], "other": X[0, :2]})["y"], X[0, :2])
+FROM_SHAPES = {
+    "tuples": """grid = Concat<axis = 0>(n, m, ones)  r = Unsqueeze(rows, last_two)
+        c = Unsqueeze(columns, ones)  i = Expand(r, grid)  j = Expand(c, grid)
+        ids = Concat<axis = -1>(i, j)  z = GatherND(mask, ids)""",
+    "flat": """width = Shape<start = 1>(mask)  r = Unsqueeze(rows, ones)  starts = Mul(r, width)
+        ids = Add(starts, columns)  flat = Reshape(mask, rest)  z = Gather(flat, ids)""",
+    "no exact bounds": """a = Abs(columns)  z = Gather<axis = 1>(mask, a)""",
+}
+
+
+@pytest.mark.parametrize("refuses", [[], ["Range"]], ids=["whole", "in pieces"])
+@pytest.mark.parametrize("lookup", FROM_SHAPES)
+def test_an_index_that_follows_from_another_inputs_shape_is_checked(lookup, refuses):
+    proto = parsed(f"""g (float[n, m] x, float[n, m] mask) => (float[n, m] y)
+        <int64 zero = {{0}}, int64 one = {{1}}, int64[1] ones = {{1}}, int64[1] rest = {{-1}},
+         int64[2] last_two = {{1, 2}}> {{
+        n = Shape<end = 1>(x)  m = Shape<start = 1>(x)  a0 = Squeeze(n)  a1 = Squeeze(m)
+        rows = Range(zero, a0, one)  columns = Range(zero, a1, one)
+        {FROM_SHAPES[lookup]}  y = Neg(z)
+    }}""")
+    session = load(proto, sdk := Sdk(refuses=refuses))
+    assert (len(sdk.compiled) == 1) == (not refuses and lookup != "no exact bounds")
+    assert_array_equal(session.run({"x": X, "mask": X})["y"], -X)
+    assert_array_equal(session.run({"x": X[:, :3], "mask": X})["y"], -X[:, :3])
+    assert session.run({"x": X[:, :0], "mask": X[:1]})["y"].size == 0
+    with pytest.raises(ortkit.OrtkitError) as refusal:
+        session.run({"x": X, "mask": X[:, :3]})
+    reason = f"{refusal.value} {refusal.value.__context__}"
+    assert "along an axis of size" in reason or "index beyond its table 'mask'" in reason
+
+
+@pytest.mark.parametrize(
+    ("zeros", "count"), [("Sub(up, up)", 4), ("Cast<to = 7>(flags)", 1), ("Range(zero, m, m)", 4)]
+)
+def test_a_loose_bound_refuses_no_index_that_fits(zeros, count):
+    proto = parsed(f"""g (float[n] x, float[k] other) => (float[j] y)
+        <int64 zero = {{0}}, int64 one = {{1}}> {{
+        m = Size(other)  up = Range(zero, m, one)  flags = Cast<to = 9>(up)
+        ids = {zeros}  y = Gather(x, ids)
+    }}""")
+    assert set(load(proto, Sdk()).run({"x": X[0, :1], "other": X[0, :count]})["y"]) == {1}
+
+
+def test_a_constant_index_inside_a_body_is_checked_unless_it_must_fit():
+    text = """g (float[{}] x, bool flag) => (float y) <int64 two = {{2}}> {{
+        y = If(flag) <
+            then_branch = t () => (float p) {{ p = Gather(x, two) }},
+            else_branch = e () => (float q) {{ q = ReduceMax<keepdims = 0>(x) }}>
+    }}"""
+    assert "cpu" not in load(parsed(text.format(4)), Sdk()).placement()
+    with pytest.warns(RuntimeWarning, match="run on the CPU"):
+        session = load(parsed(text.format("n")), Sdk())
+    assert session.run({"x": X[0], "flag": np.array(True)})["y"] == 3
+    assert session.run({"x": X[0, :2], "flag": np.array(False)})["y"] == 1
     with pytest.raises(ortkit.LimitError, match="index beyond its table 'x'"):
-        session.run({"x": X[0, :2], "other": X[0]})
+        session.run({"x": X[0, :2], "flag": np.array(True)})
 
 
 def test_ids_that_both_branches_look_up_are_checked():

@@ -40,6 +40,7 @@ class Site:
     values: Mapping[str, Value]
     bounds: IntegerBounds
     proved: frozenset[Hashable]
+    is_in_body: bool = False
 
     def guard(self, hazard: Hazard) -> Guard | None:
         """None if the hazard is ruled out."""

@@ -9,6 +9,7 @@ from onnx import GraphProto, ModelProto, NodeProto, helper
 
 from ortkit.analysis.bounds import Bounds, IntegerBounds
 from ortkit.analysis.limits import Limits
+from ortkit.analysis.lookups import SizedLookups
 from ortkit.errors import ModelError
 from ortkit.model import flow
 from ortkit.model.functions import inline, inline_branch
@@ -71,8 +72,12 @@ class _Inserter:
         self._checked_tables: set[str] = set()
         self._checked_ids: dict[str, Bounds] = {}
         self._counted: set[str] = set()
+        self._shapes: set[str] = set()
+        self._sized: SizedLookups | None = None
         if checks.indices:
             graph = Graph(structure)
+            self._sized = SizedLookups(graph, operators) if checks.compiled else None
+            self._shapes = {node.output[0] for node in graph.nodes if node.op_type == "Shape"}
             self._counted = _counted_by_loops(graph, self._values)
             if checks.feeds_are_checked:
                 limits = Limits(graph, operators)
@@ -95,7 +100,12 @@ class _Inserter:
         return self._count
 
     def _visit(
-        self, graph: GraphProto, values: Mapping[str, Value], bounds: IntegerBounds, given: _Proved
+        self,
+        graph: GraphProto,
+        values: Mapping[str, Value],
+        bounds: IntegerBounds,
+        given: _Proved,
+        is_body: bool = False,
     ) -> None:
         """`given` holds before the graph starts. A node runs only after the guards behind it."""
         behind: dict[str, _Proved] = {}
@@ -104,7 +114,7 @@ class _Inserter:
         for node in flow.in_order(graph.node):
             proved = given.union(*(behind.get(name, ()) for name in flow.reads(node)))
             bounds.follow(node)
-            site = Site(node, values, bounds, proved)
+            site = Site(node, values, bounds, proved, is_body)
             if node.op_type in self._op_types:
                 nodes += self._guard(site)
             replacement = [node] if plain_domain(node.domain) else self._visit_bodies(site)
@@ -125,7 +135,7 @@ class _Inserter:
             # Inference gives the main graph's value for a name that a body uses too.
             hidden = dict.fromkeys(own & self._top_names, Value())
             values = {**site.values, **hidden} if hidden else site.values
-            self._visit(body, values, site.bounds.inside(values, own), site.proved)
+            self._visit(body, values, site.bounds.inside(values, own), site.proved, is_body=True)
         inside = (each for body in bodies for each in flow.all_nodes(body.node))
         if any(each.op_type in self._checks.named for each in inside):  # inlining renames them
             return [node]
@@ -168,12 +178,16 @@ class _Inserter:
         indices, table = operand(node, hazard.slot), operand(node, hazard.table)
         if node.op_type == "RotaryEmbedding":  # whose hazard is a crash on the CPU
             return False
+        if self._sized and site.is_in_body:  # which the checks before an SDK's run do not reach
+            return indices in self._constants and table in self._shapes
         if node.output[0] in self._checked_tables or indices in self._constants:
             return True
+        if self._sized:
+            return self._sized.covers(node)
         # Indices that follow from shapes alone are made to fit a table that the model computes.
-        # A guard on those would stop a GPU's replays, but it costs an SDK only a cut.
+        # A guard on those would stop a GPU's replays.
         is_fed = indices not in values or values[indices].is_fed or indices in self._counted
-        return not is_fed and table not in self._constants and not self._checks.compiled
+        return not is_fed and table not in self._constants
 
 
 def _counted_by_loops(graph: Graph, values: Mapping[str, Value]) -> set[str]:

@@ -16,6 +16,7 @@ from onnx.external_data_helper import load_external_data_for_tensor
 
 from ortkit._util.machine import usable_cores
 from ortkit._util.text import printable
+from ortkit.analysis.lookups import SizedLookups
 from ortkit.device import Tensor
 from ortkit.errors import ModelError, OptionsError
 from ortkit.lazy_model import Model
@@ -131,8 +132,10 @@ class _Builder:
         outputs = {n: v if _has_rank(v) else self._known[n] for n, v in cut.outputs.items()}
         ports = Ports(cut.inputs, outputs, _metadata(cut.model), cut.overridable)
         native = StandInSession(ports, plan.config.run_entries)
+        graph = plan.model.graph if plan.provider.compiles else None
+        lookups = SizedLookups(graph, plan.model.operators()) if graph else None
         native.serve(
-            Program(steps, constants),
+            Program(steps, constants, lookups),
             placement=sum((piece.placement for piece in pieces), Counter({PYTHON: len(kernels)})),
             pieces=pieces,
             only_on_cpu=not refused and all(piece.only_on_cpu for piece in pieces),

@@ -8,19 +8,18 @@ from functools import cached_property, lru_cache, partial
 
 from ortkit._util.memo import Memo
 from ortkit.analysis.equal_dims import EqualDims, named_shapes
+from ortkit.analysis.lookups import SizedLookups
 from ortkit.errors import RunError, ShapeError
 from ortkit.lazy_model import Model
 from ortkit.memory.spec import Shape
 from ortkit.model import flow
 from ortkit.model.graph import Graph
-from ortkit.model.names import dim_label, plain_domain
-from ortkit.runtime.fatal import Call, Checks, Index
+from ortkit.model.names import dim_label
 from ortkit.session.feeds import ShapesKey
 from ortkit.session.inferred_shapes import InferredShapes
 from ortkit.session.signature import Signature
 from ortkit.shapes import Edge, Formula, Operators, Shapes
 from ortkit.shapes.graph import infer_if_possible
-from ortkit.shapes.protos import Attributes
 from ortkit.shapes.results import Rejection
 
 
@@ -30,6 +29,7 @@ class Sizes:
     def __init__(self, model: Model, graph: Graph, signature: Signature) -> None:
         self._graph, self._operators, self._inputs = graph, model.operators(), signature.inputs
         self._predicted = InferredShapes(model, signature)
+        self._lookups = SizedLookups(graph, self._operators)
         self._infer = lru_cache(4)(partial(_infer, graph, self._operators))
         self._accepted: Memo[ShapesKey, Mapping[str, Shape]] = Memo()
         self._harmless: set[object] = set()
@@ -47,14 +47,9 @@ class Sizes:
 
     def _check(self, inputs: ShapesKey) -> None:
         """Some SDKs crash on sizes that do not broadcast, or read zeros beyond a short axis."""
+        self._lookups.check(inputs)
         sizes = {dim_label(name, i): size for name, shape in inputs for i, size in enumerate(shape)}
-        for node, index, formula in self._fixed_lookups:
-            if (size := _value_of(formula, sizes)) is not None and not -size <= index < size:
-                raise RunError(
-                    f"The model cannot take inputs of these shapes. Its {node} takes index "
-                    f"{index} along an axis of size {size}."
-                )
-        unequal = tuple(bool(_value_of(gap, sizes)) for gap in self._dims.equations)
+        unequal = tuple(not _is_zero(gap, sizes) for gap in self._equations)
         # Unequal sizes may broadcast. They then do so in every call whose same axes have size 1.
         pattern = unequal, tuple(size == 1 for size in sizes.values())
         if any(unequal) and pattern not in self._harmless and (shapes := self._infer(inputs)):
@@ -65,34 +60,15 @@ class Sizes:
             self._harmless.add(pattern)
 
     @cached_property
-    def _dims(self) -> EqualDims:
+    def _equations(self) -> list[Formula]:
         inputs = named_shapes(self._inputs, lambda name, axis, _: dim_label(name, axis))
-        return EqualDims(self._graph, inputs, self._operators)
-
-    @cached_property
-    def _fixed_lookups(self) -> list[tuple[str, int, Formula]]:
-        """Each node with a constant index, which gets no guard, and the size that it must fit."""
-        graph, found = self._graph, []
-        for node in graph.model.graph.node:
-            call = Call(plain_domain(node.domain), Attributes(node), "")
-            for hazard in Checks(compiled=True).hazards(node.op_type, call):
-                if isinstance(hazard, Index) and (items := graph.integers(node.input[hazard.slot])):
-                    shape = graph.constant_shape(node.input[hazard.slot])
-                    width = shape[-1] if shape and hazard.in_tuples else 1
-                    dims = self._dims.shape(node.input[hazard.table])[hazard.axis :][:width]
-                    found += [
-                        (flow.describe_node(node), extreme(items[column::width]), size)
-                        for column, size in enumerate(dims)
-                        for extreme in (min, max)
-                        if isinstance(size, Formula)
-                    ]
-        return found
+        return EqualDims(self._graph, inputs, self._operators).equations
 
 
-def _value_of(formula: Formula, sizes: Mapping[str, int]) -> int | None:
+def _is_zero(formula: Formula, sizes: Mapping[str, int]) -> bool:
     with suppress(ShapeError):  # it has a size that only a run can know
-        return formula.evaluate(sizes)
-    return None
+        return formula.evaluate(sizes) == 0
+    return True
 
 
 def _infer(graph: Graph, operators: Operators, inputs: ShapesKey) -> Shapes:

@@ -15,6 +15,7 @@ from onnx import ModelProto, ValueInfoProto, helper
 
 from ortkit import runtime
 from ortkit._util.memo import Memo
+from ortkit.analysis.lookups import SizedLookups
 from ortkit.device import Tensor
 from ortkit.errors import ModelError, RunError
 from ortkit.memory.buffer import Buffer
@@ -22,7 +23,7 @@ from ortkit.model.outline import outline_if_any
 from ortkit.model.source import ModelSource
 from ortkit.runtime import CPU_RUNTIME_NAME, NO_LOCK, DeviceLock, NativeSession, Place, RunControl
 from ortkit.runtime.loader import one_thread_settings
-from ortkit.session.feeds import Checked, Feeds
+from ortkit.session.feeds import Checked, Feeds, tensor_shapes
 from ortkit.session.loaded import LoadedModel
 from ortkit.session.signature import Signature
 
@@ -38,10 +39,16 @@ class Step(NamedTuple):
 class Program:
     """Runs steps in turn. Values pass between them through the host."""
 
-    def __init__(self, steps: Sequence[Step], constants: Mapping[str, Any]) -> None:
+    def __init__(
+        self, steps: Sequence[Step], constants: Mapping[str, Any], lookups: SizedLookups | None
+    ) -> None:
+        """`lookups` are the whole graph's, as a piece may get its indices from another."""
+        self._lookups = lookups
         self._schedule, self._constants = lru_cache(partial(_schedule, steps)), constants
 
     def run(self, names: Sequence[str], feeds: Mapping[str, Any], control: RunControl) -> list[Any]:
+        if self._lookups:
+            self._lookups.check(tuple(tensor_shapes(feeds).items()))
         values = {**self._constants, **feeds}
         borrowed = set(values)
         for step, spent in self._schedule(tuple(names)):

@@ -46,14 +46,13 @@ class Observed:
         self._random = np.random.default_rng(0)
 
     def add(self, array: Floats, axis: int | None) -> None:
-        if axis == 1:
-            self._add_items(array.reshape(*array.shape[:2], -1))
         rows = (array if axis is None else np.moveaxis(array, axis, -1)).reshape(-1, len(self.low))
         if axis == -1:
             known = np.concatenate([self.extremes, _longest(rows)])
             self.extremes = _longest(known)
-        self.low = np.minimum(self.low, rows.min(0))
-        self.high = np.maximum(self.high, rows.max(0))
+        ends = self._add_items(array.reshape(*array.shape[:2], -1)) if axis == 1 else rows
+        self.low = np.minimum(self.low, ends.min(0))
+        self.high = np.maximum(self.high, ends.max(0))
         free = self._room - len(self.rows)
         if free:
             self.rows = np.concatenate([self.rows, rows[:free]])
@@ -64,12 +63,14 @@ class Observed:
         self.rows_seen += len(rows)
         self.runs += 1
 
-    def _add_items(self, items: Floats) -> None:
+    def _add_items(self, items: Floats) -> Floats:
+        """Returns each item's highest and lowest values, by channel."""
         top, bottom = items.max(2), items.min(2)
         for measure, least in self.quietest.items():
             levels = (np.maximum(top, -bottom) if measure == "peak" else top - bottom).max(1)
             self.quietest[measure] = float(levels[levels > 0].min(initial=least))
         self.items += len(items)
+        return np.concatenate([top, bottom])
 
     def less(self, centre: Floats) -> Observed:
         """What would have been seen of the activation minus `centre`."""

@@ -35,7 +35,7 @@ from ortkit.rewrite.working import WorkingModel
 # The fewer rows calibration saw, the further new values go beyond their range.
 _HEADROOM_OF_A_ROW, _MOST_HEADROOM = 25, 0.5
 _SIGNAL_HEADROOM = 0.5  # of a raw signal's peak, on each side that it uses
-_FIRST_HEADROOM = 0.3  # of the first layer's output
+_AFTER_PIXELS, _AFTER_OTHERS = 0.1, 0.3  # the least headroom of a first layer's output
 # The steps by which a rare value may be clipped. An ordinary photograph may have a few values
 # in a deep layer that are over twice any that calibration saw.
 _SIGNAL_SLACK, _LAYER_SLACK = 8, 7 * 255
@@ -146,7 +146,7 @@ class Convolutions:
         self._made_by = {step.output: step for step in self._steps}
         self._groups = _sharing_channels(self._steps)
         self._group_divisor, self._scale = cache(self._choose_divisor), cache(self._choose_scale)
-        self._plain, self._kernels = cache(self._choose_layout), dict[object, _Kernel]()
+        self._pixels, self._kernels = cache(self._find_pixels), dict[object, _Kernel]()
         self._doubled = set[str]()
         """The values that the version being written holds twice."""
         self._checked_steps: dict[str, str] = {}
@@ -304,7 +304,13 @@ class Convolutions:
         Where only Relu(value + other) is used, all values below -max(other) give the same result.
         """
         low, high = self._seen[value].low, self._seen[value].high
-        add = sole_reader(self._model, value, "Add")
+        step, add = self._made_by.get(value), sole_reader(self._model, value, "Add")
+        if step and self._pixels(step.inputs[0]):  # the samples may have no patch of a pure colour
+            kernel, bias = affine.folded(self._model, step.node)
+            given = self._seen[step.inputs[0]]
+            ends = kernel.reshape(*kernel.shape[:2], -1).sum(2) * [[given.low], [given.high]]
+            high = np.maximum(high, bias + ends.max(0).sum(1))
+            low = np.minimum(low, bias + ends.min(0).sum(1)) if low.min() < 0 else low
         if add and sole_reader(self._model, add.output[0], "Relu"):
             other = self._seen.get(add.input[add.input[0] == value])
             if other and other.high.shape == low.shape:
@@ -323,15 +329,17 @@ class Convolutions:
         unseen = min(_MOST_HEADROOM, _HEADROOM_OF_A_ROW / math.sqrt(self._seen[value].rows_seen))
         if len(self._groups[value]) == 1:  # no sum carries its rounding on to later layers
             unseen *= 5
-        if made_by and made_by.inputs[0] in self._signals.raw:  # a plain colour fills a channel
-            unseen = max(unseen, _FIRST_HEADROOM)
+        if made_by and made_by.inputs[0] in self._signals.raw:
+            unseen = max(unseen, _AFTER_PIXELS if self._pixels(made_by.inputs[0]) else _AFTER_OTHERS)
         ceiling = made_by.ceiling if made_by else math.inf
         return Scale.spanning(low * (1 + unseen), min(high * (1 + unseen), ceiling))
 
-    def _choose_layout(self, value: str) -> Layout:
-        may_be_pixels = value in self._signals.raw and self._groups[value] == {value}
-        pixels = may_be_pixels and self._may_widen(value) and channels.of_pixels(self._seen[value])
-        return pixels or Layout.divided(self._scale(value), self._divisor(value))
+    def _find_pixels(self, value: str) -> Layout | None:
+        is_alone = value in self._signals.raw and self._groups[value] == {value}
+        return channels.of_pixels(self._seen[value]) if is_alone and self._may_widen(value) else None
+
+    def _plain(self, value: str) -> Layout:
+        return self._pixels(value) or Layout.divided(self._scale(value), self._divisor(value))
 
     def _layout(self, value: str) -> Layout:
         return self._plain(value).doubled() if value in self._doubled else self._plain(value)

@@ -349,3 +349,22 @@ def test_the_finer_form_holds_the_first_output_twice_whichever_layers_are_lowere
     exact = engine.session(proto, provider="cpu", inner_outputs=["pooled"]).run(given[0])
     assert first_output({"c": 1}) < first_output({"c": 0}) * 0.6
     assert first_output({"a": 0, "c": 1}) < first_output({"a": 0, "c": 0}) * 0.75
+
+
+PHOTOGRAPHS = [{"x": pixels(*MEANS["imagenet"], seed)} for seed in range(8)]
+
+
+def test_a_plain_colour_that_no_sample_had_is_answered(answers):
+    text = """(float[n, 3, h, w] x) => (float[] y) {
+        a = Conv(x, A)  b = Relu(a)  y = MaxPool<kernel_shape = [2, 2]>(b) }"""
+    averages = np.abs(noise((16, 3, 5, 5))) * np.float32([-1, 1, -1])[:, None, None]
+    old, new = answers(build(text, {}, A=averages), PHOTOGRAPHS)
+    green = changed(np.full(IMAGE, -1.8, np.float32), 2.4, np.s_[:, 1])
+    assert error(old(green), new(green)) < 0.02
+
+
+def test_a_pool_merges_pictures(lower, engine):
+    lowering, _ = lower(build(PICTURE, PICTURE_SHAPES), PHOTOGRAPHS)
+    pool = engine.pool(lowering.apply({"c": 1}).source, provider="cpu", batching=ortkit.Batching())
+    list(pool.map(PHOTOGRAPHS))
+    assert pool.stats().solo_reason is None

@@ -11,7 +11,8 @@ import ortkit
 from graphs import model, node, tensor
 from ortkit.accuracy import metrics
 from ortkit.model.source import locate
-from ortkit.rewrite.int8 import scales
+from ortkit.rewrite.int8 import kernels, scales
+from ortkit.rewrite.int8.channels import Layout
 from ortkit.rewrite.passes.float16 import Float16
 from ortkit.rewrite.working import WorkingModel
 
@@ -103,6 +104,21 @@ def test_no_pair_of_weights_can_saturate_sixteen_bits(with_covariance):
     covariance = np.cov(random.normal(size=(33, 9))) if with_covariance else None
     weights = scales.round_columns(matrix, covariance=covariance).weights.astype(int)
     assert np.abs(weights[:-1:2] + weights[1::2]).max() <= 128
+
+
+@pytest.mark.parametrize("width", [4, 160, 161])
+def test_a_kernel_of_any_width_is_rounded_closely_and_cannot_saturate(width):
+    random = np.random.default_rng(0)
+    kernel = random.uniform(0.5, 1, (8, width, 3, 3)).astype(np.float32)
+    given, made = (Layout.divided(scales.WHOLE, np.ones(n, np.float32)) for n in (width, 8))
+    rows = random.normal(size=(500, width)).astype(np.float32)
+    weights, steps, _ = kernels.store(kernel, np.zeros(8, np.float32), rows, given, made)
+    in_order = np.moveaxis(weights, 1, -1).reshape(8, -1).astype(int)
+    assert np.abs(in_order[:, :-1:2] + in_order[:, 1::2]).max() <= 128
+    errors = weights - kernel / steps[:, None, None, None]
+    assert errors.std() < 0.5
+    # Nine errors that are independent add up to 0.87 of a step.
+    assert (errors.sum((2, 3)).std() < 0.6) == (width % 2 == 0)
 
 
 @pytest.mark.parametrize("fused", [False, True])

@@ -16,6 +16,7 @@ from ortkit.rewrite.working import WorkingModel
 from rewrite.test_int8_ranges import (
     CLIP,
     OTHERS,
+    PHOTOGRAPHS,
     PRODUCTS,
     SOUND,
     SOUND_SHAPES,
@@ -29,6 +30,7 @@ from rewrite.test_int8_ranges import (
 MODELS = {
     "residual block": (networks.convnet(), networks.samples(40, (1, 3, 8, 8))),
     "an old opset": OTHERS["sound, opset 7"],
+    "pixels": (OTHERS["picture, opset 17"][0], PHOTOGRAPHS),
     "tanh": OTHERS["tanh"],
     "any size": PRODUCTS["opset 13"],
 }

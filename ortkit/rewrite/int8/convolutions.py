@@ -3,20 +3,18 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
-from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 from onnx import NodeProto, helper
 
 from ortkit.model import flow
 from ortkit.model.graph import attribute
 from ortkit.rewrite import affine
 from ortkit.rewrite.editing import CONTRIB_DOMAIN, Editor, sole_reader
-from ortkit.rewrite.int8 import channels, scales
+from ortkit.rewrite.int8 import channels, kernels, scales
 from ortkit.rewrite.int8.calibration import Activation, Floats, Loudness, Observed
 from ortkit.rewrite.int8.channels import Layout
 from ortkit.rewrite.int8.checks import Checks
@@ -43,10 +41,6 @@ _SIGNAL_SLACK, _LAYER_SLACK = 8, 7 * 255
 _MOST_QUIETER, _FEWEST_STEPS = 3, {"peak": 24, "swing": 48}
 _MOST_CHECKPOINTS = 8
 _QUIET_CHANNELS, _LEAST_DIVISOR, _EVEN_ENOUGH = 0.5, 1e-2, 0.75
-_NEIGHBOUR_CORRELATION = 0.85
-_LARGEST_COVARIANCE = 1200
-_DOUBT = 0.1  # few rows show likenesses between channels that are only chance
-_LARGEST_BIAS = 2**30  # in steps; it is added in 32 bits
 _MOST_IN_A_BLOCK = 5
 _COST_OF_DOUBLING = 1  # as a Form has it: the first layer takes twice as long too
 
@@ -116,15 +110,8 @@ def _with_followers(model: WorkingModel, node: NodeProto, inputs: tuple[str, ...
     return FusedLayer(node, inputs, output)
 
 
-class _Kernel(NamedTuple):
-    names: list[str]
-    """Of its int8 weights, their steps and their zeros."""
-    bias_for: Callable[[Floats], NDArray[np.int32]]
-    """From the mean of the rounded input, the bias that gives the output its true mean."""
-
-
 class Convolutions:
-    """A value is stored as `value / divisor`, with a divisor for each channel and one scale.
+    """A value has one scale. Most are first divided by a number for each channel: see `Layout`.
 
     Those scales are fixed, so what follows a signal is checked: closely where it first becomes
     bytes, and for clipping at some checkpoints from there to the last layer.
@@ -146,7 +133,7 @@ class Convolutions:
         self._made_by = {step.output: step for step in self._steps}
         self._groups = _sharing_channels(self._steps)
         self._group_divisor, self._scale = cache(self._choose_divisor), cache(self._choose_scale)
-        self._pixels, self._kernels = cache(self._find_pixels), dict[object, _Kernel]()
+        self._pixels, self._kernels = cache(self._find_pixels), dict[object, kernels.Kernel]()
         self._doubled = set[str]()
         """The values that the version being written holds twice."""
         self._checked_steps: dict[str, str] = {}
@@ -182,21 +169,12 @@ class Convolutions:
         """A value's rounding counts against the layers that read it, or else against its maker."""
         step = next(each for each in self._steps if layer_name(each.node) == layer)
         (value,), (kernel, _) = step.inputs, affine.folded(self._model, step.node)
-        rows, layout = self._seen[value].rows, self._plain(value)
-        by_output, held = partial(_by_output, step.node, kernel), layout.held(rows)
-        squares = np.square(kernel).reshape(*kernel.shape[:2], -1).sum(2)
-        errors = np.square(layout.restored(layout.rounded(held)) - rows).mean(0)
-        of_input = (squares * by_output(errors)).sum()
-        weights = _reading(step.node, kernel, layout)
-        variances = by_output(held.var(0)).sum(1) * weights.shape[1]
-        others = np.square(scales.column_steps(weights.reshape(len(kernel), -1).T)) * variances
-        if not any(each.node.op_type == "Conv" for each in self._readers(step.output)):
-            others += np.square(self._scale(step.output).step * self._divisor(step.output))
-        power = max(squares.sum() * np.square(rows).mean(), scales.TINY)
-        forms = [Form("fixed", float((of_input + others.sum() / 12) / power))]
+        is_read = any(each.node.op_type == "Conv" for each in self._readers(step.output))
+        steps = 0 if is_read else self._scale(step.output).step * self._divisor(step.output)
+        noise = partial(kernels.noise, kernel, self._seen[value].rows, output_steps=steps)
+        forms = [Form("fixed", noise(self._plain(value)))]
         if any(layer in readers for _, readers in self._doubling):
-            noise = float((of_input / 4 + others.sum() / 12) / power)
-            forms.append(Form("with 9-bit inputs", noise, _COST_OF_DOUBLING))
+            forms.append(Form("on 9 bits", noise(self._plain(value).doubled()), _COST_OF_DOUBLING))
         return forms
 
     def _readers(self, value: str) -> Iterator[FusedLayer]:
@@ -330,13 +308,17 @@ class Convolutions:
         if len(self._groups[value]) == 1:  # no sum carries its rounding on to later layers
             unseen *= 5
         if made_by and made_by.inputs[0] in self._signals.raw:
-            unseen = max(unseen, _AFTER_PIXELS if self._pixels(made_by.inputs[0]) else _AFTER_OTHERS)
+            unseen = max(
+                unseen, _AFTER_PIXELS if self._pixels(made_by.inputs[0]) else _AFTER_OTHERS
+            )
         ceiling = made_by.ceiling if made_by else math.inf
         return Scale.spanning(low * (1 + unseen), min(high * (1 + unseen), ceiling))
 
     def _find_pixels(self, value: str) -> Layout | None:
         is_alone = value in self._signals.raw and self._groups[value] == {value}
-        return channels.of_pixels(self._seen[value]) if is_alone and self._may_widen(value) else None
+        return (
+            channels.of_pixels(self._seen[value]) if is_alone and self._may_widen(value) else None
+        )
 
     def _plain(self, value: str) -> Layout:
         return self._pixels(value) or Layout.divided(self._scale(value), self._divisor(value))
@@ -389,80 +371,26 @@ class Convolutions:
         elif step.node.op_type == "Add":
             self._editor.add("QLinearAdd", [*inputs, *scale], output, domain=CONTRIB_DOMAIN)
         else:
-            key = step.output, step.inputs[0] in self._doubled, step.output in self._doubled
-            if key not in self._kernels:
-                self._kernels[key] = self._store(step)
-            names, bias_for = self._kernels[key]
-            # The bias depends on which other layers are lowered.
-            bias = self._editor.weight_by_contents(step.output, "bias", bias_for(rows.mean(0)))
-            inputs += [*names, *scale, bias]
+            kernel, weight = (
+                self._store(step),
+                partial(self._editor.weight_by_contents, step.output),
+            )
+            bias = kernel.bias(rows, self._plain(step.inputs[0]).scale.step)
+            inputs += weight("kernel", kernel.weights), weight("steps", kernel.steps)
+            inputs += weight("zeros", np.zeros(len(bias), np.int8)), *scale, weight("bias", bias)
             domain = quantised_domain(self._editor)
             self._editor.add("QLinearConv", inputs, output, domain=domain, **given)
 
-    def _store(self, step: FusedLayer) -> _Kernel:
-        (value,), (kernel, bias) = step.inputs, affine.folded(self._model, step.node)
-        given, made, rows = self._layout(value), self._layout(step.output), self._seen[value].rows
-        kernel, bias = kernel[made.picks], bias[made.picks] + made.shift / made.gain
-        count, by_output = len(kernel), partial(_by_output, step.node, kernel)
-        weights, input_step = _reading(step.node, kernel, given), given.scale.step
-        least_steps = np.asarray(np.abs(bias) / input_step / _LARGEST_BIAS, np.float32)
-        whole, steps = _round(weights, kernel.shape[2:], given.held(rows), least_steps)
-        sums = whole.sum(1)
-        exact_sums = kernel.reshape(*kernel.shape[:2], -1).sum(2)
-        wanted = (bias + (exact_sums * by_output(rows.mean(0))).sum(1)) / steps
-        stored = {
-            "kernel": np.moveaxis(whole.reshape(count, *kernel.shape[2:], -1), -1, 1),
-            "steps": steps * made.gain,
-            "zeros": np.zeros(count, np.int8),
-        }
-
-        def bias_for(mean: Floats) -> NDArray[np.int32]:
-            found = (sums * by_output(mean)).sum(1)
-            return np.asarray(np.rint((wanted - found) / input_step), np.int32)
-
-        names = [self._editor.weight_by_contents(step.output, *each) for each in stored.items()]
-        return _Kernel(names, bias_for)
-
-
-def _by_output(node: NodeProto, kernel: Floats, channels: Floats) -> Floats:
-    """For each output channel, the numbers of the input channels that it reads."""
-    groups = attribute(node, "group", 1)
-    return np.repeat(channels.reshape(groups, -1), len(kernel) // groups, axis=0)
-
-
-def _reading(node: NodeProto, kernel: Floats, layout: Layout) -> Floats:
-    """The weights for what the bytes hold, in the runtime's order: output, position, channel."""
-    weights = np.moveaxis(kernel, 1, -1).reshape(len(kernel), -1, kernel.shape[1])
-    if layout.back is None:
-        return weights / _by_output(node, kernel, layout.gain)[:, None]
-    return weights @ layout.back.T
-
-
-def _round(
-    weights: Floats, sizes: Sequence[int], rows: Floats, least_steps: Floats
-) -> tuple[NDArray[np.int8], Floats]:
-    """Rounds weights from `_reading`, so that the errors of those with like inputs cancel.
-
-    The likeness of the channels is measured on `rows`, and that of the positions is assumed.
-    """
-    count, positions, width = weights.shape
-    steps = np.maximum(scales.column_steps(weights.reshape(count, -1).T), least_steps)
-    covariance = np.eye(width)
-    if positions * width > _LARGEST_COVARIANCE:  # so in pairs, which `column_steps` needs whole
-        if width % 2 or positions > _LARGEST_COVARIANCE:
-            return np.rint(weights / steps[:, None, None]).astype(np.int8), steps
-        covariance = np.eye(2)
-    elif rows.shape[1] == width:
-        covariance = np.atleast_2d(np.cov(rows.T, ddof=0))
-        covariance += np.diag(covariance.diagonal()) * width / len(rows) * _DOUBT
-    part = len(covariance)
-    for size in reversed(sizes):
-        distances = np.abs(np.arange(size) - np.arange(size)[:, None])
-        covariance = np.kron(_NEIGHBOUR_CORRELATION**distances, covariance)
-    parts = weights.reshape(count, positions, -1, part).swapaxes(1, 2)
-    matrix, repeated = parts.reshape(-1, positions * part).T, np.repeat(steps, width // part)
-    whole = scales.round_columns(matrix, repeated, covariance.astype(np.float32)).weights
-    return whole.T.reshape(parts.shape).swapaxes(1, 2).reshape(weights.shape), steps
+    def _store(self, step: FusedLayer) -> kernels.Kernel:
+        (value,), output = step.inputs, step.output
+        key = output, value in self._doubled, output in self._doubled
+        if key not in self._kernels:
+            folded, layouts = (
+                affine.folded(self._model, step.node),
+                map(self._layout, (value, output)),
+            )
+            self._kernels[key] = kernels.store(*folded, self._seen[value].rows, *layouts)
+        return self._kernels[key]
 
 
 def _sharing_channels(steps: Sequence[FusedLayer]) -> dict[str, frozenset[str]]:

@@ -36,7 +36,7 @@ def ready_for_pairs(model: WorkingModel) -> WorkingModel:
             f"This provider's int8 needs opset {_FIRST_OPSET_WITH_AXIS}, and the model cannot be "
             f"converted from opset {model.opset}: {error}. Export it with a later opset."
         ) from error
-    return WorkingModel(proto, model.folder)
+    return model.with_proto(proto)
 
 
 def as_pairs(
@@ -85,11 +85,10 @@ class _Writer:
         elif node.op_type == "QLinearConv":
             kernel = self._weight(output, inputs[3], inputs[4], axis=0)
             operands = [self._rounded(inputs[0]), kernel, self._bias(node)]
-            editor.add("Conv", operands, exact, **given)
-            self._pair(exact, self._scale(inputs[6:8]), output)
+            self._saturate(editor.add("Conv", operands, exact, **given), node)
         elif node.op_type == "QLinearAdd":
-            editor.add("Add", [self._rounded(inputs[0]), self._rounded(inputs[3])], exact)
-            self._pair(exact, self._scale(inputs[6:8]), output)
+            operands = [self._rounded(inputs[0]), self._rounded(inputs[3])]
+            self._saturate(editor.add("Add", operands, exact), node)
         elif node.op_type == "MaxPool":
             editor.add("MaxPool", [self._rounded(inputs[0])], exact, **given)
             self._pair(exact, self._scales[inputs[0]], output)
@@ -119,12 +118,22 @@ class _Writer:
     def _scale(self, names: Sequence[str]) -> Scale:
         step, zero = map(self._model.graph.constant, names)
         if step is None or zero is None:
-            raise ModelError("A convolution inside an If, a Loop or a Scan cannot be checked here.")
+            raise ModelError(
+                "This provider's int8 cannot check the range of a layer inside an If, a Loop or a "
+                "Scan. Name those layers with --keep-float."
+            )
         return Scale(np.float32(step), np.uint8(zero))
 
     def _rounded(self, stored: str) -> str:
         """The float value that stands for one in bytes."""
         return self.editor.name(stored, "rounded")
+
+    def _saturate(self, value: str, node: NodeProto) -> None:
+        """Rounds the result of a node that may have taken in a Relu."""
+        scale, stored = self._scale(node.input[6:8]), node.output[0]
+        if self._symmetric and not scale.zero:
+            value = self.editor.add("Relu", [value], self.editor.name(stored, "rectified"))
+        self._pair(value, scale, stored)
 
     def _pair(self, value: str, scale: Scale, stored: str) -> None:
         editor, self._scales[stored] = self.editor, scale
@@ -132,8 +141,6 @@ class _Writer:
         written: dict[str, Any] = scale._asdict()
         if self._symmetric:
             written = {"step": np.float32(step * max(zero, 255 - zero) / 127), "zero": np.int8(0)}
-            if not zero:  # where saturating did the work of a Relu
-                value = editor.add("Relu", [value], editor.name(stored, "rectified"))
         operands = [editor.weight(stored, *each) for each in written.items()]
         editor.add("QuantizeLinear", [value, *operands], stored)
         editor.add("DequantizeLinear", [stored, *operands], self._rounded(stored))
@@ -148,7 +155,6 @@ class _Writer:
         editor, (value, *_, bias) = self.editor, convolution.input
         steps = self._model.weight(convolution.input[4]) * self._scales[value].step
         if self._symmetric:
-            whole = self._model.weight(bias).view(np.int32)
-            return editor.weight(bias, "float", whole.astype(np.float32) * steps)
+            return editor.weight(bias, "float", self._model.weight(bias).astype(np.float32) * steps)
         operands = [bias, editor.weight(bias, "steps", steps)]
         return editor.add("DequantizeLinear", operands, editor.name(bias, "float"), axis=0)

@@ -36,7 +36,8 @@ def survey(source: ModelSource, checks: Checks) -> Survey:
 
 
 def _may_be_at_risk(node: Node, checks: Checks) -> bool:
-    if checks.compiled and node.scope.outer:  # in a body, even a constant index needs a guard
+    # Ahead of an SDK, a constant index may need a guard too: in a body, or if it is a long list.
+    if checks.compiled and (node.scope.outer or node.scope.integers(node.operand(1)) is None):
         return True
     divisor = node.scope.producer(node.operand(1)) if node.op_type == "Div" else None
     if divisor and divisor.op_type == "Sqrt":  # so a float, as in most norms, and quick to tell

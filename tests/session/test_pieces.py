@@ -271,6 +271,20 @@ def test_a_constant_index_inside_a_body_is_checked_unless_it_must_fit():
         session.run({"x": X[0, :2], "flag": np.array(True)})
 
 
+def test_a_long_list_of_constant_indices_is_checked_against_a_free_axis():
+    def taking(size):
+        ports = [tensor("x", [size])], [tensor("y", [2000])]
+        weights = {"ids": np.arange(2000, dtype=np.int64) % 4}
+        return graphs.model([node("Gather", ["x", "ids"], ["y"])], *ports, weights)
+
+    load(taking(4), sdk := Sdk())
+    assert sdk.compiled == [["Gather"]]
+    session = load(taking("n"), Sdk())
+    assert_array_equal(session.run({"x": X[0]})["y"], np.tile(X[0], 500))
+    with pytest.raises(ortkit.LimitError, match="index beyond its table 'x'"):
+        session.run({"x": X[0, :3]})
+
+
 def test_ids_that_both_branches_look_up_are_checked():
     proto = parsed("""g (int64[n] ids, bool flag) => (float[n] y) <float[3] table = {5, 6, 7}> {
         y = If(flag) <

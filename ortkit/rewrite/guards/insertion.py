@@ -180,6 +180,11 @@ class _Inserter:
             return False
         if self._sized and site.is_in_body:  # which the checks before an SDK's run do not reach
             return indices in self._constants and table in self._shapes
+        if self._sized and indices in self._constants and site.value(hazard.slot).constant is None:
+            # Inference reads no long list. One was made to fit its table, if that has a fixed size.
+            sizes = (site.value(hazard.table).shape or ())[hazard.axis :]
+            is_fixed = table in self._shapes or (bool(sizes) and isinstance(sizes[0], int))
+            return is_fixed or self._sized.covers(node)
         if node.output[0] in self._checked_tables or indices in self._constants:
             return True
         if self._sized:

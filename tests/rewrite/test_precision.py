@@ -121,6 +121,19 @@ def test_a_kernel_of_any_width_is_rounded_closely_and_cannot_saturate(width):
     assert (errors.sum((2, 3)).std() < 0.6) == (width % 2 == 0)
 
 
+@pytest.mark.parametrize("likeness", [0, 10])
+def test_the_estimate_of_a_kernels_error_allows_for_errors_that_cancel(likeness):
+    random = np.random.default_rng(0)
+    kernel = random.normal(size=(200, 32, 1)).astype(np.float32)
+    whole = random.integers(9, size=(4000, 32)) + likeness * random.integers(9, size=(4000, 1))
+    given, made = (Layout.divided(scales.WHOLE, np.ones(n, np.float32)) for n in (32, 200))
+    rows = whole.astype(np.float32)
+    weights, steps, _ = kernels.store(kernel, np.zeros(200, np.float32), rows, given, made)
+    errors = rows @ (weights[..., 0] * steps[:, None] - kernel[..., 0]).T
+    found = errors.var(0).sum() / np.square(kernel).sum() / np.square(rows).mean()
+    assert 1 / 3 < kernels.noise(kernel, rows, given, 0) / found < 3
+
+
 @pytest.mark.parametrize("fused", [False, True])
 @pytest.mark.parametrize("calibration", [None, networks.sentences(30)], ids=["float16", "int8"])
 def test_masks_keep_their_meaning(lower, cosine, calibration, fused):

@@ -36,7 +36,7 @@ def store(kernel: Floats, bias: Floats, rows: Floats, given: Layout, made: Layou
     weights = _reading(kernel, given)
     least_steps = np.abs(bias) / given.scale.step / np.float32(_LARGEST_BIAS)
     steps = np.maximum(_steps(weights), least_steps)
-    whole = _round(weights, steps, kernel.shape[2:], given.held(rows))
+    whole = _round(weights, steps, _covariance(weights, kernel.shape[2:], given.held(rows)))
     whole = np.moveaxis(whole.reshape(len(kernel), *kernel.shape[2:], -1), -1, 1)
     return Kernel(whole, steps * made.gain, (bias + _times(kernel, rows.mean(0))) / steps)
 
@@ -46,6 +46,10 @@ def noise(kernel: Floats, rows: Floats, given: Layout, output_steps: Floats | fl
     held, weights, squares = given.held(rows), _reading(kernel, given), np.square(kernel)
     of_input = _times(squares, np.square(given.restored(given.rounded(held)) - rows).mean(0))
     variances = _by_output(held.var(0), *weights.shape[::2]).sum(1) * weights.shape[1]
+    if (covariance := _covariance(weights, kernel.shape[2:], held)) is not None:
+        # Of a weight's error, `_round` leaves the part that the other inputs do not predict.
+        factor = np.linalg.cholesky(covariance + np.eye(len(covariance)) * scales.TINY)
+        variances *= np.square(factor.diagonal()).sum() / np.square(factor).sum()
     others = np.square(_steps(weights)) * variances + np.square(output_steps)
     power = max(squares.sum() * np.square(rows).mean(), scales.TINY)
     return float((of_input + others / 12).sum() / power)
@@ -74,16 +78,15 @@ def _steps(weights: Floats) -> Floats:
     return scales.column_steps(weights.reshape(len(weights), -1).T)
 
 
-def _round(weights: Floats, steps: Floats, sizes: Sequence[int], rows: Floats) -> NDArray[np.int8]:
-    """Rounds weights from `_reading`, so that the errors of those with like inputs cancel.
+def _covariance(weights: Floats, sizes: Sequence[int], rows: Floats) -> NDArray[np.float64] | None:
+    """Of the inputs under a kernel: measured between channels, and assumed between positions.
 
-    The likeness of the channels is measured on `rows`, and that of the positions is assumed.
+    For a large kernel it is that of two channels, since `column_steps` limits them in pairs.
     """
-    count, positions, width = weights.shape
-    # A large kernel is rounded two channels at a time, since `column_steps` limits each pair.
+    _, positions, width = weights.shape
     part = width if positions * width <= _LARGEST_COVARIANCE else 2
     if width % part or positions * part > _LARGEST_COVARIANCE:
-        return np.asarray(np.rint(weights / steps[:, None, None]), np.int8)
+        return None
     covariance = np.eye(part)
     if rows.shape[1] == part:
         covariance = np.atleast_2d(np.cov(rows.T, ddof=0))
@@ -91,7 +94,17 @@ def _round(weights: Floats, steps: Floats, sizes: Sequence[int], rows: Floats) -
     for size in reversed(sizes):
         distances = np.abs(np.arange(size) - np.arange(size)[:, None])
         covariance = np.kron(_NEIGHBOUR_CORRELATION**distances, covariance)
-    parts = weights.reshape(count, positions, -1, part).swapaxes(1, 2)
-    matrix, repeated = parts.reshape(-1, positions * part).T, np.repeat(steps, width // part)
+    return covariance
+
+
+def _round(
+    weights: Floats, steps: Floats, covariance: NDArray[np.float64] | None
+) -> NDArray[np.int8]:
+    """Rounds weights from `_reading`, so that the errors of those with like inputs cancel."""
+    if covariance is None:
+        return np.asarray(np.rint(weights / steps[:, None, None]), np.int8)
+    count, positions, _ = weights.shape
+    parts = weights.reshape(count, positions, -1, len(covariance) // positions).swapaxes(1, 2)
+    matrix, repeated = parts.reshape(-1, len(covariance)).T, np.repeat(steps, parts.shape[1])
     whole = scales.round_columns(matrix, repeated, covariance.astype(np.float32)).weights
     return whole.T.reshape(parts.shape).swapaxes(1, 2).reshape(weights.shape)

@@ -7,7 +7,7 @@ each index of each axis, so large channels cannot hide small ones, whichever axi
 from __future__ import annotations
 
 import math
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -100,13 +100,20 @@ class Spread:
         return ChannelErrors(_finite(median), _finite(np.nanmax(ratios[worst])), where)
 
     def worst_position(
-        self, values: Array, errors: Array, axis: int | None, *, near_ties: bool, by_row: bool
+        self,
+        values: Array,
+        errors: Array,
+        axis: int | None,
+        combine: Callable[[Array], Array] | None,
+        *,
+        near_ties: bool,
     ) -> float | None:
         """The error of the worst vector along `axis`, such as one token or one row.
 
         A vector that lies further from the mean than the spread is measured against that distance.
         With `near_ties`, a probability is measured against its whole range: one on the edge of a
-        decision moves a long way for a small cause. With `by_row`, the vectors of a row are one.
+        decision moves a long way for a small cause.
+        `combine` turns the vectors' squared errors into those that count.
         """
         scale = self._scale(axis, near_ties=near_ties)
         if np.isnan(scale).all():
@@ -117,7 +124,7 @@ class Spread:
             away = (values - self.mean.astype(errors.dtype)) * weights
             usual = _mean_square(np.where(np.isfinite(away), away, 0), axis)
             ratios = wrong / np.fmax(usual, 1)
-            ratios = ratios.mean(-1) if by_row else ratios
+            ratios = combine(ratios) if combine else ratios
             return _finite(math.sqrt(np.fmax.reduce(ratios, None, initial=0)))
 
     def _along(self, axis: int | None, array: Array, by: np.ufunc = np.add) -> Array:

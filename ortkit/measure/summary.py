@@ -5,12 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from ortkit.accuracy import metrics
 from ortkit.accuracy.tolerance import Tolerance
+from ortkit.measure import ctc
 from ortkit.measure.distance import Distance, distance
 from ortkit.measure.estimates import Largest, Share
 from ortkit.measure.outputs import Decisions, Output, counted
@@ -130,10 +132,11 @@ class OutputSummary:
             squares, count = squares + spread.pool(self._squares), count + spread.pool(self._count)
         self._squares, self._count = squares, count
         near_ties = output.scores is not None or a.ndim > 2
-        values, is_ctc = output.without_filler(a), output.blank is not None
-        worst = spread.worst_position(
-            values, errors, output.axis, near_ties=near_ties, by_row=is_ctc
-        )
+        values, axis, combine = output.without_filler(a), output.axis, None
+        if (blank := output.blank) is not None:
+            old, new = (np.asarray(each.argmax(axis)) for each in (a, b))
+            combine = partial(ctc.stretch_errors, old, new, blank)
+        worst = spread.worst_position(values, errors, axis, combine, near_ties=near_ties)
         self.position.add(worst, label)
         if output.is_one_number:
             self._numbers.add(*((a, b) if real is None else (a[real], b[real])))

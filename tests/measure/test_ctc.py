@@ -24,6 +24,7 @@ def picks(frames):
         ("_AAA_", "_A_A_", "_A_A_"),
         ("_A_B_", "___BB", "___B_"),
         ("AB", "BA", "BA"),
+        ("A______", "AAAAAA_", "AAAAAA_"),  # held for too long to be a matter of timing
     ],
 )
 def test_only_changes_that_spell_the_same_are_undone(old, new, result):
@@ -55,6 +56,28 @@ def test_a_letter_may_be_held_longer_but_not_lost():
     assert "accuracy" not in failures(held_longer)
     assert "worst position" not in failures(held_longer)
     assert "of its accuracy away from its commonest class" in failures(lost)
+
+
+@pytest.mark.parametrize(
+    ("frames", "scores"),
+    [
+        (np.s_[300], lambda old: old[301]),
+        (np.s_[300:312], lambda old: old[301]),
+        (np.s_[300:330], lambda old: old[300]),
+        (np.s_[300:312], lambda old: old[300:312] - 9 * (old[300:312] < 8)),
+    ],
+    ids=["a lost letter", "a lost word", "a stuck letter", "wrong scores that spell the same"],
+)
+def test_a_long_recording_does_not_hide_a_ruined_stretch(frames, scores):
+    random, old = np.random.default_rng(0), []
+    for letters in range(200, 240):
+        tops = np.zeros(3 * letters, int)
+        tops[::3] = random.integers(1, 30, letters)
+        old.append(random.normal(0, 1, (len(tops), 30)) + 14 * np.eye(30)[tops])
+    new = [each.copy() for each in old]
+    new[7][frames] = scores(old[7])
+    found = trial(old, new, "logits", inputs=SOUND).failures(defaults=True)
+    assert "worst position at row 7" in found
 
 
 @pytest.mark.parametrize("other", [{"inputs": IDS}, {"lengths": [20] * 40}, {"classes": 9}])

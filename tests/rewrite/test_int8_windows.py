@@ -46,6 +46,15 @@ def test_quiet_and_loud_frames_are_as_accurate_as_any(lower, engine, attributes,
         assert errors.max() < 0.03
 
 
+def test_an_input_shorter_than_the_kernel_fails_as_in_the_original(lower, engine):
+    proto = model()
+    for each in (proto, lower(proto, [sound()])[1].source):
+        session = engine.session(each, provider="cpu")
+        assert session.run(sound(3))["y"].shape == (1, 128, 1)
+        with pytest.raises(ortkit.RunError):
+            session.run(sound(2))
+
+
 def test_one_that_stays_in_float32_is_a_convolution_again(lower, engine):
     proto, feeds = model("<pads = [1, 1]>"), sound()
     left = lower(proto, [feeds])[0].apply({})

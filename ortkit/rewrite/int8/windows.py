@@ -20,7 +20,7 @@ from ortkit.rewrite.precision import layer_name, weighted_layers
 from ortkit.rewrite.working import WorkingModel
 
 _PRODUCT = "/unfolded/product"
-_FIRST_OPSET_WITH_RANGE = 11
+_FIRST_OPSET_WITH_RANGE, _FIRST_OPSET_WITH_INTEGER_MAX = 11, 12
 _NARROWEST = 128  # with a smaller matrix, copying the windows takes longer than int8 saves
 
 
@@ -93,7 +93,10 @@ def _unfold(editor: Editor, node: NodeProto) -> None:
         rows = add("Pad", "padded", rows, [0, before, 0, 0, after, 0])
     if len(taps) > 1 or stride > 1:
         length = add("Gather", "length", add("Shape", "shape", rows), 1)
-        starts = add("Range", "starts", 0, add("Sub", "end", length, taps[-1]), stride)
+        end = add("Sub", "end", length, taps[-1])
+        if taps[-1] > before + after and editor.model.opset >= _FIRST_OPSET_WITH_INTEGER_MAX:
+            end = add("Max", "some", end, 1)  # so too short an input fails, as in a convolution
+        starts = add("Range", "starts", 0, end, stride)
         places = add("Add", "places", add("Reshape", "column", starts, [-1, 1]), taps)
         rows = add("Gather", "windows", rows, places, axis=1)
         rows = add("Reshape", "rows", rows, [0, 0, kernel[0].size])

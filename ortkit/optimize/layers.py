@@ -98,7 +98,7 @@ def close_in(
     """Tries how many steps to take, for the fewest that pass. Returns False if time runs out.
 
     An excess is a version's error over what the limits allow, so 1 or less passes. It is taken to
-    grow in line with the estimated error, between the nearest two versions that were tried.
+    grow as a power of the estimated error, between the nearest two versions that were tried.
 
     Args:
         steps: From `rank`. Taking them all would change nothing, so that is never tried.
@@ -119,7 +119,10 @@ def close_in(
             return False
         is_known, low = math.isfinite(found[failing]), found[passing]
         high = min(found[failing], _LARGEST_EXCESS) if is_known else _UNKNOWN_EXCESS
-        wanted = errors[passing] + (errors[failing] - errors[passing]) * (aim - low) / (high - low)
+        wanted = errors[failing] * aim / high
+        if low and errors[passing] > 0:
+            share = math.log(aim / low) / math.log(high / low)
+            wanted = errors[passing] * (errors[failing] / errors[passing]) ** share
         count = next((each for each in open_counts if errors[each] <= wanted), open_counts[-1])
         if not has_passed and trials >= _MOST_TRIALS // 2:  # the estimates have missed something
             count = max(count, open_counts[len(open_counts) // 2])

@@ -59,6 +59,14 @@ def test_a_harmful_layer_that_the_estimates_miss_is_still_left(culprit):
     assert any(trials([0.9**each for each in range(60)], true, 1).values())
 
 
+def test_a_version_that_passes_by_far_is_not_where_the_search_ends():
+    """The estimates are too low for the first layers, as they are where errors feed each other."""
+    estimated = [0.9**each for each in range(60)]
+    true = [each * 30 if number < 12 else each for number, each in enumerate(estimated)]
+    tried = trials(estimated, true, sum(true[12:]) * 1.2)
+    assert min(n for n, passes in tried.items() if passes) <= 15
+
+
 def test_refusals_do_not_send_the_search_far_beyond_the_layers_that_cause_them():
     errors = [10.0**-each for each in range(7)] + [1e-9] * 70
     steps, tried = [layers.Step({}, each, 1 / 77) for each in errors], []

@@ -209,7 +209,7 @@ class Optimizer:
                 whole.progress("timing the encoder and the decoder together")
                 return _Result(whole.route, pipeline.speedup(*sessions), winners)
             speedup = whole.time("the result again", whole.original, *sessions)
-            return _Result(whole.route, speedup, winners)
+            return _Result(whole.route, speed.surest(speedup, search.best.speedup), winners)
 
     def _options_for(self, original: Session) -> Options:
         """Every version runs where the original does, or fails: none falls back to another."""

@@ -79,6 +79,13 @@ def beats(new: Speedup, old: Speedup | None) -> bool:
     return is_faster(replace(new, value=gain, low=gain / margin, high=gain * margin))
 
 
+def surest(again: Speedup, first: Speedup | None) -> Speedup:
+    """The second timing of a version, unless it was too noisy to dispute a clear first one."""
+    if first is None or is_marginal(first) or is_faster(again):
+        return again
+    return first if again.high >= first.low else again
+
+
 def is_marginal(speedup: Speedup) -> bool:
     return speedup.low < _LEAST_GAIN
 

@@ -460,6 +460,14 @@ def test_a_clear_gain_is_not_lost_to_a_noisy_race_of_its_base(run, monkeypatch):
     assert report.passes == ("fusion", "int8")
 
 
+@pytest.mark.parametrize(("again", "gain"), [((1.5, 0.7, 3.2), 1.96), ((1, 0.9, 1.1), None)])
+def test_the_last_race_overrules_a_clear_gain_unless_it_is_noisy(run, monkeypatch, again, gain):
+    races = iter([(1.96, 1.8, 2.12), again])
+    monkeypatch.setattr(speed, "measure", lambda *_, **__: Speedup(*next(races), 2, 1))
+    report = run(mlp(), samples(150), precision="int8")
+    assert (report.output and report.speedup.value) == gain
+
+
 def test_a_wrong_exact_pass_is_dropped_and_the_others_start_again(run, monkeypatch):
     def spoil(model):
         editor = Editor(model, "wrong")

@@ -93,7 +93,7 @@ class Optimization(Document):
     passes: tuple[str, ...] = ()
     """Those in that file, such as ("fusion", "int8")."""
     speedup: Speedup | None = None
-    """Of that file over the original, timed again after the search."""
+    """Of that file over the original, timed again after the search unless that was too noisy."""
     original_bytes: int
     """With any external weights. For an export, that of all the models that were tried."""
     output_bytes: int | None = None

@@ -10,6 +10,7 @@
     get distilgpt2 distilbert/distilgpt2 text-generation-with-past
     get t5 google-t5/t5-small text2text-generation-with-past
     get whisper openai/whisper-tiny automatic-speech-recognition-with-past
+    get wav2vec2 facebook/wav2vec2-base-960h automatic-speech-recognition
     python benchmarks/optimize.py --exports DIR --work WORK [ROW ...]
 
 Speeds are over the bare runtime on the float32 files, with the sides taken in turn. NNCF's int8

@@ -8,6 +8,7 @@ import json
 import re
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import groupby
 from pathlib import Path
 
 import numpy as np
@@ -223,24 +224,39 @@ def edit_distance(one, other):
     return row[-1]
 
 
-class Transcribing(Translating):
+class Recognising(Task):
+    """A CTC model, which scores a letter or a blank in each frame."""
+
     measure, least = "points of word error rate gained", -1
 
     def answers(self, models, original):
-        return [{"tokens": self.decode(models, each.feeds)[0]} for each in self.samples]
+        return [self.output(models, each.feeds).argmax(1) for each in self.samples]
+
+    def texts(self, answers):
+        vocabulary = read_companion(locate(self.model), "vocab.json")
+        letters = {n: e.replace("|", " ") * (len(e) == 1) for e, n in vocabulary.items()}
+        return ("".join(letters[pick] for pick, _ in groupby(each)) for each in answers)
 
     def error_rate(self, answers):
-        import tokenizers
-
-        tokenizer = tokenizers.Tokenizer.from_file(str(self.model / "tokenizer.json"))
-        tokenizer = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
         transcripts = json.loads(self.unseen.with_name("transcripts.json").read_text())
         said = [words(transcripts[each.label]) for each in self.samples]
-        heard = (words(tokenizer.decode(e["tokens"], skip_special_tokens=True)) for e in answers)
+        heard = map(words, self.texts(answers))
         return 100 * sum(map(edit_distance, said, heard)) / sum(map(len, said))
 
     def quality(self, old, new):
         return self.error_rate(old) - self.error_rate(new), f"rate {self.error_rate(new):.1f}%"
+
+
+class Transcribing(Recognising, Translating):
+    def answers(self, models, original):
+        return [{"tokens": self.decode(models, each.feeds)[0]} for each in self.samples]
+
+    def texts(self, answers):
+        import tokenizers
+
+        tokenizer = tokenizers.Tokenizer.from_file(str(self.model / "tokenizer.json"))
+        tokenizer = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
+        return (tokenizer.decode(e["tokens"], skip_special_tokens=True) for e in answers)
 
 
 def tasks(exports, data, minilm):
@@ -262,4 +278,5 @@ def tasks(exports, data, minilm):
         "whisper": Transcribing(
             "whisper-tiny, transcripts", exports / "whisper", *sounds, 1.5, 3, 100
         ),
+        "wav2vec2": Recognising("wav2vec2-base", exports / "wav2vec2", *sounds, 1.5, 3, 100),
     }

@@ -10,7 +10,7 @@ from ortkit.measure.judge import Judge
 from ortkit.measure.limits import Limits, figures, round_down
 from ortkit.measure.summary import Summary
 from ortkit.optimize import speed
-from ortkit.optimize.choices import Version
+from ortkit.optimize.choices import ORIGINAL, Version
 from ortkit.report.formats.optimize import Attempt, Speedup, TriedVersion
 from ortkit.rewrite.passes import all_passes
 
@@ -57,7 +57,8 @@ def why_nothing(
     name, speedup = nearest.name, timed_again if nearest.status == "kept" else nearest.speedup
     failed = [each for each in versions if each.failure]
     if nearest.status == "unfinished":
-        return f"The time ran out before a version in {name} passed. Raise --budget."
+        version = f"the {name}" if name.startswith(ORIGINAL) else f"a version in {name}"
+        return f"The time ran out before {version} had passed. Raise --budget."
     if speedup and speed.is_unsteady(speedup):
         return f"With {name} it may be {speedup.value:.1f}x as fast. {speed.TOO_NOISY}"
     if gains := [(e.speedup.value, e) for e in failed if e.speedup and speed.is_faster(e.speedup)]:

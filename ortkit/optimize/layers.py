@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import accumulate
 from typing import NamedTuple, TypeAlias
 
 from ortkit.rewrite.precision import Form
@@ -19,6 +20,8 @@ _AIM, _CLOSE_ENOUGH = 0.85, 0.75  # of the error that the limits allow
 _LARGEST_EXCESS = 30  # a ruined version's figures say little of how far it is from passing
 _UNKNOWN_EXCESS, _SHARE_OF_A_TRIAL = 4, 1 / 3  # for one that gave no figures, as by refusing
 _LEAST_SAVING = 0.02  # of what the whole pass saves: a trial for less is not worth its time
+_CAUTION = 0.7
+_NEAR_MISS, _SMALL_COST = 3, 0.05  # a few changed answers can cause such an excess
 _TINY = 1e-30
 
 
@@ -89,6 +92,13 @@ def after(layers: Iterable[str], steps: Iterable[Step]) -> dict[str, int]:
     return {name: form for name, form in forms.items() if form is not None}
 
 
+def _cheap_count(steps: Sequence[Step]) -> int:
+    """The steps up to the last finer form that can be had for next to no time."""
+    costs = enumerate(accumulate(each.cost for each in steps))
+    cheap = (n + 1 for n, cost in costs if cost < _SMALL_COST and any(steps[n].forms.values()))
+    return max(cheap, default=0)
+
+
 def close_in(
     steps: Sequence[Step],
     excess: float,
@@ -126,11 +136,13 @@ def close_in(
         count = next((each for each in open_counts if errors[each] <= wanted), open_counts[-1])
         if not has_passed and trials >= _MOST_TRIALS // 2:  # the estimates have missed something
             count = max(count, open_counts[len(open_counts) // 2])
+        if not trials and excess < _NEAR_MISS and (cheap := _cheap_count(steps)) in range(1, count):
+            count, aim = cheap, aim / _CAUTION  # its failure is no reason for caution
         found[count] = excess_after(count)
         is_known = math.isfinite(found[count])
         trials += 1 if is_known else _SHARE_OF_A_TRIAL
         if found[count] <= 1:
             passing, aim = count, _AIM
         else:
-            failing, aim = count, aim * 0.7 if is_known and not has_passed else aim
+            failing, aim = count, aim * _CAUTION if is_known and not has_passed else aim
     return True

@@ -67,6 +67,13 @@ def test_a_version_that_passes_by_far_is_not_where_the_search_ends():
     assert min(n for n, passes in tried.items() if passes) <= 15
 
 
+def test_a_near_miss_tries_the_cheap_finer_forms_before_float32():
+    steps = [layers.Step({"a": 1}, 1, 0.02), *(layers.Step({n: None}, 2, 0.3) for n in "bcd")]
+    tried = []
+    layers.close_in(steps, 2, lambda count: tried.append(count) or 0.9, lambda _: True)
+    assert tried == [1]
+
+
 def test_refusals_do_not_send_the_search_far_beyond_the_layers_that_cause_them():
     errors = [10.0**-each for each in range(7)] + [1e-9] * 70
     steps, tried = [layers.Step({}, each, 1 / 77) for each in errors], []

@@ -32,6 +32,8 @@ from ortkit.rewrite.working import WorkingModel
 
 # The fewer rows calibration saw, the further new values go beyond their range.
 _HEADROOM_OF_A_ROW, _MOST_HEADROOM = 25, 0.5
+# In a small map the channels stand for whole objects, which the samples may not have shown.
+_FEW_POSITIONS, _FOR_OBJECTS = 64, 2.5
 _SIGNAL_HEADROOM = 0.5  # of a raw signal's peak, on each side that it uses
 _AFTER_PIXELS, _AFTER_OTHERS = 0.1, 0.3  # the least headroom of a first layer's output
 # The steps by which a rare value may be clipped. An ordinary photograph may have a few values
@@ -307,6 +309,8 @@ class Convolutions:
         unseen = min(_MOST_HEADROOM, _HEADROOM_OF_A_ROW / math.sqrt(self._seen[value].rows_seen))
         if len(self._groups[value]) == 1:  # no sum carries its rounding on to later layers
             unseen *= 5
+        if 1 < self._seen[value].rows_seen / self._seen[value].items < _FEW_POSITIONS:
+            unseen *= _FOR_OBJECTS
         if made_by and made_by.inputs[0] in self._signals.raw:
             unseen = max(
                 unseen, _AFTER_PIXELS if self._pixels(made_by.inputs[0]) else _AFTER_OTHERS

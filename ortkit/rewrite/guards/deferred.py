@@ -60,7 +60,7 @@ def with_guards_last(
         nodes += _multiplied(names[value.name], factor, value, model.opset)
     proto.graph.node.extend(nodes)
     rebuild(proto, [], [])
-    return WorkingModel(proto, model.folder)
+    return model.with_proto(proto)
 
 
 def _bypass(proto: ModelProto, guards: Sequence[NodeProto], renamed: Mapping[str, str]) -> None:

@@ -82,7 +82,7 @@ class Version:
         custom = flow.producers(node for node in graph.node if node.domain)
         graph.value_info.extend(self._declared[n] for n in custom if n in self._declared)
         show(proto, outputs, self.shapes)
-        return WorkingModel(proto, self.model.folder)
+        return self.model.with_proto(proto)
 
     def run(self, outputs: Collection[str], given: Values) -> dict[str, Any]:
         """These values, from a part that is loaded for this one run."""

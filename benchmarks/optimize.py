@@ -47,7 +47,7 @@ from ortkit._util.machine import usable_cores
 sys.modules["openvino_telemetry"] = None  # so that neither OpenVINO nor NNCF can send anything
 
 ORIGINAL, OURS = "float32", "ortkit"
-ROUNDS, CALLERS, CALLERS_SPEED, NNCF_SAMPLES = 7, 32, 3.3, 100
+ROUNDS, CALLERS, CALLERS_SPEED, NNCF_SAMPLES = 15, 32, 3.3, 100
 MOST_SECONDS, MOST_GB = 180, 4
 SPIN_DOWN = 0.1  # seconds for one side's threads to stop spinning before the other's start
 

@@ -41,10 +41,9 @@ _Context: TypeAlias = Callable[[Sample], Values]
 _USUAL_SAMPLES = 132  # which support any of the usual limits
 _FEWEST_SAMPLES, _FEWEST_CHOICES = 64, 300  # which support the default limits, with some to spare
 _DECODING_SHARE = 1 / 8  # of the budget. The rest of the search takes several times as long
-_LARGEST_BATCH, _BATCH_BYTES = (
-    16,
-    10 << 20,
-)  # of the encoder's outputs: the cache is many times that
+_LARGEST_BATCH = 16
+# The most bytes of the encoder's outputs in one batch. The decoder's cache takes many times more.
+_BATCH_BYTES = 10 << 20
 _ONE_WHOLE_IN, _TIMING_S = 4, 6
 
 

@@ -93,8 +93,8 @@ def _fused_nodes(model: ModelProto, target: Target, operators: Operators) -> lis
 def _residuals_as_sums(layouts: Layouts, first: str) -> Iterator[NodeProto]:
     """A Sum for each Add after the value `first` whose result is only normalised.
 
-    The runtime would make one SkipLayerNormalization of an Add and its norm. On the CPU, that takes
-    seven times as long as the two do in 1.32. It leaves a Sum alone.
+    The runtime joins an Add and its norm into a SkipLayerNormalization. In version 1.32 on the CPU,
+    that operator takes seven times as long as the two that it replaces. A Sum is never joined.
     """
     graph = layouts.graph
     later = graph.downstream([first])

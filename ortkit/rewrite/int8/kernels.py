@@ -14,7 +14,8 @@ from ortkit.rewrite.int8.channels import Layout
 
 _NEIGHBOUR_CORRELATION = 0.85
 _LARGEST_COVARIANCE = 1200
-_DOUBT = 0.1  # few rows show likenesses between channels that are only chance
+# With few rows, channels seem correlated by chance, so each variance is raised to offset that.
+_DOUBT = 0.1
 _LARGEST_BIAS = 2**30  # in steps; it is added in 32 bits
 
 

@@ -5,7 +5,10 @@ import math
 
 import numpy as np
 
+from ortkit.memory.dtypes import Array
+
 _STANDARD_ERRORS = 1.645  # one-sided, at 95%
+_ENOUGH_CHANGES = 100
 _TAIL, _HEAVIEST_TAIL, _ODDS = 10, 0.5, 10
 
 
@@ -36,6 +39,32 @@ class Share:
         _, whole, parts, both, wholes = self._sums
         residuals = max(parts - 2 * value * both + value * value * wholes, 0)
         return max(0, value - _STANDARD_ERRORS * math.sqrt(residuals) / float(whole))
+
+
+class Kept:
+    """The share of accuracy that is kept.
+
+    Where too few answers have changed to count on, its bound comes from what is kept on average.
+    """
+
+    def __init__(self) -> None:
+        self._seen, self._expected, self._changes = Share(), Share(), 0
+
+    def add(self, seen: Array, expected: Array, whole: Array) -> None:
+        """The probabilities of one sample's positions, as `Decisions` has them."""
+        self._seen.add(float(seen.sum()), float(whole.sum()))
+        self._expected.add(float(expected.sum()), float(whole.sum()))
+        self._changes += int((seen < whole).sum())
+
+    @property
+    def value(self) -> float | None:
+        return self._seen.value
+
+    @property
+    def bound(self) -> float | None:
+        seen = self.value
+        bound = (self._expected if self._changes < _ENOUGH_CHANGES else self._seen).bound
+        return None if seen is None or bound is None else min(seen, bound)
 
 
 class Largest:

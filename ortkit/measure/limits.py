@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from ortkit.errors import OptionsError
+from ortkit.measure.estimates import Kept, Share
 from ortkit.measure.outputs import Output
 from ortkit.measure.summary import OutputSummary
 
@@ -181,6 +182,7 @@ def figures(limit: str, found: OutputSummary) -> list[_Figure]:
 
 def _of_classes(limit: str, found: OutputSummary) -> list[_Figure]:
     away = "away from its commonest class"
+    shares: dict[str, Kept | Share]
     if limit == "min_kept":
         words = "keeps {} of its accuracy"
         shares = {words: found.kept, f"{words} {away}": found.kept_away}

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ortkit.accuracy import metrics
-from ortkit.measure import classes, ctc
+from ortkit.measure import classes, ctc, ties
 from ortkit.measure.classes import Origin, Scores
 from ortkit.measure.spread import Spread
 from ortkit.memory.dtypes import Array
@@ -21,6 +21,7 @@ _MOST_LABELS_COUNTED = 100_000
 _ONLY_CLASSES_FROM = 1000  # channels
 _BACKGROUND_SHARE = 0.8
 _LINES = {"logit": 0, "prob": 0.5, "sigmoid": 0.5}
+_CONFIDENT = 10  # times as likely as the class that took its place
 _HIGHEST_FILLER = -9999
 _STEPS = re.compile(r"seq|time|frame|token|step|len|^[tl]$", re.IGNORECASE)
 
@@ -34,6 +35,8 @@ class Decisions(NamedTuple):
     """What the original gave to its own pick."""
     new_probability: Array
     """What the original gave to the new pick."""
+    expected_probability: Array
+    """The same, on average over errors of that size. See `ties`."""
 
 
 class Output:
@@ -151,21 +154,30 @@ class Output:
         if old is None or new is None:
             return None
         if not self.scores or self._class_axis(a) is None:
-            return Decisions(old, new, np.ones(old.shape), np.asarray(old == new, np.float64))
+            same = np.asarray(old == new, np.float64)
+            return Decisions(old, new, np.ones(old.shape), same, same)
         if (blank := self.blank) is not None:
             new = ctc.retimed(old, new, blank)
-        first = self._probabilities(self._rows(a, real))
-        return Decisions(old, new, *(first[np.arange(len(first)), picks] for picks in (old, new)))
+        first = self._probabilities(rows := self._rows(a, real))
+        whole, part = (first[np.arange(len(first)), picks] for picks in (old, new))
+        if blank is not None:  # a frame that tips over may only move a letter, which loses nothing
+            return Decisions(old, new, whole, part, part)
+        are_logits = not self.scores.are_probabilities
+        loss = ties.expected_loss(first, rows, self._rows(b, real), are_logits=are_logits)
+        # A confident change is no matter of luck, and counts in full.
+        return Decisions(
+            old, new, whole, part, np.where(part * _CONFIDENT < whole, part, whole - loss)
+        )
 
-    def is_away(self, decisions: Decisions) -> Array:
-        """Which decisions are not the commonest class.
+    def away(self, decisions: Decisions) -> tuple[Array, Array]:
+        """Which decisions are not the commonest class, and which are false alarms on it.
 
-        Where that class is a background, a false alarm on it counts as much as a miss.
+        Only a background has false alarms, and there one counts as much as a miss.
         """
         [(commonest, count)] = self._picks.most_common(1) or [(None, 0)]
         is_background = count >= _BACKGROUND_SHARE * self._picks.total()
-        is_false_alarm = is_background & (decisions.new != commonest)
-        return np.asarray((decisions.old != commonest) | is_false_alarm)
+        is_other = np.asarray(decisions.old != commonest)
+        return is_other, is_background & ~is_other & (decisions.new != commonest)
 
     def _pick(self, array: Array, real: Array | None) -> Array | None:
         if self._class_axis(array) is not None:

@@ -14,7 +14,7 @@ from ortkit.accuracy import metrics
 from ortkit.accuracy.tolerance import Tolerance
 from ortkit.measure import ctc
 from ortkit.measure.distance import Distance, distance
-from ortkit.measure.estimates import Largest, Share
+from ortkit.measure.estimates import Kept, Largest, Share
 from ortkit.measure.outputs import Decisions, Output, counted
 from ortkit.measure.spread import ChannelErrors
 from ortkit.memory.dtypes import Array
@@ -48,7 +48,7 @@ class OutputSummary:
         self.agreement, self.agreement_away = Share(), Share()
         """The share of top classes or labels that are unchanged, and the same away from the
         commonest class. They are measured for any output that could be scores."""
-        self.kept, self.kept_away = Share(), Share()
+        self.kept, self.kept_away = Kept(), Kept()
         self.mismatch: SampleDistance | None = None
         """The first sample that differs in a way that no number tells, as in its shape."""
         self.worst: list[SampleDistance] = []
@@ -146,17 +146,20 @@ class OutputSummary:
         """Returns whether a class has changed, in an output that looks like classes."""
         if not own.old.size:
             return False
-        same, away = np.asarray(own.old == own.new), self.output.is_away(own)
-        whole, part = own.old_probability, own.new_probability
+        same, (others, alarms) = np.asarray(own.old == own.new), self.output.away(own)
+        away = others | alarms
+        whole, part, expected = own.old_probability, own.new_probability, own.expected_probability
         if self.output.is_labels and scored and scored.old.shape == same.shape:
             # A label that changes with a near-tie of the scores loses only as much as they do.
             whole, with_scores = scored.old_probability, scored.old != scored.new
             part = np.where(same, whole, with_scores * scored.new_probability)
+            expected = (same | with_scores) * scored.expected_probability
         self.agreement.add(float(same.mean()))
         self.agreement_away.add(int(same[away].sum()), int(away.sum()))
         if self.output.has_classes:
-            self.kept.add(float(part.sum()), float(whole.sum()))
-            self.kept_away.add(float(part[away].sum()), float(whole[away].sum()))
+            self.kept.add(part, expected, whole)
+            # False alarms are here because they changed, so they count as they were seen.
+            self.kept_away.add(part[away], np.where(alarms, part, expected)[away], whole[away])
         return (self.output.has_classes or self.output.is_one_number) and not same.all()
 
 

@@ -118,6 +118,33 @@ def test_swapped_near_ties_pass_though_agreement_falls(seed):
     assert found.failures(defaults=True, for_new_data=True) == ""
 
 
+@pytest.mark.parametrize("as_output", [np.asarray, softmax])
+@pytest.mark.parametrize(("noise", "is_good"), [(0.095, True), (0.19, False)])
+def test_the_verdict_on_accuracy_kept_does_not_turn_on_which_near_ties_tip(
+    as_output, noise, is_good
+):
+    random = np.random.default_rng(0)
+    a = random.normal(0, 2, (20_000, 30))
+    b = a + random.normal(0, noise, a.shape)
+    truth = softmax(a)[range(len(a)), b.argmax(1)].sum() / softmax(a).max(1).sum()
+    assert truth > 0.996 if is_good else 0.985 < truth < 0.99
+    draws = zip(
+        as_output(a[:4500]).reshape(30, 150, -1),
+        as_output(b[:4500]).reshape(30, 150, -1),
+        strict=True,
+    )
+    found = [trial(old, new, "scores").output.kept for old, new in draws]
+    assert sum((each.bound >= 0.99) != is_good for each in found) <= 1
+    assert is_good or max(each.value for each in found) > 0.993  # so counting would be misled
+
+
+def test_masked_classes_and_exact_ties_lose_nothing_on_average():
+    a = np.random.default_rng(0).normal(0, 2, (100, 4))
+    a[:, 3], a[::2, 2], a[::5, 1] = -np.inf, -1e9, a[::5, 0]
+    assert trial(a, a, "logits").output.kept.bound == pytest.approx(1)
+    assert trial(a, np.where(a == -1e9, -65504, a), "logits").output.kept.bound == pytest.approx(1)
+
+
 def test_accuracy_is_also_kept_away_from_the_commonest_class():
     random = np.random.default_rng(0)
     a = random.normal(0, 8, (100, 50, 3)) - [0, 28, 28]

@@ -237,6 +237,60 @@ def with_nodes(text, *outputs):
     return model
 
 
+def classifier(layer, text="", index=0, axis=1, also=()):
+    """It reads one token of `z`, which `text` makes from an encoder's last layer."""
+    model = encoder([{}, layer])
+    text = f"""{text or "z = Identity(hidden)"}
+        place = Constant<value = int64 {{{index}}}>()  y = Gather<axis = {axis}>(z, place)"""
+    model.graph.node.extend(onnx.parser.parse_graph(f"g () => (float y) {{ {text} }}").node)
+    del model.graph.output[0]
+    model.graph.output.extend(graphs.tensor(name, None) for name in ("y", *also))
+    return model
+
+
+def tokens_in_last_attention(engine, session, model, feeds):
+    graph = fused_graph(session, model)
+    last = [node for node in graph.node if node.op_type == FUSED][-1]
+    graph.output.append(graphs.tensor(last.output[0], None))
+    opsets = [*model.opset_import, onnx.helper.make_opsetid("com.microsoft", 1)]
+    whole = onnx.helper.make_model(graph, opset_imports=opsets, ir_version=model.ir_version)
+    return engine.session(whole).run(feeds)[last.output[0]].shape[1]
+
+
+@pytest.mark.parametrize("index", [0, -1])
+@pytest.mark.parametrize("layer", [{}, {"masking": "causal"}, {"masking": "none"}, {"sdpa": True}])
+def test_a_classifiers_last_layer_computes_only_the_token_that_is_read(engine, layer, index):
+    spelt_out = """m = ReduceMean<axes = [-1]>(hidden)  c = Sub(hidden, m)  t = Tanh(c)
+        w = Constant<value = float[1, 1, 1] {3}>()  z = Mul(t, w)"""
+    model = classifier(layer, spelt_out, index)
+    fused, plain = both(engine, model)
+    for length in (1, 9):
+        feeds = {**tokens(6, length), "attention_mask": awkward_mask(length)}
+        assert_alike(fused, plain, feeds)
+    assert tokens_in_last_attention(engine, fused, model, feeds) == 1
+
+
+@pytest.mark.parametrize(
+    "how",
+    [
+        {"index": 2},
+        {"axis": 0},
+        {"axis": 2},
+        {"also": ["hidden"]},
+        {"text": "m = ReduceMean<axes = [1]>(hidden)  z = Sub(hidden, m)"},
+        {"text": "z = Softmax<axis = 1>(hidden)"},
+        {"text": "g = Constant<value = float {2}>()  z = LayerNormalization<axis = 1>(hidden, g)"},
+        {"text": "t = Transpose<perm = [0, 2, 1]>(hidden)  z = MatMul(hidden, t)"},
+        {"text": "z = Neg(hidden)  n = Size(hidden)  f = Cast<to = 1>(n)", "also": ["f"]},
+    ],
+)
+def test_every_token_is_computed_if_anything_depends_on_it(engine, how):
+    model, feeds = classifier({}, **how), tokens(3, 9)
+    fused, plain = both(engine, model)
+    assert_alike(fused, plain, feeds)
+    assert tokens_in_last_attention(engine, fused, model, feeds) == 9
+
+
 def test_a_reshape_follows_an_input_whose_dim_only_shares_a_name(engine):
     text = """groups = Shape(questions)  rest = Constant<value = int64[2] {-1, 32}>()
         target = Concat<axis = 0>(groups, rest)  y = Reshape(hidden, target)"""
@@ -315,6 +369,16 @@ def test_a_pool_pads_and_merges_requests(engine, layer):
             np.testing.assert_allclose(found["hidden"], plain.run(feeds)["hidden"], atol=2e-5)
         assert pool.stats().padded_cells
         assert pool.stats().solo_reason is None
+
+
+def test_a_pool_pads_a_classifier_that_computes_only_its_first_token(engine):
+    model, requests = classifier({}), [tokens(1, length) for length in (5, 6, 7, 8) * 6]
+    batching = ortkit.Batching(max_batch=4, max_delay_ms=50, pad={"tokens": 0})
+    plain = engine.session(model)
+    with engine.pool(model, fuse=True, pool_size=2, batching=batching) as pool:
+        for feeds, found in zip(requests, pool.map(requests), strict=True):
+            np.testing.assert_allclose(found["y"], plain.run(feeds)["y"], atol=2e-5)
+        assert pool.stats().padded_cells
 
 
 def test_the_drop_in_session_is_fused(engine, tmp_path):

@@ -1,7 +1,6 @@
 """Making a fused graph.
 
-All but its attention and its residual sums stays as the user's exporter wrote it: inputs,
-outputs, metadata, weights, masks and functions.
+Its inputs, outputs, metadata, weights, masks and functions stay as the user's exporter wrote them.
 """
 
 from __future__ import annotations
@@ -21,7 +20,7 @@ from ortkit.model.source import ModelSource
 from ortkit.ops import Trait
 from ortkit.rewrite import bodies
 from ortkit.rewrite.editing import Editor, rebuild
-from ortkit.rewrite.fusion import kernels
+from ortkit.rewrite.fusion import kernels, one_token
 from ortkit.rewrite.fusion.layouts import Layouts, are_equal
 from ortkit.rewrite.fusion.matching import Matcher
 from ortkit.rewrite.fusion.outcome import NotFusedError, NothingToFuseError
@@ -80,14 +79,16 @@ def _fused_nodes(model: ModelProto, target: Target, operators: Operators) -> lis
         raise NothingToFuseError(_NOTHING_FOUND)
     runs, writer = cache(partial(kernels.runs_on, target)), Writer(layouts)
     scope_of = bodies.scope_of(model.graph)
-    for block in blocks:
-        if runs(block.kind):
-            writer.write(block, scope_of[block.output])
-    if not writer.nodes:
+    if not (fusable := {block.output: block for block in blocks if runs(block.kind)}):
         raise NothingToFuseError("the provider has no working kernel for fused attention")
+    tails = list(one_token.find_tails(layouts, fusable))
+    for output, block in fusable.items():
+        writer.write(block, scope_of[output], next((e for e in tails if output in e.slots), None))
+    narrowed = (node for tail in tails for node in one_token.narrowed(layouts, tail))
     is_on_cpu = target.runtime_name == runtime.CPU_RUNTIME_NAME
     sums = _residuals_as_sums(layouts, blocks[0].output) if is_on_cpu else ()
-    return [*sums, *simpler_reshapes(layouts), *writer.nodes]  # a later node for a value wins
+    # A later node for a value wins.
+    return [*sums, *simpler_reshapes(layouts), *writer.nodes, *narrowed]
 
 
 def _residuals_as_sums(layouts: Layouts, first: str) -> Iterator[NodeProto]:

@@ -13,6 +13,7 @@ from ortkit.rewrite.bodies import Scope
 from ortkit.rewrite.editing import CONTRIB_DOMAIN
 from ortkit.rewrite.fusion.layouts import Layouts, View
 from ortkit.rewrite.fusion.matching import CACHED_KEYS, Block, Kind
+from ortkit.rewrite.fusion.one_token import Tail, picking
 
 
 class Writer:
@@ -23,7 +24,8 @@ class Writer:
         self._layouts, self._prefix = layouts, ""
         self._biases: dict[object, str] = {}
 
-    def write(self, block: Block, scope: Scope) -> None:
+    def write(self, block: Block, scope: Scope, tail: Tail | None = None) -> None:
+        """With a `tail` that begins here, only its token attends."""
         self._prefix, kind = f"{block.output}/fused", block.kind
         operands = [each.value for each in (block.query, block.key, block.value)]
         if kind.keys == CACHED_KEYS and kind.scale != 1:
@@ -35,10 +37,16 @@ class Writer:
             if (key := (block.masks, sizes, scope)) not in self._biases:
                 self._biases[key] = self._bias(block)
             operands.append(self._biases[key])
+        if tail:
+            self.nodes += picking(tail, operands[0], block.query.layout.index("S"))
+            operands[0] = tail.name(operands[0])
+            if block.masks:
+                self.nodes += picking(tail, operands[-1], -2)
+                operands[-1] = tail.name(operands[-1])
         self.nodes.append(attention(kind, operands, result := self._prefix))
         if block.clears_nan:
             self._add("Where", [self._add("IsNaN", [result]), self._unattended(block), result])
-        self.nodes[-1].output[0] = block.output
+        self.nodes[-1].output[0] = tail.name(block.output) if tail else block.output
 
     def _bias(self, block: Block) -> str:
         """What the masks make of scores of zero, for every query and every key."""

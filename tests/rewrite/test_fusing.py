@@ -291,6 +291,45 @@ def test_every_token_is_computed_if_anything_depends_on_it(engine, how):
     assert tokens_in_last_attention(engine, fused, model, feeds) == 9
 
 
+def with_resized_grid(settings, source="grid", sized="r = Resize<{}>({}, , , sizes)"):
+    """The grid is resized to as many rows as the batch has, and a column for each token."""
+    model = with_nodes(
+        f"""first = Constant<value = int64[2] {{1, 3}}>()  last = Shape(ids)
+        sizes = Concat<axis = 0>(first, last)
+        scales = Constant<value = float[4] {{1, 1, 1.1, 2}}>()
+        total = ReduceSum<keepdims = 0>(hidden)  fed = Mul(grid, total)
+        {sized.format(settings, source)}""",
+        "r",
+    )
+    grid = np.random.default_rng(0).normal(size=(1, 3, 5, 7)).astype(np.float32)
+    model.graph.initializer.append(onnx.numpy_helper.from_array(grid, "grid"))
+    return model
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        "cubic_coeff_a = -0.75",
+        "cubic_coeff_a = -0.5, exclude_outside = 1",
+        'coordinate_transformation_mode = "align_corners"',
+        'coordinate_transformation_mode = "asymmetric"',
+        'coordinate_transformation_mode = "pytorch_half_pixel"',
+    ],
+)
+def test_a_grid_of_positions_is_resized_by_products_to_any_size(engine, settings):
+    model = with_resized_grid(f'mode = "cubic", {settings}')
+    fused, plain = both(engine, model)
+    assert count(fused_graph(fused, model), "EyeLike") == 2
+    for size in [(1, 1), (2, 3), (5, 7), (5, 20), (11, 7), (12, 13)]:
+        assert_alike(fused, plain, tokens(*size))
+
+
+@pytest.mark.parametrize("how", [{"source": "fed"}, {"sized": "r = Resize<{}>({}, , scales)"}])
+def test_other_cubic_resizes_stay(engine, how):
+    model = with_resized_grid('mode = "cubic"', **how)
+    assert count(fused_graph(both(engine, model)[0], model), "EyeLike") == 0
+
+
 def test_a_reshape_follows_an_input_whose_dim_only_shares_a_name(engine):
     text = """groups = Shape(questions)  rest = Constant<value = int64[2] {-1, 32}>()
         target = Concat<axis = 0>(groups, rest)  y = Reshape(hidden, target)"""

@@ -25,6 +25,7 @@ from ortkit.rewrite.fusion.layouts import Layouts, are_equal
 from ortkit.rewrite.fusion.matching import Matcher
 from ortkit.rewrite.fusion.outcome import NotFusedError, NothingToFuseError
 from ortkit.rewrite.fusion.reshapes import simpler_reshapes
+from ortkit.rewrite.fusion.resizes import resizes_as_products
 from ortkit.rewrite.fusion.writing import Writer
 from ortkit.rewrite.target import Target
 from ortkit.rewrite.working import WorkingModel
@@ -85,10 +86,11 @@ def _fused_nodes(model: ModelProto, target: Target, operators: Operators) -> lis
     for output, block in fusable.items():
         writer.write(block, scope_of[output], next((e for e in tails if output in e.slots), None))
     narrowed = (node for tail in tails for node in one_token.narrowed(layouts, tail))
-    is_on_cpu = target.runtime_name == runtime.CPU_RUNTIME_NAME
-    sums = _residuals_as_sums(layouts, blocks[0].output) if is_on_cpu else ()
     # A later node for a value wins.
-    return [*sums, *simpler_reshapes(layouts), *writer.nodes, *narrowed]
+    nodes = [*simpler_reshapes(layouts), *writer.nodes, *narrowed]
+    if target.runtime_name != runtime.CPU_RUNTIME_NAME:
+        return nodes
+    return [*_residuals_as_sums(layouts, blocks[0].output), *resizes_as_products(layouts), *nodes]
 
 
 def _residuals_as_sums(layouts: Layouts, first: str) -> Iterator[NodeProto]:

@@ -1,0 +1,64 @@
+"""Resizing a grid of position embeddings by two matrix products.
+
+Vision transformers fit that grid to each image with a cubic Resize, which on the CPU can take as
+long as two of their layers. It is linear, and acts on each axis by itself.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from onnx import NodeProto, helper, numpy_helper
+
+from ortkit.model import flow
+from ortkit.model.graph import attribute, operand
+from ortkit.rewrite.fusion.layouts import Layouts
+
+_SIZES, _HEIGHT, _WIDTH = 3, 2, 3
+
+
+def resizes_as_products(layouts: Layouts) -> Iterator[NodeProto]:
+    graph = layouts.graph
+    # A product would spread a NaN or an infinity in a feed over the whole map.
+    fed = graph.downstream(graph.feedable)
+    for node in filter(_is_plain_cubic, graph.nodes):
+        if (grid := node.input[0]) not in fed and len(layouts.shape(grid)) == 4:
+            down, across = _matrix(node, _HEIGHT), _matrix(node, _WIDTH)
+            half = f"{node.output[0]}/fused/half"
+            yield from (*down, *across)
+            yield helper.make_node("MatMul", [down[-1].output[0], grid], [half], half)
+            yield helper.make_node("MatMul", [half, across[-1].output[0]], node.output, node.name)
+
+
+def _is_plain_cubic(node: NodeProto) -> bool:
+    """With scales in place of sizes, an axis may move although its size stays the same."""
+    if flow.operator_name(node) != "Resize" or not operand(node, _SIZES):
+        return False
+    given = {each.name: helper.get_attribute_value(each) for each in node.attribute}
+    return (
+        given.get("mode") == b"cubic"
+        and given.get("keep_aspect_ratio_policy", b"stretch") == b"stretch"
+        and not given.get("coordinate_transformation_mode", b"").startswith(b"tf_")
+        and not attribute(node, "axes")
+    )
+
+
+def _matrix(resize: NodeProto, axis: int) -> list[NodeProto]:
+    """Nodes that resize an identity matrix, so that the runtime itself gives the coefficients."""
+    nodes: list[NodeProto] = []
+
+    def add(op_type: str, *inputs: str, **attributes: Any) -> str:
+        name = f"{resize.output[0]}/fused/{axis}/{op_type} {len(nodes)}"
+        nodes.append(helper.make_node(op_type, inputs, [name], name, **attributes))
+        return name
+
+    index = add("Constant", value=numpy_helper.from_array(np.array([axis], np.int64)))
+    old = add("Gather", add("Shape", resize.input[0]), index)
+    new = add("Gather", resize.input[_SIZES], index)
+    identity = add("EyeLike", add("ConstantOfShape", add("Concat", old, old, axis=0)))
+    sizes = add("Concat", *((new, old) if axis == _HEIGHT else (old, new)), axis=0)
+    add("Resize", identity, *resize.input[1:_SIZES], sizes)
+    nodes[-1].attribute.extend(resize.attribute)
+    return nodes

@@ -22,15 +22,16 @@ TOO_NOISY = "The timings are too noisy to be sure. Try again on an idle machine.
 
 _QUESTION = Question(fewest_rounds=6, most_rounds=30, widest=1.15)
 _PASS_SECONDS, _ROUND_SECONDS, _LEAST_SECONDS = 0.1, 0.05, 5
-_FEWEST_PASSES, _MOST_PASSES = 2, 100
+_FEWEST_PASSES, _MOST_PASSES, _ENOUGH_ROUNDS = 2, 100, 12
 _DISTURBED, _IF_DISTURBED = 1.25, 4  # a round so many times the best gets so many times the passes
 _MOST_RACES, _LEAST_GAIN, _FAR_SLOWER, _SHORTEST_SECONDS = 3, 1.05, 3, 1e-9
+_WORTH_WAITING_FOR = 1.15  # a rough timing goes on to its last race only for such a gain
 
 
 def measure(
     before: Session, after: Session, requests: _Requests, seconds: float, *, rough: bool = False
 ) -> Speedup:
-    """Takes about `seconds`. If the answer is not steady by then, it repeats with longer rounds.
+    """Takes about `seconds`. If the answer is not steady by then, it takes more or longer rounds.
 
     With `rough`, it takes half as long, and a gain that is beyond doubt need not be steady.
     """
@@ -42,17 +43,20 @@ def measure(
     passes = min(max(_FEWEST_PASSES, int(_ROUND_SECONDS / pace / len(requests))), _MOST_PASSES)
     seconds = max(seconds, _LEAST_SECONDS) / (2 if rough else 1)
     sides = [_Side(session, requests) for session in (before, after)]
-    for longer in (2**number for number in range(_MOST_RACES - rough)):
-        race = Race([partial(side.time, passes * longer) for side in sides], lambda time: [time])
+    for longer in (2**number for number in range(_MOST_RACES)):
+        race = Race([partial(side.time, passes) for side in sides], lambda time: [time])
         race.run(question, monotonic() + seconds * longer)
         [ratio], (old, new) = race.ratios(), race.by_side()
         at_best = sides[1].best / sides[0].best
         agrees = 1 / _QUESTION.widest < ratio.value / at_best < _QUESTION.widest
         # Noise alone widens an interval, so that is no reason to time two equal sides for longer.
-        may_gain = 1 / min(ratio.high or ratio.value, at_best) > _LEAST_GAIN
+        least = _WORTH_WAITING_FOR if rough and longer > 1 else _LEAST_GAIN
+        may_gain = 1 / min(ratio.high or ratio.value, at_best) > least
         is_clear = rough and 1 / max(ratio.high or ratio.value, at_best) > _LEAST_GAIN
         if not may_gain or is_clear or (agrees and _QUESTION.is_steady(ratio)):
             break
+        if race.rounds >= _ENOUGH_ROUNDS:  # otherwise more rounds narrow the interval sooner
+            passes *= 2
     low, high = 1 / (ratio.high or ratio.value), 1 / (ratio.low or ratio.value)
     return Speedup(1 / ratio.value, low, high, median(old) * 1e3, median(new) * 1e3)
 

@@ -1,6 +1,7 @@
 """When a race stops, on times that are written down and a clock that they move."""
 
 import itertools
+import random
 from types import SimpleNamespace
 
 import pytest
@@ -71,6 +72,17 @@ def test_a_gain_that_noise_hides_is_timed_again(clock):
     assert found.value == pytest.approx(1.7, rel=0.05)
     assert speed.is_faster(found)
     assert not speed.is_unsteady(found)
+
+
+def test_a_slow_model_gets_enough_rounds_to_show_its_gain_on_an_unsteady_machine(clock):
+    draw = random.Random(0).uniform
+
+    def unsteady(seconds):  # its speed changes from one round to the next
+        spells = (seconds * draw(0, 0.6) for _ in itertools.count())
+        return session(clock, seconds, (stall for stall in spells for _ in range(8)))
+
+    gains = (speed.measure(unsteady(0.125), unsteady(0.1), [{}], 5, rough=True) for _ in range(200))
+    assert sum(map(speed.is_faster, gains)) > 140
 
 
 def test_noise_does_not_prolong_a_race_of_equals(clock):

@@ -10,7 +10,7 @@ from onnx import NodeProto
 
 from ortkit.model import flow
 from ortkit.rewrite.editing import Editor
-from ortkit.rewrite.int8 import convolutions, matrices
+from ortkit.rewrite.int8 import convolutions, fused_layers, matrices
 from ortkit.rewrite.int8.calibration import Activation, RunSamples, observe
 from ortkit.rewrite.int8.products import Products
 from ortkit.rewrite.int8.signals import Signals
@@ -37,7 +37,7 @@ class Int8:
             else:
                 nodes.append(node)
         found = [matrices.Product(model, node) for node in nodes if node.op_type != "Conv"]
-        steps = convolutions.find_steps(model, [node for node in nodes if node.op_type == "Conv"])
+        steps = fused_layers.find_steps(model, [node for node in nodes if node.op_type == "Conv"])
         needs: list[tuple[NodeProto, list[Activation]]] = [(p.node, [p.input]) for p in found]
         needs += [(step.node, step.activations) for step in steps]
         signals = Signals(model)
@@ -63,7 +63,7 @@ class Int8:
         self._tables = tables = Tables(editor, found)
         self._products = Products(editor, found, seen, signals, set(tables.tied.values()))
         self.layers |= tables.layers
-        self.blocks = [*convolutions.find_blocks(steps), *tables.join(self._products.blocks)]
+        self.blocks = [*fused_layers.find_blocks(steps), *tables.join(self._products.blocks)]
         self._product_layers = {each.layer for each in found}
 
     def forms(self, layer: str) -> list[Form]:
@@ -85,7 +85,7 @@ def _why_not(model: WorkingModel, node: NodeProto) -> str | None:
     operator = flow.operator_name(node)
     if operator not in ("Conv", *matrices.OPERATORS):
         return f"{node.op_type} has no int8 form here"
-    why_not = convolutions.why_not if operator == "Conv" else matrices.why_not
+    why_not = fused_layers.why_not if operator == "Conv" else matrices.why_not
     if reason := why_not(model, node):
         return reason
     return None if np.isfinite(model.weight(node.input[1])).all() else "its weight is not finite"

@@ -11,11 +11,14 @@ class Budget:
 
     def __init__(self, seconds: float) -> None:
         self.seconds, self.end = seconds, monotonic() + seconds * _FOR_THE_SEARCH
-        self.costs: dict[Hashable, float] = {}
-        """The seconds that some work took when it was last done."""
+        self._costs: dict[Hashable, float] = {}
+
+    def record(self, work: Hashable, started: float) -> None:
+        self._costs[work] = monotonic() - started
 
     def allows(self, work: Hashable) -> bool:
-        return monotonic() + self.costs.get(work, 0) < self.end
+        """Whether there is time to do this work again, if it takes as long as it last did."""
+        return monotonic() + self._costs.get(work, 0) < self.end
 
 
 def share_of(deadline: float, share: float) -> float:

@@ -132,7 +132,7 @@ class PassSearch:
             elif speed.is_faster(gain):
                 attempt = replace(attempt, status="kept")
         self.attempts.append(attempt)
-        setup.budget.costs[self._model, name] = monotonic() - started
+        setup.budget.record((self._model, name), started)
         return bool(self.tried) and not self.best.failure
 
     def fail(self, error: Exception) -> None:
@@ -218,7 +218,7 @@ class PassSearch:
             reason = f"It is no faster than {base.name} alone."
             return Attempt(name=name, status="not faster", reason=reason, speedup=whole.gain)
         self.tried.append(whole := self._judged(whole))
-        setup.budget.costs[self._model, name] = monotonic() - started
+        setup.budget.record((self._model, name), started)
         if not whole.failure:  # fewer layers would gain less
             return self._keep_if_faster(whole)
         first, work = len(self.tried), {n: choices.rewrite.layers[n] for n in choices.layers}

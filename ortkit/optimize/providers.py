@@ -15,7 +15,7 @@ from ortkit.options import Options
 from ortkit.runtime import CPU_RUNTIME_NAME, short_name
 
 ALL = "all"
-_HEADING = b"# `ortkit optimize` wrote this, and replaces it when it writes the model again.\n"
+_HEADING = "# `ortkit optimize` wrote this, and replaces it when it writes {!a} again.\n"
 
 
 class Route(NamedTuple):
@@ -47,21 +47,21 @@ def for_reference(options: Options) -> Options:
 def save_beside(output: Path, options: Options, *, is_needed: bool) -> Path:
     """Writes the Options of a new model, if it needs any or an earlier model's are there.
 
-    A file of the user's own is never replaced.
+    A file of the user's own is never replaced, nor that of another model with the same stem.
     """
     name = output.stem if output.suffix.lower() == ".onnx" else output.name
-    path = output.parent / f"{name}.toml"
-    while path.exists() and not _is_ours(path):
+    path, heading = output.parent / f"{name}.toml", _HEADING.format(output.name).encode()
+    while path.exists() and not _starts_with(path, heading):
         path = path.with_suffix(".new.toml")
     if is_needed or path.exists():
         options.save(path)
-        write_atomically(path, _HEADING + path.read_bytes())
+        write_atomically(path, heading + path.read_bytes())
     return path
 
 
-def _is_ours(path: Path) -> bool:
+def _starts_with(path: Path, heading: bytes) -> bool:
     with suppress(OSError), path.open("rb") as file:
-        return file.read(len(_HEADING)) == _HEADING
+        return file.read(len(heading)) == heading
     return False
 
 

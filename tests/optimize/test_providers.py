@@ -147,6 +147,17 @@ def test_your_own_options_file_is_kept_and_a_stale_one_is_not(run, tmp_path):
     assert ortkit.Options.load(written).provider == "cpu"
 
 
+def test_a_folder_and_a_file_of_one_name_each_keep_their_options(tmp_path):
+    def save(name, size):
+        return providers.save_beside(
+            tmp_path / name, ortkit.Options(pool_size=size), is_needed=True
+        )
+
+    of_file, of_folder = save("fast.onnx", 2), save("fast", 3)
+    assert [ortkit.Options.load(each).pool_size for each in (of_file, of_folder)] == [2, 3]
+    assert (save("fast.onnx", 4), save("fast", 5)) == (of_file, of_folder)
+
+
 def test_a_folder_moves_as_a_whole_and_its_metric_runs_there(tmp_path, monkeypatch):
     pytest.importorskip("tokenizers")
     monkeypatch.setattr(Pipeline, "speedup", lambda *_: Speedup(2, 1.9, 2.1, 2, 1))

@@ -99,6 +99,11 @@ class Output:
         is_fit = takes_signal and has_frames and self.positions > self.rows
         return ctc.find_blank(self._picks, self._changes, self.channels) if is_fit else None
 
+    @property
+    def _commonest(self) -> tuple[Any, int]:
+        """The class that was picked most often, and how often."""
+        return (self._picks.most_common(1) or [(None, 0)])[0]
+
     def unstudied(self) -> Output:
         return Output(self.name, self.spec, self._origin, self._inputs)
 
@@ -162,8 +167,10 @@ class Output:
         whole, part = (first[np.arange(len(first)), picks] for picks in (old, new))
         if blank is not None:  # a frame that tips over may only move a letter, which loses nothing
             return Decisions(old, new, whole, part, part)
-        are_logits = not self.scores.are_probabilities
-        loss = ties.expected_loss(first, rows, self._rows(b, real), are_logits=are_logits)
+        are_logits, commonest = not self.scores.are_probabilities, self._commonest[0]
+        loss = ties.expected_loss(
+            first, rows, self._rows(b, real), commonest, are_logits=are_logits
+        )
         # A confident change is no matter of luck, and counts in full.
         return Decisions(
             old, new, whole, part, np.where(part * _CONFIDENT < whole, part, whole - loss)
@@ -174,7 +181,7 @@ class Output:
 
         Only a background has false alarms, and there one counts as much as a miss.
         """
-        [(commonest, count)] = self._picks.most_common(1) or [(None, 0)]
+        commonest, count = self._commonest
         is_background = count >= _BACKGROUND_SHARE * self._picks.total()
         is_other = np.asarray(decisions.old != commonest)
         return is_other, is_background & ~is_other & (decisions.new != commonest)

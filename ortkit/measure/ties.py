@@ -14,10 +14,13 @@ _CONTENDERS = 5
 _NEGLIGIBLE = 1e-6  # a class this unlikely may be masked, and its score says nothing of the errors
 
 
-def expected_loss(probabilities: Array, old: Array, new: Array, *, are_logits: bool) -> Array:
+def expected_loss(
+    probabilities: Array, old: Array, new: Array, commonest: object, *, are_logits: bool
+) -> Array:
     """For each row of scores, the probability that is lost if its errors are drawn anew.
 
     A rival wins if the error in its margin, which is taken to be normal, exceeds that margin.
+    An error for or against the `commonest` class keeps its sign, as a model may lean one way.
     """
     classes, shares = _likeliest(probabilities)
     old, new = (np.take_along_axis(each, classes, 1).astype(np.float64) for each in (old, new))
@@ -27,8 +30,12 @@ def expected_loss(probabilities: Array, old: Array, new: Array, *, are_logits: b
             old, new = (np.log(np.fmax(each, _NEGLIGIBLE)) for each in (old, new))
         margins, after = (each[:, :1] - each[:, 1:] for each in (old, new))
         variance = np.nansum(rivals * np.square(after - margins), 1) / rivals.sum(1)
-        chances = np.nan_to_num(_normal_tail(margins / np.sqrt(variance)[:, None])) * (rivals > 0)
-    is_first_to_win = chances * np.cumprod(1 - chances, 1) / (1 - chances)
+        # Scores that round to one probability may be ranked either way, hence the abs.
+        chances = _normal_tail(np.abs(margins) / np.sqrt(variance)[:, None])
+    is_signed = (classes[:, :1] == commonest) | (classes[:, 1:] == commonest)
+    chances = np.nan_to_num(chances) * (rivals > 0) * np.where(is_signed, 2 * (after < margins), 1)
+    is_first_to_win = chances.copy()
+    is_first_to_win[:, 1:] *= np.cumprod(1 - chances, 1)[:, :-1]
     return np.asarray(((shares[:, :1] - rivals) * is_first_to_win).sum(1))
 
 

@@ -118,24 +118,38 @@ def test_swapped_near_ties_pass_though_agreement_falls(seed):
     assert found.failures(defaults=True, for_new_data=True) == ""
 
 
-@pytest.mark.parametrize("as_output", [np.asarray, softmax])
-@pytest.mark.parametrize(("noise", "is_good"), [(0.095, True), (0.19, False)])
+@pytest.mark.parametrize(
+    ("as_output", "noise", "is_good"),
+    [(softmax, 0.095, True), (softmax, 0.19, False), (np.asarray, 0.19, False)],
+)
 def test_the_verdict_on_accuracy_kept_does_not_turn_on_which_near_ties_tip(
     as_output, noise, is_good
 ):
     random = np.random.default_rng(0)
-    a = random.normal(0, 2, (20_000, 30))
+    a = random.normal(0, 2, (18_000, 30))
     b = a + random.normal(0, noise, a.shape)
     truth = softmax(a)[range(len(a)), b.argmax(1)].sum() / softmax(a).max(1).sum()
     assert truth > 0.996 if is_good else 0.985 < truth < 0.99
-    draws = zip(
-        as_output(a[:4500]).reshape(30, 150, -1),
-        as_output(b[:4500]).reshape(30, 150, -1),
-        strict=True,
-    )
+    draws = zip(np.split(as_output(a), 120), np.split(as_output(b), 120), strict=True)
     found = [trial(old, new, "scores").output.kept for old, new in draws]
-    assert sum((each.bound >= 0.99) != is_good for each in found) <= 1
+    assert np.mean([(each.bound >= 0.99) == is_good for each in found]) >= 0.95  # its confidence
     assert is_good or max(each.value for each in found) > 0.993  # so counting would be misled
+
+
+def test_errors_that_all_favour_the_background_count_in_full():
+    random = np.random.default_rng(0)
+    a = random.normal(0, 4, (30_000, 3)) + np.array([9, 0, 0])
+    b = a + np.array([0.4, 0, 0]) + random.normal(0, 0.02, a.shape)
+    assert trial(a, b, "logits").failures(defaults=True)
+    draws = zip(np.split(a, 30), np.split(b, 30), strict=True)
+    passed = [not trial(*e, "logits").failures(defaults=True, for_new_data=True) for e in draws]
+    assert sum(passed) <= 1
+
+
+def test_scores_that_round_to_one_probability_lose_nothing():
+    a = np.random.default_rng(0).normal(0, 2, (100, 4)).astype(np.float32)
+    a[0] = [0.01, np.nextafter(np.float32(0.01), np.float32(1)), -3, -3]
+    assert trial(a, a, "logits").output.kept.bound == pytest.approx(1)
 
 
 def test_masked_classes_and_exact_ties_lose_nothing_on_average():

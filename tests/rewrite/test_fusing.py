@@ -324,9 +324,17 @@ def test_a_grid_of_positions_is_resized_by_products_to_any_size(engine, settings
         assert_alike(fused, plain, tokens(*size))
 
 
-@pytest.mark.parametrize("how", [{"source": "fed"}, {"sized": "r = Resize<{}>({}, , scales)"}])
+@pytest.mark.parametrize(
+    "how",
+    [
+        {"source": "fed"},
+        {"sized": "r = Resize<{}>({}, , scales)"},
+        {"sized": "r = Resize<{}, antialias = 1>({}, , , sizes)"},
+    ],
+)
 def test_other_cubic_resizes_stay(engine, how):
     model = with_resized_grid('mode = "cubic"', **how)
+    model.opset_import[0].version = 18
     assert count(fused_graph(both(engine, model)[0], model), "EyeLike") == 0
 
 

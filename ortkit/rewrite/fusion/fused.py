@@ -17,7 +17,7 @@ from ortkit.runtime.fatal import Checks
 if TYPE_CHECKING:
     from ortkit.shapes import Operators
 
-RECIPE_VERSION = 11
+RECIPE_VERSION = 12
 """Raise it with any change to how graphs are fused or guarded, so that old entries are unused."""
 
 

@@ -42,6 +42,7 @@ def _is_plain_cubic(node: NodeProto) -> bool:
         and given.get("keep_aspect_ratio_policy", b"stretch") == b"stretch"
         and not given.get("coordinate_transformation_mode", b"").startswith(b"tf_")
         and not attribute(node, "axes")
+        and not attribute(node, "antialias")  # which may resize the channels too
     )
 
 

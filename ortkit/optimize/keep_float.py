@@ -10,6 +10,7 @@ from onnx import NodeProto
 from ortkit._util.text import suggest
 from ortkit.errors import OptionsError
 from ortkit.model.graph import Graph
+from ortkit.rewrite.fusion.one_token import name_of_whole
 from ortkit.rewrite.precision import layer_name
 
 # int8 takes these into the convolution before them, so they stay in float32 only if that does.
@@ -43,21 +44,25 @@ def _names(node: NodeProto) -> tuple[str, ...]:
 
 def to_leave(kept: Iterable[str], original: Graph, fused: Graph) -> set[str]:
     """The nodes of `fused` that compute the original's nodes `kept`."""
+    remaining = set(map(name_of_whole, fused.made_by))
 
     def readers(value: str) -> Iterable[str]:
-        is_gone = value not in fused.made_by
+        is_gone = value not in remaining
         return (name for node, _ in original.readers(value) for name in node.output if is_gone)
 
     def sources(value: str) -> Iterable[str]:
         node = fused.producer(value)
-        return (name for name in node.input if name not in original.made_by) if node else ()
+        inputs = node.input if node else ()
+        return (name for name in inputs if name_of_whole(name) not in original.made_by)
 
     def before(value: str) -> Iterable[str]:
         node = fused.producer(value, *_AFTER_A_CONVOLUTION)
         kinds = ("Conv", *_AFTER_A_CONVOLUTION)
         return (name for name in node.input if fused.producer(name, *kinds)) if node else ()
 
-    return _closure(_closure(_closure(kept, readers), sources), before) & fused.made_by.keys()
+    wanted = _closure(kept, readers)
+    found = (name for name in fused.made_by if name_of_whole(name) in wanted)
+    return _closure(_closure(found, sources), before) & fused.made_by.keys()
 
 
 def _closure(values: Iterable[str], neighbours: Callable[[str], Iterable[str]]) -> set[str]:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from time import monotonic
 from typing import Any, NamedTuple, cast
@@ -16,6 +16,7 @@ from typing import Any, NamedTuple, cast
 from ortkit.engine import Engine, open_session
 from ortkit.model import flow
 from ortkit.options import Options
+from ortkit.rewrite.editing import named_after
 from ortkit.rewrite.precision import layer_name
 from ortkit.rewrite.working import WorkingModel
 from ortkit.runtime.profiler import Event, ProfiledSession
@@ -38,9 +39,9 @@ class Times(NamedTuple):
     after: float
 
 
-def slower(blocks: Iterable[Sequence[str]], times: Mapping[str, Times]) -> list[str]:
+def slower(blocks: Sequence[Sequence[str]], times: Mapping[str, Times]) -> list[str]:
     """The layers that a pass slows down, if leaving them may be worth a race."""
-    if not times:
+    if not (times and blocks):
         return []
     found = {tuple(block): _total(times[name] for name in block) for block in blocks}
     whole = _total(found.values())
@@ -126,20 +127,13 @@ def _tagged(
     readers = {base.graph.made_by[name].input[0]: number for number, name in enumerate(layers)}
     proto, known = version.draft(), {*owners, *readers}
     for index, node in enumerate(flow.all_nodes(proto.graph.node)):
-        value = _served(layer_name(node), known)
+        value = named_after(layer_name(node), known)
         # A new node on a value that is unchanged prepares it for the layer that reads it.
         is_input = value != layer_name(node) and value in readers
         is_input = is_input and version.graph.producer(value) == base.graph.producer(value)
         number = readers[value] if is_input else owners.get(value, 0)
         node.name = f"{index}{_HOLDS_OTHERS if any(flow.bodies(node)) else f'<layer {number}>'}"
     return version.with_proto(proto)
-
-
-def _served(value: str, known: Container[str]) -> str:
-    """The known value that an Editor named this one after, or else nothing."""
-    while value and value not in known:
-        value = value.rpartition("/")[0]
-    return value
 
 
 def _runs(events: Iterable[Event], owners: Mapping[str, int]) -> Iterator[Counter[int]]:
@@ -153,5 +147,5 @@ def _runs(events: Iterable[Event], owners: Mapping[str, int]) -> Iterator[Counte
             # The nodes that the runtime lays out afresh are named after their output.
             value = event.node.name.removeprefix(_WIDENED).partition("_nchwc")[0]
             tag = _TAG.search(event.node.name)
-            number = int(tag[1]) if tag else owners.get(_served(value, owners), number)
+            number = int(tag[1]) if tag else owners.get(named_after(value, owners), number)
             times[number] += event.end_ns - event.start_ns

@@ -136,13 +136,15 @@ def close_in(
         count = next((each for each in open_counts if errors[each] <= wanted), open_counts[-1])
         if not has_passed and trials >= _MOST_TRIALS // 2:  # the estimates have missed something
             count = max(count, open_counts[len(open_counts) // 2])
-        if not trials and excess < _NEAR_MISS and (cheap := _cheap_count(steps)) in range(1, count):
-            count, aim = cheap, aim / _CAUTION  # its failure is no reason for caution
+        is_cheap = not trials and excess < _NEAR_MISS and _cheap_count(steps) in range(1, count)
+        count = _cheap_count(steps) if is_cheap else count
         found[count] = excess_after(count)
         is_known = math.isfinite(found[count])
         trials += 1 if is_known else _SHARE_OF_A_TRIAL
         if found[count] <= 1:
             passing, aim = count, _AIM
         else:
-            failing, aim = count, aim * _CAUTION if is_known and not has_passed else aim
+            failing = count
+            if is_known and not (has_passed or is_cheap):  # the estimate was too hopeful
+                aim *= _CAUTION
     return True

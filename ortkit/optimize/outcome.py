@@ -80,13 +80,13 @@ def conclude(
     )
     versions = tuple(_versions(searched, [each.best for each in won if is_gain]))
     report = replace(report, attempts=attempts(searched, lost), versions=versions)
-    changed = [(each.setup.part, each.best) for each in won if each.best.judged]
-    names = tuple(dict.fromkeys(each.name for _, best in changed for each in best.passes))
+    changed = [each for each in won if each.best.judged]
+    names = tuple(dict.fromkeys(each.name for search in changed for each in search.best.passes))
     passes = won[0].setup.named(" and ".join(names) or "no change")
     if speedup is None or not is_gain:
         why = why_only_exact or tradeoffs.why_nothing(report.attempts, versions, speedup)
         return replace(report, summary=f"Nothing was written. {why}".strip())
-    judged = changed[-1][1].judged  # which was with the winners before it
+    judged = changed[-1].best.judged  # which was with the winners before it
     assert judged is not None
     count, outputs = judged.summary.samples, judged.summary.outputs.values()
     case = f"{count:,} sample{'s' * (count > 1)}"
@@ -100,9 +100,9 @@ def conclude(
         outputs=tuple(Accuracy.of(each, case, report.limits[each.name]) for each in outputs),
         metric=judged.metric,
         left_alone={
-            f"{part}: " * bool(part) + layer: why
-            for part, best in changed
-            for layer, why in best.left_alone.items()
+            f"{each.setup.part}: " * bool(each.setup.part) + layer: why
+            for each in changed
+            for layer, why in each.left_alone.items()
         },
         warnings=(*report.warnings, *[_UNSTEADY] * speed.is_unsteady(speedup)),
     )

@@ -21,6 +21,7 @@ from ortkit.optimize.gate import Gate
 from ortkit.optimize.providers import Route
 from ortkit.options import Options
 from ortkit.report.formats.optimize import Attempt, Speedup
+from ortkit.rewrite.editing import named_after
 from ortkit.rewrite.fusion import NotFusedError
 from ortkit.rewrite.passes import InapplicableError, Job, Pass
 from ortkit.rewrite.target import Target
@@ -112,6 +113,12 @@ class PassSearch:
     @property
     def best_session(self) -> Session:
         return self._open(self.best)
+
+    @property
+    def left_alone(self) -> dict[str, str]:
+        """Those of the best version, by the original's names, which --keep-float takes."""
+        known = self._model.graph.made_by
+        return {named_after(name, known) or name: why for name, why in self.best.left_alone.items()}
 
     def admits_route(self) -> bool:
         """Times and judges the unchanged model on the route. False if no pass can save it."""

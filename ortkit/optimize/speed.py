@@ -33,7 +33,7 @@ def measure(
 ) -> Speedup:
     """Takes about `seconds`. If the answer is not steady by then, it takes more or longer rounds.
 
-    With `rough`, it takes half as long, and a gain that is beyond doubt need not be steady.
+    With `rough`, each race is half as long, and a gain that is beyond doubt need not be steady.
     """
     pace, new_pace = (
         _Side(each, requests[:1]).time(2 * _FEWEST_PASSES) for each in (before, after)
@@ -87,7 +87,7 @@ def surest(again: Speedup, first: Speedup | None) -> Speedup:
     """The second timing of a version, unless it was too noisy to dispute a clear first one."""
     if first is None or is_marginal(first) or is_faster(again):
         return again
-    return first if again.high >= first.low else again
+    return first if again.value > 1 and again.high >= first.low else again
 
 
 def is_marginal(speedup: Speedup) -> bool:

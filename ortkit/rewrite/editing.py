@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,13 @@ from ortkit.rewrite import bodies
 from ortkit.rewrite.working import WorkingModel
 
 CONTRIB_DOMAIN = "com.microsoft"
+
+
+def named_after(value: str, known: Container[str]) -> str:
+    """The known value that a pass named this one after, or else nothing."""
+    while value and value not in known:
+        value = value.rpartition("/")[0]
+    return value
 
 
 class Editor:

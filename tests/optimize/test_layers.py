@@ -135,3 +135,7 @@ def test_the_profile_finds_each_layer_on_both_sides(engine, tmp_path):
 def test_a_block_is_left_if_it_is_slower(after, slower):
     times = dict(zip("abc", map(Times, (10, 10, 1), after), strict=True))
     assert layer_times.slower(["a", "bc"], times) == slower
+
+
+def test_nothing_is_slower_where_only_tables_can_change():
+    assert layer_times.slower([], {"table": Times(1, 2)}) == []

@@ -299,6 +299,32 @@ def test_keep_float_follows_a_node_into_fused_attention(run, costs, engine):
         assert engine.infer_shapes(path)[fused.output[0]].dtype == dtype
 
 
+def test_keep_float_leaves_one_layer_of_those_that_compute_one_token(run):
+    model = encoders.encoder(width=64)
+    place = graphs.node("Constant", [], ["place"], value_int=0)
+    head = graphs.node("MatMul", ["hidden", "w"], ["head"])
+    first = graphs.node("Gather", ["head", "place"], ["first"], axis=1)
+    model.graph.node.extend([place, head, first])
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.eye(64, dtype="f"), "w"))
+    del model.graph.output[:]
+    model.graph.output.append(graphs.tensor("first", None))
+    for layer in [each.output[0] for each in model.graph.node if each.op_type == "MatMul"][-2:]:
+        report = run(model, networks.sentences(150), keep_float=layer, min_cosine=0.5)
+        nodes = onnx.load(report.output).graph.node
+        assert [n.output[0] for n in nodes if n.op_type == "MatMul"] == [f"{layer}/only for first"]
+        assert report.left_alone == {layer: "--keep-float names it"}
+
+
+@pytest.mark.parametrize(
+    ("again", "is_trusted"),
+    [((1.9, 1.8, 2), True), ((1.3, 0.9, 2), False), ((0.9, 0.5, 2), True), ((1, 0.9, 1.1), True)],
+    ids=["a gain", "too noisy to tell", "noisy, and no gain", "clearly no gain"],
+)
+def test_the_last_timing_counts_unless_it_only_fails_to_tell(again, is_trusted):
+    first, second = Speedup(2, 1.9, 2.1, 2, 1), Speedup(*again, 2, 1)
+    assert speed.surest(second, first) == (second if is_trusted else first)
+
+
 def test_keep_float_keeps_any_node_out_of_float16(run, costs):
     costs["float16"] = 0.5
     report = run(mlp(), samples(150), precision="float16", keep_float="tanh0")

@@ -21,6 +21,7 @@ from ortkit.rewrite.fusion.layouts import Layouts
 # An operand that is broadcast along the tokens has these too, so its size need not be known.
 _ENDS = (0, -1)
 _TOKENS = -2  # the axis, since the channels come last
+_ONLY_FOR = "/only for "
 
 
 class Tail(NamedTuple):
@@ -33,7 +34,12 @@ class Tail(NamedTuple):
 
     def name(self, value: str) -> str:
         """That of `value` with only the one token."""
-        return f"{value}/only for {self.gather.output[0]}"
+        return f"{value}{_ONLY_FOR}{self.gather.output[0]}"
+
+
+def name_of_whole(value: str) -> str:
+    """The name that `value` had when it held every token."""
+    return value.partition(_ONLY_FOR)[0]
 
 
 def find_tails(layouts: Layouts, attended: Collection[str]) -> Iterator[Tail]:
@@ -101,7 +107,7 @@ def _slots_with_tokens(layouts: Layouts, node: NodeProto) -> list[int] | None:
         return None
     shapes = {
         slot: layouts.shape(value)
-        for slot, value in enumerate(node.input)
+        for slot, value in enumerate(node.input[:1] if name == "CastLike" else node.input)
         if value and graph.constant_shape(value) != ()
     }
     slots = [slot for slot, shape in shapes.items() if len(shape) > 1]

@@ -19,7 +19,7 @@ from ortkit.rewrite.int8.scales import Scale
 from ortkit.rewrite.working import WorkingModel
 
 # The fewer rows calibration saw, the further new values go beyond their range.
-_HEADROOM_OF_A_ROW, _MOST_HEADROOM = 25, 0.5
+_HEADROOM_OF_A_ROW, _FOR_FEW_ROWS = 25, 0.5
 # In a small map the channels stand for whole objects, which the samples may not have shown.
 _FEW_POSITIONS, _FOR_OBJECTS = 64, 2.5
 _SIGNAL_HEADROOM = 0.5  # of a raw signal's peak, on each side that it uses
@@ -98,7 +98,7 @@ class Ranges:
         if value in self._raw:
             more = max(high, -low) * _SIGNAL_HEADROOM
             return Scale.spanning(low - more * (low < 0), high + more * (high > 0))
-        unseen = min(_MOST_HEADROOM, _HEADROOM_OF_A_ROW / math.sqrt(self._seen[value].rows_seen))
+        unseen = min(_FOR_FEW_ROWS, _HEADROOM_OF_A_ROW / math.sqrt(self._seen[value].rows_seen))
         if len(self._groups[value]) == 1:  # no sum carries its rounding on to later layers
             unseen *= 5
         if 1 < self._seen[value].rows_seen / self._seen[value].items < _FEW_POSITIONS:

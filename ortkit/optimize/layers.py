@@ -92,11 +92,11 @@ def after(layers: Iterable[str], steps: Iterable[Step]) -> dict[str, int]:
     return {name: form for name, form in forms.items() if form is not None}
 
 
-def _cheap_count(steps: Sequence[Step]) -> int:
-    """The steps up to the last finer form that can be had for next to no time."""
-    costs = enumerate(accumulate(each.cost for each in steps))
-    cheap = (n + 1 for n, cost in costs if cost < _SMALL_COST and any(steps[n].forms.values()))
-    return max(cheap, default=0)
+def _cheap_counts(steps: Sequence[Step]) -> list[int]:
+    """Of the steps that take next to no time: those up to the last finer form, and then all."""
+    cheap = sum(cost < _SMALL_COST for cost in accumulate(each.cost for each in steps))
+    finer = [n + 1 for n in range(cheap) if any(steps[n].forms.values())]
+    return [finer[-1], cheap] if finer else []
 
 
 def close_in(
@@ -136,8 +136,9 @@ def close_in(
         count = next((each for each in open_counts if errors[each] <= wanted), open_counts[-1])
         if not has_passed and trials >= _MOST_TRIALS // 2:  # the estimates have missed something
             count = max(count, open_counts[len(open_counts) // 2])
-        is_cheap = not trials and excess < _NEAR_MISS and _cheap_count(steps) in range(1, count)
-        count = _cheap_count(steps) if is_cheap else count
+        is_near_miss = not has_passed and found[failing] < _NEAR_MISS
+        cheap = [each for each in _cheap_counts(steps) if is_near_miss and failing < each < count]
+        count = min(cheap, default=count)
         found[count] = excess_after(count)
         is_known = math.isfinite(found[count])
         trials += 1 if is_known else _SHARE_OF_A_TRIAL
@@ -145,6 +146,6 @@ def close_in(
             passing, aim = count, _AIM
         else:
             failing = count
-            if is_known and not (has_passed or is_cheap):  # the estimate was too hopeful
+            if is_known and not (has_passed or cheap):  # the estimate was too hopeful
                 aim *= _CAUTION
     return True

@@ -74,6 +74,14 @@ def test_a_near_miss_tries_the_cheap_finer_forms_before_float32():
     assert tried == [1]
 
 
+def test_a_second_near_miss_tries_the_other_cheap_steps_before_a_costly_one():
+    steps = [layers.Step({"a": 1}, 1, 0.02), layers.Step({"b": None}, 0.5, 0.01)]
+    steps += [layers.Step({name: None}, 2, 0.3) for name in "cde"]
+    tried = []
+    layers.close_in(steps, 2, lambda n: tried.append(n) or (1.2 if n < 2 else 0.9), lambda _: True)
+    assert tried == [1, 2]
+
+
 def test_refusals_do_not_send_the_search_far_beyond_the_layers_that_cause_them():
     errors = [10.0**-each for each in range(7)] + [1e-9] * 70
     steps, tried = [layers.Step({}, each, 1 / 77) for each in errors], []

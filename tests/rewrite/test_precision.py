@@ -88,6 +88,11 @@ def test_any_choice_of_convolutions_can_be_lowered(lower, cosine):
         assert cosine(networks.convnet(), lowered, IMAGES[0]) > 0.999
 
 
+def test_the_first_convolution_can_stay_in_float32_without_the_block_after_it(lower):
+    lowering, _ = lower(networks.convnet(), IMAGES)
+    assert lowering.blocks == [["inner"]]
+
+
 def test_a_pool_merges_int8_convolutions_without_changing_a_bit(lower, engine):
     _, lowered = lower(networks.convnet(), IMAGES)
     pool = engine.pool(lowered.source, provider="cpu", batching=ortkit.Batching())

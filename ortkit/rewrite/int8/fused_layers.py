@@ -61,12 +61,13 @@ def find_steps(model: WorkingModel, convolutions: Sequence[NodeProto]) -> list[F
 
 
 def find_blocks(steps: Sequence[FusedLayer]) -> Iterator[list[str]]:
-    """The convolutions of each residual block. The first takes in the stem.
+    """The convolutions of each residual block.
 
     One that is left alone in a block gains little, as its input and its output are still rounded.
+    The first layer is in no block, because in float32 it reads its input unrounded.
     """
     block: list[str] = []
-    for step in steps:
+    for step in steps[1:]:
         if step.node.op_type == "Conv":
             block.append(layer_name(step.node))
         elif step.node.op_type == "Add":

@@ -229,6 +229,18 @@ def with_callers(task, sides, results):
     return {name: each._replace(speed=speeds[name]) for name, each in results.items()}
 
 
+def in_sessions(task, sides, original):
+    """Our files in ortkit's sessions, whose idle threads do not spin while the next model runs."""
+    with ortkit.Engine() as engine:
+
+        def load(file):
+            session = engine.session(file, provider="cpu")
+            return lambda feeds: session.run({name: feeds[name] for name in session.inputs})
+
+        both = {ORIGINAL: sides[ORIGINAL], OURS: sides[OURS]._replace(load=load)}
+        return race({n: partial(task.work, e.models(), original) for n, e in both.items()})[OURS]
+
+
 def check(targets, task, results, reach):
     ours, peers = results[OURS], {name: results[name] for name in PEERS if name in results}
     for name, each in peers.items():
@@ -261,6 +273,8 @@ def run_row(targets, task, folder, given):
         targets.at_most("  size, with every layer in int8", results[OURS].size, 0.333)
     targets.at_most("  the command's seconds", report["seconds"], MOST_SECONDS)
     targets.at_most("  the command's GB", report["gb"], MOST_GB)
+    if len(task.stems) > 1:
+        print(f"  in ortkit's sessions: {in_sessions(task, sides, answers[ORIGINAL]):.2f}x")
     command = f"{report['seconds']:.0f} s, {report['gb']:.1f} GB"
     yield [task.title, task.measure, *cells, f"{results[OURS].size:.2f}", command]
     if task.model == MINILM:

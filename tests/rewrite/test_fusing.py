@@ -338,6 +338,12 @@ def test_other_cubic_resizes_stay(engine, how):
     assert count(fused_graph(both(engine, model)[0], model), "EyeLike") == 0
 
 
+def test_a_grid_with_its_channels_last_is_resized_as_before(engine):
+    sized = "wide = Constant<value = int64[4] {{1, 6, 10, 7}}>()  r = Resize<{}>({}, , , wide)"
+    model = with_resized_grid('mode = "cubic"', sized=sized)
+    assert count(fused_graph(both(engine, model)[0], model), "EyeLike") == 0
+
+
 def test_a_reshape_follows_an_input_whose_dim_only_shares_a_name(engine):
     text = """groups = Shape(questions)  rest = Constant<value = int64[2] {-1, 32}>()
         target = Concat<axis = 0>(groups, rest)  y = Reshape(hidden, target)"""

@@ -14,7 +14,7 @@ from onnx import NodeProto, helper, numpy_helper
 
 from ortkit.model import flow
 from ortkit.model.graph import attribute, operand
-from ortkit.rewrite.fusion.layouts import Layouts
+from ortkit.rewrite.fusion.layouts import Layouts, are_equal
 
 _SIZES, _HEIGHT, _WIDTH = 3, 2, 3
 
@@ -24,12 +24,18 @@ def resizes_as_products(layouts: Layouts) -> Iterator[NodeProto]:
     # A product would spread a NaN or an infinity in a feed over the whole map.
     fed = graph.downstream(graph.feedable)
     for node in filter(_is_plain_cubic, graph.nodes):
-        if (grid := node.input[0]) not in fed and len(layouts.shape(grid)) == 4:
+        if (grid := node.input[0]) not in fed and _keeps_its_channels(layouts, node):
             down, across = _matrix(node, _HEIGHT), _matrix(node, _WIDTH)
             half = f"{node.output[0]}/fused/half"
             yield from (*down, *across)
             yield helper.make_node("MatMul", [down[-1].output[0], grid], [half], half)
             yield helper.make_node("MatMul", [half, across[-1].output[0]], node.output, node.name)
+
+
+def _keeps_its_channels(layouts: Layouts, node: NodeProto) -> bool:
+    """Whether only the last two axes change. The runtime also resizes maps with channels last."""
+    old, new = layouts.shape(node.input[0]), layouts.shape(node.output[0])
+    return len(old) == len(new) == 4 and all(map(are_equal, old[:_HEIGHT], new[:_HEIGHT]))
 
 
 def _is_plain_cubic(node: NodeProto) -> bool:
@@ -42,7 +48,7 @@ def _is_plain_cubic(node: NodeProto) -> bool:
         and given.get("keep_aspect_ratio_policy", b"stretch") == b"stretch"
         and not given.get("coordinate_transformation_mode", b"").startswith(b"tf_")
         and not attribute(node, "axes")
-        and not attribute(node, "antialias")  # which may resize the channels too
+        and not attribute(node, "antialias")
     )
 
 

@@ -134,7 +134,8 @@ def test_dropping_things_while_another_thread_runs():
 
 @pytest.mark.webgpu
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="there is no fork")
-def test_a_forked_child_is_refused_and_exits():
+def test_a_forked_child_is_refused_and_exits(tmp_path, monkeypatch):
+    monkeypatch.setenv("MESA_SHADER_CACHE_DIR", str(tmp_path))  # filling it starts more threads
     run("""
         tensor = load().run_tensors({"x": x})["y"]
         if os.fork() == 0:
@@ -143,6 +144,7 @@ def test_a_forked_child_is_refused_and_exits():
             for use in (tensor.to_numpy, load, lambda: tensor.device.from_host(x)):
                 assert "forked" in refused(use)
             del tensor, use
-            sys.exit()
-        assert os.wait()[1] == 0 and (tensor.to_numpy() == 2 * x).all()
+            sys.exit(3)
+        assert os.waitstatus_to_exitcode(os.wait()[1]) == 3
+        assert (tensor.to_numpy() == 2 * x).all()
     """)

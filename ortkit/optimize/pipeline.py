@@ -15,7 +15,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
 from statistics import median_high
-from time import monotonic, perf_counter
+from time import perf_counter
 from types import SimpleNamespace
 from typing import Any, TypeAlias, cast
 
@@ -89,7 +89,7 @@ class Pipeline:
         order = random.Random(0).sample(range(len(spool)), len(spool))
         rows = _rows(spool[index] for index in order)
         most, size = most_samples(goal.budget_s), 1
-        until = monotonic() + goal.budget_s * _DECODING_SHARE
+        until = perf_counter() + goal.budget_s * _DECODING_SHARE
         progress(0)
         while batch := list(islice(rows, min(size, most - len(lengths)))):
             contexts = [naming(sample, self._original_context) for sample in batch]
@@ -102,7 +102,7 @@ class Pipeline:
             size = min(max(_BATCH_BYTES // max(row_bytes, 1), 1), _LARGEST_BATCH)
             choices = sum(lengths) - len(lengths) * len(self.rules.forced)
             has_enough = len(lengths) >= _FEWEST_SAMPLES and choices >= _FEWEST_CHOICES
-            if has_enough and not goal.limits and monotonic() > until:
+            if has_enough and not goal.limits and perf_counter() > until:
                 break
         self._study(self._samples[lengths.index(median_high(lengths))])
         is_cut = next(rows, None) is not None

@@ -21,9 +21,10 @@ _SIZES, _HEIGHT, _WIDTH = 3, 2, 3
 
 def resizes_as_products(layouts: Layouts) -> Iterator[NodeProto]:
     graph = layouts.graph
+    resizes = list(filter(_is_plain_cubic, graph.nodes))
     # A product would spread a NaN or an infinity in a feed over the whole map.
-    fed = graph.downstream(graph.feedable)
-    for node in filter(_is_plain_cubic, graph.nodes):
+    fed = graph.downstream(graph.feedable) if resizes else ()
+    for node in resizes:
         if (grid := node.input[0]) not in fed and _keeps_its_channels(layouts, node):
             down, across = _matrix(node, _HEIGHT), _matrix(node, _WIDTH)
             half = f"{node.output[0]}/fused/half"
@@ -42,11 +43,10 @@ def _is_plain_cubic(node: NodeProto) -> bool:
     """With scales in place of sizes, an axis may move although its size stays the same."""
     if flow.operator_name(node) != "Resize" or not operand(node, _SIZES):
         return False
-    given = {each.name: helper.get_attribute_value(each) for each in node.attribute}
     return (
-        given.get("mode") == b"cubic"
-        and given.get("keep_aspect_ratio_policy", b"stretch") == b"stretch"
-        and not given.get("coordinate_transformation_mode", b"").startswith(b"tf_")
+        attribute(node, "mode") == b"cubic"
+        and attribute(node, "keep_aspect_ratio_policy", b"stretch") == b"stretch"
+        and not attribute(node, "coordinate_transformation_mode", b"").startswith(b"tf_")
         and not attribute(node, "axes")
         and not attribute(node, "antialias")
     )

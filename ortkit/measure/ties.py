@@ -30,7 +30,7 @@ def expected_loss(
             old, new = (np.log(np.fmax(each, _NEGLIGIBLE)) for each in (old, new))
         margins, after = (each[:, :1] - each[:, 1:] for each in (old, new))
         variance = np.nansum(rivals * np.square(after - margins), 1) / rivals.sum(1)
-        # Scores that round to one probability may be ranked either way, hence the abs.
+        # A margin can be negative if two scores round to the same probability.
         chances = _normal_tail(np.abs(margins) / np.sqrt(variance)[:, None])
     is_signed = (classes[:, :1] == commonest) | (classes[:, 1:] == commonest)
     chances = np.nan_to_num(chances) * (rivals > 0) * np.where(is_signed, 2 * (after < margins), 1)

@@ -93,7 +93,10 @@ def after(layers: Iterable[str], steps: Iterable[Step]) -> dict[str, int]:
 
 
 def _cheap_counts(steps: Sequence[Step]) -> list[int]:
-    """Of the steps that take next to no time: those up to the last finer form, and then all."""
+    """Two counts of the first steps, which together give up next to no speed.
+
+    The smaller ends at the last of them that picks a finer form. The larger takes them all.
+    """
     cheap = sum(cost < _SMALL_COST for cost in accumulate(each.cost for each in steps))
     finer = [n + 1 for n in range(cheap) if any(steps[n].forms.values())]
     return [finer[-1], cheap] if finer else []
@@ -119,6 +122,7 @@ def close_in(
     errors = [sum(each.error for each in steps[count:]) for count in range(len(steps) + 1)]
     failing, passing, aim = 0, len(steps), _AIM
     found, trials = {failing: excess, passing: 0.0}, 0.0
+    cheap_counts = _cheap_counts(steps)
     while trials < _MOST_TRIALS:
         has_passed, open_counts = passing < len(steps), range(failing + 1, passing)
         at_stake = sum(steps[count].cost for count in open_counts)
@@ -137,7 +141,7 @@ def close_in(
         if not has_passed and trials >= _MOST_TRIALS // 2:  # the estimates have missed something
             count = max(count, open_counts[len(open_counts) // 2])
         is_near_miss = not has_passed and found[failing] < _NEAR_MISS
-        cheap = [each for each in _cheap_counts(steps) if is_near_miss and failing < each < count]
+        cheap = [each for each in cheap_counts if is_near_miss and failing < each < count]
         count = min(cheap, default=count)
         found[count] = excess_after(count)
         is_known = math.isfinite(found[count])

@@ -116,7 +116,7 @@ class PassSearch:
 
     @property
     def left_alone(self) -> dict[str, str]:
-        """Those of the best version, by the original's names, which --keep-float takes."""
+        """The layers that the best version leaves in float32, named as --keep-float takes them."""
         known = self._model.graph.made_by
         return {named_after(name, known) or name: why for name, why in self.best.left_alone.items()}
 

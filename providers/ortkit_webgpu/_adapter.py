@@ -78,8 +78,8 @@ def _open(options: Mapping[str, str]) -> Any:
 def _disown() -> None:
     """Destroying the session at a forked child's exit would wait for threads that are gone."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(_session))
-    # So would the driver's own exit handlers. The last handler runs first, and this one ends the
-    # child with its status, once Python has shut down. Only glibc has on_exit.
+    # The driver's C exit handlers wait for those threads too. The newest handler runs first, so
+    # this one ends the child before them, with its exit status. Only glibc has on_exit.
     if _session is not None and hasattr(libc := ctypes.CDLL(None), "on_exit"):
         libc.on_exit(libc._exit, None)
 
